@@ -1,0 +1,29 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/demo.py $(if $(value DATA),--data "$$DATA")
+
+test: lint
+	.venv/bin/pytest
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# $(call environment,FOLDER,PYTHON,EXTRA)
+define environment
+	$(2) -m venv $(1)
+	$(1)/bin/pip install --quiet "$(TORCH)" --editable ".[$(3)]"
+	touch $(1)/ready
+endef
+
+.venv/ready: pyproject.toml
+	$(call environment,.venv,$(PYTHON),dev)
+
+.venv-demo/ready: pyproject.toml
+	$(call environment,.venv-demo,$(PYTHON),demo)

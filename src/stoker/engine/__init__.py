@@ -1,0 +1,1 @@
+"""The trainer's side: the iterator and the one wait loop."""

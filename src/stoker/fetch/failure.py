@@ -1,0 +1,53 @@
+"""An exception on its way from a worker to the trainer."""
+
+import contextlib
+import pickle
+import traceback
+from typing import NamedTuple
+
+from stoker import torch_internals
+from stoker.transport.codec import freeze
+
+
+class Failure(NamedTuple):
+    """Text and a type. The exception itself may not pickle, and its traceback holds the batch."""
+
+    pickled_type: bytes | None
+    identity: int
+    name: str
+    text: str
+
+    @classmethod
+    def of(cls, error: BaseException, where: str, advice: str = "") -> "Failure":
+        kind = type(error)
+        try:
+            pickled = freeze(kind).payload
+        except Exception:
+            pickled = None
+        trace = "".join(traceback.format_exception(error))
+        text = f"Caught {kind.__name__} {where}.\nOriginal {trace}{advice}"
+        return cls(pickled, id(kind), kind.__qualname__, text)
+
+    def exception(self) -> BaseException:
+        kind = self._type()
+        try:
+            if kind is KeyError:
+                return KeyError(torch_internals.unquoted_key(self.text))
+            if getattr(kind, "message", None):
+                return kind(message=self.text)  # type: ignore[call-arg]
+            return kind(self.text)
+        except Exception:
+            return RuntimeError(self.text)
+
+    def _type(self) -> type[BaseException]:
+        if self.pickled_type is not None:
+            with contextlib.suppress(Exception):
+                return pickle.loads(self.pickled_type)  # type: ignore[no-any-return]
+        # A class defined in a function has no importable name, but a fork keeps its address.
+        kinds: list[type[BaseException]] = [BaseException]
+        while kinds:
+            kind = kinds.pop()
+            if id(kind) == self.identity and kind.__qualname__ == self.name:
+                return kind
+            kinds += type.__subclasses__(kind)
+        return RuntimeError

@@ -1,0 +1,39 @@
+"""The `Tensor` entry of torch's collate registry, as a worker has it. Runs in a worker."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from stoker import torch_internals
+from stoker.transport.tensors import is_plain
+
+Allocator = Callable[[Sequence[int], torch.dtype], torch.Tensor | None]
+"""Gives an empty tensor in a shared buffer, or None where an ordinary one will do."""
+
+
+class Stacker:
+    """Stacks straight into a shared buffer. Like torch's, it casts to the first sample's dtype."""
+
+    def __init__(self, allocate: Allocator) -> None:
+        self._allocate = allocate
+
+    def install(self) -> None:
+        """Take the place of torch's entry. One that the user put there stays."""
+        registry = torch_internals.collate_registry
+        entry = registry.get(torch.Tensor)
+        if entry is torch_internals.collate_tensors or isinstance(entry, Stacker):
+            registry[torch.Tensor] = self
+
+    def __call__(self, batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
+        first = batch[0]
+        if not is_plain(first):
+            return torch_internals.collate_tensors(batch, collate_fn_map=collate_fn_map)
+        shape = (len(batch), *first.shape)
+        out = self._allocate(shape, first.dtype)
+        if out is None:
+            out = first.new_empty(shape)
+        elif type(first) is not torch.Tensor:
+            # The subclass decides what `new` returns, and with it the type of the batch.
+            out = first.new(out.untyped_storage()).resize_(shape)
+        return torch.stack(batch, out=out)

@@ -1,0 +1,1 @@
+"""Pure decisions: order, seeds and scheduling. No clock, process or I/O."""

@@ -1,0 +1,1 @@
+"""Where work runs: workers, and the launcher that starts them."""

@@ -1,0 +1,75 @@
+"""One local worker, as the trainer sees it. Runs in the trainer."""
+
+import time
+
+from stoker.fetch.progress import STOP
+from stoker.pools.board import Board
+from stoker.pools.protocol import Start, Terminate
+from stoker.pools.session import Record, Session
+from stoker.transport.borrowed import Borrowed
+from stoker.transport.channel import Channel, socket_pair
+
+
+class WorkerProcess:
+    """Its channel, board and buffers, and the part of `multiprocessing.Process` that users call."""
+
+    def __init__(self, session: Session, serial: int, worker: int) -> None:
+        self.serial, self.worker = serial, worker
+        self.buffers = Borrowed()
+        self.board, board_file = Board.create()
+        ours, theirs = socket_pair()
+        self.channel = Channel(ours)
+        self.record = Record()
+        self.ended_by_user = False
+        self._session = session
+        self._start: Start | None = Start(serial, theirs, board_file)
+
+    def start(self) -> None:
+        """Ask for the fork. Work can be posted before it has happened."""
+        if self._start is not None and not self._session.stopped:
+            self._session.records[self.serial] = self.record
+            self._session.control.post(self._start)
+            self._start = None
+            self._session.control.flush()
+
+    def release(self) -> None:
+        """Tell the worker to leave, and let go of its channel and idle buffers."""
+        if not self._session.inherited:
+            self.board.progress[STOP] = 1
+            self.channel.stop_sending()
+        if self._start is not None:
+            self._start, self.record.exitcode = None, 0
+        self.channel.close()
+        self.buffers.close()
+
+    @property
+    def pid(self) -> int | None:
+        self.start()
+        while self.record.pid is None and self._may_run():
+            self._session.listen(None)
+        return self.record.pid
+
+    @property
+    def exitcode(self) -> int | None:
+        self._session.listen(0)
+        return self.record.exitcode
+
+    def is_alive(self) -> bool:
+        return self.exitcode is None
+
+    def join(self, timeout: float | None = None) -> None:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while self._may_run():
+            self._session.listen(None if deadline is None else deadline - time.monotonic())
+            if deadline is not None and time.monotonic() >= deadline:
+                return
+
+    def terminate(self) -> None:
+        if self.pid is not None and not self._session.stopped:
+            self.ended_by_user = True
+            self.board.progress[STOP] = 1
+            self._session.control.post(Terminate(self.serial))
+            self._session.control.flush()
+
+    def _may_run(self) -> bool:
+        return self.record.exitcode is None and not self._session.control.ended

@@ -1,0 +1,116 @@
+"""The trainer's line to a launcher, about one crew of workers. Runs in the trainer."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stoker import forks
+from stoker.pools.launcher import FINISH_SECONDS, UNWIND_SECONDS
+from stoker.pools.protocol import Exited, NotStarted, Started
+from stoker.transport.channel import Channel
+
+_PATIENCE_SECONDS = FINISH_SECONDS + UNWIND_SECONDS + 5
+_unfinished: set["Session"] = set()
+
+
+@dataclass
+class Record:
+    """What the launcher has said about one worker."""
+
+    pid: int | None = None
+    exitcode: int | None = None
+    refusal: str | None = None
+
+
+class Session:
+    def __init__(self, control: Channel, owner: object, child: int | None = None) -> None:
+        self.control = control
+        self.owner = owner
+        self.records: dict[int, Record] = {}
+        self.exits: deque[int] = deque()
+        self.stopped = False
+        self.inherited = False
+        self._child = child  # a launcher that serves this session alone, and must be reaped
+        self._reading = threading.RLock()
+        _unfinished.add(self)
+        forks.register(self)
+
+    def listen(self, seconds: float | None) -> None:
+        """Take in the launcher's news, waiting that long for some."""
+        with self._reading:
+            if self.control.ended:
+                return
+            self.control.flush()
+            if not self.control.wait(seconds):
+                return
+            for message in self.control.receive():
+                self._note(message)
+            if self.control.ended:
+                self._write_off()
+
+    def _note(self, message: Started | NotStarted | Exited) -> None:
+        record = self.records[message.serial]
+        match message:
+            case Started(_, pid):
+                record.pid = pid
+                return
+            case NotStarted(_, reason):
+                record.exitcode, record.refusal = 1, reason
+            case Exited(_, exitcode):
+                record.exitcode = exitcode
+        self.exits.append(message.serial)
+        del self.records[message.serial]
+
+    def _write_off(self) -> None:
+        """The launcher has closed. A worker that it did not report as gone has died with it."""
+        for record in self.records.values():
+            record.exitcode = 0 if record.pid is None else -signal.SIGKILL
+        self.records.clear()
+
+    def stop(self) -> None:
+        """Have the workers ended, without waiting for it."""
+        self.stopped = True
+        self.control.stop_sending()
+
+    def finish(self, *, wait: bool) -> None:
+        """Let go of a stopped session, if its processes have gone or once they have."""
+        if not self._reading.acquire(blocking=wait):
+            return
+        try:
+            deadline = time.monotonic() + (_PATIENCE_SECONDS if wait else 0)
+            while not self.control.ended and self.control.wait(deadline - time.monotonic()):
+                self.listen(0)
+            if wait or self.control.ended:
+                self._reap(wait)
+        finally:
+            self._reading.release()
+
+    def _reap(self, wait: bool) -> None:
+        if self._child is not None:
+            with contextlib.suppress(ChildProcessError):  # the user's own handler may have reaped it
+                if os.waitpid(self._child, os.WNOHANG)[0] == 0:
+                    if not wait:
+                        return
+                    # It is leaving or stalled, and still our child, so the pid is still its own.
+                    os.kill(self._child, signal.SIGKILL)
+                    os.waitpid(self._child, 0)
+        self._child = None
+        self.control.close()
+        _unfinished.discard(self)
+
+    def disown(self) -> None:
+        self.stopped = self.inherited = True
+        self._child, self._reading = None, threading.RLock()
+        _unfinished.discard(self)
+
+
+def finish_stopped(wait: Callable[[Session], bool] = lambda _session: False) -> None:
+    """Reap the launchers that have gone, and wait for the chosen ones."""
+    for session in list(_unfinished):
+        if session.stopped:
+            session.finish(wait=wait(session))

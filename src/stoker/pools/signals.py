@@ -1,0 +1,71 @@
+"""Which signals the launcher and the workers obey. Runs in both."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterator
+from types import FrameType
+
+from stoker.fetch.progress import STOP, Progress, Stopped
+
+
+class Terminated(Stopped):
+    """SIGTERM, as an exception, so that the dataset's `finally` blocks release their locks."""
+
+
+def overlook(_number: int, _frame: FrameType | None) -> None:
+    """Unlike `SIG_IGN`, a handler is not inherited by the programs that a dataset runs."""
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """Hold signals across a fork, or the child could run its parent's handler."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def set_for_launcher(wakeup: int) -> None:
+    """The launcher goes when the trainer does, so it outlives whatever the trainer may handle."""
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, overlook)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
+        signal.signal(number, overlook)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def set_for_worker(progress: Progress, trainer: int) -> None:
+    worker = os.getpid()
+
+    def on_sigterm(_number: int, _frame: FrameType | None) -> None:
+        if os.getpid() != worker:
+            die_of_sigterm()
+        # A job scheduler signals every process. A trainer that handles that may need more batches
+        # to finish its step.
+        if progress[STOP] or not _handles_sigterm(trainer):
+            raise Terminated
+
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, overlook)
+    signal.signal(signal.SIGTERM, on_sigterm)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def _handles_sigterm(pid: int) -> bool:
+    """Where the system cannot tell, assume so: a trainer that dies takes its workers along."""
+    try:
+        with open(f"/proc/{pid}/status") as status:
+            masks = [line.split()[1] for line in status if line.startswith(("SigCgt", "SigIgn"))]
+    except OSError:
+        return True
+    return any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks)
+
+
+def die_of_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTERM)

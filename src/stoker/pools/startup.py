@@ -1,0 +1,68 @@
+"""From a fresh fork to a worker that is ready for its first message. Runs in the worker."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+
+import torch
+
+from stoker import forks
+from stoker.fetch.job import Job
+from stoker.fetch.progress import Stopped
+from stoker.pools import signals
+from stoker.pools.board import Board
+from stoker.pools.protocol import Start
+from stoker.pools.worker import Worker
+from stoker.transport.channel import Channel
+from stoker.transport.memory import libc
+
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def run_worker(adopt_job: Callable[[], Job], trainer: int, launcher: int, start: Start) -> None:
+    board = Board(start.board)
+    try:
+        signals.set_for_worker(board.progress, trainer)
+        _die_with(launcher)
+        Board.record_crashes(start.board)
+        # Before any tensor operation: the OpenMP threads that the parent had do not exist here.
+        torch.set_num_threads(1)
+        _keep_big_blocks()
+        _yield_to_trainer()
+        Worker(adopt_job, Channel(start.channel), board.progress).run()
+    except signals.Terminated:
+        forks.flush_output()
+        signals.die_of_sigterm()
+    except Stopped:
+        pass
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _die_with(launcher: int) -> None:
+    """The launcher has one thread, so here the parent-death signal means what it says."""
+    if sys.platform == "linux":
+        libc().prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        if os.getppid() != launcher:
+            raise Stopped
+    elif (parent := multiprocessing.parent_process()) is not None:
+        threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()
+
+
+def _keep_big_blocks() -> None:
+    """glibc hands big blocks back to the system, and fresh pages cost more than filling them."""
+    tuned = "GLIBC_TUNABLES", "MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"
+    if hasattr(libc(), "mallopt") and not any(name in os.environ for name in tuned):
+        libc().mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc().mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def _yield_to_trainer() -> None:
+    """A batch process has the same share of a core, but does not preempt whoever wakes it."""
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

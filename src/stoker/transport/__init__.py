@@ -1,0 +1,1 @@
+"""Shared buffers, the encoding of a batch, and channels between processes."""

@@ -1,0 +1,85 @@
+"""One worker's buffers, as the trainer sees them. Runs in the trainer."""
+
+import functools
+from collections import deque
+from typing import Any
+
+import torch
+
+from stoker import forks
+from stoker.transport.buffers import NewBuffer, Returned
+from stoker.transport.codec import Parcel, buffers_of, thaw
+from stoker.transport.memory import Mapping
+from stoker.transport.tensors import CPU
+
+MOST_LEASES = 20_000
+"""Linux allows a process 65,530 mappings. Past this many, kept batches are copied to the heap."""
+
+_SPARE_BATCHES = 4
+_leased: set[int] = set()  # addresses, over all workers
+
+
+class Borrowed:
+    def __init__(self) -> None:
+        self._mappings: dict[int, Mapping] = {}
+        # Finalizers append to these from any thread, and at any point of `returns()`.
+        self._reusable: deque[int] = deque()
+        self._retired: deque[int] = deque()
+        self._most_spare = 0
+        forks.register(self)
+
+    def add(self, new: NewBuffer) -> None:
+        self._mappings[new.buffer] = Mapping(new.file, new.size)
+        new.file.close()
+
+    def drop(self, buffer: int) -> None:
+        del self._mappings[buffer]
+
+    def open(self, parcel: Parcel) -> Any:
+        """The batch in a parcel. Each buffer goes back when the last view of it has gone."""
+        buffers = buffers_of(parcel)
+        self._most_spare = max(self._most_spare, _SPARE_BATCHES * len(buffers))
+        return thaw(parcel, {buffer: self._memory(buffer) for buffer in buffers})
+
+    def discard(self, parcel: Parcel) -> None:
+        self._reusable.extend(buffers_of(parcel))
+
+    def _memory(self, buffer: int) -> Any:
+        mapping = self._mappings[buffer]
+        if len(_leased) >= MOST_LEASES:
+            copy = torch.empty(mapping.size, dtype=torch.uint8, device=CPU).numpy()
+            copy.data[:] = mapping.view
+            self._reusable.append(buffer)
+            return copy
+        _leased.add(mapping.address)
+        return mapping.lease(functools.partial(self._release, buffer, mapping.address, forks.count))
+
+    def _release(self, buffer: int, address: int, forks_before: int) -> None:
+        if _leased is None:  # the interpreter is shutting down
+            return
+        _leased.discard(address)
+        if forks.count != forks_before:
+            # A child forked meanwhile shares these pages and may still be reading the batch.
+            self._mappings.pop(buffer, None)
+            self._retired.append(buffer)
+        elif len(self._reusable) < self._most_spare:
+            self._reusable.append(buffer)
+        elif (mapping := self._mappings.pop(buffer, None)) is not None:
+            # Many kept batches are being dropped, and the next message may be an epoch away.
+            mapping.discard_pages()
+            self._retired.append(buffer)
+
+    def returns(self) -> Returned | None:
+        reusable, retired = self._reusable, self._retired
+        if not reusable and not retired:
+            return None
+        return Returned(
+            [reusable.popleft() for _ in range(len(reusable))],
+            [retired.popleft() for _ in range(len(retired))],
+        )
+
+    def close(self) -> None:
+        """Unmap what is idle. A leased buffer lasts as long as its lease."""
+        self._mappings.clear()
+
+    disown = close

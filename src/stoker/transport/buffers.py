@@ -1,0 +1,165 @@
+"""A worker's recycled shared buffers. Runs in the worker; `borrowed.py` is the trainer's side.
+
+A buffer is in one state at a time: free, leased to a tensor in this worker, or lent to the trainer.
+"""
+
+import ctypes
+import functools
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from stoker.transport.codec import SMALL_BYTES, Blob, Frozen, Parcel, Place, aligned
+from stoker.transport.memory import File, Mapping
+from stoker.transport.tensors import storage_over, tensor_over
+
+_MESSAGE_BYTES = 32 << 10  # a longer message could fill the socket and stall the worker
+_BUNDLE_BYTES = 1 << 20  # smaller blobs share a buffer, so keeping one pins little else
+_IDLE_BATCHES = 64  # a buffer that this many batches did not need is given back
+
+
+class NewBuffer(NamedTuple):
+    """Worker to trainer: map this; parcels will name it."""
+
+    buffer: int
+    size: int
+    file: File
+
+
+class DroppedBuffer(NamedTuple):
+    """Worker to trainer: unmap this; no parcel will name it again."""
+
+    buffer: int
+
+
+class Returned(NamedTuple):
+    """Trainer to worker: the last view of these buffers has gone."""
+
+    reusable: list[int]
+    retired: list[int]
+    """Never to be written again: the trainer has already let go of them."""
+
+
+def size_class(size: int) -> int:
+    """Round up to one of four sizes for each doubling, so that ragged batches reuse buffers."""
+    step = max(SMALL_BYTES, 1 << max(0, size.bit_length() - 3))
+    return -(-size // step) * step
+
+
+class BufferPool:
+    """Grows whenever nothing free fits, so a user who keeps batches never blocks a worker."""
+
+    def __init__(self, tell: Callable[[NewBuffer | DroppedBuffer], None]) -> None:
+        self._tell = tell
+        self._thread = threading.get_ident()
+        self._mappings: dict[int, Mapping] = {}
+        self._free: dict[int, int] = {}  # buffer: the batch count at which it came free
+        self._leased: dict[int, int] = {}  # address: buffer
+        self._unleased: deque[int] = deque()  # addresses, from finalizers in any thread
+        self._made = 0
+        self._batches = 0
+
+    @property
+    def has_idle(self) -> bool:
+        return bool(self._free)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor | None:
+        """A tensor that will reach the trainer without a copy, where that is worth a buffer."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < SMALL_BYTES or threading.get_ident() != self._thread:
+            return None
+        self._collect()
+        buffer = self._take(size)
+        mapping = self._mappings[buffer]
+        self._leased[mapping.address] = buffer
+        lease = mapping.lease(functools.partial(self._unleased.append, mapping.address))
+        return tensor_over(storage_over(lease, 0, size), dtype, 0, shape)
+
+    def lend(self, frozen: Frozen) -> Parcel:
+        """Give every blob a place. The caller has dropped the batch, and `frozen` is used up."""
+        blobs = frozen.blobs
+        places: dict[int, Place] = {}
+        ours = [at for at in range(len(blobs)) if blobs[at].address in self._leased]
+        for at in ours:
+            blobs[at] = blobs[at]._replace(owner=None)
+        # Dropping those owners has ended each lease, unless the user's code kept the tensor. Such
+        # code may write to it again, so a kept one is copied like any other blob.
+        buffers = [self._leased[blobs[at].address] for at in ours]
+        self._collect()
+        for at, buffer in zip(ours, buffers, strict=True):
+            if blobs[at].address not in self._leased:
+                self._free.pop(buffer, None)
+                places[at] = (buffer, 0, blobs[at].size)
+
+        payload_at = len(blobs)
+        if len(frozen.payload) < _MESSAGE_BYTES:
+            places[payload_at] = frozen.payload
+        else:
+            blobs.append(Blob.of(frozen.payload))
+        self._copy(blobs, places)
+        blobs.clear()
+        self._batches += 1
+        if self._batches % _IDLE_BATCHES == 0:
+            self.trim(_IDLE_BATCHES)
+        return places[payload_at], [places[at] for at in range(payload_at)], frozen.uses
+
+    def _copy(self, blobs: list[Blob], places: dict[int, Place]) -> None:
+        room, bundle, bundled = _MESSAGE_BYTES, [], 0
+        for at, blob in enumerate(blobs):
+            if at in places:
+                continue
+            if blob.size < SMALL_BYTES and blob.size <= room:
+                places[at], room = blob.read(), room - blob.size
+            elif blob.size >= _BUNDLE_BYTES:
+                self._fill([(at, blob)], blob.size, places)
+            else:
+                bundle.append((at, blob))
+                bundled += aligned(blob.size)
+                if bundled >= _BUNDLE_BYTES:
+                    self._fill(bundle, bundled, places)
+                    bundle, bundled = [], 0
+        if bundle:
+            self._fill(bundle, bundled, places)
+
+    def _fill(self, blobs: list[tuple[int, Blob]], size: int, places: dict[int, Place]) -> None:
+        buffer, offset = self._take(size), 0
+        start = self._mappings[buffer].address
+        for at, blob in blobs:
+            ctypes.memmove(start + offset, blob.address, blob.size)
+            places[at] = (buffer, offset, blob.size)
+            offset += aligned(blob.size)
+
+    def _take(self, size: int) -> int:
+        """The free buffer that was used last, and so is warmest, unless it wastes over half."""
+        wanted = size_class(size)
+        for buffer in reversed(self._free):
+            if size <= self._mappings[buffer].size <= 2 * wanted:
+                del self._free[buffer]
+                return buffer
+        file = File.unnamed(wanted)
+        self._made += 1
+        self._mappings[self._made] = Mapping(file, wanted, touch=True)
+        self._tell(NewBuffer(self._made, wanted, file))
+        return self._made
+
+    def _collect(self) -> None:
+        while self._unleased:
+            self._free[self._leased.pop(self._unleased.popleft())] = self._batches
+
+    def take_back(self, reusable: Iterable[int], retired: Iterable[int]) -> None:
+        for buffer in reusable:
+            self._free[buffer] = self._batches
+        for buffer in retired:
+            del self._mappings[buffer]
+
+    def trim(self, idle_batches: int = 0) -> None:
+        """Give back the buffers that have been free for that many batches."""
+        for buffer, since in list(self._free.items()):
+            if self._batches - since >= idle_batches:
+                del self._free[buffer]
+                self._mappings.pop(buffer).discard_pages()
+                self._tell(DroppedBuffer(buffer))
