@@ -1,6 +1,7 @@
 """The class: its options and its lifetime. Runs in the trainer."""
 
 import multiprocessing
+import multiprocessing.context
 import sys
 import weakref
 from typing import Any, TypeVar
@@ -18,11 +19,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     """torch's `DataLoader`, with stoker's engine behind it."""
 
     def _get_iterator(self) -> Any:
-        context = self.multiprocessing_context or multiprocessing
+        context = self.multiprocessing_context or multiprocessing.get_context()
         if (
             sys.platform == "win32"
             or torch_internals.is_datapipe(self.dataset)
-            or (self.num_workers and context.get_start_method() != "fork")
+            or (self.num_workers and type(context) is not multiprocessing.context.ForkContext)
         ):
             return super()._get_iterator()
         self.check_worker_number_rationality()

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch._utils import KeyErrorMessage
-from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, dataloader
 from torch.utils.data._utils import collate, pin_memory, worker
 
@@ -16,7 +15,6 @@ collate_registry: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
 collate_tensors: Callable[..., torch.Tensor] = collate.collate_tensor_fn
 pin: Callable[[Any], Any] = pin_memory.pin_memory
 profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
-reduce_for_process: Callable[[torch.Tensor], Any] = reduce_tensor
 unquoted_key: Callable[[str], str] = KeyErrorMessage
 process_reducers: dict[type, Callable[[Any], Any]] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 

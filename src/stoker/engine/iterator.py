@@ -45,7 +45,8 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._refusal = ""
         self._sampler_iter = iter(self._index_sampler)
         seed = torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
-        self._base_seed = int(seed)
+        self._seed = int(seed)
+
         if self._settings.workers == 0 and loader.timeout:
             raise AssertionError("timeout needs num_workers > 0: set one or drop the other")
         if self._settings.workers and self._settings.prefetch <= 0:
@@ -67,7 +68,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         if self._settings.workers == 0:
             return InlineFeed(self._job, self._settings.pin)
         pool = LocalPool(forked.open_session(self._job, self._owner))
-        feed = WorkerFeed(pool, self._settings, self._base_seed)
+        feed = WorkerFeed(pool, self._settings, self._seed)
         self._workers = list(pool.workers.values())
         return feed
 

@@ -13,7 +13,7 @@ from stoker.plan.scheduler import StaticScheduler
 from stoker.pools.local import Died, LocalPool
 from stoker.pools.process import WorkerProcess
 from stoker.pools.protocol import Epoch, Failed, Load, Loaded, Setup, StreamEnded
-from stoker.transport.codec import Parcel, freeze, inline
+from stoker.transport.codec import Parcel, pack_indices
 
 
 @dataclass(frozen=True)
@@ -68,16 +68,18 @@ class WorkerFeed:
     def next(self) -> Any:
         scheduler, pool = self._scheduler, self.pool
         try:
-            self._absorb(0)
             started = time.monotonic()
-            while (task := scheduler.take()) is None and not scheduler.drained:
+            if scheduler.ready:
+                self._absorb(0)
+            while not scheduler.ready and not scheduler.drained:
                 self._absorb(self._patience(started))
         except BaseException as error:
             self.sound = pool.waiting or isinstance(error, deaths.Timeout)
             pool.waiting = False
             raise
-        if task is None:
+        if scheduler.drained:
             raise StopIteration
+        task = scheduler.take()
         self._refill()
         if scheduler.drained:
             pool.return_buffers()
@@ -105,10 +107,10 @@ class WorkerFeed:
                 indices = next(self._order)
             except StopIteration:
                 continue
-            parcel = inline(freeze(indices))
+            packed = pack_indices(indices)
             if task := scheduler.add(self._pulled, indices):
                 self._pulled += 1
-                self.pool.submit(task.worker, Load(task.number, parcel))
+                self.pool.submit(task.worker, Load(task.number, packed))
         self.pool.flush()
 
     def _absorb(self, seconds: float | None) -> None:

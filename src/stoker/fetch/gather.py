@@ -1,6 +1,6 @@
 """A batch of a `TensorDataset` by one `index_select` a tensor. Any process."""
 
-import array
+import struct
 from typing import Any
 
 import numpy as np
@@ -53,13 +53,15 @@ def gather(
         first = indices[0]
         if type(first) is not int and not isinstance(first, np.integer):
             return None
-        rows = torch.frombuffer(array.array("q", indices), dtype=torch.int64)
+        rows = torch.frombuffer(
+            bytearray(struct.pack(f"{len(indices)}q", *indices)), dtype=torch.int64
+        )
         try:
             return [_select(tensor, rows, allocate) for tensor in dataset.tensors]
         except (IndexError, RuntimeError):
             wrapped = torch.where(rows < 0, rows + len(dataset), rows)
             return [_select(tensor, wrapped, allocate) for tensor in dataset.tensors]
-    except (LookupError, OverflowError, RuntimeError, TypeError):
+    except (LookupError, RuntimeError, TypeError, struct.error):
         return None
 
 

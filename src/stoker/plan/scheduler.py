@@ -58,12 +58,15 @@ class StaticScheduler:
             if task.worker == worker and task.result is None:
                 del self._tasks[task.number]
 
-    def take(self) -> Task | None:
-        """The batch to deliver, if it has arrived."""
-        if self._arrived:
-            task = self._tasks[self._arrived.popleft()]
-        elif not self._tasks or (task := next(iter(self._tasks.values()))).result is None:
-            return None
+    @property
+    def ready(self) -> bool:
+        """Whether the batch to deliver next has arrived."""
+        for task in self._tasks.values():
+            return task.result is not None or bool(self._arrived)
+        return False
+
+    def take(self) -> Task:
+        task = self._tasks[self._arrived.popleft() if self._arrived else next(iter(self._tasks))]
         del self._tasks[task.number]
         self._loads[task.worker] -= 1
         self.wanted += 1

@@ -6,13 +6,15 @@ The three about buffers are in `transport/buffers.py`.
 from typing import NamedTuple
 
 from stoker.fetch.failure import Failure
-from stoker.transport.codec import Parcel
+from stoker.transport.channel import message
+from stoker.transport.codec import Indices, Parcel
 from stoker.transport.memory import File
 
 # Trainer and launcher. The trainer ends the workers by closing its side of this channel, and the
 # launcher closes the other side once it has reaped them all.
 
 
+@message
 class Start(NamedTuple):
     """To the launcher: fork a worker. Dropped if the channel closes before its turn."""
 
@@ -21,12 +23,14 @@ class Start(NamedTuple):
     board: File
 
 
+@message
 class Terminate(NamedTuple):
     """To the launcher: end this worker, by force if it does not go."""
 
     serial: int
 
 
+@message
 class Started(NamedTuple):
     """From the launcher."""
 
@@ -34,6 +38,7 @@ class Started(NamedTuple):
     pid: int
 
 
+@message
 class NotStarted(NamedTuple):
     """From the launcher: the system refused the fork."""
 
@@ -41,6 +46,7 @@ class NotStarted(NamedTuple):
     reason: str
 
 
+@message
 class Exited(NamedTuple):
     """From the launcher: the worker is reaped, so it has written all that it ever will."""
 
@@ -51,14 +57,16 @@ class Exited(NamedTuple):
 # Trainer and worker.
 
 
+@message
 class Setup(NamedTuple):
     """To a worker, first of all: who it is."""
 
     worker: int
-    count: int
+    workers: int
     base_seed: int
 
 
+@message
 class Epoch(NamedTuple):
     """To a worker: the tasks that follow belong to this epoch.
 
@@ -68,13 +76,15 @@ class Epoch(NamedTuple):
     number: int
 
 
+@message
 class Load(NamedTuple):
     """To a worker: load this batch, and answer with `Loaded`, `Failed` or `StreamEnded`."""
 
     batch: int
-    indices: Parcel
+    indices: Indices
 
 
+@message
 class Loaded(NamedTuple):
     """From a worker: the batch is written, and the trainer now owns its buffers."""
 
@@ -83,6 +93,7 @@ class Loaded(NamedTuple):
     parcel: Parcel
 
 
+@message
 class Failed(NamedTuple):
     """From a worker: raise this at the batch's turn."""
 
@@ -91,6 +102,7 @@ class Failed(NamedTuple):
     failure: Failure
 
 
+@message
 class StreamEnded(NamedTuple):
     """From a worker: its stream is over, and it will answer no other task of this epoch."""
 

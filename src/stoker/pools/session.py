@@ -92,7 +92,9 @@ class Session:
 
     def _reap(self, wait: bool) -> None:
         if self._child is not None:
-            with contextlib.suppress(ChildProcessError):  # the user's own handler may have reaped it
+            with contextlib.suppress(
+                ChildProcessError
+            ):  # the user's own handler may have reaped it
                 if os.waitpid(self._child, os.WNOHANG)[0] == 0:
                     if not wait:
                         return

@@ -14,7 +14,7 @@ from stoker.fetch.stacking import Stacker
 from stoker.pools.protocol import Epoch, Failed, Load, Loaded, Setup, StreamEnded
 from stoker.transport.buffers import BufferPool, Returned
 from stoker.transport.channel import Channel
-from stoker.transport.codec import freeze, thaw
+from stoker.transport.codec import freeze, unpack_indices
 
 IDLE_SECONDS = 5.0
 """After this long without work, a worker gives back its free buffers."""
@@ -55,17 +55,19 @@ class Worker:
     def _listen(self) -> None:
         channel = self._channel
         while True:
-            for message in channel.receive():
-                if type(message) is Returned:
-                    self._buffers.take_back(*message)
-                else:
-                    self._inbox.append(message)
+            patience = 0 if self._inbox else IDLE_SECONDS if self._buffers.has_idle else None
+            if channel.wait(patience):
+                for message in channel.receive():
+                    if type(message) is Returned:
+                        self._buffers.take_back(*message)
+                    else:
+                        self._inbox.append(message)
+            elif patience:
+                self._buffers.trim()
             if channel.ended or self._progress[STOP]:
                 raise Stopped
             if self._inbox:
                 return
-            if not channel.wait(IDLE_SECONDS if self._buffers.has_idle else None):
-                self._buffers.trim()
 
     def _set_up(self, setup: Setup) -> None:
         self._where = f"in DataLoader worker process {setup.worker}"
@@ -73,7 +75,7 @@ class Worker:
             job = self._job = self._adopt_job()
             seed_worker(setup.base_seed, setup.worker)
             seed = setup.base_seed + setup.worker
-            torch_internals.set_worker_info(setup.worker, setup.count, seed, job.dataset)
+            torch_internals.set_worker_info(setup.worker, setup.workers, seed, job.dataset)
             Stacker(self._buffers.empty).install()
             if job.worker_init_fn is not None:
                 job.worker_init_fn(setup.worker)
@@ -99,7 +101,7 @@ class Worker:
             return Failed(self._epoch, task.batch, self._unready)
         advice = ""
         try:
-            batch = self._fetcher.fetch(thaw(task.indices, {}))
+            batch = self._fetcher.fetch(unpack_indices(task.indices))
             self._progress[POSITION], advice = SENDING, _UNSENDABLE
             frozen, advice = freeze(batch), ""
             del batch

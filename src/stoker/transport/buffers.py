@@ -13,15 +13,17 @@ from typing import NamedTuple
 
 import torch
 
+from stoker.transport.channel import message
 from stoker.transport.codec import SMALL_BYTES, Blob, Frozen, Parcel, Place, aligned
 from stoker.transport.memory import File, Mapping
-from stoker.transport.tensors import storage_over, tensor_over
+from stoker.transport.tensors import contiguous_over
 
 _MESSAGE_BYTES = 32 << 10  # a longer message could fill the socket and stall the worker
 _BUNDLE_BYTES = 1 << 20  # smaller blobs share a buffer, so keeping one pins little else
 _IDLE_BATCHES = 64  # a buffer that this many batches did not need is given back
 
 
+@message
 class NewBuffer(NamedTuple):
     """Worker to trainer: map this; parcels will name it."""
 
@@ -30,12 +32,14 @@ class NewBuffer(NamedTuple):
     file: File
 
 
+@message
 class DroppedBuffer(NamedTuple):
     """Worker to trainer: unmap this; no parcel will name it again."""
 
     buffer: int
 
 
+@message
 class Returned(NamedTuple):
     """Trainer to worker: the last view of these buffers has gone."""
 
@@ -77,7 +81,7 @@ class BufferPool:
         mapping = self._mappings[buffer]
         self._leased[mapping.address] = buffer
         lease = mapping.lease(functools.partial(self._unleased.append, mapping.address))
-        return tensor_over(storage_over(lease, 0, size), dtype, 0, shape)
+        return contiguous_over(lease, size, dtype, shape)
 
     def lend(self, frozen: Frozen) -> Parcel:
         """Give every blob a place. The caller has dropped the batch, and `frozen` is used up."""
@@ -105,7 +109,8 @@ class BufferPool:
         self._batches += 1
         if self._batches % _IDLE_BATCHES == 0:
             self.trim(_IDLE_BATCHES)
-        return places[payload_at], [places[at] for at in range(payload_at)], frozen.uses
+        placed = [places[at] for at in range(payload_at)]
+        return places[payload_at], placed, frozen.items, frozen.uses
 
     def _copy(self, blobs: list[Blob], places: dict[int, Place]) -> None:
         room, bundle, bundled = _MESSAGE_BYTES, [], 0

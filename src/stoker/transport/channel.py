@@ -16,7 +16,7 @@ import struct
 import threading
 import time
 from collections import deque
-from typing import Any
+from typing import Any, TypeVar
 
 from stoker import forks
 from stoker.transport.memory import File
@@ -51,6 +51,16 @@ def _reduce_file(file: File) -> tuple[Any, ...]:
 
 copyreg.pickle(File, _reduce_file)
 
+_Kind = TypeVar("_Kind", bound=type)
+_kinds: dict[str, Any] = {}
+
+
+def message(kind: _Kind) -> _Kind:
+    """Let a named tuple travel. It goes as its name and fields, far cheaper than as a class."""
+    if _kinds.setdefault(kind.__name__, kind) is not kind:
+        raise TypeError(f"Two messages are called {kind.__name__}")
+    return kind
+
 
 def socket_pair() -> tuple[File, File]:
     left, right = socket.socketpair()
@@ -69,16 +79,17 @@ class Channel:
         self._unread = bytearray()
         self._files: deque[File] = deque()
         self.descriptor = self._socket.fileno()
+        self._poller = select.poll()
         self.ended = False
         """The other end has closed, and all that it sent has been returned."""
         forks.register(self)
 
     def post(self, message: Any) -> None:
         """Add a message to the next frame."""
-        self._posted.append(message)
+        self._posted.append((type(message).__name__, *message))
 
     def send(self, message: Any) -> None:
-        self._posted.append(message)
+        self.post(message)
         self.flush(block=True)
 
     @property
@@ -130,9 +141,9 @@ class Channel:
                 # `ulimit -n` also caps the descriptors in transit, and no event tells of room.
                 time.sleep(0.005)
 
-    def receive(self, *, block: bool = False) -> list[Any]:
+    def receive(self) -> list[Any]:
         """Read once, and return the messages of every frame that is now whole."""
-        flags = _RECEIVE if block else _RECEIVE | _NO_WAIT
+        flags = _RECEIVE | _NO_WAIT
         try:
             data, rights, outcome, _ = self._socket.recvmsg(_READ_BYTES, self._file_space, flags)
         except BlockingIOError:
@@ -159,13 +170,12 @@ class Channel:
             if end > _HEADER.size:
                 messages += pickle.loads(unread[_HEADER.size : end])
             del unread[:end]
-        return messages
+        return [tuple.__new__(_kinds[fields[0]], fields[1:]) for fields in messages]
 
     def wait(self, seconds: float | None) -> bool:
         """Whether there is something to read, or room for unsent frames, within `seconds`."""
-        poller = select.poll()
-        poller.register(self.descriptor, self.events)
-        return bool(poller.poll(None if seconds is None else max(0.0, seconds) * 1000))
+        self._poller.register(self.descriptor, self.events)
+        return bool(self._poller.poll(None if seconds is None else max(0.0, seconds) * 1000))
 
     @property
     def events(self) -> int:

@@ -1,7 +1,8 @@
 """Pickling that sets the bytes of tensors and arrays aside. Any process.
 
 `freeze` gives a pickle and a list of blobs. Whoever moves the blobs records where they went in a
-`Parcel`, and `thaw` rebuilds the object over that memory.
+`Parcel`, and `thaw` rebuilds the object over that memory. Parcels are plain tuples, because
+looking up a class is most of the cost of pickling something small.
 """
 
 import ctypes
@@ -14,7 +15,8 @@ import numpy as np
 import torch
 
 from stoker import torch_internals
-from stoker.transport.tensors import CPU, array_over, is_plain, storage_over, tensor_over
+from stoker.transport import tensors
+from stoker.transport.tensors import CPU, Layout
 
 SMALL_BYTES = 16 << 10
 """Below this, a copy through the message is cheaper than a shared buffer."""
@@ -38,31 +40,52 @@ class Blob(NamedTuple):
         return ctypes.string_at(self.address, self.size)
 
 
+Item = tuple[int, Layout | None]
+"""A blob's number, and the tensor that lies in it. Without a layout, the item is its storage."""
+
+
 class Frozen(NamedTuple):
     payload: bytes
     blobs: list[Blob]
+    items: list[Item]
     uses: list[int]
-    """For each storage that the pickle asks for in turn, its place in `blobs`."""
+    """The items, in the order in which the pickle asks for them."""
 
 
 Place = bytes | tuple[int, int, int]
 """The bytes themselves, or (buffer, offset, size)."""
 
-Parcel = tuple[Place, list[Place], list[int]]
+Parcel = tuple[Place, list[Place], list[Item], list[int]]
 """A `Frozen` whose payload and blobs have been given places."""
+
+_NO_BYTES = bytearray()
 
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def _itself(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    return storage
+def _itself(item: object) -> object:
+    return item
 
 
-# Pickle fetches each out-of-band buffer from a list given at loading, and passes on whatever
-# object it finds there. So this stands for a storage, and `thaw` supplies the real one.
-_STORAGE = pickle.PickleBuffer(bytearray())
+class _StandIns:
+    """Pickle fetches each out-of-band buffer from a list given at loading, and passes on whatever
+    object it finds there. So an empty buffer can stand for a tensor or a storage."""
+
+    def __init__(self) -> None:
+        self.uses: list[int] = []
+        self._made: dict[int, tuple[int, pickle.PickleBuffer]] = {}
+
+    def make(self, item: int) -> pickle.PickleBuffer:
+        stand_in = pickle.PickleBuffer(_NO_BYTES)
+        self._made[id(stand_in)] = item, stand_in
+        return stand_in
+
+    def is_foreign(self, buffer: pickle.PickleBuffer) -> bool:
+        if made := self._made.get(id(buffer)):
+            self.uses.append(made[0])
+        return made is None
 
 
 class Freezer(pickle.Pickler):
@@ -71,68 +94,82 @@ class Freezer(pickle.Pickler):
     def __init__(self) -> None:
         self._file = io.BytesIO()
         self._blobs: list[Blob] = []
-        self._uses: list[int] = []
-        self._known: dict[tuple[int, int], int] = {}
-        super().__init__(self._file, 5, buffer_callback=_is_foreign)
+        self._items: list[Item] = []
+        self._blob_at: dict[tuple[int, int], int] = {}
+        self._seen: dict[int, tuple[Any, torch.Tensor]] = {}
+        self._stand_ins = _StandIns()
+        super().__init__(self._file, 5, buffer_callback=self._stand_ins.is_foreign)
 
-    def freeze(self, value: object) -> Frozen:
+    def freeze(self, value: Any) -> Frozen:
+        # Most batches are a flat list or dict of tensors, which then pickle with no reducer.
+        kind, swap = type(value), self._swap
+        if kind is list or kind is tuple:
+            value = kind([swap(x) if type(x) is torch.Tensor else x for x in value])
+        elif kind is dict:
+            value = {key: swap(x) if type(x) is torch.Tensor else x for key, x in value.items()}
         self.dump(value)
-        return Frozen(self._file.getvalue(), self._blobs, self._uses)
+        return Frozen(self._file.getvalue(), self._blobs, self._items, self._stand_ins.uses)
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is torch.Tensor:
-            return self.reduce_tensor(value)
-        if kind is np.ndarray:
-            return self.reduce_array(value)
-        if kind is torch.UntypedStorage and value.device == CPU:
-            return self.reduce_storage(value)
-        if kind is torch.TypedStorage:
+            if (stand_in := self._swap(value)) is not value:
+                return _itself, (stand_in,)
+            if value.is_quantized:
+                return NotImplemented
+        elif kind is np.ndarray:
+            return self._reduce_array(value)
+        elif kind is torch.UntypedStorage and value.device == CPU:
+            return _itself, (self._set_aside(value.data_ptr(), value.nbytes(), value, None),)
+        elif kind is torch.TypedStorage:
             return torch_internals.typed, (torch_internals.untyped(value), value.dtype)
         reducer = torch_internals.process_reducers.get(kind)
         return NotImplemented if reducer is None else reducer(value)
 
-    def _set_aside(self, address: int, size: int, owner: object) -> pickle.PickleBuffer:
-        place = self._known.setdefault((address, size), len(self._blobs))
-        if place == len(self._blobs):
-            self._blobs.append(Blob(address, size, owner))
-        self._uses.append(place)
-        return _STORAGE
+    def _swap(self, tensor: torch.Tensor) -> Any:
+        """A stand-in, or the tensor itself where torch has to reduce it."""
+        if (seen := self._seen.get(id(tensor))) is None:
+            plain = tensors.is_plain(tensor) and tensor.is_leaf and self.moves(tensor)
+            seen = self._seen[id(tensor)] = self._take_apart(tensor) if plain else tensor, tensor
+        return seen[0]
 
-    def reduce_storage(self, storage: torch.UntypedStorage) -> Any:
-        return _itself, (self._set_aside(storage.data_ptr(), storage.nbytes(), storage),)
+    def moves(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor's bytes are to be copied. A subclass may share some instead."""
+        return True
 
-    def reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        if tensor.is_quantized:
-            return NotImplemented
+    def _take_apart(self, tensor: torch.Tensor) -> pickle.PickleBuffer:
         grad = tensor.requires_grad
-        if not is_plain(tensor) or (grad and not tensor.is_leaf):
-            return torch_internals.reduce_for_process(tensor)
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.detach().resolve_conj().resolve_neg()
         storage = tensor.untyped_storage()
-        address, size, offset = storage.data_ptr(), storage.nbytes(), tensor.storage_offset()
+        address, size, offset = storage.data_ptr(), storage.nbytes(), int(tensor.storage_offset())
         # A view keeps its storage, strides and aliases, unless it is a small part of something
         # big, such as one row of the dataset. Then only its own elements travel.
-        if size > 4 * tensor.nbytes + 4096 and (address, size) not in self._known:
+        if self.is_sliver(tensor.nbytes, size) and (address, size) not in self._blob_at:
             if not tensor.is_contiguous():
                 tensor = tensor.detach().clone()
             address, size, offset = tensor.data_ptr(), tensor.nbytes, 0
-        stand_in = self._set_aside(address, size, tensor)
-        shape = tuple(tensor.shape)
-        return tensor_over, (stand_in, tensor.dtype, offset, shape, tensor.stride(), grad)
+        return self._set_aside(address, size, tensor, tensors.layout_of(tensor, offset, size, grad))
 
-    def reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
+    def is_sliver(self, size: int, storage_size: int) -> bool:
+        return storage_size > 4 * size + 4096
+
+    def _reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
         if array.nbytes < SMALL_BYTES or array.dtype.hasobject or not array.dtype.isnative:
             return array.__reduce__()  # the older protocol, whose arrays arrive writable
         if not array.flags.forc:
             array = np.ascontiguousarray(array)
-        stand_in = self._set_aside(array.ctypes.data, array.nbytes, array)
-        return array_over, (stand_in, array.dtype, array.shape, not array.flags.c_contiguous)
+        storage = self._set_aside(array.ctypes.data, array.nbytes, array, None)
+        return tensors.array_over, (storage, array.dtype, array.shape, not array.flags.c_contiguous)
 
-
-def _is_foreign(buffer: pickle.PickleBuffer) -> bool:
-    return buffer is not _STORAGE
+    def _set_aside(
+        self, address: int, size: int, owner: object, layout: Layout | None
+    ) -> pickle.PickleBuffer:
+        blob = self._blob_at.setdefault((address, size), len(self._blobs))
+        if blob == len(self._blobs):
+            self._blobs.append(Blob(address, size, owner))
+        self._items.append((blob, layout))
+        return self._stand_ins.make(len(self._items) - 1)
 
 
 def freeze(value: object) -> Frozen:
@@ -141,7 +178,7 @@ def freeze(value: object) -> Frozen:
 
 def inline(frozen: Frozen) -> Parcel:
     """A parcel that carries all its bytes."""
-    return frozen.payload, [blob.read() for blob in frozen.blobs], frozen.uses
+    return frozen.payload, [blob.read() for blob in frozen.blobs], frozen.items, frozen.uses
 
 
 def buffers_of(parcel: Parcel) -> set[int]:
@@ -150,16 +187,48 @@ def buffers_of(parcel: Parcel) -> set[int]:
 
 def thaw(parcel: Parcel, memory: Mapping[int, Any]) -> Any:
     """Rebuild the object. `memory` holds each buffer that the parcel names."""
-    payload, places, uses = parcel
-    storages = []
-    for place in places:
-        if isinstance(place, bytes):
-            storage = torch.UntypedStorage(len(place), device=CPU)
-            ctypes.memmove(storage.data_ptr(), place, len(place))
-        else:
-            storage = storage_over(memory[place[0]], place[1], place[2])
-        storages.append(storage)
+    payload, places, items, uses = parcel
+    aliases = len(items) > len(places)
+    storages: dict[int, torch.UntypedStorage] = {}
+    built: list[Any] = []
+    for blob, layout in items:
+        place = places[blob]
+        if layout and not aliases and (tensor := _whole_tensor(place, layout, memory)) is not None:
+            built.append(tensor)
+            continue
+        if blob not in storages:
+            storages[blob] = _storage(place, memory)
+        built.append(tensors.laid_out(storages[blob], layout) if layout else storages[blob])
+    pickled: Any = payload
     if not isinstance(payload, bytes):
         buffer, offset, size = payload
-        payload = memoryview(memory[buffer])[offset : offset + size]  # type: ignore[assignment]
-    return pickle.loads(payload, buffers=[storages[use] for use in uses])  # type: ignore[arg-type]
+        pickled = memoryview(memory[buffer])[offset : offset + size]
+    return pickle.loads(pickled, buffers=[built[use] for use in uses])
+
+
+def _whole_tensor(place: Place, layout: Layout, memory: Mapping[int, Any]) -> torch.Tensor | None:
+    if isinstance(place, bytes):
+        return tensors.copied_from(place, layout)
+    return tensors.filling(memory[place[0]], place[1], layout)
+
+
+def _storage(place: Place, memory: Mapping[int, Any]) -> torch.UntypedStorage:
+    if isinstance(place, bytes):
+        storage = torch.UntypedStorage(len(place), device=CPU)
+        ctypes.memmove(storage.data_ptr(), place, len(place))
+        return storage
+    return tensors.storage_over(memory[place[0]], place[1], place[2])
+
+
+Indices = list[int] | Parcel
+"""What a sampler gave, as it travels."""
+
+
+def pack_indices(indices: Any) -> Indices:
+    if type(indices) is list and set(map(type, indices)) == {int}:
+        return indices.copy()
+    return inline(freeze(indices))
+
+
+def unpack_indices(indices: Indices) -> Any:
+    return indices if isinstance(indices, list) else thaw(indices, {})

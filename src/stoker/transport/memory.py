@@ -98,12 +98,16 @@ class Mapping:
                 "Keep fewer batches, or lower the batch size or prefetch_factor.",
             )
         self.size = size
-        self.view = bytes_at(self.address, size)
+        self.span = _Span(self.address, size)
+        self.view = np.asarray(self.span).data
 
-    def lease(self, on_end: Callable[[], object] | None = None) -> "Lease":
-        lease = Lease(self.size, np.uint8, self.view)
-        lease.mapping, lease.on_end = self, on_end
-        return lease
+    def lease(self, on_end: Callable[[], object] | None = None) -> np.ndarray[Any, Any]:
+        """The pages as bytes. They stay mapped, and `on_end` waits, until the last view has gone.
+
+        Storages made from the array refer to it, and slices, NumPy views, DLPack capsules and
+        autograd all refer to their storage. `on_end` runs in whichever thread dropped the last.
+        """
+        return np.asarray(_Lease(self, on_end))
 
     def discard_pages(self) -> None:
         """Free the memory now, though another process still maps it. It then reads as zeros."""
@@ -115,17 +119,11 @@ class Mapping:
             self._unmap(self.address, self.size)
 
 
-class Lease(np.ndarray[Any, Any]):
-    """The use of a mapping.
-
-    Storages made from a lease refer to it, and slices, NumPy views, DLPack capsules and autograd
-    all refer to their storage. So `on_end` runs when the last view has gone, in whichever thread
-    dropped it.
-    """
-
-    mapping: Mapping
-    on_end: Callable[[], object] | None = None
+class _Lease:
+    def __init__(self, mapping: Mapping, on_end: Callable[[], object] | None) -> None:
+        self.__array_interface__ = mapping.span.__array_interface__
+        self._mapping, self._on_end = mapping, on_end
 
     def __del__(self) -> None:
-        if self.on_end is not None:
-            self.on_end()
+        if self._on_end is not None:
+            self._on_end()

@@ -1,5 +1,10 @@
-"""Tensors and arrays over memory that stoker provides. Any process."""
+"""Tensors and arrays over memory that stoker provides. Any process.
 
+Each has a storage of its own exact size, or `torch.save` would write the whole buffer, and none is
+a view, since a view refuses `detach_()`.
+"""
+
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +12,27 @@ import numpy as np
 import torch
 
 CPU = torch.device("cpu")
+
+Layout = tuple[str, tuple[int, ...], tuple[int, ...], int | None, bool]
+"""dtype, shape, strides, storage offset and `requires_grad`. The offset is None for the common
+tensor that is contiguous, fills its storage and needs no gradient."""
+
+_DTYPES = {str(kind): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
+_NAMES = {kind: name for name, kind in _DTYPES.items()}
+_IN_NUMPY = {
+    f"torch.{name}": np.dtype(name)
+    for name in (
+        "bool",
+        "uint8",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "float16",
+        "float32",
+        "float64",
+    )
+}
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -19,26 +45,50 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def layout_of(tensor: torch.Tensor, offset: int, storage_size: int, grad: bool) -> Layout:
+    common = tensor.nbytes == storage_size != 0 and not grad and tensor.is_contiguous()
+    return _NAMES[tensor.dtype], (*tensor.shape,), tensor.stride(), None if common else offset, grad
+
+
 def storage_over(memory: Any, offset: int, size: int) -> torch.UntypedStorage:
-    """A storage of exactly `size` bytes, or `torch.save` would write the whole buffer."""
     return torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
 
 
-def tensor_over(
-    storage: torch.UntypedStorage,
-    dtype: torch.dtype,
-    offset: int,
-    shape: Sequence[int],
-    strides: Sequence[int] = (),
-    requires_grad: bool = False,
+def laid_out(storage: torch.UntypedStorage, layout: Layout) -> torch.Tensor:
+    name, shape, strides, offset, grad = layout
+    tensor = torch.empty(0, dtype=_DTYPES[name], device=CPU)
+    return tensor.set_(storage, offset or 0, shape, strides).requires_grad_(grad)
+
+
+def filling(memory: Any, start: int, layout: Layout) -> torch.Tensor | None:
+    """A common tensor over `memory` in one call into torch, or None."""
+    name, shape, strides, offset, _ = layout
+    if offset is not None or (dtype := _IN_NUMPY.get(name)) is None:
+        return None
+    steps = [stride * dtype.itemsize for stride in strides]
+    return torch.from_numpy(np.ndarray(shape, dtype, memory, start, steps))
+
+
+def copied_from(data: bytes, layout: Layout) -> torch.Tensor | None:
+    """A common tensor with memory of its own, or None."""
+    name, shape, strides, offset, _ = layout
+    if offset is not None:
+        return None
+    tensor = torch.empty_strided(shape, strides, dtype=_DTYPES[name], device=CPU)
+    ctypes.memmove(tensor.data_ptr(), data, len(data))
+    return tensor
+
+
+def contiguous_over(
+    memory: Any, size: int, dtype: torch.dtype, shape: Sequence[int]
 ) -> torch.Tensor:
-    """A tensor that is not a view, since a view refuses `detach_()`."""
-    tensor = torch.empty(0, dtype=dtype, device=CPU).set_(storage, offset, shape, strides)
-    return tensor.requires_grad_() if requires_grad else tensor
+    if (in_numpy := _IN_NUMPY.get(_NAMES[dtype])) is not None:
+        return torch.from_numpy(np.ndarray(shape, in_numpy, memory))
+    return torch.frombuffer(memory, dtype=dtype, count=size // dtype.itemsize).resize_(shape)
 
 
 def array_over(
     storage: torch.UntypedStorage, dtype: np.dtype[Any], shape: tuple[int, ...], fortran: bool
 ) -> np.ndarray[Any, Any]:
-    flat = tensor_over(storage, torch.uint8, 0, (storage.nbytes(),)).numpy()
+    flat = torch.empty(0, dtype=torch.uint8, device=CPU).set_(storage).numpy()
     return np.ndarray(shape, dtype, flat, order="F" if fortran else "C")

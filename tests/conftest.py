@@ -1,0 +1,29 @@
+import gc
+import os
+
+import psutil
+import pytest
+from support import own_descriptors, own_processes
+
+from stoker.pools.session import finish_stopped
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_collections():
+    """Keep the imported modules out of each collection that the leak check makes."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind():
+    """After each test, no process, descriptor or shared buffer of a loader remains."""
+    before = own_descriptors()
+    yield
+    gc.collect()
+    finish_stopped(wait=lambda _session: True)
+    _, alive = psutil.wait_procs(own_processes(), timeout=10)
+    assert not alive
+    assert own_descriptors() <= before
+    if os.path.exists("/proc/self/maps"):
+        with open("/proc/self/maps") as maps:
+            assert [line for line in maps if "memfd:stoker" in line] == []

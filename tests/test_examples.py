@@ -1,0 +1,25 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run_example(name, *arguments):
+    command = [sys.executable, str(EXAMPLES / name), *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=110, check=False)
+
+
+def test_the_demo_trains_to_equal_losses():
+    done = run_example("demo.py", "--epochs", "2")
+    assert done.returncode == 0, done.stderr
+    assert "The losses are equal" in done.stdout
+
+
+@pytest.mark.parametrize("folder", [".", "missing"])
+def test_the_demo_explains_a_wrong_folder(tmp_path, folder):
+    done = run_example("demo.py", "--data", str(tmp_path / folder))
+    assert done.returncode == 1
+    assert "for each class" in done.stderr
