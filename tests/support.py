@@ -160,7 +160,8 @@ def script_command(folder, source, name="script.py"):
 
 
 def script_environment(**extra):
-    return os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | extra
+    paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | extra
 
 
 def run_script(folder, source, *arguments, prefix=(), **environment):

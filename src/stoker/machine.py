@@ -1,0 +1,112 @@
+"""What this process may use of the machine: cores and memory, within cgroups. Any process."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch.distributed
+
+_RANK_COUNTS = (
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_NO_LIMIT = 1 << 60
+
+
+@functools.cache
+def cgroups(controller: str, root: Path = Path("/")) -> list[Path]:
+    """The folders of this process's cgroup and its ancestors, in either version's layout."""
+    folders = []
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                top, own = root / "sys/fs/cgroup" / controllers, Path(path.lstrip("/"))
+                folders += [top / part for part in (own, *own.parents)]
+    return [folder for folder in folders if folder.is_dir()]
+
+
+def _words(folder: Path, *names: str) -> list[str]:
+    """The words in the first of these files that exists."""
+    for name in names:
+        with contextlib.suppress(OSError):
+            return (folder / name).read_text().split()
+    return []
+
+
+def cpu_quotas(folders: list[Path]) -> Iterator[float]:
+    for folder in folders:
+        words = _words(folder, "cpu.max", "cpu.cfs_quota_us") + _words(folder, "cpu.cfs_period_us")
+        if len(words) == 2 and words[0].isdigit():
+            yield int(words[0]) / int(words[1])
+
+
+def memory_limits(folders: list[Path]) -> Iterator[tuple[int, int]]:
+    """(limit, free) for each cgroup that sets one. File pages that can be dropped count as free."""
+    for folder in folders:
+        limit = _words(folder, "memory.max", "memory.limit_in_bytes")
+        if limit and limit[0].isdigit() and int(limit[0]) < _NO_LIMIT:
+            used = _words(folder, "memory.current", "memory.usage_in_bytes") or ["0"]
+            words = _words(folder, "memory.stat")
+            counts = dict(zip(words[::2], map(int, words[1::2]), strict=False))
+            cached = sum(
+                counts.get(f"total_{kind}", counts.get(kind, 0))
+                for kind in ("inactive_file", "active_file")
+            )
+            yield int(limit[0]), max(0, int(limit[0]) - int(used[0]) + cached)
+
+
+def memory() -> tuple[int, int]:
+    """(limit, free) in bytes, for the machine or for the cgroup that has least room."""
+    system = psutil.virtual_memory()
+    limits = [(system.total, system.available), *memory_limits(cgroups("memory"))]
+    return min(limits, key=lambda pair: pair[1])
+
+
+def free_memory() -> int:
+    return memory()[1]
+
+
+def _allowed_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def cores() -> float:
+    """The cores that this process may run on, which other ranks may be using too."""
+    return min([_allowed_cores(), *cpu_quotas(cgroups("cpu"))])
+
+
+def cores_for_rank() -> float:
+    """This rank's share. Where each rank is bound to cores of its own, those are its share."""
+    ranks, allowed = local_ranks(), _allowed_cores()
+    bound = allowed * ranks <= (os.cpu_count() or 1) and "LOCAL_WORLD_SIZE" not in os.environ
+    quotas = [quota / ranks for quota in cpu_quotas(cgroups("cpu"))]
+    return min([allowed if bound else allowed / ranks, *quotas])
+
+
+def rank_and_world() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(world)) if rank.isdigit() and world.isdigit() else (0, 1)
+
+
+def local_ranks() -> int:
+    """How many ranks of this job run on this machine."""
+    for name in _RANK_COUNTS:
+        count = os.environ.get(name, "").partition("(")[0].partition(",")[0]
+        if count.isdigit() and int(count) > (name != "LOCAL_WORLD_SIZE"):
+            return int(count)
+    # `mp.spawn` and Lightning do not say. They run one rank a GPU, or all ranks on one machine.
+    world = rank_and_world()[1]
+    if world == 1 or os.environ.get("MASTER_ADDR", "localhost") in _LOOPBACK:
+        return world
+    return min(world, torch.cuda.device_count() or world)

@@ -1,0 +1,31 @@
+"""Sizes in bytes, as people write and read them. Any process."""
+
+import math
+import numbers
+import re
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def parse_size(value: object, name: str) -> int:
+    """A positive number of bytes from a number or text such as "8GB". `name` is for the error."""
+    size = 0.0
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        size = float(value)
+    elif isinstance(value, str) and (match := _SIZE.fullmatch(value)):
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        size = float(number) * (1024 if binary else 1000) ** power
+    if not math.isfinite(size) or size < 1:
+        raise ValueError(
+            f'{name} must be a positive number of bytes or a size such as "512MB" or "8GiB", '
+            f"not {value!r}."
+        )
+    return round(size)
+
+
+def format_size(size: float) -> str:
+    for unit, scale in ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
+        if abs(size) >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"
