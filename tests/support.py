@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 import stoker
+from stoker.pools import clean
 from stoker.transport.channel import Channel
 from stoker.transport.memory import File
 
@@ -131,19 +132,24 @@ def assert_parity(build, epochs=2, stop_after=None):
     assert_same(*runs)
 
 
+def is_clean_launcher(process):
+    return process.ppid() == os.getpid() and "clean_server" in " ".join(process.cmdline())
+
+
 def own_processes():
-    """The launchers and workers of this process, without the standard library's helpers."""
-    found = []
+    """The launchers and workers of this process, but for those that serve all loaders."""
+    found, helpers = [], ("resource_tracker", "forkserver import", "shm_manager")
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             line = " ".join(process.cmdline())
-            if not any(x in line for x in ("resource_tracker", "forkserver import", "shm_manager")):
+            if not any(x in line for x in helpers) and not is_clean_launcher(process):
                 found.append(process)
     return found
 
 
 def own_descriptors():
     files = [x for x in gc.get_objects() if type(x) in (File, Channel)]
+    files = [x for x in files if x is not getattr(clean._keeper._current, "door", None)]
     return sum(not x.ended if type(x) is Channel else x.descriptor >= 0 for x in files)
 
 

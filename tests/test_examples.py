@@ -23,3 +23,13 @@ def test_the_demo_explains_a_wrong_folder(tmp_path, folder):
     done = run_example("demo.py", "--data", str(tmp_path / folder))
     assert done.returncode == 1
     assert "for each class" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("active_learning.py", "epoch 7: 240 labels"), ("inference.py", "request 3: 21 images")],
+)
+def test_example(name, expected):
+    done = run_example(name)
+    assert done.returncode == 0, done.stderr
+    assert expected in done.stdout

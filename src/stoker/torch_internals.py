@@ -1,7 +1,10 @@
 """Every private name of torch and multiprocessing that stoker uses. Runs in every process."""
 
+import contextlib
 import multiprocessing.process
-from collections.abc import Callable, Iterable
+import multiprocessing.resource_tracker
+import subprocess
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -56,6 +59,57 @@ def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
 
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often it was changed in place, as far as autograd knows."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def wraps_tensors(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that runs its own operations, and may have no memory."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def shared_name(storage: torch.UntypedStorage) -> tuple[bytes, bytes, int]:
+    return storage._share_filename_cpu_()  # type: ignore[no-any-return]
+
+
+def open_shared_name(manager: bytes, name: bytes, size: int) -> torch.UntypedStorage:
+    """Opened without a reference of its own, so the result must never be freed."""
+    storage = torch.UntypedStorage._new_shared_filename_cpu(manager, name, size)
+    return storage._shared_decref()  # type: ignore[return-value]
+
+
+def shared_descriptor(storage: torch.UntypedStorage) -> tuple[int, int]:
+    return storage._share_fd_cpu_()  # type: ignore[no-any-return]
+
+
+def open_shared_descriptor(descriptor: int, size: int) -> torch.UntypedStorage:
+    return torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)  # type: ignore[attr-defined,no-any-return]
+
+
+def interpreter_flags() -> list[str]:
+    return subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined,no-any-return]
+
+
+def use_tracker(descriptor: int) -> None:
+    multiprocessing.resource_tracker._resource_tracker._fd = descriptor  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def importing_main() -> Iterator[None]:
+    """Have multiprocessing refuse to start processes from the script's top level."""
+    state = vars(multiprocessing.current_process())
+    state["_inheriting"] = True
+    try:
+        yield
+    finally:
+        del state["_inheriting"]
+
+
+def is_importing_main() -> bool:
+    return "_inheriting" in vars(multiprocessing.current_process())
 
 
 def allow_children() -> None:

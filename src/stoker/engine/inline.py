@@ -1,28 +1,130 @@
 """Loading in the trainer itself, at 0 workers."""
 
-from collections.abc import Iterator
+import contextlib
 from typing import Any
 
+import torch
+
 from stoker import torch_internals
-from stoker.fetch.fetcher import fetcher_for
-from stoker.fetch.job import Job
-from stoker.fetch.progress import unwatched
+from stoker.engine import findings
+from stoker.engine.counters import TRAINER
+from stoker.engine.epoch import EpochRun
+from stoker.engine.ledger import Ledger
+from stoker.engine.settings import Settings
+from stoker.engine.skips import SkipBook
+from stoker.fetch.fetcher import Emptied, MapFetcher
+from stoker.fetch.job import Job, Request, name_samples
+from stoker.fetch.meter import Meter
+from stoker.fetch.probe import StateProbe
+from stoker.fetch.progress import POSITION, unwatched
+from stoker.fetch.stacking import Stacker
+from stoker.fetch.stream import StreamFetcher
+from stoker.snapshot import generators
 
 
 class InlineFeed:
     sound = True
     finished = False
 
-    def __init__(self, job: Job, pin: bool) -> None:
-        self._job, self._pin = job, pin
+    def __init__(self, job: Job, settings: Settings, ledger: Ledger) -> None:
+        self._job, self._pin, self._ledger = job, settings.pin, ledger
+        self._progress = unwatched()
+        self._meter = Meter(whole_process=False)
+        self._fetcher: Any = None
+        self._probe: StateProbe | None = None
+        self._timing = True
 
-    def begin(self, order: Iterator[Any]) -> None:
-        self._order = order
-        self._fetcher = fetcher_for(self._job, unwatched())
+    def begin(self, run: EpochRun, skips: SkipBook | None) -> None:
+        job, self._run, self._skips = self._job, run, skips
+        self.close()
+        self._ledger.counters.workers = 0
+        if job.stream:
+            self._fetcher = StreamFetcher(job, run.streams[0], self._progress, self._meter)
+            self._load = InlineFeed._load_stream  # not bound, which would make a cycle
+            return
+        self._fetcher = MapFetcher(job, run.opening.base_seed, self._progress, self._meter)
+        self._load = InlineFeed._load_map
+        self._isolated = job.dynamic and self._fetcher.gatherer is None
+        if self._isolated:
+            self._kept = generators.Preserved(generators.with_globals(self._fetcher.owned).values())
+            if self._ledger.counters.batches == 0:
+                self._probe = StateProbe(job, self._fetcher.owned)
 
     def next(self) -> Any:
-        batch = self._fetcher.fetch(next(self._order))
+        number, indices = self._run.order.draw()
+        meter = self._meter
+        # The system's clocks are too dear for every cheap batch, so one in each report reads them.
+        if self._timing:
+            meter.resume()
+        try:
+            batch = self._load(self, number, indices)
+        except Exception:
+            self._run.order.deliver(number, indices)
+            raise
+        self._run.order.deliver(number, indices)
+        if self._timing:
+            meter.pause()
+        self._timing = meter.due
+        if self._timing:
+            self._ledger.counters.add(TRAINER, meter.report())
         return torch_internals.pin(batch) if self._pin else batch
 
+    def _load_stream(self, number: int, indices: Any) -> Any:
+        try:
+            batch = self._fetcher.fetch(Request(number, indices))
+        except StopIteration:
+            self._run.finished = True
+            raise
+        except Exception:
+            self._run.stream_advanced(0, None)
+            raise
+        self._run.stream_advanced(0, self._fetcher.bookmark())
+        return batch
+
+    def _load_map(self, number: int, indices: Any) -> Any:
+        fetcher = self._fetcher
+        while True:
+            request = Request(number, indices)
+            try:
+                batch = self._fetch_apart(request) if self._isolated else fetcher.fetch(request)
+            except Emptied:
+                assert self._skips is not None
+                indices = self._skips.stand_ins(number, indices, fetcher.skips, ())
+                continue
+            except Exception as error:
+                with contextlib.suppress(Exception):
+                    samples = name_samples(indices, self._job.batched, self._progress[POSITION])
+                    error.__notes__ = [
+                        *getattr(error, "__notes__", ()),
+                        f"It happened on {samples}.",
+                    ]
+                raise
+            if self._skips is not None:
+                self._skips.loaded(number, indices, fetcher.skips)
+                self._skips.check()
+            return batch
+
+    def _fetch_apart(self, request: Request) -> Any:
+        """As a worker would, and leaving no trace on the trainer's generators."""
+        threads, stacker = torch.get_num_threads(), Stacker(lambda *_: None, promotes=True)
+        if threads != 1:
+            torch.set_num_threads(1)  # float sums depend on it
+        stacker.install()
+        try:
+            with self._kept:
+                batch = self._fetcher.fetch(request)
+        finally:
+            stacker.remove()
+            if threads != 1:
+                torch.set_num_threads(threads)
+        if self._probe is not None:
+            if (found := self._probe.after(collated=True)) and found.changing:
+                findings.take_in(found, self._ledger)
+            self._probe = None if self._probe.done else self._probe
+        return batch
+
     def close(self) -> None:
-        pass
+        if self._meter.samples:
+            self._ledger.counters.add(TRAINER, self._meter.report())
+        if self._fetcher is not None:
+            self._fetcher.close()

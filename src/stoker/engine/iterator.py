@@ -1,6 +1,6 @@
 """What `iter(loader)` returns. Runs in the trainer."""
 
-import warnings
+import threading
 import weakref
 from typing import Any
 
@@ -8,69 +8,130 @@ import torch
 from torch.utils.data import DataLoader
 
 from stoker import torch_internals
+from stoker.engine import resume
+from stoker.engine.auto import AutoFeed
+from stoker.engine.epoch import EpochRun, witness
 from stoker.engine.inline import InlineFeed
-from stoker.engine.pinning import wants_pinning
-from stoker.engine.workers import Settings, WorkerFeed
-from stoker.fetch.job import Job
-from stoker.pools import forked
-from stoker.pools.local import LocalPool
+from stoker.engine.ledger import Ledger, warn_user
+from stoker.engine.sampling import Sampling
+from stoker.engine.settings import Settings, job_of
+from stoker.engine.skips import SkipBook
+from stoker.engine.tracker import Tracker
+from stoker.engine.workers import WorkerFeed
+from stoker.fetch.meter import clock
+from stoker.options import Options
+from stoker.plan import keys
+from stoker.plan.state import Opening
 from stoker.pools.process import WorkerProcess
 from stoker.pools.session import finish_stopped
+from stoker.snapshot.changes import Patch
 
 
 class LoaderIterator(torch_internals.BaseIterator):
     """Nothing that it owns refers back to it, so its workers end with its last reference."""
 
-    def __init__(self, loader: DataLoader[Any], owner: object) -> None:
-        self._owner = owner
-        self._index_sampler = torch_internals.index_sampler(loader)
-        self._job = Job(
-            dataset=loader.dataset,
-            collate_fn=loader.collate_fn,
-            worker_init_fn=loader.worker_init_fn,
-            batched=torch_internals.is_batched(loader),
-            stream=torch_internals.is_stream(loader),
-            drop_last=loader.drop_last,
-        )
-        self._settings = Settings(
-            workers=int(loader.num_workers),
-            prefetch=loader.prefetch_factor or 0,
-            in_order=loader.in_order,
-            timeout=loader.timeout,
-            persistent=loader.persistent_workers,
-            pin=wants_pinning(loader),
-        )
-        self._feed: InlineFeed | WorkerFeed | None = None
+    def __init__(self, loader: DataLoader[Any], options: Options, ledger: Ledger) -> None:
+        self._options, self._ledger = options, ledger
+        self._job = job_of(loader, options)
+        self._settings = Settings.of(loader, options)
+        self._feed: InlineFeed | WorkerFeed | AutoFeed | None = None
+        self._tracker: Tracker | None = None
+        self._run: EpochRun | None = None
         self._workers: list[WorkerProcess] = []
         self._refusal = ""
-        self._sampler_iter = iter(self._index_sampler)
-        seed = torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
-        self._seed = int(seed)
-
-        if self._settings.workers == 0 and loader.timeout:
-            raise AssertionError("timeout needs num_workers > 0: set one or drop the other")
-        if self._settings.workers and self._settings.prefetch <= 0:
-            raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
+        self._restart_from: DataLoader[Any] | None = None
         self._reset(loader, first_iter=True)
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        started, ledger = clock(), self._ledger
         finish_stopped()
-        if self._feed is None:
-            self._feed = self._open_feed()
-            self._close_feed = weakref.finalize(self, self._feed.close)
-        if self._settings.workers or not first_iter:
-            self._sampler_iter = iter(self._index_sampler)
-        self._num_yielded, self._refusal = 0, ""
+        ledger.counters.epochs += 1
+        self._index_sampler = torch_internals.index_sampler(loader)
         self._reported_length = torch_internals.reported_length(loader)
-        self._feed.begin(self._sampler_iter)
+        self._num_yielded, self._refusal, self._returned_at = 0, "", 0.0
+        run = self._run = ledger.run = self._open_epoch(loader)
+        self._restart_from = loader if run.resumed and run.streams else None
+        try:
+            self._begin(run, self._follow_changes(loader))
+        except BaseException:
+            self.close("could not begin its epoch")
+            raise
+        ledger.counters.starting += clock() - started
+        ledger.counters.add_wait(started, clock())
+        ledger.warn()
 
-    def _open_feed(self) -> InlineFeed | WorkerFeed:
-        if self._settings.workers == 0:
-            return InlineFeed(self._job, self._settings.pin)
-        pool = LocalPool(forked.open_session(self._job, self._owner))
-        feed = WorkerFeed(pool, self._settings, self._seed)
-        self._workers = list(pool.workers.values())
-        return feed
+    def _open_epoch(self, loader: DataLoader[Any]) -> EpochRun:
+        job, settings, ledger = self._job, self._settings, self._ledger
+        streams = max(1, settings.workers) if job.stream else 0
+        before = self._run.opening if self._run else None
+        state, ledger.loaded = ledger.loaded, None
+        if state is not None:
+            if settings.persistent:
+                before = state.opening
+            if not state.complete and (run := self._resume(loader, state, streams)):
+                return run
+        sampling = Sampling(loader)
+        opening = Opening(
+            random="",
+            sampler_epoch=sampling.epoch,
+            draws_seed=before is None or job.dynamic,
+            iterates_twice=before is None and settings.workers > 0 and not job.dynamic,
+            in_blocks=job.dynamic,
+        )
+        if before is not None and not job.dynamic:
+            opening.base_seed, opening.iterations = before.base_seed, before.iterations + 1
+        return EpochRun.fresh(sampling, opening, streams)
+
+    def _resume(self, loader: DataLoader[Any], state: Any, streams: int) -> EpochRun | None:
+        try:
+            run = resume.resume(loader, state, streams)
+        except resume.Misfit as reason:
+            self._ledger.notice(
+                f"The loaded state does not fit: {reason}. The epoch starts afresh."
+            )
+            return None
+        if replayed := sum(mark.since for mark in state.streams if mark.state is None):
+            self._ledger.notice(
+                f"To resume, {replayed} batches of the IterableDataset are read again and thrown "
+                "away. Give it state_dict and load_state_dict methods to go on at once."
+            )
+        return run
+
+    def _follow_changes(self, loader: DataLoader[Any]) -> list[Patch]:
+        """Ends the workers if they cannot be brought up to date."""
+        if self._feed is not None and not (self._settings.workers and self._settings.tracks):
+            return []
+        self._job = job_of(loader, self._options)
+        if self._feed is None or self._tracker is None:
+            # An iterator that is not persistent is only reset by code that keeps it, as timm does.
+            if self._settings.tracks and self._settings.persistent:
+                self._tracker = Tracker(self._job)
+            return []
+        patches, stale = self._tracker.update(self._job)
+        if stale is not None:
+            self._ledger.counters.replaced_for = stale
+            self._shutdown_workers()
+        return patches
+
+    def _begin(self, run: EpochRun, patches: list[Patch]) -> None:
+        job, settings, ledger = self._job, self._settings, self._ledger
+        if self._feed is None:
+            if (iterations := run.opening.iterations) > 1:
+                run.worker_seed = keys.derived_seed(run.worker_seed, "epoch", iterations)
+            if settings.auto:
+                self._feed = AutoFeed(job, settings, ledger)
+                self._workers = self._feed.members
+            elif settings.workers:
+                self._feed = WorkerFeed(job, settings, ledger, settings.workers)
+                self._workers = self._feed.team.members
+            else:
+                self._feed = InlineFeed(job, settings, ledger)
+            self._close_feed = weakref.finalize(self, self._feed.close)
+        skips = SkipBook(job, run, ledger) if job.skips else None
+        if isinstance(self._feed, InlineFeed):
+            self._feed.begin(run, skips)
+        else:
+            self._feed.begin(run, skips, patches)
 
     def __next__(self) -> Any:
         if torch_internals.profiling():
@@ -81,22 +142,68 @@ class LoaderIterator(torch_internals.BaseIterator):
     def _next(self) -> Any:
         if (feed := self._feed) is None:
             raise RuntimeError(self._refusal) if self._refusal else StopIteration
+        started, ledger = clock(), self._ledger
+        counters = ledger.counters
+        if self._num_yielded:
+            counters.stepped += started - self._returned_at
         try:
             batch = feed.next()
+        except StopIteration:
+            if (loader := self._restart_from) is None:
+                raise
+            batch = _NOTHING_LEFT
         finally:
             if not feed.sound:
                 self.close("lost its workers to an earlier error")
             elif feed.finished and not self._settings.persistent:
                 self._shutdown_workers()
+            self._returned_at = clock()
+            counters.add_wait(started, self._returned_at)
+            if ledger.notices:
+                ledger.warn()
+        if batch is _NOTHING_LEFT:
+            return self._start_over(loader)
+        counters.batches += 1
         self._num_yielded += 1
+        if self._num_yielded == 1:
+            self._note_first_batch(self._returned_at - started)
         if self._reported_length is not None and self._num_yielded > self._reported_length:
-            warnings.warn(
-                f"Length of IterableDataset {self._job.dataset} was reported to be "
-                f"{self._reported_length}, but it has given {self._num_yielded} batches. With "
-                "workers, each must yield only its own share: see get_worker_info().",
-                stacklevel=3,
-            )
+            self._warn_of_length()
         return batch
+
+    def _start_over(self, loader: Any) -> Any:
+        """The state was taken after a stream's last batch, which could not be known then."""
+        if not self._settings.persistent:
+            self._shutdown_workers()
+            self._run = None
+        self._reset(loader)
+        return self._next()
+
+    def _note_first_batch(self, seconds: float) -> None:
+        counters, run = self._ledger.counters, self._run
+        self._restart_from = None
+        counters.first_batches += seconds
+        counters.other_thread |= threading.current_thread() is not threading.main_thread()
+        if run and getattr(run.sampling.dated, "shuffle", run.sampling.dated is not None):
+            first = (
+                witness(run.order.last_indices, self._job.batched) if run.order.delivered else None
+            )
+            seen = first and f"{run.opening.sampler_epoch} {first}"
+            counters.repeated_order = seen is not None and seen == counters.first_witness
+            counters.first_witness = seen
+
+    def _warn_of_length(self) -> None:
+        # Programs filter this warning by its text, so it keeps torch's opening words.
+        text = (
+            f"Length of IterableDataset {self._job.dataset} was reported to be "
+            f"{self._reported_length}, but {self._num_yielded} samples have been fetched."
+        )
+        if self._settings.workers:
+            text += (
+                " For multiprocessing data-loading, this usually means that every worker yields "
+                "the whole stream instead of its share: see get_worker_info()."
+            )
+        warn_user(text)
 
     def close(self, reason: str = "was closed") -> None:
         """End the workers. Going on would cut the epoch short in silence, so that then raises."""
@@ -108,3 +215,6 @@ class LoaderIterator(torch_internals.BaseIterator):
         if self._feed is not None:
             self._feed = None
             self._close_feed()
+
+
+_NOTHING_LEFT = object()

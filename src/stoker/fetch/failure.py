@@ -9,6 +9,17 @@ from stoker import torch_internals
 from stoker.transport.codec import freeze
 
 
+def advice_for(error: BaseException) -> str:
+    """The remedy, for an error that is a known trap."""
+    text = "".join(traceback.format_exception_only(error))
+    if "CUDA in forked subprocess" in text or "CUDA error: initialization error" in text:
+        return (
+            "CUDA cannot be used in a worker forked from a process that has used it. Keep the "
+            "dataset on the CPU and pass device=, or pass multiprocessing_context='spawn'."
+        )
+    return ""
+
+
 class Failure(NamedTuple):
     """Text and a type. The exception itself may not pickle, and its traceback holds the batch."""
 

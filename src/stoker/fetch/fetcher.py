@@ -1,78 +1,88 @@
-"""Indices in, batch out. Any process."""
+"""Indices in, batch out, for a map-style dataset. Any process."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
-from stoker.fetch.gather import can_gather, gather, look_through
-from stoker.fetch.job import Job
-from stoker.fetch.progress import COLLATING, POSITION, STOP, WHOLE_BATCH, Progress, Stopped
+from stoker.fetch.gather import Gatherer, can_gather
+from stoker.fetch.job import Job, Request
+from stoker.fetch.meter import Meter, clock
+from stoker.fetch.progress import COLLATING, POSITION, Progress
+from stoker.fetch.reader import Piece, Reader, Skips, joined
+from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.stacking import Allocator
+from stoker.plan import keys
+from stoker.snapshot import generators
+
+
+class Emptied(Exception):
+    """Every sample of the batch was skipped."""
 
 
 class MapFetcher:
-    def __init__(self, job: Job, progress: Progress, allocate: Allocator | None) -> None:
-        self._job, self._progress, self._allocate = job, progress, allocate
-        self._dataset, self._subsets = look_through(job.dataset)
-        self._gathers = can_gather(job)
+    def __init__(
+        self,
+        job: Job,
+        base_seed: int,
+        progress: Progress,
+        meter: Meter,
+        allocate: Allocator | None = None,
+    ) -> None:
+        self._job, self._progress, self._meter = job, progress, meter
+        self.reader = Reader(job, progress, meter)
+        self.gatherer = Gatherer(job.dataset, allocate) if can_gather(job) else None
+        self.owned = generators.find(job.roots()) if job.dynamic and not self.gatherer else {}
+        self._seeder = PieceSeeder(base_seed, self.owned) if job.dynamic else None
+        self.skips: Skips = []
+        """Those of the batch that was collated last."""
 
-    def fetch(self, indices: Any) -> Any:
-        job, progress = self._job, self._progress
-        progress[POSITION] = WHOLE_BATCH
-        if not job.batched:
-            samples = job.dataset[indices]
-        else:
-            for subset in self._subsets:
-                inner = subset.indices
-                indices = [inner[index] for index in indices]
-            if self._gathers and (batch := gather(self._dataset, indices, self._allocate)):
+    def pieces(self, request: Request) -> int:
+        return keys.piece_count(len(request.indices)) if self._job.splits else 1
+
+    def fetch(self, request: Request) -> Any:
+        if self.gatherer is not None:
+            started = clock()
+            if batch := self.gatherer.gather(request.indices):
+                self._meter.count([started, clock()], request.indices)
+                self.skips = []
                 return batch
-            samples = self._read(indices)
-        progress[POSITION] = COLLATING
-        return job.collate_fn(samples)
+        pieces = [self.read(request, piece) for piece in range(self.pieces(request))]
+        return self.collate(request, pieces)
 
-    def _read(self, indices: Any) -> Any:
-        dataset, progress = self._dataset, self._progress
-        if getattr(dataset, "__getitems__", None):
-            return dataset.__getitems__(indices)
-        samples = []
-        for progress[POSITION], index in enumerate(indices):
-            if progress[STOP]:
-                raise Stopped
-            samples.append(dataset[index])
-        return samples
+    def read(self, request: Request, piece: int) -> Piece:
+        indices, start = request.indices if self._job.batched else [request.indices], 0
+        if self._job.splits:
+            size = len(indices)
+            start = keys.piece_start(size, piece)
+            indices = indices[start : keys.piece_start(size, piece + 1)]
+        if self._seeder is not None:
+            self._seeder.seed(request.number, piece, indices[0] if len(indices) else None)
+        return self.reader.read(request, indices, start)
 
-
-class StreamFetcher:
-    """Batches of an `IterableDataset`. Raises `StopIteration` at its end."""
-
-    def __init__(self, job: Job, progress: Progress) -> None:
-        self._job, self._progress = job, progress
-        self._samples: Iterator[Any] = iter(job.dataset)
-        self._ended = False
-
-    def fetch(self, slots: Any) -> Any:
-        if self._ended:
-            raise StopIteration
-        self._progress[POSITION] = WHOLE_BATCH
-        samples = self._read(len(slots)) if self._job.batched else next(self._samples)
+    def collate(self, request: Request, pieces: Sequence[Piece]) -> Any:
+        job, started = self._job, clock()
         self._progress[POSITION] = COLLATING
-        return self._job.collate_fn(samples)
+        samples, self.skips = pieces[0]
+        if len(pieces) > 1:
+            samples = [sample for piece in pieces for sample in piece.samples]
+            self.skips = [skip for piece in pieces for skip in piece.skips]
+        if self.skips:
+            samples = self._mend(samples, len(samples) + len(self.skips))
+            if job.reads_whole:
+                samples = joined(samples)
+        if self._seeder is not None:
+            first = next(iter(request.indices), None) if job.batched else request.indices
+            self._seeder.seed(request.number, keys.COLLATE, first)
+        batch = job.collate_fn(samples if job.batched else samples[0])
+        self._meter.collate += clock() - started
+        return batch
 
-    def _read(self, size: int) -> list[Any]:
-        samples = []
-        try:
-            for _ in range(size):
-                if self._progress[STOP]:
-                    raise Stopped
-                samples.append(next(self._samples))
-        except StopIteration:
-            self._ended = True
-            if not samples or self._job.drop_last:
-                raise
+    def _mend(self, samples: list[Any], size: int) -> Any:
+        if not samples:
+            raise Emptied
+        if self._job.drop_last:
+            samples = list(itertools.islice(itertools.cycle(samples), size))
         return samples
 
-
-def fetcher_for(
-    job: Job, progress: Progress, allocate: Allocator | None = None
-) -> MapFetcher | StreamFetcher:
-    return StreamFetcher(job, progress) if job.stream else MapFetcher(job, progress, allocate)
+    def close(self) -> None:
+        self.reader.close()

@@ -5,21 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import TensorDataset, default_collate
 
 from stoker import torch_internals
-from stoker.fetch.job import Job
+from stoker.fetch.job import Job, look_through
 from stoker.fetch.stacking import Allocator, Stacker
 from stoker.transport.tensors import is_plain
-
-
-def look_through(dataset: Any) -> tuple[Any, list[Any]]:
-    """The dataset inside any exact `Subset`s, and those subsets from the outside in."""
-    subsets = []
-    while type(dataset) is Subset:
-        subsets.append(dataset)
-        dataset = dataset.dataset
-    return dataset, subsets
 
 
 def can_gather(job: Job) -> bool:
@@ -45,28 +36,34 @@ def _stacks_plainly(tensor: Any) -> bool:
     )
 
 
-def gather(
-    dataset: TensorDataset, indices: Any, allocate: Allocator | None
-) -> list[torch.Tensor] | None:
-    """The batch, or None if the indices are unusual or wrong: reading one by one then decides."""
-    try:
-        first = indices[0]
-        if type(first) is not int and not isinstance(first, np.integer):
-            return None
-        rows = torch.frombuffer(
-            bytearray(struct.pack(f"{len(indices)}q", *indices)), dtype=torch.int64
-        )
+class Gatherer:
+    def __init__(self, dataset: Any, allocate: Allocator | None) -> None:
+        self._dataset, self._subsets = look_through(dataset)
+        self._allocate = allocate
+
+    def gather(self, indices: Any) -> list[torch.Tensor] | None:
+        """None if the indices are unusual or wrong: reading them one by one then decides."""
         try:
-            return [_select(tensor, rows, allocate) for tensor in dataset.tensors]
-        except (IndexError, RuntimeError):
-            wrapped = torch.where(rows < 0, rows + len(dataset), rows)
-            return [_select(tensor, wrapped, allocate) for tensor in dataset.tensors]
-    except (LookupError, RuntimeError, TypeError, struct.error):
-        return None
+            for subset in self._subsets:
+                inner = subset.indices
+                indices = [inner[index] for index in indices]
+            first = indices[0]
+            if type(first) is not int and not isinstance(first, np.integer):
+                return None
+            packed = bytearray(struct.pack(f"{len(indices)}q", *indices))
+            rows = torch.frombuffer(packed, dtype=torch.int64)
+            try:
+                return self._select(rows)
+            except (IndexError, RuntimeError):
+                return self._select(torch.where(rows < 0, rows + len(self._dataset), rows))
+        except (LookupError, RuntimeError, TypeError, struct.error):
+            return None
 
-
-def _select(tensor: torch.Tensor, rows: torch.Tensor, allocate: Allocator | None) -> torch.Tensor:
-    if allocate is None:
-        return tensor.index_select(0, rows)
-    out = allocate((len(rows), *tensor.shape[1:]), tensor.dtype)
-    return torch.index_select(tensor, 0, rows, out=out)
+    def _select(self, rows: torch.Tensor) -> list[torch.Tensor]:
+        tensors, allocate = self._dataset.tensors, self._allocate
+        if allocate is None:
+            return [tensor.index_select(0, rows) for tensor in tensors]
+        outs = [allocate((len(rows), *tensor.shape[1:]), tensor.dtype) for tensor in tensors]
+        return [
+            torch.index_select(x, 0, rows, out=out) for x, out in zip(tensors, outs, strict=True)
+        ]

@@ -10,7 +10,10 @@ BATCH = 1
 """The number of the batch in hand, or `NOTHING`."""
 POSITION = 2
 """The place in that batch of the sample being read, or one of the stages below."""
-FIELDS = 3
+CLAIMS = 3
+"""The first of two fields for each of `SLOTS` batches: see `pools/claims.py`."""
+SLOTS = 64
+FIELDS = CLAIMS + 2 * SLOTS
 
 NOTHING = -1
 WHOLE_BATCH = -2

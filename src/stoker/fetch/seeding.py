@@ -1,11 +1,21 @@
 """Setting the random generators that a dataset draws from. Any process."""
 
 import random
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
 from stoker import torch_internals
+from stoker.plan import keys
+from stoker.snapshot import generators
+
+# The cheapest calls that reset each one whole. `torch.manual_seed` also visits every device.
+_seed_python = super(random.Random, random.random.__self__).seed  # type: ignore[attr-defined]
+_python: Any = random.random.__self__  # type: ignore[attr-defined]
+_seed_numpy = np.random.seed
+_seed_torch = torch.default_generator.manual_seed
 
 
 def seed_worker(base_seed: int, worker: int) -> None:
@@ -13,3 +23,25 @@ def seed_worker(base_seed: int, worker: int) -> None:
     random.seed(base_seed + worker)
     torch.manual_seed(base_seed + worker)
     np.random.seed(torch_internals.numpy_seed(base_seed, worker))
+
+
+def seed_globals(name: bytes) -> None:
+    for_python, for_numpy, for_torch = keys.global_keys(name)
+    _seed_python(for_python)
+    _python.gauss_next = None
+    _seed_numpy(for_numpy)
+    _seed_torch(for_torch)
+
+
+class PieceSeeder:
+    """Makes a piece's draws depend on its place in the epoch, and on nothing that ran before."""
+
+    def __init__(self, base_seed: int, owned: Mapping[str, Any]) -> None:
+        self._base_seed = base_seed
+        self._owned = [(path.encode(), generator) for path, generator in owned.items()]
+
+    def seed(self, batch: int, piece: int, first_index: Any) -> None:
+        name = keys.piece_name(self._base_seed, batch, piece, first_index)
+        seed_globals(name)
+        for path, generator in self._owned:
+            generators.reseed(generator, keys.owned_key(name, path))

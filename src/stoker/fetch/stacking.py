@@ -1,5 +1,6 @@
-"""The `Tensor` entry of torch's collate registry, as a worker has it. Runs in a worker."""
+"""The `Tensor` entry of torch's collate registry, as stoker has it. Any process."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,10 +14,14 @@ Allocator = Callable[[Sequence[int], torch.dtype], torch.Tensor | None]
 
 
 class Stacker:
-    """Stacks straight into a shared buffer. Like torch's, it casts to the first sample's dtype."""
+    """Stacks contiguously, straight into a shared buffer where there is one.
 
-    def __init__(self, allocate: Allocator) -> None:
-        self._allocate = allocate
+    Mixed dtypes are cast to the first sample's, as in torch's workers, or with `promotes` promoted,
+    as in torch's trainer.
+    """
+
+    def __init__(self, allocate: Allocator, *, promotes: bool) -> None:
+        self._allocate, self._promotes = allocate, promotes
 
     def install(self) -> None:
         """Take the place of torch's entry. One that the user put there stays."""
@@ -25,10 +30,25 @@ class Stacker:
         if entry is torch_internals.collate_tensors or isinstance(entry, Stacker):
             registry[torch.Tensor] = self
 
+    def remove(self) -> None:
+        registry = torch_internals.collate_registry
+        if registry.get(torch.Tensor) is self:
+            registry[torch.Tensor] = torch_internals.collate_tensors
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker that starts workers of its own passes on torch's entry."""
+        return copy.copy, (torch_internals.collate_tensors,)
+
     def __call__(self, batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
         first = batch[0]
         if not is_plain(first):
             return torch_internals.collate_tensors(batch, collate_fn_map=collate_fn_map)
+        if self._promotes and (
+            type(first) is not torch.Tensor
+            or first.requires_grad
+            or len({sample.dtype for sample in batch}) > 1
+        ):
+            return torch.stack(batch).contiguous()
         shape = (len(batch), *first.shape)
         out = self._allocate(shape, first.dtype)
         if out is None:

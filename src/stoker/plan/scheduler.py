@@ -1,79 +1,181 @@
-"""Which worker loads which batch, and which batch is delivered next. Runs in the trainer."""
+"""Which batches are in flight, and which is delivered next. Runs in the trainer.
 
+A scheduler takes events as method calls and leaves commands in `outbox`. `static.py` and
+`dynamic.py` are its two policies for choosing workers.
+"""
+
+import enum
+import itertools
 from collections import deque
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 
-@dataclass(slots=True)
+class Stage(enum.Enum):
+    HELD = enum.auto()
+    """Drawn from the sampler, and waiting for room under the memory bound."""
+    SENT = enum.auto()
+    PAUSED = enum.auto()
+    """Its worker found it too big for the room that was left, and waits for `Release`."""
+    DONE = enum.auto()
+
+
+@dataclass(slots=True, eq=False)
 class Task:
     """One batch, from the sampler to its delivery."""
 
     number: int
-    indices: Any
-    worker: int
+    order: Any
+    """What to load. The scheduler does not look inside."""
+    first_order: Any = None
+    """What the sampler asked for, should something else be loaded in its place."""
+    pieces: int = 1
+    worker: int = -1
+    stage: Stage = Stage.HELD
     result: Any = None
+    kept: int = 0
+    """The owner loads the pieces below this, and `helpers` the rest."""
+    helpers: dict[int, int] = field(default_factory=dict)
 
 
-class StaticScheduler:
-    """torch's schedule: the workers take turns, and each delivery earns one more batch."""
+class Send(NamedTuple):
+    """Have `task.worker` load the task, unless it would take more than `allowance` bytes."""
 
-    def __init__(self, workers: int, prefetch: int, in_order: bool) -> None:
-        self.wanted = workers * prefetch
-        """How many times the sampler should be asked now."""
-        self._window = self.wanted
-        self._in_order = in_order
-        self._tasks: dict[int, Task] = {}
-        self._arrived: deque[int] = deque()
-        self._loads = [0] * workers
-        self._active = [True] * workers
-        self._turn = 0
+    task: Task
+    allowance: int = 0
+
+
+class Release(NamedTuple):
+    """Let a paused task go on."""
+
+    task: Task
+
+
+class Share(NamedTuple):
+    """Have `helper` load this piece, and the owner leave it alone."""
+
+    task: Task
+    piece: int
+    helper: int
+
+
+class HandBack(NamedTuple):
+    """Have the owner load this piece after all."""
+
+    task: Task
+    piece: int
+
+
+Command = Send | Release | Share | HandBack
+
+
+class Scheduler:
+    def __init__(self, in_order: bool, budget: int, batch_bytes: int) -> None:
+        self.outbox: list[Command] = []
+        self.tasks: dict[int, Task] = {}
+        self.batch_bytes = batch_bytes
+        """The size of the biggest recent batch, or 0 before the first."""
+        self.bound_bit = False
+        self._in_order, self._budget = in_order, budget
+        self._held: deque[Task] = deque()
+        self._paused: list[Task] = []
+        self._arrived: deque[Task] = deque()
+
+    def wants_more(self) -> bool:
+        """Whether to ask the sampler now. A yes is used up, whatever the sampler says."""
+        raise NotImplementedError
+
+    def sampler_ended(self) -> None:
+        pass
 
     @property
-    def drained(self) -> bool:
-        return not self._tasks
+    def has_news(self) -> bool:
+        """Whether the events since the last `admit` may call for another."""
+        return bool(self.outbox or self._held or self._paused)
 
-    def add(self, number: int, indices: Any) -> Task | None:
-        """The sampler gave a batch. Returns it as a task to send, if any worker is left."""
-        count = len(self._active)
-        for _ in range(count):
-            worker, self._turn = self._turn, (self._turn + 1) % count
-            if self._active[worker] and (
-                self._in_order or self._loads[worker] < self._window // sum(self._active)
-            ):
-                self._loads[worker] += 1
-                task = self._tasks[number] = Task(number, indices, worker)
-                return task
+    def add(self, task: Task) -> None:
+        self.tasks[task.number] = task
+        self._held.append(task)
+
+    def _assign(self, task: Task) -> None:
+        """Give the task its worker, if it has none yet, as it is about to be sent."""
+
+    @property
+    def in_flight(self) -> int:
+        return len(self.tasks) - len(self._held)
+
+    def admit(self) -> None:
+        """Send what fits under the memory bound. One batch always does."""
+        room = max(1, self._budget // self.batch_bytes) if self.batch_bytes else len(self.tasks)
+        if self._paused:
+            leading = set(itertools.islice(self.tasks.values(), room))
+            for task in [task for task in self._paused if task in leading]:
+                self._release(task)
+        while self._held and (ahead := self.in_flight) < room:
+            task = self._held.popleft()
+            self._assign(task)
+            unknown = ahead and not self.batch_bytes
+            self._send(task, max(1, self._budget // (ahead + 1)) if unknown else 0)
+        if self._held or self._paused:
+            self.bound_bit = True
+
+    def _send(self, task: Task, allowance: int = 0) -> None:
+        if task.stage is Stage.PAUSED:
+            self._paused.remove(task)
+        task.stage, task.kept = Stage.SENT, task.pieces
+        task.helpers.clear()
+        self.outbox.append(Send(task, allowance))
+
+    def _release(self, task: Task) -> None:
+        self._paused.remove(task)
+        task.stage = Stage.SENT
+        self.outbox.append(Release(task))
+
+    def too_big(self, number: int, size: int) -> None:
+        self.batch_bytes = max(self.batch_bytes, size)
+        task = self.tasks[number]
+        task.stage = Stage.PAUSED
+        self._paused.append(task)
+
+    def finished(self, number: int, result: Any, size: int = 0) -> None:
+        task = self.tasks[number]
+        if task.stage is Stage.PAUSED:
+            self._paused.remove(task)
+        task.stage, task.result = Stage.DONE, result
+        if size:
+            self.batch_bytes = max(size, self.batch_bytes - self.batch_bytes // 16)
+        if not self._in_order:
+            self._arrived.append(task)
+
+    def due(self) -> Task | None:
+        """The batch to deliver next, if it has arrived."""
+        if self._arrived:
+            return self._arrived[0]
+        for task in self.tasks.values():
+            return task if task.stage is Stage.DONE else None
         return None
 
-    def finished(self, number: int, result: Any) -> None:
-        self._tasks[number].result = result
+    def next_due(self, count: int) -> Iterable[Task]:
+        return itertools.islice(self.tasks.values() if self._in_order else self._arrived, count)
+
+    def delivered(self, task: Task) -> None:
+        del self.tasks[task.number]
         if not self._in_order:
-            self._arrived.append(number)
+            self._arrived.popleft()
 
-    def stream_ended(self, worker: int) -> None:
-        self._active[worker] = False
-        self.wanted += 1
-        for task in list(self._tasks.values()):
-            if task.worker == worker and task.result is None:
-                del self._tasks[task.number]
+    def again(self, task: Task, order: Any) -> None:
+        """Load something else in place of the batch that is due."""
+        if not self._in_order:
+            self._arrived.popleft()
+        task.order, task.result, task.pieces = order, None, 1
+        self._send(task)
 
-    @property
-    def ready(self) -> bool:
-        """Whether the batch to deliver next has arrived."""
-        for task in self._tasks.values():
-            return task.result is not None or bool(self._arrived)
-        return False
+    def worker_lost(self, worker: int) -> None:
+        """A new worker has taken its number, and gets its unfinished tasks."""
+        for rank, task in enumerate(self.tasks.values()):
+            if task.worker == worker and task.stage in (Stage.SENT, Stage.PAUSED):
+                self._send(task, max(1, self._budget // (rank + 1)) if rank else 0)
 
-    def take(self) -> Task:
-        task = self._tasks[self._arrived.popleft() if self._arrived else next(iter(self._tasks))]
-        del self._tasks[task.number]
-        self._loads[task.worker] -= 1
-        self.wanted += 1
-        return task
-
-    def abandon(self) -> list[Task]:
-        tasks = list(self._tasks.values())
-        self._tasks.clear()
-        self._arrived.clear()
-        return tasks
+    def unsent(self) -> list[Task]:
+        return list(self._held)

@@ -2,22 +2,27 @@
 
 import functools
 import os
+import threading
+import time
 
 from stoker import forks
 from stoker.fetch.job import Job
 from stoker.pools import launcher, offsets, signals, startup
 from stoker.pools.session import Session
+from stoker.snapshot import exclusion
 from stoker.transport.channel import Channel, socket_pair
 
 
 def open_session(job: Job, owner: object) -> Session:
     # The workers of a stream may be dividing one handle between them, and would each read it all.
     files = [] if job.stream else offsets.record()
+    excluded = exclusion.targets(job.dataset, job.exclude)
     trainer = os.getpid()
     ours, theirs = socket_pair()
 
     def adopt_job() -> Job:
         offsets.reopen(files)
+        exclusion.replace(excluded)
         return job
 
     def prepare(process: launcher.Launcher) -> None:
@@ -25,8 +30,13 @@ def open_session(job: Job, owner: object) -> Session:
         process.crews.append(launcher.Crew(Channel(theirs), work))
 
     forks.flush_output()
+    threads = [one.name for one in threading.enumerate() if one is not threading.current_thread()]
+    started = time.monotonic()
     with signals.held(), forks.keeping(theirs):
         if (pid := os.fork()) == 0:
             launcher.serve(trainer, prepare)
         theirs.close()
-        return Session(Channel(ours), owner, child=pid)
+        session = Session(Channel(ours), owner, child=pid)
+    session.threads_at_fork = threads
+    session.fork_seconds = time.monotonic() - started
+    return session

@@ -11,10 +11,10 @@ import select
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from stoker import forks, torch_internals
 from stoker.pools import signals
@@ -57,8 +57,9 @@ class Crew:
     control: Channel
     work: Callable[[Start], None]
     """What a new worker runs."""
-    files: list[File] = field(default_factory=list)
+    files: Sequence[File | None] = ()
     """What its workers inherit."""
+    method: str = "fork"
     pending: deque[Start] = field(default_factory=deque)
     children: dict[int, Child] = field(default_factory=dict)
     dismissed: bool = False
@@ -92,7 +93,7 @@ class Crew:
 
     def fork_one(self) -> None:
         start = self.pending.popleft()
-        context = multiprocessing.get_context("fork")
+        context: Any = multiprocessing.get_context(self.method)
         process = context.Process(target=self.work, args=(start,), daemon=True)
         try:
             with signals.held(), forks.keeping(start.channel, start.board, *self.files):
@@ -128,8 +129,11 @@ class Launcher:
         self._trainer_exit = _watch_exit(trainer)
         self._woken, self._wake = socket_pair()
         os.set_blocking(self._wake.descriptor, False)
-        signals.set_for_launcher(self._wake.descriptor)
+        self.claim_signals()
         torch_internals.allow_children()
+
+    def claim_signals(self) -> None:
+        signals.set_for_launcher(self._wake.descriptor)
 
     def run(self) -> None:
         while self.crews or self.door is not None:
@@ -198,7 +202,7 @@ def _watch_exit(pid: int) -> File | None:
     return None
 
 
-def serve(trainer: int, prepare: Callable[[Launcher], None]) -> NoReturn:
+def serve(trainer: int, prepare: Callable[[Launcher], object]) -> NoReturn:
     """Be a launcher, and leave without running the exit handlers of whoever was forked."""
     code = 1
     try:

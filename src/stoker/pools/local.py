@@ -5,8 +5,10 @@ import select
 import weakref
 from typing import Any, NamedTuple
 
+from stoker.fetch.job import Job
+from stoker.pools import clean, forked
 from stoker.pools.process import WorkerProcess
-from stoker.pools.session import Session, finish_stopped
+from stoker.pools.session import finish_stopped
 from stoker.transport.buffers import DroppedBuffer, NewBuffer
 
 _pools: weakref.WeakSet["LocalPool"] = weakref.WeakSet()
@@ -29,8 +31,8 @@ Event = tuple[WorkerProcess, Any]
 
 
 class LocalPool:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, job: Job, owner: object, *, fork: bool) -> None:
+        session = self.session = (forked if fork else clean).open_session(job, owner)
         self.workers: dict[int, WorkerProcess] = {}
         self.waiting = False
         """True only while blocked. An interrupt that finds it so has broken nothing."""

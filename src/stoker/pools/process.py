@@ -1,13 +1,17 @@
 """One local worker, as the trainer sees it. Runs in the trainer."""
 
+import contextlib
+import os
 import time
 
 from stoker.fetch.progress import STOP
-from stoker.pools.board import Board
+from stoker.pools.board import STACK_SIGNAL, Board
 from stoker.pools.protocol import Start, Terminate
 from stoker.pools.session import Record, Session
 from stoker.transport.borrowed import Borrowed
 from stoker.transport.channel import Channel, socket_pair
+
+_STACK_SECONDS = 0.5
 
 
 class WorkerProcess:
@@ -31,6 +35,25 @@ class WorkerProcess:
             self._session.control.post(self._start)
             self._start = None
             self._session.control.flush()
+
+    @property
+    def is_starting(self) -> bool:
+        return self._start is None and self.record.pid is None and self.record.exitcode is None
+
+    def stack(self) -> str:
+        """Where its Python code stands now, or stood when it crashed. Empty if it does not say."""
+        text = self.board.new_text()
+        if self.record.pid is not None and self.exitcode is None:
+            text, deadline = "", time.monotonic() + _STACK_SECONDS
+            with contextlib.suppress(OSError):
+                os.kill(self.record.pid, STACK_SIGNAL)
+            # A signal handler writes it, with no event to mark the end. So read until it is quiet.
+            while time.monotonic() < deadline:
+                time.sleep(0.02)
+                if not (more := self.board.new_text()) and text:
+                    break
+                text += more
+        return text.partition("\nExtension modules:")[0].strip()
 
     def release(self) -> None:
         """Tell the worker to leave, and let go of its channel and idle buffers."""

@@ -1,17 +1,75 @@
 """Every message between the trainer, its launcher and its workers.
 
-The three about buffers are in `transport/buffers.py`.
+The three about buffers are in `transport/buffers.py`, and a worker's two kinds of report are `Work`
+in `fetch/meter.py` and `Findings` in `fetch/probe.py`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stoker.fetch.failure import Failure
+from stoker.fetch.reader import Skips
+from stoker.plan.state import Bookmark
+from stoker.snapshot.changes import Patch
 from stoker.transport.channel import message
 from stoker.transport.codec import Indices, Parcel
 from stoker.transport.memory import File
+from stoker.transport.oneoff import Crate
 
-# Trainer and launcher. The trainer ends the workers by closing its side of this channel, and the
-# launcher closes the other side once it has reaped them all.
+# Trainer and clean launcher, on the launcher's door.
+
+
+class Surroundings(NamedTuple):
+    """What a worker takes over from the trainer, as it would under spawn."""
+
+    path: list[str]
+    argv: list[str]
+    folder: str
+    start_method: str | None
+    sharing: str
+    key: bytes
+
+
+@message
+class Prepare(NamedTuple):
+    """To the launcher, once: import the script, if `main` says how."""
+
+    surroundings: Surroundings
+    main: dict[str, str]
+    tracker: File
+
+
+@message
+class Prepared(NamedTuple):
+    """From the launcher: what the script's top level defined there, or how it failed."""
+
+    main_names: frozenset[str]
+    failure: Failure | None
+
+
+@message
+class Request(NamedTuple):
+    """To the launcher: import these modules and serve a crew on `control`."""
+
+    control: File
+    surroundings: Surroundings
+    modules: dict[str, str | None]
+    crate: Crate
+    files: list[File]
+    output: list[File]
+
+
+@message
+class Opened(NamedTuple):
+    """From the launcher, first on `control`: it is ready for `Start`."""
+
+
+@message
+class Stale(NamedTuple):
+    """From the launcher, instead of `Opened`: a file that it imported has changed."""
+
+
+# Trainer and launcher, about one crew. The trainer ends the workers by closing its side of this
+# channel, and the launcher closes the other side once it has reaped them all.
 
 
 @message
@@ -64,24 +122,37 @@ class Setup(NamedTuple):
     worker: int
     workers: int
     base_seed: int
+    dynamic: bool
+    probes: bool
+    """Whether it is the one that watches the dataset's first reads."""
 
 
 @message
 class Epoch(NamedTuple):
     """To a worker: the tasks that follow belong to this epoch.
 
-    Earlier tasks are still loaded, as under torch, since they advance the worker's random streams.
+    The dynamic schedule drops earlier tasks. The static one still loads them, as torch does, since
+    they advance the worker's random streams.
     """
 
     number: int
+    base_seed: int
+    patches: list[Patch]
+    start: Bookmark
+    """Where its stream goes on."""
 
 
 @message
 class Load(NamedTuple):
-    """To a worker: load this batch, and answer with `Loaded`, `Failed` or `StreamEnded`."""
+    """To a worker: own this batch. It answers `Loaded`, `AllSkipped`, `Failed` or `StreamEnded`."""
 
     batch: int
     indices: Indices
+    pieces: int
+    allowance: int
+    """If the batch would be bigger than this, answer `TooBig` first. 0 sets no limit."""
+    avoid: tuple[int, ...]
+    singly: bool
 
 
 @message
@@ -91,6 +162,18 @@ class Loaded(NamedTuple):
     epoch: int
     batch: int
     parcel: Parcel
+    size: int
+    note: Any
+    """The samples that were skipped, or for a stream its bookmark, if one was taken."""
+
+
+@message
+class AllSkipped(NamedTuple):
+    """From a worker: no sample was left to collate."""
+
+    epoch: int
+    batch: int
+    skips: Skips
 
 
 @message
@@ -107,3 +190,50 @@ class StreamEnded(NamedTuple):
     """From a worker: its stream is over, and it will answer no other task of this epoch."""
 
     epoch: int
+
+
+@message
+class TooBig(NamedTuple):
+    """From a worker: the batch would take about this many bytes, so it waits for `Proceed`."""
+
+    epoch: int
+    batch: int
+    size: int
+
+
+@message
+class Proceed(NamedTuple):
+    """To a worker: there is room for that batch now."""
+
+    batch: int
+
+
+# Several workers on one batch. Workers have no channels between them, so the trainer relays.
+
+
+@message
+class Help(NamedTuple):
+    """To a helper: load one piece of another worker's batch, and answer with `Helped`."""
+
+    task: Load
+    piece: int
+
+
+@message
+class Helped(NamedTuple):
+    """From a helper: the piece's samples, or None if they could not be loaded or pickled."""
+
+    epoch: int
+    batch: int
+    piece: int
+    crate: Crate | None
+    unsendable: bool
+
+
+@message
+class Relay(NamedTuple):
+    """To the owner: a helper's samples. Without them, it loads the piece itself."""
+
+    batch: int
+    piece: int
+    crate: Crate | None

@@ -13,6 +13,7 @@ from stoker import forks
 from stoker.pools.launcher import FINISH_SECONDS, UNWIND_SECONDS
 from stoker.pools.protocol import Exited, NotStarted, Started
 from stoker.transport.channel import Channel
+from stoker.transport.codec import Frozen, freeze
 
 _PATIENCE_SECONDS = FINISH_SECONDS + UNWIND_SECONDS + 5
 _unfinished: set["Session"] = set()
@@ -33,6 +34,12 @@ class Session:
         self.owner = owner
         self.records: dict[int, Record] = {}
         self.exits: deque[int] = deque()
+        self.kept: object = None
+        """What a worker may still be loading."""
+        self.freeze: Callable[[object], Frozen] = freeze
+        """How to pickle for these workers."""
+        self.fork_seconds = 0.0
+        self.threads_at_fork: list[str] = []
         self.stopped = False
         self.inherited = False
         self._child = child  # a launcher that serves this session alone, and must be reaped
@@ -101,7 +108,7 @@ class Session:
                     # It is leaving or stalled, and still our child, so the pid is still its own.
                     os.kill(self._child, signal.SIGKILL)
                     os.waitpid(self._child, 0)
-        self._child = None
+        self._child = self.kept = None
         self.control.close()
         _unfinished.discard(self)
 

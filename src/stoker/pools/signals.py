@@ -29,7 +29,8 @@ def held() -> Iterator[None]:
 
 def set_for_launcher(wakeup: int) -> None:
     """The launcher goes when the trainer does, so it outlives whatever the trainer may handle."""
-    for number in signal.valid_signals():
+    # Timers are not inherited, so a worker only gets these signals from a timer that it set itself.
+    for number in signal.valid_signals() - {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}:
         if callable(signal.getsignal(number)):
             signal.signal(number, overlook)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):

@@ -12,10 +12,11 @@ import torch
 
 from stoker import forks
 from stoker.fetch.job import Job
-from stoker.fetch.progress import Stopped
+from stoker.fetch.progress import Progress, Stopped
 from stoker.pools import signals
 from stoker.pools.board import Board
 from stoker.pools.protocol import Start
+from stoker.pools.sharing import SharingWorker
 from stoker.pools.worker import Worker
 from stoker.transport.channel import Channel
 from stoker.transport.memory import libc
@@ -34,13 +35,25 @@ def run_worker(adopt_job: Callable[[], Job], trainer: int, launcher: int, start:
         torch.set_num_threads(1)
         _keep_big_blocks()
         _yield_to_trainer()
-        Worker(adopt_job, Channel(start.channel), board.progress).run()
+        serve(adopt_job, Channel(start.channel), board.progress)
     except signals.Terminated:
         forks.flush_output()
         signals.die_of_sigterm()
     except Stopped:
         pass
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def serve(adopt_job: Callable[[], Job], channel: Channel, progress: Progress) -> None:
+    while not (messages := channel.receive()):
+        if channel.ended:
+            return
+        channel.wait(None)
+    setup, *rest = messages
+    worker = (SharingWorker if setup.dynamic else Worker)(setup, channel, progress)
+    worker.take(rest)
+    worker.prepare(adopt_job)
+    worker.run()
 
 
 def _die_with(launcher: int) -> None:

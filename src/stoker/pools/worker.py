@@ -1,20 +1,36 @@
-"""A worker's loop: take messages, load batches, send them. Runs in the worker."""
+"""A worker under the static schedule: it loads its tasks in the order given. Runs in the worker."""
 
+import functools
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from stoker import torch_internals
-from stoker.fetch.failure import Failure
-from stoker.fetch.fetcher import MapFetcher, StreamFetcher, fetcher_for
-from stoker.fetch.job import Job
+from stoker.fetch.failure import Failure, advice_for
+from stoker.fetch.fetcher import Emptied, MapFetcher
+from stoker.fetch.job import Job, Request, name_samples
+from stoker.fetch.meter import Meter, clock
+from stoker.fetch.probe import GeneratorProbe
 from stoker.fetch.progress import BATCH, NOTHING, POSITION, SENDING, STOP, Progress, Stopped
 from stoker.fetch.seeding import seed_worker
 from stoker.fetch.stacking import Stacker
-from stoker.pools.protocol import Epoch, Failed, Load, Loaded, Setup, StreamEnded
+from stoker.fetch.stream import StreamFetcher
+from stoker.plan.state import Bookmark
+from stoker.pools.protocol import (
+    AllSkipped,
+    Epoch,
+    Failed,
+    Load,
+    Loaded,
+    Proceed,
+    Setup,
+    StreamEnded,
+    TooBig,
+)
+from stoker.snapshot.weight import weigh
 from stoker.transport.buffers import BufferPool, Returned
 from stoker.transport.channel import Channel
-from stoker.transport.codec import freeze, unpack_indices
+from stoker.transport.codec import freeze, size_of, unpack_indices
 
 IDLE_SECONDS = 5.0
 """After this long without work, a worker gives back its free buffers."""
@@ -27,87 +43,168 @@ _UNSENDABLE = (
 
 class Worker:
     _job: Job
-    _fetcher: MapFetcher | StreamFetcher
 
-    def __init__(self, adopt_job: Callable[[], Job], channel: Channel, progress: Progress) -> None:
-        self._adopt_job, self._channel, self._progress = adopt_job, channel, progress
+    def __init__(self, setup: Setup, channel: Channel, progress: Progress) -> None:
+        self._setup, self._channel, self._progress = setup, channel, progress
+        self._where = f"in DataLoader worker process {setup.worker}"
         self._buffers = BufferPool(channel.send)
+        self._meter = Meter(whole_process=True)
         self._inbox: deque[Any] = deque()
-        self._where = ""
-        self._epoch = 0
+        self._fetcher: MapFetcher | StreamFetcher | None = None
         self._broken: Failure | None = None
         self._unready: Failure | None = None
+        self._generator_probe: GeneratorProbe | None = None
+        self._epoch = self._newest_epoch = self._last_size = 0
         self._ended = False
+
+    def prepare(self, adopt_job: Callable[[], Job]) -> None:
+        setup = self._setup
+        try:
+            job = self._job = adopt_job()
+            seed_worker(setup.base_seed, setup.worker)
+            seed = setup.base_seed + setup.worker
+            torch_internals.set_worker_info(setup.worker, setup.workers, seed, job.dataset)
+            Stacker(self._buffers.empty, promotes=job.dynamic).install()
+            if setup.probes and not job.dynamic and not job.stream:
+                self._generator_probe = GeneratorProbe(job)
+            if job.worker_init_fn is not None:
+                job.worker_init_fn(setup.worker)
+                if self._generator_probe is not None:
+                    self._generator_probe.initialised()
+        except Exception as error:
+            self._broken = Failure.of(error, self._where, advice_for(error))
+        self._progress[POSITION] = NOTHING
 
     def run(self) -> None:
         while True:
-            self._listen()
+            self._listen(wait=not self._inbox)
             match message := self._inbox.popleft():
                 case Load():
                     self._load(message)
                 case Epoch():
                     self._begin(message)
-                case Setup():
-                    self._set_up(message)
+                case Proceed():
+                    pass  # its task was waited for and is done, or belongs to an earlier epoch
                 case _:
                     raise TypeError(f"A worker cannot act on {message!r}")
 
-    def _listen(self) -> None:
-        channel = self._channel
+    def _listen(self, *, wait: bool) -> None:
+        """Read into the inbox. With `wait`, until there is something new in it."""
+        channel, before = self._channel, len(self._inbox)
         while True:
-            patience = 0 if self._inbox else IDLE_SECONDS if self._buffers.has_idle else None
+            patience = 0 if not wait else IDLE_SECONDS if self._buffers.has_idle else None
             if channel.wait(patience):
-                for message in channel.receive():
-                    if type(message) is Returned:
-                        self._buffers.take_back(*message)
-                    else:
-                        self._inbox.append(message)
+                self.take(channel.receive())
             elif patience:
                 self._buffers.trim()
             if channel.ended or self._progress[STOP]:
                 raise Stopped
-            if self._inbox:
+            if not wait or len(self._inbox) > before:
                 return
 
-    def _set_up(self, setup: Setup) -> None:
-        self._where = f"in DataLoader worker process {setup.worker}"
-        try:
-            job = self._job = self._adopt_job()
-            seed_worker(setup.base_seed, setup.worker)
-            seed = setup.base_seed + setup.worker
-            torch_internals.set_worker_info(setup.worker, setup.workers, seed, job.dataset)
-            Stacker(self._buffers.empty).install()
-            if job.worker_init_fn is not None:
-                job.worker_init_fn(setup.worker)
-        except Exception as error:
-            self._broken = Failure.of(error, self._where)
+    def take(self, messages: list[Any]) -> None:
+        for message in messages:
+            if type(message) is Returned:
+                self._buffers.take_back(*message)
+                continue
+            if type(message) is Epoch:
+                self._newest_epoch = message.number
+            self._inbox.append(message)
 
     def _begin(self, epoch: Epoch) -> None:
         self._epoch, self._ended, self._unready = epoch.number, False, self._broken
+        if self._fetcher is not None:
+            self._fetcher.close()
         if self._unready is None:
             try:
-                self._fetcher = fetcher_for(self._job, self._progress, self._buffers.empty)
+                for patch in epoch.patches:
+                    patch.apply(self._job.roots())
+                self._fetcher = self._new_fetcher(epoch)
             except Exception as error:
-                self._unready = Failure.of(error, self._where)
+                self._unready = Failure.of(error, self._where, advice_for(error))
+
+    def _new_fetcher(self, epoch: Epoch) -> MapFetcher | StreamFetcher:
+        job, progress, meter = self._job, self._progress, self._meter
+        if job.stream:
+            return StreamFetcher(job, Bookmark(*epoch.start), progress, meter)
+        return MapFetcher(job, epoch.base_seed, progress, meter, self._buffers.empty)
 
     def _load(self, task: Load) -> None:
         if not self._ended:
-            self._progress[BATCH] = task.batch
-            self._channel.send(self._answer(task))
-            self._progress[BATCH] = self._progress[POSITION] = NOTHING
+            self._answer(task, functools.partial(self._fetch, task))
+            if self._generator_probe is not None:
+                if findings := self._generator_probe.after_batch():
+                    self._channel.send(findings)
+                self._generator_probe = None
 
-    def _answer(self, task: Load) -> Loaded | Failed | StreamEnded:
+    def _fetch(self, task: Load, request: Request) -> Any:
+        fetcher: Any = self._fetcher
+        reader = fetcher if self._job.stream else fetcher.reader
+        reader.after_first = None
+        if task.allowance and self._last_size:
+            self._hold_back(task, self._last_size)
+        elif task.allowance and self._job.batched:
+            count = len(request.indices)
+            reader.after_first = lambda sample: self._hold_back(task, count * weigh(sample))
+        if not self._job.stream and reader.is_concurrent:
+            reader.anticipate(request)
+            for later in self._inbox:
+                if type(later) is not Load or later.allowance or later.batch <= task.batch:
+                    break
+                reader.anticipate(request_for(later))
+        return fetcher.fetch(request)
+
+    def _hold_back(self, task: Load, size: int) -> None:
+        """Wait for room, if a batch of that size would break the memory bound."""
+        if size > task.allowance and self._epoch == self._newest_epoch:
+            self._channel.send(TooBig(self._epoch, task.batch, size))
+            while self._epoch == self._newest_epoch and not any(
+                (type(message) is Proceed and message.batch == task.batch)
+                # A batch that is due and had to be sent again waits behind this one.
+                or (type(message) is Load and message.batch < task.batch)
+                for message in self._inbox
+            ):
+                self._listen(wait=True)
+
+    def _answer(self, task: Load, load: Callable[[Request], Any]) -> None:
+        self._progress[BATCH], self._progress[POSITION] = task.batch, NOTHING
+        self._meter.resume()
         if self._unready is not None:
-            return Failed(self._epoch, task.batch, self._unready)
-        advice = ""
+            self._channel.post(Failed(self._epoch, task.batch, self._unready))
+        elif answer := self._outcome(task, load):
+            self._channel.post(answer)
+        if self._meter.due:
+            self._channel.post(self._meter.report())
+        self._channel.flush(block=True)
+        self._progress[BATCH] = self._progress[POSITION] = NOTHING
+
+    def _outcome(self, task: Load, load: Callable[[Request], Any]) -> tuple[Any, ...] | None:
+        fetcher: Any = self._fetcher
+        request, advice = None, ""
         try:
-            batch = self._fetcher.fetch(unpack_indices(task.indices))
-            self._progress[POSITION], advice = SENDING, _UNSENDABLE
+            batch = load(request := request_for(task))
+            if self._epoch != self._newest_epoch:
+                return None
+            self._progress[POSITION], advice, started = SENDING, _UNSENDABLE, clock()
             frozen, advice = freeze(batch), ""
             del batch
-            return Loaded(self._epoch, task.batch, self._buffers.lend(frozen))
+            self._last_size = size_of(frozen)
+            parcel = self._buffers.lend(frozen)
+            self._meter.send += clock() - started
+            note = fetcher.bookmark() if self._job.stream else fetcher.skips
+            return Loaded(self._epoch, task.batch, parcel, self._last_size, note)
+        except Emptied:
+            return AllSkipped(self._epoch, task.batch, fetcher.skips)
         except Exception as error:
             if self._job.stream and isinstance(error, StopIteration):
                 self._ended = True
                 return StreamEnded(self._epoch)
+            advice = advice or advice_for(error)
+            if request is not None and not self._job.stream:
+                samples = name_samples(request.indices, self._job.batched, self._progress[POSITION])
+                advice = f"It happened on {samples}. {advice}".strip()
             return Failed(self._epoch, task.batch, Failure.of(error, self._where, advice))
+
+
+def request_for(task: Load) -> Request:
+    return Request(task.batch, unpack_indices(task.indices), task.avoid, task.singly)

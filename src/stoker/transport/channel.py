@@ -16,6 +16,7 @@ import struct
 import threading
 import time
 from collections import deque
+from multiprocessing import reduction
 from typing import Any, TypeVar
 
 from stoker import forks
@@ -49,7 +50,12 @@ def _reduce_file(file: File) -> tuple[Any, ...]:
     return _next_file, ()
 
 
+def _inherited_file(descriptor: Any) -> File:
+    return File(descriptor.detach())
+
+
 copyreg.pickle(File, _reduce_file)
+reduction.register(File, lambda file: (_inherited_file, (reduction.DupFd(file.descriptor),)))
 
 _Kind = TypeVar("_Kind", bound=type)
 _kinds: dict[str, Any] = {}

@@ -8,14 +8,14 @@ looking up a class is most of the cost of pickling something small.
 import ctypes
 import io
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from stoker import torch_internals
-from stoker.transport import tensors
+from stoker.transport import tensors, tokens
 from stoker.transport.tensors import CPU, Layout
 
 SMALL_BYTES = 16 << 10
@@ -123,6 +123,8 @@ class Freezer(pickle.Pickler):
             return _itself, (self._set_aside(value.data_ptr(), value.nbytes(), value, None),)
         elif kind is torch.TypedStorage:
             return torch_internals.typed, (torch_internals.untyped(value), value.dtype)
+        elif id(value) in tokens.adopted:
+            return tokens.redeem, (tokens.adopted[id(value)][0],)
         reducer = torch_internals.process_reducers.get(kind)
         return NotImplemented if reducer is None else reducer(value)
 
@@ -176,6 +178,10 @@ def freeze(value: object) -> Frozen:
     return Freezer().freeze(value)
 
 
+def size_of(frozen: Frozen) -> int:
+    return len(frozen.payload) + sum([blob.size for blob in frozen.blobs])
+
+
 def inline(frozen: Frozen) -> Parcel:
     """A parcel that carries all its bytes."""
     return frozen.payload, [blob.read() for blob in frozen.blobs], frozen.items, frozen.uses
@@ -224,7 +230,7 @@ Indices = list[int] | Parcel
 """What a sampler gave, as it travels."""
 
 
-def pack_indices(indices: Any) -> Indices:
+def pack_indices(indices: Any, freeze: Callable[[object], Frozen]) -> Indices:
     if type(indices) is list and set(map(type, indices)) == {int}:
         return indices.copy()
     return inline(freeze(indices))

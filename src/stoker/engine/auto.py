@@ -1,0 +1,191 @@
+"""`num_workers="auto"`: measuring for the tuner, and following it. Runs in the trainer."""
+
+import math
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from stoker import machine
+from stoker.engine import memory
+from stoker.engine.counters import Totals
+from stoker.engine.epoch import EpochRun, length
+from stoker.engine.inline import InlineFeed
+from stoker.engine.ledger import Ledger
+from stoker.engine.settings import Settings
+from stoker.engine.skips import SkipBook
+from stoker.engine.workers import WorkerFeed
+from stoker.fetch.gather import can_gather
+from stoker.fetch.job import Job
+from stoker.fetch.meter import clock
+from stoker.plan.tuner import MOST_WORKERS, Reading, Tuner
+from stoker.pools.process import WorkerProcess
+from stoker.snapshot import walk
+from stoker.snapshot.changes import Patch
+
+if sys.platform != "win32":
+    import resource
+
+_FIRST_SECONDS, _LONGEST_SECONDS = 0.015, 1.0
+_START_SECONDS = 0.01  # what one more worker adds to an epoch that starts its own
+_LEAST_WORKER_BYTES = 16 << 20
+_DESCRIPTORS_A_WORKER = 4
+
+
+def _holds_gpu_tensors(job: Job) -> bool:
+    return torch.cuda.is_initialized() and any(
+        isinstance(value, torch.Tensor) and value.is_cuda
+        for _, value in walk.walk({"dataset": job.dataset})
+    )
+
+
+class AutoFeed:
+    """Loads through workers or in the trainer, and moves between them in mid-epoch."""
+
+    def __init__(self, job: Job, settings: Settings, ledger: Ledger) -> None:
+        self._job, self._settings, self._ledger = job, settings, ledger
+        self._needs_workers = bool(job.worker_init_fn or settings.timeout or job.exclude)
+        self._fixed = (can_gather(job) and not self._needs_workers) or _holds_gpu_tensors(job)
+        if ledger.tuner is None:
+            ledger.tuner = Tuner(machine.cores_for_rank(), 0 if self._fixed else None)
+        self._tuner = ledger.tuner
+        self._inline: InlineFeed | None = None
+        self._workers: WorkerFeed | None = None
+        self.members: list[WorkerProcess] = []
+        self._interval, self._due_at = _FIRST_SECONDS, 0.0
+        self._step = 0.0
+
+    @property
+    def sound(self) -> bool:
+        return self._workers is None or self._workers.sound
+
+    @property
+    def finished(self) -> bool:
+        return self._workers is not None and self._workers.finished
+
+    def begin(self, run: EpochRun, skips: SkipBook | None, patches: Iterable[Patch] = ()) -> None:
+        self._run, self._skips = run, skips
+        self._batches = length(run.sampling.sampler)
+        first = next(run.order.peek(), ())
+        self._batch_size = (length(first) if self._job.batched else 1) or 1
+        if self._tuner.count == 0 and not self._fixed and not self._may_inline():
+            self._tuner.leave_trainer()
+        if self._workers is not None and self._tuner.count:
+            self._workers.team.count = self._tuner.count
+            self._workers.begin(run, skips, patches)
+        else:
+            self._switch()
+        self._restart_reading()
+
+    def _may_inline(self) -> bool:
+        on_main = threading.current_thread() is threading.main_thread()
+        return self._ledger.harmless and not self._needs_workers and on_main
+
+    def _switch(self) -> None:
+        self.close()
+        job, settings, ledger = self._job, self._settings, self._ledger
+        if self._tuner.count == 0:
+            self._inline = InlineFeed(job, settings, ledger)
+            self._inline.begin(self._run, self._skips)
+        else:
+            self._workers = WorkerFeed(job, settings, ledger, self._tuner.count)
+            self._workers.team.members = self.members
+            self._workers.begin(self._run, self._skips)
+
+    def next(self) -> Any:
+        if not self._fixed:
+            if self._inline is not None and not self._may_inline():
+                self._tuner.leave_trainer()
+            self._tune()
+            workers = self._workers
+            if self._tuner.count if workers is None else not workers.team.count and workers.drained:
+                self._switch()
+                self._restart_reading()
+        if self._inline is not None:
+            return self._inline.next()
+        assert self._workers is not None
+        return self._workers.next(self._tune)
+
+    def _restart_reading(self) -> None:
+        counters, now = self._ledger.counters, clock()
+        counters.recent, counters.recent_since = Totals(), now
+        self._since = now, counters.batches, counters.stepped
+        self._due_at = now + self._interval
+        self._settled = self._workers is None or self._workers.team.all_started
+
+    def _tune(self) -> None:
+        workers, count = self._workers, self._tuner.count
+        if not self._settled:
+            # While workers are being forked, everything is slower than it will be.
+            if workers is not None and workers.team.all_started:
+                self._restart_reading()
+            return
+        if clock() < self._due_at or (workers is not None and not workers.team.count):
+            return
+        if (reading := self._reading(count)) is None:
+            return
+        changed = self._tuner.observe(reading) != count
+        self._interval = _FIRST_SECONDS if changed else min(_LONGEST_SECONDS, 1.5 * self._interval)
+        if count == 0 or self._tuner.count == 0:
+            self._interval = max(self._interval, 4 * _FIRST_SECONDS)
+        if workers is not None and workers.team.count != self._tuner.count:
+            workers.resize(self._tuner.count)
+        self._restart_reading()
+
+    def _reading(self, count: int) -> Reading | None:
+        counters, work = self._ledger.counters, self._ledger.counters.recent
+        since, batches_before, stepped_before = self._since
+        seconds, batches = clock() - since, counters.batches - batches_before
+        if work.reports < max(1, count // 4) or not work.samples or not work.busy:
+            return None
+        stepped = counters.stepped - stepped_before
+        if batches:
+            self._step = stepped / batches
+        elif count == 0:
+            return None
+        scale = self._batch_size / work.samples
+        load = work.busy * scale
+        steady = batches >= 4 * max(1, count)
+        return Reading(
+            seconds=seconds,
+            step=self._step,
+            waiting=max(0.0, seconds - stepped) / max(1, batches),
+            load=load,
+            cpu=max(work.cpu * scale, 1e-9),
+            queued=work.queued * scale,
+            transport=work.send * scale,
+            batch_size=self._batch_size,
+            steady=steady,
+            room=self._room(count, load),
+            may_inline=(steady or self._step > load) and self._may_inline(),
+        )
+
+    def _room(self, count: int, load: float) -> int:
+        counters, settings = self._ledger.counters, self._settings
+        if not counters.memory:
+            memory.sample(counters, self.members, 0)
+        each = (
+            max(_LEAST_WORKER_BYTES, *counters.memory[-1].private.values())
+            if counters.memory
+            else _LEAST_WORKER_BYTES
+        )
+        each += (settings.prefetch + 1) * self._ledger.batch_bytes
+        limit, free = machine.memory()
+        spare = (free - 0.1 * limit) / 2 / machine.local_ranks()
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        bounds = [MOST_WORKERS, count + spare / each]
+        if files > 0:
+            bounds.append(files / _DESCRIPTORS_A_WORKER)
+        if self._batches is not None:
+            bounds.append(self._batches * (4 if self._job.splits and self._batch_size > 3 else 1))
+            if not settings.persistent:
+                bounds.append(math.sqrt(self._batches * load / _START_SECONDS) + 1)
+        return max(1, math.floor(min(bounds)))
+
+    def close(self) -> None:
+        for feed in (self._inline, self._workers):
+            if feed is not None:
+                feed.close()
+        self._inline = self._workers = None

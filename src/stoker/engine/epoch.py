@@ -1,0 +1,112 @@
+"""One pass over the data: its order, its seed and the state that resumes it. In the trainer."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+from torch.utils.data import DataLoader
+from xxhash import xxh3_64_hexdigest
+
+from stoker import machine, torch_internals
+from stoker.engine.order import Order
+from stoker.engine.sampling import Sampling, read_in_blocks, states_of
+from stoker.fetch.job import plain_index
+from stoker.plan import plain
+from stoker.plan.state import Bookmark, Opening, State
+
+
+def length(value: Any) -> int | None:
+    with contextlib.suppress(Exception):
+        return len(value)
+    return None
+
+
+def fit_of(loader: DataLoader[Any], streams: int) -> dict[str, Any]:
+    """What a state must agree on to go on in mid-epoch. Its keys appear in a warning."""
+    rank, world = machine.rank_and_world()
+    size = getattr(loader.batch_sampler, "batch_size", None)
+    fit = {"kind": "map-style", "world size": world, "batch size": size and plain_index(size)}
+    if torch_internals.is_stream(loader):
+        return fit | {"kind": "iterable", "rank": rank, "number of streams": streams}
+    batches = length(torch_internals.index_sampler(loader))
+    return fit | {"dataset length": length(loader.dataset), "number of batches": batches}
+
+
+def witness(indices: Any, batched: bool) -> str | None:
+    """None where the indices have no form that another process would share."""
+    try:
+        listed = [plain_index(index) for index in (indices if batched else [indices])]
+    except TypeError:
+        return None
+    text = repr(listed)
+    return None if " at 0x" in text else xxh3_64_hexdigest(text.encode())
+
+
+class EpochRun:
+    def __init__(self, sampling: Sampling, opening: Opening, order: Order, streams: int) -> None:
+        self.sampling, self.opening, self.order = sampling, opening, order
+        self.worker_seed = opening.base_seed
+        """What new workers are seeded from."""
+        self.streams = [Bookmark()] * streams
+        """Where each worker's stream stands after its last delivered batch."""
+        self.next_stream = 0
+        self.donor: Any = None
+        """The good indices of the last delivered batch."""
+        self.finished = False
+        self.resumed = False
+        self.random: dict[str, Any] | None = None
+        self._fit: dict[str, Any] | None = None
+
+    @classmethod
+    def fresh(cls, sampling: Sampling, opening: Opening, streams: int) -> "EpochRun":
+        random = states_of(sampling.generators)
+        order, seed = sampling.open(opening, Bookmark())
+        if seed is not None:
+            opening.base_seed = seed
+        if opening.in_blocks:
+            read_in_blocks(order, opening.base_seed)
+        run = cls(sampling, opening, order, streams)
+        run.random = random
+        return run
+
+    def stream_advanced(self, worker: int, bookmark: Bookmark | None) -> None:
+        self.streams[worker] = advanced(self.streams[worker], bookmark)
+        self.next_stream = (worker + 1) % len(self.streams)
+
+    def state(self, loader: DataLoader[Any]) -> State:
+        order = self.order
+        if self.random is not None:
+            self.opening.random, self.random = plain.dumps(self.random), None
+        if self._fit is None:
+            self._fit = fit_of(loader, len(self.streams))
+        if self.streams:
+            complete = self.finished or all(stream.ended for stream in self.streams)
+        else:
+            known_end = order.ended or order.read == self._fit["number of batches"]
+            complete = known_end and order.delivered == order.read
+        batched = torch_internals.is_batched(loader)
+        counted = order.delivered > 0 and not self.streams and order.last_indices is not None
+        return State(
+            opening=dataclasses.replace(self.opening),
+            fit=self._fit,
+            rank=machine.rank_and_world()[0],
+            delivered=0 if self.streams else order.delivered,
+            also_delivered=[] if self.streams else order.delivered_beyond(),
+            complete=complete,
+            sampler=Bookmark() if self.streams else order.bookmark(),
+            witness=witness(order.last_indices, batched) if counted else None,
+            streams=list(self.streams),
+            next_stream=self.next_stream,
+            donor=self._stored_donor(),
+        )
+
+    def _stored_donor(self) -> str | None:
+        try:
+            return None if self.donor is None else plain.dumps(self.donor)
+        except TypeError:
+            return None
+
+
+def advanced(before: Bookmark, taken: Bookmark | None) -> Bookmark:
+    """A stream's place one batch on."""
+    return before._replace(since=before.since + 1) if taken is None else taken

@@ -1,0 +1,120 @@
+"""Explaining a wait that goes on too long. Runs in the trainer."""
+
+import contextlib
+import linecache
+import logging
+import re
+
+import psutil
+import torch
+
+from stoker.engine.team import Team
+from stoker.fetch import progress as stages
+from stoker.fetch.job import Job, name_samples
+from stoker.fetch.meter import clock
+from stoker.plan.scheduler import Scheduler, Stage
+from stoker.pools.process import WorkerProcess
+
+LEAST_SECONDS = 10.0
+FIRST_BATCH_SECONDS = 30.0
+_TIMES_USUAL = 20
+
+log = logging.getLogger("stoker")
+
+
+class Timeout(RuntimeError):
+    """The wait for a batch outlasted `timeout`."""
+
+
+class Patience:
+    """How long to go on waiting."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._longest: float | None = None
+        self._since = 0.0
+        self._logged = False
+
+    def restart(self) -> None:
+        self._since = clock()
+
+    def arrived(self) -> None:
+        """As under torch, any batch that arrives sets the clock back."""
+        now = clock()
+        self._longest = max(now - self._since, 0.98 * (self._longest or 0))
+        self._since, self._logged = now, False
+
+    def left(self, job: Job, team: Team, scheduler: Scheduler) -> float | None:
+        """Seconds to block for. Past the limit, this raises or logs."""
+        waited = clock() - self._since
+        if self._timeout:
+            if waited < self._timeout:
+                return self._timeout - waited
+            explanation = explain(job, team, scheduler)
+            raise Timeout(f"DataLoader timed out after {self._timeout} seconds.\n{explanation}")
+        if self._logged:
+            return None
+        limit = FIRST_BATCH_SECONDS
+        if self._longest is not None:
+            limit = max(LEAST_SECONDS, _TIMES_USUAL * self._longest)
+        if waited < limit:
+            return limit - waited
+        self._logged = True
+        log.warning(
+            "No batch has come for %.0f s, far longer than usual. Still waiting; pass timeout= to "
+            "raise instead.\n%s",
+            waited,
+            explain(job, team, scheduler),
+        )
+        return None
+
+
+def whereabouts(process: WorkerProcess, job: Job, scheduler: Scheduler) -> str:
+    number, position = (process.board.progress[at] for at in (stages.BATCH, stages.POSITION))
+    if position == stages.STARTING:
+        return "while starting (in unpickling or worker_init_fn)"
+    if number == stages.NOTHING:
+        return "between batches"
+    doing = {stages.COLLATING: "collating", stages.SENDING: "sending"}.get(position, "loading")
+    task = scheduler.tasks.get(number)
+    if task is None or job.stream:
+        return f"while {doing} batch {number}"
+    samples = name_samples(task.order.indices, job.batched, position)
+    return f"while {doing} {samples}, of batch {number}"
+
+
+def explain(job: Job, team: Team, scheduler: Scheduler) -> str:
+    """Where the workers stand that the trainer is waiting for."""
+    task = next((x for x in scheduler.tasks.values() if x.stage is not Stage.DONE), None)
+    awaited = [] if task is None else sorted({task.worker, *task.helpers.values()})
+    lines = []
+    for process in filter(None, map(team.pool.workers.get, awaited)):
+        if process.record.pid is None:
+            lines.append(f"Worker {process.worker} has not been started: the launcher is stuck.")
+            continue
+        stack, where = process.stack(), whereabouts(process, job, scheduler)
+        lines.append(f"Worker {process.worker} (pid {process.record.pid}) is stuck {where}.")
+        lines += [*_traps(process, stack, team), stack or "It does not give its stack."]
+    return "\n".join(lines)
+
+
+def _traps(process: WorkerProcess, stack: str, team: Team) -> list[str]:
+    found, session = [], team.pool.session
+    with contextlib.suppress(psutil.Error):
+        if psutil.Process(process.record.pid).status() == psutil.STATUS_STOPPED:
+            found.append("It has been stopped by a signal or a debugger; SIGCONT lets it go on.")
+    frames = re.findall(r'File "(.*)", line (\d+) in (.*)', stack.rpartition("Current thread")[2])
+    source = " ".join(f"{name} {linecache.getline(file, int(n))}" for file, n, name in frames[:1])
+    if session.fork_seconds and re.search("lock|acquire|mutex", source, re.IGNORECASE):
+        holders = ", ".join(session.threads_at_fork) or "the trainer itself"
+        found.append(
+            f"It seems to wait for a lock. A lock held at the fork (by {holders}) stays held in "
+            "the worker for ever. Make the lock in each worker, or pass "
+            "multiprocessing_context='forkserver'."
+        )
+    if session.fork_seconds and torch.cuda.is_initialized() and "cuda" in source.lower():
+        found.append(
+            "It seems to use CUDA, which cannot work after a fork. Keep the dataset on the CPU, "
+            "or pass multiprocessing_context='spawn'."
+        )
+    return found

@@ -1,0 +1,54 @@
+"""What a loader remembers from one iterator to the next. Runs in the trainer."""
+
+import inspect
+import warnings
+import weakref
+from typing import Any
+
+from stoker.engine.counters import Counters
+from stoker.engine.epoch import EpochRun
+from stoker.plan.state import State
+from stoker.plan.tuner import Tuner
+
+
+class StokerWarning(UserWarning):
+    """Something that stoker did, or saw, that the user should know of."""
+
+
+class Ledger:
+    """It holds iterators weakly and they hold it, so that neither keeps workers alive."""
+
+    def __init__(self) -> None:
+        self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.counters = Counters()
+        self.run: EpochRun | None = None
+        """The latest epoch."""
+        self.loaded: State | None = None
+        """A state that the next `iter()` goes on from."""
+        self.batch_bytes = 0
+        self.tuner: Tuner | None = None
+        self.harmless = False
+        """Whether reading the dataset was seen to open no file and change nothing."""
+        self.unsendable = False
+        """Whether its samples were found not to pickle, so that workers cannot share a batch."""
+        self.notices: list[str] = []
+        self._said: set[str] = set()
+
+    def notice(self, text: str, once: str | None = None) -> None:
+        """Queue a warning. One raised as an error must not interrupt the engine's bookkeeping."""
+        if once not in self._said:
+            self.notices.append(text)
+            if once is not None:
+                self._said.add(once)
+
+    def warn(self) -> None:
+        while self.notices:
+            warn_user(self.notices.pop(0), StokerWarning)
+
+
+def warn_user(text: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's own line, however deep in stoker or torch this is."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("stoker", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, category, level)

@@ -1,0 +1,130 @@
+"""An epoch's batches of indices, numbered, and which have been delivered. Runs in the trainer."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from stoker.fetch.bookmarks import Keeper
+from stoker.plan.state import Bookmark
+
+BLOCK = 64
+LOOKAHEAD = 128
+"""The dynamic schedule reads this far past the last delivery, whatever the worker count."""
+
+Isolation = Callable[[int], AbstractContextManager[Any]]
+"""Gives the random states under which to read the block that starts at a batch number."""
+
+
+class _Raised(NamedTuple):
+    error: Exception
+
+
+class Order:
+    """Without `isolation`, each `draw` is one `next()` on the sampler, as under torch."""
+
+    def __init__(self, sampler: Iterator[Any], keeper: Keeper, start: int = 0) -> None:
+        self.isolation: Isolation | None = None
+        self.reads_ahead = False
+        self.ended = False
+        self.read = self.drawn = self.delivered = start
+        """How many batches have come from the sampler, gone out, and reached the user in a row."""
+        self.also_delivered: dict[int, Any] = {}
+        self.last_indices: Any = None
+        """Those of batch `delivered - 1`."""
+        self._sampler, self._keeper = sampler, keeper or None
+        self._buffer: deque[Any] = deque()
+        self._states: deque[tuple[int, str]] = deque()
+        self._passed: set[int] = set()
+
+    def _pull(self) -> Any:
+        try:
+            indices = next(self._sampler)
+        except StopIteration:
+            self.ended = True
+            raise
+        self.read += 1
+        if self._keeper is not None and (state := self._keeper.take()) is not None:
+            self._states.append((self.read, state))
+        return indices
+
+    def fill(self, count: int) -> None:
+        """Read ahead under the present random states. An error waits for its turn."""
+        try:
+            for _ in range(count if not self.ended else 0):
+                indices = self._pull()
+                self._buffer.append(indices.copy() if type(indices) is list else indices)
+        except StopIteration:
+            pass
+        except Exception as error:
+            self._buffer.append(_Raised(error))
+
+    def _read_more(self) -> None:
+        if self.isolation is None:
+            self.fill(1)
+        elif not self.ended:
+            with self.isolation(self.read):
+                self.fill(BLOCK - self.read % BLOCK)
+
+    def draw(self) -> tuple[int, Any]:
+        while True:
+            if not self._buffer and self.isolation is not None:
+                self._read_more()
+                if not self._buffer:
+                    raise StopIteration
+            indices = self._buffer.popleft() if self._buffer else self._pull()
+            if type(indices) is _Raised:
+                raise indices.error
+            number = self.drawn
+            self.drawn += 1
+            if number not in self._passed:
+                return number, indices
+            self._passed.remove(number)
+            self.deliver(number, indices)
+
+    def peek(self) -> Iterator[Any]:
+        """The batches that are yet to be drawn."""
+        place = 0
+        while True:
+            if place == len(self._buffer):
+                self._read_more()
+            if place == len(self._buffer) or type(self._buffer[place]) is _Raised:
+                return
+            yield self._buffer[place]
+            place += 1
+
+    def deliver(self, number: int, indices: Any) -> None:
+        if number != self.delivered:
+            self.also_delivered[number] = indices
+        else:
+            self.delivered, self.last_indices = number + 1, indices
+            while self.delivered in self.also_delivered:
+                self.last_indices = self.also_delivered.pop(self.delivered)
+                self.delivered += 1
+            while len(self._states) > 1 and self._states[1][0] <= self.delivered:
+                self._states.popleft()
+        if self.reads_ahead and self.read < self.delivered + LOOKAHEAD and not self.ended:
+            self._read_more()
+
+    def catch_up(self, delivered: int, also: Collection[int], start: Bookmark) -> None:
+        """Pass over what an earlier run delivered, without loading it."""
+        if start.state is not None:
+            self._states.appendleft((self.delivered, start.state))
+        with contextlib.suppress(StopIteration):
+            while self.delivered < delivered:
+                self.deliver(*self.draw())
+        self._passed = set(also)
+
+    def delivered_beyond(self) -> list[int]:
+        return sorted({*self.also_delivered, *self._passed})
+
+    def has_more(self) -> bool:
+        wanted = (n for n, _ in enumerate(self.peek(), self.drawn) if n not in self._passed)
+        return next(wanted, None) is not None or any(type(x) is _Raised for x in self._buffer)
+
+    def bookmark(self) -> Bookmark:
+        if self._states and self._states[0][0] <= self.delivered:
+            number, state = self._states[0]
+            return Bookmark(state, self.delivered - number)
+        return Bookmark(None, self.delivered)

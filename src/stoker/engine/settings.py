@@ -1,0 +1,115 @@
+"""A loader's attributes and options, as read at `iter()`. Runs in the trainer."""
+
+import multiprocessing
+import multiprocessing.context
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from stoker import machine, torch_internals
+from stoker.engine.ledger import warn_user
+from stoker.fetch.job import Job
+from stoker.options import Options
+from stoker.sizes import parse_size
+
+_PREFETCH_SHARE = 0.25  # of free memory; a batch being built takes twice its size
+
+
+def start_method(loader: DataLoader[Any]) -> str | None:
+    """None for a context of a class that stoker does not know."""
+    context = loader.multiprocessing_context or multiprocessing.get_context()
+    known = ("ForkContext", "SpawnContext", "ForkServerContext")
+    if type(context) in [getattr(multiprocessing.context, name, None) for name in known]:
+        return str(context.get_start_method())
+    return None
+
+
+def why_torchs_engine(loader: DataLoader[Any]) -> str | None:
+    if sys.platform == "win32":
+        return "on Windows"
+    if torch_internals.is_datapipe(loader.dataset):
+        return "for a DataPipe"
+    if loader.num_workers and start_method(loader) is None:
+        return "with a multiprocessing context of an unknown class"
+    return None
+
+
+def job_of(loader: DataLoader[Any], options: Options) -> Job:
+    stream = torch_internals.is_stream(loader)
+    return Job(
+        dataset=loader.dataset,
+        collate_fn=loader.collate_fn,
+        worker_init_fn=loader.worker_init_fn,
+        batched=torch_internals.is_batched(loader),
+        stream=stream,
+        drop_last=loader.drop_last or getattr(loader.batch_sampler, "drop_last", None) is True,
+        exclude=options.excluded,
+        dynamic=options.is_dynamic(loader.num_workers) and not stream,
+        threads=options.threads,
+        skips=options.on_error == "skip",
+    )
+
+
+@dataclass(frozen=True)
+class Settings:
+    workers: int
+    auto: bool
+    fork: bool
+    prefetch: int
+    budget: int
+    in_order: bool
+    timeout: float
+    persistent: bool
+    tracks: bool
+    pin: bool
+    max_restarts: int
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any], options: Options) -> "Settings":
+        count, stream = loader.num_workers, torch_internals.is_stream(loader)
+        auto = getattr(count, "auto", False)
+        if not count and loader.timeout:
+            raise AssertionError("timeout needs num_workers > 0: set one or drop the other")
+        if count and (loader.prefetch_factor or 0) <= 0:
+            raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
+        if options.prefetch_bytes is not None:
+            budget = parse_size(options.prefetch_bytes, "prefetch_bytes")
+        else:
+            budget = count and int(_PREFETCH_SHARE * machine.free_memory() / machine.local_ranks())
+        restarts = options.max_restarts
+        return cls(
+            workers=1 if auto and stream else int(count),  # a stream's count decides its data
+            auto=auto and not stream,
+            fork=bool(count) and start_method(loader) == "fork",
+            prefetch=loader.prefetch_factor or 0,
+            budget=budget,
+            in_order=loader.in_order,
+            timeout=loader.timeout,
+            persistent=loader.persistent_workers and bool(count),
+            tracks=options.track_changes,
+            pin=_wants_pinning(loader),
+            max_restarts=3 * options.is_dynamic(count) if restarts is None else restarts,
+        )
+
+
+def _wants_pinning(loader: DataLoader[Any]) -> bool:
+    """Whether `pin_memory` is set and possible. Warns where torch does."""
+    if not loader.pin_memory:
+        return False
+    if loader.pin_memory_device:
+        warn_user(
+            f"pin_memory_device is deprecated, so {loader.pin_memory_device!r} is ignored and "
+            "memory is pinned for the current accelerator.",
+        )
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or not torch.accelerator.is_available():
+        reason = "no accelerator is found"
+    elif accelerator.type == "mps":
+        reason = "not supported on MPS"
+    else:
+        return True
+    warn_user(f"'pin_memory' argument is set as true but {reason}: not pinning.")
+    return False

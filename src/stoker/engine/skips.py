@@ -1,0 +1,91 @@
+"""`on_error="skip"`: recording what was left out, and filling an emptied batch. In the trainer."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from stoker.engine.counters import Fill, Skip
+from stoker.engine.epoch import EpochRun
+from stoker.engine.ledger import Ledger
+from stoker.fetch.job import Job, plain_index
+from stoker.fetch.reader import Skips
+
+_ENOUGH = 100
+_MOST_LISTED = 100_000
+
+
+class SkipBook:
+    """One epoch's."""
+
+    def __init__(self, job: Job, run: EpochRun, ledger: Ledger) -> None:
+        self._job, self._run, self._ledger = job, run, ledger
+        self._seen = self._failed = 0
+        self._last_error = ""
+        self._candidates: dict[int, Iterator[list[Any]]] = {}
+
+    def _listed(self, indices: Any) -> list[Any]:
+        return list(indices) if self._job.batched else [indices]
+
+    def _record(self, number: int, indices: list[Any], skips: Skips) -> None:
+        skipped = self._ledger.counters.skipped
+        if number not in self._candidates:  # stand-ins are counted in their own batches
+            self._seen += len(indices)
+            self._failed += len(skips)
+            for position, error in skips:
+                skip = Skip(plain_index(indices[position]), error)
+                if len(skipped) < _MOST_LISTED:
+                    skipped.append(skip)
+                self._ledger.notice(
+                    f"Skipped the sample at index {skip.index!r}: {error}. "
+                    "loader.stats().skipped lists every such sample.",
+                    once=f"skip {len(str(len(skipped)))}",  # the 1st, the 10th, the 100th
+                )
+        self._last_error = skips[-1][1] if skips else self._last_error
+
+    def check(self) -> None:
+        if self._seen >= _ENOUGH and 2 * self._failed > self._seen:
+            raise RuntimeError(
+                f"{self._failed} of this epoch's first {self._seen} samples failed, which is more "
+                f"than half, so the dataset itself seems broken. The last error: {self._last_error}"
+                ". loader.stats().skipped has the others, and on_error='raise' gives a traceback."
+            )
+
+    def loaded(self, number: int, indices: Any, skips: Skips) -> None:
+        """A batch with at least one good sample is being delivered."""
+        listed = self._listed(indices)
+        self._record(number, listed, skips)
+        bad = {position for position, _ in skips}
+        good = [index for position, index in enumerate(listed) if position not in bad]
+        gaps = len(skips) if self._job.drop_last else 0
+        stand_ins = list(itertools.islice(itertools.cycle(good), gaps))
+        if self._candidates.pop(number, None) is not None:
+            stand_ins = good + stand_ins
+        else:
+            self._run.donor = good
+        filled = self._ledger.counters.filled
+        if stand_ins and len(filled) < _MOST_LISTED:
+            filled.append(Fill(number, [plain_index(index) for index in stand_ins]))
+
+    def stand_ins(self, number: int, indices: Any, skips: Skips, drawn: Iterable[Any]) -> Any:
+        """Indices to load in place of an emptied batch.
+
+        They are the good ones of the batch before, or failing that of the batches after. Only the
+        sampler's own are used, since others may belong to a validation split.
+        """
+        listed = self._listed(indices)
+        self._record(number, listed, skips)
+        self.check()
+        if number not in self._candidates:
+            later = map(self._listed, itertools.chain(list(drawn), self._run.order.peek()))
+            self._candidates[number] = itertools.chain(filter(None, [self._run.donor]), later)
+            self._tried = 0
+        self._tried += len(listed)
+        donor = next(self._candidates[number], None)
+        if donor is None or self._tried > max(_ENOUGH, self._seen) + 2 * len(listed):
+            del self._candidates[number]
+            raise RuntimeError(
+                f"Every sample of batch {number} failed, and so did all that could stand in for "
+                f"them. The last error: {self._last_error}. on_error='raise' gives a traceback."
+            )
+        chosen = list(itertools.islice(itertools.cycle(donor), len(listed)))
+        return chosen if self._job.batched else chosen[0]

@@ -1,0 +1,92 @@
+"""The workers of one iterator: starting, briefing and replacing them. Runs in the trainer."""
+
+from collections.abc import Iterable
+
+from stoker.engine.epoch import EpochRun
+from stoker.engine.ledger import Ledger
+from stoker.engine.settings import Settings
+from stoker.fetch.job import Job
+from stoker.plan import keys
+from stoker.plan.state import Bookmark
+from stoker.pools.local import LocalPool
+from stoker.pools.process import WorkerProcess
+from stoker.pools.protocol import Epoch, Setup
+from stoker.snapshot.changes import Patch
+from stoker.snapshot.walk import Path
+
+SLOW_FORK_SECONDS = 0.5
+
+
+class Team:
+    def __init__(self, job: Job, settings: Settings, ledger: Ledger, count: int) -> None:
+        self.pool = LocalPool(job, ledger, fork=settings.fork)
+        self.count = count
+        self.epoch = 0
+        self.streams: list[Bookmark] = []
+        """Where each worker's stream stands after the last batch that arrived from it."""
+        self.members: list[WorkerProcess] = []
+        self._job, self._settings, self._ledger = job, settings, ledger
+        self._patches: dict[Path, Patch] = {}  # all since the launcher's snapshot
+        self._seed = self._base_seed = 0
+        seconds = self.pool.session.fork_seconds
+        ledger.counters.forking += seconds
+        if seconds > SLOW_FORK_SECONDS:
+            ledger.notice(
+                f"Forking this process took {seconds:.1f} s, because it holds much memory, and "
+                "exclude= cannot speed that up. Pass multiprocessing_context='forkserver': its "
+                "workers start equally fast whatever the trainer holds.",
+                once="slow fork",
+            )
+
+    def begin(self, run: EpochRun, patches: Iterable[Patch]) -> None:
+        self.epoch += 1
+        self.streams, self._base_seed = list(run.streams), run.opening.base_seed
+        if self.epoch == 1:
+            self._seed = run.worker_seed
+        news = list(patches)
+        self._patches.update((patch.path, patch) for patch in news)
+        for process in self.pool.workers.values():
+            self.pool.submit(process.worker, self._briefing(process.worker, news))
+        self.resize(self.count, eager=self._settings.persistent)
+
+    def _briefing(self, worker: int, patches: list[Patch]) -> Epoch:
+        start = self.streams[worker] if self.streams else Bookmark()
+        return Epoch(self.epoch, self._base_seed, patches, start)
+
+    def resize(self, count: int, *, eager: bool = True) -> None:
+        """Add the missing workers. Those past `count` stay until they are dismissed."""
+        self.count = self._ledger.counters.workers = count
+        for worker in range(count):
+            if worker not in self.pool.workers:
+                self._hire(worker, self._seed, eager=eager)
+
+    def _hire(self, worker: int, seed: int, *, eager: bool) -> None:
+        process, dynamic = self.pool.add(worker), self._job.dynamic
+        # Only a second worker shows that a generator was copied.
+        probes = worker == (0 if dynamic else 1) and self._ledger.counters.epochs <= 1
+        process.channel.post(Setup(worker, max(self.count, worker + 1), seed, dynamic, probes))
+        briefing = self._briefing(worker, list(self._patches.values()))
+        if eager:
+            self.pool.submit(worker, briefing)
+        else:
+            process.channel.post(briefing)
+        self._list_members()
+
+    def dismiss(self, process: WorkerProcess) -> None:
+        self.pool.remove(process)
+        self._list_members()
+
+    def replace(self, process: WorkerProcess) -> None:
+        self.pool.remove(process)
+        self._ledger.counters.restarts += 1
+        # Under the static schedule the old seed would repeat the dead worker's augmentations.
+        fresh = keys.derived_seed(self._seed, "restart", self._ledger.counters.restarts)
+        same = self._job.dynamic or (self._job.stream and self.streams[process.worker].since)
+        self._hire(process.worker, self._seed if same else fresh, eager=True)
+
+    def _list_members(self) -> None:
+        self.members[:] = [process for _, process in sorted(self.pool.workers.items())]
+
+    @property
+    def all_started(self) -> bool:
+        return not any(process.is_starting for process in self.members)

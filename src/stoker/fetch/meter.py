@@ -1,0 +1,108 @@
+"""Where a loading process spends its time. Any process."""
+
+import contextlib
+import operator
+import os
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from stoker.fetch.job import plain_index
+from stoker.transport.channel import message
+from stoker.transport.memory import File
+
+clock = time.perf_counter
+_REPORT_SECONDS = 0.02
+
+
+@message
+class Work(NamedTuple):
+    """What one process did in a stretch of time. Sent by a worker now and then."""
+
+    started: float
+    ended: float
+    samples: int
+    read: float
+    collate: float
+    send: float
+    cpu: float
+    queued: float
+    """Seconds of all that which were spent waiting for a core."""
+    slowest: tuple[float, Any] | None
+    """The seconds and the index of the slowest single sample."""
+    cold: bool
+    """The process's first work, which pays for page faults and lazy imports."""
+
+    @property
+    def busy(self) -> float:
+        return self.read + self.collate + self.send
+
+
+class Meter:
+    """Sums up cheaply, and reads the system's dearer clocks once for each report."""
+
+    def __init__(self, *, whole_process: bool) -> None:
+        self.samples = self.reports = 0
+        self.read = self.collate = self.send = 0.0
+        self._cpu_clock = time.process_time if whole_process else time.thread_time
+        self._slowest: tuple[float, Any] | None = None
+        self._usual = 0.0
+        self._started = 0.0
+        self._before: tuple[float, float] | None = None
+        self._shares = 1.0, 0.0
+        self._schedstat: File | None = None
+        with contextlib.suppress(OSError):
+            self._schedstat = File(os.open("/proc/thread-self/schedstat", os.O_RDONLY))
+
+    def _clocks(self) -> tuple[float, float]:
+        queued = 0
+        if self._schedstat is not None:
+            with contextlib.suppress(OSError, IndexError):
+                queued = int(os.pread(self._schedstat.descriptor, 96, 0).split()[1])
+        return self._cpu_clock(), queued / 1e9
+
+    def resume(self) -> None:
+        """Work begins, if it has not already."""
+        if self._before is None:
+            self._before, self._busy_before = self._clocks(), self.busy
+            self._started = self._started or clock()
+
+    def pause(self) -> None:
+        """From here on, the process's CPU time is not spent on loading."""
+        if self._before is not None:
+            (cpu, queued), (cpu_before, queued_before) = self._clocks(), self._before
+            if busy := self.busy - self._busy_before:
+                computing = min(1.0, (cpu - cpu_before) / busy)
+                self._shares = computing, min(1 - computing, (queued - queued_before) / busy)
+            self._before = None
+
+    @property
+    def busy(self) -> float:
+        return self.read + self.collate + self.send
+
+    def count(self, stamps: list[float], indices: Sequence[Any]) -> None:
+        """`stamps` has the time before each sample, and after the last."""
+        seconds, size = stamps[-1] - stamps[0], len(indices)
+        self.samples += size
+        self.read += seconds
+        if len(stamps) > size > 0 and (self._slowest is None or seconds > 2 * size * self._usual):
+            times = list(map(operator.sub, stamps[1:], stamps))
+            if (most := max(times)) > (self._slowest or (0,))[0]:
+                self._slowest = most, plain_index(indices[times.index(most)])
+        self._usual += (seconds / max(1, size) - self._usual) / 8
+
+    @property
+    def due(self) -> bool:
+        return self.busy >= _REPORT_SECONDS or (self.reports < 8 and self.samples > 0)
+
+    def report(self) -> Work:
+        self.pause()
+        now, busy, (computing, queued) = clock(), self.busy, self._shares
+        work = Work(
+            self._started or now - busy, now, self.samples, self.read, self.collate, self.send,
+            busy * computing, busy * queued, self._slowest, self.reports == 0,
+        )  # fmt: skip
+        self.samples, self.reports = 0, self.reports + 1
+        self.read = self.collate = self.send = self._started = 0.0
+        self._slowest = None
+        return work

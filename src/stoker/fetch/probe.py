@@ -1,0 +1,105 @@
+"""Watching a dataset's first reads for what would make its data depend on the workers.
+
+Runs wherever the loading does.
+"""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import psutil
+
+from stoker.fetch.job import Job, look_through
+from stoker.snapshot import generators, walk
+from stoker.snapshot.changes import Fingerprint
+from stoker.snapshot.marks import generator_digest
+from stoker.transport.channel import message
+
+_LAST_STEP = 40
+_SEEDING = {"seed", "manual_seed", "set_random_state", "set_state", "setstate"}
+
+
+@message
+class Findings(NamedTuple):
+    """From the first worker, a few times early on."""
+
+    harmless: bool = False
+    """Whole batches have been loaded with no file read and nothing changed."""
+    changing: str | None = None
+    """An attribute that `__getitem__` or `collate_fn` keeps changing."""
+    copied_generator: str | None = None
+
+
+def _file_use() -> tuple[int, int]:
+    process, reads = psutil.Process(), 0
+    with contextlib.suppress(AttributeError, NotImplementedError, psutil.Error):
+        reads = process.io_counters().read_count
+    return process.num_fds(), reads
+
+
+class StateProbe:
+    """For the dynamic schedule. The first read may change things, as by opening a file."""
+
+    def __init__(self, job: Job, owned: dict[str, Any]) -> None:
+        self._roots, self._owned = job.roots(), owned
+        self._last = Fingerprint(self._roots, glance=True)
+        self._steps = 0
+        self._harmless = True
+        self._reported = self.done = False
+        self._use = (0, 0)
+        self._own_reads = -_file_use()[1] + _file_use()[1]
+
+    def before(self) -> None:
+        if self._steps < 2:
+            self._use = _file_use()
+
+    def after(self, *, collated: bool) -> Findings | None:
+        """After a piece was read, or a batch collated."""
+        self._steps += 1
+        if self._steps <= 2:
+            files, reads = _file_use()
+            lazy_imports = self._steps == 1
+            read = not lazy_imports and reads - self._use[1] > self._own_reads
+            self._harmless &= files == self._use[0] and not read
+        elif not (collated and not self._reported) and self._steps < _LAST_STEP:
+            return None
+        now = Fingerprint(self._roots, glance=True)
+        changes, self._last = now.changes(self._last), now
+        self._harmless &= not changes
+        changing = walk.spell(changes[0]) if changes else None
+        if changes and self._steps == 1:
+            made = generators.find(self._roots).keys() - self._owned.keys()
+            changing = min(made, default=None)
+        self.done = changing is not None or self._steps >= _LAST_STEP
+        if self.done or (collated and self._steps > 2):
+            self._reported = True
+            return Findings(self._harmless, changing)
+        return None
+
+
+class GeneratorProbe:
+    """For the static schedule: an owned generator that every worker got in the same state."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._states = self._look()
+
+    def _look(self) -> dict[str, tuple[Any, int]]:
+        found = generators.find(self._job.roots())
+        return {path: (one, generator_digest(one)) for path, one in found.items()}
+
+    def initialised(self) -> None:
+        """Forget those that `worker_init_fn` has reseeded or replaced."""
+        now = self._look() if self._states else {}
+        self._states = {path: seen for path, seen in self._states.items() if now.get(path) == seen}
+
+    def after_batch(self) -> Findings | None:
+        read = getattr(type(look_through(self._job.dataset)[0]), "__getitem__", None)
+        if not self._states or _SEEDING & set(
+            getattr(getattr(read, "__code__", 0), "co_names", ())
+        ):
+            return None
+        for path, (generator, state) in self._look().items():
+            before, state_before = self._states.get(path, (None, 0))
+            if generator is before and state != state_before:
+                return Findings(copied_generator=path)
+        return None

@@ -1,0 +1,166 @@
+"""Reading the samples of a map-style dataset, and leaving out those that fail. Any process."""
+
+import itertools
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from stoker.fetch.concurrency import ASYNC_READS, Coroutines, Threads
+from stoker.fetch.job import Job, Request
+from stoker.fetch.meter import Meter, clock
+from stoker.fetch.progress import POSITION, STOP, WHOLE_BATCH, Progress, Stopped
+
+Skips = list[tuple[int, str]]
+"""The position and the error of each sample that was left out."""
+
+
+class Piece(NamedTuple):
+    samples: Any
+    skips: Skips
+
+
+class KilledWorker(Exception):
+    pass
+
+
+class Reader:
+    def __init__(self, job: Job, progress: Progress, meter: Meter) -> None:
+        self._job, self._progress, self._meter = job, progress, meter
+        self.after_first: Callable[[Any], None] | None = None
+        """Called once, with the first sample that is read."""
+        self._ahead: dict[int, list[Future[Any]]] = {}
+        self._runner: Threads | Coroutines | None = None
+        if job.is_async:
+            self._runner = Coroutines(job.dataset, job.threads if job.threads > 1 else ASYNC_READS)
+        elif job.threads > 1 and not job.reads_whole:
+            self._runner = Threads(job.dataset, job.threads)
+
+    @property
+    def is_concurrent(self) -> bool:
+        return self._runner is not None
+
+    def anticipate(self, request: Request) -> None:
+        """Begin on a batch before its turn, so that small batches also keep every thread busy."""
+        if self._runner and request.number not in self._ahead and not request.singly:
+            indices = request.indices if self._job.batched else [request.indices]
+            self._ahead[request.number] = [self._runner.submit(index) for index in indices]
+
+    def read(self, request: Request, indices: Sequence[Any], start: int = 0) -> Piece:
+        """`indices` are those of the batch from position `start` on."""
+        job = self._job
+        if job.reads_whole:
+            return self._read_whole(request)
+        if self._runner and not request.singly:
+            self.anticipate(request)
+            return self._collect(self._ahead.pop(request.number), indices)
+        fetch = self._read_one_async if job.is_async else job.dataset.__getitem__
+        if job.skips:
+            return self._read_each(fetch, indices, start, request.avoid)
+        progress, samples, stamps = self._progress, [], [clock()]
+        for progress[POSITION], index in enumerate(indices, start):
+            if progress[STOP]:
+                raise Stopped
+            samples.append(fetch(index))
+            if self.after_first is not None:
+                self._first_read(samples[0], stamps)
+            stamps.append(clock())
+        self._meter.count(stamps, indices)
+        return Piece(samples, [])
+
+    def _first_read(self, sample: Any, stamps: list[float]) -> None:
+        callback, self.after_first, before = self.after_first, None, clock()
+        if callback is not None:
+            callback(sample)
+        stamps[:] = [stamp + clock() - before for stamp in stamps]
+
+    def _read_each(
+        self, fetch: Callable[[Any], Any], indices: Sequence[Any], start: int, avoid: Sequence[int]
+    ) -> Piece:
+        progress, piece, stamps = self._progress, Piece([], []), [clock()]
+        for position, index in enumerate(indices, start):
+            progress[POSITION] = position
+            if progress[STOP]:
+                raise Stopped
+            try:
+                if position in avoid:
+                    raise KilledWorker("reading it killed the worker twice")
+                piece.samples.append(fetch(index))
+            except Exception as error:
+                piece.skips.append((position, _summary(error)))
+            if self.after_first is not None and piece.samples:
+                self._first_read(piece.samples[0], stamps)
+            stamps.append(clock())
+        self._meter.count(stamps, indices)
+        return piece
+
+    def _read_whole(self, request: Request) -> Piece:
+        """Where it has skips, each sample is the result of `__getitems__` for one index."""
+        getitems, indices = self._job.dataset.__getitems__, request.indices
+
+        def read_singly() -> Piece:
+            return self._read_each(lambda index: getitems([index]), indices, 0, request.avoid)
+
+        # After a crash this shows which index caused it. If none does, the batch comes as usual.
+        if request.singly and (piece := read_singly()).skips and self._job.skips:
+            return piece
+        self._progress[POSITION], started = WHOLE_BATCH, clock()
+        try:
+            samples = getitems(indices)
+        except Exception:
+            if not self._job.skips:
+                raise
+            piece = read_singly()
+            return piece if piece.skips else Piece(joined(piece.samples), [])
+        self._meter.count([started, clock()], indices)
+        return Piece(samples, [])
+
+    def _read_one_async(self, index: Any) -> Any:
+        return self._runner and self._runner.submit(index).result()
+
+    def _collect(self, futures: list[Future[Any]], indices: Sequence[Any]) -> Piece:
+        piece, started = Piece([], []), clock()
+        self._progress[POSITION] = WHOLE_BATCH
+        try:
+            for position, future in enumerate(futures):
+                if self._progress[STOP]:
+                    raise Stopped
+                try:
+                    piece.samples.append(future.result())
+                except Exception as error:
+                    if not self._job.skips:
+                        self._progress[POSITION] = position
+                        raise
+                    piece.skips.append((position, _summary(error)))
+        finally:
+            for future in futures:
+                future.cancel()
+        self._meter.count([started, clock()], indices)
+        return piece
+
+    def close(self) -> None:
+        for future in itertools.chain.from_iterable(self._ahead.values()):
+            future.cancel()
+        if self._runner is not None:
+            self._runner.close()
+
+
+def joined(parts: list[Any]) -> Any:
+    """One result of `__getitems__` from its results for single indices."""
+    first = parts[0]
+    if isinstance(first, torch.Tensor):
+        return torch.cat(parts)
+    if isinstance(first, np.ndarray):
+        return np.concatenate(parts)
+    if isinstance(first, dict):
+        return {key: joined([part[key] for part in parts]) for key in first}
+    if isinstance(first, (tuple, list)) and len(first) > 1:
+        return type(first)(joined(list(column)) for column in zip(*parts, strict=True))
+    return [sample for part in parts for sample in part]
+
+
+def _summary(error: Exception) -> str:
+    return traceback.format_exception_only(error)[0].strip()[:1000]

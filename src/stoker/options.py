@@ -1,0 +1,117 @@
+"""stoker's own options, and the worker count that carries them. Runs in the trainer."""
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn
+
+from stoker import machine
+from stoker.sizes import parse_size
+
+Schedule = Literal["static", "dynamic"]
+OnError = Literal["raise", "skip"]
+
+
+def _refuse(name: str, value: object, allowed: str) -> NoReturn:
+    raise ValueError(f"{name} must be {allowed}, not {value!r}.")
+
+
+def _is_count(value: object, least: int) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least
+
+
+@dataclass(frozen=True)
+class Options:
+    """As the user gave them."""
+
+    schedule: Schedule | None = None
+    threads: int = 1
+    prefetch_bytes: int | float | str | None = None
+    exclude: Collection[str] = ()
+    track_changes: bool = True
+    on_error: OnError = "raise"
+    max_restarts: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.schedule not in (None, "static", "dynamic"):
+            _refuse("schedule", self.schedule, '"static", "dynamic" or None')
+        if not _is_count(self.threads, 1):
+            _refuse("threads", self.threads, "an integer of 1 or more")
+        if self.prefetch_bytes is not None:
+            parse_size(self.prefetch_bytes, "prefetch_bytes")
+        if not isinstance(self.exclude, Collection) or not all(
+            isinstance(name, str) for name in self.exclude
+        ):
+            _refuse("exclude", self.exclude, 'a list of attribute names, such as ["db", "a.b"]')
+        if not isinstance(self.track_changes, bool):
+            _refuse("track_changes", self.track_changes, "True or False")
+        if self.on_error not in ("raise", "skip"):
+            _refuse("on_error", self.on_error, '"raise" or "skip"')
+        if self.max_restarts is not None and not _is_count(self.max_restarts, 0):
+            _refuse("max_restarts", self.max_restarts, "None or an integer of 0 or more")
+
+    @property
+    def excluded(self) -> tuple[str, ...]:
+        return (self.exclude,) if isinstance(self.exclude, str) else tuple(self.exclude)
+
+    def is_dynamic(self, count: int) -> bool:
+        return self.schedule == "dynamic" or getattr(count, "auto", False)
+
+    def given(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
+        values = [(field, getattr(self, field.name)) for field in dataclasses.fields(self)]
+        return {field.name: value for field, value in values if value != field.default}
+
+    def check(self, count: int, *, stream: bool) -> None:
+        """Refuse what does not go with the rest of the loader."""
+        if getattr(count, "auto", False) and self.schedule == "static":
+            raise ValueError(
+                'num_workers="auto" changes the worker count, and under schedule="static" that '
+                'would change the data. Use "auto" with schedule="dynamic" or None, or an integer '
+                "with either schedule."
+            )
+        if stream and self.on_error == "skip":
+            raise ValueError(
+                'An IterableDataset cannot use on_error="skip", because its iterator dies with '
+                "the error. Catch the error inside its __iter__ instead."
+            )
+        if stream and self.threads > 1:
+            raise ValueError(
+                "An IterableDataset is read one sample at a time, so threads must be 1. Use more "
+                "workers, or a map-style dataset."
+            )
+
+
+class WorkerCount(int):
+    """`num_workers` as an integer that carries `"auto"` and stoker's options.
+
+    Some frameworks rebuild a loader from torch's arguments alone, and this gets the rest through.
+    """
+
+    auto: bool
+    options: Options
+
+    def __new__(
+        cls, count: int, auto: bool = False, options: Options | None = None
+    ) -> "WorkerCount":
+        self = super().__new__(cls, count)
+        self.auto, self.options = auto, options or Options()
+        return self
+
+
+def auto_count() -> WorkerCount:
+    """Its value is this rank's share of the cores, for code that turns it into a plain `int`."""
+    return WorkerCount(max(1, round(machine.cores_for_rank())), auto=True)
+
+
+def worker_count(value: Any, options: Options) -> int:
+    if isinstance(value, str) or not hasattr(value, "__index__"):
+        if value != "auto":
+            _refuse("num_workers", value, 'an integer of 0 or more, or "auto"')
+        value = auto_count()
+    auto = getattr(value, "auto", False)
+    return WorkerCount(value, auto, options) if auto or options.given() else value
+
+
+AUTO = auto_count()
+"""`"auto"`, for code that wants an `int`."""

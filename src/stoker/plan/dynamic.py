@@ -1,0 +1,113 @@
+"""The dynamic schedule: the least busy worker owns a batch, and idle ones take pieces of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from stoker.plan.scheduler import HandBack, Scheduler, Share, Stage, Task
+
+_RELAY_SECONDS = 0.0005
+_RELAY_BYTES_PER_SECOND = 600e6  # a write to fresh pages, and mapping them in the owner
+_LONG_WAIT_SECONDS = 0.01
+
+
+def share_after(batch_seconds: float | None, batch_bytes: int, pieces: int) -> float:
+    """How long the trainer should wait before idle workers are asked to help.
+
+    At once where a piece costs more to load than to relay, or nothing is known yet. Otherwise only
+    when the batch turns out to be far slower than usual.
+    """
+    relay = _RELAY_SECONDS * pieces + batch_bytes / _RELAY_BYTES_PER_SECOND
+    if batch_seconds is None or batch_seconds > relay:
+        return 0.0
+    return _LONG_WAIT_SECONDS + 2 * relay
+
+
+class DynamicScheduler(Scheduler):
+    def __init__(
+        self, workers: int, prefetch: int, in_order: bool, budget: int, batch_bytes: int = 0
+    ) -> None:
+        super().__init__(in_order, budget, batch_bytes)
+        self._prefetch = prefetch
+        self._workers = 0
+        self._loads: list[int] = []  # unfinished batches that each worker owns
+        self._helping: list[int] = []
+        self.has_ended = False
+        self.resize(workers)
+
+    def resize(self, workers: int) -> None:
+        """Workers past the new count get no more work, and finish what they have."""
+        self._workers = workers
+        for counts in (self._loads, self._helping):
+            counts += [0] * (workers - len(counts))
+
+    def is_idle(self, worker: int) -> bool:
+        return worker >= len(self._loads) or not (self._loads[worker] or self._helping[worker])
+
+    @property
+    def has_idle(self) -> bool:
+        return 0 in self._loads[: self._workers]
+
+    def wants_more(self) -> bool:
+        return len(self.tasks) < self._workers * self._prefetch and not self.has_ended
+
+    def sampler_ended(self) -> None:
+        self.has_ended = True
+
+    def _assign(self, task: Task) -> None:
+        loads = self._loads[: max(1, self._workers)]
+        task.worker = loads.index(min(loads))
+        self._loads[task.worker] += 1
+
+    def finished(self, number: int, result: Any, size: int = 0) -> None:
+        super().finished(number, result, size)
+        self._loads[self.tasks[number].worker] -= 1
+
+    def again(self, task: Task, order: Any) -> None:
+        self._assign(task)
+        super().again(task, order)
+
+    def spread_first(self) -> None:
+        """Put every worker on the first batch, before any has begun one of its own."""
+        for task in self.tasks.values():
+            others = [worker for worker in range(self._workers) if worker != task.worker]
+            for turn in range(task.pieces - -(-task.pieces // self._workers)):
+                self._share(task, others[turn % len(others)])
+            return
+
+    def share(self, begun: Callable[[Task], int]) -> None:
+        """Give each idle worker one piece, from the end of the earliest batch that has one left.
+
+        `begun` tells how many of its pieces a task's owner has started on.
+        """
+        idle = [worker for worker in reversed(range(self._workers)) if self.is_idle(worker)]
+        for task in self.tasks.values():
+            if not idle:
+                return
+            if task.stage is Stage.SENT and task.kept > 1:
+                limit = max(1, begun(task))
+                while idle and task.kept > limit:
+                    self._share(task, idle.pop())
+
+    def _share(self, task: Task, helper: int) -> None:
+        task.kept -= 1
+        task.helpers[task.kept] = helper
+        self._helping[helper] += 1
+        self.outbox.append(Share(task, task.kept, helper))
+
+    def helped(self, helper: int, number: int, piece: int) -> Task | None:
+        """A helper has answered. Returns the task, unless it no longer needs that piece."""
+        self._helping[helper] -= 1
+        task = self.tasks.get(number)
+        if task is None or task.stage is Stage.DONE or task.helpers.get(piece) != helper:
+            return None
+        del task.helpers[piece]
+        return task
+
+    def worker_lost(self, worker: int) -> None:
+        self._helping[worker] = 0
+        for task in self.tasks.values():
+            for piece in [piece for piece, helper in task.helpers.items() if helper == worker]:
+                del task.helpers[piece]
+                if task.stage is not Stage.DONE:
+                    self.outbox.append(HandBack(task, piece))
+        super().worker_lost(worker)

@@ -1,0 +1,52 @@
+"""How a batch is cut into pieces, and the seed of each. Any process.
+
+Saved states rely on every value here: a change alters the augmentations of a resumed run.
+"""
+
+import operator
+import struct
+from typing import Any
+
+from xxhash import xxh3_128_intdigest
+
+MOST_PIECES = 8
+COLLATE = -1
+"""The piece number of the collate step."""
+
+_NAME = struct.Struct("<QQq?Q").pack
+_64_BITS = (1 << 64) - 1
+
+
+def piece_count(size: int) -> int:
+    return max(1, min(size, MOST_PIECES))
+
+
+def piece_start(size: int, piece: int) -> int:
+    return piece * size // piece_count(size)
+
+
+def piece_at(size: int, position: int) -> int:
+    return ((position + 1) * piece_count(size) - 1) // size
+
+
+def piece_name(base_seed: int, batch: int, piece: int, first_index: Any) -> bytes:
+    """The index tells data-parallel ranks apart, while ranks that load the same batch agree."""
+    try:
+        return _NAME(base_seed, batch, piece, True, operator.index(first_index) & _64_BITS)
+    except TypeError:
+        return _NAME(base_seed, batch, piece, False, 0)
+
+
+def global_keys(name: bytes) -> tuple[int, int, int]:
+    """For `random`, NumPy and torch. From one integer, the last two would draw alike."""
+    key = xxh3_128_intdigest(name)
+    return key >> 64, key >> 32 & 0xFFFFFFFF, key & 0xFFFFFFFF
+
+
+def owned_key(name: bytes, path: bytes) -> int:
+    return xxh3_128_intdigest(name + path) >> 64
+
+
+def derived_seed(base_seed: int, purpose: str, count: int) -> int:
+    """A base seed for workers that must not repeat the draws of those before them."""
+    return xxh3_128_intdigest(f"{base_seed} {purpose} {count}".encode()) >> 66

@@ -1,0 +1,153 @@
+"""The worker count under `"auto"`: the fewest that end the waiting. Runs in the trainer."""
+
+import math
+from dataclasses import dataclass
+
+MOST_WORKERS = 128
+_GROWTH = 4
+_HEADROOM = 1.25  # workers beyond the average need, for batches that are slower than average
+_WAITING = 0.03  # a smaller share of the trainer's time counts as no waiting
+_GAIN = 1.08  # more workers must deliver this much more to stay
+_PACE_CHANGE = 1.5
+_FORGET_SECONDS = 120.0  # what held the count down may have passed without a sign
+
+_CHEAP_SAMPLE_SECONDS = 1e-3  # anything dearer stays out of the trainer
+_TRIVIAL_SAMPLE_SECONDS = 10e-6
+_TRIVIAL_BATCH_SECONDS = 0.35e-3  # about what a batch's way through a worker costs
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A stretch of time at one worker count. Times are seconds for one batch."""
+
+    seconds: float
+    step: float
+    """The trainer's own work."""
+    waiting: float
+    """The trainer's time in `next()`."""
+    load: float
+    """From a worker's first read to its finished message."""
+    cpu: float
+    queued: float
+    """The part of `load` spent waiting for a core."""
+    transport: float = 0.0
+    """The part of `load` that the trainer would be spared."""
+    batch_size: float = 1
+    steady: bool = True
+    """Whether it covers many batches for each worker, rather than the start of an epoch."""
+    room: int = MOST_WORKERS
+    """How many workers memory, descriptors and the epoch's length allow."""
+    may_inline: bool = False
+
+    @property
+    def cycle(self) -> float:
+        return self.step + self.waiting
+
+    @property
+    def unhindered(self) -> float:
+        return max(self.cpu, self.load - self.queued)
+
+
+class Tuner:
+    def __init__(self, cores: float, count: int | None = None) -> None:
+        self._cores = cores
+        self.count = max(1, min(round(cores), 4)) if count is None else count
+        self.saturated = False
+        """More workers were tried, and did not deliver more."""
+        self._rates: dict[int, float] = {}  # batches a second that each tried count can deliver
+        self._trial_from = 0
+        self._floor, self._ceiling = 1, MOST_WORKERS
+        self._paces: dict[int, tuple[float, float]] = {}
+        self._since = 0.0
+        self._spare = 0
+        self._left: tuple[int, float] = (max(1, self.count), math.inf)  # workers, and their cycle
+        self._inline_failed = False
+
+    def observe(self, reading: Reading) -> int:
+        self._notice_pace(reading)
+        if self.count == 0:
+            self.count = self._in_trainer(reading)
+        elif self._suits_trainer(reading):
+            self._left, self._trial_from, self.count = (self.count, reading.cycle), 0, 0
+        else:
+            self.count = max(1, min(self._with_workers(reading), reading.room))
+        return self.count
+
+    def leave_trainer(self) -> int:
+        self._inline_failed, self.count = True, self._left[0]
+        return self.count
+
+    def _notice_pace(self, reading: Reading) -> None:
+        """What was learnt about counts holds only while the work stays the same."""
+        self._since += reading.seconds
+        pace = reading.unhindered, max(reading.step, reading.unhindered / max(1, self.count) / 2)
+        before = self._paces.setdefault(self.count, pace)
+        changed = any(
+            max(now, then) > _PACE_CHANGE * min(now, then)
+            for now, then in zip(pace, before, strict=True)
+        )
+        if changed or self._since > _FORGET_SECONDS:
+            self._paces, self._rates, self._since = {self.count: pace}, {}, 0.0
+            self._floor, self._ceiling, self._trial_from = 1, MOST_WORKERS, 0
+            self.saturated = False
+            self._inline_failed &= not changed
+
+    def _is_trivial(self, reading: Reading, cost: float, slack: float = 1.0) -> bool:
+        allowed = min(1e-3, _TRIVIAL_SAMPLE_SECONDS * reading.batch_size)
+        return cost < slack * max(_TRIVIAL_BATCH_SECONDS, allowed, reading.step * _WAITING / 2)
+
+    def _suits_trainer(self, reading: Reading) -> bool:
+        cost = reading.unhindered * (1 - reading.transport / reading.load)
+        cheap = cost < _CHEAP_SAMPLE_SECONDS * reading.batch_size
+        if not reading.may_inline or self._inline_failed or not cheap:
+            return False
+        return self._is_trivial(reading, cost) or (
+            cost < reading.waiting and reading.cpu > 0.8 * reading.unhindered
+        )
+
+    def _in_trainer(self, reading: Reading) -> int:
+        slower = reading.cycle > _GAIN * self._left[1]
+        dear = reading.unhindered > 2 * _CHEAP_SAMPLE_SECONDS * reading.batch_size
+        if (slower or dear) and not self._is_trivial(reading, reading.unhindered, slack=2):
+            return self.leave_trainer()
+        return 0
+
+    def _with_workers(self, reading: Reading) -> int:
+        count = self.count
+        waits = reading.waiting > _WAITING * reading.cycle
+        self._rates[count] = count / reading.load
+        if self._trial_from:
+            return self._judge(waits)
+        needed = math.ceil(_HEADROOM * reading.unhindered / max(reading.step, 1e-6))
+        busy = min(1.0, max(reading.cpu / reading.unhindered, 1e-3))
+        cores_allow = max(1, round(self._cores / (1.0 if busy > 0.8 else busy)))
+        most = min(cores_allow, self._ceiling, reading.room)
+        if waits and count < most and (needed > count or reading.steady):
+            self._trial_from, self._spare = count, 0
+            if needed <= count:
+                self._floor = count + 1
+            return min(most, max(needed, count + 1), _GROWTH * count)
+        enough = min(math.ceil(_HEADROOM * cores_allow) if busy <= 0.8 else cores_allow, count)
+        if not waits:
+            enough = min(enough, max(needed, self._floor))
+        self._spare = self._spare + 1 if enough < count else 0
+        return enough if self._spare > 1 else count
+
+    def _judge(self, waits: bool) -> int:
+        """Keep the count on trial only if fewer workers cannot deliver as much."""
+        count, before, rates = self.count, self._trial_from, self._rates
+        self._trial_from = 0
+        gain = min(_GAIN, 1 + (count / before - 1) / 2)
+        fewest = min(n for n, rate in rates.items() if rate * gain >= max(rates.values()))
+        if count > before:
+            # If each worker were as quick as before, this many would give the new rate.
+            knee = math.ceil(before * rates[count] / rates[before])
+            if fewest == count and (knee >= 0.75 * count or not waits):
+                return count
+            if fewest == count and knee not in rates:
+                self._trial_from = count
+                return knee
+        else:
+            fewest = min(n for n, rate in rates.items() if rate * _GAIN >= max(rates.values()))
+        self._ceiling, self._floor, self.saturated = fewest, 1, True
+        return fewest

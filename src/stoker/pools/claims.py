@@ -1,0 +1,36 @@
+"""Who loads which piece of a batch, settled on the owner's board without a message. Both sides.
+
+The owner writes how far it has begun and then reads what is taken. The trainer writes what it takes
+and then reads how far the owner has begun. So at least one sees the other, and no piece is loaded
+twice. If both step back, the trainer hands the piece to the owner again.
+"""
+
+from stoker.fetch.progress import CLAIMS, SLOTS, Progress
+
+
+class Claims:
+    def __init__(self, progress: Progress, epoch: int, batch: int) -> None:
+        self._progress = progress
+        self._begun = CLAIMS + 2 * (batch % SLOTS)
+        self._taken = self._begun + 1
+        self._tag = ((epoch & 0xFFFF) << 40 | batch) << 4  # tells a slot's present use from others
+
+    def _read(self, place: int, default: int) -> int:
+        value = self._progress[place]
+        return value & 15 if value & ~15 == self._tag else default
+
+    def begin(self, piece: int) -> bool:
+        """For the owner."""
+        self._progress[self._begun] = self._tag | piece + 1
+        return piece < self._read(self._taken, 15)
+
+    def begun(self) -> int:
+        return self._read(self._begun, 0)
+
+    def take_from(self, piece: int) -> bool:
+        """For the trainer: this piece and those after it."""
+        self._progress[self._taken] = self._tag | piece
+        return self.begun() <= piece
+
+    def clear(self) -> None:
+        self._progress[self._taken] = 0

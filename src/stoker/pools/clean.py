@@ -1,0 +1,190 @@
+"""The clean launcher, as the trainer sees it: one long-lived process for all its loaders.
+
+Runs in the trainer. `clean_server.py` is the other side.
+"""
+
+import atexit
+import functools
+import multiprocessing
+import multiprocessing.spawn
+import os
+import subprocess
+import sys
+import threading
+from multiprocessing import resource_tracker
+from typing import Any
+
+import torch
+
+from stoker import forks, torch_internals
+from stoker.fetch.job import Job
+from stoker.pools import script, signals
+from stoker.pools.protocol import Opened, Prepare, Prepared, Request, Stale, Surroundings
+from stoker.pools.session import Session
+from stoker.snapshot import exclusion, packing
+from stoker.transport.channel import Channel, socket_pair
+from stoker.transport.memory import File
+
+_PROGRAM = (
+    "import sys; door, trainer, *sys.path[:] = sys.argv[1:]; "
+    "from stoker.pools.clean_server import main; main(int(door), int(trainer))"
+)
+_ATTEMPTS = 3
+
+
+class _Gone(Exception):
+    """The launcher has died, or has to be replaced."""
+
+
+def _conditions() -> tuple[Any, ...]:
+    """What a launcher takes in at its start, and cannot follow afterwards."""
+    environment = dict(os.environ)
+    environment.pop("PYTEST_CURRENT_TEST", None)  # changes with every test, and steers nothing
+    return environment, script.importable_main()
+
+
+def _surroundings() -> Surroundings:
+    return Surroundings(
+        path=[entry for entry in sys.path if isinstance(entry, str)],
+        argv=sys.argv,
+        folder=os.getcwd(),
+        start_method=multiprocessing.get_start_method(allow_none=True),
+        sharing=torch.multiprocessing.get_sharing_strategy(),
+        key=bytes(multiprocessing.current_process().authkey),
+    )
+
+
+class _Launcher:
+    def __init__(self) -> None:
+        self.conditions = _conditions()
+        self._main_names: frozenset[str] | None = None
+        tracker = File(os.dup(resource_tracker.getfd() or 0))
+        ours, theirs = socket_pair()
+        self.door = Channel(ours)
+        surroundings = _surroundings()
+        python = [multiprocessing.spawn.get_executable(), *torch_internals.interpreter_flags()]
+        arguments = [str(theirs.descriptor), str(os.getpid()), *surroundings.path]
+        with signals.held():  # a Ctrl-C during its imports would print a second traceback
+            self.process = subprocess.Popen(
+                [*python, "-c", _PROGRAM, *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.descriptor],
+            )
+        theirs.close()
+        self.door.post(Prepare(surroundings, self.conditions[1], tracker))
+        self.door.flush()
+
+    def main_names(self) -> frozenset[str]:
+        """The names that the script's top level defined there. Waits for the launcher's start."""
+        if self._main_names is None:
+            prepared: Prepared = _answer(self.door)
+            if prepared.failure is not None:
+                raise prepared.failure.exception()
+            self._main_names = prepared.main_names
+        return self._main_names
+
+    def open(self, job: Job, owner: object) -> Session:
+        names = self.main_names()
+        excluded = exclusion.targets(job.dataset, job.exclude)
+        content = job, torch.get_default_dtype(), dict(torch_internals.collate_registry)
+        roots = job.roots() | {"worker_init_fn": job.worker_init_fn}
+        package = packing.pack(content, roots, excluded, names)
+        ours, theirs = socket_pair()
+        control, output = Channel(ours), [File(os.dup(1)), File(os.dup(2))]
+        self.door.send(
+            Request(theirs, _surroundings(), package.modules, package.crate, package.files, output)
+        )
+        theirs.close()
+        if type(_answer(control)) is not Opened:
+            raise _Gone
+        session = Session(control, owner)
+        session.kept = package.kept
+        session.freeze = functools.partial(packing.freeze_code, main_names=names)
+        return session
+
+
+def _answer(channel: Channel) -> Any:
+    while not channel.ended:
+        channel.flush()
+        channel.wait(None)
+        for message in channel.receive():
+            return None if type(message) is Stale else message
+    raise _Gone
+
+
+class _Keeper:
+    """Holds this process's launcher, and the replaced ones that still serve earlier loaders."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._current: _Launcher | None = None
+        self._processes: list[subprocess.Popen[bytes]] = []
+
+    def launcher(self) -> _Launcher:
+        self._processes = [process for process in self._processes if process.poll() is None]
+        current = self._current
+        if current and (current.process.poll() is not None or current.conditions != _conditions()):
+            self.retire()
+        if self._current is None:
+            self._current = _Launcher()
+            self._processes.append(self._current.process)
+            forks.register(self)
+        return self._current
+
+    def retire(self) -> None:
+        if self._current is not None:
+            self._current.door.close()
+            self._current = None
+
+    def end_all(self) -> None:
+        self.retire()
+        for process in self._processes:
+            process.kill()
+            process.wait()
+        self._processes = []
+
+    def disown(self) -> None:
+        for process in self._processes:
+            process.returncode = 0  # not this process's child
+        self.lock, self._current, self._processes = threading.RLock(), None, []
+
+
+_keeper = _Keeper()
+# Registered before the pools' handler, so it runs after that has let the workers finish.
+atexit.register(_keeper.end_all)
+
+
+def warm() -> None:
+    """Start the clean launcher in the background, so that the first epoch does not wait for it.
+
+    It serves loaders that use spawn or forkserver. Nothing else changes.
+    """
+    if sys.platform != "win32" and not torch_internals.is_importing_main():
+        with _keeper.lock:
+            _keeper.launcher()
+
+
+def open_session(job: Job, owner: object) -> Session:
+    if torch_internals.is_importing_main():
+        raise RuntimeError(
+            "The script iterates over a loader with workers outside its `if __name__ == "
+            '"__main__":` block, so importing it for the workers would start workers again. '
+            "Move that code under the guard."
+        )
+    forks.flush_output()
+    with _keeper.lock:
+        for _ in range(_ATTEMPTS):
+            try:
+                return _keeper.launcher().open(job, owner)
+            except _Gone:
+                _keeper.retire()
+            except packing.Unsendable:
+                raise
+            except BaseException:
+                _keeper.retire()  # its answer may be half read
+                raise
+    raise RuntimeError(
+        "The process that starts workers keeps exiting, most likely while importing the script or "
+        "the dataset's module. Its own error, if any, is above. Import that module in a fresh "
+        "Python to see the cause, or use multiprocessing_context='fork'."
+    )

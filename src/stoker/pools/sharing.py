@@ -1,0 +1,209 @@
+"""A worker under the dynamic schedule: it always works on the earliest batch that it can.
+
+Runs in the worker.
+"""
+
+import contextlib
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+from stoker.fetch.fetcher import MapFetcher
+from stoker.fetch.job import Request
+from stoker.fetch.meter import clock
+from stoker.fetch.probe import StateProbe
+from stoker.fetch.progress import BATCH, NOTHING, POSITION, SENDING
+from stoker.fetch.reader import Piece
+from stoker.pools.claims import Claims
+from stoker.pools.protocol import Epoch, Help, Helped, Load, Proceed, Relay, TooBig
+from stoker.pools.worker import Worker, request_for
+from stoker.snapshot.weight import weigh
+from stoker.transport.codec import freeze
+from stoker.transport.oneoff import Crate
+
+_LISTEN_SECONDS = 0.002  # between looks at the channel, while a batch's pieces are quick
+_EARLY_REPORTS = 4  # sent between pieces, so that the tuner need not wait for whole batches
+
+
+@dataclass
+class Owned:
+    """A batch that this worker will collate."""
+
+    task: Load
+    todo: list[int]
+    count: int
+    claims: Claims
+    pieces: dict[int, Piece] = field(default_factory=dict)
+    errors: dict[int, tuple[Exception, int]] = field(default_factory=dict)
+    paused: bool = False
+    weighed: bool = False
+    handed_back: set[int] = field(default_factory=set)
+    request: Request | None = None
+
+    @property
+    def is_decided(self) -> bool:
+        """Whether every piece is here, or every piece before the first that failed."""
+        last = min(self.errors) if self.errors else self.count
+        return len(self.pieces) >= last and all(piece in self.pieces for piece in range(last))
+
+
+class SharingWorker(Worker):
+    _fetcher: MapFetcher | None
+
+    def run(self) -> None:
+        self._owned: dict[int, Owned] = {}
+        self._favours: list[Help] = []
+        self._probe: StateProbe | None = None
+        self._probed = not self._setup.probes
+        while True:
+            while self._inbox:
+                self._note(self._inbox.popleft())
+            self._listen(wait=not self._work())
+
+    def _note(self, message: Any) -> None:
+        owned = self._owned.get(getattr(message, "batch", NOTHING))
+        match message:
+            case Load():
+                claims = Claims(self._progress, self._epoch, message.batch)
+                self._owned[message.batch] = Owned(
+                    message, list(range(message.pieces)), message.pieces, claims
+                )
+            case Help():
+                self._favours.append(message)
+            case Epoch():
+                self._owned.clear()
+                self._favours.clear()
+                self._begin(message)
+                self._start_probe()
+            case Relay() | Proceed() if owned is None:
+                pass  # it came after the batch was finished
+            case Relay(_, piece, crate) if owned:
+                self._accept(owned, piece, crate)
+            case Proceed() if owned:
+                owned.paused = False
+            case _:
+                raise TypeError(f"A worker cannot act on {message!r}")
+
+    def _start_probe(self) -> None:
+        fetcher, self._probe = self._fetcher, None
+        if not self._probed and self._unready is None and fetcher and not fetcher.gatherer:
+            with contextlib.suppress(Exception):
+                self._probe = StateProbe(self._job, fetcher.owned)
+
+    def _accept(self, owned: Owned, piece: int, crate: Crate | None) -> None:
+        if piece not in owned.pieces and piece not in owned.errors:
+            with contextlib.suppress(Exception):
+                if crate is not None:
+                    owned.pieces[piece] = Piece(*crate.open())
+            if piece not in owned.pieces:
+                owned.handed_back.add(piece)
+                owned.todo = sorted({*owned.todo, piece})
+
+    def _work(self) -> bool:
+        """Do the most urgent thing, if there is any."""
+        favour = min(self._favours, key=lambda one: one.task.batch) if self._favours else None
+        for number in sorted(self._owned):
+            owned = self._owned[number]
+            if favour is not None and favour.task.batch < number:
+                break
+            if not owned.paused and (owned.todo or owned.is_decided):
+                self._advance(owned)
+                return True
+        if favour is not None:
+            self._favours.remove(favour)
+            self._help(favour)
+        return favour is not None
+
+    def _advance(self, owned: Owned) -> None:
+        fetcher, number = self._fetcher, owned.task.batch
+        if fetcher is None or self._unready or fetcher.gatherer:
+            del self._owned[number]
+            self._answer(owned.task, lambda request: fetcher and fetcher.fetch(request))
+            return
+        until = clock() + _LISTEN_SECONDS
+        self._progress[BATCH] = number
+        self._meter.resume()
+        if fetcher.reader.is_concurrent:
+            for other in self._owned.values():
+                if other is owned or (other.todo and not other.task.allowance):
+                    with contextlib.suppress(Exception):
+                        fetcher.reader.anticipate(request_for(other.task))
+        while owned.todo and not owned.errors and not self._pauses(owned):
+            self._read_own(owned, fetcher)
+            if owned.todo and clock() > until:
+                break
+        if owned.errors:
+            first = min(owned.errors)
+            owned.todo = [piece for piece in owned.todo if piece < first]
+            if owned.todo:
+                self._read_own(owned, fetcher)
+        if owned.is_decided:
+            del self._owned[number]
+            self._answer(owned.task, functools.partial(self._collate, owned, fetcher))
+            self._look(collated=True)
+        else:
+            self._progress[BATCH] = NOTHING
+            if self._meter.reports < _EARLY_REPORTS and self._meter.due:
+                self._channel.send(self._meter.report())
+
+    def _pauses(self, owned: Owned) -> bool:
+        """Whether the batch would break the memory bound, going by what is known so far."""
+        task = owned.task
+        if task.allowance and not owned.weighed and (self._last_size or owned.pieces):
+            owned.weighed = True
+            size = self._last_size or owned.count * weigh(next(iter(owned.pieces.values())))
+            if size > task.allowance:
+                owned.paused = True
+                self._channel.send(TooBig(self._epoch, task.batch, size))
+        return owned.paused
+
+    def _read_own(self, owned: Owned, fetcher: MapFetcher) -> None:
+        piece = owned.todo.pop(0)
+        if piece in owned.pieces or not (piece in owned.handed_back or owned.claims.begin(piece)):
+            return
+        try:
+            owned.request = owned.request or request_for(owned.task)
+            owned.pieces[piece] = self._read(fetcher, owned.request, piece)
+        except Exception as error:
+            owned.errors[piece] = error, self._progress[POSITION]
+
+    def _read(self, fetcher: MapFetcher, request: Request, piece: int) -> Piece:
+        if self._probe is None:
+            return fetcher.read(request, piece)
+        self._probe.before()
+        result = fetcher.read(request, piece)
+        self._look(collated=False)
+        return result
+
+    def _look(self, *, collated: bool) -> None:
+        if (probe := self._probe) is not None:
+            with contextlib.suppress(Exception):
+                if findings := probe.after(collated=collated):
+                    self._channel.send(findings)
+                probe.before()
+            if probe.done:
+                self._probe, self._probed = None, True
+
+    def _collate(self, owned: Owned, fetcher: MapFetcher, request: Request) -> Any:
+        if owned.errors:
+            error, self._progress[POSITION] = owned.errors[min(owned.errors)]
+            raise error
+        return fetcher.collate(request, [owned.pieces.pop(piece) for piece in range(owned.count)])
+
+    def _help(self, favour: Help) -> None:
+        """Whatever goes wrong, the owner loads the piece itself, and reports any error in turn."""
+        task, crate, loaded = favour.task, None, False
+        self._progress[BATCH], self._progress[POSITION] = task.batch, NOTHING
+        self._meter.resume()
+        with contextlib.suppress(Exception):
+            if self._fetcher is not None and self._unready is None:
+                piece = self._read(self._fetcher, request_for(task), favour.piece)
+                self._progress[POSITION], loaded, started = SENDING, True, clock()
+                crate = Crate.of(freeze(tuple(piece)))
+                self._meter.send += clock() - started
+        unsendable = loaded and crate is None
+        self._channel.post(Helped(self._epoch, task.batch, favour.piece, crate, unsendable))
+        if self._meter.due:
+            self._channel.post(self._meter.report())
+        self._channel.flush(block=True)
+        self._progress[BATCH] = self._progress[POSITION] = NOTHING

@@ -1,0 +1,96 @@
+"""The random generators that a dataset or a sampler owns. Any process."""
+
+import itertools
+import random
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.snapshot import walk
+
+_KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_GLOBAL = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
+_MOST_OBJECTS = 100_000
+
+
+def is_owned(value: Any) -> bool:
+    kind = type(value)
+    return (
+        issubclass(kind, _KINDS)
+        and not issubclass(kind, random.SystemRandom)
+        and not any(value is one for one in _GLOBAL)
+    )
+
+
+def find(roots: Mapping[str, Any], skip: Collection[Any] = ()) -> dict[str, Any]:
+    """By path, through instance and class attributes and short containers."""
+    skipped = {id(value) for value in skip}
+
+    def parts(value: Any) -> Iterator[tuple[walk.Step, Any]]:
+        kind = type(value)
+        if id(value) in skipped or issubclass(kind, (set, frozenset)) or not walk.is_open(kind):
+            return
+        own = dict(walk.parts(value))
+        yield from own.items()
+        for base in kind.__mro__:
+            for name, part in vars(base).items() if base.__module__ != "builtins" else ():
+                shadowed = walk.Step(name) in own or (name.startswith("__") and name.endswith("__"))
+                if not shadowed and not hasattr(type(part), "__get__"):
+                    yield walk.Step(name), part
+
+    reached = itertools.islice(walk.walk(roots, parts), _MOST_OBJECTS)
+    return {walk.spell(path): value for path, value in reached if is_owned(value)}
+
+
+def reseed(generator: Any, key: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        # Setting its state would leave `spawn()` depending on what was spawned before.
+        generator.bit_generator.__init__(key)  # type: ignore[misc]
+    elif isinstance(generator, np.random.RandomState):
+        generator.seed(key & 0xFFFFFFFF)
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(key)
+    else:
+        generator.seed(key)
+
+
+def state_of(generator: Any) -> Any:
+    """As plain data. Serves the global generators too."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.get_state() if isinstance(generator, torch.Generator) else generator.getstate()
+
+
+def restore(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        if state["bit_generator"] == "MT19937":  # from a list, this is three times as fast
+            state = state | {"state": state["state"] | {"key": state["state"]["key"].tolist()}}
+        generator.set_state(state)
+    elif isinstance(generator, torch.Generator):
+        generator.set_state(state)
+    else:
+        generator.setstate(state)
+
+
+def with_globals(owned: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(zip(("random", "numpy", "torch"), _GLOBAL, strict=True)) | dict(owned)
+
+
+class Preserved:
+    """A context that puts the generators back as they were."""
+
+    def __init__(self, generators: Collection[Any]) -> None:
+        self._generators = generators
+
+    def __enter__(self) -> None:
+        self._states = [state_of(generator) for generator in self._generators]
+
+    def __exit__(self, *_exception: object) -> None:
+        for generator, state in zip(self._generators, self._states, strict=True):
+            restore(generator, state)

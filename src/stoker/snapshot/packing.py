@@ -1,0 +1,267 @@
+"""The one pickle in which a job reaches workers that were not forked from the trainer.
+
+`pack` runs in the trainer, and `unpack` in each worker. Objects are pickled as multiprocessing does
+for a spawn, so what is shared stays shared, and code that cannot be imported goes by value.
+"""
+
+import collections
+import functools
+import io
+import os
+import pickle
+import sys
+import types
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from multiprocessing import context
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+
+from stoker import torch_internals
+from stoker.snapshot import exclusion, walk
+from stoker.snapshot.exclusion import Target
+from stoker.snapshot.marks import memmap_under
+from stoker.transport import codec, tokens
+from stoker.transport.codec import Freezer
+from stoker.transport.memory import File
+from stoker.transport.oneoff import Crate
+
+_CACHED_FUNCTION = type(functools.cache(int))
+_files: list[File] = []
+_held: list[torch.UntypedStorage] = []
+
+
+class Unsendable(pickle.PicklingError, TypeError):
+    pass
+
+
+class Package(NamedTuple):
+    crate: Crate
+    files: list[File]
+    modules: dict[str, str | None]
+    """The modules that loading it imports, and their files."""
+    kept: list[object]
+    """What must stay alive while a worker may still load the package."""
+
+
+class _Descriptor(NamedTuple):
+    place: int
+
+    def detach(self) -> int:
+        return os.dup(_files[self.place].descriptor)
+
+
+class _Spawning:
+    """Stands in for the `Popen` that multiprocessing's reducers expect during a spawn."""
+
+    DupFd = _Descriptor
+
+    def __init__(self) -> None:
+        self.files: list[File] = []
+
+    def duplicate_for_child(self, descriptor: int) -> int:
+        self.files.append(File(os.dup(descriptor)))
+        return len(self.files) - 1
+
+
+class CodeFreezer(Freezer, cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends by value the classes and functions that a worker could not import."""
+
+    def __init__(self, main_names: Collection[str]) -> None:
+        super().__init__()
+        self._main_names = main_names
+        self.modules: set[str] = set()
+        self.by_value: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is _Tokens:
+            return _first, (value.content, _Adoption())
+        if kind is _Adoption:
+            return tokens.adopt, (tokens.issue(self.by_value),)
+        if not issubclass(kind, (type, types.FunctionType, _CACHED_FUNCTION)):
+            if issubclass(kind, types.ModuleType):
+                self.modules.add(value.__name__)
+            return Freezer.reducer_override(self, value)
+        in_main = value.__module__ == "__main__"
+        if in_main and self._worker_has(value):
+            return NotImplemented
+        if kind is _CACHED_FUNCTION and (in_main or "<" in value.__qualname__):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        reduced = cloudpickle.Pickler.reducer_override(self, value)
+        if reduced is NotImplemented:
+            self.modules.add(value.__module__)
+        else:
+            self.by_value.append(value)
+        return reduced
+
+    def _worker_has(self, value: Any) -> bool:
+        names = value.__qualname__.split(".")
+        found: Any = sys.modules["__main__"]
+        for name in names:
+            found = getattr(found, name, None)
+        return names[0] in self._main_names and found is value
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+class _Tokens(NamedTuple):
+    """Loads as its content, after which the worker knows the token of what came by value."""
+
+    content: object
+
+
+class _Adoption:
+    """Pickled last, when all that went by value is known."""
+
+
+def _first(content: object, _adopted: None) -> object:
+    return content
+
+
+class _JobFreezer(CodeFreezer):
+    def __init__(self, main_names: Collection[str], excluded: Iterable[Target]) -> None:
+        super().__init__(main_names)
+        self.kept: list[object] = []
+        self.recent: collections.deque[object] = collections.deque(maxlen=256)
+        self._excluded: dict[int, list[Target]] = {}
+        for target in excluded:
+            self._excluded.setdefault(id(target.owner), []).append(target)
+
+    def moves(self, tensor: torch.Tensor) -> bool:
+        return not tensor.is_shared()
+
+    def is_sliver(self, size: int, storage_size: int) -> bool:
+        return False  # the rows of one tensor go on sharing it
+
+    def reducer_override(self, value: Any) -> Any:
+        self.recent.append(value)
+        kind = type(value)
+        if id(value) in self._excluded:
+            return exclusion.without(value, self._excluded[id(value)]).__reduce_ex__(5)
+        if kind is torch.UntypedStorage and value.device.type == "cpu" and value.is_shared():
+            self.kept.append(value)
+            if (reduced := _reduce_shared(value)) is not None:
+                return reduced
+        elif issubclass(kind, np.ndarray) and (reduced := _reduce_mapped(value)) is not None:
+            return reduced
+        elif kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
+            raise TypeError("cannot pickle an open file")  # cloudpickle would send its text
+        elif str(kind.__module__).startswith("multiprocessing"):
+            self.kept.append(value)
+        return super().reducer_override(value)
+
+
+def _reduce_shared(storage: torch.UntypedStorage) -> Any:
+    """torch's own reducer counts on each pickle being loaded exactly once."""
+    if not storage.nbytes():
+        return None
+    if torch.multiprocessing.get_sharing_strategy() == "file_system":
+        return _open_named, torch_internals.shared_name(storage)
+    descriptor, size = torch_internals.shared_descriptor(storage)
+    if descriptor < 0:
+        return None
+    spawning: Any = context.get_spawning_popen()
+    return _open_shared, (_Descriptor(spawning.duplicate_for_child(descriptor)), size)
+
+
+def _open_named(manager: bytes, name: bytes, size: int) -> torch.UntypedStorage:
+    # The trainer's reference keeps the file, and a worker leaves without giving one back.
+    _held.append(torch_internals.open_shared_name(manager, name, size))
+    return _held[-1]
+
+
+def _open_shared(descriptor: _Descriptor, size: int) -> torch.UntypedStorage:
+    return torch_internals.open_shared_descriptor(_files[descriptor.place].descriptor, size)
+
+
+def _reduce_mapped(array: Any) -> Any:
+    root = memmap_under(array)
+    if root is None or not array.size or not os.path.isfile(root.filename or ""):
+        return None
+    source = (
+        os.fspath(root.filename or ""),
+        "r" if root.mode == "r" else "r+",
+        root.offset,
+        root.nbytes,
+    )
+    form = array.shape, array.dtype, array.ctypes.data - root.ctypes.data, array.strides
+    return _open_mapped, (isinstance(array, np.memmap), source, form)
+
+
+def _open_mapped(as_memmap: bool, source: tuple[Any, ...], form: tuple[Any, ...]) -> Any:
+    (path, mode, offset, size), (shape, dtype, start, strides) = source, form
+    root = np.memmap(path, np.uint8, mode, offset, (size,))
+    array = np.ndarray.__new__(
+        np.memmap if as_memmap else np.ndarray, shape, dtype, root, start, strides
+    )
+    if as_memmap:
+        array.__array_finalize__(root)
+    return array
+
+
+def pack(
+    content: object, roots: Mapping[str, Any], excluded: list[Target], main_names: Collection[str]
+) -> Package:
+    """`roots` are the parts of `content` by which an error names what could not be sent."""
+    freezer, spawning = _JobFreezer(main_names, excluded), _Spawning()
+    outer = context.get_spawning_popen()
+    context.set_spawning_popen(spawning)  # type: ignore[arg-type]
+    try:
+        frozen = freezer.freeze(_Tokens(content))
+    except Exception as error:
+        raise Unsendable(_blame(roots, freezer.recent, error)) from error
+    finally:
+        context.set_spawning_popen(outer)
+    names = freezer.modules - {"__main__", "__mp_main__", None}
+    modules = {name: getattr(sys.modules.get(name), "__file__", None) for name in sorted(names)}
+    return Package(Crate.of(frozen), spawning.files, modules, freezer.kept + freezer.by_value)
+
+
+def unpack(crate: Crate, files: list[File]) -> Any:
+    _files[:] = files
+    return crate.open(private=True)
+
+
+def freeze_code(value: object, main_names: Collection[str]) -> codec.Frozen:
+    return CodeFreezer(main_names).freeze(_Tokens(value))
+
+
+def _all_parts(value: Any) -> Iterator[tuple[walk.Step, Any]]:
+    found = walk.own_attributes(value)
+    if type(value) is types.FunctionType:
+        code = value.__code__
+        found |= {name: value.__globals__.get(name) for name in code.co_names}
+        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+            found[name] = cell.cell_contents if "empty" not in repr(cell) else None
+    elif isinstance(value, type):
+        found = dict(vars(value)) if value.__module__ == "__main__" else {}
+    elif isinstance(value, types.ModuleType):
+        found = {}
+    elif type(value).__module__ == "__main__":
+        found["__class__"] = type(value)
+    yield from walk.parts(value, None)
+    yield from ((walk.Step(name), part) for name, part in found.items())
+
+
+def _blame(roots: Mapping[str, Any], recent: Iterable[object], error: Exception) -> str:
+    """The pickler failed at the last object that it saw, or inside one shortly before."""
+    suspects = {id(value): place for place, value in enumerate(recent)}
+    found = [
+        (suspects[id(value)], path)
+        for path, value in walk.walk(roots, _all_parts)
+        if id(value) in suspects and not isinstance(value, type)
+    ]
+    where = walk.spell(max(found, key=lambda pair: pair[0])[1]) if found else "The dataset"
+    name = where.removeprefix("dataset.")
+    plain = name != where and all(part.isidentifier() for part in name.split("."))
+    excluding = f"pass exclude=[{name!r}] if workers do not need it, " if plain else ""
+    return (
+        f"{where} cannot be sent to the workers: {error}. Open it in each worker on first use "
+        f"(stoker.per_worker does that), {excluding}or use multiprocessing_context='fork', which "
+        "sends nothing."
+    )

@@ -1,0 +1,321 @@
+"""Workers under spawn and forkserver."""
+
+import collections
+import os
+import sqlite3
+import sys
+import threading
+import types
+from multiprocessing import shared_memory
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from support import (
+    PATIENCE,
+    SPAWN,
+    Calls,
+    Shards,
+    assert_gone,
+    assert_parity,
+    first,
+    noisy,
+    own_processes,
+    run_script,
+    started_script,
+)
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+import stoker
+
+
+def spawned(dataset, workers=1, **options):
+    options = {"collate_fn": first, "multiprocessing_context": "spawn"} | options
+    return stoker.DataLoader(dataset, num_workers=workers, **options)
+
+
+def launcher_id():
+    return next(iter(spawned(Calls(lambda _: os.getppid(), 1))))
+
+
+@pytest.mark.parametrize(
+    ("context", "dataset"), [("spawn", Calls(noisy)), ("forkserver", Shards([5, 3]))]
+)
+def test_batches_equal_torchs(context, dataset):
+    options = {"num_workers": 2, "multiprocessing_context": context, "persistent_workers": True}
+    assert_parity(lambda kind: kind(dataset, 2, **options))
+
+
+def test_one_launcher_serves_all_and_comes_back():
+    pid = launcher_id()
+    assert pid == launcher_id() != os.getpid()
+    launcher = psutil.Process(pid)
+    launcher.kill()
+    assert launcher_id() != pid
+
+
+def test_a_changed_environment_gets_a_new_launcher_and_old_workers_go_on(monkeypatch):
+    dataset = Calls(lambda _: os.environ.get("STOKER_TEST"), 20)
+    earlier = iter(spawned(dataset))
+    monkeypatch.setenv("STOKER_TEST", "set")
+    assert set(spawned(dataset)) == {"set"}
+    assert list(earlier) == [None] * 20
+
+
+def test_local_classes_come_back_as_the_trainers_own():
+    Key = collections.namedtuple("Key", "row")
+
+    class Sample:
+        marker = "the trainer's"
+
+    class Oops(Exception):
+        pass
+
+    def read(key):
+        Sample.marker = "a worker's"
+        if key.row:
+            raise Oops
+        return Sample(), key
+
+    batches = iter(spawned(Calls(read), sampler=[Key(0), Key(1)]))
+    sample, key = next(batches)
+    assert (type(sample), type(key), Sample.marker) == (Sample, Key, "the trainer's")
+    with pytest.raises(Oops):
+        next(batches)
+
+
+def test_what_is_shared_stays_shared():
+    tensor, private = torch.zeros(2).share_memory_(), torch.zeros(10_000)
+    value, lock, queue = SPAWN.Value("i"), SPAWN.Lock(), SPAWN.Queue()
+    block = shared_memory.SharedMemory(create=True, size=8)
+
+    def read(index):
+        with lock:
+            tensor[0] += 1
+            value.value += 1
+            block.buf[0] += 1
+        private[0] += 1
+        queue.put(index)
+
+    for _ in range(2):
+        assert len(list(spawned(Calls(read, 4), 2))) == 4
+    assert (tensor[0], value.value, block.buf[0], private[0]) == (8, 8, 8, 0)
+    assert not private.is_shared()
+    assert sorted(queue.get(timeout=PATIENCE) for _ in range(8)) == [0, 0, 1, 1, 2, 2, 3, 3]
+    block.close()
+    block.unlink()
+
+
+def test_more_shared_tensors_than_one_message_carries():
+    tensors = [torch.full((1,), i).share_memory_() for i in range(300)]
+    assert list(spawned(Calls(lambda _: sum(tensors).item(), 1))) == [sum(range(300))]
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="reads private memory from /proc")
+def test_a_big_array_is_not_held_once_for_each_worker():
+    array, tensor = np.ones(200 << 20, np.uint8), torch.ones(200 << 20, dtype=torch.uint8)
+
+    def read(_):
+        total = int(array[::4096].sum()) + int(tensor[::4096].sum())
+        array[0] = 0
+        mappings = psutil.Process().memory_maps(grouped=False)
+        return total, sum(mapping.anonymous for mapping in mappings if mapping.size > 150 << 20)
+
+    for total, copied in spawned(Calls(read, 2), 2):
+        assert total == 2 * (200 << 20) // 4096
+        assert copied < 1 << 20
+    assert array[0] == 1
+
+
+def test_a_memmap_goes_as_its_path(tmp_path):
+    np.save(tmp_path / "data.npy", np.arange(20.0).reshape(4, 5))
+    whole = np.load(tmp_path / "data.npy", mmap_mode="r+")
+    part, plain = whole[1:, ::-2], np.asarray(whole)[2]
+
+    def read(_):
+        plain[0] = -1
+        return type(part), os.fspath(part.filename), part.tolist()
+
+    assert list(spawned(Calls(read, 1))) == [(np.memmap, os.fspath(whole.filename), part.tolist())]
+    assert whole[2, 0] == -1
+
+
+def test_path_folder_dtype_and_registry_follow_the_trainers(tmp_path, monkeypatch):
+    launcher_id()
+    (tmp_path / "only_here.py").write_text("NAME = 'found'")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(default_collate_fn_map, complex, lambda batch, **_: sum(batch))
+    dataset = Calls(lambda _: (__import__("only_here").NAME, os.getcwd(), torch.ones(1), 1j), 2)
+    torch.set_default_dtype(torch.float64)
+    try:
+        ((names, folders, ones, total),) = spawned(dataset, batch_size=2, collate_fn=None)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert (names[0], folders[0], ones.dtype, total) == ("found", str(tmp_path), torch.float64, 2j)
+
+
+@pytest.mark.parametrize("kind", ["lock", "connection", "file"])
+def test_what_cannot_be_sent_is_named(kind):
+    with open(__file__) as file:
+        handle = {"lock": threading.Lock(), "connection": sqlite3.connect(""), "file": file}
+        dataset = Calls(int)
+        dataset.reader = types.SimpleNamespace(parent=dataset, handle=handle[kind])
+        with pytest.raises(TypeError, match=r"^dataset.reader.handle cannot.*exclude=.*'fork'"):
+            iter(spawned(dataset))
+        assert list(spawned(dataset, exclude=["reader.handle"])) == list(range(8))
+        assert dataset.reader.handle is handle[kind]
+        handle["connection"].close()
+
+
+def test_something_captured_by_a_function_is_named():
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match=r"^collate_fn\.lock cannot be sent"):
+        iter(spawned(Calls(int), collate_fn=lambda samples: lock and samples))
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("use", [len, bool, lambda x: x.items(), lambda x: x[0], lambda x: 1 + x])
+def test_an_excluded_attribute_raises_on_use(context, use):
+    class Uses(Calls):
+        def __getitem__(self, index):
+            return use(self.table)
+
+    dataset = Uses(None)
+    dataset.table = {}
+    subset = torch.utils.data.Subset(dataset, [0])
+    with pytest.raises(RuntimeError, match=r"dataset\.table was excluded"):
+        list(spawned(subset, exclude="table", multiprocessing_context=context))
+    assert dataset.table == {}
+
+
+def test_excluding_a_missing_name_is_an_error_at_construction():
+    with pytest.raises(ValueError, match=r"no instance attribute 'sise'\. It has: size"):
+        stoker.DataLoader(Calls(int), exclude=["sise"])
+
+
+def test_a_slow_fork_warns_once(monkeypatch):
+    monkeypatch.setattr("stoker.engine.team.SLOW_FORK_SECONDS", 0)
+    loader = spawned(Calls(int), multiprocessing_context="fork")
+    with pytest.warns(stoker.StokerWarning, match="forkserver") as caught:
+        list(loader), list(loader)
+    assert len(caught) == 1
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_fifty_idle_loaders_hold_no_process(context):
+    loaders = [spawned(Calls(int, 2), multiprocessing_context=context) for _ in range(50)]
+    assert all(list(loader) == [0, 1] for loader in loaders)
+    assert_gone([process for process in own_processes() if process.ppid() != os.getpid()])
+    assert len(own_processes()) <= 5  # launchers that wait to be reaped by the next iter()
+
+
+def test_a_guarded_scripts_top_level_runs_once_for_all_workers(tmp_path):
+    source = """
+        import multiprocessing, torch, stoker
+        from PIL import ImageFile
+        ImageFile.LOAD_TRUNCATED_IMAGES = True
+        print("top level", flush=True)
+        stoker.warm()
+
+        class Flags(torch.utils.data.Dataset):
+            def __len__(self): return 4
+            def __getitem__(self, i): return self, ImageFile.LOAD_TRUNCATED_IMAGES
+
+        if __name__ == "__main__":
+            assert multiprocessing.get_start_method(allow_none=True) is None
+            multiprocessing.set_start_method("spawn")
+            def guarded(samples): return samples[0]
+            for _ in range(2):
+                loader = stoker.DataLoader(Flags(), num_workers=2, collate_fn=guarded)
+                print([type(x) is Flags and flag for x, flag in loader])
+    """
+    assert run_script(tmp_path, source) == "top level\n" * 2 + f"{[True] * 4}\n" * 2
+
+
+def test_a_script_without_a_guard_is_not_run_again(tmp_path):
+    source = """
+        import functools, stoker
+        print("top level")
+        SCALE = 3
+        @functools.lru_cache
+        def scaled(i): return SCALE * i
+        class Numbers:
+            def __len__(self): return 3
+            def __getitem__(self, i): return scaled(i)
+        options = dict(num_workers=1, multiprocessing_context="spawn")
+        print(list(stoker.DataLoader(Numbers(), None, **options)))
+    """
+    assert run_script(tmp_path, source) == "top level\n[0, 3, 6]\n"
+
+
+def test_loading_above_the_guard_is_an_error_and_no_fork_bomb(tmp_path):
+    source = """
+        import stoker
+        list(stoker.DataLoader(range(3), num_workers=1, multiprocessing_context="spawn"))
+        if __name__ == "__main__":
+            pass
+    """
+    with started_script(tmp_path, source) as trainer:
+        assert "Move that code under the guard" in trainer.communicate(timeout=PATIENCE)[1]
+
+
+def test_an_import_that_starts_a_thread_gets_real_spawns(tmp_path):
+    (tmp_path / "ticking.py").write_text(
+        "import threading\n"
+        "thread = threading.Thread(target=threading.Event().wait, daemon=True)\n"
+        "thread.start()\n"
+        "def read(_): return thread.is_alive()\n"
+    )
+    source = """
+        import stoker, ticking, torch
+        from support import Calls
+        shared = torch.ones(1).share_memory_()
+        dataset = Calls(lambda i: ticking.read(i) and shared.add_(1).item(), 2)
+        options = dict(num_workers=1, multiprocessing_context="spawn")
+        print(list(stoker.DataLoader(dataset, None, **options)))
+    """
+    assert run_script(tmp_path, source) == "[2.0, 3.0]\n"
+
+
+def test_what_macos_would_use(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import mmap, os\n"
+        "for module, name in (os, 'memfd_create'), (os, 'pidfd_open'), (mmap, 'MADV_REMOVE'),"
+        " (mmap, 'MAP_POPULATE'), (os, 'sched_getaffinity'), (os, 'sched_setscheduler'):\n"
+        "    vars(module).pop(name, None)\n"
+    )
+    source = f"""
+        import os, sys
+        os.environ["PYTHONPATH"] += os.pathsep + {str(tmp_path)!r}
+        import runpy; runpy.run_path({str(tmp_path / "sitecustomize.py")!r})
+        import signal, torch, stoker
+        from support import Calls, big
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        shared, private = torch.zeros(1).share_memory_(), torch.ones(50_000)
+        def read(i):
+            shared.add_(private[0])
+            return big(i), hasattr(os, "memfd_create")
+        options = dict(num_workers=1, multiprocessing_context="spawn")
+        for _ in range(3):
+            batches = list(stoker.DataLoader(Calls(read, 4), 2, **options))
+        print(shared.item(), batches[1][0].mean().item(), batches[1][1].any().item())
+        stuck = iter(stoker.DataLoader(Calls(lambda _: signal.pause()), **options))
+        print(stuck._workers[0].pid, flush=True)
+        input()
+    """
+    with started_script(tmp_path, source) as trainer:
+        assert trainer.stdout.readline() == "12.0 2.5 False\n", trainer.stderr.read()
+        worker = psutil.Process(int(trainer.stdout.readline()))
+        family = [worker, worker.parent()]
+        trainer.kill()
+        assert_gone(family, 5)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="fork is the default")
+def test_the_default_start_method_gets_the_clean_launcher():
+    assert (
+        next(iter(stoker.DataLoader(Calls(lambda _: os.getppid()), num_workers=1))) == launcher_id()
+    )
