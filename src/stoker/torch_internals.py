@@ -71,6 +71,13 @@ def wraps_tensors(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def owns_storage_alone(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor, and no NumPy array, can reach its memory."""
+    storage = tensor.untyped_storage()
+    users = torch._C._storage_Use_Count(storage._cdata)  # the tensor, and the object above
+    return users == 2 and tensor._use_count() == 1 and storage.resizable()  # type: ignore[attr-defined]
+
+
 def shared_name(storage: torch.UntypedStorage) -> tuple[bytes, bytes, int]:
     return storage._share_filename_cpu_()  # type: ignore[no-any-return]
 

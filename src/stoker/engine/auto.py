@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from stoker import machine
-from stoker.engine import memory
 from stoker.engine.counters import Totals
 from stoker.engine.epoch import EpochRun, length
 from stoker.engine.inline import InlineFeed
@@ -164,13 +163,7 @@ class AutoFeed:
 
     def _room(self, count: int, load: float) -> int:
         counters, settings = self._ledger.counters, self._settings
-        if not counters.memory:
-            memory.sample(counters, self.members, 0)
-        each = (
-            max(_LEAST_WORKER_BYTES, *counters.memory[-1].private.values())
-            if counters.memory
-            else _LEAST_WORKER_BYTES
-        )
+        each = max(_LEAST_WORKER_BYTES, counters.worker_growth)
         each += (settings.prefetch + 1) * self._ledger.batch_bytes
         limit, free = machine.memory()
         spare = (free - 0.1 * limit) / 2 / machine.local_ranks()

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stoker.fetch.meter import Work
+from stoker.pools.footprint import Usage
 
 TRAINER = -1
 """The worker number of loading that the trainer does itself."""
 
 _SLOWEST = 10
 _SPANS = 3000
+_MEMORY_SAMPLES = 256
 _VISIBLE_WAIT = 0.0005
 
 
@@ -24,14 +26,6 @@ class Fill(NamedTuple):
 
     batch: int
     indices: list[Any]
-
-
-class MemorySample(NamedTuple):
-    time: float
-    in_flight: int
-    pss: dict[int, int]
-    private: dict[int, int]
-    """By worker. A fork starts with next to nothing of its own, so this is its growth."""
 
 
 @dataclass(slots=True)
@@ -93,7 +87,19 @@ class Counters:
     slowest: dict[Any, float] = field(default_factory=dict)
     spans: deque[tuple[int, float, float]] = field(default_factory=lambda: deque(maxlen=_SPANS))
     waits: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_SPANS))
-    memory: list[MemorySample] = field(default_factory=list)
+    memory: dict[int, list[Usage]] = field(default_factory=dict)
+    in_flight: int = 0
+
+    @property
+    def worker_growth(self) -> int:
+        """The most memory of its own that a worker had at its last report."""
+        return max((history[-1].private for history in self.memory.values()), default=0)
+
+    def add_usage(self, worker: int, usage: Usage) -> None:
+        history = self.memory.setdefault(worker, [])
+        history.append(usage)
+        if len(history) > _MEMORY_SAMPLES:
+            del history[1:-1:2]
 
     def add(self, worker: int, work: Work) -> None:
         self.work.add(work)

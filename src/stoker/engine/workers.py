@@ -24,12 +24,14 @@ from stoker.plan.restarts import Restarts
 from stoker.plan.scheduler import Scheduler, Task
 from stoker.plan.state import Bookmark
 from stoker.plan.static import StaticScheduler
+from stoker.pools.footprint import Usage
 from stoker.pools.local import Died
 from stoker.pools.process import WorkerProcess
 from stoker.pools.protocol import AllSkipped, Failed, Helped, Loaded, StreamEnded, TooBig
 from stoker.sizes import format_size
 from stoker.snapshot.changes import Patch
 from stoker.transport.codec import pack_indices
+from stoker.transport.memory import Mapping
 
 
 @dataclass(slots=True)
@@ -38,10 +40,11 @@ class Arrival:
 
     process: WorkerProcess
     message: Loaded
+    held: dict[int, Mapping]
     finish: Callable[[], Any] | None = None
 
     def open(self) -> Any:
-        return self.process.buffers.open(self.message.parcel)
+        return self.process.buffers.open(self.message.parcel, self.held)
 
 
 class WorkerFeed:
@@ -172,7 +175,7 @@ class WorkerFeed:
             self._run.finished = self.finished
             self.team.pool.return_buffers()
         if clock() > self._watch.due_at:
-            self._watch.look(self.team.members, scheduler.in_flight * scheduler.batch_bytes)
+            self._watch.look(self.team.count, scheduler.in_flight * scheduler.batch_bytes)
         if type(result) is Failed:
             raise result.failure.exception()
         batch = result.open() if result.finish is None else result.finish()
@@ -255,6 +258,8 @@ class WorkerFeed:
             kind = type(event)
             if kind is Work:
                 self._ledger.counters.add(process.worker, event)
+            elif kind is Usage:
+                self._ledger.counters.add_usage(process.worker, event)
             elif kind is Findings:
                 findings.take_in(event, self._ledger)
             elif kind is Died:
@@ -274,7 +279,9 @@ class WorkerFeed:
         if type(event) in (Loaded, Failed, AllSkipped):
             self._patience.arrived()
             loaded = type(event) is Loaded
-            result = Arrival(process, event) if loaded else event
+            result = (
+                Arrival(process, event, process.buffers.hold(event.parcel)) if loaded else event
+            )
             scheduler.finished(event.batch, result, event.size if loaded else 0)
             self._ledger.batch_bytes = scheduler.batch_bytes
             if team.streams:

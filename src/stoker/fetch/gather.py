@@ -13,15 +13,23 @@ from stoker.fetch.stacking import Allocator, Stacker
 from stoker.transport.tensors import is_plain
 
 
-def can_gather(job: Job) -> bool:
-    dataset, _ = look_through(job.dataset)
-    stack = torch_internals.collate_registry.get(torch.Tensor)
+def stacks_by_default(job: Job) -> bool:
+    """Whether the tensors in a sample's tuple, list or dict are stacked and nothing else."""
+    registry = torch_internals.collate_registry
+    stack = registry.get(torch.Tensor)
     return (
         job.batched
-        and type(dataset) is TensorDataset
         and job.collate_fn is default_collate
         and (stack is torch_internals.collate_tensors or isinstance(stack, Stacker))
-        and tuple not in torch_internals.collate_registry
+        and not any(kind in registry for kind in (tuple, list, dict))
+    )
+
+
+def can_gather(job: Job) -> bool:
+    dataset, _ = look_through(job.dataset)
+    return (
+        type(dataset) is TensorDataset
+        and stacks_by_default(job)
         and all(map(_stacks_plainly, dataset.tensors))
     )
 

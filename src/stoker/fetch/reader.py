@@ -13,6 +13,7 @@ from stoker.fetch.concurrency import ASYNC_READS, Coroutines, Threads
 from stoker.fetch.job import Job, Request
 from stoker.fetch.meter import Meter, clock
 from stoker.fetch.progress import POSITION, STOP, WHOLE_BATCH, Progress, Stopped
+from stoker.fetch.rows import Rows
 
 Skips = list[tuple[int, str]]
 """The position and the error of each sample that was left out."""
@@ -49,7 +50,9 @@ class Reader:
             indices = request.indices if self._job.batched else [request.indices]
             self._ahead[request.number] = [self._runner.submit(index) for index in indices]
 
-    def read(self, request: Request, indices: Sequence[Any], start: int = 0) -> Piece:
+    def read(
+        self, request: Request, indices: Sequence[Any], start: int, rows: Rows | None
+    ) -> Piece:
         """`indices` are those of the batch from position `start` on."""
         job = self._job
         if job.reads_whole:
@@ -67,6 +70,8 @@ class Reader:
             samples.append(fetch(index))
             if self.after_first is not None:
                 self._first_read(samples[0], stamps)
+            if rows is not None and not rows.place(samples, progress[POSITION]):
+                rows = None
             stamps.append(clock())
         self._meter.count(stamps, indices)
         return Piece(samples, [])

@@ -21,7 +21,11 @@ _seed_torch = torch.default_generator.manual_seed
 def seed_worker(base_seed: int, worker: int) -> None:
     """Seed the three global generators as torch's loader does."""
     random.seed(base_seed + worker)
-    torch.manual_seed(base_seed + worker)
+    # In a fresh fork, visiting the devices costs milliseconds, even where torch was built for none.
+    seed_torch = (
+        _seed_torch if torch.accelerator.current_accelerator() is None else torch.manual_seed
+    )
+    seed_torch(base_seed + worker)
     np.random.seed(torch_internals.numpy_seed(base_seed, worker))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from stoker import torch_internals
+from stoker.fetch.rows import Rows
 from stoker.transport.tensors import is_plain
 
 Allocator = Callable[[Sequence[int], torch.dtype], torch.Tensor | None]
@@ -21,7 +22,9 @@ class Stacker:
     """
 
     def __init__(self, allocate: Allocator, *, promotes: bool) -> None:
-        self._allocate, self._promotes = allocate, promotes
+        self.allocate, self._promotes = allocate, promotes
+        self.rows: Rows | None = None
+        """Those of the batch that is being collated."""
 
     def install(self) -> None:
         """Take the place of torch's entry. One that the user put there stays."""
@@ -40,6 +43,8 @@ class Stacker:
         return copy.copy, (torch_internals.collate_tensors,)
 
     def __call__(self, batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
+        if self.rows is not None and (stacked := self.rows.stacked(batch)) is not None:
+            return stacked
         first = batch[0]
         if not is_plain(first):
             return torch_internals.collate_tensors(batch, collate_fn_map=collate_fn_map)
@@ -50,7 +55,7 @@ class Stacker:
         ):
             return torch.stack(batch).contiguous()
         shape = (len(batch), *first.shape)
-        out = self._allocate(shape, first.dtype)
+        out = self.allocate(shape, first.dtype)
         if out is None:
             out = first.new_empty(shape)
         elif type(first) is not torch.Tensor:

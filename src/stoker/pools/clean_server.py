@@ -24,11 +24,14 @@ from stoker import forks, torch_internals
 from stoker.fetch.failure import Failure
 from stoker.fetch.job import Job
 from stoker.pools import launcher, startup
+from stoker.pools.heap import use_huge_pages
 from stoker.pools.protocol import Opened, Prepare, Prepared, Request, Stale, Surroundings
 from stoker.snapshot import packing
 from stoker.transport.channel import Channel
 from stoker.transport.memory import File
 from stoker.transport.oneoff import Crate
+
+_MANY_MODULES = 100
 
 
 class _Imports:
@@ -95,6 +98,7 @@ class _Server:
         self._launcher, self._trainer = process, trainer
         self._door = process.door = Channel(door)
         self._imports = _Imports()
+        self._modules = 0
         process.admit = self._admit
 
     def _admit(self, message: object) -> None:
@@ -147,6 +151,9 @@ class _Server:
 
     def _settle(self, wanted: Mapping[str, str | None]) -> None:
         """After the user's code has run here."""
+        if len(sys.modules) > self._modules + _MANY_MODULES:
+            self._modules = len(sys.modules)
+            use_huge_pages()
         self._imports.record(wanted)
         self._launcher.claim_signals()
         forks.flush_output()

@@ -1,7 +1,7 @@
 """Every message between the trainer, its launcher and its workers.
 
-The three about buffers are in `transport/buffers.py`, and a worker's two kinds of report are `Work`
-in `fetch/meter.py` and `Findings` in `fetch/probe.py`.
+The three about buffers are in `transport/buffers.py`, and a worker's reports are `Work` in
+`fetch/meter.py`, `Findings` in `fetch/probe.py` and `Usage` in `footprint.py`.
 """
 
 from typing import Any, NamedTuple

@@ -14,6 +14,8 @@ from stoker.fetch.meter import clock
 from stoker.fetch.probe import StateProbe
 from stoker.fetch.progress import BATCH, NOTHING, POSITION, SENDING
 from stoker.fetch.reader import Piece
+from stoker.fetch.rows import Rows
+from stoker.plan import keys
 from stoker.pools.claims import Claims
 from stoker.pools.protocol import Epoch, Help, Helped, Load, Proceed, Relay, TooBig
 from stoker.pools.worker import Worker, request_for
@@ -39,6 +41,7 @@ class Owned:
     weighed: bool = False
     handed_back: set[int] = field(default_factory=set)
     request: Request | None = None
+    rows: Rows | None = None
 
     @property
     def is_decided(self) -> bool:
@@ -94,7 +97,11 @@ class SharingWorker(Worker):
         if piece not in owned.pieces and piece not in owned.errors:
             with contextlib.suppress(Exception):
                 if crate is not None:
-                    owned.pieces[piece] = Piece(*crate.open())
+                    samples, skips = crate.open()
+                    if owned.rows is not None and owned.request is not None:
+                        start = keys.piece_start(len(owned.request.indices), piece)
+                        samples = owned.rows.place_relayed(samples, start)
+                    owned.pieces[piece] = Piece(samples, skips)
             if piece not in owned.pieces:
                 owned.handed_back.add(piece)
                 owned.todo = sorted({*owned.todo, piece})
@@ -162,16 +169,19 @@ class SharingWorker(Worker):
         if piece in owned.pieces or not (piece in owned.handed_back or owned.claims.begin(piece)):
             return
         try:
-            owned.request = owned.request or request_for(owned.task)
-            owned.pieces[piece] = self._read(fetcher, owned.request, piece)
+            if owned.request is None:
+                owned.request = request_for(owned.task)
+                # Rows take the whole batch's memory at once, which a pause would come too late for.
+                owned.rows = None if owned.task.allowance else fetcher.rows(owned.request)
+            owned.pieces[piece] = self._read(fetcher, owned.request, piece, owned.rows)
         except Exception as error:
             owned.errors[piece] = error, self._progress[POSITION]
 
-    def _read(self, fetcher: MapFetcher, request: Request, piece: int) -> Piece:
+    def _read(self, fetcher: MapFetcher, request: Request, piece: int, rows: Rows | None) -> Piece:
         if self._probe is None:
-            return fetcher.read(request, piece)
+            return fetcher.read(request, piece, rows)
         self._probe.before()
-        result = fetcher.read(request, piece)
+        result = fetcher.read(request, piece, rows)
         self._look(collated=False)
         return result
 
@@ -188,7 +198,12 @@ class SharingWorker(Worker):
         if owned.errors:
             error, self._progress[POSITION] = owned.errors[min(owned.errors)]
             raise error
-        return fetcher.collate(request, [owned.pieces.pop(piece) for piece in range(owned.count)])
+        pieces, rows, owned.rows = (
+            [owned.pieces.pop(at) for at in range(owned.count)],
+            owned.rows,
+            None,
+        )
+        return fetcher.collate(request, pieces, rows)
 
     def _help(self, favour: Help) -> None:
         """Whatever goes wrong, the owner loads the piece itself, and reports any error in turn."""
@@ -197,13 +212,10 @@ class SharingWorker(Worker):
         self._meter.resume()
         with contextlib.suppress(Exception):
             if self._fetcher is not None and self._unready is None:
-                piece = self._read(self._fetcher, request_for(task), favour.piece)
+                piece = self._read(self._fetcher, request_for(task), favour.piece, None)
                 self._progress[POSITION], loaded, started = SENDING, True, clock()
                 crate = Crate.of(freeze(tuple(piece)))
                 self._meter.send += clock() - started
         unsendable = loaded and crate is None
         self._channel.post(Helped(self._epoch, task.batch, favour.piece, crate, unsendable))
-        if self._meter.due:
-            self._channel.post(self._meter.report())
-        self._channel.flush(block=True)
-        self._progress[BATCH] = self._progress[POSITION] = NOTHING
+        self._wind_up()

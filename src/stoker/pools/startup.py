@@ -15,6 +15,7 @@ from stoker.fetch.job import Job
 from stoker.fetch.progress import Progress, Stopped
 from stoker.pools import signals
 from stoker.pools.board import Board
+from stoker.pools.heap import keep_big_blocks
 from stoker.pools.protocol import Start
 from stoker.pools.sharing import SharingWorker
 from stoker.pools.worker import Worker
@@ -22,7 +23,6 @@ from stoker.transport.channel import Channel
 from stoker.transport.memory import libc
 
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def run_worker(adopt_job: Callable[[], Job], trainer: int, launcher: int, start: Start) -> None:
@@ -33,7 +33,7 @@ def run_worker(adopt_job: Callable[[], Job], trainer: int, launcher: int, start:
         Board.record_crashes(start.board)
         # Before any tensor operation: the OpenMP threads that the parent had do not exist here.
         torch.set_num_threads(1)
-        _keep_big_blocks()
+        keep_big_blocks()
         _yield_to_trainer()
         serve(adopt_job, Channel(start.channel), board.progress)
     except signals.Terminated:
@@ -64,14 +64,6 @@ def _die_with(launcher: int) -> None:
             raise Stopped
     elif (parent := multiprocessing.parent_process()) is not None:
         threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()
-
-
-def _keep_big_blocks() -> None:
-    """glibc hands big blocks back to the system, and fresh pages cost more than filling them."""
-    tuned = "GLIBC_TUNABLES", "MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"
-    if hasattr(libc(), "mallopt") and not any(name in os.environ for name in tuned):
-        libc().mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc().mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def _yield_to_trainer() -> None:

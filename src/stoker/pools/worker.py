@@ -16,6 +16,7 @@ from stoker.fetch.seeding import seed_worker
 from stoker.fetch.stacking import Stacker
 from stoker.fetch.stream import StreamFetcher
 from stoker.plan.state import Bookmark
+from stoker.pools.footprint import Footprint
 from stoker.pools.protocol import (
     AllSkipped,
     Epoch,
@@ -48,6 +49,8 @@ class Worker:
         self._setup, self._channel, self._progress = setup, channel, progress
         self._where = f"in DataLoader worker process {setup.worker}"
         self._buffers = BufferPool(channel.send)
+        self._stacker = Stacker(self._buffers.empty, promotes=setup.dynamic)
+        self._footprint = Footprint(setup.worker)
         self._meter = Meter(whole_process=True)
         self._inbox: deque[Any] = deque()
         self._fetcher: MapFetcher | StreamFetcher | None = None
@@ -64,7 +67,7 @@ class Worker:
             seed_worker(setup.base_seed, setup.worker)
             seed = setup.base_seed + setup.worker
             torch_internals.set_worker_info(setup.worker, setup.workers, seed, job.dataset)
-            Stacker(self._buffers.empty, promotes=job.dynamic).install()
+            self._stacker.install()
             if setup.probes and not job.dynamic and not job.stream:
                 self._generator_probe = GeneratorProbe(job)
             if job.worker_init_fn is not None:
@@ -127,7 +130,7 @@ class Worker:
         job, progress, meter = self._job, self._progress, self._meter
         if job.stream:
             return StreamFetcher(job, Bookmark(*epoch.start), progress, meter)
-        return MapFetcher(job, epoch.base_seed, progress, meter, self._buffers.empty)
+        return MapFetcher(job, epoch.base_seed, progress, meter, self._stacker)
 
     def _load(self, task: Load) -> None:
         if not self._ended:
@@ -173,10 +176,16 @@ class Worker:
             self._channel.post(Failed(self._epoch, task.batch, self._unready))
         elif answer := self._outcome(task, load):
             self._channel.post(answer)
+        self._wind_up()
+
+    def _wind_up(self) -> None:
+        """Send the answer that was posted, with whatever reports are due."""
         if self._meter.due:
             self._channel.post(self._meter.report())
         self._channel.flush(block=True)
         self._progress[BATCH] = self._progress[POSITION] = NOTHING
+        if clock() > self._footprint.due_at and (usage := self._footprint.measure()):
+            self._channel.post(usage)
 
     def _outcome(self, task: Load, load: Callable[[Request], Any]) -> tuple[Any, ...] | None:
         fetcher: Any = self._fetcher

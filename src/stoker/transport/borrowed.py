@@ -35,17 +35,19 @@ class Borrowed:
     def drop(self, buffer: int) -> None:
         del self._mappings[buffer]
 
-    def open(self, parcel: Parcel) -> Any:
+    def hold(self, parcel: Parcel) -> dict[int, Mapping]:
+        """The parcel's buffers, which then outlast their worker until the batch's turn."""
+        return {buffer: self._mappings[buffer] for buffer in buffers_of(parcel)}
+
+    def open(self, parcel: Parcel, held: dict[int, Mapping]) -> Any:
         """The batch in a parcel. Each buffer goes back when the last view of it has gone."""
-        buffers = buffers_of(parcel)
-        self._most_spare = max(self._most_spare, _SPARE_BATCHES * len(buffers))
-        return thaw(parcel, {buffer: self._memory(buffer) for buffer in buffers})
+        self._most_spare = max(self._most_spare, _SPARE_BATCHES * len(held))
+        return thaw(parcel, {buffer: self._memory(buffer, held.pop(buffer)) for buffer in [*held]})
 
     def discard(self, parcel: Parcel) -> None:
         self._reusable.extend(buffers_of(parcel))
 
-    def _memory(self, buffer: int) -> Any:
-        mapping = self._mappings[buffer]
+    def _memory(self, buffer: int, mapping: Mapping) -> Any:
         if len(_leased) >= MOST_LEASES:
             copy = torch.empty(mapping.size, dtype=torch.uint8, device=CPU).numpy()
             copy.data[:] = mapping.view

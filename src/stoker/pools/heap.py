@@ -1,0 +1,33 @@
+"""Tuning the heap of stoker's own processes. The trainer's is left alone."""
+
+import contextlib
+import os
+
+from stoker.transport.memory import libc
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MADV_COLLAPSE = 25
+_HUGE_PAGE = 2 << 20
+_MOST_BYTES = 512 << 20
+
+
+def keep_big_blocks() -> None:
+    """For a worker. glibc hands big blocks back, and fresh pages cost more than filling them."""
+    tuned = "GLIBC_TUNABLES", "MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"
+    if hasattr(libc(), "mallopt") and not any(name in os.environ for name in tuned):
+        libc().mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc().mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def use_huge_pages() -> None:
+    """For the clean launcher. A fork and an exit visit every page, so fewer pages are quicker.
+
+    It takes Linux 6.1, and does nothing elsewhere. A write still copies only one small page.
+    """
+    with contextlib.suppress(OSError), open("/proc/self/maps") as maps:
+        for line in maps.readlines():
+            span, access, _, _, inode, *name = line.split()
+            start, end = (int(edge, 16) for edge in span.split("-"))
+            is_heap = access == "rw-p" and inode == "0" and name in ([], ["[heap]"])
+            if is_heap and _HUGE_PAGE <= end - start <= _MOST_BYTES:
+                libc().madvise(start, end - start, _MADV_COLLAPSE)
