@@ -1,13 +1,16 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint
+.PHONY: demo test lint soak
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(if $(value DATA),--data "$$DATA")
 
 test: lint
 	.venv/bin/pytest
+
+soak: .venv/ready
+	.venv/bin/python tests/chaos.py 1000
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -67,6 +67,26 @@ class Shards(IterableDataset):
         return (self.function(100 * worker + i) for i in range(self.lengths[worker]))
 
 
+class Counting(IterableDataset):
+    """A stream that keeps its own state, by torchdata's convention."""
+
+    def __init__(self, length, function=int):
+        self.length, self.function, self.start, self.place = length, function, 0, 0
+
+    def __iter__(self):
+        info = get_worker_info()
+        self.place, self.start = self.start, 0
+        while self.place < self.length:
+            self.place += 1
+            yield self.function(100 * (info.id if info else 0) + self.place - 1)
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.start = state["place"]
+
+
 def seed_all(seed):
     random.seed(seed)
     np.random.seed(seed)

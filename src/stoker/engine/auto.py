@@ -20,6 +20,7 @@ from stoker.fetch.gather import can_gather
 from stoker.fetch.job import Job
 from stoker.fetch.meter import clock
 from stoker.plan.tuner import MOST_WORKERS, Reading, Tuner
+from stoker.pools.heap import expect_big_blocks
 from stoker.pools.process import WorkerProcess
 from stoker.snapshot import walk
 from stoker.snapshot.changes import Patch
@@ -86,6 +87,7 @@ class AutoFeed:
         self.close()
         job, settings, ledger = self._job, self._settings, self._ledger
         if self._tuner.count == 0:
+            expect_big_blocks()
             self._inline = InlineFeed(job, settings, ledger)
             self._inline.begin(self._run, self._skips)
         else:

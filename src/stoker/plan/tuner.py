@@ -1,6 +1,7 @@
 """The worker count under `"auto"`: the fewest that end the waiting. Runs in the trainer."""
 
 import math
+from collections import deque
 from dataclasses import dataclass
 
 MOST_WORKERS = 128
@@ -9,6 +10,8 @@ _HEADROOM = 1.25  # workers beyond the average need, for batches that are slower
 _WAITING = 0.03  # a smaller share of the trainer's time counts as no waiting
 _GAIN = 1.08  # more workers must deliver this much more to stay
 _PACE_CHANGE = 1.5
+_PERSISTENCE = 3  # readings in a row before a change is believed, since single ones are noisy
+_RETRY_SECONDS = 10.0  # before the trainer is tried again, doubling each time that it was slower
 _FORGET_SECONDS = 120.0  # what held the count down may have passed without a sign
 
 _CHEAP_SAMPLE_SECONDS = 1e-3  # anything dearer stays out of the trainer
@@ -61,20 +64,27 @@ class Tuner:
         self._since = 0.0
         self._spare = 0
         self._left: tuple[int, float] = (max(1, self.count), math.inf)  # workers, and their cycle
-        self._inline_failed = False
+        self._odd_paces = self._strikes = 0
+        self._struck_seconds = 0.0
+        self._cycles: deque[float] = deque(maxlen=_PERSISTENCE)
+        self._inline_ban, self._next_ban = 0.0, _RETRY_SECONDS
 
     def observe(self, reading: Reading) -> int:
         self._notice_pace(reading)
+        self._inline_ban -= reading.seconds
+        self._cycles.append(reading.cycle)
         if self.count == 0:
             self.count = self._in_trainer(reading)
         elif self._suits_trainer(reading):
-            self._left, self._trial_from, self.count = (self.count, reading.cycle), 0, 0
+            self._left, self._trial_from, self.count = (self.count, min(self._cycles)), 0, 0
+            self._strikes, self._struck_seconds = 0, 0.0
         else:
             self.count = max(1, min(self._with_workers(reading), reading.room))
         return self.count
 
     def leave_trainer(self) -> int:
-        self._inline_failed, self.count = True, self._left[0]
+        self._inline_ban, self._next_ban = self._next_ban, 2 * self._next_ban
+        self.count = self._left[0]
         return self.count
 
     def _notice_pace(self, reading: Reading) -> None:
@@ -86,11 +96,11 @@ class Tuner:
             max(now, then) > _PACE_CHANGE * min(now, then)
             for now, then in zip(pace, before, strict=True)
         )
-        if changed or self._since > _FORGET_SECONDS:
+        self._odd_paces = self._odd_paces + 1 if changed else 0
+        if self._odd_paces >= _PERSISTENCE or self._since > _FORGET_SECONDS:
             self._paces, self._rates, self._since = {self.count: pace}, {}, 0.0
             self._floor, self._ceiling, self._trial_from = 1, MOST_WORKERS, 0
-            self.saturated = False
-            self._inline_failed &= not changed
+            self.saturated, self._odd_paces = False, 0
 
     def _is_trivial(self, reading: Reading, cost: float, slack: float = 1.0) -> bool:
         allowed = min(1e-3, _TRIVIAL_SAMPLE_SECONDS * reading.batch_size)
@@ -99,18 +109,23 @@ class Tuner:
     def _suits_trainer(self, reading: Reading) -> bool:
         cost = reading.unhindered * (1 - reading.transport / reading.load)
         cheap = cost < _CHEAP_SAMPLE_SECONDS * reading.batch_size
-        if not reading.may_inline or self._inline_failed or not cheap:
+        if not reading.may_inline or not cheap:
             return False
-        return self._is_trivial(reading, cost) or (
-            cost < reading.waiting and reading.cpu > 0.8 * reading.unhindered
-        )
+        computes = reading.cpu > 0.8 * reading.unhindered
+        quicker = self._inline_ban <= 0 and computes and cost < min(self._cycles) - reading.step
+        return quicker or self._is_trivial(reading, cost)
 
     def _in_trainer(self, reading: Reading) -> int:
         slower = reading.cycle > _GAIN * self._left[1]
         dear = reading.unhindered > 2 * _CHEAP_SAMPLE_SECONDS * reading.batch_size
-        if (slower or dear) and not self._is_trivial(reading, reading.unhindered, slack=2):
-            return self.leave_trainer()
-        return 0
+        if self._is_trivial(reading, reading.unhindered, slack=2.5) or not (slower or dear):
+            self._strikes, self._struck_seconds = 0, 0.0
+            return 0
+        # The first batches in the trainer pay for fresh memory, so a few bad readings prove nothing.
+        self._strikes += 1
+        self._struck_seconds += reading.seconds
+        proven = self._strikes > _PERSISTENCE or self._struck_seconds > 0.5
+        return self.leave_trainer() if proven else 0
 
     def _with_workers(self, reading: Reading) -> int:
         count = self.count

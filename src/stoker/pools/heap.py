@@ -1,7 +1,9 @@
-"""Tuning the heap of stoker's own processes. The trainer's is left alone."""
+"""Tuning the heap, since page faults cost more than most of what is done with the pages."""
 
 import contextlib
 import os
+
+import numpy as np
 
 from stoker.transport.memory import libc
 
@@ -17,6 +19,14 @@ def keep_big_blocks() -> None:
     if hasattr(libc(), "mallopt") and not any(name in os.environ for name in tuned):
         libc().mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc().mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def expect_big_blocks() -> None:
+    """For the trainer, whose settings are the user's.
+
+    Once glibc has seen a block this big freed, it keeps smaller ones instead of handing them back.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def use_huge_pages() -> None:

@@ -1,0 +1,60 @@
+"""Work in flight is bounded by prefetch_factor and by prefetch_bytes."""
+
+import pytest
+import torch
+from support import FORK, Calls, assert_parity, noisy
+
+import stoker
+
+SCHEDULES = ["static", "dynamic"]
+SAMPLE_BYTES = 200_000
+
+
+def most_ahead(workers=3, batch_size=16, size=640, **options):
+    """The most samples that were ever read and not yet delivered."""
+    reads = FORK.Value("i")
+
+    def read(index):
+        with reads.get_lock():
+            reads.value += 1
+        return torch.full((SAMPLE_BYTES,), index % 256, dtype=torch.uint8)
+
+    options |= {"num_workers": workers, "multiprocessing_context": "fork"}
+    delivered = most = 0
+    for batch in stoker.DataLoader(Calls(read, size), batch_size, **options):
+        assert batch[0, 0] == delivered % 256
+        delivered += len(batch)
+        sum(range(200_000))  # a trainer that is slower than its workers
+        most = max(most, reads.value - delivered)
+    assert delivered == reads.value == size
+    return most
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_prefetch_factor(schedule):
+    assert most_ahead(prefetch_factor=2, schedule=schedule) <= 2 * 3 * 16
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize(("cap", "batches"), [("10MB", 3), (1, 1)])
+def test_prefetch_bytes_holds_from_the_first_batch_and_says_so_once(schedule, cap, batches):
+    with pytest.warns(stoker.StokerWarning, match="held back") as caught:
+        most = most_ahead(prefetch_factor=500, prefetch_bytes=cap, schedule=schedule)
+    assert len(caught) == 1
+    # Until a batch's size is known, each worker reads one piece of each batch that it owns.
+    assert most <= batches * 16 + 3 * 2
+
+
+def test_the_default_cap_follows_the_free_memory(monkeypatch):
+    monkeypatch.setattr("stoker.machine.free_memory", lambda: 40_000_000)
+    with pytest.warns(stoker.StokerWarning, match="within 10.0 MB"):
+        assert most_ahead(prefetch_factor=500) <= 3 * 16 + 3
+
+
+@pytest.mark.filterwarnings("ignore:Batches of")
+def test_a_bound_that_bites_leaves_torchs_batches_as_they_are():
+    def build(kind):
+        cap = {"prefetch_bytes": 1} if kind is stoker.DataLoader else {}
+        return kind(Calls(noisy, 40), 2, True, num_workers=2, persistent_workers=True, **cap)
+
+    assert_parity(build, 3, stop_after=3)

@@ -1,0 +1,325 @@
+"""The dynamic schedule: shared batches, and the same data at any worker count."""
+
+import collections
+import os
+import random
+import threading
+import time
+import types
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    FORK,
+    PATIENCE,
+    Calls,
+    Shards,
+    assert_same,
+    first,
+    noisy,
+    run_epochs,
+    seed_all,
+)
+from torch.utils.data import DistributedSampler, TensorDataset, default_collate, random_split
+
+import stoker
+from stoker.plan import keys
+
+COUNTS = [0, 1, 2, 7, "auto"]
+
+
+def dynamic(dataset, workers, batch_size=8, **options):
+    if workers:
+        options.setdefault("multiprocessing_context", "fork")
+    return stoker.DataLoader(dataset, batch_size, num_workers=workers, schedule="dynamic", **options)
+
+
+class Jitter:
+    state = np.random.RandomState(0)
+
+    def __init__(self):
+        self.steps = [types.SimpleNamespace(rng=np.random.default_rng(0))]
+
+    def __call__(self):
+        rng = self.steps[0].rng
+        return rng.random(), rng.spawn(1)[0].random(), self.state.randn()
+
+
+class Augmented(Calls):
+    def __init__(self, size=43):
+        self.size, self.transform = size, Jitter()
+        self.rng, self.torch_rng = random.Random(0), torch.Generator()
+
+    def __getitem__(self, index):
+        time.sleep(os.urandom(1)[0] * 1e-5)  # the timing differs from run to run
+        draws = [random.random(), random.gauss(0, 1), np.random.rand(), np.random.randn()]
+        draws += [torch.rand((), dtype=torch.float64).item(), self.rng.random(), *self.transform()]
+        draws.append(torch.rand((), generator=self.torch_rng, dtype=torch.float64).item())
+        image = torch.rand(120, 100, 3).permute(2, 0, 1)
+        return index, torch.tensor(draws, dtype=torch.float64), image, image.sum()
+
+
+def mixup(samples):
+    return default_collate(samples), torch.randperm(len(samples))
+
+
+def runs_at_every_count(build, epochs=2, stop_after=None, counts=COUNTS):
+    runs = []
+    for workers in counts:
+        seed_all(3)
+        runs.append(run_epochs(build(workers), epochs, stop_after))
+    for run in runs[1:]:
+        assert_same(run, runs[0])
+    return runs[0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"shuffle": True}, {"collate_fn": mixup, "batch_size": 20}, {"batch_size": None}],
+)
+def test_the_same_data_and_trainer_stream_at_every_count(options):
+    runs_at_every_count(lambda workers: dynamic(Augmented(), workers, **options))
+
+
+def test_the_same_data_from_persistent_and_spawned_workers():
+    def build(options):
+        return dynamic(Augmented(), 2 if options else 0, shuffle=True, **options)
+
+    ways = [{}, {"persistent_workers": True}, {"multiprocessing_context": "spawn"}]
+    runs_at_every_count(build, 3, stop_after=2, counts=ways)
+
+
+class LazyShuffle:
+    def __iter__(self):
+        return (random.randrange(9) + int(torch.randint(9, ())) for _ in range(300))
+
+
+@pytest.mark.parametrize("stop_after", [None, 70])
+def test_a_sampler_that_draws_as_it_goes(stop_after):
+    def build(workers):
+        return dynamic(Calls(int), workers, None, sampler=LazyShuffle())
+
+    runs_at_every_count(build, 2, stop_after)
+
+
+def test_a_shuffle_gives_torchs_order():
+    orders = []
+    for loader in (
+        dynamic(Calls(int, 500), 2, 2, shuffle=True),
+        torch.utils.data.DataLoader(Calls(int, 500), 2, shuffle=True),
+    ):
+        seed_all(0)
+        orders.append(torch.cat(list(loader)).tolist())
+    assert orders[0] == orders[1]
+
+
+def test_draws_differ_between_samples_generators_epochs_and_ranks():
+    dataset, draws = Augmented(32), []
+    for rank in range(2):
+        seed_all(0)
+        loader = dynamic(dataset, 0, sampler=DistributedSampler(dataset, 2, rank, shuffle=False))
+        draws += [x for _ in range(2) for batch in loader for x in batch[1].flatten().tolist()]
+    assert len(set(draws)) == len(draws) == 2 * 32 * 10
+
+
+def test_the_cut_and_the_keys_never_change():
+    assert [keys.piece_start(20, piece) for piece in range(9)] == [0, 2, 5, 7, 10, 12, 15, 17, 20]
+    assert [keys.piece_count(size) for size in (1, 3, 8, 64)] == [1, 3, 8, 8]
+    name = keys.piece_name(2**62 + 5, 3, 1, np.int64(-7))
+    assert keys.global_keys(name) == GOLDEN1
+    assert keys.owned_key(name, b"dataset.rng") == GOLDEN2
+    assert keys.derived_seed(5, "epoch", 2) == GOLDEN3
+    loader = dynamic(Augmented(), 0, generator=torch.Generator().manual_seed(0), collate_fn=mixup)
+    (_, draws, _, _), order = next(iter(loader))
+    assert draws[5].tolist() == pytest.approx(GOLDEN4, abs=1e-6)
+    assert order.tolist() == GOLDEN5
+
+
+def test_several_workers_share_a_batch_and_one_collates_it():
+    barrier = FORK.Barrier(4)
+
+    def read(index):
+        barrier.wait(PATIENCE)  # passes only with four samples of the one batch in hand at once
+        return index, os.getpid()
+
+    part, _ = random_split(Calls(read, 10), [8, 2])
+    ((samples, collator),) = dynamic(part, 4, collate_fn=lambda rows: (rows, os.getpid()))
+    indices, pids = zip(*samples, strict=True)
+    assert list(indices) == part.indices
+    assert len(set(pids)) == 4
+    assert collator in pids
+
+
+def test_idle_workers_take_pieces_of_a_batch_that_runs_long():
+    taken = FORK.Event()
+
+    def read(index):
+        if index == 47:
+            taken.set()
+        return index if index != 40 or taken.wait(PATIENCE) else None
+
+    assert torch.cat(list(dynamic(Calls(read, 80), 2))).tolist() == list(range(80))
+
+
+def test_each_sample_is_read_once():
+    reads = FORK.Array("i", 400)
+
+    def read(index):
+        time.sleep(0.002)
+        reads[index] += 1
+
+    assert sum(dynamic(Calls(read, 400), 7, 16, collate_fn=len, prefetch_factor=1)) == 400
+    assert list(reads) == [1] * 400
+
+
+def test_samples_that_do_not_pickle_are_loaded_by_the_owner():
+    dataset = Calls(lambda i: (i, threading.Lock()), 32)
+    loader = dynamic(dataset, 4, collate_fn=lambda rows: [i for i, _ in rows])
+    assert [i for batch in loader for i in batch] == list(range(32))
+
+
+@pytest.mark.parametrize("workers", [0, 1, 4])
+def test_the_first_failing_sample_is_the_one_reported(workers):
+    batches = iter(dynamic(Calls(lambda i: 1 // (i not in (3, 6)), 16), workers))
+    with pytest.raises(ZeroDivisionError) as caught:
+        next(batches)
+    assert "the sample at index 3" in str(caught.value) + "".join(getattr(caught.value, "__notes__", []))
+    assert len(list(batches)) == 1
+
+
+def test_out_of_order_batches_come_as_they_are_ready():
+    go = FORK.Event()
+    dataset = Calls(lambda i: i if i or go.wait(PATIENCE) else None, 30)
+    batches = iter(dynamic(dataset, 2, None, in_order=False))
+    early = [next(batches) for _ in range(10)]
+    go.set()
+    assert 0 not in early
+    assert sorted([*early, *batches]) == list(range(30))
+
+
+def test_mixed_dtypes_always_promote():
+    dataset = Calls(lambda i: torch.ones(9000, dtype=torch.float64 if i else torch.int8))
+    run = runs_at_every_count(lambda workers: dynamic(dataset, workers), 1, counts=[0, 2])
+    assert run[0][0].dtype == torch.float64
+
+
+class Remembering(Calls):
+    def __getitem__(self, index):
+        self.recent.append(index)
+        return index
+
+
+class OpensLate(Calls):
+    file = None
+
+    def __getitem__(self, index):
+        self.file = self.file or os.open(self.function, os.O_RDONLY)
+        os.lseek(self.file, index % 200, os.SEEK_SET)
+        return os.read(self.file, 1)[0]
+
+
+@pytest.mark.parametrize("workers", [0, 2, "auto"])
+def test_changing_state_warns_once_by_name(workers):
+    dataset = Remembering(None, 200)
+    dataset.recent = collections.deque(maxlen=5)
+    loader = dynamic(dataset, workers)
+    with pytest.warns(stoker.StokerWarning, match=r"changes dataset\.recent") as caught:
+        list(loader), list(loader)
+    assert len(caught) == 1
+
+
+def reseed(worker):
+    torch.utils.data.get_worker_info().dataset.rng.seed(worker)
+
+
+class OwnGenerator(Calls):
+    def __init__(self, used=True):
+        self.size, self.rng, self.used = 8, random.Random(0), used
+
+    def __getitem__(self, index):
+        return self.rng.random() if self.used else 0
+
+
+def test_a_copied_generator_warns_once_under_the_static_schedule():
+    loader = stoker.DataLoader(OwnGenerator(), num_workers=2)
+    with pytest.warns(stoker.StokerWarning, match=r"copy of dataset\.rng") as caught:
+        list(loader), list(loader)
+    assert len(caught) == 1
+    assert list(stoker.DataLoader(OwnGenerator(), num_workers=2, worker_init_fn=reseed))
+    assert list(stoker.DataLoader(OwnGenerator(), num_workers=1))
+    assert list(stoker.DataLoader(OwnGenerator(used=False), num_workers=2))
+
+
+def until(loader, condition, seconds=PATIENCE):
+    """Run whole epochs until the tuner has got there."""
+    deadline = time.monotonic() + seconds
+    while not condition(loader.stats().workers) or not loader._stoker_ledger.counters.epochs:
+        assert time.monotonic() < deadline
+        assert torch.cat(list(loader)).tolist() == list(range(len(loader.dataset)))
+
+
+def test_auto_follows_a_change_of_pace_into_and_out_of_the_trainer():
+    dataset = Calls(None, 2000)
+    dataset.function, dataset.delay = lambda i: (dataset.delay and time.sleep(dataset.delay)) or i, 0
+    with stoker.DataLoader(dataset, 16, num_workers="auto", persistent_workers=True) as loader:
+        until(loader, lambda workers: workers == 0)
+        dataset.delay = 0.005
+        until(loader, lambda workers: workers > 8)
+        dataset.delay = 0
+        until(loader, lambda workers: workers <= 4)
+
+
+def test_auto_keeps_a_dataset_that_opens_a_file_out_of_the_trainer(tmp_path):
+    (tmp_path / "bytes").write_bytes(bytes(range(200)))
+    dataset = OpensLate(str(tmp_path / "bytes"), 4000)
+    loader = stoker.DataLoader(dataset, 8, num_workers="auto")
+    for _ in range(3):
+        assert torch.cat(list(loader)).tolist() == list(range(200)) * 20
+    assert dataset.file is None
+
+
+@pytest.mark.parametrize("option", [{"worker_init_fn": int}, {"timeout": 60}, {"exclude": ["tensors"]}])
+def test_auto_gathers_in_the_trainer_unless_an_option_needs_a_worker(option):
+    table = TensorDataset(torch.arange(64))
+    table.log = []
+    option = {"exclude": ["log"]} if "exclude" in option else option
+    for options, in_trainer in ({}, True), (option, False):
+        loader = stoker.DataLoader(table, 8, num_workers="auto", **options)
+        assert torch.cat([rows for (rows,) in loader]).tolist() == list(range(64))
+        assert (loader.stats().workers == 0) == in_trainer
+
+
+def test_auto_gives_a_stream_one_worker():
+    loader = stoker.DataLoader(Shards([5, 5], int), None, num_workers="auto")
+    assert list(loader) == list(range(5))
+    assert loader.stats().workers == 1
+
+
+def test_auto_is_an_int_that_carries_the_options_through_a_rebuild():
+    loader = stoker.DataLoader(Calls(noisy), num_workers="auto", threads=3)
+    assert isinstance(loader.num_workers, int)
+    assert int(loader.num_workers) == int(stoker.AUTO) >= 1
+    rebuilt = stoker.DataLoader(loader.dataset, num_workers=loader.num_workers, collate_fn=first)
+    assert (rebuilt.threads, rebuilt.num_workers.auto) == (3, True)
+    assert len(list(torch.utils.data.DataLoader(loader.dataset, num_workers=stoker.AUTO))) == 8
+
+
+@pytest.mark.parametrize(
+    ("options", "allowed"),
+    [
+        ({"num_workers": "many"}, 'an integer of 0 or more, or "auto"'),
+        ({"num_workers": 1.5}, "an integer"),
+        ({"threads": 0}, "an integer of 1 or more"),
+        ({"num_workers": "auto", "schedule": "static"}, 'schedule="dynamic" or None'),
+        ({"schedule": "fast"}, '"static", "dynamic" or None'),
+        ({"prefetch_bytes": "lots"}, '"512MB"'),
+        ({"on_error": "ignore"}, '"raise" or "skip"'),
+        ({"max_restarts": -1}, "0 or more"),
+        ({"exclude": [1]}, "attribute names"),
+        ({"track_changes": "no"}, "True or False"),
+    ],
+)
+def test_a_bad_value_lists_what_is_allowed(options, allowed):
+    with pytest.raises(ValueError, match=allowed):
+        stoker.DataLoader(Calls(int), **options)

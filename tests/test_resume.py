@@ -1,0 +1,356 @@
+"""state_dict() and load_state_dict()."""
+
+import copy
+import io
+import itertools
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import FORK, Calls, Counting, Shards, assert_same, noisy, run_script, seed_all
+from torch.utils.data import DistributedSampler, RandomSampler
+
+import stoker
+from stoker.plan import plain
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def stored(loader):
+    file = io.BytesIO()
+    torch.save(loader.state_dict(), file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def indices(batches):
+    return [batch[0].tolist() for batch in batches]
+
+
+def interrupted(build, stops, epochs=3):
+    """The batches of a run that is saved after each count in `stops`, and goes on elsewhere."""
+    seed_all(0)
+    loader, seen, total = build(), [], None
+    while total is None or len(seen) < total:
+        for batch in loader:
+            seen.append(batch)
+            if len(seen) in stops:
+                state, loader = stored(loader), build()
+                seed_all(len(seen))
+                loader.load_state_dict(state)
+                break
+        total = epochs * BATCHES
+    return seen
+
+
+BATCHES = 6
+
+
+class OwnSeed:
+    def __init__(self, size):
+        self.size, self.rng = size, np.random.default_rng(5)
+
+    def __iter__(self):
+        return iter(self.rng.permutation(self.size).tolist())
+
+
+class Stateful:
+    """torchdata's convention. Its order cannot be replayed, as each object starts differently."""
+
+    def __init__(self, size):
+        self.size, self.epoch_number, self.place = size, 0, 0
+
+    def __len__(self):
+        return self.size
+
+    def __iter__(self):
+        order = random.Random(self.epoch_number).sample(range(self.size), self.size)
+        while self.place < self.size:
+            self.place += 1
+            yield order[self.place - 1]
+        self.epoch_number, self.place = self.epoch_number + 1, 0
+
+    def state_dict(self):
+        return {"at": (self.epoch_number, np.int64(self.place))}
+
+    def load_state_dict(self, state):
+        self.epoch_number, self.place = state["at"]
+
+
+ORDERS = {
+    "generator": lambda data: {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
+    "sampler's generator": lambda data: {
+        "sampler": RandomSampler(data, True, generator=torch.Generator().manual_seed(1))
+    },
+    "own seed": lambda data: {"sampler": OwnSeed(len(data))},
+    "stateful": lambda data: {"sampler": Stateful(len(data))},
+}
+WAYS = {
+    "inline": {},
+    "workers": {"num_workers": 2},
+    "persistent": {"num_workers": 2, "persistent_workers": True},
+    "dynamic": {"num_workers": 2, "schedule": "dynamic"},
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("size", [24, 22])
+def test_the_order_is_exact_however_often_it_is_resumed(order, way, size):
+    def build():
+        dataset = Calls(noisy, size)
+        return stoker.DataLoader(dataset, 4, **ORDERS[order](dataset), **WAYS[way])
+
+    stops = {1, 2, 5, 6, 9, 12}
+    assert indices(interrupted(build, stops)) == indices(interrupted(build, ()))
+
+
+def test_dynamic_augmentations_are_exact_at_any_count():
+    counts = itertools.cycle([2, 0, "auto", 3, 1])
+
+    def build():
+        dataset, options = Calls(noisy, 24), {"schedule": "dynamic", "num_workers": next(counts)}
+        return stoker.DataLoader(dataset, 4, **ORDERS["generator"](dataset), **options)
+
+    assert_same(interrupted(build, {1, 4, 6, 7, 11}), interrupted(build, ()))
+
+
+class Lazy:
+    def __iter__(self):
+        return (random.randrange(1000) for _ in range(400))
+
+
+@pytest.mark.parametrize("way", ["inline", "workers", "dynamic"])
+@pytest.mark.parametrize("options", [{"shuffle": True}, {"sampler": Lazy()}])
+@pytest.mark.parametrize("stop", [0, 3, 250])
+def test_global_shuffles_resume_without_loading_or_touching_the_trainers_stream(way, options, stop):
+    reads = FORK.Value("i")
+
+    def read(index):
+        with reads.get_lock():
+            reads.value += 1
+        return index
+
+    def build():
+        context = {"multiprocessing_context": "fork"} if WAYS[way] else {}
+        return stoker.DataLoader(Calls(read, 400), None, **options, **WAYS[way], **context)
+
+    loader = build()
+    batches = iter(loader)
+    list(itertools.islice(batches, stop))
+    state, rest = stored(loader), list(batches)
+    loader, reads.value = build(), 0
+    loader.load_state_dict(state)
+    assert loader.state_dict() == state
+    seed_all(99)
+    assert list(loader) == rest
+    assert reads.value == 400 - stop
+    assert (random.random(), torch.rand(1)) == (seed_all(99) or random.random(), torch.rand(1))
+
+
+@pytest.mark.parametrize("stop", [3, 6])
+def test_later_epochs_match_when_the_user_restores_torchs_generator(stop):
+    def build():
+        return stoker.DataLoader(Calls(noisy, 24), 4, True, num_workers=2)
+
+    loader = build()
+    batches = iter(loader)
+    list(itertools.islice(batches, stop))
+    state, generator = stored(loader), torch.get_rng_state()
+    expected = [*indices(batches), *indices(loader)]
+    loader = build()
+    loader.load_state_dict(state)
+    torch.set_rng_state(generator)
+    assert [*indices(loader), *(indices(loader) if stop < 6 else [])] == expected
+
+
+def test_static_workers_do_not_repeat_their_first_draws():
+    loader = stoker.DataLoader(Calls(noisy), 2, num_workers=1)
+    before = next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    assert not torch.equal(next(iter(loader))[1], before[1])
+
+
+def test_batches_delivered_out_of_order_are_not_repeated():
+    go = FORK.Event()
+    dataset = Calls(lambda i: i if i != 1 or go.wait() else None, 20)
+    options = {"num_workers": 2, "in_order": False, "multiprocessing_context": "fork"}
+    loader = stoker.DataLoader(dataset, None, **options)
+    seen = list(itertools.islice(loader, 6))
+    go.set()
+    for count in (1, None):
+        loader.load_state_dict(stored(loader))
+        seen += itertools.islice(loader, count)
+    assert sorted(seen) == list(range(20))
+
+
+def sharded(rank, **options):
+    dataset = Calls(int, 24)
+    return stoker.DataLoader(dataset, 3, sampler=DistributedSampler(dataset, 2, rank), **options)
+
+
+def test_one_ranks_state_serves_another_and_restores_the_samplers_epoch(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    saver, shuffled = sharded(0, num_workers=1), stoker.DataLoader(Calls(int), shuffle=True)
+    saver.sampler.set_epoch(4)
+    next(iter(saver)), next(iter(shuffled))
+    states = stored(saver), stored(shuffled)
+    monkeypatch.setenv("RANK", "1")
+    other, expected = sharded(1, num_workers=1), sharded(1)
+    expected.sampler.set_epoch(4)
+    other.load_state_dict(states[0])
+    assert_same(list(other), list(expected)[1:])
+    shuffled.load_state_dict(states[1])
+    with pytest.warns(stoker.StokerWarning, match="rank 0's generators"):
+        assert len(list(shuffled)) == 8
+
+
+@pytest.mark.parametrize("set_first", [False, True])
+def test_a_finished_state_leaves_set_epoch_to_the_user(set_first):
+    saver, loader, expected = sharded(0), sharded(0), sharded(0)
+    list(itertools.islice(saver, 4))
+    steps = [lambda: loader.load_state_dict(stored(saver)), lambda: loader.sampler.set_epoch(1)]
+    for step in reversed(steps) if set_first else steps:
+        step()
+    expected.sampler.set_epoch(1)
+    assert_same(list(loader), list(expected))
+
+
+def test_a_finished_state_starts_the_next_epoch_in_any_loader():
+    saver, other = stoker.DataLoader(Calls(int), 4), stoker.DataLoader(Calls(int, 5), None)
+    for state in (stored(saver), (list(itertools.islice(saver, 2)), stored(saver))[1]):
+        other.load_state_dict(state)
+        assert list(other) == list(range(5))
+
+
+@pytest.mark.parametrize("way", ["inline", "workers", "persistent"])
+@pytest.mark.parametrize("length", [12, 10])
+@pytest.mark.parametrize("kind", ["stateful", "replayed"])
+@pytest.mark.filterwarnings("ignore:To resume")
+def test_a_stream_goes_on_after_every_batch(way, length, kind):
+    def build():
+        stream = Counting(length) if kind == "stateful" else Shards([length, 5], noisy)
+        return stoker.DataLoader(stream, 4, **WAYS[way])
+
+    whole = list(build())
+    take = (lambda batches: [x.tolist() for x in batches]) if kind == "stateful" else indices
+    for stop in range(len(whole) + 1):
+        loader = build()
+        batches = iter(loader)
+        list(itertools.islice(batches, stop))
+        state, loader = stored(loader), build()
+        loader.load_state_dict(state)
+        assert take(loader) == take(whole[stop:] or whole)
+
+
+def test_a_stateful_stream_is_not_read_again_and_another_warns():
+    reads = []
+    loader = stoker.DataLoader(Counting(12, lambda i: reads.append(i) or i), 4)
+    next(iter(loader))
+    loader.load_state_dict(stored(loader))
+    list(loader)
+    assert reads == list(range(12))
+    loader = stoker.DataLoader(Shards([12]), 4)
+    next(iter(loader))
+    loader.load_state_dict(stored(loader))
+    with pytest.warns(stoker.StokerWarning, match="1 batches of the IterableDataset are read again"):
+        assert len(list(loader)) == 2
+
+
+@pytest.mark.filterwarnings("ignore:To resume")
+@pytest.mark.parametrize("state_dict", [lambda self: 1 / 0, lambda self: {"x": object()}])
+def test_a_state_that_cannot_be_taken_falls_back_to_a_replay(state_dict):
+    kind = type("Awkward", (Counting,), {"state_dict": state_dict})
+    saver, loader = stoker.DataLoader(kind(6), 2), stoker.DataLoader(kind(6), 2)
+    next(iter(saver))
+    loader.load_state_dict(stored(saver))
+    assert torch.cat(list(loader)).tolist() == [2, 3, 4, 5]
+
+
+class Unrepeatable:
+    def __iter__(self):
+        return iter(random.SystemRandom().sample(range(1000), 12))
+
+
+@pytest.mark.parametrize(
+    ("saved", "present", "environment", "cause"),
+    [
+        ((Calls(int, 16), 4), (Calls(int, 12), 4), {}, "dataset length is 16"),
+        ((Calls(int, 12), 2), (Calls(int, 12), 4), {}, "batch size is 2"),
+        ((Calls(int, 12), 4), (Calls(int, 12), 4), {"WORLD_SIZE": "4"}, "world size is 2"),
+        ((Counting(12), 4), (Counting(12), 4), {"RANK": "1"}, "rank is 0"),
+        ((Counting(12), 4), (Calls(int, 12), 4), {}, "kind is iterable"),
+        ((Calls(int), 4, None, Unrepeatable()),) * 2 + ({}, "another order"),
+    ],
+)
+def test_a_state_that_does_not_fit_warns_and_starts_afresh(
+    monkeypatch, saved, present, environment, cause
+):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    saver, loader = stoker.DataLoader(*copy.deepcopy(saved)), stoker.DataLoader(*present)
+    next(iter(saver))
+    state = stored(saver)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    loader.load_state_dict(state)
+    with pytest.warns(stoker.StokerWarning, match=cause):
+        assert len(list(loader)) == 3
+
+
+@pytest.mark.parametrize(
+    ("damage", "text"),
+    [
+        (lambda state: state["epoch"].update(delivered=2), "damaged"),
+        (lambda state: state["epoch"].pop("opening"), "damaged"),
+        (lambda state: state.pop("digest"), "damaged"),
+        (lambda state: state.update(stoker_format=99), "Upgrade stoker"),
+        (lambda state: state.clear(), "not a state"),
+    ],
+)
+def test_a_damaged_state_is_refused_and_changes_nothing(damage, text):
+    loader = stoker.DataLoader(Calls(int), None)
+    next(iter(loader))
+    loader.load_state_dict(state := stored(loader))
+    damage(state)
+    with pytest.raises(ValueError, match=text):
+        loader.load_state_dict(state)
+    assert list(loader) == list(range(1, 8))
+
+
+def test_the_state_is_small_whatever_the_dataset():
+    loader = stoker.DataLoader(Calls(int, 1_000_000), 1000, shuffle=True)
+    next(iter(loader))
+    assert len(json.dumps(loader.state_dict())) < 20_000
+
+
+def test_plain_data_survives_whole():
+    value = {1: (None, 2.5, b"\0"), "a": [{3}, np.arange(3.0), np.int8(4), torch.ones(2, 1)]}
+    assert_same(plain.loads(plain.dumps(value)), value)
+
+
+def fixture_loaders():
+    options = {"generator": torch.Generator().manual_seed(0), "schedule": "dynamic"}
+    return {
+        "map": stoker.DataLoader(Calls(noisy, 12), 4, shuffle=True, **options),
+        "stream": stoker.DataLoader(Counting(6), 2, num_workers=2),
+    }
+
+
+def test_states_of_format_1_open_in_a_new_process(tmp_path):
+    source = f"""
+        import json, test_resume
+        saved = json.load(open({str(FIXTURES / "state-format-1.json")!r}))
+        for name, loader in test_resume.fixture_loaders().items():
+            loader.load_state_dict(saved[name]["state"])
+            print(test_resume.as_lists(list(loader)) == saved[name]["rest"])
+    """
+    assert run_script(tmp_path, source) == "True\nTrue\n"
+
+
+def as_lists(value):
+    return value.tolist() if torch.is_tensor(value) else [as_lists(item) for item in value]

@@ -1,0 +1,116 @@
+"""Both policies as pure logic, under random timing, pauses and deaths."""
+
+import random
+
+import pytest
+
+from stoker.plan.dynamic import DynamicScheduler, share_after
+from stoker.plan.restarts import Restarts, Verdict
+from stoker.plan.scheduler import HandBack, Release, Send, Share, Stage, Task
+from stoker.plan.static import StaticScheduler
+
+SIZE = 100
+
+
+class Simulation:
+    def __init__(self, seed, policy):
+        rng = self.rng = random.Random(seed)
+        self.workers, self.prefetch = rng.randint(1, 6), rng.randint(1, 4)
+        self.in_order, self.budget = rng.random() < 0.7, rng.choice([1, 3 * SIZE, 10**9])
+        self.scheduler = policy(self.workers, self.prefetch, self.in_order, self.budget)
+        self.dynamic = policy is DynamicScheduler
+        self.batches = list(range(rng.randint(0, 40)))
+        self.sampler = iter(self.batches)
+        self.allowances, self.missing, self.favours = {}, {}, []
+        self.delivered = []
+
+    def refill(self):
+        scheduler = self.scheduler
+        while scheduler.wants_more():
+            if (number := next(self.sampler, None)) is None:
+                scheduler.sampler_ended()
+            else:
+                scheduler.add(Task(number, None, pieces=8 if self.dynamic else 1))
+        scheduler.admit()
+        for command in scheduler.outbox:
+            number = command.task.number
+            match command:
+                case Send(_, allowance):
+                    self.allowances[number], self.missing[number] = allowance, set()
+                case Release():
+                    self.allowances[number] = 0
+                case Share(task, piece, helper):
+                    assert helper != task.worker
+                    assert piece not in self.missing[number]
+                    self.missing[number].add(piece)
+                    self.favours.append((helper, number, piece))
+                case HandBack(_, piece):
+                    self.missing[number].remove(piece)
+        scheduler.outbox.clear()
+
+    def step(self):
+        scheduler, rng = self.scheduler, self.rng
+        sent = [task for task in scheduler.tasks.values() if task.stage is Stage.SENT]
+        match rng.choice(["work"] * 4 + ["deliver", "share", "help", "die", "resize"]):
+            case "work" if sent:
+                task = rng.choice(sent)
+                if 0 < self.allowances[task.number] < SIZE:
+                    scheduler.too_big(task.number, SIZE)
+                elif not self.missing[task.number]:
+                    scheduler.finished(task.number, task.worker, SIZE)
+            case "deliver" if task := scheduler.due():
+                scheduler.delivered(task)
+                self.delivered.append((task.number, task.result))
+            case "share" if self.dynamic:
+                scheduler.share(lambda task: rng.randrange(9))
+            case "help" if self.favours:
+                helper, number, piece = self.favours.pop(rng.randrange(len(self.favours)))
+                if scheduler.helped(helper, number, piece):
+                    self.missing[number].remove(piece)
+            case "die" if rng.random() < 0.3:
+                worker = rng.randrange(self.workers)
+                self.favours = [favour for favour in self.favours if favour[0] != worker]
+                scheduler.worker_lost(worker)
+            case "resize" if self.dynamic:
+                scheduler.resize(rng.randint(1, self.workers))
+
+
+@pytest.mark.parametrize("policy", [StaticScheduler, DynamicScheduler])
+def test_every_batch_comes_once_in_order_and_within_bounds(policy):
+    for seed in range(300):
+        run = Simulation(seed, policy)
+        for _ in range(100_000):
+            run.refill()
+            tasks = run.scheduler.tasks
+            if not tasks:
+                break
+            assert len(tasks) <= run.workers * run.prefetch
+            done = sum(task.stage is Stage.DONE for task in tasks.values())
+            assert done * SIZE <= max(SIZE, run.budget)
+            run.step()
+        numbers = [number for number, _ in run.delivered]
+        assert (numbers if run.in_order else sorted(numbers)) == run.batches
+        if policy is StaticScheduler and run.in_order:
+            assert all(worker == number % run.workers for number, worker in run.delivered)
+
+
+def test_sharing_starts_at_once_only_where_it_pays():
+    assert share_after(None, 0, 8) == share_after(0.8, 64 << 20, 8) == 0
+    assert share_after(0.001, 200_000, 8) > 0.01
+    assert share_after(0.015, 38_000_000, 8) > 0.1
+
+
+def test_the_restart_budget_refills_with_progress():
+    restarts = Restarts(2, may_skip=False)
+    for batch in range(100):
+        assert restarts.died(batch, 0) is Verdict.RETRY
+        restarts.delivered(batch)
+    assert [restarts.died(None, None) for _ in range(3)][1:] == [Verdict.RETRY, Verdict.GIVE_UP]
+
+
+def test_progress_elsewhere_does_not_excuse_a_sample_that_always_kills():
+    restarts, verdicts = Restarts(3, may_skip=False), []
+    for other in range(4):
+        verdicts.append(restarts.died(99, 5))
+        restarts.delivered(other)
+    assert verdicts == [Verdict.RETRY] * 3 + [Verdict.GIVE_UP]

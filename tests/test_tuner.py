@@ -1,0 +1,116 @@
+"""The policy of "auto" against simulated machines."""
+
+import dataclasses
+import math
+import random
+
+import pytest
+
+from stoker.plan.tuner import MOST_WORKERS, Reading, Tuner
+
+
+@dataclasses.dataclass
+class Machine:
+    """Times are seconds for a batch of 64."""
+
+    cores: float
+    cpu: float
+    io: float = 0.0
+    step: float = 0.001
+    disk: float = math.inf
+    """Batches a second."""
+    room: int = MOST_WORKERS
+    may_inline: bool = True
+    hidden_cores: float | None = None
+    """What is really to be had, where others use the cores too."""
+
+    def rate(self, count):
+        alone = self.cpu + self.io
+        if count == 0:
+            return 1 / (alone + self.step)
+        cores = self.hidden_cores or self.cores
+        return min(count / alone, cores / self.cpu, self.disk, 1 / self.step)
+
+    def reading(self, count, noise):
+        rate, alone = self.rate(count), self.cpu + self.io
+        limited = count and rate < min(count / alone, 1 / self.step)
+        load = count / rate if limited else alone
+        queued = load - alone if limited and rate < self.disk else 0.0
+        return Reading(
+            seconds=0.5,
+            step=self.step,
+            waiting=1 / rate - self.step,
+            load=load * noise,
+            cpu=self.cpu * noise,
+            queued=queued * noise,
+            batch_size=64,
+            room=self.room,
+            may_inline=self.may_inline,
+        )
+
+
+def settle(machine, tuner=None, readings=30, seed=0):
+    tuner, rng = tuner or Tuner(machine.cores), random.Random(seed)
+    counts = [
+        tuner.observe(machine.reading(tuner.count, rng.uniform(0.98, 1.02))) for _ in range(readings)
+    ]
+    assert len(set(counts[-10:])) == 1, counts
+    assert max(counts) <= machine.room
+    return counts[-1]
+
+
+@pytest.mark.parametrize("cores", [2, 8, 32, 128])
+def test_decoding_ends_at_the_cores(cores):
+    assert settle(Machine(cores, cpu=0.2, io=0.005)) == cores
+
+
+@pytest.mark.parametrize(("cores", "count"), [(128 / 8, 16), (2.5, 2), (2 / 8, 1)])
+def test_eight_ranks_or_a_quota_get_their_share(cores, count):
+    assert settle(Machine(cores, cpu=0.2)) == count
+
+
+@pytest.mark.parametrize("cores", [2, 16, 128])
+def test_cheap_data_ends_in_the_trainer(cores):
+    assert settle(Machine(cores, cpu=0.0002)) == 0
+    assert settle(Machine(cores, cpu=0.001, step=0.2)) == 0
+    assert settle(Machine(cores, cpu=0.0002, may_inline=False)) >= 1
+
+
+def test_slow_storage_gets_far_more_than_the_cores():
+    assert settle(Machine(2, cpu=0.005, io=0.64)) == MOST_WORKERS
+    assert 20 <= settle(Machine(2, cpu=0.05, io=0.5)) <= 25
+
+
+@pytest.mark.parametrize("disk", [5, 20, 70])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_saturated_disk_stops_the_growth(disk, seed):
+    machine = Machine(8, cpu=0.01, io=0.5, disk=disk)
+    count = settle(machine, seed=seed)
+    assert machine.rate(count) >= 0.9 * disk
+    assert count <= max(4, 1.4 * disk * 0.51)
+
+
+def test_workers_that_find_no_free_core_are_not_kept():
+    assert settle(Machine(64, cpu=0.2, hidden_cores=4)) <= 5
+
+
+@pytest.mark.parametrize(("step", "fewest"), [(1.0, 1), (0.1, 3), (0.02, 15)])
+def test_a_slow_step_needs_few(step, fewest):
+    assert fewest <= settle(Machine(128, cpu=0.3, step=step)) <= math.ceil(1.3 * fewest)
+
+
+def test_memory_bounds_the_count_and_can_lower_it():
+    machine, tuner = Machine(64, cpu=0.2, room=10), Tuner(64)
+    assert settle(machine, tuner) == 10
+    machine.room = 6
+    assert settle(machine, tuner) == 6
+
+
+def test_it_follows_a_change_of_pace():
+    tuner = Tuner(4)
+    assert settle(Machine(4, cpu=0.01, io=0.5, disk=10), tuner) <= 7
+    assert settle(Machine(4, cpu=0.01, io=2.0), tuner) == MOST_WORKERS
+    assert settle(Machine(4, cpu=0.2), tuner) == 4
+    assert settle(Machine(4, cpu=0.2, step=1.0), tuner) == 1
+    assert settle(Machine(4, cpu=0.0002), tuner) == 0
+    assert settle(Machine(4, cpu=0.2), tuner) == 4
