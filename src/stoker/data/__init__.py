@@ -1,0 +1,1 @@
+"""Helpers for data that is too big or too slow. Each works under torch's own loader too."""

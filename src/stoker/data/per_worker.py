@@ -1,0 +1,93 @@
+"""`per_worker`: a handle that each process opens for itself. Any process."""
+
+import gc
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from stoker import forks
+from stoker.data.decorated import rename_if_replaced
+
+T = TypeVar("T")
+
+_inherited: list[object] = []
+"""The parent's handles, which a forked child neither uses nor drops. Dropping one would close it,
+and that can roll back the parent's transaction or write its buffered data a second time."""
+
+
+def per_worker(factory: Callable[[], T]) -> "PerWorker[T]":
+    """A function that returns this process's own `factory()`, which is opened on first use."""
+    if not callable(factory):
+        raise TypeError(
+            f"per_worker() takes a function that opens the handle, not a {type(factory).__name__}. "
+            "Write, for example, per_worker(functools.partial(h5py.File, path))."
+        )
+    return PerWorker(factory)
+
+
+class PerWorker(Generic[T]):
+    """What `per_worker` returns. The threads of a process share its handle."""
+
+    def __init__(self, factory: Callable[[], T]) -> None:
+        self._factory = factory
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._opened: tuple[T] | None = None
+        self._lock = threading.RLock()
+        forks.register(self)
+
+    def __call__(self) -> T:
+        if (opened := self._opened) is None:
+            with self._lock:
+                opened = self._opened = self._opened or (self._open(),)
+        return opened[0]
+
+    def _open(self) -> T:
+        try:
+            return self._factory()
+        except Exception as error:
+            # LMDB will not open a path while an inherited environment for it is alive. Its
+            # objects know when they are in a fork, and then leave the parent's state alone.
+            if not (_is_lmdb(error) and "already open" in str(error) and _inherited):
+                raise
+        _inherited[:] = [handle for handle in _inherited if not _holds_lmdb(handle)]
+        gc.collect()
+        return self._factory()
+
+    def close(self) -> None:
+        """Close this process's handle, if it has one. The next call opens another."""
+        with self._lock:
+            opened, self._opened = self._opened, None
+        if opened and callable(close := getattr(opened[0], "close", None)):
+            close()
+
+    def disown(self) -> None:
+        _inherited.extend(self._opened or ())
+        self._start_afresh()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        rename_if_replaced(self._factory, self, "_factory")
+        # As state, since the factory may be a method of the dataset that holds this object.
+        return PerWorker, (None,), {"_factory": self._factory}
+
+    def __repr__(self) -> str:
+        return f"per_worker({self._factory!r})"
+
+    def _stoker_parts(self) -> tuple[str, ...]:
+        return ()
+
+
+def _is_lmdb(value: object) -> bool:
+    kind = type(value)
+    return kind.__module__.partition(".")[0] == "lmdb" or (
+        kind.__module__ == "builtins" and kind.__name__ in ("Environment", "Transaction", "Cursor")
+    )
+
+
+def _holds_lmdb(handle: object, depth: int = 3) -> bool:
+    """Whether it is an LMDB object, or a small wrapper around one."""
+    if _is_lmdb(handle):
+        return True
+    parts = gc.get_referents(handle) if depth and not isinstance(handle, type) else ()
+    return any(_holds_lmdb(part, depth - 1) for part in parts)

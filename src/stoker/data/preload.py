@@ -1,0 +1,87 @@
+"""Fills a cache in parallel. Runs in the trainer, with `_Filler` in a loader's workers."""
+
+import contextlib
+import math
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+from stoker import machine
+from stoker.loader import DataLoader
+
+Fill = Callable[[list[Any]], bool]
+"""Reads those of the keys that the cache lacks, and says whether it has room for more."""
+
+_BATCH_SIZE = 16
+_LEAST_WORKERS = 8
+"""More than a small machine has cores, since a source that is worth caching mostly waits."""
+
+
+class _Filler(Dataset[bool]):
+    def __init__(self, fill: Fill) -> None:
+        self.fill = fill
+
+    def __getitem__(self, key: Any) -> bool:
+        return self.fill([key])
+
+
+class _BatchFiller(_Filler):
+    def __getitems__(self, keys: list[Any]) -> list[bool]:
+        return [self.fill(keys)]
+
+
+def preload(
+    fill: Fill, keys: list[Any], *, batched: bool, progress: bool, options: dict[str, Any]
+) -> None:
+    """Workers are processes, since a source that shares a file handle is wrong under threads."""
+    if not keys:
+        return
+    # Ranks that fill one cache start in different places, or all would miss the same key at once.
+    ranks = machine.local_ranks()
+    start = len(keys) * (machine.rank_and_world()[0] % ranks) // ranks
+    workers = max(_LEAST_WORKERS, math.ceil(machine.cores_for_rank()))
+    batch_size = min(_BATCH_SIZE, math.ceil(len(keys) / workers))
+    options = {"batch_size": batch_size, "num_workers": min(workers, len(keys))} | options
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loader: DataLoader[bool] = DataLoader(
+            (_BatchFiller if batched else _Filler)(fill),
+            sampler=keys[start:] + keys[:start],
+            collate_fn=any,
+            generator=torch.Generator(),  # or the trainer's random stream would move
+            in_order=False,
+            **options,
+        )
+        # The workers are forked before the bar starts its thread and redirects the output.
+        batches = iter(loader)
+    with loader, _random_state_kept(), _bar(len(keys), progress) as advance:
+        for has_room in batches:
+            if not has_room:
+                break
+            advance(loader.batch_size or 1)
+
+
+@contextlib.contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """rich draws from `random`, and a preload must not change what the trainer draws next."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)
+
+
+@contextlib.contextmanager
+def _bar(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
+    from rich import console, progress
+
+    columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
+    output = console.Console(stderr=True)
+    quiet = not shown or machine.rank_and_world()[0] != 0
+    with progress.Progress(*columns, console=output, disable=quiet, redirect_stdout=False) as bar:
+        task = bar.add_task("Filling the cache", total=total)
+        yield lambda count: bar.advance(task, min(count, total - bar.tasks[0].completed))

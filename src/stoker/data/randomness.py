@@ -1,0 +1,95 @@
+"""Notices a cached source drawing random numbers. Any process."""
+
+import contextlib
+import pickle
+import random
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+_READS_WATCHED = 8
+_TORCH_DRAWS = frozenset(
+    {"bernoulli", "multinomial", "normal", "poisson", "randperm", "rand", "randn", "randint"}
+    | {"rand_like", "randn_like", "randint_like", "bernoulli_", "normal_", "random_", "uniform_"}
+)
+_OWN_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+
+class Watch:
+    """Watches the first few reads of a source in each process."""
+
+    def __init__(self) -> None:
+        self._left, self._threaded = _READS_WATCHED, False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watch, ()
+
+    def is_due(self) -> bool:
+        self._left = max(self._left - 1, -1)
+        return self._left >= 0
+
+    @contextlib.contextmanager
+    def draws(self, source: object) -> Iterator[set[str]]:
+        """Gives a set that, afterwards, names the generators that the body drew from."""
+        self._threaded |= threading.current_thread() is not threading.main_thread()
+        drawn: set[str] = set()
+        if self._threaded:
+            with _calls_in_this_thread(drawn):
+                yield drawn
+            return
+        before = _states(source)
+        yield drawn
+        if not self._threaded:
+            after = _states(source)
+            drawn.update(name for name in before if before[name] != after.get(name, before[name]))
+
+
+def _states(source: object) -> dict[str, object]:
+    generators = {"random": random, "numpy.random": np.random, "torch": torch.default_generator}
+    for name, value in getattr(source, "__dict__", {}).items():
+        if isinstance(value, _OWN_GENERATORS) and not isinstance(value, random.SystemRandom):
+            generators[f"its attribute {name}"] = value
+    return {name: _state(generator) for name, generator in generators.items()}
+
+
+def _state(generator: Any) -> object:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return pickle.dumps(generator.bit_generator.state)
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    return pickle.dumps(generator.get_state(legacy=False))
+
+
+@contextlib.contextmanager
+def _calls_in_this_thread(drawn: set[str]) -> Iterator[None]:
+    """Another thread's augmentations change the same states, so look at the calls instead.
+
+    NumPy's calls are not reported to a profile function, and go unseen.
+    """
+    if sys.getprofile() is not None:
+        yield
+        return
+    shared = random.random.__self__  # type: ignore[attr-defined]
+
+    def on_event(_frame: object, event: str, function: Any) -> None:
+        if event != "c_call":
+            return
+        owner = getattr(function, "__self__", None)
+        if owner is shared:
+            drawn.add("random")
+        elif function.__name__ in _TORCH_DRAWS and (
+            isinstance(owner, torch.Tensor) or function is getattr(torch, function.__name__, None)
+        ):
+            drawn.add("torch")
+
+    sys.setprofile(on_event)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
