@@ -52,7 +52,7 @@ class ChunkSampler(DistributedSampler[int]):
         self.dataset: Any = dataset
         self.chunk_size = (
             [_whole(size, "Each length in chunk_size", 0) for size in chunk_size]
-            if isinstance(chunk_size, Iterable) and getattr(chunk_size, "ndim", 1)
+            if isinstance(chunk_size, Iterable) and getattr(chunk_size, "ndim", 1) != 0
             else _whole(chunk_size, "chunk_size", 1)
         )
         self.window, self.seed = _whole(window, "window", 1), _whole(seed, "seed", 0)
