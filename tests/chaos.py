@@ -121,7 +121,9 @@ def soak(kills):
     options = {"schedule": "dynamic", "persistent_workers": True}
     epochs, restarts, errors = run(0, kills, measure, **options)
     fifth = max(1, len(readings) // 5)
-    early, late = ([min(x) for x in zip(*part, strict=True)] for part in (readings[:fifth], readings[-fifth:]))
+    early, late = (
+        [min(x) for x in zip(*part, strict=True)] for part in (readings[:fifth], readings[-fifth:])
+    )
     print(f"{kills} kills in {epochs} epochs: {restarts} workers replaced, {errors} clear errors")
     print(f"memory {early[0] >> 20} MB to {late[0] >> 20} MB, descriptors {early[1]} to {late[1]}")
     assert late[0] < early[0] + (20 << 20), "memory grew"

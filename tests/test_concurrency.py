@@ -97,7 +97,9 @@ def test_threads_caps_the_reads_of_an_async_dataset():
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_error_in_a_thread_keeps_its_type_and_turn(workers):
-    batches = iter(stoker.DataLoader(Calls(lambda i: 6 // (i - 2), 6), 2, num_workers=workers, threads=4))
+    batches = iter(
+        stoker.DataLoader(Calls(lambda i: 6 // (i - 2), 6), 2, num_workers=workers, threads=4)
+    )
     assert next(batches).tolist() == [-3, -6]
     with pytest.raises(ZeroDivisionError):
         next(batches)

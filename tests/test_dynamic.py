@@ -32,7 +32,9 @@ COUNTS = [0, 1, 2, 7, "auto"]
 def dynamic(dataset, workers, batch_size=8, **options):
     if workers:
         options.setdefault("multiprocessing_context", "fork")
-    return stoker.DataLoader(dataset, batch_size, num_workers=workers, schedule="dynamic", **options)
+    return stoker.DataLoader(
+        dataset, batch_size, num_workers=workers, schedule="dynamic", **options
+    )
 
 
 class Jitter:
@@ -127,13 +129,27 @@ def test_the_cut_and_the_keys_never_change():
     assert [keys.piece_start(20, piece) for piece in range(9)] == [0, 2, 5, 7, 10, 12, 15, 17, 20]
     assert [keys.piece_count(size) for size in (1, 3, 8, 64)] == [1, 3, 8, 8]
     name = keys.piece_name(2**62 + 5, 3, 1, np.int64(-7))
-    assert keys.global_keys(name) == GOLDEN1
-    assert keys.owned_key(name, b"dataset.rng") == GOLDEN2
-    assert keys.derived_seed(5, "epoch", 2) == GOLDEN3
+    assert keys.global_keys(name) == (17967024086122719039, 392124622, 158305115)
+    assert keys.owned_key(name, b"dataset.rng") == 3867100535728370123
+    assert keys.derived_seed(5, "epoch", 2) == 1618657046120151071
     loader = dynamic(Augmented(), 0, generator=torch.Generator().manual_seed(0), collate_fn=mixup)
     (_, draws, _, _), order = next(iter(loader))
-    assert draws[5].tolist() == pytest.approx(GOLDEN4, abs=1e-6)
-    assert order.tolist() == GOLDEN5
+    assert draws[5].tolist() == pytest.approx(
+        [
+            0.468551,
+            0.581413,
+            0.557474,
+            1.056118,
+            0.89797,
+            0.797327,
+            0.789706,
+            0.633035,
+            -0.849863,
+            0.85416,
+        ],
+        abs=1e-6,
+    )
+    assert order.tolist() == [7, 2, 0, 1, 5, 3, 6, 4]
 
 
 def test_several_workers_share_a_batch_and_one_collates_it():
@@ -184,7 +200,9 @@ def test_the_first_failing_sample_is_the_one_reported(workers):
     batches = iter(dynamic(Calls(lambda i: 1 // (i not in (3, 6)), 16), workers))
     with pytest.raises(ZeroDivisionError) as caught:
         next(batches)
-    assert "the sample at index 3" in str(caught.value) + "".join(getattr(caught.value, "__notes__", []))
+    assert "the sample at index 3" in str(caught.value) + "".join(
+        getattr(caught.value, "__notes__", [])
+    )
     assert len(list(batches)) == 1
 
 
@@ -261,7 +279,10 @@ def until(loader, condition, seconds=PATIENCE):
 
 def test_auto_follows_a_change_of_pace_into_and_out_of_the_trainer():
     dataset = Calls(None, 2000)
-    dataset.function, dataset.delay = lambda i: (dataset.delay and time.sleep(dataset.delay)) or i, 0
+    dataset.function, dataset.delay = (
+        lambda i: (dataset.delay and time.sleep(dataset.delay)) or i,
+        0,
+    )
     with stoker.DataLoader(dataset, 16, num_workers="auto", persistent_workers=True) as loader:
         until(loader, lambda workers: workers == 0)
         dataset.delay = 0.005
@@ -279,7 +300,9 @@ def test_auto_keeps_a_dataset_that_opens_a_file_out_of_the_trainer(tmp_path):
     assert dataset.file is None
 
 
-@pytest.mark.parametrize("option", [{"worker_init_fn": int}, {"timeout": 60}, {"exclude": ["tensors"]}])
+@pytest.mark.parametrize(
+    "option", [{"worker_init_fn": int}, {"timeout": 60}, {"exclude": ["tensors"]}]
+)
 def test_auto_gathers_in_the_trainer_unless_an_option_needs_a_worker(option):
     table = TensorDataset(torch.arange(64))
     table.log = []

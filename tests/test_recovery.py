@@ -58,7 +58,9 @@ def test_the_dynamic_epoch_equals_an_undisturbed_one(death):
 
 def test_the_static_schedule_restarts_on_request_with_fresh_draws():
     dataset = Calls(dying_once(range(20, 400, 40)), 400)
-    indices, draws = (torch.cat(x) for x in [*zip(*forked(dataset, max_restarts=1), strict=True)][:2])
+    indices, draws = (
+        torch.cat(x) for x in [*zip(*forked(dataset, max_restarts=1), strict=True)][:2]
+    )
     assert indices.tolist() == list(range(400))
     assert len(draws.unique()) == 400
 
@@ -124,7 +126,9 @@ def test_a_worker_that_the_user_ended_is_not_replaced(how):
 
 def test_a_streams_worker_is_replaced_where_its_place_is_known():
     expected = list(forked(Counting(30)))
-    assert_same(list(forked(Counting(30, dying_once({13, 122}, read=int)), max_restarts=3)), expected)
+    assert_same(
+        list(forked(Counting(30, dying_once({13, 122}, read=int)), max_restarts=3)), expected
+    )
     with pytest.raises(RuntimeError, match="place in the stream is not known"):
         list(forked(Shards([30, 30], dying_once({13})), max_restarts=3))
 
@@ -134,7 +138,9 @@ def test_low_memory_is_announced_with_what_uses_it(monkeypatch):
     monkeypatch.setattr("stoker.engine.memory.EVERY_SECONDS", 0)
     monkeypatch.setattr("stoker.pools.footprint.FIRST_SECONDS", 0)
     loader = forked(Calls(big, 80), prefetch_bytes="1GB")
-    with pytest.warns(stoker.StokerWarning, match="running out.*in flight hold.*worker . by") as caught:
+    with pytest.warns(
+        stoker.StokerWarning, match="running out.*in flight hold.*worker . by"
+    ) as caught:
         list(loader)
     assert len(caught) == 1
 
@@ -190,7 +196,9 @@ def test_too_many_failures_raise(workers):
     half = forked(failing(range(0, 200, 2), 200), workers=workers, on_error="skip")
     assert len(list(half)) == 50
     with pytest.raises(RuntimeError, match="75 of this epoch's first 100 samples failed"):
-        list(forked(failing({i for i in range(200) if i % 4}, 200), workers=workers, on_error="skip"))
+        list(
+            forked(failing({i for i in range(200) if i % 4}, 200), workers=workers, on_error="skip")
+        )
     with pytest.raises(RuntimeError, match="Every sample of batch 0 failed"):
         list(forked(failing(range(12)), workers=workers, on_error="skip"))
 

@@ -257,7 +257,9 @@ def test_a_stateful_stream_is_not_read_again_and_another_warns():
     loader = stoker.DataLoader(Shards([12]), 4)
     next(iter(loader))
     loader.load_state_dict(stored(loader))
-    with pytest.warns(stoker.StokerWarning, match="1 batches of the IterableDataset are read again"):
+    with pytest.warns(
+        stoker.StokerWarning, match="1 batches of the IterableDataset are read again"
+    ):
         assert len(list(loader)) == 2
 
 

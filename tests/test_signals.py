@@ -23,9 +23,10 @@ def test_ctrl_c_gives_one_traceback(tmp_path, context):
     source = """
         import signal, sys, time, stoker
         from support import Calls
+        options = dict(num_workers=2, multiprocessing_context=sys.argv[1])
         signal.signal(signal.SIGINT, signal.default_int_handler)
         dataset = Calls(lambda i: i < 2 or time.sleep(999))
-        for i, _ in enumerate(stoker.DataLoader(dataset, num_workers=2, multiprocessing_context=sys.argv[1])):
+        for i, _ in enumerate(stoker.DataLoader(dataset, **options)):
             print(i, flush=True)
     """
     with started_script(tmp_path, source, context) as trainer:
@@ -43,7 +44,8 @@ def test_after_sigterm_to_the_whole_job_the_trainer_can_finish(tmp_path, context
     source = """
         import os, signal, sys, stoker
         from support import Calls
-        loader = stoker.DataLoader(Calls(int, 50), None, num_workers=2, multiprocessing_context=sys.argv[1])
+        options = dict(num_workers=2, multiprocessing_context=sys.argv[1])
+        loader = stoker.DataLoader(Calls(int, 50), None, **options)
         signal.signal(signal.SIGTERM, lambda *_: os.write(1, b"handler\\n"))
         batches = iter(loader)
         print(next(batches), next(batches), flush=True)
@@ -63,8 +65,9 @@ def test_sigkill_of_the_trainer_leaves_nothing(tmp_path, context):
     source = """
         import ctypes, sys, stoker
         from support import Calls, big
+        options = dict(num_workers=2, multiprocessing_context=sys.argv[1])
         dataset = Calls(lambda i: big(i) if i < 2 else ctypes.PyDLL(None).sleep(999))
-        batches = iter(stoker.DataLoader(dataset, num_workers=2, multiprocessing_context=sys.argv[1]))
+        batches = iter(stoker.DataLoader(dataset, **options))
         held = next(batches), next(batches)
         print(flush=True)
         input()
@@ -121,7 +124,8 @@ def test_beside_subprocesses_a_sigchld_handler_and_a_long_tmpdir(tmp_path, handl
             with contextlib.suppress(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]: pass
         def epoch(context):
-            with stoker.DataLoader(Calls(big), num_workers=2, multiprocessing_context=context) as loader:
+            options = dict(num_workers=2, multiprocessing_context=context)
+            with stoker.DataLoader(Calls(big), **options) as loader:
                 return len(list(loader))
         own = subprocess.Popen(["sh", "-c", "read x; exit 7"], stdin=subprocess.PIPE)
         epoch("fork")

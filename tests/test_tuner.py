@@ -52,7 +52,8 @@ class Machine:
 def settle(machine, tuner=None, readings=30, seed=0):
     tuner, rng = tuner or Tuner(machine.cores), random.Random(seed)
     counts = [
-        tuner.observe(machine.reading(tuner.count, rng.uniform(0.98, 1.02))) for _ in range(readings)
+        tuner.observe(machine.reading(tuner.count, rng.uniform(0.98, 1.02)))
+        for _ in range(readings)
     ]
     assert len(set(counts[-10:])) == 1, counts
     assert max(counts) <= machine.room

@@ -1,8 +1,25 @@
 """A drop-in PyTorch DataLoader that keeps the training loop fed."""
 
-from stoker.engine.ledger import StokerWarning
+from stoker.data.cache import cache
+from stoker.data.chunks import ChunkSampler
+from stoker.data.per_worker import per_worker
+from stoker.data.resident import resident
+from stoker.data.share import share
+from stoker.frameworks.patching import patch
 from stoker.loader import DataLoader
 from stoker.options import AUTO
 from stoker.pools.clean import warm
+from stoker.warn import StokerWarning
 
-__all__ = ["AUTO", "DataLoader", "StokerWarning", "warm"]
+__all__ = [
+    "AUTO",
+    "ChunkSampler",
+    "DataLoader",
+    "StokerWarning",
+    "cache",
+    "patch",
+    "per_worker",
+    "resident",
+    "share",
+    "warm",
+]

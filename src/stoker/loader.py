@@ -1,6 +1,7 @@
 """The class: its options and its lifetime. Runs in the trainer."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -9,36 +10,16 @@ from torch.utils.data import Dataset, Sampler
 
 from stoker import torch_internals
 from stoker.engine import resume
-from stoker.engine.iterator import LoaderIterator
-from stoker.engine.ledger import Ledger
-from stoker.engine.settings import why_torchs_engine
+from stoker.engined import EnginedLoader, ledger_of
+from stoker.frameworks import accelerate
 from stoker.options import OnError, Options, Schedule, WorkerCount, worker_count
 from stoker.plan import state as states
-from stoker.pools.session import finish_stopped
 from stoker.snapshot import exclusion
-from stoker.stats import Stats
 
 T_co = TypeVar("T_co", covariant=True)
-Loader = TypeVar("Loader", bound="DataLoader[Any]")
 
 
-def ledger_of(loader: torch.utils.data.DataLoader[Any]) -> Ledger:
-    ledger = vars(loader).get("_stoker_ledger")
-    if ledger is None:
-        ledger = vars(loader)["_stoker_ledger"] = Ledger()
-    return ledger
-
-
-def engine_iterator(loader: torch.utils.data.DataLoader[Any], options: Options) -> LoaderIterator:
-    if not options.is_dynamic(loader.num_workers):
-        loader.check_worker_number_rationality()
-    ledger = ledger_of(loader)
-    iterator = LoaderIterator(loader, options, ledger)
-    ledger.iterators.add(iterator)
-    return iterator
-
-
-class DataLoader(torch.utils.data.DataLoader[T_co]):
+class DataLoader(EnginedLoader[T_co]):
     """torch's `DataLoader`, with stoker's engine behind it.
 
     With an integer `num_workers` it gives torch's batches, bit for bit. With `"auto"` it picks the
@@ -52,6 +33,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         track_changes: whether persistent workers see changes to the dataset at the next `iter()`.
         on_error: "skip" leaves a failing sample out, and records it in `stats().skipped`.
         max_restarts: dead workers replaced before giving up. 0 if static, 3 if dynamic.
+        device: batches arrive on this device, copied while the step before runs.
+        device_transform: applied to each batch after that copy.
     """
 
     def __init__(
@@ -81,6 +64,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         track_changes: bool = True,
         on_error: OnError = "raise",
         max_restarts: int | None = None,
+        device: torch.device | str | int | None = None,
+        device_transform: Callable[[Any], Any] | None = None,
     ) -> None:
         options = Options(
             schedule=schedule,
@@ -90,15 +75,17 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             track_changes=track_changes,
             on_error=on_error,
             max_restarts=max_restarts,
+            device=device,
+            device_transform=device_transform,
         )
         if isinstance(num_workers, WorkerCount):
             options = dataclasses.replace(num_workers.options, **options.given())
         count = worker_count(num_workers, options)
         # The engine reads this, so a subclass's attribute of the same name switches nothing on.
         self._stoker_options = options
-        for name, value in vars(options).items():
-            if not hasattr(self, name):
-                setattr(self, name, value)
+        for name in Options.names():
+            if name not in vars(self) and not hasattr(type(self), name):
+                setattr(self, name, getattr(options, name))
         super().__init__(
             dataset,
             batch_size=batch_size,
@@ -121,46 +108,20 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         options.check(count, stream=torch_internals.is_stream(self))
         exclusion.targets(self.dataset, options.excluded)
 
-    def check_worker_number_rationality(self) -> None:
-        # More workers than cores is what the dynamic schedule is for, when samples wait on I/O.
-        if not self._stoker_options.is_dynamic(self.num_workers):
-            super().check_worker_number_rationality()
+    @property
+    def num_workers(self) -> int:
+        count: int = vars(self)["num_workers"]
+        # Nothing else tells that Accelerate is rebuilding this loader, whenever it was imported.
+        if sys._getframe(1).f_globals.get("__name__") == accelerate.MODULE:
+            accelerate.follow_rebuilds()
+            return WorkerCount(count, self._options().is_auto(count), self._options())
+        return count
 
-    def _get_iterator(self) -> Any:
-        options = self._stoker_options
-        if (reason := why_torchs_engine(self)) is None:
-            return engine_iterator(self, options)
-        asked = options.given()
-        harmless = {"schedule": "static", "track_changes": False, "max_restarts": 0}
-        asked = {name: value for name, value in asked.items() if harmless.get(name, ...) != value}
-        if getattr(self.num_workers, "auto", False):
-            asked["num_workers"] = "auto"
-        if asked:
-            listed = ", ".join(f"{name}={value!r}" for name, value in asked.items())
-            raise ValueError(f"torch's own iterator runs {reason}, and cannot honour {listed}.")
-        if ledger_of(self).loaded is not None:
-            ledger_of(self).loaded = None
-            ledger_of(self).notice(f"torch's own iterator runs {reason}, and cannot resume.")
-            ledger_of(self).warn()
-        return super()._get_iterator()
-
-    def close(self) -> None:
-        """Give back every process and buffer now. The next `iter()` starts afresh."""
-        ledger = ledger_of(self)
-        for iterator in list(ledger.iterators):
-            iterator.close()
-        self._iterator = None
-        finish_stopped(wait=lambda session: session.owner is ledger)
-
-    def __enter__(self: Loader) -> Loader:
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
-        self.close()
-
-    def stats(self) -> Stats:
-        """What the loop has waited for so far, and what to change."""
-        return Stats.of(ledger_of(self).counters)
+    @num_workers.setter
+    def num_workers(self, count: int | Literal["auto"]) -> None:
+        vars(self)["num_workers"] = worker_count(
+            count, vars(self).get("_stoker_options", Options())
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the latest iterator delivered."""
@@ -173,6 +134,3 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         ledger.loaded, ledger.run = state, None
         if state is not None and state.complete:
             resume.finish(self, state)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_stoker_ledger"}

@@ -1,11 +1,12 @@
 """stoker's own options, and the worker count that carries them. Runs in the trainer."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
 from stoker import machine
+from stoker.devices import check_device
 from stoker.sizes import parse_size
 
 Schedule = Literal["static", "dynamic"]
@@ -31,6 +32,14 @@ class Options:
     track_changes: bool = True
     on_error: OnError = "raise"
     max_restarts: int | None = None
+    device: Any = None
+    device_transform: Callable[[Any], Any] | None = None
+    auto: bool = False
+    """Set by `patch`, which leaves the loader's own `num_workers` as it is."""
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls) if field.name != "auto"]
 
     def __post_init__(self) -> None:
         if self.schedule not in (None, "static", "dynamic"):
@@ -49,13 +58,20 @@ class Options:
             _refuse("on_error", self.on_error, '"raise" or "skip"')
         if self.max_restarts is not None and not _is_count(self.max_restarts, 0):
             _refuse("max_restarts", self.max_restarts, "None or an integer of 0 or more")
+        if self.device is not None:
+            check_device(self.device)
+        if self.device_transform is not None and not callable(self.device_transform):
+            _refuse("device_transform", self.device_transform, "a function of one batch")
 
     @property
     def excluded(self) -> tuple[str, ...]:
         return (self.exclude,) if isinstance(self.exclude, str) else tuple(self.exclude)
 
+    def is_auto(self, count: int) -> bool:
+        return self.auto or getattr(count, "auto", False)
+
     def is_dynamic(self, count: int) -> bool:
-        return self.schedule == "dynamic" or getattr(count, "auto", False)
+        return self.schedule == "dynamic" or self.is_auto(count)
 
     def given(self) -> dict[str, Any]:
         """The options that differ from their defaults."""
@@ -64,7 +80,7 @@ class Options:
 
     def check(self, count: int, *, stream: bool) -> None:
         """Refuse what does not go with the rest of the loader."""
-        if getattr(count, "auto", False) and self.schedule == "static":
+        if self.is_auto(count) and self.schedule == "static":
             raise ValueError(
                 'num_workers="auto" changes the worker count, and under schedule="static" that '
                 'would change the data. Use "auto" with schedule="dynamic" or None, or an integer '

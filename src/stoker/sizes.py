@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people write and read them. Any process."""
+"""Sizes and times, as people write and read them. Any process."""
 
 import math
 import numbers
@@ -29,3 +29,13 @@ def format_size(size: float) -> str:
         if abs(size) >= scale:
             return f"{size / scale:.1f} {unit}"
     return f"{size:.0f} B"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:,.1f} s"
+    return (
+        f"{seconds * 1e3:.3g} ms"
+        if seconds >= 0.9995e-3 or not seconds
+        else f"{seconds * 1e6:.3g} µs"
+    )

@@ -78,6 +78,17 @@ def owns_storage_alone(tensor: torch.Tensor) -> bool:
     return users == 2 and tensor._use_count() == 1 and storage.resizable()  # type: ignore[attr-defined]
 
 
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that hold its memory."""
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor.values()] if tensor.is_nested else [tensor]
+
+
 def shared_name(storage: torch.UntypedStorage) -> tuple[bytes, bytes, int]:
     return storage._share_filename_cpu_()  # type: ignore[no-any-return]
 

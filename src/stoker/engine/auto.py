@@ -179,6 +179,10 @@ class AutoFeed:
                 bounds.append(math.sqrt(self._batches * load / _START_SECONDS) + 1)
         return max(1, math.floor(min(bounds)))
 
+    def settle(self) -> None:
+        if self._inline is not None:
+            self._inline.settle()
+
     def close(self) -> None:
         for feed in (self._inline, self._workers):
             if feed is not None:

@@ -1,5 +1,6 @@
 """The running totals behind `stats()` and the tuner. Runs in the trainer."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ class Totals:
 
     reports: int = 0
     samples: int = 0
+    batches: int = 0
     read: float = 0.0
     collate: float = 0.0
     send: float = 0.0
@@ -47,6 +49,7 @@ class Totals:
     def add(self, work: Work) -> None:
         self.reports += 1
         self.samples += work.samples
+        self.batches += work.batches
         self.read += work.read
         self.collate += work.collate
         self.send += work.send
@@ -84,6 +87,7 @@ class Counters:
     recent_since: float = 0.0
     by_worker: dict[int, Totals] = field(default_factory=dict)
     by_count: dict[int, Totals] = field(default_factory=dict)
+    fastest: float = math.inf
     slowest: dict[Any, float] = field(default_factory=dict)
     spans: deque[tuple[int, float, float]] = field(default_factory=lambda: deque(maxlen=_SPANS))
     waits: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_SPANS))
@@ -105,6 +109,7 @@ class Counters:
         self.work.add(work)
         self.by_worker.setdefault(worker, Totals()).add(work)
         self.spans.append((worker, max(work.started, work.ended - work.busy), work.ended))
+        self.fastest = min(self.fastest, work.fastest)
         if work.cold:
             return
         self.by_count.setdefault(self.workers, Totals()).add(work)

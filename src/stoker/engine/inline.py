@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from stoker import torch_internals
 from stoker.engine import findings
 from stoker.engine.counters import TRAINER
 from stoker.engine.epoch import EpochRun
 from stoker.engine.ledger import Ledger
 from stoker.engine.settings import Settings
 from stoker.engine.skips import SkipBook
+from stoker.engine.stages import stage_for
 from stoker.fetch.fetcher import Emptied, MapFetcher
 from stoker.fetch.job import Job, Request, name_samples
 from stoker.fetch.meter import Meter
@@ -27,7 +27,8 @@ class InlineFeed:
     finished = False
 
     def __init__(self, job: Job, settings: Settings, ledger: Ledger) -> None:
-        self._job, self._pin, self._ledger = job, settings.pin, ledger
+        self._job, self._ledger = job, ledger
+        self._stage = stage_for(settings, ledger.counters, ahead=False)
         self._progress = unwatched()
         self._meter = Meter(whole_process=False)
         self._fetcher: Any = None
@@ -67,7 +68,7 @@ class InlineFeed:
         self._timing = meter.due
         if self._timing:
             self._ledger.counters.add(TRAINER, meter.report())
-        return torch_internals.pin(batch) if self._pin else batch
+        return batch if self._stage is None else self._stage.submit(batch)()
 
     def _load_stream(self, number: int, indices: Any) -> Any:
         try:
@@ -123,8 +124,11 @@ class InlineFeed:
             self._probe = None if self._probe.done else self._probe
         return batch
 
-    def close(self) -> None:
+    def settle(self) -> None:
         if self._meter.samples:
             self._ledger.counters.add(TRAINER, self._meter.report())
+
+    def close(self) -> None:
+        self.settle()
         if self._fetcher is not None:
             self._fetcher.close()

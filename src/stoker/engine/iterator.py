@@ -12,7 +12,7 @@ from stoker.engine import resume
 from stoker.engine.auto import AutoFeed
 from stoker.engine.epoch import EpochRun, witness
 from stoker.engine.inline import InlineFeed
-from stoker.engine.ledger import Ledger, warn_user
+from stoker.engine.ledger import Ledger
 from stoker.engine.sampling import Sampling
 from stoker.engine.settings import Settings, job_of
 from stoker.engine.skips import SkipBook
@@ -25,6 +25,7 @@ from stoker.plan.state import Opening
 from stoker.pools.process import WorkerProcess
 from stoker.pools.session import finish_stopped
 from stoker.snapshot.changes import Patch
+from stoker.warn import warn_user
 
 
 class LoaderIterator(torch_internals.BaseIterator):
@@ -115,6 +116,7 @@ class LoaderIterator(torch_internals.BaseIterator):
 
     def _begin(self, run: EpochRun, patches: list[Patch]) -> None:
         job, settings, ledger = self._job, self._settings, self._ledger
+        ledger.job, ledger.settings = job, settings
         if self._feed is None:
             if (iterations := run.opening.iterations) > 1:
                 run.worker_seed = keys.derived_seed(run.worker_seed, "epoch", iterations)
@@ -169,7 +171,8 @@ class LoaderIterator(torch_internals.BaseIterator):
             self._note_first_batch(self._returned_at - started)
         if self._reported_length is not None and self._num_yielded > self._reported_length:
             self._warn_of_length()
-        return batch
+        transform = self._options.device_transform
+        return batch if transform is None else transform(batch)
 
     def _start_over(self, loader: Any) -> Any:
         """The state was taken after a stream's last batch, which could not be known then."""
@@ -204,6 +207,14 @@ class LoaderIterator(torch_internals.BaseIterator):
                 "the whole stream instead of its share: see get_worker_info()."
             )
         warn_user(text)
+
+    def settle(self) -> None:
+        """Bring the counters up to date with what the trainer has loaded itself."""
+        if isinstance(self._feed, (InlineFeed, AutoFeed)):
+            self._feed.settle()
+
+    def live_workers(self) -> list[WorkerProcess]:
+        return [] if self._feed is None else list(self._workers)
 
     def close(self, reason: str = "was closed") -> None:
         """End the workers. Going on would cut the epoch short in silence, so that then raises."""

@@ -1,18 +1,15 @@
 """What a loader remembers from one iterator to the next. Runs in the trainer."""
 
-import inspect
-import warnings
 import weakref
 from typing import Any
 
 from stoker.engine.counters import Counters
 from stoker.engine.epoch import EpochRun
+from stoker.engine.settings import Settings
+from stoker.fetch.job import Job
 from stoker.plan.state import State
 from stoker.plan.tuner import Tuner
-
-
-class StokerWarning(UserWarning):
-    """Something that stoker did, or saw, that the user should know of."""
+from stoker.warn import StokerWarning, warn_user
 
 
 class Ledger:
@@ -25,6 +22,8 @@ class Ledger:
         """The latest epoch."""
         self.loaded: State | None = None
         """A state that the next `iter()` goes on from."""
+        self.job: Job | None = None
+        self.settings: Settings | None = None
         self.batch_bytes = 0
         self.tuner: Tuner | None = None
         self.harmless = False
@@ -33,6 +32,10 @@ class Ledger:
         """Whether its samples were found not to pickle, so that workers cannot share a batch."""
         self.notices: list[str] = []
         self._said: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled or copied loader starts without one."""
+        return type(None), ()
 
     def notice(self, text: str, once: str | None = None) -> None:
         """Queue a warning. One raised as an error must not interrupt the engine's bookkeeping."""
@@ -44,11 +47,3 @@ class Ledger:
     def warn(self) -> None:
         while self.notices:
             warn_user(self.notices.pop(0), StokerWarning)
-
-
-def warn_user(text: str, category: type[Warning] = UserWarning) -> None:
-    """Warn at the user's own line, however deep in stoker or torch this is."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("stoker", "torch"):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(text, category, level)

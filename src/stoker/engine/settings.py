@@ -10,10 +10,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from stoker import machine, torch_internals
-from stoker.engine.ledger import warn_user
+from stoker.devices import check_device
 from stoker.fetch.job import Job
 from stoker.options import Options
 from stoker.sizes import parse_size
+from stoker.warn import warn_user
 
 _PREFETCH_SHARE = 0.25  # of free memory; a batch being built takes twice its size
 
@@ -65,15 +66,18 @@ class Settings:
     persistent: bool
     tracks: bool
     pin: bool
+    device: torch.device | None
     max_restarts: int
 
     @classmethod
     def of(cls, loader: DataLoader[Any], options: Options) -> "Settings":
         count, stream = loader.num_workers, torch_internals.is_stream(loader)
-        auto = getattr(count, "auto", False)
+        auto, prefetch = options.is_auto(count), loader.prefetch_factor
+        if auto:
+            count, prefetch = count or 1, 2 if prefetch is None else prefetch
         if not count and loader.timeout:
             raise AssertionError("timeout needs num_workers > 0: set one or drop the other")
-        if count and (loader.prefetch_factor or 0) <= 0:
+        if count and (prefetch or 0) <= 0:
             raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
         if options.prefetch_bytes is not None:
             budget = parse_size(options.prefetch_bytes, "prefetch_bytes")
@@ -84,13 +88,14 @@ class Settings:
             workers=1 if auto and stream else int(count),  # a stream's count decides its data
             auto=auto and not stream,
             fork=bool(count) and start_method(loader) == "fork",
-            prefetch=loader.prefetch_factor or 0,
+            prefetch=prefetch or 0,
             budget=budget,
             in_order=loader.in_order,
             timeout=loader.timeout,
-            persistent=loader.persistent_workers and bool(count),
+            persistent=loader.persistent_workers and bool(loader.num_workers),
             tracks=options.track_changes,
-            pin=_wants_pinning(loader),
+            pin=options.device is None and _wants_pinning(loader),
+            device=None if options.device is None else check_device(options.device),
             max_restarts=3 * options.is_dynamic(count) if restarts is None else restarts,
         )
 

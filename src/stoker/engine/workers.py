@@ -10,9 +10,9 @@ from stoker.engine.dispatch import Wanted
 from stoker.engine.epoch import EpochRun, advanced
 from stoker.engine.ledger import Ledger
 from stoker.engine.memory import MemoryWatch
-from stoker.engine.pinning import Pinner
 from stoker.engine.settings import Settings
 from stoker.engine.skips import SkipBook
+from stoker.engine.stages import DEPTH, stage_for
 from stoker.engine.team import Team
 from stoker.fetch.gather import can_gather
 from stoker.fetch.job import Job
@@ -60,7 +60,7 @@ class WorkerFeed:
         self._restarts = Restarts(settings.max_restarts, job.skips)
         self._patience = hangs.Patience(settings.timeout)
         self._watch = MemoryWatch(ledger)
-        self._stage = Pinner() if settings.pin else None
+        self._stage = stage_for(settings, ledger.counters, ahead=True)
         self._scheduler = Scheduler(True, 0, 0)
         self._dynamic: DynamicScheduler | None = None
         self._skips: SkipBook | None = None
@@ -186,7 +186,7 @@ class WorkerFeed:
 
     def _make_ready(self) -> None:
         assert self._stage is not None
-        for task in self._scheduler.next_due(self._stage.depth):
+        for task in self._scheduler.next_due(DEPTH):
             if type(arrival := task.result) is Arrival and arrival.finish is None:
                 try:
                     arrival.finish = self._stage.submit(arrival.open())

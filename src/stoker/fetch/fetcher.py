@@ -50,8 +50,9 @@ class MapFetcher:
     def fetch(self, request: Request) -> Any:
         if self.gatherer is not None:
             started = clock()
-            if batch := self.gatherer.gather(request.indices):
+            if (batch := self.gatherer.gather(request.indices)) is not None:
                 self._meter.count([started, clock()], request.indices)
+                self._meter.batches += 1
                 self.skips = []
                 return batch
         rows = self.rows(request)
@@ -89,6 +90,7 @@ class MapFetcher:
         finally:
             if self._stacker is not None:
                 self._stacker.rows = None
+        self._meter.batches += 1
         self._meter.collate += clock() - started
         return batch
 

@@ -10,7 +10,14 @@ from torch.utils.data import TensorDataset, default_collate
 from stoker import torch_internals
 from stoker.fetch.job import Job, look_through
 from stoker.fetch.stacking import Allocator, Stacker
-from stoker.transport.tensors import is_plain
+from stoker.transport.tensors import is_dense
+
+
+class Columns(TensorDataset):
+    """A table whose samples have a structure of their own, and that is gathered all the same."""
+
+    def assemble(self, tensors: list[torch.Tensor]) -> Any:
+        raise NotImplementedError
 
 
 def stacks_by_default(job: Job) -> bool:
@@ -28,7 +35,7 @@ def stacks_by_default(job: Job) -> bool:
 def can_gather(job: Job) -> bool:
     dataset, _ = look_through(job.dataset)
     return (
-        type(dataset) is TensorDataset
+        (type(dataset) is TensorDataset or isinstance(dataset, Columns))
         and stacks_by_default(job)
         and all(map(_stacks_plainly, dataset.tensors))
     )
@@ -38,7 +45,7 @@ def _stacks_plainly(tensor: Any) -> bool:
     """Stacking the rows of anything else can give other strides, types or errors."""
     return (
         type(tensor) is torch.Tensor
-        and is_plain(tensor)
+        and is_dense(tensor)
         and not tensor.requires_grad
         and (tensor.dim() < 4 or tensor.is_contiguous())
     )
@@ -48,8 +55,9 @@ class Gatherer:
     def __init__(self, dataset: Any, allocate: Allocator | None) -> None:
         self._dataset, self._subsets = look_through(dataset)
         self._allocate = allocate
+        self._off_cpu = not all(tensor.is_cpu for tensor in self._dataset.tensors)
 
-    def gather(self, indices: Any) -> list[torch.Tensor] | None:
+    def gather(self, indices: Any) -> Any:
         """None if the indices are unusual or wrong: reading them one by one then decides."""
         try:
             for subset in self._subsets:
@@ -67,8 +75,21 @@ class Gatherer:
         except (LookupError, RuntimeError, TypeError, struct.error):
             return None
 
-    def _select(self, rows: torch.Tensor) -> list[torch.Tensor]:
+    def _select(self, rows: torch.Tensor) -> Any:
+        selected = self._columns(rows)
+        return self._dataset.assemble(selected) if isinstance(self._dataset, Columns) else selected
+
+    def _columns(self, rows: torch.Tensor) -> list[torch.Tensor]:
         tensors, allocate = self._dataset.tensors, self._allocate
+        if self._off_cpu:
+            # A wrong index on a GPU would poison the whole context, so it is caught here.
+            if rows.min() < 0 or rows.max() >= len(self._dataset):
+                raise IndexError
+            moved = {
+                one: rows.to(one, non_blocking=one.type == "cuda")
+                for one in {x.device for x in tensors}
+            }
+            return [tensor.index_select(0, moved[tensor.device]) for tensor in tensors]
         if allocate is None:
             return [tensor.index_select(0, rows) for tensor in tensors]
         outs = [allocate((len(rows), *tensor.shape[1:]), tensor.dtype) for tensor in tensors]

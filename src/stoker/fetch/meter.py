@@ -1,6 +1,7 @@
 """Where a loading process spends its time. Any process."""
 
 import contextlib
+import math
 import operator
 import os
 import time
@@ -22,6 +23,7 @@ class Work(NamedTuple):
     started: float
     ended: float
     samples: int
+    batches: int
     read: float
     collate: float
     send: float
@@ -30,6 +32,7 @@ class Work(NamedTuple):
     """Seconds of all that which were spent waiting for a core."""
     slowest: tuple[float, Any] | None
     """The seconds and the index of the slowest single sample."""
+    fastest: float
     cold: bool
     """The process's first work, which pays for page faults and lazy imports."""
 
@@ -42,7 +45,8 @@ class Meter:
     """Sums up cheaply, and reads the system's dearer clocks once for each report."""
 
     def __init__(self, *, whole_process: bool) -> None:
-        self.samples = self.reports = 0
+        self.samples = self.batches = self.reports = 0
+        self._fastest = math.inf
         self.read = self.collate = self.send = 0.0
         self._cpu_clock = time.process_time if whole_process else time.thread_time
         self._slowest: tuple[float, Any] | None = None
@@ -87,6 +91,7 @@ class Meter:
         self.read += seconds
         if len(stamps) > size > 0 and (self._slowest is None or seconds > 2 * size * self._usual):
             times = list(map(operator.sub, stamps[1:], stamps))
+            self._fastest = min(self._fastest, *times)
             if (most := max(times)) > (self._slowest or (0,))[0]:
                 self._slowest = most, plain_index(indices[times.index(most)])
         self._usual += (seconds / max(1, size) - self._usual) / 8
@@ -99,10 +104,20 @@ class Meter:
         self.pause()
         now, busy, (computing, queued) = clock(), self.busy, self._shares
         work = Work(
-            self._started or now - busy, now, self.samples, self.read, self.collate, self.send,
-            busy * computing, busy * queued, self._slowest, self.reports == 0,
-        )  # fmt: skip
-        self.samples, self.reports = 0, self.reports + 1
+            started=self._started or now - busy,
+            ended=now,
+            samples=self.samples,
+            batches=self.batches,
+            read=self.read,
+            collate=self.collate,
+            send=self.send,
+            cpu=busy * computing,
+            queued=busy * queued,
+            slowest=self._slowest,
+            fastest=self._fastest,
+            cold=self.reports == 0,
+        )
+        self.samples, self.batches, self.reports = 0, 0, self.reports + 1
         self.read = self.collate = self.send = self._started = 0.0
         self._slowest = None
         return work

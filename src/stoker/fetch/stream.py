@@ -35,6 +35,7 @@ class StreamFetcher:
         read = clock()
         batch = self._collate(samples)
         self._meter.samples += len(samples)
+        self._meter.batches += 1
         self._meter.read += read - started
         self._meter.collate += clock() - read
         return batch

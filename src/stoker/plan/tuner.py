@@ -121,7 +121,7 @@ class Tuner:
         if self._is_trivial(reading, reading.unhindered, slack=2.5) or not (slower or dear):
             self._strikes, self._struck_seconds = 0, 0.0
             return 0
-        # The first batches in the trainer pay for fresh memory, so a few bad readings prove nothing.
+        # The first batches in the trainer pay for fresh memory, so one bad reading is no proof.
         self._strikes += 1
         self._struck_seconds += reading.seconds
         proven = self._strikes > _PERSISTENCE or self._struck_seconds > 0.5

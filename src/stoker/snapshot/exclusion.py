@@ -57,6 +57,14 @@ def targets(dataset: Any, names: Iterable[str]) -> list[Target]:
     return [_target(dataset, name) for name in names]
 
 
+def exists(dataset: Any, name: str) -> bool:
+    try:
+        _target(dataset, name)
+    except ValueError:
+        return False
+    return True
+
+
 def _target(dataset: Any, name: str) -> Target:
     owner = value = dataset
     for attribute in name.split("."):

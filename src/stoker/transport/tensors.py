@@ -35,14 +35,13 @@ _IN_NUMPY = {
 }
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
     """Whether a storage, an offset, a shape and strides say all there is about its values."""
-    return (
-        tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not tensor.is_nested
-        and not tensor.is_quantized
-    )
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and is_dense(tensor)
 
 
 def layout_of(tensor: torch.Tensor, offset: int, storage_size: int, grad: bool) -> Layout:

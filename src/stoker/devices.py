@@ -1,0 +1,33 @@
+"""Whether a device exists, and how much room it has. Runs in the trainer."""
+
+from typing import Any
+
+import torch
+
+from stoker import machine
+
+
+def check_device(given: Any) -> torch.device:
+    """Starts no driver, so workers can still be forked afterwards."""
+    try:
+        device = torch.device("cuda", given) if type(given) is int else torch.device(given)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(
+            f'device must be a torch.device or a name such as "cuda:0", not {given!r}.'
+        ) from error
+    if device.type not in ("cpu", "meta"):
+        count = getattr(getattr(torch, device.type, None), "device_count", int)()
+        if (device.index or 0) >= count:
+            raise ValueError(
+                f"device={given!r} does not exist: torch {torch.__version__} sees {count} "
+                f"{device.type} devices here. Check the driver, the build of torch and "
+                "CUDA_VISIBLE_DEVICES, or name another device."
+            )
+    return device
+
+
+def free_bytes(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return int(torch.cuda.mem_get_info(device)[0] + cached)
+    return machine.free_memory() if device.type in ("cpu", "mps") else None

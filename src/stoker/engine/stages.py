@@ -1,0 +1,163 @@
+"""A batch's last steps, into pinned memory or onto a device. Runs in the trainer.
+
+They are made ready on the engine's only thread, while the training step before runs.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from stoker import torch_internals
+from stoker.engine.counters import Counters
+from stoker.engine.settings import Settings
+from stoker.fetch.meter import clock
+from stoker.snapshot import walk
+
+
+class Stage(Protocol):
+    def submit(self, batch: Any) -> Callable[[], Any]:
+        """Begin on a batch. Calling the result, in the trainer's thread, finishes it."""
+
+    def close(self) -> None: ...
+
+
+DEPTH = 2
+"""How many batches are begun before their turn is over: the one that is due, and the next."""
+
+
+class Pinner:
+    """Pins into torch's own pinned memory, which guards the user's non-blocking copies."""
+
+    def __init__(self) -> None:
+        device = torch.accelerator.current_device_index()
+        self._thread = ThreadPoolExecutor(1, "stoker-pin", _prepare_pinning, (device,))
+
+    def submit(self, batch: Any) -> Callable[[], Any]:
+        return self._thread.submit(torch_internals.pin, batch).result
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+
+def _prepare_pinning(device: int) -> None:
+    torch.set_num_threads(1)
+    torch.accelerator.set_device_index(device)
+
+
+def map_tensors(batch: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """A copy of the batch's containers, of whatever class, around other tensors."""
+    if type(batch) is list and all(type(item) is torch.Tensor for item in batch):
+        return [function(item) for item in batch]
+    replacements: dict[int, Any] = {}
+    for _, value in walk.walk({"batch": batch}, functools.partial(walk.parts, longest=None)):
+        if id(value) in replacements:
+            continue
+        if isinstance(value, torch.Tensor):
+            replacements[id(value)] = function(value)
+        elif isinstance(value, PackedSequence):
+            replacements[id(value.batch_sizes)] = value.batch_sizes  # they belong on the CPU
+        elif next(walk.parts(value, None), None) is None:
+            replacements[id(value)] = value
+    return copy.deepcopy(batch, replacements)
+
+
+class CudaLane:
+    """A side stream. Everything that touches CUDA is here, so the rest runs without a GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        index = torch.cuda.current_device() if device.index is None else device.index
+        self._device = torch.device("cuda", index)
+        self._stream = torch.cuda.Stream(self._device)
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_cpu:
+            return tensor  # see `claim`
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            locked = tensor.pin_memory() if tensor.layout is torch.strided else tensor
+            return locked.to(self._device, non_blocking=True)
+
+    def wait(self) -> None:
+        self._stream.synchronize()
+
+    def claim(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In the trainer's thread, whose stream also orders a tensor that was on a GPU already."""
+        if not tensor.is_cuda:
+            return tensor
+        if tensor.device != self._device:
+            return tensor.to(self._device)
+        # The memory belongs to the side stream. Once the user drops the batch, the next copy could
+        # take it while a kernel that is still queued on the user's stream has yet to read it.
+        stream = torch.cuda.current_stream(self._device)
+        for part in torch_internals.dense_parts(tensor):
+            part.record_stream(stream)
+        return tensor
+
+
+class PlainLane:
+    """Any other device: the copy is made at delivery, in the trainer's thread."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def wait(self) -> None:
+        pass
+
+    def claim(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self._device)
+
+
+class Conveyor:
+    def __init__(self, lane: CudaLane | PlainLane, counters: Counters, *, ahead: bool) -> None:
+        self._lane, self._counters = lane, counters
+        self._thread = ThreadPoolExecutor(1, "stoker-copy") if ahead else None
+
+    def submit(self, batch: Any) -> Callable[[], Any]:
+        if self._thread is None:
+            return lambda: self._claim(self._copy(batch))
+        future: Future[Any] = self._thread.submit(self._copy, batch)
+        return lambda: self._claim(future.result())
+
+    def _copy(self, batch: Any) -> Any:
+        started = clock()
+        try:
+            return map_tensors(batch, self._lane.copy)
+        finally:
+            # `batch` holds its buffers until this returns, so none is reused under a copy.
+            self._lane.wait()
+            self._counters.device_copy += clock() - started
+
+    def _claim(self, batch: Any) -> Any:
+        return map_tensors(batch, self._lane.claim)
+
+    def close(self) -> None:
+        if self._thread is not None:
+            self._thread.shutdown(wait=False, cancel_futures=True)
+
+
+class _PinNow:
+    def submit(self, batch: Any) -> Callable[[], Any]:
+        return functools.partial(torch_internals.pin, batch)
+
+    def close(self) -> None:
+        pass
+
+
+def lane_for(device: torch.device) -> CudaLane | PlainLane:
+    return CudaLane(device) if device.type == "cuda" else PlainLane(device)
+
+
+def stage_for(settings: Settings, counters: Counters, *, ahead: bool) -> Stage | None:
+    """Without `ahead`, batches are loaded at their turn, so there is nothing for a thread to do."""
+    if settings.device is not None:
+        return Conveyor(lane_for(settings.device), counters, ahead=ahead)
+    if settings.pin:
+        return Pinner() if ahead else _PinNow()
+    return None

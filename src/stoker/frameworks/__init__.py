@@ -1,0 +1,1 @@
+"""`patch`, and what single frameworks need."""

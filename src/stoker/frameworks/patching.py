@@ -1,0 +1,74 @@
+"""`patch`: the engine for loaders that other people's code builds. Runs in the trainer."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch.utils.data
+
+from stoker import torch_internals
+from stoker.engine.settings import why_torchs_engine
+from stoker.engined import EnginedLoader, engine_iterator
+from stoker.options import Options, WorkerCount
+from stoker.snapshot import exclusion
+
+Stock = torch.utils.data.DataLoader
+_stock_iterator: Callable[[Any], Any] = Stock._get_iterator
+_active: list["Patch"] = []
+
+
+class Patch:
+    """In force until `undo()`, or the end of its `with` block. The latest one decides."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def undo(self) -> None:
+        """Iterators that exist go on as they are."""
+        if self in _active:
+            _active.remove(self)
+        if not _active:
+            Stock._get_iterator = _stock_iterator  # type: ignore[method-assign,assignment]
+
+    def __enter__(self) -> "Patch":
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.undo()
+
+
+def options_for(loader: Stock[Any], options: Options) -> Options:
+    """One patch serves every loader, so each takes the options that can apply to it."""
+    if isinstance(loader.num_workers, WorkerCount):
+        options = dataclasses.replace(options, **loader.num_workers.options.given())
+    if torch_internals.is_stream(loader):
+        options = dataclasses.replace(options, auto=False, threads=1, on_error="raise")
+    present = [name for name in options.excluded if exclusion.exists(loader.dataset, name)]
+    return dataclasses.replace(options, exclude=tuple(present))
+
+
+def _get_iterator(loader: Stock[Any]) -> Any:
+    if not _active or isinstance(loader, EnginedLoader) or why_torchs_engine(loader):
+        return _stock_iterator(loader)
+    return engine_iterator(loader, options_for(loader, _active[-1].options))
+
+
+def patch(**options: Any) -> Patch:
+    """Have torch's `DataLoader` and its subclasses use stoker's engine, however they were imported.
+
+    It takes stoker's options, and `num_workers="auto"` for map-style loaders. `track_changes` is
+    off by default, so that the batches are torch's.
+    """
+    known = {"num_workers", *Options.names()}
+    if unknown := sorted(options.keys() - known):
+        raise TypeError(f"patch() takes {', '.join(sorted(known))}; not {', '.join(unknown)}.")
+    if (count := options.pop("num_workers", None)) not in (None, "auto") and not getattr(
+        count, "auto", False
+    ):
+        raise ValueError(f'patch() takes only num_workers="auto", not {count!r}.')
+    options.setdefault("track_changes", False)
+    chosen = Options(**options, auto=count is not None)
+    chosen.check(0, stream=False)
+    _active.append(Patch(chosen))
+    Stock._get_iterator = _get_iterator  # type: ignore[method-assign,assignment]
+    return _active[-1]

@@ -1,0 +1,1 @@
+"""What `loader.stats()` returns: the figures, the verdict and the report."""

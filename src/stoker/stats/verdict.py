@@ -1,0 +1,244 @@
+"""From figures to the cause of the waiting, and the change to make. Pure."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from stoker.sizes import format_seconds, format_size
+from stoker.stats.figures import Circumstances, Figures
+
+Cause = Literal["model", "cpu", "io", "stragglers", "startup", "transport", "memory"]
+
+LEAST_BATCHES = 6
+_OTHER_DRAWS = "Random draws will differ from torch's."
+_WAITING = 0.08
+_COPIES_BYTES = 256 << 20
+_SLOW_FORK_SECONDS = 0.025
+
+
+@dataclass(frozen=True)
+class Verdict:
+    verdict: Cause | None
+    """None where there is too little evidence."""
+    evidence: str
+    advice: str
+    change: dict[str, Any] = field(default_factory=dict)
+    """The loader's arguments that the advice sets, where it is a matter of arguments."""
+
+
+def _setting(cause: Cause, evidence: str, rest: str, **change: Any) -> Verdict:
+    arguments = ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in change.items())
+    return Verdict(cause, evidence, f"Pass {arguments} to the loader{rest}", change)
+
+
+class _Case:
+    def __init__(self, figures: Figures, around: Circumstances) -> None:
+        f = self.f = figures
+        self.c = around
+        self.waited = f.waiting_share * f.seconds
+        self.step = (f.seconds - self.waited) / f.batches
+        self.read = (f.computing_seconds + f.io_seconds) * f.batch_size
+        self.load = self.read + f.collate_seconds
+        self.cores = max(1, round(around.cores))
+        self.waits_on_io = f.io_seconds > f.computing_seconds
+        self.share = f"The loop waits {f.waiting_share:.0%} of the time"
+
+    def memory(self) -> Verdict | None:
+        f, c = self.f, self.c
+        growth = c.worker_growth - (c.prefetch + 3) * f.batch_bytes
+        total = growth * f.workers * c.ranks
+        evidence = f"Each worker has grown by {format_size(growth)}, {format_size(total)} in all"
+        if c.big_list and c.big_list[1] > growth / 4 and total > _COPIES_BYTES:
+            path, size = c.big_list
+            return Verdict(
+                "memory",
+                f"{evidence}. Reading {path} ({format_size(size)} of Python objects) copies it "
+                "into every worker.",
+                f"Before making the loader, set {path} = stoker.share({path}).",
+            )
+        if total > 0.25 * c.memory_limit:
+            advice = ", and look for samples or handles that the dataset keeps."
+            return _setting("memory", f"{evidence}.", advice, num_workers=max(1, f.workers // 2))
+        return None
+
+    def model(self) -> Verdict | None:
+        if self.f.waiting_share >= _WAITING:
+            return None
+        evidence = f"{self.share}; a step takes {format_seconds(self.step)}."
+        return Verdict("model", evidence, "The loader keeps up. Speed up the training step.")
+
+    def too_many(self) -> Verdict | None:
+        f, c = self.f, self.c
+        if (
+            f.workers <= 2 * self.cores
+            or self.waits_on_io
+            or f.core_wait_seconds < f.computing_seconds
+        ):
+            return None
+        ranks = f" (its share among {c.ranks} ranks)" if c.ranks > 1 else ""
+        evidence = (
+            f"{self.share}. {f.workers} workers compete for {c.cores:.3g} cores{ranks}: a sample "
+            f"computes for {format_seconds(f.computing_seconds)} and waits "
+            f"{format_seconds(f.core_wait_seconds)} for a core."
+        )
+        return _setting("cpu", evidence, ".", num_workers=self.cores)
+
+    def needs_no_workers(self) -> Verdict | None:
+        f = self.f
+        if not f.workers or self.waits_on_io or self.c.auto or self.load > self.waited / f.batches:
+            return None
+        starting = f.startup_seconds + f.first_batch_seconds - self.load
+        starts = starting * f.epochs > self.waited / 2
+        if not starts and f.transport_seconds < self.load / 3:
+            return None
+        evidence = (
+            f"{self.share}: {format_seconds(self.waited / f.batches)} a batch, though loading one "
+            f"takes only {format_seconds(self.load)}. This data needs no workers."
+        )
+        return _setting("startup" if starts else "transport", evidence, ".", num_workers=0)
+
+    def startup(self) -> Verdict | None:
+        f, c = self.f, self.c
+        start = f.startup_seconds + f.first_batch_seconds
+        if not f.workers or start * f.epochs < self.waited / 2:
+            return None
+        evidence = (
+            f"{self.share}, mostly at the start of an epoch: {format_seconds(f.startup_seconds)} "
+            f"in iter() and {format_seconds(f.first_batch_seconds)} for the first batch."
+        )
+        if self.load > start / 2:
+            if c.dynamic or c.stream:
+                return None
+            rest = f", so that all workers share the first batch. {_OTHER_DRAWS}"
+            return _setting("startup", evidence, rest, schedule="dynamic")
+        if c.fork and f.fork_seconds > _SLOW_FORK_SECONDS:
+            evidence += (
+                f" This process is big, so each fork takes {format_seconds(f.fork_seconds)}."
+            )
+            rest = ", and call stoker.warm() early."
+            return _setting("startup", evidence, rest, multiprocessing_context="forkserver")
+        if not c.persistent and f.epochs > 1:
+            return _setting("startup", evidence, ".", persistent_workers=True)
+        advice = "This is paid once." if c.fork else "Call stoker.warm() early in the program."
+        return Verdict("startup", evidence, advice)
+
+    def stragglers(self) -> Verdict | None:
+        f, c = self.f, self.c
+        if f.workers < 2 or not f.slowest or f.slowest[0][1] < 4 * f.sample_seconds:
+            return None
+        busy = f.samples * f.sample_seconds + f.batches * f.collate_seconds
+        if (used := busy / (f.workers * f.seconds)) > 0.6 or f.slowest[0][1] < 0.005:
+            return None
+        index, seconds = f.slowest[0]
+        evidence = (
+            f"{self.share}, while the workers are idle {1 - used:.0%} of it. The sample at index "
+            f"{index!r} takes {format_seconds(seconds)}, and the average one "
+            f"{format_seconds(f.sample_seconds)}."
+        )
+        if c.dynamic or c.stream or seconds > self.read:
+            rest = ", so that other batches can pass a slow one. Their order will vary."
+            return _setting("stragglers", evidence, rest, in_order=False, schedule="dynamic")
+        rest = f", so that idle workers share a slow batch. {_OTHER_DRAWS}"
+        return _setting("stragglers", evidence, rest, schedule="dynamic")
+
+    def transport(self) -> Verdict | None:
+        f = self.f
+        if (moving := f.transport_seconds + f.device_copy_seconds) < self.load:
+            return None
+        evidence = (
+            f"{self.share}. Moving a batch of {format_size(f.batch_bytes)} takes "
+            f"{format_seconds(moving)}, and loading it {format_seconds(self.load)}."
+        )
+        advice = (
+            "Send less: return uint8 and convert it in device_transform=, and return a few big "
+            "tensors in place of many Python objects."
+        )
+        return Verdict("transport", evidence, advice)
+
+    def io(self) -> Verdict | None:
+        f, c = self.f, self.c
+        if not self.waits_on_io:
+            return None
+        evidence = (
+            f"{self.share}. A sample waits {format_seconds(f.io_seconds)} on I/O, and computes "
+            f"for {format_seconds(f.computing_seconds)}."
+        )
+        # Behind one queue, a read takes as many times its best as there are readers.
+        queue = f.io_seconds / c.fastest_sample / f.workers if c.fastest_sample and f.workers else 0
+        if c.saturated or (f.workers >= 3 and 0.5 < queue < 1.5):
+            evidence += (
+                " More workers were tried, and delivered no more."
+                if c.saturated
+                else f" The quickest took {format_seconds(c.fastest_sample)}, so the workers "
+                "most likely queue for one disk, and more would not help."
+            )
+            advice = (
+                "Read less: dataset = stoker.cache(dataset) reads each sample once, and "
+                "stoker.ChunkSampler keeps reads nearly sequential."
+            )
+            return Verdict("io", evidence, advice)
+        if c.auto:
+            rest = ", or wrap the dataset in stoker.cache()."
+            return _setting("io", evidence, rest, threads=8 * c.threads)
+        return self._more_workers("io", f"{evidence} Too few reads are in flight.", 64)
+
+    def cpu(self) -> Verdict:
+        f = self.f
+        evidence = f"{self.share}. A sample computes for {format_seconds(f.computing_seconds)}"
+        if f.workers < self.cores and self.cores > 1 and self.load > 0.001:
+            evidence += f", and {f.workers} workers leave some of {self.cores} cores idle."
+            if not self.c.auto or self.c.stream:
+                return self._more_workers("cpu", evidence, self.cores)
+        elif f.workers:
+            evidence += f", and the workers keep all {self.cores} cores busy."
+        else:
+            evidence += ", in the trainer itself."
+        advice = (
+            "Make a sample cheaper: `stoker doctor` names its hottest lines, stoker.cache() keeps "
+            'decoded samples, device_transform= augments on the GPU, and cluster="ray" adds cores.'
+        )
+        return Verdict("cpu", evidence, advice)
+
+    def _more_workers(self, cause: Cause, evidence: str, most: int) -> Verdict:
+        needed = math.ceil(1.25 * self.load / max(self.step, 1e-6))
+        count = max(self.f.workers + 1, min(most, needed))
+        if self.c.stream:
+            rest = ". Each worker must yield its own share of the stream: see get_worker_info()."
+            return _setting(cause, evidence, rest, num_workers=count)
+        return _setting(cause, evidence, ', or "auto" to have it picked.', num_workers=count)
+
+
+def judge(figures: Figures, around: Circumstances) -> Verdict:
+    if around.other_thread:
+        return Verdict(
+            None,
+            "Too little evidence: next() is called from a thread other than the main one, most "
+            "likely a prefetcher, so its waiting is not the training loop's.",
+            "Iterate over the loader in the training loop itself; it prefetches already.",
+        )
+    if figures.batches < LEAST_BATCHES or not figures.samples:
+        evidence = f"Too little evidence: {figures.batches} batches so far."
+        return Verdict(None, evidence, "Ask again after an epoch, or a few dozen batches.")
+    case = _Case(figures, around)
+    first = case.memory, case.model, case.too_many, case.needs_no_workers, case.startup
+    for check in (*first, case.stragglers, case.transport, case.io):
+        if (verdict := check()) is not None:
+            return verdict
+    return case.cpu()
+
+
+def notes_on(around: Circumstances) -> list[str]:
+    notes = []
+    if around.repeated_order:
+        notes.append(
+            "The last two epochs began in the same order. Call sampler.set_epoch(epoch) first."
+        )
+    notes.append(
+        "This measures the host's waiting. A GPU may still be busy with queued work meanwhile."
+    )
+    if around.world > 1:
+        notes.append(
+            "Under DDP, waiting for a slower rank counts as the model's time, so another rank may "
+            "be the cause. Look at each rank's report."
+        )
+    return notes

@@ -1,0 +1,16 @@
+"""Warnings to the user. Runs in the trainer."""
+
+import inspect
+import warnings
+
+
+class StokerWarning(UserWarning):
+    """Something that stoker did, or saw, that the user should know of."""
+
+
+def warn_user(text: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's own line, however deep in stoker or torch this is."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("stoker", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, category, level)
