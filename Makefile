@@ -12,6 +12,39 @@ test: lint
 soak: .venv/ready
 	.venv/bin/python tests/chaos.py 1000
 
+.PHONY: test-frameworks test-wheel test-python
+
+test-frameworks: .venv-frameworks/ready .venv-vision/ready
+	.venv-frameworks/bin/pytest tests/frameworks --ignore tests/frameworks/test_torchvision.py
+	.venv-vision/bin/pytest tests/frameworks/test_torchvision.py
+
+test-wheel:
+	PYTHON="$(PYTHON)" TORCH="$(TORCH)" tests/installed.sh
+
+# The core tests under another Python and torch, from conda-forge. By default, the oldest pair.
+PYTHON_VERSION ?= 3.10
+TORCH_VERSION ?= 2.6
+PAIR = .venv-python$(PYTHON_VERSION)-torch$(TORCH_VERSION)
+CORE_TESTS = parity clean_launcher changes dynamic resume thread_limits same_stream
+
+test-python: $(PAIR)/ready
+	$(PAIR)/bin/python -m pytest $(CORE_TESTS:%=tests/test_%.py)
+
+$(PAIR)/ready: pyproject.toml
+	rm -rf $(PAIR)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(PAIR)" --channel conda-forge \
+		python=$(PYTHON_VERSION) pytorch-cpu=$(TORCH_VERSION) numpy pip
+	$(PAIR)/bin/python -m pip install --quiet --editable ".[test]"
+	touch $@
+
+.venv-frameworks/ready: pyproject.toml
+	$(call environment,.venv-frameworks,$(PYTHON),test-frameworks)
+
+# torchvision works only beside the torch that it was built for.
+.venv-vision/ready: override TORCH = torch==2.14.1
+.venv-vision/ready: pyproject.toml
+	$(call environment,.venv-vision,$(PYTHON),test-vision)
+
 lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
