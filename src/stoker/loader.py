@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, Sampler
 from stoker import torch_internals
 from stoker.engine import resume
 from stoker.engined import EnginedLoader, ledger_of
-from stoker.frameworks import accelerate
+from stoker.frameworks import accelerate, lightning
 from stoker.options import OnError, Options, Schedule, WorkerCount, worker_count
 from stoker.plan import state as states
 from stoker.snapshot import exclusion
@@ -112,8 +112,9 @@ class DataLoader(EnginedLoader[T_co]):
     def num_workers(self) -> int:
         count: int = vars(self)["num_workers"]
         # Nothing else tells that Accelerate is rebuilding this loader, whenever it was imported.
-        if sys._getframe(1).f_globals.get("__name__") == accelerate.MODULE:
+        if (caller := sys._getframe(1)).f_globals.get("__name__") == accelerate.MODULE:
             accelerate.follow_rebuilds()
+            accelerate.check_skipping(self, caller)
             return WorkerCount(count, self._options().is_auto(count), self._options())
         return count
 
@@ -123,14 +124,21 @@ class DataLoader(EnginedLoader[T_co]):
             count, vars(self).get("_stoker_options", Options())
         )
 
+    def _get_iterator(self) -> Any:
+        lightning.set_resumed_epoch(self)
+        return super()._get_iterator()
+
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the latest iterator delivered."""
         ledger = ledger_of(self)
-        return states.to_dict(ledger.loaded or (ledger.run.state(self) if ledger.run else None))
+        if ledger.loaded is not None or ledger.run is None:
+            return states.to_dict(ledger.loaded)
+        return states.to_dict(lightning.state_to_save(self, ledger.run))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next `iter()` go on from there."""
-        state, ledger = states.from_dict(state_dict), ledger_of(self)
+        ledger = ledger_of(self)
+        state = lightning.state_to_load(states.from_dict(state_dict), ledger)
         ledger.loaded, ledger.run = state, None
         if state is not None and state.complete:
             resume.finish(self, state)

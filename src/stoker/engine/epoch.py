@@ -50,6 +50,8 @@ class EpochRun:
         self.streams = [Bookmark()] * streams
         """Where each worker's stream stands after its last delivered batch."""
         self.next_stream = 0
+        self.last_step: tuple[int, Bookmark] | None = None
+        """The stream that gave the last batch, and where it stood before that."""
         self.donor: Any = None
         """The good indices of the last delivered batch."""
         self.finished = False
@@ -70,6 +72,7 @@ class EpochRun:
         return run
 
     def stream_advanced(self, worker: int, bookmark: Bookmark | None) -> None:
+        self.last_step = worker, self.streams[worker]
         self.streams[worker] = advanced(self.streams[worker], bookmark)
         self.next_stream = (worker + 1) % len(self.streams)
 

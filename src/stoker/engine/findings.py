@@ -21,3 +21,14 @@ def take_in(findings: Findings, ledger: Ledger) -> None:
             "worker_init_fn, or pass schedule='dynamic', which does.",
             once="copied generator",
         )
+    if findings.opening is not None:
+        worker, digest = findings.opening
+        ledger.openings[worker] = digest
+        if ledger.openings.get(0) == ledger.openings.get(1):
+            ledger.notice(
+                "Workers 0 and 1 began with the same samples, so this IterableDataset most likely "
+                "gives every worker the whole stream, and an epoch holds each sample once for each "
+                "worker, as under torch. Have its __iter__ take a share by get_worker_info(), or "
+                "use num_workers=1.",
+                once="same stream",
+            )

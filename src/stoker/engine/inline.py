@@ -15,6 +15,7 @@ from stoker.engine.stages import stage_for
 from stoker.fetch.fetcher import Emptied, MapFetcher
 from stoker.fetch.job import Job, Request, name_samples
 from stoker.fetch.meter import Meter
+from stoker.fetch.native_threads import OneThread
 from stoker.fetch.probe import StateProbe
 from stoker.fetch.progress import POSITION, unwatched
 from stoker.fetch.stacking import Stacker
@@ -112,7 +113,7 @@ class InlineFeed:
             torch.set_num_threads(1)  # float sums depend on it
         stacker.install()
         try:
-            with self._kept:
+            with self._kept, OneThread():
                 batch = self._fetcher.fetch(request)
         finally:
             stacker.remove()

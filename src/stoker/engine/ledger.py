@@ -30,6 +30,8 @@ class Ledger:
         """Whether reading the dataset was seen to open no file and change nothing."""
         self.unsendable = False
         """Whether its samples were found not to pickle, so that workers cannot share a batch."""
+        self.openings: dict[int, str] = {}
+        """By worker, a digest of the first samples of its stream."""
         self.notices: list[str] = []
         self._said: set[str] = set()
 

@@ -62,8 +62,9 @@ class Team:
 
     def _hire(self, worker: int, seed: int, *, eager: bool) -> None:
         process, dynamic = self.pool.add(worker), self._job.dynamic
-        # Only a second worker shows that a generator was copied.
-        probes = worker == (0 if dynamic else 1) and self._ledger.counters.epochs <= 1
+        # Only a second worker shows that a generator or a stream was copied.
+        probing = (0,) if dynamic else (0, 1) if self._job.stream else (1,)
+        probes = worker in probing and self._ledger.counters.epochs <= 1
         process.channel.post(Setup(worker, max(self.count, worker + 1), seed, dynamic, probes))
         briefing = self._briefing(worker, list(self._patches.values()))
         if eager:

@@ -27,6 +27,8 @@ class Findings(NamedTuple):
     changing: str | None = None
     """An attribute that `__getitem__` or `collate_fn` keeps changing."""
     copied_generator: str | None = None
+    opening: tuple[int, str] | None = None
+    """A worker, and a digest of the first samples of its stream."""
 
 
 def _file_use() -> tuple[int, int]:

@@ -7,6 +7,7 @@ from typing import Any
 from stoker.fetch import bookmarks
 from stoker.fetch.job import Job, Request
 from stoker.fetch.meter import Meter, clock
+from stoker.fetch.opening import StreamOpening
 from stoker.fetch.progress import COLLATING, POSITION, STOP, WHOLE_BATCH, Progress, Stopped
 from stoker.plan.state import Bookmark
 
@@ -18,6 +19,8 @@ class StreamFetcher:
         self._job, self._progress, self._meter = job, progress, meter
         self.after_first: Callable[[Any], None] | None = None
         """Called once, with the first sample that is read."""
+        self.opening: StreamOpening | None = None
+        """Shown every sample that is read."""
         self._ended, self._to_pass = start.ended, start.since
         state = None if start.ended else start.state
         self._samples = bookmarks.iterate(job.dataset, job.dataset, state)
@@ -60,6 +63,9 @@ class StreamFetcher:
             self._ended = True
             if not samples or self._job.drop_last:
                 raise
+        finally:
+            if self.opening is not None:
+                self.opening.see(samples, ended=self._ended)
         return samples
 
     def bookmark(self) -> Bookmark | None:

@@ -6,11 +6,14 @@ there, and this gives the new loader the engine again.
 
 import functools
 import sys
+from types import FrameType
 from typing import Any
 
 import torch.utils.data
 
+from stoker import torch_internals
 from stoker.engined import EnginedLoader
+from stoker.frameworks import patching
 from stoker.options import WorkerCount
 from stoker.warn import StokerWarning, warn_user
 
@@ -21,7 +24,8 @@ def follow_rebuilds() -> None:
     """Called when Accelerate reads a stoker loader. Other loaders are built as before."""
     adapter: Any = getattr(sys.modules[MODULE], "DataLoaderAdapter", None)
     if adapter is None:
-        _lost("this version of Accelerate", "Call stoker.patch() first.")
+        if not patching.is_in_force():
+            _lost("this version of Accelerate", "Call stoker.patch() first.")
     elif not hasattr(build := adapter.__init__, "_stoker"):
 
         @functools.wraps(build)
@@ -38,6 +42,15 @@ def follow_rebuilds() -> None:
         adapter.__init__ = build_with_engine
 
 
+def check_skipping(loader: torch.utils.data.DataLoader[Any], caller: FrameType) -> None:
+    """For a map-style loader that is not prepared, Accelerate builds a bare stock loader."""
+    while caller.f_code.co_name == "<dictcomp>" and caller.f_back is not None:
+        caller = caller.f_back
+    keeps_engine = torch_internals.is_stream(loader) or patching.is_in_force()
+    if caller.f_code.co_name == "skip_first_batches" and not keeps_engine:
+        _lost("skip_first_batches on an unprepared loader", "Pass it the result of prepare().")
+
+
 def _lost(cause: str, remedy: str) -> None:
-    text = f"With {cause}, prepare() builds a loader without stoker's engine or options. {remedy}"
+    text = f"With {cause}, Accelerate builds a loader without stoker's engine or options. {remedy}"
     warn_user(text, StokerWarning)

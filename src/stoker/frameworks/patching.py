@@ -37,6 +37,10 @@ class Patch:
         self.undo()
 
 
+def is_in_force() -> bool:
+    return bool(_active)
+
+
 def options_for(loader: Stock[Any], options: Options) -> Options:
     """One patch serves every loader, so each takes the options that can apply to it."""
     if isinstance(loader.num_workers, WorkerCount):

@@ -6,6 +6,7 @@ import threading
 import time
 
 from stoker import forks
+from stoker.fetch import native_threads
 from stoker.fetch.job import Job
 from stoker.pools import launcher, offsets, signals, startup
 from stoker.pools.session import Session
@@ -17,6 +18,8 @@ def open_session(job: Job, owner: object) -> Session:
     # The workers of a stream may be dividing one handle between them, and would each read it all.
     files = [] if job.stream else offsets.record()
     excluded = exclusion.targets(job.dataset, job.exclude)
+    if job.dynamic:
+        native_threads.libraries()  # found once here, and not by each worker
     trainer = os.getpid()
     ours, theirs = socket_pair()
 

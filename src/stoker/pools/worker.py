@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker import torch_internals
+from stoker.fetch import native_threads
 from stoker.fetch.failure import Failure, advice_for
 from stoker.fetch.fetcher import Emptied, MapFetcher
 from stoker.fetch.job import Job, Request, name_samples
 from stoker.fetch.meter import Meter, clock
-from stoker.fetch.probe import GeneratorProbe
+from stoker.fetch.opening import StreamOpening
+from stoker.fetch.probe import Findings, GeneratorProbe
 from stoker.fetch.progress import BATCH, NOTHING, POSITION, SENDING, STOP, Progress, Stopped
 from stoker.fetch.seeding import seed_worker
 from stoker.fetch.stacking import Stacker
@@ -57,6 +59,7 @@ class Worker:
         self._broken: Failure | None = None
         self._unready: Failure | None = None
         self._generator_probe: GeneratorProbe | None = None
+        self._opening = StreamOpening() if setup.probes and setup.workers > 1 else None
         self._epoch = self._newest_epoch = self._last_size = 0
         self._ended = False
 
@@ -64,6 +67,8 @@ class Worker:
         setup = self._setup
         try:
             job = self._job = adopt_job()
+            if job.dynamic:
+                native_threads.limit_worker()
             seed_worker(setup.base_seed, setup.worker)
             seed = setup.base_seed + setup.worker
             torch_internals.set_worker_info(setup.worker, setup.workers, seed, job.dataset)
@@ -129,7 +134,9 @@ class Worker:
     def _new_fetcher(self, epoch: Epoch) -> MapFetcher | StreamFetcher:
         job, progress, meter = self._job, self._progress, self._meter
         if job.stream:
-            return StreamFetcher(job, Bookmark(*epoch.start), progress, meter)
+            fetcher = StreamFetcher(job, Bookmark(*epoch.start), progress, meter)
+            fetcher.opening = self._opening
+            return fetcher
         return MapFetcher(job, epoch.base_seed, progress, meter, self._stacker)
 
     def _load(self, task: Load) -> None:
@@ -175,8 +182,15 @@ class Worker:
         if self._unready is not None:
             self._channel.post(Failed(self._epoch, task.batch, self._unready))
         elif answer := self._outcome(task, load):
+            self._report_opening()
             self._channel.post(answer)
         self._wind_up()
+
+    def _report_opening(self) -> None:
+        if self._opening is not None and self._opening.done:
+            if digest := self._opening.digest():
+                self._channel.post(Findings(opening=(self._setup.worker, digest)))
+            self._opening = None
 
     def _wind_up(self) -> None:
         """Send the answer that was posted, with whatever reports are due."""

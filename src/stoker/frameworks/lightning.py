@@ -1,0 +1,67 @@
+"""Making a saved state mean what Lightning's fit loop takes it to mean. Runs in the trainer.
+
+Lightning saves and loads a loader's state unasked, and tells the loader nothing else: not that it
+has cut the epoch short, nor that it holds a batch back, nor which epoch `iter()` is for. All that
+is in its fit loop, which is on the stack at each of these calls.
+"""
+
+import dataclasses
+import inspect
+import sys
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from stoker import machine
+from stoker.engine.epoch import EpochRun
+from stoker.engine.ledger import Ledger
+from stoker.engine.sampling import Sampling
+from stoker.plan.state import State
+
+_MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
+
+
+def _fit_loop(method: str) -> Any:
+    """The fit loop, if this call comes from that method of it."""
+    frame = inspect.currentframe() if any(name in sys.modules for name in _MODULES) else None
+    while frame is not None:
+        if frame.f_code.co_name == method and frame.f_globals.get("__name__") in _MODULES:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+def state_to_save(loader: DataLoader[Any], run: EpochRun) -> State:
+    """Lightning reads a stream of unknown length one batch ahead, and that one is yet to train."""
+    state = run.state(loader)
+    fetcher = getattr(_fit_loop("on_save_checkpoint"), "_data_fetcher", None)
+    if run.last_step is None or not getattr(fetcher, "batches", None):
+        return state
+    worker, before = run.last_step
+    state.streams[worker] = before
+    return dataclasses.replace(state, next_stream=worker, complete=False)
+
+
+def state_to_load(state: State | None, ledger: Ledger) -> State | None:
+    if state is None or state.complete or (loop := _fit_loop("setup_data")) is None:
+        return state
+    batches, limit = loop.epoch_loop.batch_progress, loop.trainer.limit_train_batches
+    if batches.is_last_batch or (type(limit) is int and batches.current.ready >= limit):
+        return dataclasses.replace(state, complete=True)
+    if state.streams and machine.rank_and_world()[1] > 1:
+        # If the rank that saved went on alone, it would run out first and the others would hang.
+        ledger.notice(
+            "Lightning saves the place of only one rank's IterableDataset, so every rank starts "
+            "its stream afresh. Resume from an epoch's end to repeat no sample."
+        )
+        return None
+    return state
+
+
+def set_resumed_epoch(loader: DataLoader[Any]) -> None:
+    """On resume Lightning calls `set_epoch` only after `iter()`, when workers have their order."""
+    if (loop := _fit_loop("setup_data")) is None or loop.trainer.ckpt_path is None:
+        return
+    epochs = loop.epoch_progress.current
+    uncounted = loop.epoch_loop.batch_progress.is_last_batch and epochs.started > epochs.processed
+    Sampling(loader).set_epoch(epochs.processed + uncounted)
