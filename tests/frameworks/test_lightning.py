@@ -1,0 +1,189 @@
+"""Lightning: fitting, its own sampler, and resuming from each kind of checkpoint."""
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from support import Calls, Counting, assert_same, run_script, seed_all
+from torch.utils.data import DistributedSampler
+from training import Counter, Stock, fails_at_five, sample, script_settings
+
+import stoker
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = torch.nn.Linear(1, 1), []
+
+    def training_step(self, batch, _number):
+        self.seen.append(batch)
+        return self.layer(torch.ones(1)).square().sum()
+
+    def validation_step(self, _batch, _number):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def fit(loader, folder, checkpoint=None, saving=None, validation=None, **options):
+    seed_all(0)
+    model = Recorder()
+    saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **saving or {})
+    trainer = lightning.Trainer(
+        **{"max_epochs": 3, "accelerator": "cpu", "num_sanity_val_steps": 0} | options,
+        callbacks=[saver],
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(model, loader, validation, ckpt_path=checkpoint, weights_only=True)
+    return model.seen
+
+
+def indices(batches):
+    return [batch[0].tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+@pytest.mark.parametrize("limit", [None, 3])
+def test_batches_are_the_stock_runs(tmp_path, options, limit):
+    ours, stock = (k(Calls(sample, 24), 4, True, **options) for k in (stoker.DataLoader, Stock))
+    seen = fit(ours, tmp_path / "ours", limit_train_batches=limit)
+    assert_same(seen, fit(stock, tmp_path / "stock", limit_train_batches=limit))
+    assert ours.stats().batches == len(seen)
+
+
+def distributed(workers, **options):
+    dataset = Calls(sample, 24)
+    sampler = DistributedSampler(dataset, num_replicas=1, rank=0)
+    return stoker.DataLoader(dataset, 4, sampler=sampler, num_workers=workers, **options)
+
+
+EVERY_STEP = {"every_n_train_steps": 1}
+
+
+@pytest.mark.parametrize("workers", [0, 2, "auto"])
+@pytest.mark.parametrize(
+    ("step", "saving", "options"),
+    [
+        pytest.param(8, EVERY_STEP, {}, id="mid-epoch"),
+        pytest.param(12, EVERY_STEP, {}, id="last batch"),
+        pytest.param(12, {}, {}, id="epoch end"),
+        pytest.param(6, EVERY_STEP, {"limit_train_batches": 4}, id="limited, mid-epoch"),
+        pytest.param(8, EVERY_STEP, {"limit_train_batches": 4}, id="limited, last batch"),
+        pytest.param(6, EVERY_STEP, {"limit_train_batches": 0.5}, id="halved, last batch"),
+        pytest.param(8, {}, {"limit_train_batches": 4}, id="limited, epoch end"),
+        pytest.param(8, EVERY_STEP, {"max_steps": 16}, id="by steps, mid-epoch"),
+        pytest.param(12, EVERY_STEP, {"max_steps": 16}, id="by steps, last batch"),
+        pytest.param(12, {}, {"max_steps": 16}, id="by steps, epoch end"),
+        pytest.param(8, {}, {"max_steps": 11, "limit_train_batches": 4}, id="by steps, limited"),
+        pytest.param(9, {}, {"val_check_interval": 3}, id="validation, mid-epoch"),
+        pytest.param(12, {}, {"val_check_interval": 3}, id="validation, epoch end"),
+    ],
+)
+def test_a_resumed_run_goes_on_in_the_same_order(tmp_path, workers, step, saving, options):
+    if "val_check_interval" in options:
+        options = options | {"validation": Stock(Calls(int, 2))}
+    whole = fit(distributed(workers), tmp_path, None, saving, **options)
+    checkpoint = tmp_path / f"step={step}.ckpt"
+    rest = fit(distributed(workers), tmp_path / "again", checkpoint, saving, **options)
+    assert indices(rest) == indices(whole[step:])
+
+
+@pytest.mark.parametrize("step", [8, 12])
+def test_auto_resumes_with_the_same_augmentations(tmp_path, step):
+    def build():
+        generator = torch.Generator().manual_seed(1)
+        return stoker.DataLoader(Calls(sample, 24), 4, True, num_workers="auto", generator=generator)
+
+    whole = fit(build(), tmp_path, None, EVERY_STEP)
+    rest = fit(build(), tmp_path / "again", tmp_path / f"step={step}.ckpt", EVERY_STEP)
+    assert_same(rest, whole[step:])
+
+
+def test_a_plain_shuffle_finishes_its_epoch(tmp_path):
+    def build():
+        return stoker.DataLoader(Calls(sample, 24), 4, True, num_workers=2)
+
+    whole = fit(build(), tmp_path, None, EVERY_STEP, max_epochs=2)
+    rest = fit(build(), tmp_path / "again", tmp_path / "step=8.ckpt", EVERY_STEP, max_epochs=2)
+    assert indices(rest) == indices(whole[8:])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("step", "limit"), [(1, None), (4, None), (5, None), (6, None), (2, 2)])
+def test_a_stream_loses_no_batch_to_lightnings_read_ahead(tmp_path, workers, step, limit):
+    def run(folder, checkpoint):
+        loader = stoker.DataLoader(Counting(6 if workers else 12), 2, num_workers=workers)
+        return fit(loader, folder, checkpoint, EVERY_STEP, max_epochs=2, limit_train_batches=limit)
+
+    whole = run(tmp_path, None)
+    assert_same(run(tmp_path / "again", tmp_path / f"step={step}.ckpt"), whole[step:])
+
+
+def test_options_take_effect(tmp_path):
+    counter = Counter()
+    dataset = Calls(fails_at_five, 24)
+    loader = stoker.DataLoader(dataset, 4, num_workers="auto", on_error="skip", device_transform=counter)
+    with pytest.warns(stoker.StokerWarning):
+        seen = fit(loader, tmp_path, max_epochs=1)
+    assert counter.batches == len(seen) == 6
+    assert indices(seen)[1] == [4, 6, 7]
+
+
+TWO_RANKS = """
+    import warnings
+    from pathlib import Path
+
+    import lightning, stoker, torch
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from support import Calls, Counting, assert_same, seed_all
+    from test_lightning import Recorder, indices
+    from training import Counter, Stock, sample
+
+    def fit(loader, folder, checkpoint=None, **options):
+        seed_all(0)
+        model = Recorder()
+        trainer = lightning.Trainer(
+            accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, logger=False,
+            enable_progress_bar=False, **options,
+            callbacks=[ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1)],
+        )
+        trainer.fit(model, loader, ckpt_path=checkpoint, weights_only=True)
+        return model.seen, trainer.train_dataloader
+
+    def build(kind, **options):
+        return kind(Calls(sample, 48), 4, shuffle=True, **options)
+
+    counter = Counter()
+    given = build(stoker.DataLoader, num_workers=2, device_transform=counter)
+    ours, used = fit(given, "static")
+    assert used is not given and isinstance(used.sampler, torch.utils.data.DistributedSampler)
+    assert used.stats().batches == counter.batches == 18
+    assert_same(ours, fit(build(Stock, num_workers=2), "stock")[0])
+
+    for workers, limit, steps in (2, None, (8, 12)), ("auto", 4, (6, 8)):
+        options = {"limit_train_batches": limit}
+        whole, used = fit(build(stoker.DataLoader, num_workers=workers), f"{workers}", **options)
+        assert getattr(used.num_workers, "auto", False) == (workers == "auto")
+        for step in steps:
+            loader = build(stoker.DataLoader, num_workers=workers)
+            rest, _ = fit(loader, f"{workers}-{step}", f"{workers}/step={step}.ckpt", **options)
+            assert indices(rest) == indices(whole[step:]), (workers, step)
+
+    whole, _ = fit(stoker.DataLoader(Counting(8), 2), "stream")
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        rest, _ = fit(stoker.DataLoader(Counting(8), 2), "stream-6", "stream/step=6.ckpt")
+    assert any("every rank starts its stream afresh" in str(one.message) for one in seen)
+    assert_same(rest, whole[4:])
+    Path(f"done-{torch.distributed.get_rank()}").touch()
+    torch.distributed.barrier()
+"""
+
+
+def test_two_ranks_with_lightnings_own_sampler(tmp_path):
+    run_script(tmp_path, TWO_RANKS, **script_settings())
+    assert len(list(tmp_path.glob("done-*"))) == 2

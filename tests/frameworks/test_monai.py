@@ -1,0 +1,65 @@
+"""MONAI, whose transforms own their generators and whose tensors carry metadata."""
+
+import monai
+import pytest
+import torch
+from monai import transforms
+from support import assert_same, seed_all
+from training import Counter, assert_trains_as_stock
+
+import stoker
+
+
+class VolumeLoader(monai.data.DataLoader, stoker.DataLoader):
+    pass
+
+
+def volumes():
+    """All alike, so that samples differ only by their augmentations."""
+    image = torch.arange(512.0).reshape(1, 8, 8, 8)
+    steps = [
+        transforms.RandSpatialCropd("image", 4),
+        transforms.RandFlipd("image", 0.5),
+        transforms.RandGaussianNoised("image", 1.0),
+    ]
+    items = [{"image": monai.data.MetaTensor(image, meta={"case": i})} for i in range(12)]
+    return monai.data.Dataset(items, transforms.Compose(steps).set_random_state(0))
+
+
+def assert_same_volumes(got, expected):
+    got, expected = got["image"], expected["image"]
+    assert type(got) is monai.data.MetaTensor
+    assert got.is_batch
+    assert_same(got.as_tensor(), expected.as_tensor())
+    assert_same(got.meta, expected.meta)
+    for left, right in zip(got.applied_operations, expected.applied_operations, strict=True):
+        assert [step["class"] for step in left] == [step["class"] for step in right]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_class_of_both(workers):
+    counter, options = Counter(), {"batch_size": 3, "shuffle": True, "num_workers": workers}
+    seen = assert_trains_as_stock(
+        lambda: VolumeLoader(volumes(), device_transform=counter, **options),
+        lambda: monai.data.DataLoader(volumes(), **options),
+        lambda batch: batch["image"].as_tensor(),
+        assert_same_volumes,
+    )
+    assert counter.batches == len(seen)
+
+
+def test_a_plain_swap_warns_of_repeated_augmentations():
+    with pytest.warns(stoker.StokerWarning, match="same numbers"):
+        list(stoker.DataLoader(volumes(), 3, num_workers=2))
+
+
+@pytest.mark.parametrize("kind", [stoker.DataLoader, VolumeLoader])
+def test_the_dynamic_schedule_seeds_the_transforms(kind):
+    def images(workers):
+        seed_all(0)
+        loader = kind(volumes(), batch_size=3, num_workers=workers, schedule="dynamic")
+        return torch.cat([batch["image"].as_tensor() for _ in range(2) for batch in loader])
+
+    expected = images(1)
+    assert len(expected.unique(dim=0)) == 24
+    assert_same([images(3), images("auto")], [expected] * 2)
