@@ -40,8 +40,8 @@ def test_prefetch_factor(schedule):
 def test_prefetch_bytes_holds_from_the_first_batch_and_says_so_once(schedule, cap, batches):
     with pytest.warns(stoker.StokerWarning, match="held back") as caught:
         most = most_ahead(prefetch_factor=500, prefetch_bytes=cap, schedule=schedule)
-    assert len(caught) == 1
-    # Until a batch's size is known, each worker reads one piece of each batch that it owns.
+    assert [one.category for one in caught].count(stoker.StokerWarning) == 1
+    # Until a batch's size is known, each worker reads one piece of a batch.
     assert most <= batches * 16 + 3 * 2
 
 

@@ -205,7 +205,7 @@ def test_one_ranks_state_serves_another_and_restores_the_samplers_epoch(monkeypa
     other.load_state_dict(states[0])
     assert_same(list(other), list(expected)[1:])
     shuffled.load_state_dict(states[1])
-    with pytest.warns(stoker.StokerWarning, match="rank 0's generators"):
+    with pytest.warns(stoker.StokerWarning, match="that rank's generators"):
         assert len(list(shuffled)) == 8
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from stoker import torch_internals
+from stoker import forks, torch_internals
 from stoker.engine import resume
 from stoker.engine.auto import AutoFeed
 from stoker.engine.epoch import EpochRun, witness
@@ -41,6 +41,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._workers: list[WorkerProcess] = []
         self._refusal = ""
         self._restart_from: DataLoader[Any] | None = None
+        forks.register(self)
         self._reset(loader, first_iter=True)
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
@@ -221,6 +222,12 @@ class LoaderIterator(torch_internals.BaseIterator):
         if self._feed is not None and not self._feed.finished:
             self._refusal = f"This iterator {reason}. Call iter() on the loader for a new epoch."
         self._shutdown_workers()
+
+    def disown(self) -> None:
+        """In a forked child, whose next `iter()` gets workers of its own."""
+        if self._feed is not None and self._settings.workers:
+            self._feed, self._workers = None, []
+            self._refusal = "This iterator's workers are the parent process's. Call iter() here."
 
     def _shutdown_workers(self) -> None:
         if self._feed is not None:

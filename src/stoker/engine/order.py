@@ -24,7 +24,9 @@ class _Raised(NamedTuple):
 class Order:
     """Without `isolation`, each `draw` is one `next()` on the sampler, as under torch."""
 
-    def __init__(self, sampler: Iterator[Any], keeper: Keeper, start: int = 0) -> None:
+    def __init__(
+        self, sampler: Iterator[Any], keeper: Keeper, start: int, full: int | None
+    ) -> None:
         self.isolation: Isolation | None = None
         self.reads_ahead = False
         self.ended = False
@@ -34,6 +36,7 @@ class Order:
         self.last_indices: Any = None
         """Those of batch `delivered - 1`."""
         self._sampler, self._keeper = sampler, keeper or None
+        self._full = full
         self._buffer: deque[Any] = deque()
         self._states: deque[tuple[int, str]] = deque()
         self._passed: set[int] = set()
@@ -45,7 +48,9 @@ class Order:
             self.ended = True
             raise
         self.read += 1
-        if self._keeper is not None and (state := self._keeper.take()) is not None:
+        # A short batch has run into the sampler's end, and its state may be the next epoch's.
+        takes = self._keeper is not None and (self._full is None or len(indices) == self._full)
+        if takes and self._keeper and (state := self._keeper.take()) is not None:
             self._states.append((self.read, state))
         return indices
 

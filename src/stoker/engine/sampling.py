@@ -63,7 +63,8 @@ class Sampling:
         else:
             iterator = bookmarks.iterate(self.sampler, self.stateful, start.state)
             seed = self.draw_seed() if opening.draws_seed else None
-        return Order(iterator, bookmarks.Keeper(self.stateful, iterator), number), seed
+        full = self.sampler.batch_size if type(self.sampler) is BatchSampler else None
+        return Order(iterator, bookmarks.Keeper(self.stateful, iterator), number, full), seed
 
 
 def _has_epoch(sampler: Any) -> bool:

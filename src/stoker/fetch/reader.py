@@ -2,7 +2,7 @@
 
 import itertools
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -35,8 +35,9 @@ class Reader:
         """Called once, with the first sample that is read."""
         self._ahead: dict[int, list[Future[Any]]] = {}
         self._runner: Threads | Coroutines | None = None
+        self._at_once = ASYNC_READS if job.is_async and job.threads == 1 else job.threads
         if job.is_async:
-            self._runner = Coroutines(job.dataset, job.threads if job.threads > 1 else ASYNC_READS)
+            self._runner = Coroutines(job.dataset, self._at_once)
         elif job.threads > 1 and not job.reads_whole:
             self._runner = Threads(job.dataset, job.threads)
 
@@ -44,11 +45,17 @@ class Reader:
     def is_concurrent(self) -> bool:
         return self._runner is not None
 
-    def anticipate(self, request: Request) -> None:
-        """Begin on a batch before its turn, so that small batches also keep every thread busy."""
-        if self._runner and request.number not in self._ahead and not request.singly:
-            indices = request.indices if self._job.batched else [request.indices]
-            self._ahead[request.number] = [self._runner.submit(index) for index in indices]
+    def anticipate(self, requests: Iterable[Request]) -> None:
+        """Begin on batches before their turn, as far as it takes to keep every thread busy."""
+        samples = 0
+        for request in requests:
+            if self._runner is None or request.singly:
+                return
+            if request.number not in self._ahead:
+                indices = request.indices if self._job.batched else [request.indices]
+                self._ahead[request.number] = [self._runner.submit(index) for index in indices]
+            if (samples := samples + len(self._ahead[request.number])) >= 2 * self._at_once:
+                return
 
     def read(
         self, request: Request, indices: Sequence[Any], start: int, rows: Rows | None
@@ -58,7 +65,7 @@ class Reader:
         if job.reads_whole:
             return self._read_whole(request)
         if self._runner and not request.singly:
-            self.anticipate(request)
+            self.anticipate([request])
             return self._collect(self._ahead.pop(request.number), indices)
         fetch = self._read_one_async if job.is_async else job.dataset.__getitem__
         if job.skips:

@@ -13,7 +13,7 @@ from stoker.options import Options, WorkerCount
 from stoker.snapshot import exclusion
 
 Stock = torch.utils.data.DataLoader
-_stock_iterator: Callable[[Any], Any] = Stock._get_iterator
+stock_iterator: Callable[[Any], Any] = Stock._get_iterator
 _active: list["Patch"] = []
 
 
@@ -28,7 +28,7 @@ class Patch:
         if self in _active:
             _active.remove(self)
         if not _active:
-            Stock._get_iterator = _stock_iterator  # type: ignore[method-assign,assignment]
+            Stock._get_iterator = stock_iterator  # type: ignore[method-assign,assignment]
 
     def __enter__(self) -> "Patch":
         return self
@@ -49,7 +49,7 @@ def options_for(loader: Stock[Any], options: Options) -> Options:
 
 def _get_iterator(loader: Stock[Any]) -> Any:
     if not _active or isinstance(loader, EnginedLoader) or why_torchs_engine(loader):
-        return _stock_iterator(loader)
+        return stock_iterator(loader)
     return engine_iterator(loader, options_for(loader, _active[-1].options))
 
 

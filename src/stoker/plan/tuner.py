@@ -152,7 +152,7 @@ class Tuner:
         """Keep the count on trial only if fewer workers cannot deliver as much."""
         count, before, rates = self.count, self._trial_from, self._rates
         self._trial_from = 0
-        gain = min(_GAIN, 1 + (count / before - 1) / 2)
+        gain = min(_GAIN, 1 + abs(count / before - 1) / 2)
         fewest = min(n for n, rate in rates.items() if rate * gain >= max(rates.values()))
         if count > before:
             # If each worker were as quick as before, this many would give the new rate.
@@ -162,7 +162,5 @@ class Tuner:
             if fewest == count and knee not in rates:
                 self._trial_from = count
                 return knee
-        else:
-            fewest = min(n for n, rate in rates.items() if rate * _GAIN >= max(rates.values()))
         self._ceiling, self._floor, self.saturated = fewest, 1, True
         return fewest

@@ -138,7 +138,7 @@ class LocalPool:
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     for pool in list(_pools):
         pool.close()
     finish_stopped(wait=lambda _session: True)

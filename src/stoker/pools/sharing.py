@@ -131,10 +131,11 @@ class SharingWorker(Worker):
         self._progress[BATCH] = number
         self._meter.resume()
         if fetcher.reader.is_concurrent:
-            for other in self._owned.values():
-                if other is owned or (other.todo and not other.task.allowance):
-                    with contextlib.suppress(Exception):
-                        fetcher.reader.anticipate(request_for(other.task))
+            tasks = [
+                x.task for at, x in self._owned.items() if at >= number and x.todo and not x.paused
+            ]
+            with contextlib.suppress(Exception):  # it is met again at that batch's turn
+                fetcher.reader.anticipate(map(request_for, tasks))
         while owned.todo and not owned.errors and not self._pauses(owned):
             self._read_own(owned, fetcher)
             if owned.todo and clock() > until:
@@ -159,6 +160,7 @@ class SharingWorker(Worker):
         if task.allowance and not owned.weighed and (self._last_size or owned.pieces):
             owned.weighed = True
             size = self._last_size or owned.count * weigh(next(iter(owned.pieces.values())))
+            self._last_size = size  # so that later batches are judged without reading any of them
             if size > task.allowance:
                 owned.paused = True
                 self._channel.send(TooBig(self._epoch, task.batch, size))

@@ -1,6 +1,7 @@
 """A worker under the static schedule: it loads its tasks in the order given. Runs in the worker."""
 
 import functools
+import itertools
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -150,11 +151,10 @@ class Worker:
             count = len(request.indices)
             reader.after_first = lambda sample: self._hold_back(task, count * weigh(sample))
         if not self._job.stream and reader.is_concurrent:
-            reader.anticipate(request)
-            for later in self._inbox:
-                if type(later) is not Load or later.allowance or later.batch <= task.batch:
-                    break
-                reader.anticipate(request_for(later))
+            later = itertools.takewhile(
+                lambda x: type(x) is Load and x.batch > task.batch, self._inbox
+            )
+            reader.anticipate(itertools.chain([request], map(request_for, later)))
         return fetcher.fetch(request)
 
     def _hold_back(self, task: Load, size: int) -> None:

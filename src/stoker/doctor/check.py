@@ -1,0 +1,97 @@
+"""`stoker run --check`: the same batches from two engines, or the first field that differs."""
+
+import functools
+import itertools
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from xxhash import xxh3_64_hexdigest
+
+from stoker import machine, torch_internals
+from stoker.doctor.trials import TrialFailed, Way, apart, iterate
+from stoker.fetch.meter import clock
+from stoker.frameworks.patching import Stock
+from stoker.snapshot import walk
+
+
+def _describe(value: Any) -> str:
+    kind = type(value).__name__
+    if isinstance(value, torch.Tensor):
+        parts = [x.detach().cpu().resolve_conj() for x in torch_internals.dense_parts(value)]
+        flat = [x.int_repr() if x.is_quantized else x.reshape(-1).clone() for x in parts]
+        data = b"".join(x.view(torch.uint8).numpy().tobytes() for x in flat if x.numel())
+        shape = "nested" if value.is_nested else tuple(value.shape)
+        start = flat[-1].reshape(-1)[:3].tolist()
+        return f"{kind} {value.dtype} {shape} starting {start}, digest {xxh3_64_hexdigest(data)}"
+    if isinstance(value, np.ndarray):
+        data = repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
+        return f"{kind} {value.dtype} {value.shape}, digest {xxh3_64_hexdigest(data)}"
+    if isinstance(value, walk.VALUES):
+        text = repr(value)
+        return (
+            text if len(text) < 80 else f"{text[:60]}..., digest {xxh3_64_hexdigest(text.encode())}"
+        )
+    if walk.container_type(value) or (walk.attributes(value) and not hasattr(value, "tobytes")):
+        return kind
+    return f"{kind}, digest {xxh3_64_hexdigest(pickle.dumps(value))}"
+
+
+def _fields(value: Any, path: walk.Path, above: tuple[int, ...] = ()) -> Iterator[tuple[str, str]]:
+    yield walk.spell(path), _describe(value)
+    if id(value) not in above and not hasattr(value, "tobytes"):
+        for step, part in walk.parts(value, None):
+            yield from _fields(part, (*path, step), (*above, id(value)))
+
+
+def _contents(loader: Stock[Any], way: Way, count: int) -> list[dict[str, str]]:
+    batches = itertools.islice(iterate(loader, way), count)
+    return [dict(_fields(batch, (walk.Step("batch"),))) for batch in batches]
+
+
+def _rate(loader: Stock[Any], way: Way, count: int) -> float:
+    started, batches = clock(), iterate(loader, way)
+    return sum(1 for _ in itertools.islice(batches, count)) / (clock() - started)
+
+
+def _difference(ways: list[Way], runs: list[list[dict[str, str]]]) -> str | None:
+    for number, (left, right) in enumerate(zip(*runs, strict=False)):
+        for path in left | right:
+            if left.get(path) != right.get(path):
+                found = [
+                    f"{way}: {x.get(path, 'missing')}"
+                    for way, x in zip(ways, (left, right), strict=True)
+                ]
+                return f"Batch {number} differs at {path}. {'; '.join(found)}."
+    if len(runs[0]) != len(runs[1]):
+        return f"{ways[0]} gave {len(runs[0])} batches, and {ways[1]} gave {len(runs[1])}."
+    return None
+
+
+def compare(name: str, loader: Stock[Any], count: int, *, auto: bool) -> dict[str, Any]:
+    """Speeds are from runs of their own, start-up included, with nothing done to the batches."""
+    ways = [Way(engine, int(loader.num_workers)) for engine in ("torch", "stoker")]
+    if auto and not torch_internals.is_stream(loader):
+        counts = 1, max(2, round(machine.cores_for_rank()))
+        ways = [Way("stoker", workers, dynamic=True) for workers in counts]
+    result: dict[str, Any] = {"name": name, "equal": False, "batches": 0, "batches_per_second": {}}
+    runs = []
+    try:
+        for way in ways:
+            runs.append(apart(functools.partial(_contents, loader, way, count)))
+        for way in ways:
+            rate = apart(functools.partial(_rate, loader, way, count))
+            result["batches_per_second"][str(way)] = rate
+    except TrialFailed as error:
+        return result | {"text": f"The loader failed under {way}: {error}"}
+    text = _difference(ways, runs)
+    result |= {"equal": text is None and bool(runs[0]), "batches": len(runs[0])}
+    if text is not None and apart(functools.partial(_contents, loader, ways[0], count)) != runs[0]:
+        text += (
+            f" Two runs of {ways[0]} differ too, so the data depends on something that no seed "
+            "sets, such as the clock or in_order=False."
+        )
+    same = f"The first {len(runs[0])} batches are equal, bit for bit."
+    return result | {"text": text or (same if runs[0] else "The loader gave no batch.")}

@@ -1,0 +1,69 @@
+"""The lines of the user's code in which loading spends its time. Runs in a trial's fork."""
+
+import linecache
+import os
+import signal
+import site
+import sysconfig
+from collections import defaultdict
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from stoker.fetch.meter import clock
+
+_TICK_SECONDS = 0.001
+_SHOWN = 5
+_ENTRIES = ("__getitem__", "__getitems__", "__iter__", "__next__")
+_LIBRARIES = (
+    sysconfig.get_path("stdlib"),
+    *site.getsitepackages(),
+    os.path.dirname(os.path.dirname(__file__)),
+    "<",
+)
+
+
+def _blamed(frame: FrameType | None) -> tuple[str, int] | None:
+    """The innermost line of the user's own files, or else of a library's dataset."""
+    entry = None
+    while frame is not None and frame.f_code is not hottest.__code__:
+        code, place = frame.f_code, (frame.f_code.co_filename, frame.f_lineno or 0)
+        if not code.co_filename.startswith(_LIBRARIES):
+            return place
+        ours = frame.f_globals.get("__name__", "").startswith(("stoker", "torch.utils.data.datal"))
+        if entry is None and code.co_name in _ENTRIES and not ours:
+            entry = place
+        frame = frame.f_back
+    return entry
+
+
+def hottest(work: Callable[[], object]) -> list[dict[str, Any]]:
+    """By wall time, so a line that waits on I/O counts as much as one that computes."""
+    seconds: dict[tuple[str, int] | None, float] = defaultdict(float)
+    last = clock()
+
+    def on_tick(_number: int, frame: FrameType | None) -> None:
+        nonlocal last
+        # Ticks merge during a long call into C, so each counts for the time since the one before.
+        now = clock()
+        seconds[_blamed(frame)] += now - last
+        last = now
+
+    signal.signal(signal.SIGALRM, on_tick)
+    signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
+    try:
+        work()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    total = sum(seconds.values())
+    ranked = sorted(((time, place) for place, time in seconds.items() if place), reverse=True)
+    return [
+        {
+            "share": time / total,
+            "file": file,
+            "line": line,
+            "code": linecache.getline(file, line).strip(),
+        }
+        for time, (file, line) in ranked[:_SHOWN]
+        if time > 0.02 * total
+    ]

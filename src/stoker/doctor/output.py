@@ -1,0 +1,51 @@
+"""A report on the terminal, as JSON and as HTML."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from stoker.doctor import page
+from stoker.doctor.sections import Section, sections
+from stoker.stats.report import printable
+
+
+class Destinations(NamedTuple):
+    """File names, or "-" for standard output."""
+
+    json: str | None
+    html: str | None
+
+
+def _show(section: Section, console: Console) -> None:
+    console.print(Text(f"\n{printable(section.title)}", "bold"), soft_wrap=True)
+    if not console.is_terminal:
+        for label, text in section.rows:
+            console.print(Text(f"  {printable(label):12}  {printable(text)}"), soft_wrap=True)
+        return
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="cyan", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, text in section.rows:
+        style = "bold" if label in ("verdict", "change", "use", "result") else ""
+        table.add_row(Text(printable(label)), Text(printable(text), style))
+    console.print(table)
+
+
+def deliver(report: dict[str, Any], to: Destinations, stream: TextIO) -> None:
+    console = Console(file=sys.stderr if "-" in to else stream, highlight=False)
+    for section in sections(report):
+        _show(section, console)
+    for name, render in (to.json, lambda x: json.dumps(x, indent=1)), (to.html, page.render):
+        if name == "-":
+            print(render(report), flush=True)
+        elif name is not None:
+            try:
+                Path(name).write_text(render(report), encoding="utf-8", errors="backslashreplace")
+                console.print(Text(f"Wrote {printable(name)}"), soft_wrap=True)
+            except OSError as error:
+                console.print(Text(printable(f"stoker could not write {name}: {error}")))

@@ -1,0 +1,49 @@
+"""What a report says, for the terminal and the HTML page alike."""
+
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+
+class Section(NamedTuple):
+    title: str
+    rows: list[tuple[str, str]]
+    charts: dict[str, Any] | None = None
+
+
+def sections(report: dict[str, Any]) -> list[Section]:
+    found = list(_sections(report))
+    nothing = "The script iterated over no torch DataLoader, so there is nothing to report."
+    return found or [Section("stoker saw no loader", [("result", nothing)])]
+
+
+def _sections(report: dict[str, Any]) -> Iterator[Section]:
+    for check in report.get("checks", ()):
+        rates = check["batches_per_second"].items()
+        speeds = [("speed", f"{rate:,.1f} batches/s under {way}") for way, rate in rates]
+        yield Section(f"stoker check: {check['name']}", [("result", check["text"]), *speeds])
+    for loader in report.get("loaders", ()):
+        yield Section(f"stoker: {loader['name']}", [(a, b) for a, b in loader["rows"]], loader)
+    if missed := report.get("not_taken_over"):
+        rows = [("loader", f"{one['name']}: {one['reason']}") for one in missed]
+        yield Section("stoker could not take over", rows)
+    if left_out := report.get("left_out"):
+        yield Section("More loaders", [("left out", f"{left_out:,} later ones")])
+    if advice := report.get("doctor"):
+        yield from _advice(advice)
+
+
+def _advice(advice: dict[str, Any]) -> Iterator[Section]:
+    by_count: dict[str, list[str]] = {}
+    for trial in sorted(advice["trials"], key=lambda trial: str(trial["workers"]).zfill(4)):
+        rate = f"{trial['engine']} {trial['samples_per_second']:>9,.0f}"
+        by_count.setdefault(f"{trial['workers']} workers", []).append(rate)
+    rows = [(count, "    ".join(rates)) for count, rates in by_count.items()]
+    yield Section("Samples a second", rows + [("problem", text) for text in advice["problems"]])
+    if lines := advice["hottest_lines"]:
+        rows = [
+            (f"{x['share']:.0%}", f"{os.path.basename(x['file'])}:{x['line']}  {x['code']}")
+            for x in lines
+        ]
+        yield Section("Hottest lines", rows)
+    yield Section("The call", [("use", advice["call"])])

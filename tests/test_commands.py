@@ -1,0 +1,177 @@
+"""`stoker run` and `stoker doctor`, as programs."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from support import PATIENCE, script_environment
+
+from stoker.doctor import cli
+
+STOKER = [sys.executable, "-m", "stoker"]
+TRAIN = """
+    import os, random, sys
+    os.environ["SET_FIRST"] = str("torch" in sys.modules)
+    import torch
+    from torch.utils.data import DataLoader
+
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self): return 40
+        def __getitem__(self, i):
+            return {"x": random.random(), "y": [i, os.urandom(4) if "odd" in sys.argv else b""]}
+
+    def train(rank=0):
+        torch.manual_seed(0)
+        for batch in DataLoader(Noisy(), 4, shuffle=True, num_workers=2):
+            print(batch["x"].sum().item(), flush=True)
+            if "wait" in sys.argv:
+                input()
+
+    if __name__ == "__main__":
+        if "spawn" in sys.argv:
+            torch.multiprocessing.spawn(train, nprocs=2)
+        else:
+            print(sys.argv[1:], os.environ["SET_FIRST"], os.path.basename(__file__))
+            train()
+            list(DataLoader(torch.utils.data.datapipes.iter.IterableWrapper([1])))
+            sys.exit(3 if "fail" in sys.argv else 0)
+"""
+NASTY = "<img src=x onerror=alert(1)>[bold]"
+DATA = f"""
+    import time, torch
+    class Slow(torch.utils.data.Dataset):
+        def __len__(self): return 4000
+        def __getitem__(self, i):
+            time.sleep(0.005)  # {NASTY}
+            return torch.ones(3)
+    def dataset(): return Slow()
+    def loader(): return torch.utils.data.DataLoader(Slow(), 4)
+    def number(): return 3
+    def broken(): return [object()]
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    for name, source in ("train.py", TRAIN), ("data.py", DATA), ("plain.py", "print('hello')"):
+        (tmp_path / name).write_text(textwrap.dedent(source))
+
+    def command(*words, program=STOKER):
+        options = {"capture_output": True, "text": True, "cwd": tmp_path, "timeout": 110}
+        return subprocess.run([*program, *words], **options, env=script_environment(), check=False)
+
+    return command
+
+
+def test_run_keeps_the_scripts_arguments_output_and_exit_code(run, tmp_path):
+    arguments = ["train.py", "fail", "--auto", "--json", "a b"]
+    stock, ours = run(*arguments, program=[sys.executable]), run("run", "--json=r.json", *arguments)
+    assert (ours.returncode, ours.stdout) == (stock.returncode, stock.stdout)
+    assert stock.returncode == 3
+    assert "DataLoader over Noisy, made at train.py:14" in ours.stderr
+    assert "torch's own iterator runs for a DataPipe" in ours.stderr
+    assert "\x1b" not in ours.stderr
+    (loader,) = json.loads((tmp_path / "r.json").read_text())["loaders"]
+    assert (loader["stats"]["batches"], loader["stats"]["workers"]) == (10, 2)
+
+
+def test_run_reaches_the_children_of_mp_spawn_from_a_module(run):
+    done = run("run", "--auto", "-m", "train", "spawn")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("stoker: DataLoader over Noisy") == 2
+
+
+def test_run_under_torchrun(run):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    done = run("-m", "stoker", "run", "train.py", program=[*torchrun, "--master-port=29731"])
+    assert done.returncode == 0, done.stderr
+    assert all(f"train.py:14, rank {rank}" in done.stderr for rank in (0, 1))
+
+
+def test_run_says_when_it_saw_no_loader(run):
+    done = run("run", "plain.py")
+    assert (done.returncode, done.stdout) == (0, "hello\n")
+    assert "saw no loader" in done.stderr
+
+
+def test_run_reports_after_ctrl_c(run, tmp_path):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(
+        [*STOKER, "run", "train.py", "wait"],
+        **pipes,
+        text=True,
+        cwd=tmp_path,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as script:
+        script.stdout.readline(), script.stdout.readline()
+        script.send_signal(signal.SIGINT)
+        script.wait(PATIENCE)
+        errors = script.stderr.read()
+    assert errors.count("Traceback") == 1
+    assert "DataLoader over Noisy" in errors
+    assert script.returncode == -signal.SIGINT
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "texts"),
+    [
+        (["train.py"], 0, ["first 5 batches are equal", "under torch at 2", "under stoker at 2"]),
+        (["--auto", "train.py"], 0, ["are equal", "under stoker at 1 workers"]),
+        (["train.py", "odd"], 1, ["Batch 0 differs at batch['y'][1][0]", "Two runs of torch"]),
+    ],
+)
+def test_check(run, words, code, texts):
+    done = run("run", "--check", "5", *words)
+    assert done.returncode == code, done.stderr
+    assert all(text in done.stdout for text in texts), done.stdout
+
+
+def test_doctor_and_its_page(run, tmp_path):
+    done = run("doctor", "data.py:loader", "--budget", "8", "--step-ms", "1", "--json", "--html")
+    assert done.returncode == 0, done.stderr
+    advice = json.loads(done.stdout)["doctor"]
+    assert advice["hottest_lines"][0]["line"] == 6
+    assert {trial["engine"] for trial in advice["trials"]} == {"torch", "stoker"}
+    assert advice["call"].startswith("stoker.DataLoader(dataset, batch_size=4, num_workers=")
+    assert NASTY in done.stderr
+
+    if (browser := shutil.which("chromium")) is None:
+        pytest.skip("the rest needs Chromium")
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom"
+    flags += " --disable-background-networking --disable-component-update"
+    flags += " --no-sandbox" * (os.geteuid() == 0)
+    address = (tmp_path / "stoker-report.html").as_uri()
+    page = run(
+        *flags.split(), f"--user-data-dir={tmp_path}/profile", address, program=[browser]
+    ).stdout
+    assert page.count("<svg") == 3
+    assert "&lt;img src=x onerror=alert(1)&gt;" in page
+    assert not any(text in page for text in ("<img", "<script", "<link", "http:", "https:"))
+
+
+@pytest.mark.parametrize(
+    ("words", "text"),
+    [
+        (["doctor", "nowhere.py:f"], "no Python file nowhere.py"),
+        (["doctor", "data.py"], "is not FILE.py:FUNCTION"),
+        (["doctor", "data.py:nothing"], "no function nothing. It defines: Slow, dataset"),
+        (["doctor", "data.py:number"], "returned a value of type int"),
+        (["doctor", "data.py:broken"], "failed: TypeError: default_collate"),
+        (["run", "nowhere.py"], "no script nowhere.py"),
+        (["run", "--html", "no/such/r.html", "train.py"], "cannot write"),
+    ],
+)
+def test_a_wrong_target_gets_one_line(run, tmp_path, monkeypatch, capsys, words, text):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["stoker", *words])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with pytest.raises(SystemExit, match="2"):
+        cli.main()
+    sys.modules.pop("data", None)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert text in line
