@@ -31,3 +31,11 @@ def free_bytes(device: torch.device) -> int | None:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return int(torch.cuda.mem_get_info(device)[0] + cached)
     return machine.free_memory() if device.type in ("cpu", "mps") else None
+
+
+def built_accelerator() -> torch.device | None:
+    """The kind that torch was built for. Where there is none, torch 2.6 raises."""
+    try:
+        return torch.accelerator.current_accelerator()
+    except RuntimeError:
+        return None

@@ -6,7 +6,7 @@ import datasets
 import pytest
 import torch
 from support import assert_same, seed_all
-from training import Stock, assert_loader_is_drop_in
+from training import Stock, assert_loader_is_drop_in, assert_trains_as_stock
 
 import stoker
 
@@ -29,9 +29,9 @@ def load(tmp_path):
 @pytest.mark.parametrize("context", ["fork", "forkserver"])
 def test_map_style(load, context):
     dataset = load(datasets.Dataset).with_transform(add_noise)
-    seed_all(0)
-    assert_loader_is_drop_in(
-        lambda kind: kind(dataset, 4, shuffle=True, num_workers=2, multiprocessing_context=context),
+    assert_trains_as_stock(
+        lambda: stoker.DataLoader(dataset, 4, True, num_workers=2, multiprocessing_context=context),
+        lambda: Stock(dataset, 4, True, num_workers=2),
         lambda batch: batch["x"],
     )
 

@@ -30,9 +30,16 @@ def assert_same_graphs(got, expected):
 @pytest.mark.parametrize("context", ["fork", "forkserver"])
 def test_a_class_of_both(context):
     counter = Counter()
-    options = {"shuffle": True, "num_workers": 2, "multiprocessing_context": context}
+    options = {"shuffle": True, "num_workers": 2}
     seen = assert_trains_as_stock(
-        lambda: GraphLoader(Calls(graph, 16), 4, follow_batch=["x"], device_transform=counter, **options),
+        lambda: GraphLoader(
+            Calls(graph, 16),
+            4,
+            follow_batch=["x"],
+            device_transform=counter,
+            multiprocessing_context=context,
+            **options,
+        ),
         lambda: Theirs(Calls(graph, 16), 4, follow_batch=["x"], **options),
         lambda batch: batch.x,
         assert_same_graphs,

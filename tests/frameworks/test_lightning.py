@@ -55,10 +55,10 @@ def test_batches_are_the_stock_runs(tmp_path, options, limit):
     assert ours.stats().batches == len(seen)
 
 
-def distributed(workers, **options):
+def distributed(workers, kind=stoker.DataLoader):
     dataset = Calls(sample, 24)
     sampler = DistributedSampler(dataset, num_replicas=1, rank=0)
-    return stoker.DataLoader(dataset, 4, sampler=sampler, num_workers=workers, **options)
+    return kind(dataset, 4, sampler=sampler, num_workers=workers)
 
 
 EVERY_STEP = {"every_n_train_steps": 1}
@@ -77,8 +77,6 @@ EVERY_STEP = {"every_n_train_steps": 1}
         pytest.param(8, {}, {"limit_train_batches": 4}, id="limited, epoch end"),
         pytest.param(8, EVERY_STEP, {"max_steps": 16}, id="by steps, mid-epoch"),
         pytest.param(12, EVERY_STEP, {"max_steps": 16}, id="by steps, last batch"),
-        pytest.param(12, {}, {"max_steps": 16}, id="by steps, epoch end"),
-        pytest.param(8, {}, {"max_steps": 11, "limit_train_batches": 4}, id="by steps, limited"),
         pytest.param(9, {}, {"val_check_interval": 3}, id="validation, mid-epoch"),
         pytest.param(12, {}, {"val_check_interval": 3}, id="validation, epoch end"),
     ],
@@ -92,11 +90,27 @@ def test_a_resumed_run_goes_on_in_the_same_order(tmp_path, workers, step, saving
     assert indices(rest) == indices(whole[step:])
 
 
+@pytest.mark.parametrize("workers", [0, 2, "auto"])
+@pytest.mark.parametrize(("step", "limit"), [(12, None), (8, 4)])
+def test_an_epochs_end_under_max_steps(tmp_path, workers, step, limit):
+    """Lightning itself cuts the next epoch short here, under any loader."""
+    options = {"max_steps": step + 3, "limit_train_batches": limit}
+    whole = fit(distributed(workers), tmp_path, **options)
+    checkpoint = tmp_path / f"step={step}.ckpt"
+    rest = fit(distributed(workers), tmp_path / "again", checkpoint, **options)
+    fit(distributed(0, Stock), tmp_path / "stock", **options)
+    checkpoint = tmp_path / "stock" / checkpoint.name
+    stock = fit(distributed(0, Stock), tmp_path / "stock again", checkpoint, **options)
+    assert indices(rest) == indices(stock) == indices(whole[step : step + len(stock)]) != []
+
+
 @pytest.mark.parametrize("step", [8, 12])
 def test_auto_resumes_with_the_same_augmentations(tmp_path, step):
     def build():
         generator = torch.Generator().manual_seed(1)
-        return stoker.DataLoader(Calls(sample, 24), 4, True, num_workers="auto", generator=generator)
+        return stoker.DataLoader(
+            Calls(sample, 24), 4, True, num_workers="auto", generator=generator
+        )
 
     whole = fit(build(), tmp_path, None, EVERY_STEP)
     rest = fit(build(), tmp_path / "again", tmp_path / f"step={step}.ckpt", EVERY_STEP)
@@ -126,7 +140,9 @@ def test_a_stream_loses_no_batch_to_lightnings_read_ahead(tmp_path, workers, ste
 def test_options_take_effect(tmp_path):
     counter = Counter()
     dataset = Calls(fails_at_five, 24)
-    loader = stoker.DataLoader(dataset, 4, num_workers="auto", on_error="skip", device_transform=counter)
+    loader = stoker.DataLoader(
+        dataset, 4, num_workers="auto", on_error="skip", device_transform=counter
+    )
     with pytest.warns(stoker.StokerWarning):
         seen = fit(loader, tmp_path, max_epochs=1)
     assert counter.batches == len(seen) == 6

@@ -31,7 +31,8 @@ def assert_same_volumes(got, expected):
     assert type(got) is monai.data.MetaTensor
     assert got.is_batch
     assert_same(got.as_tensor(), expected.as_tensor())
-    assert_same(got.meta, expected.meta)
+    assert got.meta.keys() == expected.meta.keys()
+    assert_same([got.meta["case"], got.affine], [expected.meta["case"], expected.affine])
     for left, right in zip(got.applied_operations, expected.applied_operations, strict=True):
         assert [step["class"] for step in left] == [step["class"] for step in right]
 

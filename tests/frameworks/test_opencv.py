@@ -25,4 +25,6 @@ def test_one_thread_under_the_dynamic_schedule(workers, context):
 def test_the_static_schedule_leaves_it_alone():
     cv2.setNumThreads(3)
     dataset = Calls(lambda _: cv2.getNumThreads(), 1)
-    assert list(stoker.DataLoader(dataset, None, num_workers=1, multiprocessing_context="fork")) == [3]
+    assert list(
+        stoker.DataLoader(dataset, None, num_workers=1, multiprocessing_context="fork")
+    ) == [3]

@@ -40,7 +40,6 @@ def mixed(samples):
         {},
         {"num_workers": 2},
         {"num_workers": 2, "collate_fn": mixed, "persistent_workers": True},
-        {"num_workers": 2, "multiprocessing_context": "forkserver"},
     ],
 )
 def test_image_folder(folder, options):

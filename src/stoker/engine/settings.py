@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from stoker import machine, torch_internals
-from stoker.devices import check_device
+from stoker.devices import built_accelerator, check_device
 from stoker.fetch.job import Job
 from stoker.options import Options
 from stoker.sizes import parse_size
@@ -109,7 +109,7 @@ def _wants_pinning(loader: DataLoader[Any]) -> bool:
             f"pin_memory_device is deprecated, so {loader.pin_memory_device!r} is ignored and "
             "memory is pinned for the current accelerator.",
         )
-    accelerator = torch.accelerator.current_accelerator()
+    accelerator = built_accelerator()
     if accelerator is None or not torch.accelerator.is_available():
         reason = "no accelerator is found"
     elif accelerator.type == "mps":

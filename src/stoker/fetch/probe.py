@@ -38,6 +38,22 @@ def _file_use() -> tuple[int, int]:
     return process.num_fds(), reads
 
 
+def _is_scratch(roots: dict[str, Any], path: walk.Path) -> bool:
+    """Whether a framework is known to change this without an effect on later samples."""
+    for end in range(1, len(path)):
+        with contextlib.suppress(LookupError, StopIteration, TypeError):
+            kind = type(walk.follow(roots, path[:end]))
+            packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+            # A random transform of MONAI keeps each call's draws on itself, until the next call.
+            draws = not any(step.is_attribute for step in path[end + 1 :])
+            if draws and "monai" in packages and hasattr(kind, "randomize"):
+                return True
+            # A tokenizer notes which warnings it has given.
+            if "transformers" in packages and path[end].key == "deprecation_warnings":
+                return True
+    return False
+
+
 class StateProbe:
     """For the dynamic schedule. The first read may change things, as by opening a file."""
 
@@ -67,7 +83,8 @@ class StateProbe:
         now = Fingerprint(self._roots, glance=True)
         changes, self._last = now.changes(self._last), now
         self._harmless &= not changes
-        changing = walk.spell(changes[0]) if changes else None
+        lasting = (path for path in changes if not _is_scratch(self._roots, path))
+        changing = next(map(walk.spell, lasting), None)
         if changes and self._steps == 1:
             made = generators.find(self._roots).keys() - self._owned.keys()
             changing = min(made, default=None)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from stoker import torch_internals
+from stoker.devices import built_accelerator
 from stoker.plan import keys
 from stoker.snapshot import generators
 
@@ -22,9 +23,7 @@ def seed_worker(base_seed: int, worker: int) -> None:
     """Seed the three global generators as torch's loader does."""
     random.seed(base_seed + worker)
     # In a fresh fork, visiting the devices costs milliseconds, even where torch was built for none.
-    seed_torch = (
-        _seed_torch if torch.accelerator.current_accelerator() is None else torch.manual_seed
-    )
+    seed_torch = _seed_torch if built_accelerator() is None else torch.manual_seed
     seed_torch(base_seed + worker)
     np.random.seed(torch_internals.numpy_seed(base_seed, worker))
 
