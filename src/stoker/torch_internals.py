@@ -73,6 +73,8 @@ def wraps_tensors(tensor: torch.Tensor) -> bool:
 
 def owns_storage_alone(tensor: torch.Tensor) -> bool:
     """Whether no other tensor, and no NumPy array, can reach its memory."""
+    if not hasattr(torch._C, "_storage_Use_Count"):  # torch 2.6 has it only when built for CUDA
+        return False
     storage = tensor.untyped_storage()
     users = torch._C._storage_Use_Count(storage._cdata)  # the tensor, and the object above
     return users == 2 and tensor._use_count() == 1 and storage.resizable()  # type: ignore[attr-defined]
