@@ -1,7 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint soak
+.PHONY: demo test lint soak bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(if $(value DATA),--data "$$DATA")
@@ -11,6 +11,13 @@ test: lint
 
 soak: .venv/ready
 	.venv/bin/python tests/chaos.py 1000
+
+bench: .venv-bench/ready
+	mkdir -p build
+	.venv-bench/bin/python benchmarks/throughput.py --chart build/throughput.png
+	.venv-bench/bin/python benchmarks/waits.py
+	.venv-bench/bin/python benchmarks/scale.py
+	.venv-bench/bin/python benchmarks/verdicts.py
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -27,6 +34,9 @@ endef
 
 .venv/ready: pyproject.toml
 	$(call environment,.venv,$(PYTHON),dev)
+
+.venv-bench/ready: pyproject.toml
+	$(call environment,.venv-bench,$(PYTHON),bench)
 
 .venv-demo/ready: pyproject.toml
 	$(call environment,.venv-demo,$(PYTHON),demo)

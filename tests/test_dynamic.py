@@ -126,7 +126,8 @@ def test_draws_differ_between_samples_generators_epochs_and_ranks():
 
 
 def test_the_cut_and_the_keys_never_change():
-    assert [keys.piece_start(20, piece) for piece in range(9)] == [0, 2, 5, 7, 10, 12, 15, 17, 20]
+    assert [end for _, end in keys.cut(20)] == [2, 5, 7, 10, 12, 15, 17, 20]
+    assert keys.cut(3) == [(0, 1), (1, 2), (2, 3)]
     assert [keys.piece_count(size) for size in (1, 3, 8, 64)] == [1, 3, 8, 8]
     name = keys.piece_name(2**62 + 5, 3, 1, np.int64(-7))
     assert keys.global_keys(name) == (17967024086122719039, 392124622, 158305115)

@@ -2,6 +2,7 @@
 
 import collections
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from torch.utils.data import (
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 import stoker
+from stoker.engine import shuffles
 
 Pair = collections.namedtuple("Pair", "left right")
 BOTH = (stoker.DataLoader, torch.utils.data.DataLoader)
@@ -151,6 +153,60 @@ def table():
 def test_a_gathered_table_equals_a_stacked_one(workers, sampler, wrap):
     dataset = Subset(Subset(table(), range(10)), list(range(9, -1, -1))) if wrap else table()
     assert_parity(lambda kind: kind(dataset, 8, sampler=sampler, num_workers=workers), 1)
+
+
+@pytest.mark.parametrize("size", [3, 5, 16])
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("seeded", [False, True])
+@pytest.mark.parametrize("stop_after", [None, 2])
+def test_a_shuffled_table(size, drop_last, seeded, stop_after):
+    def build(kind):
+        generator = torch.Generator().manual_seed(1) if seeded else None
+        return kind(table(), size, True, drop_last=drop_last, generator=generator)
+
+    assert shuffles.applies(build(stoker.DataLoader).batch_sampler)
+    assert_parity(build, 3, stop_after)
+
+
+class Scratch(Calls):
+    """Big samples, of which some are memory that the dataset goes on to change."""
+
+    def __getitem__(self, index):
+        kept = self.__dict__.setdefault("kept", [torch.zeros(40_000) for _ in range(2)])
+        array = self.__dict__.setdefault("array", np.zeros(40_000, np.float32))
+        kept[0] += 1
+        kept[1] += 1
+        array += 1
+        fresh = torch.rand(40_000, dtype=torch.float64 if index == 5 else torch.float32)
+        return self.function(fresh, kept[0], kept[1][:], torch.from_numpy(array))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda *x: x,
+        lambda *x: dict(enumerate(x)),
+        lambda *x: x[0],
+        lambda *x: x[1],
+        lambda *x: [x[0], x[0], x[0].view(200, 200).t().clone()],
+    ],
+)
+def test_big_samples_are_copied_early_only_where_nothing_else_holds_them(form):
+    options = {"num_workers": 1, "multiprocessing_context": "fork"}
+    assert_parity(lambda kind: kind(Scratch(form), 4, **options), 1)
+
+
+def test_a_big_sample_is_freed_before_the_next_is_read():
+    earlier = []
+
+    def read(_index):
+        sample = torch.ones(40_000)
+        earlier.append(weakref.ref(sample))
+        return sample, sum(one() is not None for one in earlier)
+
+    options = {"num_workers": 1, "multiprocessing_context": "fork"}
+    ((_, alive),) = stoker.DataLoader(Calls(read), 8, **options)
+    assert alive.tolist() == [1] * 8
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -94,8 +94,8 @@ def test_sleeping_counts_as_io_and_the_slowest_index_is_found(workers):
 def test_the_list_that_workers_copy_is_named():
     dataset = Calls(None, 600)
     dataset.files = [f"{i:0200}" for i in range(600_000)]
-    dataset.function = lambda i: sum(map(len, dataset.files[1000 * i : 1000 * (i + 1)]))
-    options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
+    dataset.function = lambda i: sum(map(len, dataset.files[i::600]))
+    options = {"num_workers": 3, "persistent_workers": True, "multiprocessing_context": "fork"}
     with stoker.DataLoader(dataset, 1, **options) as loader:
         list(loader)
         assert "stoker.share(dataset.files)" in loader.stats().advice

@@ -124,7 +124,7 @@ def _choose(results: dict[Way, dict[str, Any]]) -> Way:
 
 
 def _call_to_use(loader: Stock[Any], way: Way, change: dict[str, Any]) -> str:
-    options = {"batch_size": loader.batch_size} if loader.batch_size else {}
+    options: dict[str, Any] = {"batch_size": loader.batch_size} if loader.batch_size else {}
     options |= {"num_workers": way.workers} | {
         k: v for k, v in change.items() if k != "num_workers"
     }

@@ -18,6 +18,7 @@ from stoker.engine.settings import Settings, job_of
 from stoker.engine.skips import SkipBook
 from stoker.engine.tracker import Tracker
 from stoker.engine.workers import WorkerFeed
+from stoker.fetch.gather import can_gather
 from stoker.fetch.meter import clock
 from stoker.options import Options
 from stoker.plan import keys
@@ -72,7 +73,8 @@ class LoaderIterator(torch_internals.BaseIterator):
                 before = state.opening
             if not state.complete and (run := self._resume(loader, state, streams)):
                 return run
-        sampling = Sampling(loader)
+        in_trainer = settings.auto or not settings.workers
+        sampling = Sampling(loader, as_arrays=in_trainer and can_gather(job))
         opening = Opening(
             random="",
             sampler_epoch=sampling.epoch,

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from stoker import torch_internals
+from stoker.engine import shuffles
 from stoker.engine.order import LOOKAHEAD, Order
 from stoker.fetch import bookmarks
 from stoker.fetch.seeding import seed_globals
@@ -31,7 +32,9 @@ def restore(found: Mapping[str, Any], states: Mapping[str, Any]) -> None:
 class Sampling:
     """A loader's sampler, and everything that decides its order."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], *, as_arrays: bool = False) -> None:
+        """With `as_arrays`, a batch of indices may be an array in place of a list."""
+        self._as_arrays = as_arrays
         self.sampler = torch_internals.index_sampler(loader)
         self._generator = loader.generator
         # torch's batch sampler draws exactly one batch at a time, so the state inside it will do.
@@ -56,13 +59,16 @@ class Sampling:
 
     def open(self, opening: Opening, start: Bookmark, number: int = 0) -> tuple[Order, int | None]:
         """The order from batch `number` on, and the seed if one was drawn, at torch's moments."""
+        seed = None
         if opening.iterates_twice:
             iter(self.sampler)
             seed = self.draw_seed() if opening.draws_seed else None
-            iterator = bookmarks.iterate(self.sampler, self.stateful, start.state)
+        if shuffles.applies(self.sampler):
+            iterator = shuffles.batches(self.sampler, as_arrays=self._as_arrays)
         else:
             iterator = bookmarks.iterate(self.sampler, self.stateful, start.state)
-            seed = self.draw_seed() if opening.draws_seed else None
+        if opening.draws_seed and seed is None:
+            seed = self.draw_seed()
         full = self.sampler.batch_size if type(self.sampler) is BatchSampler else None
         return Order(iterator, bookmarks.Keeper(self.stateful, iterator), number, full), seed
 

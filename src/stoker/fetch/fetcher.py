@@ -51,8 +51,10 @@ class MapFetcher:
         if self.gatherer is not None:
             started = clock()
             if (batch := self.gatherer.gather(request.indices)) is not None:
-                self._meter.count([started, clock()], request.indices)
-                self._meter.batches += 1
+                meter = self._meter
+                meter.read += clock() - started
+                meter.samples += len(request.indices)
+                meter.batches += 1
                 self.skips = []
                 return batch
         rows = self.rows(request)
@@ -62,9 +64,8 @@ class MapFetcher:
     def read(self, request: Request, piece: int, rows: Rows | None) -> Piece:
         indices, start = request.indices if self._job.batched else [request.indices], 0
         if self._job.splits:
-            size = len(indices)
-            start = keys.piece_start(size, piece)
-            indices = indices[start : keys.piece_start(size, piece + 1)]
+            start, end = keys.cut(len(indices))[piece]
+            indices = indices[start:end]
         if self._seeder is not None:
             self._seeder.seed(request.number, piece, indices[0] if len(indices) else None)
         return self.reader.read(request, indices, start, rows)

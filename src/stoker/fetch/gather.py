@@ -60,20 +60,28 @@ class Gatherer:
     def gather(self, indices: Any) -> Any:
         """None if the indices are unusual or wrong: reading them one by one then decides."""
         try:
-            for subset in self._subsets:
-                inner = subset.indices
-                indices = [inner[index] for index in indices]
-            first = indices[0]
-            if type(first) is not int and not isinstance(first, np.integer):
+            if (rows := self._rows(indices)) is None:
                 return None
-            packed = bytearray(struct.pack(f"{len(indices)}q", *indices))
-            rows = torch.frombuffer(packed, dtype=torch.int64)
             try:
                 return self._select(rows)
             except (IndexError, RuntimeError):
                 return self._select(torch.where(rows < 0, rows + len(self._dataset), rows))
         except (LookupError, RuntimeError, TypeError, struct.error):
             return None
+
+    def _rows(self, indices: Any) -> torch.Tensor | None:
+        if type(indices) is np.ndarray and indices.dtype == np.int64 and indices.ndim == 1:
+            if not self._subsets and indices.size and indices.flags.writeable:
+                return torch.from_numpy(np.ascontiguousarray(indices))
+            indices = indices.tolist()
+        for subset in self._subsets:
+            inner = subset.indices
+            indices = [inner[index] for index in indices]
+        first = indices[0]
+        if type(first) is not int and not isinstance(first, np.integer):
+            return None
+        packed = bytearray(struct.pack(f"{len(indices)}q", *indices))
+        return torch.frombuffer(packed, dtype=torch.int64)
 
     def _select(self, rows: torch.Tensor) -> Any:
         selected = self._columns(rows)

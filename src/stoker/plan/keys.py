@@ -3,6 +3,7 @@
 Saved states rely on every value here: a change alters the augmentations of a resumed run.
 """
 
+import functools
 import operator
 import struct
 from typing import Any
@@ -21,12 +22,11 @@ def piece_count(size: int) -> int:
     return max(1, min(size, MOST_PIECES))
 
 
-def piece_start(size: int, piece: int) -> int:
-    return piece * size // piece_count(size)
-
-
-def piece_at(size: int, position: int) -> int:
-    return ((position + 1) * piece_count(size) - 1) // size
+@functools.lru_cache(256)
+def cut(size: int) -> list[tuple[int, int]]:
+    """Where each piece of a batch starts and ends."""
+    count = piece_count(size)
+    return [(piece * size // count, (piece + 1) * size // count) for piece in range(count)]
 
 
 def piece_name(base_seed: int, batch: int, piece: int, first_index: Any) -> bytes:

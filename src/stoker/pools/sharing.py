@@ -99,7 +99,7 @@ class SharingWorker(Worker):
                 if crate is not None:
                     samples, skips = crate.open()
                     if owned.rows is not None and owned.request is not None:
-                        start = keys.piece_start(len(owned.request.indices), piece)
+                        start, _ = keys.cut(len(owned.request.indices))[piece]
                         samples = owned.rows.place_relayed(samples, start)
                     owned.pieces[piece] = Piece(samples, skips)
             if piece not in owned.pieces:

@@ -1,0 +1,75 @@
+"""One measurement in a process of its own, and tables of the results."""
+
+import contextlib
+import multiprocessing
+import os
+import statistics
+import sys
+import warnings
+
+import psutil
+
+SECONDS = 120
+
+
+def family(process=None):
+    process = process or psutil.Process()
+    return [process, *process.children(recursive=True)]
+
+
+def total(processes, measure):
+    found = 0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            found += measure(process)
+    return found
+
+
+def memory(processes):
+    return total(processes, lambda process: process.memory_full_info().pss)
+
+
+def cpu_seconds():
+    return total(family(), lambda process: sum(process.cpu_times()[:4]))
+
+
+def apart(function, *arguments):
+    """The function's result from a fork, or None. The caller must have run no torch operation."""
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    sys.stdout.flush()
+    if (pid := os.fork()) == 0:
+        warnings.simplefilter("ignore")
+        try:
+            theirs.send(function(*arguments))
+        except Exception as error:
+            print(f"  {function.__name__}{arguments} failed: {error!r}", file=sys.stderr)
+            theirs.send(None)
+        finally:
+            ours.poll(SECONDS)  # its parent ends it, with the workers of peers that cannot close
+            os._exit(0)
+    theirs.close()
+    try:
+        return ours.recv() if ours.poll(SECONDS) else None
+    except EOFError:
+        return None
+    finally:
+        started = family(psutil.Process(pid))
+        total(started, lambda process: process.kill() or 0)
+        os.waitpid(pid, 0)
+        ours.close()
+
+
+def number(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def spread(values):
+    """The median, with the lowest and the highest."""
+    if not values:
+        return "failed"
+    return f"{number(statistics.median(values))} ({number(min(values))} to {number(max(values))})"
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines) + "\n"

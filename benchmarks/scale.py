@@ -1,0 +1,93 @@
+"""Time and memory at ten times the size, the trainer's cost for a batch, and that of stats()."""
+
+import statistics
+import time
+
+import torch
+from measuring import apart, family, memory, number, table
+from workloads import Digits, Numbered, Sleeping
+
+import stoker
+from stoker.fetch.meter import Meter, clock
+
+
+class Filled(Numbered):
+    def __init__(self, size, sample_bytes):
+        super().__init__(size)
+        self.sample_bytes = sample_bytes
+
+    def read(self, index):
+        return [torch.full((self.sample_bytes,), index % 256, dtype=torch.uint8)]
+
+
+JOBS = {
+    "million indices": ((1, 10), lambda n: (range(n * 10**6), 10_000, 2, {"shuffle": True})),
+    "MB a batch": ((100, 1000), lambda n: (Filled(6 * n // 10, 10**7), n // 10, 2, {})),
+    "workers, 8 batches each": ((6, 64), lambda n: (Sleeping(64 * n, (3, 32, 32), 0.01), 8, n, {})),
+}
+
+
+def epoch(name, scale):
+    """Seconds for an epoch, start-up included, and the growth in memory half way through."""
+    dataset, size, workers, options = JOBS[name][1](scale)
+    before, started, grown = memory(family()), time.perf_counter(), 0
+    loader, total = stoker.DataLoader(dataset, size, num_workers=workers, **options), 0
+    for count, batch in enumerate(loader):
+        total += int((batch if torch.is_tensor(batch) else batch[-1]).sum())
+        if count == len(loader) // 2:
+            paused = time.perf_counter()
+            grown = memory(family()) - before
+            started += time.perf_counter() - paused
+    assert total == sum(range(len(dataset))), "lost or repeated"
+    return time.perf_counter() - started, grown
+
+
+def trainer_cost(workers):
+    """The trainer's CPU seconds for a batch of 64 small images."""
+    loader = stoker.DataLoader(Digits(), 64, True, num_workers=workers, persistent_workers=True)
+    costs = []
+    for _ in range(4):
+        started = time.process_time()
+        batches = sum(1 for _ in loader)
+        costs.append((time.process_time() - started) / batches)
+    return statistics.median(costs[1:])
+
+
+def stats_share():
+    """All that measuring adds to a `digits` batch, run by itself, as a share of loading one."""
+    torch.set_num_threads(1)
+    dataset, meter, indices = Digits(), Meter(whole_process=True), range(64)
+    started = clock()
+    for start in range(0, 32_000, 64):
+        torch.utils.data.default_collate([dataset[start + i] for i in indices])
+    loading, started = clock() - started, clock()
+    for batch in range(500):
+        meter.resume()
+        stamps = [clock()]
+        for _ in indices:
+            stamps.append(clock())
+        meter.count(stamps, indices)
+        for _ in range(12):  # the clocks around collate, send, the wait and next()
+            meter.send += clock() * 0
+        if batch % 15 == 0:
+            meter.report()
+    return (clock() - started) / loading
+
+
+def main():
+    rows = []
+    for name, (scales, _) in JOBS.items():
+        for scale in scales:
+            seconds, grown = apart(epoch, name, scale)
+            rows.append([f"{scale:,} {name}", number(seconds), number(grown / 1e6)])
+    print(table(["Job", "Seconds", "Growth, MB"], rows))
+    for workers in (2, 64):
+        cost = apart(trainer_cost, workers)
+        print(
+            f"Trainer at {workers} workers: {cost * 1e6:.0f} µs a batch, so {1 / cost:,.0f} batches/s"
+        )
+    print(f"Measuring for stats(): {apart(stats_share):.2%} of loading a digits batch\n")
+
+
+if __name__ == "__main__":
+    main()

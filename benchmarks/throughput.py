@@ -1,0 +1,166 @@
+"""Samples a second, CPU time and memory of stoker and its peers, each at its best setting."""
+
+import argparse
+import statistics
+import tempfile
+import time
+
+import torch
+import workloads
+from loaders import LIBRARIES, settings
+from measuring import apart, cpu_seconds, family, memory, number, spread, table
+from workloads import WORKLOADS
+
+from stoker import machine
+
+TRIAL_SECONDS = 0.6
+LEAST_SECONDS = 1.0
+
+
+def start(name, library, setting):
+    workload = WORKLOADS[name]
+    dataset, (kind, count) = workload.dataset(), setting
+    epoch = LIBRARIES[library][kind](dataset, workload, count)
+    consume = workload.consumer()
+
+    def indices():
+        for batch in epoch():
+            fields = list(batch.values()) if isinstance(batch, dict) else batch
+            consume(fields)
+            yield fields[-1].tolist()
+
+    return indices, len(dataset)
+
+
+def trial(name, library, setting):
+    """A short run, to pick the setting by."""
+    indices, _ = start(name, library, setting)
+    stream = (batch for _ in iter(int, 1) for batch in indices())
+    for _ in range(2 if setting[1] <= 8 else 1):  # the first pass warms up
+        started, count = time.perf_counter(), 0
+        while count < 8 * setting[1] or time.perf_counter() - started < TRIAL_SECONDS:
+            count += 1
+            next(stream)
+            if count >= 64 and setting[1] > 8:
+                break
+    return count / (time.perf_counter() - started)
+
+
+def measure(name, library, setting):
+    """(samples a second, CPU seconds an epoch, peak PSS), after one epoch to warm up."""
+    indices, size = start(name, library, setting)
+    warm, peak = indices(), 0
+    for count, _ in enumerate(warm, 1):
+        if count & (count - 1) == 0 and count > 2:  # counting pages would slow a timed epoch
+            peak = max(peak, memory(family()))
+    seconds, cpu, epochs = 0.0, cpu_seconds(), 0
+    while seconds < LEAST_SECONDS:
+        started = time.perf_counter()
+        seen = list(indices())
+        seconds, epochs = seconds + time.perf_counter() - started, epochs + 1
+        checking = time.thread_time()
+        assert sorted(i for batch in seen for i in batch) == list(range(size)), "lost or repeated"
+        cpu += time.thread_time() - checking
+    return epochs * size / seconds, (cpu_seconds() - cpu) / epochs, peak
+
+
+def bare(name):
+    """Samples a second of `__getitem__` alone on one core, and with one copy of each sample."""
+    torch.set_num_threads(1)
+    dataset, rates = WORKLOADS[name].dataset(), []
+    room = torch.zeros(1 << 25)  # far bigger than the caches, as a worker's buffers are
+    for copies in (False, True):
+        started, offset = time.perf_counter(), 0
+        for index in range(len(dataset)):
+            image = dataset[index][0]
+            if copies:
+                offset = offset if offset + image.numel() < len(room) else 0
+                room[offset : offset + image.numel()] = image.view(-1)
+                offset += image.numel()
+        rates.append(len(dataset) / (time.perf_counter() - started))
+    return rates
+
+
+def compare(name, rounds):
+    cores, best = round(machine.cores()), {}
+    for library in LIBRARIES:
+        choices = settings(library, WORKLOADS[name], cores)
+        if len(choices) > 1:
+            choices = [max(choices, key=lambda x: apart(trial, name, library, x) or 0)]
+        best[library] = choices[0]
+    runs = {library: [] for library in best}
+    for _ in range(rounds):
+        for library, setting in best.items():
+            runs[library] += filter(None, [apart(measure, name, library, setting)])
+    return best, runs
+
+
+def rows_for(name, best, runs):
+    medians = {
+        lib: [statistics.median(x) for x in zip(*one, strict=True)]
+        for lib, one in runs.items()
+        if one
+    }
+    peer = max(rate for library, (rate, _, _) in medians.items() if "stoker" not in library)
+    for library, (kind, count) in best.items():
+        rate, cpu, peak = medians.get(library, (0, 0, 0))
+        rates = spread([run[0] for run in runs[library]])
+        setting = f"{count} {kind}".strip()
+        yield [name, library, setting, rates, f"{rate / peer:.2f}", number(cpu), number(peak / 1e6)]
+
+
+def draw(results, path):
+    import matplotlib
+
+    matplotlib.use("agg")
+    from matplotlib import pyplot
+
+    rows = -(-len(results) // 3)
+    figure, axes = pyplot.subplots(rows, 3, figsize=(11, 2.1 * rows), sharey=True, squeeze=False)
+    for plot in axes.flat[len(results) :]:
+        plot.set_visible(False)
+    for plot, (name, runs) in zip(axes.flat, results.items(), strict=False):
+        for place, (library, measured) in enumerate(runs.items()):
+            rates = [run[0] / 1000 for run in measured] or [0]
+            middle, colour = (
+                statistics.median(rates),
+                "#c2410c" if "stoker" in library else "#9aa5b1",
+            )
+            plot.barh(
+                place, middle, color=colour, xerr=[[middle - min(rates)], [max(rates) - middle]]
+            )
+        plot.set_yticks(range(len(runs)), list(runs))
+        plot.set_title(name, loc="left", fontweight="bold")
+        plot.spines[["top", "right"]].set_visible(False)
+    axes.flat[0].invert_yaxis()
+    figure.supxlabel("thousand samples a second: the median, the lowest and the highest", size=10)
+    figure.tight_layout()
+    figure.savefig(path, dpi=90)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", help="a PNG file to draw")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - WORKLOADS.keys():
+        parser.error(f"no workload {', '.join(unknown)}")
+    header = ["Workload", "Loader", "Setting", "Samples/s", "To best peer", "CPU s", "Peak MB"]
+    print(table(header, []), end="")
+    results = {}
+    with tempfile.TemporaryDirectory() as workloads.Photos.folder:
+        apart(workloads.write_photos, workloads.Photos.folder)
+        for name in arguments.workloads or WORKLOADS:
+            best, results[name] = compare(name, arguments.rounds)
+            for row in rows_for(name, best, results[name]):
+                print(f"| {' | '.join(row)} |", flush=True)
+    limits = {name: apart(bare, name) for name in ("frames", "ragged", "jpegs") if name in results}
+    rows = [[name, *(number(machine.cores() * x) for x in rates)] for name, rates in limits.items()]
+    print("\n" + table(["Limit on all cores", "`__getitem__` alone", "With one copy"], rows))
+    if arguments.chart:
+        draw(results, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""A workload for each verdict: is it the right one, and does following its advice help?"""
+
+import multiprocessing
+import sys
+import time
+
+from measuring import apart, family, memory, number, table
+from workloads import Numbered, Paths, Sleeping, Tiny
+
+import stoker
+
+
+class Computing(Numbered):
+    def __init__(self, size, loops=40_000):
+        super().__init__(size)
+        self.loops = loops
+
+    def read(self, index):
+        return [sum(i * i for i in range(self.loops))]
+
+
+class OneDisk(Numbered):
+    """Serves one read at a time."""
+
+    def __init__(self):
+        super().__init__(256)
+        self.disk = multiprocessing.Lock()
+
+    def read(self, index):
+        with self.disk:
+            time.sleep(0.003)
+        return [index]
+
+
+def shared(dataset):
+    dataset.rows = stoker.share(dataset.rows)
+    return dataset
+
+
+def case(
+    name, verdict, dataset, size, workers, *, mend=None, step=0.0, heap=0, epochs=3, **options
+):
+    """`mend` makes the change where the advice is not a matter of the loader's arguments."""
+    options |= {"batch_size": size, "num_workers": workers}
+    return name, (verdict, dataset, options, mend, step, heap, epochs)
+
+
+KEPT = {"persistent_workers": True}
+CASES = dict(
+    [
+        case("A slow step", "model", lambda: Computing(128, 2000), 8, 2, step=0.03, **KEPT),
+        case("Too few workers", "cpu", lambda: Computing(256), 8, 0),
+        case("Too many workers", "cpu", lambda: Computing(256), 4, 32),
+        case("Slow reads", "io", lambda: Sleeping(256, (8,), 0.005), 4, 2),
+        case("One disk", "io", OneDisk, 4, 4, mend=stoker.cache),
+        case(
+            "Slow samples together", "stragglers", lambda: Sleeping(512, (8,), 0.002, 0.03), 16, 8
+        ),
+        case("A big heap", "startup", lambda: Computing(16), 2, 2, heap=2 << 30, epochs=6),
+        case("Data that needs no workers", "transport", lambda: Tiny(8000), 2, 2),
+        case(
+            "A million paths", "memory", Paths, 1000, 4, mend=shared, epochs=1, shuffle=True, **KEPT
+        ),
+    ]
+)
+
+
+def run(name, change=None):
+    _, make, options, mend, step, heap, epochs = CASES[name]
+    _held = b"x" * heap
+    dataset = mend(make()) if mend and change is not None else make()
+    before = memory(family())
+    loader, times = stoker.DataLoader(dataset, **options | (change or {})), []
+    for _ in range(epochs):
+        started = time.perf_counter()
+        for _ in loader:
+            if step:
+                time.sleep(step)
+        times.append(1000 * (time.perf_counter() - started))
+    stats = loader.stats()
+    if name == "A million paths":
+        return stats, (memory(family()) - before) / 1e6, "MB"
+    return stats, sorted(times)[len(times) // 2], "ms an epoch"
+
+
+def main():
+    rows, wrong = [], []
+    for name, (expected, _, _, mend, *_) in CASES.items():
+        stats, before, unit = apart(run, name)
+        followed = ", ".join(f"`{key}={value!r}`" for key, value in stats.change.items())
+        after = apart(run, name, stats.change)[1] if stats.change or mend else None
+        if mend:
+            followed = "`cache`" if mend is stoker.cache else "`share`"
+        named = not mend or f"stoker.{followed.strip('`')}(" in stats.advice
+        if stats.verdict != expected or not named or (after is not None and after >= before):
+            wrong.append(f"{name}: expected {expected}, and got:\n{stats}")
+        after = "" if after is None else number(after)
+        rows.append([name, stats.verdict, followed or "none", number(before), after, unit])
+    print(table(["Workload", "Verdict", "Advice", "Before", "After", "Unit"], rows))
+    if wrong:
+        sys.exit("\n\n".join(wrong))
+
+
+if __name__ == "__main__":
+    main()
