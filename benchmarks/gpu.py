@@ -23,7 +23,7 @@ def network():
 
 
 def busy_share(loader, model):
-    """The steps' share of the GPU's time after the first epoch. A copy on its stream is idle time."""
+    """The steps' share of the GPU's time after the first epoch. Copies count as idle."""
     optimizer, spans = torch.optim.SGD(model.parameters(), 0.01), []
     for epoch in range(EPOCHS):
         for images, indices in loader:

@@ -83,9 +83,7 @@ def main():
     print(table(["Job", "Seconds", "Growth, MB"], rows))
     for workers in (2, 64):
         cost = apart(trainer_cost, workers)
-        print(
-            f"Trainer at {workers} workers: {cost * 1e6:.0f} µs a batch, so {1 / cost:,.0f} batches/s"
-        )
+        print(f"Trainer, {workers} workers: {cost * 1e6:.0f} µs a batch, {1 / cost:,.0f} batches/s")
     print(f"Measuring for stats(): {apart(stats_share):.2%} of loading a digits batch\n")
 
 

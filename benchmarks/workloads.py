@@ -116,7 +116,7 @@ class Jpegs(Numbered):
 
 
 def write_photos(folder):
-    """Crops of the two photographs that scikit-learn ships (CC BY 2.0, danielbuechele, vultilion)."""
+    """Crops of scikit-learn's two photographs (CC BY 2.0, danielbuechele, vultilion)."""
     from sklearn.datasets import load_sample_images
 
     photos, rng = [Image.fromarray(x) for x in load_sample_images().images], random.Random(1)

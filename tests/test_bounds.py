@@ -58,3 +58,14 @@ def test_a_bound_that_bites_leaves_torchs_batches_as_they_are():
         return kind(Calls(noisy, 40), 2, True, num_workers=2, persistent_workers=True, **cap)
 
     assert_parity(build, 3, stop_after=3)
+
+
+def test_a_batch_that_cannot_fit_is_refused_before_it_is_built():
+    dataset = Calls(lambda _: torch.zeros(1, dtype=torch.uint8).expand(10**13), 4)
+    with pytest.raises(MemoryError, match=r"needs 40\.0 TB.*Lower the batch size"):
+        list(stoker.DataLoader(dataset, 4, num_workers=1))
+
+
+def test_more_workers_than_descriptors_allow_are_refused():
+    with pytest.raises(ValueError, match="ulimit -n"):
+        iter(stoker.DataLoader(Calls(int), num_workers=10**12))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -90,6 +91,16 @@ def cores_for_rank() -> float:
     bound = allowed * ranks <= (os.cpu_count() or 1) and "LOCAL_WORLD_SIZE" not in os.environ
     quotas = [quota / ranks for quota in cpu_quotas(cgroups("cpu"))]
     return min([allowed if bound else allowed / ranks, *quotas])
+
+
+def most_workers() -> int:
+    """A launcher holds two descriptors for each worker, and a few of its own."""
+    if sys.platform == "win32":
+        return _NO_LIMIT
+    import resource
+
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _NO_LIMIT if files < 0 else max(1, (files - 16) // 2)
 
 
 def rank_and_world() -> tuple[int, int]:

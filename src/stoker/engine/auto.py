@@ -1,7 +1,6 @@
 """`num_workers="auto"`: measuring for the tuner, and following it. Runs in the trainer."""
 
 import math
-import sys
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -25,13 +24,9 @@ from stoker.pools.process import WorkerProcess
 from stoker.snapshot import walk
 from stoker.snapshot.changes import Patch
 
-if sys.platform != "win32":
-    import resource
-
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.015, 1.0
 _START_SECONDS = 0.01  # what one more worker adds to an epoch that starts its own
 _LEAST_WORKER_BYTES = 16 << 20
-_DESCRIPTORS_A_WORKER = 4
 
 
 def _holds_gpu_tensors(job: Job) -> bool:
@@ -169,10 +164,7 @@ class AutoFeed:
         each += (settings.prefetch + 1) * self._ledger.batch_bytes
         limit, free = machine.memory()
         spare = (free - 0.1 * limit) / 2 / machine.local_ranks()
-        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        bounds = [MOST_WORKERS, count + spare / each]
-        if files > 0:
-            bounds.append(files / _DESCRIPTORS_A_WORKER)
+        bounds = [MOST_WORKERS, count + spare / each, machine.most_workers() / 2]
         if self._batches is not None:
             bounds.append(self._batches * (4 if self._job.splits and self._batch_size > 3 else 1))
             if not settings.persistent:

@@ -83,6 +83,11 @@ class Settings:
             budget = parse_size(options.prefetch_bytes, "prefetch_bytes")
         else:
             budget = count and int(_PREFETCH_SHARE * machine.free_memory() / machine.local_ranks())
+        if count and not auto and count > (most := machine.most_workers()):
+            raise ValueError(
+                f"num_workers={count} needs more open files than `ulimit -n` allows, which is "
+                f"enough for {most} workers. Lower the count, or raise that limit."
+            )
         restarts = options.max_restarts
         return cls(
             workers=1 if auto and stream else int(count),  # a stream's count decides its data

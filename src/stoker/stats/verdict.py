@@ -95,7 +95,9 @@ class _Case:
             f"{self.share}: {format_seconds(self.waited / f.batches)} a batch, though loading one "
             f"takes only {format_seconds(self.load)}. This data needs no workers."
         )
-        return _setting("startup" if starts else "transport", evidence, ".", num_workers=0)
+        kept = {"persistent_workers": False} if self.c.persistent else {}
+        rest = ", with no prefetch_factor, timeout or multiprocessing_context."
+        return _setting("startup" if starts else "transport", evidence, rest, num_workers=0, **kept)
 
     def startup(self) -> Verdict | None:
         f, c = self.f, self.c

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import torch
 
+from stoker import machine
+from stoker.sizes import format_size
 from stoker.transport.channel import message
 from stoker.transport.codec import SMALL_BYTES, Blob, Frozen, Parcel, Place, aligned
 from stoker.transport.memory import File, Mapping
@@ -20,6 +22,7 @@ from stoker.transport.tensors import contiguous_over
 
 _MESSAGE_BYTES = 32 << 10  # a longer message could fill the socket and stall the worker
 _BUNDLE_BYTES = 1 << 20  # smaller blobs share a buffer, so keeping one pins little else
+_CHECKED_BYTES = 256 << 20  # from here on, ask for room instead of meeting the OOM killer
 _IDLE_BATCHES = 64  # a buffer that this many batches did not need is given back
 
 
@@ -145,9 +148,15 @@ class BufferPool:
             if size <= self._mappings[buffer].size <= 2 * wanted:
                 del self._free[buffer]
                 return buffer
-        file = File.unnamed(wanted)
+        if size > _CHECKED_BYTES and size > (free := machine.free_memory()):
+            raise MemoryError(
+                f"A batch needs {format_size(size)} for one tensor, and {format_size(free)} of "
+                "memory are free. Lower the batch size, num_workers or prefetch_factor."
+            )
+        # Touching a huge buffer whole would also take the part that rounding has added.
+        file, touch = File.unnamed(wanted), size <= _CHECKED_BYTES
         self._made += 1
-        self._mappings[self._made] = Mapping(file, wanted, touch=True)
+        self._mappings[self._made] = Mapping(file, wanted, touch=touch)
         self._tell(NewBuffer(self._made, wanted, file))
         return self._made
 
