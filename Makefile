@@ -1,7 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint soak
+.PHONY: demo test lint soak bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(if $(value DATA),--data "$$DATA")
@@ -45,6 +45,13 @@ $(PAIR)/ready: pyproject.toml
 .venv-vision/ready: pyproject.toml
 	$(call environment,.venv-vision,$(PYTHON),test-vision)
 
+bench: .venv-bench/ready
+	mkdir -p build
+	.venv-bench/bin/python benchmarks/throughput.py --chart build/throughput.png
+	.venv-bench/bin/python benchmarks/waits.py
+	.venv-bench/bin/python benchmarks/scale.py
+	.venv-bench/bin/python benchmarks/verdicts.py
+
 lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -60,6 +67,9 @@ endef
 
 .venv/ready: pyproject.toml
 	$(call environment,.venv,$(PYTHON),dev)
+
+.venv-bench/ready: pyproject.toml
+	$(call environment,.venv-bench,$(PYTHON),bench)
 
 .venv-demo/ready: pyproject.toml
 	$(call environment,.venv-demo,$(PYTHON),demo)

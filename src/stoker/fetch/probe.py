@@ -44,9 +44,10 @@ def _is_scratch(roots: dict[str, Any], path: walk.Path) -> bool:
         with contextlib.suppress(LookupError, StopIteration, TypeError):
             kind = type(walk.follow(roots, path[:end]))
             packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
-            # A random transform of MONAI keeps each call's draws on itself, until the next call.
+            # A transform of MONAI keeps each call's draws and flags on itself, until the next call.
             draws = not any(step.is_attribute for step in path[end + 1 :])
-            if draws and "monai" in packages and hasattr(kind, "randomize"):
+            theirs = str(kind.__module__).startswith("monai.transforms.")
+            if draws and (theirs or ("monai" in packages and hasattr(kind, "randomize"))):
                 return True
             # A tokenizer notes which warnings it has given.
             if "transformers" in packages and path[end].key == "deprecation_warnings":
