@@ -245,7 +245,7 @@ def test_changing_state_warns_once_by_name(workers):
     loader = dynamic(dataset, workers)
     with pytest.warns(stoker.StokerWarning, match=r"changes dataset\.recent") as caught:
         list(loader), list(loader)
-    assert len(caught) == 1
+    assert [one.category for one in caught].count(stoker.StokerWarning) == 1
 
 
 def reseed(worker):
