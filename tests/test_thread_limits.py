@@ -34,10 +34,10 @@ def test_dynamic_loading_has_one_thread_and_the_trainer_keeps_its_own(workers, c
         assert counts() == before
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_the_static_schedule_leaves_them_as_torch_does(workers):
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "multiprocessing_context": FORK}])
+def test_the_static_schedule_leaves_them_as_torch_does(options):
     kinds = stoker.DataLoader, torch.utils.data.DataLoader
-    assert_same(*(list(kind(Calls(counts, 1), None, num_workers=workers)) for kind in kinds))
+    assert_same(*(list(kind(Calls(counts, 1), None, **options)) for kind in kinds))
 
 
 def test_float_sums_are_the_same_at_every_count():
