@@ -292,6 +292,14 @@ def test_auto_follows_a_change_of_pace_into_and_out_of_the_trainer():
         until(loader, lambda workers: workers <= 4)
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_auto_ends_in_the_trainer_when_epochs_are_too_short_to_measure(persistent):
+    with stoker.DataLoader(
+        Calls(int, 24), 8, num_workers="auto", persistent_workers=persistent
+    ) as loader:
+        until(loader, lambda workers: workers == 0)
+
+
 def test_auto_keeps_a_dataset_that_opens_a_file_out_of_the_trainer(tmp_path):
     (tmp_path / "bytes").write_bytes(bytes(range(200)))
     dataset = OpensLate(str(tmp_path / "bytes"), 4000)

@@ -27,7 +27,11 @@ def test_the_demo_explains_a_wrong_folder(tmp_path, folder):
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("active_learning.py", "epoch 7: 240 labels"), ("inference.py", "request 3: 21 images")],
+    [
+        ("active_learning.py", "epoch 7: 240 labels"),
+        ("inference.py", "request 3: 21 images"),
+        ("on_device.py", "resident: 10 epochs"),
+    ],
 )
 def test_example(name, expected):
     done = run_example(name)

@@ -1,5 +1,6 @@
 """`num_workers="auto"`: measuring for the tuner, and following it. Runs in the trainer."""
 
+import dataclasses
 import math
 import threading
 from collections.abc import Iterable
@@ -25,6 +26,7 @@ from stoker.snapshot import walk
 from stoker.snapshot.changes import Patch
 
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.015, 1.0
+_SHORT_EPOCH_SECONDS = 0.25
 _START_SECONDS = 0.01  # what one more worker adds to an epoch that starts its own
 _LEAST_WORKER_BYTES = 16 << 20
 
@@ -65,6 +67,7 @@ class AutoFeed:
         self._batches = length(run.sampling.sampler)
         first = next(run.order.peek(), ())
         self._batch_size = (length(first) if self._job.batched else 1) or 1
+        self._review_epoch()
         if self._tuner.count == 0 and not self._fixed and not self._may_inline():
             self._tuner.leave_trainer()
         if self._workers is not None and self._tuner.count:
@@ -74,9 +77,40 @@ class AutoFeed:
             self._switch()
         self._restart_reading()
 
+    def _review_epoch(self) -> None:
+        """A short epoch is over before any reading, and starting workers is most of it."""
+        ledger, counters = self._ledger, self._ledger.counters
+        now = (
+            counters.batches,
+            counters.waited,
+            counters.stepped,
+            dataclasses.replace(counters.work),
+        )
+        before, ledger.epoch_mark = ledger.epoch_mark, now
+        if before is None or not self._tuner.count or not (batches := now[0] - before[0]):
+            return
+        work, waited = now[3].since(before[3]), now[1] - before[1]
+        if work.samples and work.busy and waited < _SHORT_EPOCH_SECONDS:
+            self._step = (now[2] - before[2]) / batches
+            reading = self._per_batch(work, 0.0, waited / batches)
+            self._tuner.enter_trainer(dataclasses.replace(reading, may_inline=self._may_inline()))
+
+    def _per_batch(self, work: Totals, seconds: float, waiting: float) -> Reading:
+        scale = self._batch_size / work.samples
+        return Reading(
+            seconds=seconds,
+            step=self._step,
+            waiting=waiting,
+            load=work.busy * scale,
+            cpu=max(work.cpu * scale, 1e-9),
+            queued=work.queued * scale,
+            transport=work.send * scale,
+            batch_size=self._batch_size,
+        )
+
     def _may_inline(self) -> bool:
         on_main = threading.current_thread() is threading.main_thread()
-        return self._ledger.harmless and not self._needs_workers and on_main
+        return bool(self._ledger.harmless) and not self._needs_workers and on_main
 
     def _switch(self) -> None:
         self.close()
@@ -141,21 +175,13 @@ class AutoFeed:
             self._step = stepped / batches
         elif count == 0:
             return None
-        scale = self._batch_size / work.samples
-        load = work.busy * scale
+        reading = self._per_batch(work, seconds, max(0.0, seconds - stepped) / max(1, batches))
         steady = batches >= 4 * max(1, count)
-        return Reading(
-            seconds=seconds,
-            step=self._step,
-            waiting=max(0.0, seconds - stepped) / max(1, batches),
-            load=load,
-            cpu=max(work.cpu * scale, 1e-9),
-            queued=work.queued * scale,
-            transport=work.send * scale,
-            batch_size=self._batch_size,
+        return dataclasses.replace(
+            reading,
             steady=steady,
-            room=self._room(count, load),
-            may_inline=(steady or self._step > load) and self._may_inline(),
+            room=self._room(count, reading.load),
+            may_inline=(steady or self._step > reading.load) and self._may_inline(),
         )
 
     def _room(self, count: int, load: float) -> int:

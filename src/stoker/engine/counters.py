@@ -1,8 +1,9 @@
 """The running totals behind `stats()` and the tuner. Runs in the trainer."""
 
 import math
+import operator
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple
 
 from stoker.fetch.meter import Work
@@ -45,6 +46,9 @@ class Totals:
     @property
     def busy(self) -> float:
         return self.read + self.collate + self.send
+
+    def since(self, earlier: "Totals") -> "Totals":
+        return Totals(*map(operator.sub, astuple(self), astuple(earlier)))
 
     def add(self, work: Work) -> None:
         self.reports += 1

@@ -24,7 +24,6 @@ from stoker.snapshot import generators
 
 class InlineFeed:
     sound = True
-    finished = False
 
     def __init__(self, job: Job, settings: Settings, ledger: Ledger) -> None:
         self._job, self._ledger = job, ledger
@@ -34,10 +33,12 @@ class InlineFeed:
         self._fetcher: Any = None
         self._probe: StateProbe | None = None
         self._timing = True
+        self.finished = False
 
     def begin(self, run: EpochRun, skips: SkipBook | None) -> None:
         job, self._run, self._skips = self._job, run, skips
         self.close()
+        self.finished = False
         self._ledger.counters.workers = 0
         if job.stream:
             self._fetcher = StreamFetcher(job, run.streams[0], self._progress, self._meter)
@@ -52,7 +53,11 @@ class InlineFeed:
                 self._probe = StateProbe(job, self._fetcher.owned)
 
     def next(self) -> Any:
-        number, indices = self._run.order.draw()
+        try:
+            number, indices = self._run.order.draw()
+        except StopIteration:
+            self.finished = True
+            raise
         meter = self._meter
         # The system's clocks are too dear for every cheap batch, so one in each report reads them.
         if self._timing:
@@ -74,7 +79,7 @@ class InlineFeed:
         try:
             batch = self._fetcher.fetch(Request(number, indices))
         except StopIteration:
-            self._run.finished = True
+            self.finished = self._run.finished = True
             raise
         except Exception:
             self._run.stream_advanced(0, None)

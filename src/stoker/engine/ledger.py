@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from stoker.engine.counters import Counters
+from stoker.engine.counters import Counters, Totals
 from stoker.engine.epoch import EpochRun
 from stoker.engine.settings import Settings
 from stoker.fetch.job import Job
@@ -26,7 +26,9 @@ class Ledger:
         self.settings: Settings | None = None
         self.batch_bytes = 0
         self.tuner: Tuner | None = None
-        self.harmless = False
+        self.epoch_mark: tuple[int, float, float, Totals] | None = None
+        """The batches, waiting, stepping and work so far when the latest epoch began."""
+        self.harmless: bool | None = None
         """Whether reading the dataset was seen to open no file and change nothing."""
         self.unsendable = False
         """Whether its samples were found not to pickle, so that workers cannot share a batch."""

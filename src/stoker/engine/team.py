@@ -63,7 +63,8 @@ class Team:
     def _hire(self, worker: int, seed: int, *, eager: bool) -> None:
         process, dynamic = self.pool.add(worker), self._job.dynamic
         # Only a second worker shows that a generator was copied.
-        probes = worker == (0 if dynamic else 1) and self._ledger.counters.epochs <= 1
+        unknown = self._ledger.harmless is None if dynamic else self._ledger.counters.epochs <= 1
+        probes = unknown and worker == (0 if dynamic else 1)
         process.channel.post(Setup(worker, max(self.count, worker + 1), seed, dynamic, probes))
         briefing = self._briefing(worker, list(self._patches.values()))
         if eager:

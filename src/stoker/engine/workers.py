@@ -111,9 +111,13 @@ class WorkerFeed:
         """`meanwhile` is called after each event of a wait."""
         while True:
             task = self._await(meanwhile)
-            if type(task.result) is not AllSkipped:
-                return self._deliver(task)
-            self._fill(task)
+            try:
+                if type(task.result) is not AllSkipped:
+                    return self._deliver(task)
+                self._fill(task)
+            except (KeyboardInterrupt, SystemExit):
+                self.sound = False  # a message may be half written
+                raise
 
     def _await(self, meanwhile: Callable[[], None] | None) -> Task:
         scheduler, pool = self._scheduler, self.team.pool

@@ -24,6 +24,7 @@ class Reading:
     """A stretch of time at one worker count. Times are seconds for one batch."""
 
     seconds: float
+    """0 for a whole epoch, whose other readings have counted its time already."""
     step: float
     """The trainer's own work."""
     waiting: float
@@ -75,12 +76,18 @@ class Tuner:
         self._cycles.append(reading.cycle)
         if self.count == 0:
             self.count = self._in_trainer(reading)
-        elif self._suits_trainer(reading):
-            self._left, self._trial_from, self.count = (self.count, min(self._cycles)), 0, 0
-            self._strikes, self._struck_seconds = 0, 0.0
-        else:
+        elif not self.enter_trainer(reading):
             self.count = max(1, min(self._with_workers(reading), reading.room))
         return self.count
+
+    def enter_trainer(self, reading: Reading) -> bool:
+        """Move there, if this reading of the workers says that it pays."""
+        cycle = min([reading.cycle, *self._cycles]) if reading.seconds else reading.cycle
+        if not self._suits_trainer(reading, cycle):
+            return False
+        self._left, self._trial_from, self.count = (self.count, cycle), 0, 0
+        self._strikes, self._struck_seconds = 0, 0.0
+        return True
 
     def leave_trainer(self) -> int:
         self._inline_ban, self._next_ban = self._next_ban, 2 * self._next_ban
@@ -106,13 +113,13 @@ class Tuner:
         allowed = min(1e-3, _TRIVIAL_SAMPLE_SECONDS * reading.batch_size)
         return cost < slack * max(_TRIVIAL_BATCH_SECONDS, allowed, reading.step * _WAITING / 2)
 
-    def _suits_trainer(self, reading: Reading) -> bool:
+    def _suits_trainer(self, reading: Reading, cycle: float) -> bool:
         cost = reading.unhindered * (1 - reading.transport / reading.load)
         cheap = cost < _CHEAP_SAMPLE_SECONDS * reading.batch_size
         if not reading.may_inline or not cheap:
             return False
         computes = reading.cpu > 0.8 * reading.unhindered
-        quicker = self._inline_ban <= 0 and computes and cost < min(self._cycles) - reading.step
+        quicker = self._inline_ban <= 0 and computes and cost < cycle - reading.step
         return quicker or self._is_trivial(reading, cost)
 
     def _in_trainer(self, reading: Reading) -> int:

@@ -148,7 +148,6 @@ class SharingWorker(Worker):
         if owned.is_decided:
             del self._owned[number]
             self._answer(owned.task, functools.partial(self._collate, owned, fetcher))
-            self._look(collated=True)
         else:
             self._progress[BATCH] = NOTHING
             if self._meter.reports < _EARLY_REPORTS and self._meter.due:
@@ -205,7 +204,9 @@ class SharingWorker(Worker):
             owned.rows,
             None,
         )
-        return fetcher.collate(request, pieces, rows)
+        batch = fetcher.collate(request, pieces, rows)
+        self._look(collated=True)
+        return batch
 
     def _help(self, favour: Help) -> None:
         """Whatever goes wrong, the owner loads the piece itself, and reports any error in turn."""
