@@ -286,7 +286,7 @@ def test_auto_follows_a_change_of_pace_into_and_out_of_the_trainer():
     )
     with stoker.DataLoader(dataset, 16, num_workers="auto", persistent_workers=True) as loader:
         until(loader, lambda workers: workers == 0)
-        dataset.delay = 0.005
+        dataset.delay = 0.01
         until(loader, lambda workers: workers > 8)
         dataset.delay = 0
         until(loader, lambda workers: workers <= 4)

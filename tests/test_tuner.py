@@ -91,6 +91,12 @@ def test_a_saturated_disk_stops_the_growth(disk, seed):
     assert count <= max(4, 1.4 * disk * 0.51)
 
 
+def test_a_passing_burst_on_the_cores_does_not_hold_the_count_down():
+    tuner, busy = Tuner(64), Machine(64, cpu=0.2, hidden_cores=4)
+    assert [tuner.observe(busy.reading(tuner.count, 1)) for _ in range(2)] == [16, 4]
+    assert settle(Machine(64, cpu=0.2), tuner) == 64
+
+
 def test_workers_that_find_no_free_core_are_not_kept():
     assert settle(Machine(64, cpu=0.2, hidden_cores=4)) <= 5
 

@@ -12,6 +12,7 @@ _GAIN = 1.08  # more workers must deliver this much more to stay
 _PACE_CHANGE = 1.5
 _PERSISTENCE = 3  # readings in a row before a change is believed, since single ones are noisy
 _RETRY_SECONDS = 10.0  # before the trainer is tried again, doubling each time that it was slower
+_CROWDED_SECONDS = 1.5  # a trial that found the cores taken may have met a passing burst
 _FORGET_SECONDS = 120.0  # what held the count down may have passed without a sign
 
 _CHEAP_SAMPLE_SECONDS = 1e-3  # anything dearer stays out of the trainer
@@ -63,6 +64,7 @@ class Tuner:
         self._floor, self._ceiling = 1, MOST_WORKERS
         self._paces: dict[int, tuple[float, float]] = {}
         self._since = 0.0
+        self._forget_after, self._crowded_seconds = _FORGET_SECONDS, _CROWDED_SECONDS
         self._spare = 0
         self._left: tuple[int, float] = (max(1, self.count), math.inf)  # workers, and their cycle
         self._odd_paces = self._strikes = 0
@@ -104,10 +106,10 @@ class Tuner:
             for now, then in zip(pace, before, strict=True)
         )
         self._odd_paces = self._odd_paces + 1 if changed else 0
-        if self._odd_paces >= _PERSISTENCE or self._since > _FORGET_SECONDS:
+        if self._odd_paces >= _PERSISTENCE or self._since > self._forget_after:
             self._paces, self._rates, self._since = {self.count: pace}, {}, 0.0
             self._floor, self._ceiling, self._trial_from = 1, MOST_WORKERS, 0
-            self.saturated, self._odd_paces = False, 0
+            self.saturated, self._odd_paces, self._forget_after = False, 0, _FORGET_SECONDS
 
     def _is_trivial(self, reading: Reading, cost: float, slack: float = 1.0) -> bool:
         allowed = min(1e-3, _TRIVIAL_SAMPLE_SECONDS * reading.batch_size)
@@ -139,6 +141,9 @@ class Tuner:
         waits = reading.waiting > _WAITING * reading.cycle
         self._rates[count] = count / reading.load
         if self._trial_from:
+            if reading.queued > 0.2 * reading.load:
+                self._since, self._forget_after = 0.0, self._crowded_seconds
+                self._crowded_seconds = min(_FORGET_SECONDS, 4 * self._crowded_seconds)
             return self._judge(waits)
         needed = math.ceil(_HEADROOM * reading.unhindered / max(reading.step, 1e-6))
         busy = min(1.0, max(reading.cpu / reading.unhindered, 1e-3))
