@@ -12,6 +12,7 @@ import pytest
 from support import PATIENCE, script_environment
 
 from stoker.doctor import cli
+from stoker.doctor.examine import steady_rate
 
 STOKER = [sys.executable, "-m", "stoker"]
 TRAIN = """
@@ -121,7 +122,7 @@ def test_run_reports_after_ctrl_c(run, tmp_path):
     ("words", "code", "texts"),
     [
         (["train.py"], 0, ["first 5 batches are equal", "under torch at 2", "under stoker at 2"]),
-        (["--auto", "train.py"], 0, ["are equal", "under stoker at 1 workers"]),
+        (["--auto", "train.py"], 0, ["are equal", "under stoker at 1 worker"]),
         (["train.py", "odd"], 1, ["Batch 0 differs at batch['y'][1][0]", "Two runs of torch"]),
     ],
 )
@@ -129,6 +130,12 @@ def test_check(run, words, code, texts):
     done = run("run", "--check", "5", *words)
     assert done.returncode == code, done.stderr
     assert all(text in done.stdout for text in texts), done.stdout
+
+
+@pytest.mark.parametrize("waves", [1, 2, 5])
+def test_a_trial_cut_off_in_the_middle_of_a_wave_still_gets_the_rate(waves):
+    times = [0.0] + [float(wave + 1) for wave in range(waves) for _ in range(8)] + [waves + 1.0]
+    assert steady_rate(times, 8) == 8
 
 
 def test_doctor_and_its_page(run, tmp_path):

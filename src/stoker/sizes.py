@@ -1,4 +1,4 @@
-"""Sizes and times, as people write and read them. Any process."""
+"""Sizes, times and counts, as people write and read them. Any process."""
 
 import math
 import numbers
@@ -39,3 +39,8 @@ def format_seconds(seconds: float) -> str:
         if seconds >= 0.9995e-3 or not seconds
         else f"{seconds * 1e6:.3g} µs"
     )
+
+
+def counted(count: int, noun: str) -> str:
+    plural = "es" if noun.endswith("tch") else "s"
+    return f"{count:,} {noun}{'' if count == 1 else plural}"

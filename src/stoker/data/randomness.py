@@ -1,22 +1,22 @@
 """Notices a cached source drawing random numbers. Any process."""
 
 import contextlib
-import pickle
 import random
 import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
+
+from stoker.snapshot import generators
+from stoker.snapshot.marks import generator_digest
 
 _READS_WATCHED = 8
 _TORCH_DRAWS = frozenset(
     {"bernoulli", "multinomial", "normal", "poisson", "randperm", "rand", "randn", "randint"}
     | {"rand_like", "randn_like", "randint_like", "bernoulli_", "normal_", "random_", "uniform_"}
 )
-_OWN_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
 class Watch:
@@ -48,22 +48,12 @@ class Watch:
             drawn.update(name for name in before if before[name] != after.get(name, before[name]))
 
 
-def _states(source: object) -> dict[str, object]:
-    generators = {"random": random, "numpy.random": np.random, "torch": torch.default_generator}
-    for name, value in getattr(source, "__dict__", {}).items():
-        if isinstance(value, _OWN_GENERATORS) and not isinstance(value, random.SystemRandom):
-            generators[f"its attribute {name}"] = value
-    return {name: _state(generator) for name, generator in generators.items()}
-
-
-def _state(generator: Any) -> object:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    if isinstance(generator, np.random.Generator):
-        return pickle.dumps(generator.bit_generator.state)
-    if hasattr(generator, "getstate"):
-        return generator.getstate()
-    return pickle.dumps(generator.get_state(legacy=False))
+def _states(source: object) -> dict[str, int]:
+    owned = generators.find({"source": source})
+    named = {f"its attribute {path.removeprefix('source.')}": one for path, one in owned.items()}
+    found = generators.with_globals(named)
+    found["numpy.random"] = found.pop("numpy")
+    return {name: generator_digest(generator) for name, generator in found.items()}
 
 
 @contextlib.contextmanager

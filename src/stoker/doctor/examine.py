@@ -21,6 +21,8 @@ from stoker.engined import ledger_of
 from stoker.fetch.meter import clock
 from stoker.frameworks.patching import Stock
 
+_MOST_TRIED = 32
+_WAVES = 3  # a trial lasts at least this many times one batch in one worker
 _LEVEL = 0.9  # a rate this close to the best counts as the same
 
 
@@ -85,18 +87,30 @@ def _epochs(loader: Stock[Any], way: Way) -> Iterator[Any]:
             raise ValueError("the loader gives no batch")
 
 
+def steady_rate(times: list[float], workers: int) -> float:
+    """Batches a second, from the start and the time of each batch.
+
+    Workers that start together deliver in waves, so this counts whole waves of the later half.
+    """
+    count, wave = len(times) - 1, max(1, workers)
+    if later := count // 2 // wave * wave:
+        return later / (times[-1] - times[-1 - later])
+    return max(done / (times[done] - times[0]) for done in range(1, count + 1))
+
+
 def _trial(loader: Stock[Any], way: Way, seconds: float, step: float) -> dict[str, Any]:
-    """Epochs start within the measured time, as they would in training."""
+    """Short epochs start within the measured time, as they would in training."""
     sys.stdout = sys.stderr
-    started, batches, count = clock(), _epochs(loader, way), 0
+    times, batches = [clock()], _epochs(loader, way)
     for _ in batches:
-        count += 1
         if step:
             time.sleep(step)
-        if clock() - started > seconds:
+        times.append(clock())
+        if times[-1] - times[0] > seconds:
             break
-    rate = count * (loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1))
-    result: dict[str, Any] = {"rate": rate / (clock() - started), "batches": count}
+    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
+    workers = ledger_of(loader).counters.workers if way.workers == "auto" else int(way.workers)
+    result: dict[str, Any] = {"rate": size * steady_rate(times, workers), "batches": len(times) - 1}
     if way.engine == "stoker":
         result["summary"] = summarise(str(way), ledger_of(loader))
     return result
@@ -111,8 +125,11 @@ def _profile(loader: Stock[Any], seconds: float) -> dict[str, Any]:
 def _ways(loader: Stock[Any], stats: dict[str, Any]) -> list[Way]:
     """The likeliest first, in case the time runs out."""
     cores = max(1, round(machine.cores_for_rank()))
-    waits = stats["io_seconds"] > stats["computing_seconds"]
-    counts = [32, 8, cores] if waits else [cores, 0, max(1, cores // 2), 2 * cores]
+    computing = max(stats["computing_seconds"], 1e-6)
+    filling = min(_MOST_TRIED, round(cores * (1 + stats["io_seconds"] / computing)))
+    counts = [cores, 0, max(1, cores // 2), 2 * cores]
+    if filling > 1.5 * cores:
+        counts = [filling, cores, (filling + cores) // 2]
     ways = [Way(engine, count) for count in dict.fromkeys(counts) for engine in ("stoker", "torch")]
     return ways if torch_internals.is_stream(loader) else [Way("stoker", "auto"), *ways]
 
@@ -159,15 +176,17 @@ def examine(
                 + ". Raise --budget, or lower the batch size." * str(error).startswith("no answer")
             ) from None
         ways = _ways(loader, profile["summary"]["stats"])
+        least = _WAVES * (profile["summary"]["stats"]["seconds"] / profile["batches"] + step)
         for done, way in enumerate(ways):
-            if (left := deadline - clock()) <= 0:
-                failures.append(f"{len(ways) - done} settings were not tried: raise --budget.")
+            if (left := deadline - clock()) <= (least if done else 0):
+                failures.append(f"No time was left for {ways[done]} and on: raise --budget.")
                 break
             bar.update(task, description=str(way), completed=budget - left, refresh=True)
             seconds = 0.8 * left / (len(ways) - done) * (2 if way.workers == "auto" else 1)
+            seconds = min(max(seconds, least), 0.8 * left)
             try:
                 results[way] = apart(
-                    functools.partial(_trial, loader, way, seconds, step), left + 1
+                    functools.partial(_trial, loader, way, seconds, step), left + 2
                 )
             except TrialFailed as error:
                 failures.append(f"{way} failed: {error}")

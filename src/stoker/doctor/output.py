@@ -25,7 +25,7 @@ def _show(section: Section, console: Console) -> None:
     console.print(Text(f"\n{printable(section.title)}", "bold"), soft_wrap=True)
     if not console.is_terminal:
         for label, text in section.rows:
-            console.print(Text(f"  {printable(label):12}  {printable(text)}"), soft_wrap=True)
+            console.print(Text(f"  {printable(label):13}  {printable(text)}"), soft_wrap=True)
         return
     table = Table.grid(padding=(0, 2))
     table.add_column(style="cyan", no_wrap=True)

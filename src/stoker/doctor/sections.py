@@ -37,7 +37,7 @@ def _advice(advice: dict[str, Any]) -> Iterator[Section]:
     by_count: dict[str, list[str]] = {}
     for trial in sorted(advice["trials"], key=lambda trial: str(trial["workers"]).zfill(4)):
         rate = f"{trial['engine']} {trial['samples_per_second']:>9,.0f}"
-        by_count.setdefault(f"{trial['workers']} workers", []).append(rate)
+        by_count.setdefault(f"workers: {trial['workers']}", []).append(rate)
     rows = [(count, "    ".join(rates)) for count, rates in by_count.items()]
     yield Section("Samples a second", rows + [("problem", text) for text in advice["problems"]])
     if lines := advice["hottest_lines"]:

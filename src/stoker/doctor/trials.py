@@ -19,6 +19,7 @@ from stoker.engined import EnginedLoader, engine_iterator
 from stoker.frameworks.patching import Stock, options_for, stock_iterator
 from stoker.options import Options
 from stoker.pools.local import close_all
+from stoker.sizes import counted
 
 
 class TrialFailed(Exception):
@@ -32,7 +33,8 @@ class Way(NamedTuple):
     dynamic: bool = False
 
     def __str__(self) -> str:
-        return f"{self.engine} at {self.workers} workers"
+        count = counted(self.workers, "worker") if isinstance(self.workers, int) else '"auto"'
+        return f"{self.engine} at {count}"
 
 
 def iterate(loader: Stock[Any], way: Way) -> Iterator[Any]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stoker.engine.ledger import Ledger
+from stoker.sizes import counted, format_size
 from stoker.sizes import format_seconds as time_
-from stoker.sizes import format_size
 from stoker.stats.figures import Figures, circumstances_of, figures_of
 from stoker.stats.verdict import Cause, judge, notes_on
 
@@ -53,7 +53,8 @@ class Stats(Figures):
         return rows + [("note", note) for note in self.notes]
 
     def _timings(self) -> list[tuple[str, str]]:
-        run = f"{self.batches:,} batches in {self.epochs:,} epochs, {self.workers} workers"
+        run = f"{counted(self.batches, 'batch')} in {counted(self.epochs, 'epoch')}"
+        run += f", {counted(self.workers, 'worker')}"
         rows = [
             ("waiting", f"{self.waiting_share:.0%} of {time_(self.seconds)}; {run}"),
             (
@@ -83,13 +84,16 @@ class Stats(Figures):
     def _events(self) -> list[tuple[str, str]]:
         rows = []
         if self.restarts:
-            rows.append(("restarts", f"{self.restarts:,} dead workers replaced"))
+            rows.append(("restarts", f"{counted(self.restarts, 'dead worker')} replaced"))
         if self.replaced_for:
             rows.append(("replaced", f"the workers, because {self.replaced_for} changed"))
         if self.skipped:
             index, error = self.skipped[0]
             rows.append(
-                ("skipped", f"{len(self.skipped):,} samples, first index {index!r}: {error}")
+                (
+                    "skipped",
+                    f"{counted(len(self.skipped), 'sample')}, first index {index!r}: {error}",
+                )
             )
         if reads := self.cache_hits + self.cache_misses:
             rows.append(("cache", f"{self.cache_hits / reads:.0%} hits in {reads:,} reads"))

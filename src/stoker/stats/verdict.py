@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from stoker.sizes import format_seconds, format_size
+from stoker.sizes import counted, format_seconds, format_size
 from stoker.stats.figures import Circumstances, Figures
 
 Cause = Literal["model", "cpu", "io", "stragglers", "startup", "transport", "memory"]
@@ -188,7 +188,9 @@ class _Case:
         f = self.f
         evidence = f"{self.share}. A sample computes for {format_seconds(f.computing_seconds)}"
         if f.workers < self.cores and self.cores > 1 and self.load > 0.001:
-            evidence += f", and {f.workers} workers leave some of {self.cores} cores idle."
+            evidence += (
+                f", and with {counted(f.workers, 'worker')} some of {self.cores} cores are idle."
+            )
             if not self.c.auto or self.c.stream:
                 return self._more_workers("cpu", evidence, self.cores)
         elif f.workers:
@@ -219,7 +221,7 @@ def judge(figures: Figures, around: Circumstances) -> Verdict:
             "Iterate over the loader in the training loop itself; it prefetches already.",
         )
     if figures.batches < LEAST_BATCHES or not figures.samples:
-        evidence = f"Too little evidence: {figures.batches} batches so far."
+        evidence = f"Too little evidence: {counted(figures.batches, 'batch')} so far."
         return Verdict(None, evidence, "Ask again after an epoch, or a few dozen batches.")
     case = _Case(figures, around)
     first = case.memory, case.model, case.too_many, case.needs_no_workers, case.startup
