@@ -12,6 +12,7 @@ _GAIN = 1.08  # more workers must deliver this much more to stay
 _PACE_CHANGE = 1.5
 _PERSISTENCE = 3  # readings in a row before a change is believed, since single ones are noisy
 _RETRY_SECONDS = 10.0  # before the trainer is tried again, doubling each time that it was slower
+_CROWDED_SECONDS = 1.5  # a trial that found the cores taken may have met a passing burst
 _FORGET_SECONDS = 120.0  # what held the count down may have passed without a sign
 
 _CHEAP_SAMPLE_SECONDS = 1e-3  # anything dearer stays out of the trainer
@@ -24,6 +25,7 @@ class Reading:
     """A stretch of time at one worker count. Times are seconds for one batch."""
 
     seconds: float
+    """0 for a whole epoch, whose other readings have counted its time already."""
     step: float
     """The trainer's own work."""
     waiting: float
@@ -62,6 +64,7 @@ class Tuner:
         self._floor, self._ceiling = 1, MOST_WORKERS
         self._paces: dict[int, tuple[float, float]] = {}
         self._since = 0.0
+        self._forget_after, self._crowded_seconds = _FORGET_SECONDS, _CROWDED_SECONDS
         self._spare = 0
         self._left: tuple[int, float] = (max(1, self.count), math.inf)  # workers, and their cycle
         self._odd_paces = self._strikes = 0
@@ -75,12 +78,18 @@ class Tuner:
         self._cycles.append(reading.cycle)
         if self.count == 0:
             self.count = self._in_trainer(reading)
-        elif self._suits_trainer(reading):
-            self._left, self._trial_from, self.count = (self.count, min(self._cycles)), 0, 0
-            self._strikes, self._struck_seconds = 0, 0.0
-        else:
+        elif not self.enter_trainer(reading):
             self.count = max(1, min(self._with_workers(reading), reading.room))
         return self.count
+
+    def enter_trainer(self, reading: Reading) -> bool:
+        """Move there, if this reading of the workers says that it pays."""
+        cycle = min([reading.cycle, *self._cycles]) if reading.seconds else reading.cycle
+        if not self._suits_trainer(reading, cycle):
+            return False
+        self._left, self._trial_from, self.count = (self.count, cycle), 0, 0
+        self._strikes, self._struck_seconds = 0, 0.0
+        return True
 
     def leave_trainer(self) -> int:
         self._inline_ban, self._next_ban = self._next_ban, 2 * self._next_ban
@@ -97,22 +106,22 @@ class Tuner:
             for now, then in zip(pace, before, strict=True)
         )
         self._odd_paces = self._odd_paces + 1 if changed else 0
-        if self._odd_paces >= _PERSISTENCE or self._since > _FORGET_SECONDS:
+        if self._odd_paces >= _PERSISTENCE or self._since > self._forget_after:
             self._paces, self._rates, self._since = {self.count: pace}, {}, 0.0
             self._floor, self._ceiling, self._trial_from = 1, MOST_WORKERS, 0
-            self.saturated, self._odd_paces = False, 0
+            self.saturated, self._odd_paces, self._forget_after = False, 0, _FORGET_SECONDS
 
     def _is_trivial(self, reading: Reading, cost: float, slack: float = 1.0) -> bool:
         allowed = min(1e-3, _TRIVIAL_SAMPLE_SECONDS * reading.batch_size)
         return cost < slack * max(_TRIVIAL_BATCH_SECONDS, allowed, reading.step * _WAITING / 2)
 
-    def _suits_trainer(self, reading: Reading) -> bool:
+    def _suits_trainer(self, reading: Reading, cycle: float) -> bool:
         cost = reading.unhindered * (1 - reading.transport / reading.load)
         cheap = cost < _CHEAP_SAMPLE_SECONDS * reading.batch_size
         if not reading.may_inline or not cheap:
             return False
         computes = reading.cpu > 0.8 * reading.unhindered
-        quicker = self._inline_ban <= 0 and computes and cost < min(self._cycles) - reading.step
+        quicker = self._inline_ban <= 0 and computes and cost < cycle - reading.step
         return quicker or self._is_trivial(reading, cost)
 
     def _in_trainer(self, reading: Reading) -> int:
@@ -132,6 +141,9 @@ class Tuner:
         waits = reading.waiting > _WAITING * reading.cycle
         self._rates[count] = count / reading.load
         if self._trial_from:
+            if reading.queued > 0.2 * reading.load:
+                self._since, self._forget_after = 0.0, self._crowded_seconds
+                self._crowded_seconds = min(_FORGET_SECONDS, 4 * self._crowded_seconds)
             return self._judge(waits)
         needed = math.ceil(_HEADROOM * reading.unhindered / max(reading.step, 1e-6))
         busy = min(1.0, max(reading.cpu / reading.unhindered, 1e-3))
