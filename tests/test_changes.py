@@ -189,3 +189,17 @@ def test_shuffles_and_augmentations_differ_between_epochs(replace):
             orders.add(tuple(row[0] for row in rows))
             draws.update(draw for row in rows for draw in row[1:])
     assert (len(orders), len(draws)) == (4, 4 * 12 * 3)
+
+
+def test_a_new_path_reaches_workers_that_open_their_file_on_first_use(tmp_path):
+    class Lazy(Holder):
+        def __getitem__(self, index):
+            self.value = self.value or pathlib.Path(self.path).read_text()
+            return self.value
+
+    dataset = Lazy()
+    with persistent(dataset) as loader:
+        for name in "ab":
+            (tmp_path / name).write_text(name)
+            dataset.path = str(tmp_path / name)
+            assert set(loader) == {name}

@@ -319,3 +319,35 @@ def test_the_default_start_method_gets_the_clean_launcher():
     assert (
         next(iter(stoker.DataLoader(Calls(lambda _: os.getppid()), num_workers=1))) == launcher_id()
     )
+
+
+def test_files_and_generators_that_an_import_made_are_each_workers_own(tmp_path):
+    (tmp_path / "bytes").write_bytes(bytes(range(200)))
+    source = """
+        import time, numpy as np, stoker
+        FILE = open("bytes", "rb", buffering=0)
+        LOOSE = np.random.default_rng()
+        SEEDED = np.random.default_rng(0)
+        class Data:
+            def __len__(self): return 200
+            def __getitem__(self, i):
+                FILE.seek(i)
+                time.sleep(0.001)
+                return FILE.read(1)[0], LOOSE.random(), SEEDED.random()
+        if __name__ == "__main__":
+            rows = stoker.DataLoader(Data(), None, num_workers=2, multiprocessing_context="spawn")
+            read, loose, seeded = zip(*rows)
+            print(read == tuple(range(200)), len(set(loose)), len(set(seeded)))
+    """
+    assert run_script(tmp_path, source) == "True 200 100\n"
+
+
+def test_excluding_does_not_finalize_the_trainers_dataset():
+    class Closing(Calls):
+        def __del__(self):
+            self.closed.append(os.getpid())
+
+    dataset = Closing(int)
+    dataset.closed, dataset.lock = [], threading.Lock()
+    assert list(spawned(dataset, exclude=["lock"])) == list(range(8))
+    assert dataset.closed == []

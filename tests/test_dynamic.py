@@ -355,3 +355,49 @@ def test_auto_is_an_int_that_carries_the_options_through_a_rebuild():
 def test_a_bad_value_lists_what_is_allowed(options, allowed):
     with pytest.raises(ValueError, match=allowed):
         stoker.DataLoader(Calls(int), **options)
+
+
+def test_generators_behind_closures_methods_and_long_concatenations():
+    rng, bound = np.random.default_rng(0), random.Random(0).random
+    parts = [Calls(lambda _: rng.random() + bound(), 2), *(OwnGenerator() for _ in range(70))]
+    dataset = torch.utils.data.ConcatDataset(parts)
+    runs_at_every_count(lambda workers: dynamic(dataset, workers, 64), counts=[0, 2])
+
+
+def test_a_sentinel_keeps_its_identity_for_the_collate():
+    sentinel = object()
+    options = {"collate_fn": lambda rows: sum(row is sentinel for row in rows)}
+    assert list(dynamic(Calls(lambda _: sentinel, 16), 4, **options)) == [8, 8]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_samplers_views_and_its_error_come_as_they_were_drawn(workers):
+    def batches():
+        order = np.arange(4)
+        for _ in range(6):
+            order += 1
+            yield order[:2]
+        raise OSError("the sampler's")
+
+    seen = []
+    with pytest.raises(OSError, match="the sampler's"):
+        seen.extend(x.tolist() for x in dynamic(Calls(int), workers, 1, batch_sampler=batches()))
+    assert seen == [[i, i + 1] for i in range(1, 7)]
+
+
+@pytest.mark.filterwarnings("ignore:Batches of")
+def test_auto_moves_into_the_trainer_with_batches_held_back():
+    with stoker.DataLoader(range(8000), 4, num_workers="auto", prefetch_bytes=100) as loader:
+        until(loader, lambda workers: workers == 0)
+
+
+def test_auto_keeps_a_dataset_that_asks_for_its_worker_in_one():
+    dataset = Calls(lambda i: i + 0 * torch.utils.data.get_worker_info().id, 4000)
+    loader = stoker.DataLoader(dataset, 8, num_workers="auto")
+    assert [sum(map(len, loader)) for _ in range(3)] == [4000] * 3
+
+
+def test_borrowing_the_count_for_another_dataset_brings_no_options():
+    train = stoker.DataLoader(Calls(int), num_workers=1, device_transform=str, on_error="skip")
+    other = stoker.DataLoader(Calls(int), None, num_workers=train.num_workers)
+    assert (list(other), other.on_error) == (list(range(8)), "raise")

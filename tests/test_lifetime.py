@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import threading
+import weakref
 import zipfile
 
 import numpy as np
@@ -262,3 +263,19 @@ def test_the_workers_of_a_stream_still_share_a_handle(tmp_path):
         assert b"".join(sorted(stoker.DataLoader(Stream(), None, num_workers=2))) == bytes(
             range(200)
         )
+
+
+def test_a_dropped_loader_lets_its_dataset_go():
+    loader = stoker.DataLoader(Calls(int), num_workers=1)
+    dataset = weakref.ref(loader.dataset)
+    list(loader)
+    del loader
+    gc.collect()
+    assert dataset() is None
+
+
+def test_an_iterator_without_workers_holds_no_descriptor():
+    before = psutil.Process().num_fds()
+    iterators = [iter(stoker.DataLoader(Calls(int))) for _ in range(50)]
+    assert [next(one) for one in iterators] == [0] * 50
+    assert psutil.Process().num_fds() <= before

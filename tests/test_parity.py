@@ -302,3 +302,19 @@ def test_the_sampler_is_called_at_the_same_moments(workers):
                 log.append(batch)
         logs.append(log)
     assert logs[0] == logs[1]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_index_batches_need_not_be_sequences(workers):
+    batches = [{1, 2}, frozenset({5}), range(3), {"a": 1, "b": 2}]
+    assert_parity(lambda kind: kind(Calls(str), batch_sampler=batches, num_workers=workers))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_batch_size_that_grows_in_mid_epoch(shuffle):
+    for kind in BOTH:
+        loader, sizes = kind(Calls(int, 12), 2, shuffle), []
+        for batch in loader:
+            sizes.append(len(batch))
+            loader.batch_sampler.batch_size = 5
+        assert sizes == [2, 5, 5]

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import threading
+import warnings
 
 import pytest
 import torch
@@ -252,3 +253,12 @@ def test_cuda_in_a_forked_worker_is_named():
 
     with pytest.raises(RuntimeError, match="CUDA cannot be used in a worker forked"):
         list(forked(Calls(read)))
+
+
+def test_a_warning_raised_as_an_error_loses_no_batch():
+    batches = iter(forked(failing({2}, 6), 2, 0, on_error="skip"))
+    assert next(batches).tolist() == [0, 1]
+    with warnings.catch_warnings(), pytest.raises(stoker.StokerWarning):
+        warnings.simplefilter("error")
+        next(batches)
+    assert [batch.tolist() for batch in batches] == [[3], [4, 5]]

@@ -356,3 +356,69 @@ def test_states_of_format_1_open_in_a_new_process(tmp_path):
 
 def as_lists(value):
     return value.tolist() if torch.is_tensor(value) else [as_lists(item) for item in value]
+
+
+class Shuffling(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __iter__(self):
+        info = torch.utils.data.get_worker_info()
+        items = list(range(20))[info.id :: info.num_workers] if info else list(range(20))
+        random.shuffle(items)
+        self.rng.shuffle(items)
+        return iter(items)
+
+
+@pytest.mark.filterwarnings("ignore:To resume")
+@pytest.mark.parametrize("way", ["inline", "workers", "persistent"])
+def test_a_stream_that_shuffles_is_replayed_in_its_old_order(way):
+    loader = stoker.DataLoader(Shuffling(), None, **WAYS[way])
+    list(loader)
+    seen = []
+    for count in (5, 4, None):
+        seen += itertools.islice(loader, count)
+        state, loader = stored(loader), stoker.DataLoader(Shuffling(), None, **WAYS[way])
+        loader.load_state_dict(state)
+    assert sorted(seen) == list(range(20))
+
+
+class UnrepeatableIterator:
+    def __init__(self):
+        self.left = random.SystemRandom().sample(range(20), 20)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        return self.left.pop()
+
+    def state_dict(self):
+        return {"left": self.left}
+
+    def load_state_dict(self, state):
+        self.left = state["left"]
+
+
+class Underestimate(list):
+    def __len__(self):
+        return 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {
+            "batch_size": 2,
+            "sampler": type("S", (), {"__iter__": lambda _: UnrepeatableIterator()})(),
+        },
+        {"batch_sampler": Underestimate([i, i + 1] for i in range(0, 20, 2))},
+    ],
+)
+def test_a_samplers_stateful_iterator_and_a_length_that_is_too_small(options):
+    loader = stoker.DataLoader(Calls(int), **options)
+    seen = list(itertools.islice(loader, 2))
+    loader.load_state_dict(stored(loader))
+    assert sorted(torch.cat([*seen, *loader]).tolist()) == list(range(20))

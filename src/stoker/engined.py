@@ -77,7 +77,7 @@ class EnginedLoader(torch.utils.data.DataLoader[T_co]):
         for iterator in list(ledger.iterators):
             iterator.close()
         self._iterator = None
-        finish_stopped(wait=lambda session: session.owner is ledger)
+        finish_stopped(wait=lambda session: session.owner() is ledger)
 
     def __enter__(self: Loader) -> Loader:
         return self

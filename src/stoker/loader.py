@@ -78,7 +78,7 @@ class DataLoader(EnginedLoader[T_co]):
             device=device,
             device_transform=device_transform,
         )
-        if isinstance(num_workers, WorkerCount):
+        if isinstance(num_workers, WorkerCount) and num_workers.dataset_id in (None, id(dataset)):
             options = dataclasses.replace(num_workers.options, **options.given())
         count = worker_count(num_workers, options)
         # The engine reads this, so a subclass's attribute of the same name switches nothing on.
@@ -120,9 +120,10 @@ class DataLoader(EnginedLoader[T_co]):
 
     @num_workers.setter
     def num_workers(self, count: int | Literal["auto"]) -> None:
-        vars(self)["num_workers"] = worker_count(
-            count, vars(self).get("_stoker_options", Options())
-        )
+        number = worker_count(count, vars(self).get("_stoker_options", Options()))
+        if isinstance(number, WorkerCount):
+            number.dataset_id = id(self.dataset)
+        vars(self)["num_workers"] = number
 
     def _get_iterator(self) -> Any:
         lightning.set_resumed_epoch(self)

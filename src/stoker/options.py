@@ -106,6 +106,8 @@ class WorkerCount(int):
 
     auto: bool
     options: Options
+    dataset_id: int | None = None
+    """The dataset that the options are for. Another loader that borrows the count gets none."""
 
     def __new__(
         cls, count: int, auto: bool = False, options: Options | None = None
@@ -126,7 +128,9 @@ def worker_count(value: Any, options: Options) -> int:
             _refuse("num_workers", value, 'an integer of 0 or more, or "auto"')
         value = auto_count()
     auto = getattr(value, "auto", False)
-    return WorkerCount(value, auto, options) if auto or options.given() else value
+    if auto or options.given():
+        return WorkerCount(value, auto, options)
+    return int(value) if isinstance(value, WorkerCount) else value
 
 
 AUTO = auto_count()

@@ -6,7 +6,7 @@ import multiprocessing.resource_tracker
 import subprocess
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch._utils import KeyErrorMessage
@@ -47,10 +47,21 @@ def numpy_seed(base_seed: int, worker_id: int) -> list[int]:
     return worker._generate_state(base_seed, worker_id)  # type: ignore[no-any-return]
 
 
-def set_worker_info(worker_id: int, count: int, seed: int, dataset: Any) -> None:
-    worker._worker_info = worker.WorkerInfo(
-        id=worker_id, num_workers=count, seed=seed, dataset=dataset
-    )
+class WatchedInfo(worker.WorkerInfo):
+    """Notes that it was read, since a dataset that does so cannot be loaded in the trainer."""
+
+    reads: ClassVar[list[str]] = []
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("id", "num_workers", "seed", "dataset") and not WatchedInfo.reads:
+            WatchedInfo.reads.append(name)
+        return super().__getattribute__(name)
+
+
+def set_worker_info(worker_id: int, count: int, seed: int, dataset: Any, *, watch: bool) -> None:
+    kind = WatchedInfo if watch else worker.WorkerInfo
+    worker._worker_info = kind(id=worker_id, num_workers=count, seed=seed, dataset=dataset)
+    WatchedInfo.reads.clear()
 
 
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:

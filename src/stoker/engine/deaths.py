@@ -78,7 +78,7 @@ def _obstacle(process: WorkerProcess, job: Job, team: Team, restarts: Restarts) 
         return "It was ended on purpose, so it is not replaced."
     if not restarts.most:
         return "Pass max_restarts=3 or schedule='dynamic' to have dead workers replaced."
-    if job.stream and not any(team.streams[process.worker][::2]):
+    if job.stream and not ((place := team.streams[process.worker]).state or place.ended):
         return (
             "It cannot be replaced, because its place in the stream is not known. Give the "
             "IterableDataset state_dict and load_state_dict methods that use plain data."

@@ -4,15 +4,16 @@ import contextlib
 import dataclasses
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 from xxhash import xxh3_64_hexdigest
 
 from stoker import machine, torch_internals
 from stoker.engine.order import Order
-from stoker.engine.sampling import Sampling, read_in_blocks, states_of
+from stoker.engine.sampling import Sampling, read_in_blocks
 from stoker.fetch.job import plain_index
 from stoker.plan import plain
 from stoker.plan.state import Bookmark, Opening, State
+from stoker.snapshot.generators import states_of
 
 
 def length(value: Any) -> int | None:
@@ -85,7 +86,9 @@ class EpochRun:
         if self.streams:
             complete = self.finished or all(stream.ended for stream in self.streams)
         else:
-            known_end = order.ended or order.read == self._fit["number of batches"]
+            known_end = order.ended or (
+                order.read == self._fit["number of batches"] and self._trusts_length
+            )
             complete = known_end and order.delivered == order.read
         batched = torch_internals.is_batched(loader)
         counted = order.delivered > 0 and not self.streams and order.last_indices is not None
@@ -103,6 +106,12 @@ class EpochRun:
             donor=self._stored_donor(),
         )
 
+    @property
+    def _trusts_length(self) -> bool:
+        """A sampler that makes its own batches, as by bucketing, may only estimate their number."""
+        sampler = self.sampling.sampler
+        return type(sampler) is BatchSampler or not self.sampling.is_batched
+
     def _stored_donor(self) -> str | None:
         try:
             return None if self.donor is None else plain.dumps(self.donor)
@@ -112,4 +121,8 @@ class EpochRun:
 
 def advanced(before: Bookmark, taken: Bookmark | None) -> Bookmark:
     """A stream's place one batch on."""
-    return before._replace(since=before.since + 1) if taken is None else taken
+    if taken is None or taken.random is not None:
+        return before._replace(
+            since=before.since + 1, random=taken.random if taken else before.random
+        )
+    return taken

@@ -9,6 +9,7 @@ from stoker.engine import findings
 from stoker.engine.counters import TRAINER
 from stoker.engine.epoch import EpochRun
 from stoker.engine.ledger import Ledger
+from stoker.engine.sampling import GLOBALS
 from stoker.engine.settings import Settings
 from stoker.engine.skips import SkipBook
 from stoker.engine.stages import stage_for
@@ -42,7 +43,14 @@ class InlineFeed:
         self.finished = False
         self._ledger.counters.workers = 0
         if job.stream:
-            self._fetcher = StreamFetcher(job, run.streams[0], self._progress, self._meter)
+            start = run.streams[0]
+            # A replay runs under the saved random states, and then the trainer has its own back.
+            with generators.Preserved(GLOBALS.values() if start.random else ()):
+                self._fetcher = StreamFetcher(
+                    job, start, self._progress, self._meter, just_seeded=False
+                )
+                if start.since:
+                    self._fetcher.catch_up(len(next(run.order.peek())) if job.batched else 1)
             self._load = InlineFeed._load_stream  # not bound, which would make a cycle
             return
         self._fetcher = MapFetcher(job, run.opening.base_seed, self._progress, self._meter)

@@ -52,6 +52,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._index_sampler = torch_internals.index_sampler(loader)
         self._reported_length = torch_internals.reported_length(loader)
         self._num_yielded, self._refusal, self._returned_at = 0, "", 0.0
+        self._kept_back: list[Any] = []
         run = self._run = ledger.run = self._open_epoch(loader)
         self._restart_from = loader if run.resumed and run.streams else None
         try:
@@ -145,6 +146,8 @@ class LoaderIterator(torch_internals.BaseIterator):
         return self._next()
 
     def _next(self) -> Any:
+        if self._kept_back:
+            return self._kept_back.pop()
         if (feed := self._feed) is None:
             raise RuntimeError(self._refusal) if self._refusal else StopIteration
         started, ledger = clock(), self._ledger
@@ -155,6 +158,7 @@ class LoaderIterator(torch_internals.BaseIterator):
             batch = feed.next()
         except StopIteration:
             if (loader := self._restart_from) is None:
+                ledger.warn()
                 raise
             batch = _NOTHING_LEFT
         finally:
@@ -164,8 +168,6 @@ class LoaderIterator(torch_internals.BaseIterator):
                 self._shutdown_workers()
             self._returned_at = clock()
             counters.add_wait(started, self._returned_at)
-            if ledger.notices:
-                ledger.warn()
         if batch is _NOTHING_LEFT:
             return self._start_over(loader)
         counters.batches += 1
@@ -175,7 +177,12 @@ class LoaderIterator(torch_internals.BaseIterator):
         if self._reported_length is not None and self._num_yielded > self._reported_length:
             self._warn_of_length()
         transform = self._options.device_transform
-        return batch if transform is None else transform(batch)
+        batch = batch if transform is None else transform(batch)
+        if ledger.notices:
+            self._kept_back = [batch]  # in case the warning is raised as an error
+            ledger.warn()
+            self._kept_back = []
+        return batch
 
     def _start_over(self, loader: Any) -> Any:
         """The state was taken after a stream's last batch, which could not be known then."""

@@ -6,6 +6,9 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
 from stoker.fetch.bookmarks import Keeper
 from stoker.plan.state import Bookmark
 
@@ -19,6 +22,13 @@ Isolation = Callable[[int], AbstractContextManager[Any]]
 
 class _Raised(NamedTuple):
     error: Exception
+
+
+def _own_copy(indices: Any) -> Any:
+    """A sampler may reuse its list, or reshuffle the array that its batches are views of."""
+    if type(indices) is list or isinstance(indices, np.ndarray):
+        return indices.copy()
+    return indices.clone() if isinstance(indices, torch.Tensor) else indices
 
 
 class Order:
@@ -35,8 +45,10 @@ class Order:
         self.also_delivered: dict[int, Any] = {}
         self.last_indices: Any = None
         """Those of batch `delivered - 1`."""
-        self._sampler, self._keeper = sampler, keeper or None
+        self._sampler, self._keeper = sampler, keeper
         self._full = full
+        self.makes_lists = False
+        """Whether a batch that is a set, an iterator or the like is turned into a list."""
         self._buffer: deque[Any] = deque()
         self._states: deque[tuple[int, str]] = deque()
         self._passed: set[int] = set()
@@ -48,9 +60,11 @@ class Order:
             self.ended = True
             raise
         self.read += 1
+        if self.makes_lists and not isinstance(indices, (list, tuple, np.ndarray, torch.Tensor)):
+            indices = list(indices)
         # A short batch has run into the sampler's end, and its state may be the next epoch's.
-        takes = self._keeper is not None and (self._full is None or len(indices) == self._full)
-        if takes and self._keeper and (state := self._keeper.take()) is not None:
+        takes = self._keeper.holders and (self._full is None or len(indices) == self._full)
+        if takes and (state := self._keeper.take()) is not None:
             self._states.append((self.read, state))
         return indices
 
@@ -59,7 +73,7 @@ class Order:
         try:
             for _ in range(count if not self.ended else 0):
                 indices = self._pull()
-                self._buffer.append(indices.copy() if type(indices) is list else indices)
+                self._buffer.append(_own_copy(indices))
         except StopIteration:
             pass
         except Exception as error:

@@ -13,13 +13,11 @@ from stoker.engine.sampling import (
     Sampling,
     carry_on_apart,
     read_in_blocks,
-    restore,
-    states_of,
 )
 from stoker.fetch.bookmarks import is_stateful
 from stoker.plan import keys, plain
 from stoker.plan.state import Bookmark, State, misfit
-from stoker.snapshot.generators import Preserved
+from stoker.snapshot.generators import Preserved, restore_all, states_of
 from stoker.snapshot.marks import generator_digest
 
 
@@ -76,11 +74,11 @@ def _replay(loader: DataLoader[Any], sampling: Sampling, state: State) -> Order:
     own, own_epoch = states_of(sampling.owned), sampling.epoch
     try:
         with Preserved(GLOBALS.values()):
-            restore(sampling.generators, plain.loads(state.opening.random))
+            restore_all(sampling.generators, plain.loads(state.opening.random))
             sampling.set_epoch(state.opening.sampler_epoch)
             order = _catch_up(sampling, state, start, foreign)
         if foreign:
-            restore(sampling.owned, own)
+            restore_all(sampling.owned, own)
         elif start.since and state.witness:
             batched = torch_internals.is_batched(loader)
             if witness(order.last_indices, batched) != state.witness:
@@ -89,7 +87,7 @@ def _replay(loader: DataLoader[Any], sampling: Sampling, state: State) -> Order:
                     "state_dict and load_state_dict methods)"
                 )
     except Misfit:
-        restore(sampling.owned, own)
+        restore_all(sampling.owned, own)
         sampling.set_epoch(own_epoch)
         raise
     return order

@@ -1,7 +1,7 @@
 """Calling `iter()` on the sampler, for a new epoch or for a saved one. Runs in the trainer."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,22 +11,28 @@ from stoker import torch_internals
 from stoker.engine import shuffles
 from stoker.engine.order import LOOKAHEAD, Order
 from stoker.fetch import bookmarks
+from stoker.fetch.job import look_through
 from stoker.fetch.seeding import seed_globals
 from stoker.plan import keys
 from stoker.plan.state import Bookmark, Opening
 from stoker.snapshot import generators
+from stoker.snapshot.generators import restore_all, states_of
 
 GLOBALS = generators.with_globals({})
 _SAMPLER_PIECE = -2
 
 
-def states_of(found: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: generators.state_of(generator) for name, generator in found.items()}
+class _Inside:
+    """Stands for a `BatchSampler` and its sampler, so that the keeper makes that one's iterator."""
 
+    def __init__(self, batches: Any, keeper: bookmarks.Keeper, state: str | None) -> None:
+        self._batches, self._keeper, self._state = batches, keeper, state
 
-def restore(found: Mapping[str, Any], states: Mapping[str, Any]) -> None:
-    for name in found.keys() & states.keys():
-        generators.restore(found[name], states[name])
+    def __getattr__(self, name: str) -> Any:
+        return self if name == "sampler" else getattr(self._batches, name)
+
+    def __iter__(self) -> Any:
+        return self._keeper.iterate(self._state)
 
 
 class Sampling:
@@ -37,6 +43,9 @@ class Sampling:
         self._as_arrays = as_arrays
         self.sampler = torch_internals.index_sampler(loader)
         self._generator = loader.generator
+        whole = getattr(look_through(loader.dataset)[0], "__getitems__", None)
+        self.is_batched = torch_internals.is_batched(loader)
+        self._reads_singly = self.is_batched and not whole
         # torch's batch sampler draws exactly one batch at a time, so the state inside it will do.
         inner = self.sampler.sampler if type(self.sampler) is BatchSampler else self.sampler
         self.stateful: Any = inner
@@ -59,18 +68,23 @@ class Sampling:
 
     def open(self, opening: Opening, start: Bookmark, number: int = 0) -> tuple[Order, int | None]:
         """The order from batch `number` on, and the seed if one was drawn, at torch's moments."""
-        seed = None
+        seed, keeper = None, bookmarks.Keeper(self.stateful)
         if opening.iterates_twice:
             iter(self.sampler)
             seed = self.draw_seed() if opening.draws_seed else None
         if shuffles.applies(self.sampler):
             iterator = shuffles.batches(self.sampler, as_arrays=self._as_arrays)
+        elif self.stateful is self.sampler:
+            iterator = keeper.iterate(start.state)
         else:
-            iterator = bookmarks.iterate(self.sampler, self.stateful, start.state)
+            inside: Any = _Inside(self.sampler, keeper, start.state)
+            iterator = BatchSampler.__iter__(inside)
         if opening.draws_seed and seed is None:
             seed = self.draw_seed()
         full = self.sampler.batch_size if type(self.sampler) is BatchSampler else None
-        return Order(iterator, bookmarks.Keeper(self.stateful, iterator), number, full), seed
+        order = Order(iterator, keeper, number, full)
+        order.makes_lists = self._reads_singly
+        return order, seed
 
 
 def _has_epoch(sampler: Any) -> bool:
@@ -101,7 +115,7 @@ def carry_on_apart(order: Order) -> None:
     @contextlib.contextmanager
     def isolation(_number: int) -> Iterator[None]:
         with generators.Preserved(GLOBALS.values()):
-            restore(GLOBALS, states)
+            restore_all(GLOBALS, states)
             yield
             states.update(states_of(GLOBALS))
 

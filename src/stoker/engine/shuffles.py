@@ -20,19 +20,20 @@ def applies(sampler: Any) -> bool:
 
 
 def batches(sampler: Any, *, as_arrays: bool = False) -> Iterator[Any]:
-    inner, size = sampler.sampler, sampler.batch_size
+    inner, size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
     count, generator = len(inner.data_source), inner.generator
     if generator is None:
         seed = int(torch.empty((), dtype=torch.int64).random_())
         generator = torch.Generator().manual_seed(seed)
     order = torch.randperm(count, generator=generator).cpu().numpy()
-    whole = count - count % size
-    for start in range(0, whole, size):
+    start = 0
+    while start + size <= count:
         yield order[start : start + size] if as_arrays else order[start : start + size].tolist()
+        start, size = start + size, size if drop_last else sampler.batch_size
     if inner.generator is not None:
         torch.randperm(count, generator=generator)  # the sampler's last draw, of which it uses none
-    if whole < count and not sampler.drop_last:
-        yield order[whole:] if as_arrays else order[whole:].tolist()
+    if start < count and not drop_last:
+        yield order[start:] if as_arrays else order[start:].tolist()
 
 
 @functools.cache

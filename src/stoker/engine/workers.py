@@ -65,11 +65,12 @@ class WorkerFeed:
         self._dynamic: DynamicScheduler | None = None
         self._skips: SkipBook | None = None
         self._batch_size = 1
+        self._sampler_error: Exception | None = None
 
     def begin(self, run: EpochRun, skips: SkipBook | None, patches: Iterable[Patch] = ()) -> None:
         self._abandon_epoch()
         settings, team = self._settings, self.team
-        self._run, self._skips = run, skips
+        self._run, self._skips, self._sampler_error = run, skips, None
         shape = team.count, settings.prefetch, settings.in_order, settings.budget
         if self._job.dynamic:
             self._scheduler = self._dynamic = DynamicScheduler(*shape, self._ledger.batch_bytes)
@@ -95,11 +96,11 @@ class WorkerFeed:
 
     @property
     def drained(self) -> bool:
-        return not self._scheduler.tasks
+        return not self._scheduler.tasks and self._sampler_error is None
 
     @property
     def finished(self) -> bool:
-        return not self._scheduler.tasks and (self._dynamic is None or self._dynamic.has_ended)
+        return self.drained and (self._dynamic is None or self._dynamic.has_ended)
 
     def resize(self, count: int) -> None:
         assert self._dynamic is not None
@@ -122,11 +123,11 @@ class WorkerFeed:
     def _await(self, meanwhile: Callable[[], None] | None) -> Task:
         scheduler, pool = self._scheduler, self.team.pool
         try:
+            self._patience.restart()
             if scheduler.due() is not None:
                 self._absorb(0)
             elif not scheduler.tasks:
                 self._refill()
-            self._patience.restart()
             started = clock()
             while (task := scheduler.due()) is None and scheduler.tasks:
                 seconds = self._patience.left(self._job, self.team, scheduler)
@@ -139,6 +140,11 @@ class WorkerFeed:
             self.sound = pool.waiting or isinstance(error, hangs.Timeout)
             pool.waiting = False
             raise
+        if task is None and self._sampler_error is not None:
+            try:
+                raise self._sampler_error
+            finally:
+                self._sampler_error = None
         if task is None:
             self._run.finished = True
             raise StopIteration
@@ -228,6 +234,12 @@ class WorkerFeed:
             except StopIteration:
                 scheduler.sampler_ended()
                 continue
+            except Exception as error:
+                if self._dynamic is None:
+                    raise  # at torch's moment
+                self._sampler_error = error
+                scheduler.sampler_ended()
+                continue
             wanted = self._wanted(indices)
             scheduler.add(Task(number, wanted, wanted, wanted.pieces))
 
@@ -251,7 +263,9 @@ class WorkerFeed:
             )
         if len(team.members) > team.count and self._dynamic is not None:
             for process in team.members[:]:
-                if process.worker >= team.count and self._dynamic.is_idle(process.worker):
+                if process.worker >= max(
+                    team.count, bool(scheduler.tasks)
+                ) and self._dynamic.is_idle(process.worker):
                     team.dismiss(process)
 
     def _absorb(self, seconds: float | None) -> None:

@@ -16,37 +16,35 @@ def is_stateful(value: Any) -> bool:
 class Keeper:
     """The source runs ahead of the user, so its state is taken as a batch is drawn."""
 
-    def __init__(self, source: Any, iterator: Any) -> None:
-        holders = {"source": source, "iterator": None if iterator is source else iterator}
-        self._holders = {name: one for name, one in holders.items() if is_stateful(one)}
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self.holders = {"source": source} if is_stateful(source) else {}
         self._next_at = 0.0
         self._cost = 0.0
 
-    def __bool__(self) -> bool:
-        return bool(self._holders)
+    def iterate(self, state: str | None) -> Any:
+        """`iter(source)`, going on from a state that `take` gave."""
+        states = plain.loads(state) if state else {}
+        if "source" in states:
+            self._source.load_state_dict(states["source"])
+        iterator = iter(self._source)
+        if iterator is not self._source and is_stateful(iterator):
+            self.holders["iterator"] = iterator
+            if "iterator" in states:
+                iterator.load_state_dict(states["iterator"])
+        return iterator
 
     def take(self) -> str | None:
         """None where it is not worth the time yet, or not plain data. A replay covers the gap."""
-        if not self._holders or (started := clock()) < self._next_at:
+        if not self.holders or (started := clock()) < self._next_at:
             return None
         try:
-            state = plain.dumps({name: one.state_dict() for name, one in self._holders.items()})
+            state = plain.dumps({name: one.state_dict() for name, one in self.holders.items()})
         except Exception:
-            self._holders.clear()
+            self.holders.clear()
             return None
         # The cheaper of the last two, so that one slow call does not bring a long gap.
         now = clock()
         cost, self._cost = min(self._cost, now - started), now - started
         self._next_at = 0.0 if cost < _FREE_SECONDS else now + cost / _MOST_SHARE
         return state
-
-
-def iterate(iterable: Any, source: Any, state: str | None) -> Any:
-    """`iter(iterable)`, going on from a state that `Keeper` took."""
-    states = plain.loads(state) if state else {}
-    if "source" in states:
-        source.load_state_dict(states["source"])
-    iterator = iter(iterable)
-    if "iterator" in states:
-        iterator.load_state_dict(states["iterator"])
-    return iterator

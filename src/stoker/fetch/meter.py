@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from stoker.fetch.job import plain_index
 from stoker.transport.channel import message
-from stoker.transport.memory import File
 
 clock = time.perf_counter
 _REPORT_SECONDS = 0.02
@@ -54,15 +53,15 @@ class Meter:
         self._started = 0.0
         self._before: tuple[float, float] | None = None
         self._shares = 1.0, 0.0
-        self._schedstat: File | None = None
-        with contextlib.suppress(OSError):
-            self._schedstat = File(os.open("/proc/thread-self/schedstat", os.O_RDONLY))
 
     def _clocks(self) -> tuple[float, float]:
         queued = 0
-        if self._schedstat is not None:
-            with contextlib.suppress(OSError, IndexError):
-                queued = int(os.pread(self._schedstat.descriptor, 96, 0).split()[1])
+        with contextlib.suppress(OSError, IndexError):
+            descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+            try:
+                queued = int(os.read(descriptor, 96).split()[1])
+            finally:
+                os.close(descriptor)
         return self._cpu_clock(), queued / 1e9
 
     def resume(self) -> None:
@@ -86,14 +85,14 @@ class Meter:
 
     def count(self, stamps: list[float], indices: Sequence[Any]) -> None:
         """`stamps` has the time before each sample, and after the last."""
-        seconds, size = stamps[-1] - stamps[0], len(indices)
+        seconds, size = stamps[-1] - stamps[0], operator.length_hint(indices)
         self.samples += size
         self.read += seconds
         if len(stamps) > size > 0 and (self._slowest is None or seconds > 2 * size * self._usual):
             times = list(map(operator.sub, stamps[1:], stamps))
             self._fastest = min(self._fastest, *times)
             if (most := max(times)) > (self._slowest or (0,))[0]:
-                self._slowest = most, plain_index(indices[times.index(most)])
+                self._slowest = most, plain_index([*indices][times.index(most)])
         self._usual += (seconds / max(1, size) - self._usual) / 8
 
     @property

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from stoker import torch_internals
 from stoker.fetch.job import Job, look_through
 from stoker.snapshot import generators, walk
 from stoker.snapshot.changes import Fingerprint
@@ -83,7 +84,7 @@ class StateProbe:
             return None
         now = Fingerprint(self._roots, glance=True)
         changes, self._last = now.changes(self._last), now
-        self._harmless &= not changes
+        self._harmless &= not changes and not torch_internals.WatchedInfo.reads
         lasting = (path for path in changes if not _is_scratch(self._roots, path))
         changing = next(map(walk.spell, lasting), None)
         if changes and self._steps == 1:

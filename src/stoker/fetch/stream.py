@@ -9,13 +9,18 @@ from stoker.fetch.job import Job, Request
 from stoker.fetch.meter import Meter, clock
 from stoker.fetch.opening import StreamOpening
 from stoker.fetch.progress import COLLATING, POSITION, STOP, WHOLE_BATCH, Progress, Stopped
+from stoker.plan import plain
 from stoker.plan.state import Bookmark
+from stoker.snapshot import generators
 
 
 class StreamFetcher:
     """`fetch` raises `StopIteration` at the stream's end."""
 
-    def __init__(self, job: Job, start: Bookmark, progress: Progress, meter: Meter) -> None:
+    def __init__(
+        self, job: Job, start: Bookmark, progress: Progress, meter: Meter, *, just_seeded: bool
+    ) -> None:
+        """A process that was `just_seeded` gets its random states back by the same seeding."""
         self._job, self._progress, self._meter = job, progress, meter
         self.after_first: Callable[[Any], None] | None = None
         """Called once, with the first sample that is read."""
@@ -23,16 +28,19 @@ class StreamFetcher:
         """Shown every sample that is read."""
         self._ended, self._to_pass = start.ended, start.since
         state = None if start.ended else start.state
-        self._samples = bookmarks.iterate(job.dataset, job.dataset, state)
-        self._keeper = bookmarks.Keeper(job.dataset, self._samples)
+        self._random: dict[str, Any] | None = None
+        if not bookmarks.is_stateful(job.dataset) and (start.random or not just_seeded):
+            found = generators.with_globals(generators.find({"dataset": job.dataset}))
+            if start.random is not None:
+                generators.restore_all(found, plain.loads(start.random))
+            elif not start.since:
+                self._random = generators.states_of(found)
+        self._keeper = bookmarks.Keeper(job.dataset)
+        self._samples = self._keeper.iterate(state)
 
     def fetch(self, request: Request) -> Any:
         size = len(request.indices) if self._job.batched else 1
-        self._progress[POSITION] = WHOLE_BATCH
-        while self._to_pass and not self._ended:
-            self._to_pass -= 1
-            with contextlib.suppress(Exception):  # that batch raised in its time
-                self._collate(self._read(size))
+        self.catch_up(size)
         started = clock()
         samples = self._read(size)
         read = clock()
@@ -42,6 +50,14 @@ class StreamFetcher:
         self._meter.read += read - started
         self._meter.collate += clock() - read
         return batch
+
+    def catch_up(self, size: int) -> None:
+        """Pass over the batches that an earlier run delivered."""
+        self._progress[POSITION] = WHOLE_BATCH
+        while self._to_pass and not self._ended:
+            self._to_pass -= 1
+            with contextlib.suppress(Exception):  # that batch raised in its time
+                self._collate(self._read(size))
 
     def _collate(self, samples: list[Any]) -> Any:
         self._progress[POSITION] = COLLATING
@@ -73,6 +89,9 @@ class StreamFetcher:
         if self._ended:
             return Bookmark(ended=True)
         state = self._keeper.take()
+        random, self._random = self._random, None
+        if state is None and random is not None:
+            return Bookmark(since=1, random=plain.dumps(random))
         return None if state is None else Bookmark(state)
 
     def close(self) -> None:

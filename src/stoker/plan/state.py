@@ -20,6 +20,8 @@ class Bookmark(NamedTuple):
     state: str | None = None
     since: int = 0
     ended: bool = False
+    random: str | None = None
+    """For a stream that is replayed: the generators' states at its start."""
 
 
 @dataclass

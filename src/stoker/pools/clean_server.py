@@ -1,6 +1,6 @@
 """The clean launcher: a fresh interpreter that imports what workers need, and then only forks.
 
-Runs in the launcher, but for `_adopt_job`, which runs in each worker.
+Runs in the launcher, but for `_after_fork` and `_adopt_job`, which run in each worker.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import site
 import sys
 import sysconfig
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy.random  # noqa: F401  (NumPy defers this import, and every worker needs it)
@@ -23,7 +23,7 @@ import torch
 from stoker import forks, torch_internals
 from stoker.fetch.failure import Failure
 from stoker.fetch.job import Job
-from stoker.pools import launcher, startup
+from stoker.pools import imported, launcher, offsets, startup
 from stoker.pools.heap import use_huge_pages
 from stoker.pools.protocol import Opened, Prepare, Prepared, Request, Stale, Surroundings
 from stoker.snapshot import packing
@@ -41,6 +41,7 @@ class _Imports:
         self._installed = (sysconfig.get_path("stdlib"), *site.getsitepackages())
         self._known: set[str] = set()
         self._stamps: dict[str, object] = {}
+        self.unseeded: list[imported.Name] = []
 
     def record(self, wanted: Mapping[str, str | None]) -> None:
         # Installed packages have thousands of files, so only those named by a job are watched.
@@ -48,6 +49,7 @@ class _Imports:
             path = _file_of(name)
             if path and (name in wanted or not path.startswith(self._installed)):
                 self._stamps.setdefault(path, _stamp(path))
+                self.unseeded += imported.unseeded(name, path)
         self._known = set(sys.modules)
 
     def are_stale(self, wanted: Mapping[str, str | None]) -> bool:
@@ -79,6 +81,14 @@ def _follow(surroundings: Surroundings) -> None:
     torch.multiprocessing.set_sharing_strategy(surroundings.sharing)
 
 
+def _after_fork(
+    files: list[offsets.OpenFile], names: list[imported.Name], adopt: Callable[[], Job]
+) -> Job:
+    offsets.reopen(files)
+    imported.reseed(names)
+    return adopt()
+
+
 def _adopt_job(surroundings: Surroundings, crate: Crate, files: list[File], out: list[File]) -> Job:
     for descriptor, file in enumerate(out, 1):
         os.dup2(file.descriptor, descriptor)
@@ -99,6 +109,7 @@ class _Server:
         self._door = process.door = Channel(door)
         self._imports = _Imports()
         self._modules = 0
+        self._files: list[offsets.OpenFile] = []
         process.admit = self._admit
 
     def _admit(self, message: object) -> None:
@@ -142,9 +153,11 @@ class _Server:
         adopt = functools.partial(
             _adopt_job, request.surroundings, request.crate, request.files, request.output
         )
+        unsafe = threading.active_count() > 1 or torch.cuda.is_initialized()
+        if not unsafe:
+            adopt = functools.partial(_after_fork, self._files, self._imports.unseeded, adopt)
         work = functools.partial(startup.run_worker, adopt, self._trainer, os.getpid())
         files = [*request.files, *request.output, request.crate.file]
-        unsafe = threading.active_count() > 1 or torch.cuda.is_initialized()
         crew = launcher.Crew(control, work, files, method="spawn" if unsafe else "fork")
         self._launcher.crews.append(crew)
         control.send(Opened())
@@ -155,6 +168,7 @@ class _Server:
             self._modules = len(sys.modules)
             use_huge_pages()
         self._imports.record(wanted)
+        self._files = offsets.record()
         self._launcher.claim_signals()
         forks.flush_output()
         gc.freeze()

@@ -1,7 +1,7 @@
 """Private offsets for the files that a dataset opened before the fork.
 
 Forks share each open file's offset, so two workers reading one zip or npz file would move each
-other's position. `record` runs in the trainer, before the fork, and `reopen` in each worker.
+other's position. `record` runs before the fork, and `reopen` in each worker.
 """
 
 import contextlib

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ class Record:
 class Session:
     def __init__(self, control: Channel, owner: object, child: int | None = None) -> None:
         self.control = control
-        self.owner = owner
+        self.owner = weakref.ref(owner)
         self.records: dict[int, Record] = {}
         self.exits: deque[int] = deque()
         self.kept: object = None

@@ -20,11 +20,18 @@ from stoker.pools.claims import Claims
 from stoker.pools.protocol import Epoch, Help, Helped, Load, Proceed, Relay, TooBig
 from stoker.pools.worker import Worker, request_for
 from stoker.snapshot.weight import weigh
-from stoker.transport.codec import freeze
+from stoker.transport.codec import Freezer
 from stoker.transport.oneoff import Crate
 
 _LISTEN_SECONDS = 0.002  # between looks at the channel, while a batch's pieces are quick
 _EARLY_REPORTS = 4  # sent between pieces, so that the tuner need not wait for whole batches
+
+
+class _RelayFreezer(Freezer):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is object:
+            raise TypeError("a sentinel would lose its identity on the way")
+        return super().reducer_override(value)
 
 
 @dataclass
@@ -130,7 +137,7 @@ class SharingWorker(Worker):
         until = clock() + _LISTEN_SECONDS
         self._progress[BATCH] = number
         self._meter.resume()
-        if fetcher.reader.is_concurrent:
+        if fetcher.reader.is_concurrent and not self._pauses(owned):
             tasks = [
                 x.task for at, x in self._owned.items() if at >= number and x.todo and not x.paused
             ]
@@ -217,7 +224,7 @@ class SharingWorker(Worker):
             if self._fetcher is not None and self._unready is None:
                 piece = self._read(self._fetcher, request_for(task), favour.piece, None)
                 self._progress[POSITION], loaded, started = SENDING, True, clock()
-                crate = Crate.of(freeze(tuple(piece)))
+                crate = Crate.of(_RelayFreezer().freeze(tuple(piece)))
                 self._meter.send += clock() - started
         unsendable = loaded and crate is None
         self._channel.post(Helped(self._epoch, task.batch, favour.piece, crate, unsendable))

@@ -72,7 +72,9 @@ class Worker:
                 native_threads.limit_worker()
             seed_worker(setup.base_seed, setup.worker)
             seed = setup.base_seed + setup.worker
-            torch_internals.set_worker_info(setup.worker, setup.workers, seed, job.dataset)
+            torch_internals.set_worker_info(
+                setup.worker, setup.workers, seed, job.dataset, watch=setup.probes and job.dynamic
+            )
             self._stacker.install()
             if setup.probes and not job.dynamic and not job.stream:
                 self._generator_probe = GeneratorProbe(job)
@@ -135,7 +137,8 @@ class Worker:
     def _new_fetcher(self, epoch: Epoch) -> MapFetcher | StreamFetcher:
         job, progress, meter = self._job, self._progress, self._meter
         if job.stream:
-            fetcher = StreamFetcher(job, Bookmark(*epoch.start), progress, meter)
+            fresh = self._fetcher is None
+            fetcher = StreamFetcher(job, Bookmark(*epoch.start), progress, meter, just_seeded=fresh)
             fetcher.opening = self._opening
             return fetcher
         return MapFetcher(job, epoch.base_seed, progress, meter, self._stacker)

@@ -79,9 +79,15 @@ class Fingerprint:
         """The change at `path` as a patch, if it is one."""
         was_scalar = path in before._scalars or path not in before._marks
         travels = len(path) > 1 and all(type(step.key) in _PLAIN for step in path)
+        if type(self._scalars.get(path)) is str and self._has_blank_beside(path):
+            return None
         if path in self._scalars and was_scalar and travels and path[-1].is_attribute:
             return Patch(path, self._scalars[path])
         return None
+
+    def _has_blank_beside(self, path: Path) -> bool:
+        """An attribute that is None here may be a file that a worker has opened by the old name."""
+        return any(x is None and other[:-1] == path[:-1] for other, x in self._scalars.items())
 
 
 def _glance(value: Any) -> object:

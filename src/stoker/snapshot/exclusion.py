@@ -1,6 +1,7 @@
 """`exclude=`: attributes that workers do without. Found in the trainer, replaced in a worker."""
 
 import difflib
+import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple, NoReturn
 
@@ -90,7 +91,22 @@ def replace(found: Iterable[Target]) -> None:
         rebind(owner, attribute, Excluded(name))
 
 
-def without(owner: Any, found: Iterable[Target]) -> Any:
+def reduce_without(owner: Any, found: Iterable[Target]) -> Any:
+    """What pickle would make of `owner` if it had the placeholders."""
+    copy, kind = _copy_without(owner, found), type(owner)
+    try:
+        return copy.__reduce_ex__(5)
+    finally:
+        if hasattr(kind, "__del__"):  # it would close what the copy shares with the trainer's own
+            members = {"__slots__": (), "__del__": lambda _: None}
+            object.__setattr__(
+                copy,
+                "__class__",
+                types.new_class("Copy", (kind,), {}, lambda space: space.update(members)),
+            )
+
+
+def _copy_without(owner: Any, found: Iterable[Target]) -> Any:
     """A shallow copy of `owner` with placeholders, made without calling the user's code."""
     kind = type(owner)
     base: Any = next(

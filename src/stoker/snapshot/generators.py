@@ -2,11 +2,13 @@
 
 import itertools
 import random
+import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 from stoker.snapshot import walk
 
@@ -25,11 +27,17 @@ def is_owned(value: Any) -> bool:
 
 
 def find(roots: Mapping[str, Any], skip: Collection[Any] = ()) -> dict[str, Any]:
-    """By path, through instance and class attributes and short containers."""
+    """By path, through instance and class attributes, closures and short containers."""
     skipped = {id(value) for value in skip}
 
     def parts(value: Any) -> Iterator[tuple[walk.Step, Any]]:
         kind = type(value)
+        if kind is types.BuiltinMethodType and is_owned(value.__self__):
+            yield walk.Step("__self__"), value.__self__
+        elif kind is types.FunctionType:
+            yield from walk.captured(value)
+        elif kind is list and len(value) > walk.SHORT and isinstance(value[0], Dataset):
+            yield from walk.parts(value, None)
         if id(value) in skipped or issubclass(kind, (set, frozenset)) or not walk.is_open(kind):
             return
         own = dict(walk.parts(value))
@@ -76,6 +84,15 @@ def restore(generator: Any, state: Any) -> None:
         generator.set_state(state)
     else:
         generator.setstate(state)
+
+
+def states_of(found: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: state_of(generator) for name, generator in found.items()}
+
+
+def restore_all(found: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+    for name in found.keys() & states.keys():
+        restore(found[name], states[name])
 
 
 def with_globals(owned: Mapping[str, Any]) -> dict[str, Any]:

@@ -142,7 +142,7 @@ class _JobFreezer(CodeFreezer):
         self.recent.append(value)
         kind = type(value)
         if id(value) in self._excluded:
-            return exclusion.without(value, self._excluded[id(value)]).__reduce_ex__(5)
+            return exclusion.reduce_without(value, self._excluded[id(value)])
         if kind is torch.UntypedStorage and value.device.type == "cpu" and value.is_shared():
             self.kept.append(value)
             if (reduced := _reduce_shared(value)) is not None:
@@ -234,10 +234,8 @@ def freeze_code(value: object, main_names: Collection[str]) -> codec.Frozen:
 def _all_parts(value: Any) -> Iterator[tuple[walk.Step, Any]]:
     found = walk.own_attributes(value)
     if type(value) is types.FunctionType:
-        code = value.__code__
-        found |= {name: value.__globals__.get(name) for name in code.co_names}
-        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
-            found[name] = cell.cell_contents if "empty" not in repr(cell) else None
+        found |= {name: value.__globals__.get(name) for name in value.__code__.co_names}
+        yield from walk.captured(value)
     elif isinstance(value, type):
         found = dict(vars(value)) if value.__module__ == "__main__" else {}
     elif isinstance(value, types.ModuleType):

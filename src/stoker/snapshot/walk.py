@@ -1,5 +1,6 @@
 """What an object is made of, found without running any of its code. Any process."""
 
+import contextlib
 import enum
 import functools
 import itertools
@@ -116,6 +117,12 @@ def parts(value: Any, longest: int | None = SHORT) -> Iterator[tuple[Step, Any]]
         items = dict.items(value) if base is dict else enumerate(base.__iter__(value))
         for key, part in list(items):
             yield Step(key, False), part
+
+
+def captured(function: types.FunctionType) -> Iterator[tuple[Step, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            yield Step(name), cell.cell_contents
 
 
 def walk(
