@@ -30,5 +30,5 @@ venv/bin/pip install --quiet --no-compile "${TORCH:-torch}" "$(echo wheels/stoke
 check
 
 venv/bin/pip uninstall --quiet --yes stoker
-venv/bin/pip install --quiet "stoker[demo] @ git+file://$checkout@$(git -C "$checkout" rev-parse HEAD)"
+venv/bin/pip install --quiet "git+file://$checkout@$(git -C "$checkout" rev-parse HEAD)"
 check
