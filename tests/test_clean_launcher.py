@@ -200,8 +200,8 @@ def test_a_slow_fork_warns_once(monkeypatch):
     loader = spawned(Calls(int), multiprocessing_context="fork")
     with pytest.warns(stoker.StokerWarning, match="forkserver") as caught:
         list(loader), list(loader)
-    assert len(caught) == 1
-    assert caught[0].filename == __file__
+    # Python 3.12 and later add their own warning to a fork in a process with threads.
+    assert [one.filename for one in caught if one.category is stoker.StokerWarning] == [__file__]
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
