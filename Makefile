@@ -1,13 +1,16 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint soak
+.PHONY: demo test test-ray lint soak
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(if $(value DATA),--data "$$DATA")
 
 test: lint
 	.venv/bin/pytest
+
+test-ray: .venv-ray/ready
+	.venv-ray/bin/pytest -o addopts= tests/ray_cluster
 
 soak: .venv/ready
 	.venv/bin/python tests/chaos.py 1000
@@ -27,6 +30,9 @@ endef
 
 .venv/ready: pyproject.toml
 	$(call environment,.venv,$(PYTHON),dev)
+
+.venv-ray/ready: pyproject.toml
+	$(call environment,.venv-ray,$(PYTHON),test-ray)
 
 .venv-demo/ready: pyproject.toml
 	$(call environment,.venv-demo,$(PYTHON),demo)

@@ -78,6 +78,9 @@ class EnginedLoader(torch.utils.data.DataLoader[T_co]):
             iterator.close()
         self._iterator = None
         finish_stopped(wait=lambda session: session.owner is ledger)
+        if ledger.reserve is not None:
+            ledger.reserve.close()
+            ledger.reserve = None
 
     def __enter__(self: Loader) -> Loader:
         return self

@@ -12,7 +12,7 @@ from stoker import torch_internals
 from stoker.engine import resume
 from stoker.engined import EnginedLoader, ledger_of
 from stoker.frameworks import accelerate
-from stoker.options import OnError, Options, Schedule, WorkerCount, worker_count
+from stoker.options import Cluster, OnError, Options, Schedule, WorkerCount, worker_count
 from stoker.plan import state as states
 from stoker.snapshot import exclusion
 
@@ -35,6 +35,7 @@ class DataLoader(EnginedLoader[T_co]):
         max_restarts: dead workers replaced before giving up. 0 if static, 3 if dynamic.
         device: batches arrive on this device, copied while the step before runs.
         device_transform: applied to each batch after that copy.
+        cluster: "ray" runs the workers on a Ray cluster.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class DataLoader(EnginedLoader[T_co]):
         max_restarts: int | None = None,
         device: torch.device | str | int | None = None,
         device_transform: Callable[[Any], Any] | None = None,
+        cluster: Cluster | None = None,
     ) -> None:
         options = Options(
             schedule=schedule,
@@ -77,6 +79,7 @@ class DataLoader(EnginedLoader[T_co]):
             max_restarts=max_restarts,
             device=device,
             device_transform=device_transform,
+            cluster=cluster,
         )
         if isinstance(num_workers, WorkerCount):
             options = dataclasses.replace(num_workers.options, **options.given())

@@ -1,6 +1,7 @@
 """stoker's own options, and the worker count that carries them. Runs in the trainer."""
 
 import dataclasses
+import importlib.util
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
@@ -11,6 +12,7 @@ from stoker.sizes import parse_size
 
 Schedule = Literal["static", "dynamic"]
 OnError = Literal["raise", "skip"]
+Cluster = Literal["ray"]
 
 
 def _refuse(name: str, value: object, allowed: str) -> NoReturn:
@@ -34,6 +36,7 @@ class Options:
     max_restarts: int | None = None
     device: Any = None
     device_transform: Callable[[Any], Any] | None = None
+    cluster: Cluster | None = None
     auto: bool = False
     """Set by `patch`, which leaves the loader's own `num_workers` as it is."""
 
@@ -62,6 +65,14 @@ class Options:
             check_device(self.device)
         if self.device_transform is not None and not callable(self.device_transform):
             _refuse("device_transform", self.device_transform, "a function of one batch")
+        if self.cluster not in (None, "ray"):
+            _refuse("cluster", self.cluster, '"ray" or None')
+        if self.cluster and importlib.util.find_spec("ray") is None:
+            raise ModuleNotFoundError(
+                'cluster="ray" needs Ray, which is not installed. Run `pip install ray`, or '
+                '`pip install ".[ray]"` in a clone of stoker.',
+                name="ray",
+            )
 
     @property
     def excluded(self) -> tuple[str, ...]:
@@ -85,6 +96,11 @@ class Options:
                 'num_workers="auto" changes the worker count, and under schedule="static" that '
                 'would change the data. Use "auto" with schedule="dynamic" or None, or an integer '
                 "with either schedule."
+            )
+        if self.cluster and not count and not self.is_auto(count):
+            raise ValueError(
+                'cluster="ray" says where the workers run, but num_workers=0 starts none. Pass '
+                'num_workers="auto" or a count.'
             )
         if stream and self.on_error == "skip":
             raise ValueError(

@@ -5,7 +5,7 @@ import functools
 import pickle
 import warnings
 from collections.abc import Callable, Iterable, Sized
-from typing import Any, Literal, NamedTuple, TypeVar, overload
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, overload
 
 from torch.utils.data import Dataset, IterableDataset
 
@@ -149,6 +149,11 @@ class Cache:
 
     def _stoker_parts(self) -> tuple[str, ...]:
         return "transform", "source"
+
+    def _stoker_ship(self, _in_place: object) -> NoReturn:
+        raise TypeError(
+            "a stoker.cache() lives in this machine's memory (its .source is what it caches)"
+        )
 
     def _stoker_counts(self) -> tuple[int, int]:
         return self._home.store.counts()

@@ -8,7 +8,7 @@ import array
 import io
 import operator
 import pickle
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any, NoReturn, SupportsIndex, TypeVar, overload
 
 from stoker.data.block import Block, Ticket, starting_a_process
@@ -75,7 +75,9 @@ def _pack(items: Iterator[T_co]) -> "Shared[T_co]":
 class Shared(Sequence[T_co]):
     """What `share` returns: a sequence that reads like the list it came from."""
 
-    def __init__(self, memory: Block | bytes, size: int, classes: tuple[type, ...]) -> None:
+    def __init__(
+        self, memory: Block | bytes | memoryview, size: int, classes: tuple[type, ...]
+    ) -> None:
         self._memory, self._size = memory, size
         self._classes = classes  # so that a pickler which sends classes by value meets them
         self._bytes = (
@@ -155,6 +157,10 @@ class Shared(Sequence[T_co]):
 
     def __deepcopy__(self, _memo: object) -> "Shared[T_co]":
         return self
+
+    def _stoker_ship(self, in_place: Callable[[memoryview], object]) -> tuple[Any, ...]:
+        """On a cluster, each node holds one copy of the bytes, which its workers read in place."""
+        return Shared, (in_place(self._bytes), self._size, self._classes)
 
     def _stoker_parts(self) -> tuple[str, ...]:
         return ()

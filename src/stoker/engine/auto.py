@@ -13,6 +13,7 @@ from stoker.engine.counters import Totals
 from stoker.engine.epoch import EpochRun, length
 from stoker.engine.inline import InlineFeed
 from stoker.engine.ledger import Ledger
+from stoker.engine.placement import cores_for_workers
 from stoker.engine.settings import Settings
 from stoker.engine.skips import SkipBook
 from stoker.engine.workers import WorkerFeed
@@ -21,7 +22,7 @@ from stoker.fetch.job import Job
 from stoker.fetch.meter import clock
 from stoker.plan.tuner import MOST_WORKERS, Reading, Tuner
 from stoker.pools.heap import expect_big_blocks
-from stoker.pools.process import WorkerProcess
+from stoker.pools.interface import Member
 from stoker.snapshot import walk
 from stoker.snapshot.changes import Patch
 
@@ -32,6 +33,7 @@ _FIRST_SECONDS, _LONGEST_SECONDS = 0.015, 1.0
 _START_SECONDS = 0.01  # what one more worker adds to an epoch that starts its own
 _LEAST_WORKER_BYTES = 16 << 20
 _DESCRIPTORS_A_WORKER = 4
+_ACTORS_A_CORE = 4  # each holds torch in memory, on a node whose free memory is not known
 
 
 def _holds_gpu_tensors(job: Job) -> bool:
@@ -47,13 +49,16 @@ class AutoFeed:
     def __init__(self, job: Job, settings: Settings, ledger: Ledger) -> None:
         self._job, self._settings, self._ledger = job, settings, ledger
         self._needs_workers = bool(job.worker_init_fn or settings.timeout or job.exclude)
+        self._needs_workers |= settings.remote
         self._fixed = (can_gather(job) and not self._needs_workers) or _holds_gpu_tensors(job)
+        self._fixed &= not settings.remote
+        self._cores = cores_for_workers(settings)
         if ledger.tuner is None:
-            ledger.tuner = Tuner(machine.cores_for_rank(), 0 if self._fixed else None)
+            ledger.tuner = Tuner(self._cores, 0 if self._fixed else None)
         self._tuner = ledger.tuner
         self._inline: InlineFeed | None = None
         self._workers: WorkerFeed | None = None
-        self.members: list[WorkerProcess] = []
+        self.members: list[Member] = []
         self._interval, self._due_at = _FIRST_SECONDS, 0.0
         self._step = 0.0
 
@@ -165,12 +170,14 @@ class AutoFeed:
 
     def _room(self, count: int, load: float) -> int:
         counters, settings = self._ledger.counters, self._settings
-        each = max(_LEAST_WORKER_BYTES, counters.worker_growth)
+        each = max(_LEAST_WORKER_BYTES, 0 if settings.remote else counters.worker_growth)
         each += (settings.prefetch + 1) * self._ledger.batch_bytes
         limit, free = machine.memory()
         spare = (free - 0.1 * limit) / 2 / machine.local_ranks()
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         bounds = [MOST_WORKERS, count + spare / each]
+        if settings.remote:
+            bounds.append(_ACTORS_A_CORE * self._cores)
         if files > 0:
             bounds.append(files / _DESCRIPTORS_A_WORKER)
         if self._batches is not None:

@@ -11,12 +11,18 @@ from stoker.fetch.job import Job
 from stoker.fetch.progress import BATCH, POSITION
 from stoker.plan.restarts import Restarts, Verdict
 from stoker.plan.scheduler import Scheduler, Stage
-from stoker.pools.process import WorkerProcess
+from stoker.pools.interface import Member
+from stoker.pools.local import LocalPool
 from stoker.sizes import format_size
+
+_REMOTE_MEMORY_NOTE = (
+    "Unless someone killed it, memory most likely ran out on its node. Lower num_workers or "
+    "prefetch_factor, wrap big lists in stoker.share(), or add nodes."
+)
 
 
 def recover(
-    process: WorkerProcess,
+    process: Member,
     job: Job,
     team: Team,
     scheduler: Scheduler,
@@ -59,13 +65,14 @@ def recover(
             )
     lines = [headline, obstacle]
     if process.record.exitcode == -signal.SIGKILL and not process.ended_by_user:
-        lines.append(_memory_note(team, scheduler, ledger))
+        local = isinstance(team.pool, LocalPool)
+        lines.append(_memory_note(team, scheduler, ledger) if local else _REMOTE_MEMORY_NOTE)
     if stack := process.stack():
         lines.append(stack)
     raise RuntimeError("\n".join(lines))
 
 
-def _cause(process: WorkerProcess) -> str:
+def _cause(process: Member) -> str:
     code = process.record.exitcode or 0
     if code >= 0:
         return f"exit code {code}"
@@ -73,11 +80,15 @@ def _cause(process: WorkerProcess) -> str:
     return f"killed by {names.get(-code, f'signal {-code}')}"
 
 
-def _obstacle(process: WorkerProcess, job: Job, team: Team, restarts: Restarts) -> str | None:
+def _obstacle(process: Member, job: Job, team: Team, restarts: Restarts) -> str | None:
     if process.ended_by_user or process.record.exitcode in (-signal.SIGTERM, -signal.SIGINT):
         return "It was ended on purpose, so it is not replaced."
     if not restarts.most:
         return "Pass max_restarts=3 or schedule='dynamic' to have dead workers replaced."
+    return stream_obstacle(process, job, team)
+
+
+def stream_obstacle(process: Member, job: Job, team: Team) -> str | None:
     if job.stream and not any(team.streams[process.worker][::2]):
         return (
             "It cannot be replaced, because its place in the stream is not known. Give the "

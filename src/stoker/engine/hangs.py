@@ -13,7 +13,8 @@ from stoker.fetch import progress as stages
 from stoker.fetch.job import Job, name_samples
 from stoker.fetch.meter import clock
 from stoker.plan.scheduler import Scheduler, Stage
-from stoker.pools.process import WorkerProcess
+from stoker.pools.interface import Member
+from stoker.pools.local import LocalPool
 
 LEAST_SECONDS = 10.0
 FIRST_BATCH_SECONDS = 30.0
@@ -69,8 +70,10 @@ class Patience:
         return None
 
 
-def whereabouts(process: WorkerProcess, job: Job, scheduler: Scheduler) -> str:
+def whereabouts(process: Member, job: Job, scheduler: Scheduler) -> str:
     number, position = (process.board.progress[at] for at in (stages.BATCH, stages.POSITION))
+    if position == stages.UNKNOWN:
+        return "on a node that does not answer"
     if position == stages.STARTING:
         return "while starting (in unpickling or worker_init_fn)"
     if number == stages.NOTHING:
@@ -90,7 +93,9 @@ def explain(job: Job, team: Team, scheduler: Scheduler) -> str:
     lines = []
     for process in filter(None, map(team.pool.workers.get, awaited)):
         if process.record.pid is None:
-            lines.append(f"Worker {process.worker} has not been started: the launcher is stuck.")
+            local = isinstance(team.pool, LocalPool)
+            cause = "the launcher is stuck" if local else "its Ray actor is not running yet"
+            lines.append(f"Worker {process.worker} has not been started: {cause}.")
             continue
         stack, where = process.stack(), whereabouts(process, job, scheduler)
         lines.append(f"Worker {process.worker} (pid {process.record.pid}) is stuck {where}.")
@@ -98,7 +103,9 @@ def explain(job: Job, team: Team, scheduler: Scheduler) -> str:
     return "\n".join(lines)
 
 
-def _traps(process: WorkerProcess, stack: str, team: Team) -> list[str]:
+def _traps(process: Member, stack: str, team: Team) -> list[str]:
+    if not isinstance(team.pool, LocalPool):
+        return []
     found, session = [], team.pool.session
     with contextlib.suppress(psutil.Error):
         if psutil.Process(process.record.pid).status() == psutil.STATUS_STOPPED:

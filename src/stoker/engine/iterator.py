@@ -22,7 +22,7 @@ from stoker.fetch.meter import clock
 from stoker.options import Options
 from stoker.plan import keys
 from stoker.plan.state import Opening
-from stoker.pools.process import WorkerProcess
+from stoker.pools.interface import Member
 from stoker.pools.session import finish_stopped
 from stoker.snapshot.changes import Patch
 from stoker.warn import warn_user
@@ -38,7 +38,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._feed: InlineFeed | WorkerFeed | AutoFeed | None = None
         self._tracker: Tracker | None = None
         self._run: EpochRun | None = None
-        self._workers: list[WorkerProcess] = []
+        self._workers: list[Member] = []
         self._refusal = ""
         self._restart_from: DataLoader[Any] | None = None
         forks.register(self)
@@ -214,8 +214,9 @@ class LoaderIterator(torch_internals.BaseIterator):
         if isinstance(self._feed, (InlineFeed, AutoFeed)):
             self._feed.settle()
 
-    def live_workers(self) -> list[WorkerProcess]:
-        return [] if self._feed is None else list(self._workers)
+    def live_workers(self) -> list[Member]:
+        """Those on this machine, where their process ids mean something."""
+        return [] if self._feed is None or self._settings.remote else list(self._workers)
 
     def close(self, reason: str = "was closed") -> None:
         """End the workers. Going on would cut the epoch short in silence, so that then raises."""

@@ -1,7 +1,7 @@
 """What a loader remembers from one iterator to the next. Runs in the trainer."""
 
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.engine.counters import Counters
 from stoker.engine.epoch import EpochRun
@@ -10,6 +10,9 @@ from stoker.fetch.job import Job
 from stoker.plan.state import State
 from stoker.plan.tuner import Tuner
 from stoker.warn import StokerWarning, warn_user
+
+if TYPE_CHECKING:
+    from stoker.pools.remote.reserve import Reserve
 
 
 class Ledger:
@@ -26,6 +29,8 @@ class Ledger:
         self.settings: Settings | None = None
         self.batch_bytes = 0
         self.tuner: Tuner | None = None
+        self.reserve: Reserve | None = None
+        """What it keeps on a cluster between epochs."""
         self.harmless = False
         """Whether reading the dataset was seen to open no file and change nothing."""
         self.unsendable = False

@@ -68,6 +68,9 @@ class Settings:
     pin: bool
     device: torch.device | None
     max_restarts: int
+    remote: bool
+    max_losses: int
+    """`max_restarts` for lost actors and nodes, where the data stays the same."""
 
     @classmethod
     def of(cls, loader: DataLoader[Any], options: Options) -> "Settings":
@@ -87,7 +90,7 @@ class Settings:
         return cls(
             workers=1 if auto and stream else int(count),  # a stream's count decides its data
             auto=auto and not stream,
-            fork=bool(count) and start_method(loader) == "fork",
+            fork=bool(count) and not options.cluster and start_method(loader) == "fork",
             prefetch=prefetch or 0,
             budget=budget,
             in_order=loader.in_order,
@@ -97,6 +100,8 @@ class Settings:
             pin=options.device is None and _wants_pinning(loader),
             device=None if options.device is None else check_device(options.device),
             max_restarts=3 * options.is_dynamic(count) if restarts is None else restarts,
+            remote=bool(count and options.cluster),
+            max_losses=3 if restarts is None else restarts,
         )
 
 

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 from stoker.engine.epoch import EpochRun
 from stoker.engine.ledger import Ledger
+from stoker.engine.placement import open_pool
 from stoker.engine.settings import Settings
 from stoker.fetch.job import Job
 from stoker.plan import keys
 from stoker.plan.state import Bookmark
-from stoker.pools.local import LocalPool
-from stoker.pools.process import WorkerProcess
+from stoker.pools.interface import Member
 from stoker.pools.protocol import Epoch, Setup
 from stoker.snapshot.changes import Patch
 from stoker.snapshot.walk import Path
@@ -19,16 +19,16 @@ SLOW_FORK_SECONDS = 0.5
 
 class Team:
     def __init__(self, job: Job, settings: Settings, ledger: Ledger, count: int) -> None:
-        self.pool = LocalPool(job, ledger, fork=settings.fork)
+        self.pool = open_pool(job, settings, ledger)
         self.count = count
         self.epoch = 0
         self.streams: list[Bookmark] = []
         """Where each worker's stream stands after the last batch that arrived from it."""
-        self.members: list[WorkerProcess] = []
+        self.members: list[Member] = []
         self._job, self._settings, self._ledger = job, settings, ledger
         self._patches: dict[Path, Patch] = {}  # all since the launcher's snapshot
         self._seed = self._base_seed = 0
-        seconds = self.pool.session.fork_seconds
+        seconds = self.pool.fork_seconds
         ledger.counters.forking += seconds
         if seconds > SLOW_FORK_SECONDS:
             ledger.notice(
@@ -64,19 +64,19 @@ class Team:
         process, dynamic = self.pool.add(worker), self._job.dynamic
         # Only a second worker shows that a generator was copied.
         probes = worker == (0 if dynamic else 1) and self._ledger.counters.epochs <= 1
-        process.channel.post(Setup(worker, max(self.count, worker + 1), seed, dynamic, probes))
+        process.post(Setup(worker, max(self.count, worker + 1), seed, dynamic, probes))
         briefing = self._briefing(worker, list(self._patches.values()))
         if eager:
             self.pool.submit(worker, briefing)
         else:
-            process.channel.post(briefing)
+            process.post(briefing)
         self._list_members()
 
-    def dismiss(self, process: WorkerProcess) -> None:
+    def dismiss(self, process: Member) -> None:
         self.pool.remove(process)
         self._list_members()
 
-    def replace(self, process: WorkerProcess) -> None:
+    def replace(self, process: Member) -> None:
         self.pool.remove(process)
         self._ledger.counters.restarts += 1
         # Under the static schedule the old seed would repeat the dead worker's augmentations.

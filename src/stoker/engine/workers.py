@@ -9,6 +9,7 @@ from stoker.engine import deaths, dispatch, findings, hangs
 from stoker.engine.dispatch import Wanted
 from stoker.engine.epoch import EpochRun, advanced
 from stoker.engine.ledger import Ledger
+from stoker.engine.losses import Losses
 from stoker.engine.memory import MemoryWatch
 from stoker.engine.settings import Settings
 from stoker.engine.skips import SkipBook
@@ -25,22 +26,20 @@ from stoker.plan.scheduler import Scheduler, Task
 from stoker.plan.state import Bookmark
 from stoker.plan.static import StaticScheduler
 from stoker.pools.footprint import Usage
-from stoker.pools.local import Died
-from stoker.pools.process import WorkerProcess
+from stoker.pools.interface import Died, Lost, Member
 from stoker.pools.protocol import AllSkipped, Failed, Helped, Loaded, StreamEnded, TooBig
 from stoker.sizes import format_size
 from stoker.snapshot.changes import Patch
 from stoker.transport.codec import pack_indices
-from stoker.transport.memory import Mapping
 
 
 @dataclass(slots=True)
 class Arrival:
     """A batch that lies in its worker's buffers, or is being made ready from there."""
 
-    process: WorkerProcess
+    process: Member
     message: Loaded
-    held: dict[int, Mapping]
+    held: Any
     finish: Callable[[], Any] | None = None
 
     def open(self) -> Any:
@@ -58,6 +57,7 @@ class WorkerFeed:
         self._job, self._settings, self._ledger = job, settings, ledger
         self._splits = job.splits and not can_gather(job)
         self._restarts = Restarts(settings.max_restarts, job.skips)
+        self._losses = Losses(job, settings, ledger)
         self._patience = hangs.Patience(settings.timeout)
         self._watch = MemoryWatch(ledger)
         self._stage = stage_for(settings, ledger.counters, ahead=True)
@@ -141,6 +141,8 @@ class WorkerFeed:
         return task
 
     def _share_after(self) -> float | None:
+        if self._settings.remote:
+            return None  # pieces are claimed on a board, which takes one machine's memory
         if not self._splits or self._ledger.unsendable or self.team.count < 2:
             return None
         work = self._ledger.counters.work
@@ -175,7 +177,8 @@ class WorkerFeed:
             self._run.finished = self.finished
             self.team.pool.return_buffers()
         if clock() > self._watch.due_at:
-            self._watch.look(self.team.count, scheduler.in_flight * scheduler.batch_bytes)
+            here = 0 if self._settings.remote else self.team.count
+            self._watch.look(here, scheduler.in_flight * scheduler.batch_bytes)
         if type(result) is Failed:
             raise result.failure.exception()
         batch = result.open() if result.finish is None else result.finish()
@@ -210,7 +213,7 @@ class WorkerFeed:
         self._dispatch()
 
     def _wanted(self, indices: Any) -> Wanted:
-        packed, pieces = pack_indices(indices, self.team.pool.session.freeze), 1
+        packed, pieces = pack_indices(indices, self.team.pool.freeze), 1
         if self._splits:
             self._batch_size = len(indices)
             pieces = keys.piece_count(len(indices))
@@ -265,6 +268,8 @@ class WorkerFeed:
             elif kind is Died:
                 scheduler, restarts = self._scheduler, self._restarts
                 deaths.recover(process, self._job, self.team, scheduler, restarts, self._ledger)
+            elif kind is Lost:
+                self._losses.recover(process, event, self.team, self._scheduler)
             elif event.epoch == self.team.epoch:
                 self._take(process, event)
             elif kind is Loaded:
@@ -274,7 +279,7 @@ class WorkerFeed:
         if self._stage is not None:
             self._make_ready()
 
-    def _take(self, process: WorkerProcess, event: Any) -> None:
+    def _take(self, process: Member, event: Any) -> None:
         scheduler, team, worker = self._scheduler, self.team, process.worker
         if type(event) in (Loaded, Failed, AllSkipped):
             self._patience.arrived()

@@ -20,6 +20,8 @@ WHOLE_BATCH = -2
 COLLATING = -3
 SENDING = -4
 STARTING = -5
+UNKNOWN = -6
+"""Only in the trainer's copy for a remote worker that is out of reach."""
 
 
 class Stopped(BaseException):

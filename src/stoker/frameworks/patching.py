@@ -68,7 +68,7 @@ def patch(**options: Any) -> Patch:
         raise ValueError(f'patch() takes only num_workers="auto", not {count!r}.')
     options.setdefault("track_changes", False)
     chosen = Options(**options, auto=count is not None)
-    chosen.check(0, stream=False)
+    chosen.check(1, stream=False)
     _active.append(Patch(chosen))
     Stock._get_iterator = _get_iterator  # type: ignore[method-assign,assignment]
     return _active[-1]

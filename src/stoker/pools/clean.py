@@ -18,7 +18,7 @@ import torch
 
 from stoker import forks, torch_internals
 from stoker.fetch.job import Job
-from stoker.pools import script, signals
+from stoker.pools import luggage, script, signals
 from stoker.pools.protocol import Opened, Prepare, Prepared, Request, Stale, Surroundings
 from stoker.pools.session import Session
 from stoker.snapshot import exclusion, packing
@@ -86,9 +86,8 @@ class _Launcher:
     def open(self, job: Job, owner: object) -> Session:
         names = self.main_names()
         excluded = exclusion.targets(job.dataset, job.exclude)
-        content = job, torch.get_default_dtype(), dict(torch_internals.collate_registry)
         roots = job.roots() | {"worker_init_fn": job.worker_init_fn}
-        package = packing.pack(content, roots, excluded, names)
+        package = packing.pack(luggage.of(job), roots, excluded, names)
         ours, theirs = socket_pair()
         control, output = Channel(ours), [File(os.dup(1)), File(os.dup(2))]
         self.door.send(

@@ -15,7 +15,6 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Mapping
-from typing import Any
 
 import numpy.random  # noqa: F401  (NumPy defers this import, and every worker needs it)
 import torch
@@ -23,7 +22,7 @@ import torch
 from stoker import forks, torch_internals
 from stoker.fetch.failure import Failure
 from stoker.fetch.job import Job
-from stoker.pools import launcher, startup
+from stoker.pools import launcher, luggage, startup
 from stoker.pools.heap import use_huge_pages
 from stoker.pools.protocol import Opened, Prepare, Prepared, Request, Stale, Surroundings
 from stoker.snapshot import packing
@@ -85,12 +84,7 @@ def _adopt_job(surroundings: Surroundings, crate: Crate, files: list[File], out:
     os.chdir(surroundings.folder)
     _follow(surroundings)
     multiprocessing.set_start_method(surroundings.start_method, force=True)
-    content: tuple[Job, torch.dtype, dict[Any, Any]] = packing.unpack(crate, files)
-    job, dtype, registry = content
-    torch.set_default_dtype(dtype)
-    torch_internals.collate_registry.clear()
-    torch_internals.collate_registry.update(registry)
-    return job
+    return luggage.unpack(packing.unpack(crate, files))
 
 
 class _Server:

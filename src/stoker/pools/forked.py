@@ -4,6 +4,7 @@ import functools
 import os
 import threading
 import time
+from collections.abc import Callable
 
 from stoker import forks
 from stoker.fetch.job import Job
@@ -17,13 +18,19 @@ def open_session(job: Job, owner: object) -> Session:
     # The workers of a stream may be dividing one handle between them, and would each read it all.
     files = [] if job.stream else offsets.record()
     excluded = exclusion.targets(job.dataset, job.exclude)
-    trainer = os.getpid()
-    ours, theirs = socket_pair()
 
     def adopt_job() -> Job:
         offsets.reopen(files)
         exclusion.replace(excluded)
         return job
+
+    return fork_launcher(adopt_job, owner)
+
+
+def fork_launcher(adopt_job: Callable[[], Job], owner: object) -> Session:
+    """Each of its workers calls `adopt_job`."""
+    trainer = os.getpid()
+    ours, theirs = socket_pair()
 
     def prepare(process: launcher.Launcher) -> None:
         work = functools.partial(startup.run_worker, adopt_job, trainer, os.getpid())

@@ -3,19 +3,15 @@
 import atexit
 import select
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
-from stoker.fetch.job import Job
-from stoker.pools import clean, forked
+from stoker.pools.interface import Died, Member
 from stoker.pools.process import WorkerProcess
-from stoker.pools.session import finish_stopped
+from stoker.pools.session import Session, finish_stopped
 from stoker.transport.buffers import DroppedBuffer, NewBuffer
+from stoker.transport.codec import Frozen
 
 _pools: weakref.WeakSet["LocalPool"] = weakref.WeakSet()
-
-
-class Died(NamedTuple):
-    """An event: the worker is gone, and every message that it completed has been reported."""
 
 
 class LauncherLost(RuntimeError):
@@ -31,8 +27,8 @@ Event = tuple[WorkerProcess, Any]
 
 
 class LocalPool:
-    def __init__(self, job: Job, owner: object, *, fork: bool) -> None:
-        session = self.session = (forked if fork else clean).open_session(job, owner)
+    def __init__(self, session: Session) -> None:
+        self.session, self.fork_seconds = session, session.fork_seconds
         self.workers: dict[int, WorkerProcess] = {}
         self.waiting = False
         """True only while blocked. An interrupt that finds it so has broken nothing."""
@@ -44,6 +40,13 @@ class LocalPool:
         self._poller.register(session.control.descriptor, select.POLLIN)
         _pools.add(self)
 
+    def freeze(self, value: object) -> Frozen:
+        return self.session.freeze(value)
+
+    def wake_on(self, descriptor: int) -> None:
+        """Have `wait` also return when this is readable."""
+        self._poller.register(descriptor, select.POLLIN)
+
     def add(self, worker: int) -> WorkerProcess:
         """Make a place for a worker. It is forked once it is given work."""
         self._serials += 1
@@ -53,7 +56,8 @@ class LocalPool:
         self._poller.register(process.channel.descriptor, select.POLLIN)
         return process
 
-    def remove(self, process: WorkerProcess) -> None:
+    def remove(self, member: Member) -> None:
+        process = self.workers[member.worker]
         self._deafen(process)
         self._unflushed.discard(process)
         del self.workers[process.worker], self._by_serial[process.serial]

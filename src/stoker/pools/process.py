@@ -28,6 +28,9 @@ class WorkerProcess:
         self._session = session
         self._start: Start | None = Start(serial, theirs, board_file)
 
+    def post(self, message: object) -> None:
+        self.channel.post(message)
+
     def start(self) -> None:
         """Ask for the fork. Work can be posted before it has happened."""
         if self._start is not None and not self._session.stopped:

@@ -29,6 +29,10 @@ from stoker.transport.memory import File
 from stoker.transport.oneoff import Crate
 
 _CACHED_FUNCTION = type(functools.cache(int))
+_REMEDY = (
+    "Open it in each worker on first use (stoker.per_worker does that), {}or use "
+    "multiprocessing_context='fork', which sends nothing."
+)
 _files: list[File] = []
 _held: list[torch.UntypedStorage] = []
 
@@ -77,7 +81,7 @@ class CodeFreezer(Freezer, cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is _Tokens:
+        if kind is Tokens:
             return _first, (value.content, _Adoption())
         if kind is _Adoption:
             return tokens.adopt, (tokens.issue(self.by_value),)
@@ -109,7 +113,7 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
-class _Tokens(NamedTuple):
+class Tokens(NamedTuple):
     """Loads as its content, after which the worker knows the token of what came by value."""
 
     content: object
@@ -123,7 +127,7 @@ def _first(content: object, _adopted: None) -> object:
     return content
 
 
-class _JobFreezer(CodeFreezer):
+class JobFreezer(CodeFreezer):
     def __init__(self, main_names: Collection[str], excluded: Iterable[Target]) -> None:
         super().__init__(main_names)
         self.kept: list[object] = []
@@ -208,13 +212,13 @@ def pack(
     content: object, roots: Mapping[str, Any], excluded: list[Target], main_names: Collection[str]
 ) -> Package:
     """`roots` are the parts of `content` by which an error names what could not be sent."""
-    freezer, spawning = _JobFreezer(main_names, excluded), _Spawning()
+    freezer, spawning = JobFreezer(main_names, excluded), _Spawning()
     outer = context.get_spawning_popen()
     context.set_spawning_popen(spawning)  # type: ignore[arg-type]
     try:
-        frozen = freezer.freeze(_Tokens(content))
+        frozen = freezer.freeze(Tokens(content))
     except Exception as error:
-        raise Unsendable(_blame(roots, freezer.recent, error)) from error
+        raise Unsendable(blame(roots, freezer.recent, error, _REMEDY)) from error
     finally:
         context.set_spawning_popen(outer)
     names = freezer.modules - {"__main__", "__mp_main__", None}
@@ -228,7 +232,7 @@ def unpack(crate: Crate, files: list[File]) -> Any:
 
 
 def freeze_code(value: object, main_names: Collection[str]) -> codec.Frozen:
-    return CodeFreezer(main_names).freeze(_Tokens(value))
+    return CodeFreezer(main_names).freeze(Tokens(value))
 
 
 def _all_parts(value: Any) -> Iterator[tuple[walk.Step, Any]]:
@@ -248,7 +252,7 @@ def _all_parts(value: Any) -> Iterator[tuple[walk.Step, Any]]:
     yield from ((walk.Step(name), part) for name, part in found.items())
 
 
-def _blame(roots: Mapping[str, Any], recent: Iterable[object], error: Exception) -> str:
+def blame(roots: Mapping[str, Any], recent: Iterable[object], error: Exception, remedy: str) -> str:
     """The pickler failed at the last object that it saw, or inside one shortly before."""
     suspects = {id(value): place for place, value in enumerate(recent)}
     found = [
@@ -260,8 +264,4 @@ def _blame(roots: Mapping[str, Any], recent: Iterable[object], error: Exception)
     name = where.removeprefix("dataset.")
     plain = name != where and all(part.isidentifier() for part in name.split("."))
     excluding = f"pass exclude=[{name!r}] if workers do not need it, " if plain else ""
-    return (
-        f"{where} cannot be sent to the workers: {error}. Open it in each worker on first use "
-        f"(stoker.per_worker does that), {excluding}or use multiprocessing_context='fork', which "
-        "sends nothing."
-    )
+    return f"{where} cannot be sent to the workers: {error}. {remedy.format(excluding)}"

@@ -41,8 +41,11 @@ class Borrowed:
 
     def open(self, parcel: Parcel, held: dict[int, Mapping]) -> Any:
         """The batch in a parcel. Each buffer goes back when the last view of it has gone."""
+        return thaw(parcel, self.lease(held))
+
+    def lease(self, held: dict[int, Mapping]) -> dict[int, Any]:
         self._most_spare = max(self._most_spare, _SPARE_BATCHES * len(held))
-        return thaw(parcel, {buffer: self._memory(buffer, held.pop(buffer)) for buffer in [*held]})
+        return {buffer: self._memory(buffer, held.pop(buffer)) for buffer in [*held]}
 
     def discard(self, parcel: Parcel) -> None:
         self._reusable.extend(buffers_of(parcel))

@@ -1,0 +1,56 @@
+"""A Ray cluster of several nodes that stays on this machine, for the benchmark and the tests."""
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+
+@contextlib.contextmanager
+def confinement():
+    """Ray that is imported and started in here uses only loopback, and finds no other cluster."""
+    # Short, because Ray's socket paths begin with it.
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as home:
+        # Without this file Ray asks the clouds' metadata services where it runs, even when usage
+        # statistics are off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        settings = {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            # On any system, this has Ray take 127.0.0.1 without looking for a route outside.
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(200 << 20),
+        }
+        with mock.patch.dict(os.environ, settings):
+            os.environ.pop("RAY_ADDRESS", None)
+            yield
+
+
+def add_node(nodes, cores, megabytes=200, **options):
+    return nodes.add_node(
+        num_cpus=cores,
+        object_store_memory=megabytes << 20,
+        node_ip_address="127.0.0.1",
+        include_dashboard=False,
+        **options,
+    )
+
+
+@contextlib.contextmanager
+def cluster(head_cores, *other_cores, megabytes=200):
+    """Connects this process to the head node. To be used inside `confinement`."""
+    import ray
+    from ray.cluster_utils import Cluster
+
+    nodes = Cluster()
+    try:
+        add_node(nodes, head_cores, megabytes)
+        for cores in other_cores:
+            add_node(nodes, cores, megabytes)
+        ray.init(address=nodes.address, _node_ip_address="127.0.0.1", logging_level="error")
+        yield nodes
+    finally:
+        ray.shutdown()
+        nodes.shutdown()

@@ -1,0 +1,29 @@
+"""Whether a loader's workers run on this machine or on a cluster. Runs in the trainer."""
+
+from stoker import machine
+from stoker.engine.ledger import Ledger
+from stoker.engine.settings import Settings
+from stoker.fetch.job import Job
+from stoker.pools import clean, forked
+from stoker.pools.interface import Pool
+from stoker.pools.local import LocalPool
+
+
+def open_pool(job: Job, settings: Settings, ledger: Ledger) -> Pool:
+    if not settings.remote:
+        return LocalPool((forked if settings.fork else clean).open_session(job, ledger))
+    from stoker.pools.remote.pool import RayPool
+    from stoker.pools.remote.reserve import Reserve
+
+    if ledger.reserve is None or not ledger.reserve.is_usable:
+        ledger.reserve = Reserve()
+    return RayPool(job, ledger.reserve)
+
+
+def cores_for_workers(settings: Settings) -> float:
+    """This rank's share of them."""
+    if not settings.remote:
+        return machine.cores_for_rank()
+    from stoker.pools.remote import connection
+
+    return connection.cores_for_rank()

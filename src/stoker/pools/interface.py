@@ -1,0 +1,100 @@
+"""What the engine asks of a pool of workers, wherever they run. Used in the trainer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from stoker.fetch.progress import Progress
+from stoker.pools.session import Record
+from stoker.transport.codec import Frozen, Parcel
+
+
+class Died(NamedTuple):
+    """An event: the worker is gone, and every message that it completed has been reported."""
+
+
+class Lost(NamedTuple):
+    """An event: a remote worker went with its actor or node, and what it was doing is unknown."""
+
+    reason: str
+
+
+class Whereabouts(Protocol):
+    @property
+    def progress(self) -> Progress: ...
+
+
+class Buffers(Protocol):
+    """The memory in which a worker's batches arrive."""
+
+    def hold(self, parcel: Parcel) -> Any:
+        """What `open` needs, even if the worker is gone by then."""
+
+    def open(self, parcel: Parcel, held: Any) -> Any:
+        """The batch. It is writable, and nothing else writes to it while a view of it exists."""
+
+    def discard(self, parcel: Parcel) -> None: ...
+
+
+class Member(Protocol):
+    """One worker. From `pid` on, this is the part of `multiprocessing.Process` that users call."""
+
+    worker: int
+    record: Record
+    ended_by_user: bool
+
+    @property
+    def board(self) -> Whereabouts:
+        """For a remote worker, a copy made at its death or at the last `stack()`."""
+
+    @property
+    def buffers(self) -> Buffers: ...
+
+    @property
+    def is_starting(self) -> bool: ...
+
+    def post(self, message: object) -> None:
+        """Queue a message, without starting the worker for it."""
+
+    def stack(self) -> str: ...
+
+    @property
+    def pid(self) -> int | None: ...
+
+    @property
+    def exitcode(self) -> int | None: ...
+
+    def is_alive(self) -> bool: ...
+
+    def join(self, timeout: float | None = None) -> None: ...
+
+    def terminate(self) -> None: ...
+
+
+class Pool(Protocol):
+    """`local.LocalPool` says what each method does. Only `wait` waits for a worker."""
+
+    waiting: bool
+
+    @property
+    def workers(self) -> Mapping[int, Member]: ...
+
+    @property
+    def fork_seconds(self) -> float:
+        """What it cost the trainer to fork for this pool, if it did."""
+
+    def freeze(self, value: object) -> Frozen:
+        """Pickle it in the way that these workers can load."""
+
+    def add(self, worker: int) -> Member: ...
+
+    def remove(self, member: Member) -> None: ...
+
+    def submit(self, worker: int, message: object) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def return_buffers(self) -> None: ...
+
+    def wait(self, seconds: float | None) -> Sequence[tuple[Member, Any]]: ...
+
+    def close(self) -> None: ...

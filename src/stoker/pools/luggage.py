@@ -1,0 +1,25 @@
+"""A job, with the settings of torch that a forked worker would have inherited.
+
+`of` runs in the trainer, and `unpack` in a worker that was not forked from it.
+"""
+
+from typing import Any
+
+import torch
+
+from stoker import torch_internals
+from stoker.fetch.job import Job
+
+Luggage = tuple[Job, torch.dtype, dict[Any, Any]]
+
+
+def of(job: Job) -> Luggage:
+    return job, torch.get_default_dtype(), dict(torch_internals.collate_registry)
+
+
+def unpack(luggage: Luggage) -> Job:
+    job, dtype, registry = luggage
+    torch.set_default_dtype(dtype)
+    torch_internals.collate_registry.clear()
+    torch_internals.collate_registry.update(registry)
+    return job

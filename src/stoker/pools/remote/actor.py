@@ -1,0 +1,34 @@
+"""The Ray actor, which gives each call to the shift that it names. Runs in the actor."""
+
+import threading
+from typing import Any
+
+import ray
+
+from stoker.pools.remote.shift import Shift
+
+RECEIVES = 4
+"""Calls for news that a trainer keeps open, and so the most batches on their way from one actor."""
+
+THREADS = 2 * RECEIVES + 6
+"""Enough for the waiting calls of two shifts, with some left for the calls that release them."""
+
+
+class StokerWorker:
+    """Ray's dashboard and logs show this name."""
+
+    def __init__(self) -> None:
+        self._node = ray.get_runtime_context().get_node_id()
+        self._lock = threading.Lock()
+        self._number, self._shift = 0, Shift(self._node)
+
+    def call(self, shift: int, method: str, *arguments: Any) -> Any:
+        """Whichever call for a new shift comes first ends the one before. Late calls do nothing."""
+        with self._lock:
+            ended = None
+            if shift > self._number:
+                ended, self._number, self._shift = self._shift, shift, Shift(self._node)
+            current = self._shift if shift == self._number else None
+        if ended is not None:
+            ended.end(wait=False)
+        return None if current is None else getattr(current, method)(*arguments)

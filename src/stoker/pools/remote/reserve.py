@@ -1,0 +1,113 @@
+"""What a loader keeps on the cluster from one epoch to the next. Runs in the trainer."""
+
+import functools
+import itertools
+import os
+from collections import Counter, deque
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from stoker import forks
+from stoker.fetch.meter import clock
+from stoker.pools.remote import connection
+from stoker.pools.remote.actor import THREADS, StokerWorker
+from stoker.snapshot.shipping import Shipment
+from stoker.transport.landing import Landing
+
+_SHUN_SECONDS = 60.0  # Ray goes on listing a dead node until its health checks have failed
+_FAREWELL_SECONDS = 5.0
+
+
+@functools.cache
+def _actor_class() -> Any:
+    # No CPU is reserved, as none is for a local worker. Reservations would leave a second loader,
+    # or the replacements for a lost node, waiting for ever on a full cluster.
+    return ray.remote(num_cpus=0, max_concurrency=THREADS)(StokerWorker)
+
+
+class Actor:
+    """Ray ends it when this object is dropped and its calls have returned."""
+
+    def __init__(self, node: str) -> None:
+        self.node = node
+        self.shift = 0
+        self.ending: Any = None
+        """Ready once its last worker has gone."""
+        place = NodeAffinitySchedulingStrategy(node, soft=True)
+        self.handle = _actor_class().options(scheduling_strategy=place).remote()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Have the present shift do that. It returns at once, with a reference to the result."""
+        return self.handle.call.remote(self.shift, method, *arguments)
+
+
+class Reserve:
+    """Its actors, the job in the object store, and warm memory for batches."""
+
+    def __init__(self) -> None:
+        self.identity = connection.connect()
+        self.landing = Landing()
+        self._actors: list[Actor] = []
+        self._idle: deque[Actor] = deque()  # finalizers append, from any thread
+        self._shunned: dict[str, float] = {}
+        self._stored: tuple[bytes, Any] = b"", None
+        self._shifts = itertools.count(1)
+        self._inherited = False
+        forks.register(self)
+
+    @property
+    def is_usable(self) -> bool:
+        return not self._inherited and connection.is_current(self.identity)
+
+    def store(self, shipment: Shipment) -> Any:
+        """Its reference in the object store. An unchanged job is not put there again."""
+        if (digest := shipment.digest()) != self._stored[0]:
+            self._stored = digest, ray.put(shipment)
+        return self._stored[1]
+
+    def take(self) -> Actor:
+        if self._idle:
+            actor = self._idle.popleft()
+        else:
+            actor = Actor(self._emptiest_node())
+            self._actors.append(actor)
+        actor.shift = next(self._shifts)
+        return actor
+
+    def _emptiest_node(self) -> str:
+        cores, taken = connection.cores_by_node(), Counter(actor.node for actor in self._actors)
+        # Ties go by this process, so that the ranks of a job do not all begin on one node.
+        return min(
+            cores,
+            key=lambda node: (
+                self._shunned.get(node, 0) > clock(),
+                (taken[node] + 0.5) / cores[node],
+                hash((node, os.getpid())),
+            ),
+        )
+
+    def give_back(self, actor: Actor) -> None:
+        """End its worker, without waiting for that."""
+        if actor in self._actors and self.is_usable:
+            actor.ending = actor.call("end")
+            self._idle.append(actor)
+
+    def write_off(self, actor: Actor) -> None:
+        self._shunned[actor.node] = clock() + _SHUN_SECONDS
+        self._actors.remove(actor)
+        ray.kill(actor.handle)  # it may only have been out of reach
+
+    def close(self) -> None:
+        actors, self._actors, self._stored = self._actors, [], (b"", None)
+        self._idle.clear()
+        self.landing.close()
+        if actors and self.is_usable:
+            if endings := [actor.ending for actor in actors if actor.ending is not None]:
+                ray.wait(endings, num_returns=len(endings), timeout=_FAREWELL_SECONDS)
+            for actor in actors:
+                ray.kill(actor.handle)
+
+    def disown(self) -> None:
+        self._inherited = True

@@ -1,0 +1,185 @@
+"""One worker, forked from its actor, and the thread that relays its messages. Runs in the actor.
+
+An actor takes seconds to start and a fork milliseconds. So an epoch can have a fresh worker, as it
+would in the trainer's machine, and that worker is an ordinary local one that knows nothing of Ray.
+"""
+
+import contextlib
+import importlib
+import os
+import select
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from stoker.fetch.meter import clock
+from stoker.fetch.progress import BATCH, POSITION
+from stoker.pools import forked, luggage
+from stoker.pools.interface import Died
+from stoker.pools.local import LocalPool
+from stoker.pools.process import WorkerProcess
+from stoker.pools.protocol import AllSkipped, Failed, Loaded, Started
+from stoker.pools.remote.messages import Answer, Order, Sighting
+from stoker.snapshot.shipping import Shipment, unship
+from stoker.transport.channel import socket_pair
+from stoker.transport.landing import Bytes
+
+RESULTS = Loaded, Failed, AllSkipped
+_STACK_SECONDS = 2.0
+
+
+class ShiftBroken(RuntimeError):
+    """The actor lives, but can no longer serve this worker."""
+
+
+def _prepare(order: Order, shipment: Shipment) -> None:
+    """Import here, once, what each epoch's worker would otherwise import again."""
+    sys.path += [entry for entry in order.path if entry not in sys.path]
+    with contextlib.suppress(OSError):  # this node may not have that folder
+        os.chdir(order.folder)
+    for name in ("numpy.random", *shipment.modules):
+        if name not in sys.modules:
+            importlib.invalidate_caches()
+            with contextlib.suppress(Exception):  # the worker meets it again, and reports it
+                importlib.import_module(name)
+
+
+def _cargo(process: WorkerProcess, message: Loaded) -> dict[int, Bytes]:
+    """The used part of each buffer. The worker gets it back once Ray has copied and dropped it."""
+    ends: dict[int, int] = {}
+    for place in (message.parcel[0], *message.parcel[1]):
+        if not isinstance(place, bytes):
+            ends[place[0]] = max(ends.get(place[0], 0), place[1] + place[2])
+    leases = process.buffers.lease(process.buffers.hold(message.parcel))
+    return {buffer: lease[: ends[buffer]] for buffer, lease in leases.items()}
+
+
+def _sight(process: WorkerProcess) -> Sighting:
+    stack, progress = process.stack(), process.board.progress
+    return Sighting(process.record, progress[BATCH], progress[POSITION], stack)
+
+
+class Shift:
+    """Ray calls its methods from several threads and in any order. The relay alone has the pool."""
+
+    def __init__(self, node: str) -> None:
+        self._node = node
+        self._changed = threading.Condition()
+        self._bell, self._ringer = socket_pair()
+        self._letters: dict[int, list[Any]] = {}
+        self._errands: deque[Callable[[WorkerProcess], object]] = deque()
+        self._outbox: deque[tuple[Any, dict[int, Bytes]]] = deque()
+        self._read = self._answers = 0
+        self._over = False
+        self._fault = ""
+        self._relay: threading.Thread | None = None
+        os.set_blocking(self._ringer.descriptor, False)
+
+    def begin(self, order: Order, shipment: Shipment) -> None:
+        with self._changed:
+            if not self._over:
+                self._relay = threading.Thread(
+                    target=self._run, args=(order, shipment), name="stoker-relay", daemon=True
+                )
+                self._relay.start()
+
+    def post(self, sequence: int, messages: list[Any]) -> None:
+        self._letters[sequence] = messages
+        self._ring()
+
+    def receive(self) -> Answer | None:
+        """Wait for news. None once the shift is over."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._outbox or self._over or self._fault)
+            if self._over:
+                return None
+            if not self._outbox:
+                raise ShiftBroken(self._fault)
+            answer = Answer(self._answers, clock(), self._node, [], {})
+            self._answers += 1
+            has_batch = False
+            while self._outbox and not (has_batch and type(self._outbox[0][0]) is Loaded):
+                message, memory = self._outbox.popleft()
+                has_batch |= type(message) is Loaded
+                answer.messages.append(message)
+                answer.memory.update(memory)
+            return answer
+
+    def look(self) -> Sighting:
+        seen: Future[Sighting] = Future()
+        self._errands.append(lambda process: seen.set_result(_sight(process)))
+        self._ring()
+        return seen.result(_STACK_SECONDS)
+
+    def terminate(self) -> None:
+        self._errands.append(WorkerProcess.terminate)
+        self._ring()
+
+    def end(self, wait: bool = True) -> None:
+        """With `wait`, it returns when the worker has gone."""
+        with self._changed:
+            self._over = True
+            self._outbox.clear()
+            self._changed.notify_all()
+        self._ring()
+        if wait and self._relay is not None:
+            self._relay.join()
+
+    def _ring(self) -> None:
+        with contextlib.suppress(BlockingIOError):  # then it has been rung already
+            os.write(self._ringer.descriptor, b"!")
+
+    def _run(self, order: Order, shipment: Shipment) -> None:
+        try:
+            _prepare(order, shipment)
+            pool = LocalPool(forked.fork_launcher(lambda: luggage.unpack(unship(shipment)), self))
+            try:
+                self._serve(pool, order)
+            finally:
+                pool.close()
+                pool.session.finish(wait=True)
+        except BaseException as error:
+            with self._changed:
+                self._fault = "".join(traceback.format_exception_only(error)).strip()
+                self._changed.notify_all()
+
+    def _serve(self, pool: LocalPool, order: Order) -> None:
+        process, (epoch, repeats) = pool.add(order.worker), order.had
+        pool.wake_on(self._bell.descriptor)
+        os.set_blocking(self._bell.descriptor, False)
+        self._send([(Started(process.serial, process.pid or 0), {})])
+        while True:
+            # Silenced before the look at what it announces, so that no later ring is missed.
+            with contextlib.suppress(BlockingIOError):
+                os.read(self._bell.descriptor, select.PIPE_BUF)
+            if self._over:
+                return
+            while self._read in self._letters:
+                for message in self._letters.pop(self._read):
+                    pool.submit(order.worker, message)
+                self._read += 1
+            while self._errands:
+                self._errands.popleft()(process)
+            pool.return_buffers()
+            news: list[tuple[Any, dict[int, Bytes]]] = []
+            for _, event in pool.wait(None):
+                if type(event) is Died:
+                    news.append((_sight(process), {}))
+                elif type(event) in RESULTS and (event.epoch, 0) < (epoch, repeats):
+                    repeats -= event.epoch == epoch
+                    if type(event) is Loaded:
+                        process.buffers.discard(event.parcel)
+                else:
+                    news.append((event, _cargo(process, event) if type(event) is Loaded else {}))
+            self._send(news)
+
+    def _send(self, news: list[tuple[Any, dict[int, Bytes]]]) -> None:
+        with self._changed:
+            if news and not self._over:
+                self._outbox += news
+                self._changed.notify_all()
+        news.clear()  # or the leases would last through the next wait
