@@ -3,7 +3,6 @@
 import contextlib
 import os
 import tempfile
-from pathlib import Path
 from unittest import mock
 
 
@@ -12,9 +11,6 @@ def confinement():
     """Ray that is imported and started in here uses only loopback, and finds no other cluster."""
     # Short, because Ray's socket paths begin with it.
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as home:
-        # Without this file Ray asks the clouds' metadata services where it runs, even when usage
-        # statistics are off.
-        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         settings = {
             "HOME": home,
             "RAY_TMPDIR": home,
@@ -25,7 +21,12 @@ def confinement():
         }
         with mock.patch.dict(os.environ, settings):
             os.environ.pop("RAY_ADDRESS", None)
-            yield
+            from ray._private.node import Node
+
+            # Ray starts the dashboard's process even with the dashboard and usage statistics off,
+            # and it then asks the clouds' metadata services where it runs.
+            with mock.patch.object(Node, "start_api_server"):
+                yield
 
 
 def add_node(nodes, cores, megabytes=200, **options):

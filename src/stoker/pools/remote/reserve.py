@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections import Counter, deque
+from collections import Counter
 from typing import Any
 
 import ray
@@ -50,7 +50,8 @@ class Reserve:
         self.identity = connection.connect()
         self.landing = Landing()
         self._actors: list[Actor] = []
-        self._idle: deque[Actor] = deque()  # finalizers append, from any thread
+        self._idle: list[Actor] = []  # finalizers append, from any thread
+        self._cores: dict[str, float] = {}
         self._shunned: dict[str, float] = {}
         self._stored: tuple[bytes, Any] = b"", None
         self._shifts = itertools.count(1)
@@ -69,7 +70,10 @@ class Reserve:
 
     def take(self) -> Actor:
         if self._idle:
-            actor = self._idle.popleft()
+            idle = list(self._idle)
+            busy = Counter(actor.node for actor in self._actors if actor not in idle)
+            actor = min(idle, key=lambda one: (busy[one.node] + 0.5) / self._cores.get(one.node, 1))
+            self._idle.remove(actor)
         else:
             actor = Actor(self._emptiest_node())
             self._actors.append(actor)
@@ -77,7 +81,8 @@ class Reserve:
         return actor
 
     def _emptiest_node(self) -> str:
-        cores, taken = connection.cores_by_node(), Counter(actor.node for actor in self._actors)
+        cores = self._cores = connection.cores_by_node()
+        taken = Counter(actor.node for actor in self._actors)
         # Ties go by this process, so that the ranks of a job do not all begin on one node.
         return min(
             cores,

@@ -1,0 +1,126 @@
+"""Workers on Ray against local workers: throughput, and what a batch costs the trainer.
+
+    python benchmarks/ray_cluster.py
+
+It needs Ray and Pillow, and starts its own cluster on loopback. The nodes share this machine's
+cores, so every copy that Ray makes is paid for with time that could have decoded pictures.
+"""
+
+import argparse
+import io
+import os
+import random
+import statistics
+import time
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import ray_loopback
+import torch
+from PIL import Image
+
+import stoker
+
+BATCH = 64
+STORE_MEGABYTES = 400
+
+
+class Photos(torch.utils.data.Dataset):
+    """Decodes a 500x375 JPEG, takes a random 224x224 crop and mirrors half of them."""
+
+    def __init__(self, size, floats):
+        self.size, self.floats = size, floats
+        self.encoded = [self._picture(seed) for seed in range(24)]
+
+    @staticmethod
+    def _picture(seed):
+        blotches = np.random.default_rng(seed).integers(256, size=(48, 64, 3), dtype=np.uint8)
+        picture = Image.fromarray(blotches).resize((500, 375), Image.Resampling.BICUBIC)
+        picture.save(out := io.BytesIO(), format="JPEG", quality=90)
+        return out.getvalue()
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        left, top = random.randint(0, 200), random.randint(0, 75)
+        with Image.open(io.BytesIO(self.encoded[index % len(self.encoded)])) as picture:
+            window = left, top, left + 300, top + 300
+            crop = np.array(picture.resize((224, 224), Image.Resampling.BILINEAR, window))
+        planes = torch.from_numpy(crop).movedim(2, 0).contiguous()
+        if random.getrandbits(1):
+            planes = planes.flip(2)
+        return (planes.float().mul_(2 / 255).sub_(1) if self.floats else planes), index
+
+
+class Epoch(NamedTuple):
+    rate: float
+    """Samples a second, `iter()` included."""
+    trainer: float
+    """CPU seconds of the trainer's process for a batch."""
+    node: float
+    """The same for the raylet of the trainer's node, which receives what other nodes send."""
+
+
+def run_epoch(loader, raylet):
+    def clocks():
+        return time.perf_counter(), time.process_time(), sum(raylet.cpu_times()[:2])
+
+    before = clocks()
+    for _batch in loader:
+        pass
+    seconds, trainer, node = (now - then for now, then in zip(clocks(), before, strict=True))
+    return Epoch(len(loader.dataset) / seconds, trainer / len(loader), node / len(loader))
+
+
+def compare(dataset, workers, rounds, raylet):
+    """Median epochs of local and Ray workers, which take turns, and Ray's first epoch."""
+    with (
+        stoker.DataLoader(dataset, BATCH, num_workers=workers) as local,
+        stoker.DataLoader(dataset, BATCH, num_workers=workers, cluster="ray") as remote,
+    ):
+        pairs = [[run_epoch(x, raylet) for x in (local, remote)] for _ in range(rounds + 1)]
+    medians = [
+        Epoch(*map(statistics.median, zip(*epochs, strict=True)))
+        for epochs in zip(*pairs[1:], strict=True)
+    ]
+    return *medians, len(dataset) / pairs[0][1].rate
+
+
+def report(datasets, workers, rounds):
+    print(
+        "| Workers on | Batch | Local, samples/s | Ray, samples/s | Ray / local | First Ray epoch "
+        "| Trainer CPU a batch, local | Trainer CPU a batch, Ray | Its raylet's CPU a batch |"
+    )
+    print("|---|---|" + "---:|" * 7)
+    for place, cores in ("the trainer's node", [workers]), ("another node", [0, workers]):
+        with ray_loopback.cluster(*cores, megabytes=STORE_MEGABYTES) as nodes:
+            raylet = psutil.Process(nodes.head_node.all_processes["raylet"][0].process.pid)
+            for name, dataset in datasets.items():
+                local, remote, first = compare(dataset, workers, rounds, raylet)
+                print(
+                    f"| {place} | {name} | {local.rate:,.0f} | {remote.rate:,.0f} "
+                    f"| {remote.rate / local.rate:.0%} | {first:.1f} s "
+                    f"| {local.trainer * 1e3:.1f} ms | {remote.trainer * 1e3:.1f} ms "
+                    f"| {remote.node * 1e3:.1f} ms |",
+                    flush=True,
+                )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--workers", type=int, default=min(4, os.cpu_count() or 1))
+    parser.add_argument("--samples", type=int, default=1024, help="in an epoch")
+    parser.add_argument("--rounds", type=int, default=4, help="timed epochs of each loader")
+    arguments = parser.parse_args()
+    datasets = {
+        "float32, 38.5 MB": Photos(arguments.samples, floats=True),
+        "uint8, 9.6 MB": Photos(arguments.samples, floats=False),
+    }
+    with ray_loopback.confinement():
+        report(datasets, arguments.workers, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""One cluster for all these tests: a head without CPUs, where the trainer runs, and two nodes."""
+
+import gc
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
+
+import ray_loopback
+
+
+@pytest.fixture(scope="session")
+def nodes():
+    with ray_loopback.confinement(), ray_loopback.cluster(0, 1, 1) as cluster:
+        yield cluster
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind(nodes):
+    """In place of the check for child processes, which here would find the cluster."""
+    yield
+    gc.collect()
+
+
+@pytest.fixture(scope="module")
+def warm_reserve(nodes):
+    from stoker.pools.remote.reserve import Reserve
+
+    reserve = Reserve()
+    yield reserve
+    reserve.close()
+
+
+@pytest.fixture
+def on_ray(warm_reserve):
+    """Builds loaders that take over each other's actors, since an actor takes seconds to start."""
+    import stoker
+    from stoker.engined import ledger_of
+
+    loaders = []
+
+    def build(*arguments, **options):
+        loaders.append(stoker.DataLoader(*arguments, cluster="ray", **options))
+        ledger_of(loaders[-1]).reserve = warm_reserve
+        return loaders[-1]
+
+    yield build
+    for loader in loaders:
+        ledger_of(loader).reserve = None
+        loader.close()
