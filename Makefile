@@ -1,7 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-ray lint soak
+.PHONY: demo test test-ray lint soak bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(if $(value DATA),--data "$$DATA")
@@ -14,6 +14,13 @@ test-ray: .venv-ray/ready
 
 soak: .venv/ready
 	.venv/bin/python tests/chaos.py 1000
+
+bench: .venv-bench/ready
+	mkdir -p build
+	.venv-bench/bin/python benchmarks/throughput.py --chart build/throughput.png
+	.venv-bench/bin/python benchmarks/waits.py
+	.venv-bench/bin/python benchmarks/scale.py
+	.venv-bench/bin/python benchmarks/verdicts.py
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -33,6 +40,9 @@ endef
 
 .venv-ray/ready: pyproject.toml
 	$(call environment,.venv-ray,$(PYTHON),test-ray)
+
+.venv-bench/ready: pyproject.toml
+	$(call environment,.venv-bench,$(PYTHON),bench)
 
 .venv-demo/ready: pyproject.toml
 	$(call environment,.venv-demo,$(PYTHON),demo)

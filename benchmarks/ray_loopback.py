@@ -8,7 +8,7 @@ from unittest import mock
 
 @contextlib.contextmanager
 def confinement():
-    """Ray that is imported and started in here uses only loopback, and finds no other cluster."""
+    """Ray that is started in here uses only loopback, and finds no other cluster."""
     # Short, because Ray's socket paths begin with it.
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as home:
         settings = {
@@ -21,11 +21,16 @@ def confinement():
         }
         with mock.patch.dict(os.environ, settings):
             os.environ.pop("RAY_ADDRESS", None)
+            from ray._private import ray_constants
             from ray._private.node import Node
 
             # Ray starts the dashboard's process even with the dashboard and usage statistics off,
             # and it then asks the clouds' metadata services where it runs.
-            with mock.patch.object(Node, "start_api_server"):
+            with (
+                mock.patch.object(Node, "start_api_server"),
+                # This process may have imported Ray, and so read the variable, already.
+                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            ):
                 yield
 
 

@@ -1,6 +1,5 @@
 """Workers, actors and nodes that go, and loaders that let go of theirs."""
 
-import contextlib
 import gc
 import os
 import signal
@@ -39,13 +38,6 @@ def kill_actor(workers):
 def family(_index=None):
     """A worker, its launcher and its actor."""
     return [os.getpid(), os.getppid(), psutil.Process().parent().ppid()]
-
-
-def once(marker):
-    with contextlib.suppress(FileExistsError):
-        marker.touch(exist_ok=False)
-        return True
-    return False
 
 
 @pytest.mark.parametrize("schedule", ["static", "dynamic"])
@@ -120,7 +112,7 @@ def test_an_actor_that_went_between_epochs_costs_no_restart(on_ray):
     assert (after != before, loader.stats().restarts) == (True, 0)
 
 
-def test_a_worker_that_dies_in_a_living_actor_is_handled_as_a_local_one(on_ray, tmp_path):
+def test_a_worker_that_dies_in_a_living_actor_is_handled_as_a_local_one(on_ray):
     def poisoned(index):
         if index == 5:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -131,15 +123,6 @@ def test_a_worker_that_dies_in_a_living_actor_is_handled_as_a_local_one(on_ray, 
     loader = on_ray(Calls(poisoned), 2, num_workers=1, schedule="dynamic", on_error="skip")
     with pytest.warns(UserWarning):
         assert torch.cat(list(loader)).tolist() == [0, 1, 2, 3, 4, 6, 7]
-
-    def told_to_end(index):
-        if index == 5 and once(tmp_path / "ended"):
-            os.kill(os.getpid(), signal.SIGTERM)
-            threading.Event().wait()
-        return index
-
-    with pytest.warns(UserWarning, match="node shuts down"):
-        assert list(on_ray(Calls(told_to_end), None, num_workers=1)) == list(range(8))
 
 
 def test_a_timeout_shows_where_the_remote_worker_stands(on_ray):

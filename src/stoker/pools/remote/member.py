@@ -29,7 +29,6 @@ MOST_HISTORY = 2000
 """Messages kept for a replay. It takes as long as the batches took the first time."""
 
 _STACK_SECONDS = 3.0
-_ENDED_FROM_OUTSIDE = -signal.SIGTERM, -signal.SIGINT
 
 
 @dataclass
@@ -143,8 +142,6 @@ class RemoteWorker:
             case Sighting(record):
                 self._copy_board(message)
                 self.record = record
-                if record.exitcode in _ENDED_FROM_OUTSIDE and not self.ended_by_user:
-                    return Lost("it was told to end, as happens when a node shuts down")
                 return Died()
         return message
 
