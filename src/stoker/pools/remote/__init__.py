@@ -1,1 +1,1 @@
-"""Workers on a Ray cluster. These modules import Ray, so they are themselves imported on use."""
+"""Workers on a Ray cluster. The trainer's modules import Ray, so they are themselves imported on use."""

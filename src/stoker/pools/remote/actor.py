@@ -3,8 +3,6 @@
 import threading
 from typing import Any
 
-import ray
-
 from stoker.pools.remote.shift import Shift
 
 RECEIVES = 4
@@ -18,16 +16,15 @@ class StokerWorker:
     """Ray's dashboard and logs show this name."""
 
     def __init__(self) -> None:
-        self._node = ray.get_runtime_context().get_node_id()
         self._lock = threading.Lock()
-        self._number, self._shift = 0, Shift(self._node)
+        self._number, self._shift = 0, Shift()
 
     def call(self, shift: int, method: str, *arguments: Any) -> Any:
         """Whichever call for a new shift comes first ends the one before. Late calls do nothing."""
         with self._lock:
             ended = None
             if shift > self._number:
-                ended, self._number, self._shift = self._shift, shift, Shift(self._node)
+                ended, self._number, self._shift = self._shift, shift, Shift()
             current = self._shift if shift == self._number else None
         if ended is not None:
             ended.end(wait=False)

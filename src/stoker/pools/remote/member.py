@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorUnschedulableError, RayError
 
 from stoker.fetch.meter import Work, clock
 from stoker.fetch.progress import BATCH, POSITION, UNKNOWN, Progress, unwatched
@@ -113,7 +113,7 @@ class RemoteWorker:
         if isinstance(result, BaseException):
             return self._lose(line, result)
         line.lag = min(line.lag, came_at - result.time)
-        line.early[result.sequence], line.actor.node = result, result.node
+        line.early[result.sequence] = result
         events = []
         while answer := line.early.pop(line.read, None):
             line.read += 1
@@ -146,14 +146,15 @@ class RemoteWorker:
         return message
 
     def _lose(self, line: Line, error: BaseException) -> list[Any]:
-        self._reserve.write_off(line.actor)
+        placed = not isinstance(error, ActorUnschedulableError)
+        self._reserve.write_off(line.actor, placed=placed)
         if getattr(error, "actor_init_failed", False):
             raise RuntimeError(
                 f"A Ray actor could not start DataLoader worker {self.worker}. Install the same "
                 "versions of stoker and torch on every node, or name them in Ray's runtime_env."
             ) from error
-        if line.reused and not line.read and self.can_replay:
-            self.replay()  # the actor went while it was idle, so no worker was lost
+        if (line.reused or not placed) and not line.read and self.can_replay:
+            self.replay()  # the actor never ran, or went while it was idle, so no worker was lost
             return []
         self.record.exitcode = -signal.SIGKILL
         lines = str(getattr(error, "cause", None) or error).strip().splitlines()

@@ -35,7 +35,6 @@ class Answer(NamedTuple):
     sequence: int
     time: float
     """On the actor's clock."""
-    node: str
     messages: list[Any]
     """The worker's own, after one `Started` and before one `Sighting` if it dies."""
     memory: dict[int, Bytes]

@@ -17,6 +17,7 @@ from stoker.snapshot.shipping import Shipment
 from stoker.transport.landing import Landing
 
 _SHUN_SECONDS = 60.0  # Ray goes on listing a dead node until its health checks have failed
+_JOINING_SECONDS = 3.0  # and lists a new one shortly before it can place anything there
 _FAREWELL_SECONDS = 5.0
 
 
@@ -35,7 +36,8 @@ class Actor:
         self.shift = 0
         self.ending: Any = None
         """Ready once its last worker has gone."""
-        place = NodeAffinitySchedulingStrategy(node, soft=True)
+        # Not soft: Ray's second choice for an actor that asks for no CPU is the trainer's node.
+        place = NodeAffinitySchedulingStrategy(node, soft=False)
         self.handle = _actor_class().options(scheduling_strategy=place).remote()
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -53,6 +55,7 @@ class Reserve:
         self._idle: list[Actor] = []  # finalizers append, from any thread
         self._cores: dict[str, float] = {}
         self._shunned: dict[str, float] = {}
+        self._refusing_since: dict[str, float] = {}
         self._stored: tuple[bytes, Any] = b"", None
         self._shifts = itertools.count(1)
         self._inherited = False
@@ -99,8 +102,10 @@ class Reserve:
             actor.ending = actor.call("end")
             self._idle.append(actor)
 
-    def write_off(self, actor: Actor) -> None:
-        self._shunned[actor.node] = clock() + _SHUN_SECONDS
+    def write_off(self, actor: Actor, *, placed: bool) -> None:
+        node, now = actor.node, clock()
+        if placed or now > self._refusing_since.setdefault(node, now) + _JOINING_SECONDS:
+            self._shunned[node] = now + _SHUN_SECONDS
         self._actors.remove(actor)
         ray.kill(actor.handle)  # it may only have been out of reach
 

@@ -66,8 +66,7 @@ def _sight(process: WorkerProcess) -> Sighting:
 class Shift:
     """Ray calls its methods from several threads and in any order. The relay alone has the pool."""
 
-    def __init__(self, node: str) -> None:
-        self._node = node
+    def __init__(self) -> None:
         self._changed = threading.Condition()
         self._bell, self._ringer = socket_pair()
         self._letters: dict[int, list[Any]] = {}
@@ -99,7 +98,7 @@ class Shift:
                 return None
             if not self._outbox:
                 raise ShiftBroken(self._fault)
-            answer = Answer(self._answers, clock(), self._node, [], {})
+            answer = Answer(self._answers, clock(), [], {})
             self._answers += 1
             has_batch = False
             while self._outbox and not (has_batch and type(self._outbox[0][0]) is Loaded):
