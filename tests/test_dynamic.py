@@ -286,10 +286,18 @@ def test_auto_follows_a_change_of_pace_into_and_out_of_the_trainer():
     )
     with stoker.DataLoader(dataset, 16, num_workers="auto", persistent_workers=True) as loader:
         until(loader, lambda workers: workers == 0)
-        dataset.delay = 0.005
+        dataset.delay = 0.01
         until(loader, lambda workers: workers > 8)
         dataset.delay = 0
         until(loader, lambda workers: workers <= 4)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_auto_ends_in_the_trainer_when_epochs_are_too_short_to_measure(persistent):
+    with stoker.DataLoader(
+        Calls(int, 24), 8, num_workers="auto", persistent_workers=persistent
+    ) as loader:
+        until(loader, lambda workers: workers == 0)
 
 
 def test_auto_keeps_a_dataset_that_opens_a_file_out_of_the_trainer(tmp_path):

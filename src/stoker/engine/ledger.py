@@ -3,7 +3,7 @@
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from stoker.engine.counters import Counters
+from stoker.engine.counters import Counters, Totals
 from stoker.engine.epoch import EpochRun
 from stoker.engine.settings import Settings
 from stoker.fetch.job import Job
@@ -31,7 +31,9 @@ class Ledger:
         self.tuner: Tuner | None = None
         self.reserve: Reserve | None = None
         """What it keeps on a cluster between epochs."""
-        self.harmless = False
+        self.epoch_mark: tuple[int, float, float, Totals] | None = None
+        """The batches, waiting, stepping and work so far when the latest epoch began."""
+        self.harmless: bool | None = None
         """Whether reading the dataset was seen to open no file and change nothing."""
         self.unsendable = False
         """Whether its samples were found not to pickle, so that workers cannot share a batch."""
