@@ -17,6 +17,7 @@ def confinement():
             "RAY_USAGE_STATS_ENABLED": "0",
             # On any system, this has Ray take 127.0.0.1 without looking for a route outside.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_worker_niceness": "0",  # at Ray's 15, a busy machine starves the actors
             "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(200 << 20),
         }
         with mock.patch.dict(os.environ, settings):
