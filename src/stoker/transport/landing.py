@@ -54,7 +54,7 @@ class Landing:
         return aligned_bytes(wanted)
 
     def close(self) -> None:
-        """Free the idle blocks, and each leased one as its lease ends."""
+        """Free the idle blocks. Leased ones go when the last lease has ended."""
         self._idle.clear()
         self._idle = deque(maxlen=0)
 

@@ -1,1 +1,1 @@
-"""Workers on a Ray cluster. The trainer's modules import Ray, so they are themselves imported on use."""
+"""Workers on a Ray cluster. This package needs Ray, so it is imported on use."""
