@@ -74,6 +74,16 @@ def run_epoch(loader, raylet):
     return Epoch(len(loader.dataset) / seconds, trainer / len(loader), node / len(loader))
 
 
+def loading_cost(dataset):
+    """CPU seconds to read one batch's samples, as a worker does with its one thread."""
+    torch.set_num_threads(1)
+    dataset[0]
+    before = time.process_time()
+    for index in range(2 * BATCH):
+        dataset[index]
+    return (time.process_time() - before) / 2
+
+
 def compare(dataset, workers, rounds, raylet):
     """Median epochs of local and Ray workers, which take turns, and Ray's first epoch."""
     with (
@@ -118,6 +128,8 @@ def main():
         "float32, 38.5 MB": Photos(arguments.samples, floats=True),
         "uint8, 9.6 MB": Photos(arguments.samples, floats=False),
     }
+    for name, dataset in datasets.items():
+        print(f"Loading a batch of {name} takes {loading_cost(dataset) * 1e3:.0f} ms of CPU.\n")
     with ray_loopback.confinement():
         report(datasets, arguments.workers, arguments.rounds)
 
