@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 
 import psutil
@@ -6,6 +7,9 @@ import pytest
 from support import own_descriptors, own_processes
 
 from stoker.pools.session import finish_stopped
+
+# Where forkserver is the default, each of torch's own workers would otherwise import torch.
+multiprocessing.set_forkserver_preload(["torch"])
 
 
 @pytest.fixture(scope="session", autouse=True)

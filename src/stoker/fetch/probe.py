@@ -27,6 +27,8 @@ class Findings(NamedTuple):
     changing: str | None = None
     """An attribute that `__getitem__` or `collate_fn` keeps changing."""
     copied_generator: str | None = None
+    opening: tuple[int, str] | None = None
+    """A worker, and a digest of the first samples of its stream."""
 
 
 def _file_use() -> tuple[int, int]:
@@ -34,6 +36,23 @@ def _file_use() -> tuple[int, int]:
     with contextlib.suppress(AttributeError, NotImplementedError, psutil.Error):
         reads = process.io_counters().read_count
     return process.num_fds(), reads
+
+
+def _is_scratch(roots: dict[str, Any], path: walk.Path) -> bool:
+    """Whether a framework is known to change this without an effect on later samples."""
+    for end in range(1, len(path)):
+        with contextlib.suppress(LookupError, StopIteration, TypeError):
+            kind = type(walk.follow(roots, path[:end]))
+            packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+            # A transform of MONAI keeps each call's draws and flags on itself, until the next call.
+            draws = not any(step.is_attribute for step in path[end + 1 :])
+            theirs = str(kind.__module__).startswith("monai.transforms.")
+            if draws and (theirs or ("monai" in packages and hasattr(kind, "randomize"))):
+                return True
+            # A tokenizer notes which warnings it has given.
+            if "transformers" in packages and path[end].key == "deprecation_warnings":
+                return True
+    return False
 
 
 class StateProbe:
@@ -65,7 +84,8 @@ class StateProbe:
         now = Fingerprint(self._roots, glance=True)
         changes, self._last = now.changes(self._last), now
         self._harmless &= not changes
-        changing = walk.spell(changes[0]) if changes else None
+        lasting = (path for path in changes if not _is_scratch(self._roots, path))
+        changing = next(map(walk.spell, lasting), None)
         if changes and self._steps == 1:
             made = generators.find(self._roots).keys() - self._owned.keys()
             changing = min(made, default=None)
