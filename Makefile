@@ -1,13 +1,16 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint soak bench
+.PHONY: demo test test-ray lint soak bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(if $(value DATA),--data "$$DATA")
 
 test: lint
 	.venv/bin/pytest
+
+test-ray: .venv-ray/ready
+	.venv-ray/bin/pytest tests/ray_cluster
 
 soak: .venv/ready
 	.venv/bin/python tests/chaos.py 1000
@@ -67,6 +70,9 @@ endef
 
 .venv/ready: pyproject.toml
 	$(call environment,.venv,$(PYTHON),dev)
+
+.venv-ray/ready: pyproject.toml
+	$(call environment,.venv-ray,$(PYTHON),test-ray)
 
 .venv-bench/ready: pyproject.toml
 	$(call environment,.venv-bench,$(PYTHON),bench)

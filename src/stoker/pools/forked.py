@@ -4,6 +4,7 @@ import functools
 import os
 import threading
 import time
+from collections.abc import Callable
 
 from stoker import forks
 from stoker.fetch import native_threads
@@ -20,13 +21,19 @@ def open_session(job: Job, owner: object) -> Session:
     excluded = exclusion.targets(job.dataset, job.exclude)
     if job.dynamic:
         native_threads.libraries()  # found once here, and not by each worker
-    trainer = os.getpid()
-    ours, theirs = socket_pair()
 
     def adopt_job() -> Job:
         offsets.reopen(files)
         exclusion.replace(excluded)
         return job
+
+    return fork_launcher(adopt_job, owner)
+
+
+def fork_launcher(adopt_job: Callable[[], Job], owner: object) -> Session:
+    """Each of its workers calls `adopt_job`."""
+    trainer = os.getpid()
+    ours, theirs = socket_pair()
 
     def prepare(process: launcher.Launcher) -> None:
         work = functools.partial(startup.run_worker, adopt_job, trainer, os.getpid())
