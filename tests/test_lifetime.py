@@ -88,7 +88,7 @@ class FailsToLoad:
 
 
 FAULTS = {
-    "exit": (lambda _: os._exit(7), RuntimeError, "exited unexpectedly .exit code 7"),
+    "exit": (lambda _: os._exit(7), RuntimeError, "exit code 7.*exited unexpectedly"),
     "sys.exit": (lambda _: exit(0), RuntimeError, "exited unexpectedly"),
     "kill": (lambda _: os.kill(os.getpid(), signal.SIGKILL), RuntimeError, "SIGKILL"),
     "segfault": (lambda _: ctypes.string_at(0), RuntimeError, "(?s)SIGSEGV.*in string_at"),

@@ -40,9 +40,10 @@ def recover(
     if task is not None and task.stage is Stage.DONE:
         task = None
     position = progress[POSITION] if progress[POSITION] >= 0 else None
+    # Programs match on these opening words, which are torch's.
     headline = (
-        f"DataLoader worker {process.worker} (pid {process.record.pid}) exited unexpectedly "
-        f"({_cause(process)}) {whereabouts(process, job, scheduler)}."
+        f"DataLoader worker (pid {process.record.pid}) {_cause(process)}. Worker {process.worker} "
+        f"exited unexpectedly {whereabouts(process, job, scheduler)}."
     )
     obstacle = _obstacle(process, job, team, restarts)
     if obstacle is None:
@@ -75,9 +76,9 @@ def recover(
 def _cause(process: Member) -> str:
     code = process.record.exitcode or 0
     if code >= 0:
-        return f"exit code {code}"
+        return f"ended with exit code {code}"
     names = {int(number): number.name for number in signal.Signals}
-    return f"killed by {names.get(-code, f'signal {-code}')}"
+    return f"is killed by signal: {names.get(-code, -code)}"
 
 
 def _obstacle(process: Member, job: Job, team: Team, restarts: Restarts) -> str | None:
