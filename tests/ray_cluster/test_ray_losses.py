@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import threading
+import time
 
 import psutil
 import pytest
@@ -40,9 +41,17 @@ def family(_index=None):
     return [os.getpid(), os.getppid(), psutil.Process().parent().ppid()]
 
 
+@pytest.fixture
+def doomed(nodes):
+    """Ray lists a removed node until its health checks fail, and the next test must not meet it."""
+    node = ray_loopback.add_node(nodes, 8)
+    yield node
+    while any(one["Alive"] and one["NodeID"] == node.node_id for one in ray.nodes()):
+        time.sleep(0.1)  # Ray offers no event for it, and the test's timeout bounds this
+
+
 @pytest.mark.parametrize("schedule", ["static", "dynamic"])
-def test_a_node_removed_in_mid_epoch_loses_nothing(nodes, schedule):
-    doomed = ray_loopback.add_node(nodes, 8)
+def test_a_node_removed_in_mid_epoch_loses_nothing(nodes, doomed, schedule):
     victims = []
 
     def remove_node(workers):

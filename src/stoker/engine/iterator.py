@@ -161,6 +161,9 @@ class LoaderIterator(torch_internals.BaseIterator):
                 ledger.warn()
                 raise
             batch = _NOTHING_LEFT
+        except Exception:
+            ledger.warn()
+            raise
         finally:
             if not feed.sound:
                 self.close("lost its workers to an earlier error")
