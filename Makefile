@@ -7,7 +7,7 @@ demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(if $(value DATA),--data "$$DATA")
 
 test: lint
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses 2 --dist loadfile
 
 test-ray: .venv-ray/ready
 	.venv-ray/bin/pytest tests/ray_cluster

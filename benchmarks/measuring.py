@@ -33,7 +33,7 @@ def cpu_seconds():
     return total(family(), lambda process: sum(process.cpu_times()[:4]))
 
 
-def apart(function, *arguments):
+def apart(function, *arguments, seconds=SECONDS):
     """The function's result from a fork, or None. The caller must have run no torch operation."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
     sys.stdout.flush()
@@ -49,7 +49,7 @@ def apart(function, *arguments):
             os._exit(0)
     theirs.close()
     try:
-        return ours.recv() if ours.poll(SECONDS) else None
+        return ours.recv() if ours.poll(seconds) else None
     except EOFError:
         return None
     finally:

@@ -13,7 +13,8 @@ from workloads import WORKLOADS
 
 from stoker import machine
 
-TRIAL_SECONDS = 0.6
+TRIAL_SECONDS = 0.4
+TRIAL_LIMIT = 8  # some peers hang in some settings
 LEAST_SECONDS = 1.0
 
 
@@ -38,7 +39,7 @@ def trial(name, library, setting):
     stream = (batch for _ in iter(int, 1) for batch in indices())
     for _ in range(2 if setting[1] <= 8 else 1):  # the first pass warms up
         started, count = time.perf_counter(), 0
-        while count < 8 * setting[1] or time.perf_counter() - started < TRIAL_SECONDS:
+        while count < 2 * setting[1] or time.perf_counter() - started < TRIAL_SECONDS:
             count += 1
             next(stream)
             if count >= 64 and setting[1] > 8:
@@ -86,12 +87,12 @@ def compare(name, rounds):
     for library in LIBRARIES:
         choices = settings(library, WORKLOADS[name], cores)
         if len(choices) > 1:
-            choices = [max(choices, key=lambda x: apart(trial, name, library, x) or 0)]
+            choices = [max(choices, key=lambda x: apart(trial, name, library, x, seconds=TRIAL_LIMIT) or 0)]
         best[library] = choices[0]
     runs = {library: [] for library in best}
     for _ in range(rounds):
         for library, setting in best.items():
-            runs[library] += filter(None, [apart(measure, name, library, setting)])
+            runs[library] += filter(None, [apart(measure, name, library, setting, seconds=40)])
     return best, runs
 
 

@@ -50,13 +50,13 @@ CASES = dict(
     [
         case("A slow step", "model", lambda: Computing(128, 2000), 8, 2, step=0.03, **KEPT),
         case("Too few workers", "cpu", lambda: Computing(256), 8, 0),
-        case("Too many workers", "cpu", lambda: Computing(256), 4, 32),
+        case("Too many workers", "cpu", lambda: Computing(256), 4, 48),
         case("Slow reads", "io", lambda: Sleeping(256, (8,), 0.005), 4, 2),
         case("One disk", "io", OneDisk, 4, 4, mend=stoker.cache),
         case(
             "Slow samples together", "stragglers", lambda: Sleeping(512, (8,), 0.002, 0.03), 16, 8
         ),
-        case("A big heap", "startup", lambda: Computing(16), 2, 2, heap=2 << 30, epochs=6),
+        case("A big heap", "startup", lambda: Sleeping(16, (8,), 0.005), 2, 4, heap=2 << 30, epochs=6),
         case("Data that needs no workers", "transport", lambda: Tiny(8000), 2, 2),
         case(
             "A million paths", "memory", Paths, 1000, 4, mend=shared, epochs=1, shuffle=True, **KEPT

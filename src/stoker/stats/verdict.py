@@ -14,6 +14,7 @@ _OTHER_DRAWS = "Random draws will differ from torch's."
 _WAITING = 0.08
 _COPIES_BYTES = 256 << 20
 _SLOW_FORK_SECONDS = 0.025
+_START_SECONDS = 0.015
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class _Case:
         if (
             f.workers <= 2 * self.cores
             or self.waits_on_io
-            or f.core_wait_seconds < f.computing_seconds
+            or f.core_wait_seconds < f.computing_seconds / 2
         ):
             return None
         ranks = f" (its share among {c.ranks} ranks)" if c.ranks > 1 else ""
@@ -205,6 +206,9 @@ class _Case:
 
     def _more_workers(self, cause: Cause, evidence: str, most: int) -> Verdict:
         needed = math.ceil(1.25 * self.load / max(self.step, 1e-6))
+        if not self.c.persistent:  # every epoch pays for starting them
+            work = self.load * self.f.batches / max(1, self.f.epochs)
+            most = min(most, math.ceil(math.sqrt(work / _START_SECONDS)))
         count = max(self.f.workers + 1, min(most, needed))
         if self.c.stream:
             rest = ". Each worker must yield its own share of the stream: see get_worker_info()."
