@@ -196,6 +196,9 @@ def test_big_samples_are_copied_early_only_where_nothing_else_holds_them(form):
     assert_parity(lambda kind: kind(Scratch(form), 4, **options), 1)
 
 
+@pytest.mark.skipif(
+    not hasattr(torch._C, "_storage_Use_Count"), reason="this torch cannot tell who holds a storage"
+)
 def test_a_big_sample_is_freed_before_the_next_is_read():
     earlier = []
 
