@@ -87,7 +87,9 @@ def compare(name, rounds):
     for library in LIBRARIES:
         choices = settings(library, WORKLOADS[name], cores)
         if len(choices) > 1:
-            choices = [max(choices, key=lambda x: apart(trial, name, library, x, seconds=TRIAL_LIMIT) or 0)]
+            choices = [
+                max(choices, key=lambda x: apart(trial, name, library, x, seconds=TRIAL_LIMIT) or 0)
+            ]
         best[library] = choices[0]
     runs = {library: [] for library in best}
     for _ in range(rounds):

@@ -56,7 +56,9 @@ CASES = dict(
         case(
             "Slow samples together", "stragglers", lambda: Sleeping(512, (8,), 0.002, 0.03), 16, 8
         ),
-        case("A big heap", "startup", lambda: Sleeping(16, (8,), 0.005), 2, 4, heap=2 << 30, epochs=6),
+        case(
+            "A big heap", "startup", lambda: Sleeping(16, (8,), 0.005), 2, 4, heap=2 << 30, epochs=6
+        ),
         case("Data that needs no workers", "transport", lambda: Tiny(8000), 2, 2),
         case(
             "A million paths", "memory", Paths, 1000, 4, mend=shared, epochs=1, shuffle=True, **KEPT
