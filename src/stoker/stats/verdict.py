@@ -180,10 +180,15 @@ class _Case:
                 "stoker.ChunkSampler keeps reads nearly sequential."
             )
             return Verdict("io", evidence, advice)
+        filling = round(self.cores * (1 + f.io_seconds / max(f.computing_seconds, 1e-9)))
+        if f.workers * c.threads >= filling:
+            return None  # enough reads overlap to keep the cores busy
         if c.auto:
             rest = ", or wrap the dataset in stoker.cache()."
             return _setting("io", evidence, rest, threads=8 * c.threads)
-        return self._more_workers("io", f"{evidence} Too few reads are in flight.", 64)
+        return self._more_workers(
+            "io", f"{evidence} Too few reads are in flight.", min(64, filling)
+        )
 
     def cpu(self) -> Verdict:
         f = self.f
