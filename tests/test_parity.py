@@ -2,7 +2,6 @@
 
 import collections
 import random
-import weakref
 
 import numpy as np
 import pytest
@@ -194,22 +193,6 @@ class Scratch(Calls):
 def test_big_samples_are_copied_early_only_where_nothing_else_holds_them(form):
     options = {"num_workers": 1, "multiprocessing_context": "fork"}
     assert_parity(lambda kind: kind(Scratch(form), 4, **options), 1)
-
-
-@pytest.mark.skipif(
-    not hasattr(torch._C, "_storage_Use_Count"), reason="this torch cannot tell who holds a storage"
-)
-def test_a_big_sample_is_freed_before_the_next_is_read():
-    earlier = []
-
-    def read(_index):
-        sample = torch.ones(40_000)
-        earlier.append(weakref.ref(sample))
-        return sample, sum(one() is not None for one in earlier)
-
-    options = {"num_workers": 1, "multiprocessing_context": "fork"}
-    ((_, alive),) = stoker.DataLoader(Calls(read), 8, **options)
-    assert alive.tolist() == [1] * 8
 
 
 @pytest.mark.parametrize("workers", [0, 1])

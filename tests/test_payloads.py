@@ -64,9 +64,12 @@ PAYLOADS = {
 }
 
 
+FORMS = [lambda x: x, lambda x: [x, torch.ones(2)], lambda x: (x,), lambda x: {"x": x}]
+
+
 @pytest.mark.parametrize("name", PAYLOADS)
 def test_payload_equals_torchs(name):
-    dataset = Calls(lambda i: PAYLOADS[name]((4, 20_000)[i]), 2)
+    dataset = Calls(lambda i: FORMS[i // 2](PAYLOADS[name]((4, 20_000)[i % 2])), 2 * len(FORMS))
     options = {"num_workers": 1, "collate_fn": first, "multiprocessing_context": "fork"}
     assert_parity(lambda kind: kind(dataset, **options), 1)
 
@@ -109,6 +112,14 @@ def test_views_of_one_tensor_still_alias(size):
     batch["whole"][1] = 5
     assert batch["tail"][0] == 5
     assert batch["deep"][0] is batch["whole"]
+
+
+def test_whole_views_of_one_tensor_still_alias():
+    whole = torch.zeros(2, 3)
+    one, same, flat = through_a_worker(lambda: [whole, whole, whole.view(-1)])
+    flat[0] = 5
+    assert one is same
+    assert one[0, 0] == 5
 
 
 def test_a_sliver_of_the_dataset_travels_alone():

@@ -4,7 +4,9 @@ import random
 
 import pytest
 
-from stoker.plan.dynamic import DynamicScheduler, share_after
+from stoker.engine.order import LOOKAHEAD
+from stoker.plan.dynamic import DynamicScheduler
+from stoker.plan.pace import depth_for, doze_for, share_after
 from stoker.plan.restarts import Restarts, Verdict
 from stoker.plan.scheduler import HandBack, Release, Send, Share, Stage, Task
 from stoker.plan.static import StaticScheduler
@@ -114,3 +116,22 @@ def test_progress_elsewhere_does_not_excuse_a_sample_that_always_kills():
         verdicts.append(restarts.died(99, 5))
         restarts.delivered(other)
     assert verdicts == [Verdict.RETRY] * 3 + [Verdict.GIVE_UP]
+
+
+def test_only_quick_small_batches_are_queued_deeper():
+    plenty = 1 << 40
+    assert depth_for(0.001, 200_000, 2, plenty) == 16
+    assert depth_for(0.1, 200_000, 2, plenty) == 1
+    assert depth_for(0.001, 38_000_000, 2, plenty) == 0
+    assert depth_for(0.0, 200_000, 2, plenty) == depth_for(0.001, 0, 2, plenty) == 0
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_deep_queue_keeps_within_the_cap_and_a_doze_ends_before_it_runs_out(seed):
+    rng = random.Random(seed)
+    seconds, size = 10 ** rng.uniform(-5, -1), int(10 ** rng.uniform(1, 7))
+    workers, budget = rng.randint(1, 40), int(10 ** rng.uniform(3, 9))
+    depth = depth_for(seconds, size, workers, budget)
+    assert depth * workers * size <= budget
+    assert depth * workers <= LOOKAHEAD
+    assert all(doze_for(seconds, queue) <= queue * seconds / 2 for queue in range(depth + 1))

@@ -121,3 +121,22 @@ def test_it_follows_a_change_of_pace():
     assert settle(Machine(4, cpu=0.2, step=1.0), tuner) == 1
     assert settle(Machine(4, cpu=0.0002), tuner) == 0
     assert settle(Machine(4, cpu=0.2), tuner) == 4
+
+
+def test_workers_are_not_given_up_for_their_first_slow_batches():
+    machine, tuner = Machine(2, cpu=0.002, step=0.0001), Tuner(2)
+    starting = dataclasses.replace(machine.reading(2, 1), waiting=0.01, seconds=0.02)
+    assert [tuner.observe(starting), tuner.observe(starting)] == [2, 2]
+    assert settle(machine, tuner) == 2
+
+
+def test_workers_that_lost_to_the_trainer_in_a_bad_moment_are_tried_again():
+    tuner, crowded = Tuner(2), Machine(2, cpu=0.002, step=0.0001, hidden_cores=0.5)
+    assert [tuner.observe(crowded.reading(tuner.count, 1)) for _ in range(3)][-1] == 0
+    assert settle(Machine(2, cpu=0.002, step=0.0001), tuner) == 2
+
+
+def test_on_cores_that_stay_taken_the_trainer_does_most_of_the_loading():
+    tuner, crowded = Tuner(2), Machine(2, cpu=0.002, step=0.0001, hidden_cores=0.5)
+    counts = [tuner.observe(crowded.reading(tuner.count, 1)) for _ in range(200)]
+    assert counts.count(0) > 180

@@ -12,7 +12,15 @@ from stoker import torch_internals
 from stoker.engine import resume
 from stoker.engined import EnginedLoader, ledger_of
 from stoker.frameworks import accelerate, lightning
-from stoker.options import Cluster, OnError, Options, Schedule, WorkerCount, worker_count
+from stoker.options import (
+    Cluster,
+    OnError,
+    OpenPrefetch,
+    Options,
+    Schedule,
+    WorkerCount,
+    worker_count,
+)
 from stoker.plan import state as states
 from stoker.snapshot import exclusion
 
@@ -84,6 +92,8 @@ class DataLoader(EnginedLoader[T_co]):
         if isinstance(num_workers, WorkerCount) and num_workers.dataset_id in (None, id(dataset)):
             options = dataclasses.replace(num_workers.options, **options.given())
         count = worker_count(num_workers, options)
+        if prefetch_factor is None and options.is_auto(count):
+            prefetch_factor = OpenPrefetch(2)
         # The engine reads this, so a subclass's attribute of the same name switches nothing on.
         self._stoker_options = options
         for name in Options.names():

@@ -133,6 +133,10 @@ class WorkerCount(int):
         return self
 
 
+class OpenPrefetch(int):
+    """torch's default `prefetch_factor`, where the user gave none and left it to `"auto"`."""
+
+
 def auto_count() -> WorkerCount:
     """Its value is this rank's share of the cores, for code that turns it into a plain `int`."""
     return WorkerCount(max(1, round(machine.cores_for_rank())), auto=True)

@@ -17,7 +17,7 @@ from stoker.data.packing import pack, unpack
 from stoker.data.preload import preload
 from stoker.data.randomness import Watch
 from stoker.data.store import SMALLEST
-from stoker.fetch.job import look_through
+from stoker.fetch.job import has_getitems, look_through
 from stoker.sizes import format_size, parse_size
 
 C = TypeVar("C", bound="Cache")
@@ -177,8 +177,7 @@ class CachedDataset(Cache, Dataset[Any]):
         return self._get(key_of(index), lambda: self.source[index])
 
     def _batched(self) -> bool:
-        # Every Subset has __getitems__, which would keep a loader from splitting the batch.
-        return callable(getattr(look_through(self.source)[0], "__getitems__", None))
+        return has_getitems(self.source)
 
     def _read(self, indices: list[Any]) -> list[Any]:
         if not self._batched():

@@ -40,12 +40,9 @@ class Totals:
     read: float = 0.0
     collate: float = 0.0
     send: float = 0.0
+    busy: float = 0.0
     cpu: float = 0.0
     queued: float = 0.0
-
-    @property
-    def busy(self) -> float:
-        return self.read + self.collate + self.send
 
     def since(self, earlier: "Totals") -> "Totals":
         return Totals(*map(operator.sub, astuple(self), astuple(earlier)))
@@ -57,6 +54,7 @@ class Totals:
         self.read += work.read
         self.collate += work.collate
         self.send += work.send
+        self.busy += work.busy
         self.cpu += work.cpu
         self.queued += work.queued
 
@@ -91,6 +89,8 @@ class Counters:
     recent_since: float = 0.0
     by_worker: dict[int, Totals] = field(default_factory=dict)
     by_count: dict[int, Totals] = field(default_factory=dict)
+    batch_seconds: float = 0.0
+    """What a batch took in the latest warm report, without the wait for a core."""
     fastest: float = math.inf
     slowest: dict[Any, float] = field(default_factory=dict)
     spans: deque[tuple[int, float, float]] = field(default_factory=lambda: deque(maxlen=_SPANS))
@@ -116,6 +116,8 @@ class Counters:
         self.fastest = min(self.fastest, work.fastest)
         if work.cold:
             return
+        if work.batches:
+            self.batch_seconds = (work.busy - work.queued) / work.batches
         self.by_count.setdefault(self.workers, Totals()).add(work)
         if work.started >= self.recent_since:
             self.recent.add(work)

@@ -11,7 +11,7 @@ from stoker import torch_internals
 from stoker.engine import shuffles
 from stoker.engine.order import LOOKAHEAD, Order
 from stoker.fetch import bookmarks
-from stoker.fetch.job import look_through
+from stoker.fetch.job import has_getitems
 from stoker.fetch.seeding import seed_globals
 from stoker.plan import keys
 from stoker.plan.state import Bookmark, Opening
@@ -43,9 +43,8 @@ class Sampling:
         self._as_arrays = as_arrays
         self.sampler = torch_internals.index_sampler(loader)
         self._generator = loader.generator
-        whole = getattr(look_through(loader.dataset)[0], "__getitems__", None)
         self.is_batched = torch_internals.is_batched(loader)
-        self._reads_singly = self.is_batched and not whole
+        self._reads_singly = self.is_batched and not has_getitems(loader.dataset)
         # torch's batch sampler draws exactly one batch at a time, so the state inside it will do.
         inner = self.sampler.sampler if type(self.sampler) is BatchSampler else self.sampler
         self.stateful: Any = inner

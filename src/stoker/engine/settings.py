@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from stoker import machine, torch_internals
 from stoker.devices import built_accelerator, check_device
 from stoker.fetch.job import Job
-from stoker.options import Options
+from stoker.options import OpenPrefetch, Options
 from stoker.sizes import parse_size
 from stoker.warn import warn_user
 
@@ -60,6 +60,8 @@ class Settings:
     auto: bool
     fork: bool
     prefetch: int
+    picks_prefetch: bool
+    """Whether quick, small batches may be queued deeper than that."""
     budget: int
     in_order: bool
     timeout: float
@@ -76,6 +78,7 @@ class Settings:
     def of(cls, loader: DataLoader[Any], options: Options) -> "Settings":
         count, stream = loader.num_workers, torch_internals.is_stream(loader)
         auto, prefetch = options.is_auto(count), loader.prefetch_factor
+        left_open = prefetch is None or type(prefetch) is OpenPrefetch
         if auto:
             count, prefetch = count or 1, 2 if prefetch is None else prefetch
         if not count and loader.timeout:
@@ -96,7 +99,8 @@ class Settings:
             workers=1 if auto and stream else int(count),  # a stream's count decides its data
             auto=auto and not stream,
             fork=bool(count) and not options.cluster and start_method(loader) == "fork",
-            prefetch=prefetch or 0,
+            prefetch=int(prefetch or 0),
+            picks_prefetch=auto and left_open and not options.cluster,
             budget=budget,
             in_order=loader.in_order,
             timeout=loader.timeout,

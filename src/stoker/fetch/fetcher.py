@@ -1,7 +1,7 @@
 """Indices in, batch out, for a map-style dataset. Any process."""
 
 import itertools
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 from stoker.fetch.gather import Gatherer, can_gather, stacks_by_default
@@ -9,7 +9,7 @@ from stoker.fetch.job import Job, Request
 from stoker.fetch.meter import Meter, clock
 from stoker.fetch.progress import COLLATING, POSITION, Progress
 from stoker.fetch.reader import Piece, Reader, Skips, joined
-from stoker.fetch.rows import Rows
+from stoker.fetch.rows import Rows, Unstacked, big_fields
 from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.stacking import Stacker
 from stoker.plan import keys
@@ -31,44 +31,67 @@ class MapFetcher:
     ) -> None:
         self._job, self._progress, self._meter = job, progress, meter
         self.reader = Reader(job, progress, meter)
-        allocate = stacker.allocate if stacker else None
+        allocate = self._allocate = stacker.allocate if stacker else None
         self._stacker = stacker if stacks_by_default(job) and not job.skips else None
         self.gatherer = Gatherer(job.dataset, allocate) if can_gather(job) else None
         self.owned = generators.find(job.roots()) if job.dynamic and not self.gatherer else {}
         self._seeder = PieceSeeder(base_seed, self.owned) if job.dynamic else None
         self.skips: Skips = []
         """Those of the batch that was collated last."""
-
-    def pieces(self, request: Request) -> int:
-        return keys.piece_count(len(request.indices)) if self._job.splits else 1
+        self._watches = bool(allocate and job.batched and not (self._stacker or job.reads_whole))
+        self._offered: dict[int, Any] = {}
+        self._passed_on: list[Any] = []
 
     def rows(self, request: Request) -> Rows | None:
+        if self._passed_on and self._allocate is not None:
+            return Unstacked(self._passed_on, self._allocate)
         if self._stacker is None or not isinstance(request.indices, Sized):
             return None
         return Rows(len(request.indices), self._stacker.allocate)
+
+    def leaves_with(self, addresses: Iterable[int]) -> None:
+        """Learn, from the memory of the last batch, which fields the collate passes on."""
+        offered, self._offered = self._offered, {}
+        self._passed_on = [offered[at] for at in offered.keys() & addresses] if offered else []
 
     def fetch(self, request: Request) -> Any:
         if self.gatherer is not None:
             started = clock()
             if (batch := self.gatherer.gather(request.indices)) is not None:
-                meter = self._meter
-                meter.read += clock() - started
-                meter.samples += len(request.indices)
-                meter.batches += 1
+                self._meter.count(clock() - started, len(request.indices))
+                self._meter.batches += 1
                 self.skips = []
                 return batch
         rows = self.rows(request)
-        pieces = [self.read(request, piece, rows) for piece in range(self.pieces(request))]
-        return self.collate(request, pieces, rows)
+        return self.collate(request, [self.read(request, 0, rows, lambda _piece: True)], rows)
 
-    def read(self, request: Request, piece: int, rows: Rows | None) -> Piece:
-        indices, start = request.indices if self._job.batched else [request.indices], 0
-        if self._job.splits:
-            start, end = keys.cut(len(indices))[piece]
-            indices = indices[start:end]
+    def read(
+        self,
+        request: Request,
+        piece: int,
+        rows: Rows | None,
+        goes_on: Callable[[int], bool] = lambda _piece: False,
+    ) -> Piece:
+        """That piece, and as one with it each following piece that `goes_on` agrees to."""
+        if self._job.splits and len(request.indices):
+            start, _ = keys.cut(len(request.indices))[piece]
+            return self.reader.read(request, self._seeded(request, piece, goes_on), start, rows)
+        indices = self._job.listed(request.indices)
         if self._seeder is not None:
             self._seeder.seed(request.number, piece, indices[0] if len(indices) else None)
-        return self.reader.read(request, indices, start, rows)
+        return self.reader.read(request, indices, 0, rows)
+
+    def _seeded(
+        self, request: Request, first: int, goes_on: Callable[[int], bool]
+    ) -> Iterator[Any]:
+        """The indices from that piece on. Drawing a piece's first one seeds the generators."""
+        assert self._seeder is not None
+        indices, seed = request.indices, self._seeder.seed
+        for piece, (start, end) in enumerate(keys.cut(len(indices))[first:], first):
+            if piece > first and not goes_on(piece):
+                return
+            seed(request.number, piece, indices[start])
+            yield from indices[start:end]
 
     def collate(self, request: Request, pieces: Sequence[Piece], rows: Rows | None) -> Any:
         job, started = self._job, clock()
@@ -86,6 +109,8 @@ class MapFetcher:
             self._seeder.seed(request.number, keys.COLLATE, first)
         if self._stacker is not None:
             self._stacker.rows = rows
+        elif self._watches and samples:
+            self._offered = big_fields(samples[0])
         try:
             batch = job.collate_fn(samples if job.batched else samples[0])
         finally:

@@ -29,10 +29,14 @@ class Job:
         """Where a walk starts, by the names that messages use."""
         return {"dataset": self.dataset, "collate_fn": self.collate_fn}
 
+    def listed(self, indices: Any) -> Any:
+        """The indices of one batch, from what the sampler gave for it."""
+        return indices if self.batched else [indices]
+
     @functools.cached_property
     def reads_whole(self) -> bool:
         """Whether the dataset takes a batch's indices in one call."""
-        return self.batched and bool(getattr(look_through(self.dataset)[0], "__getitems__", None))
+        return self.batched and has_getitems(self.dataset)
 
     @functools.cached_property
     def is_async(self) -> bool:
@@ -52,6 +56,11 @@ def look_through(dataset: Any) -> tuple[Any, list[Any]]:
         subsets.append(dataset)
         dataset = dataset.dataset
     return dataset, subsets
+
+
+def has_getitems(dataset: Any) -> bool:
+    """Every `Subset` has the method, so only what is inside counts."""
+    return bool(getattr(look_through(dataset)[0], "__getitems__", None))
 
 
 def _is_async(dataset: Any) -> bool:

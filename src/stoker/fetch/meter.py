@@ -26,6 +26,8 @@ class Work(NamedTuple):
     read: float
     collate: float
     send: float
+    busy: float
+    """The sum of those three."""
     cpu: float
     queued: float
     """Seconds of all that which were spent waiting for a core."""
@@ -34,10 +36,6 @@ class Work(NamedTuple):
     fastest: float
     cold: bool
     """The process's first work, which pays for page faults and lazy imports."""
-
-    @property
-    def busy(self) -> float:
-        return self.read + self.collate + self.send
 
 
 class Meter:
@@ -49,7 +47,6 @@ class Meter:
         self.read = self.collate = self.send = 0.0
         self._cpu_clock = time.process_time if whole_process else time.thread_time
         self._slowest: tuple[float, Any] | None = None
-        self._usual = 0.0
         self._started = 0.0
         self._before: tuple[float, float] | None = None
         self._shares = 1.0, 0.0
@@ -83,17 +80,17 @@ class Meter:
     def busy(self) -> float:
         return self.read + self.collate + self.send
 
-    def count(self, stamps: list[float], indices: Sequence[Any]) -> None:
-        """`stamps` has the time before each sample, and after the last."""
-        seconds, size = stamps[-1] - stamps[0], operator.length_hint(indices)
-        self.samples += size
+    def count(self, seconds: float, samples: int) -> None:
+        self.samples += samples
         self.read += seconds
-        if len(stamps) > size > 0 and (self._slowest is None or seconds > 2 * size * self._usual):
-            times = list(map(operator.sub, stamps[1:], stamps))
-            self._fastest = min(self._fastest, *times)
+
+    def count_each(self, stamps: list[float], indices: Sequence[Any], start: int) -> None:
+        """`stamps` has the time before each sample from position `start` on, and after the last."""
+        self.count(stamps[-1] - stamps[0], len(stamps) - 1)
+        if times := list(map(operator.sub, stamps[1:], stamps)):
+            self._fastest = min(self._fastest, min(times))
             if (most := max(times)) > (self._slowest or (0,))[0]:
-                self._slowest = most, plain_index([*indices][times.index(most)])
-        self._usual += (seconds / max(1, size) - self._usual) / 8
+                self._slowest = most, plain_index(indices[start + times.index(most)])
 
     @property
     def due(self) -> bool:
@@ -110,6 +107,7 @@ class Meter:
             read=self.read,
             collate=self.collate,
             send=self.send,
+            busy=busy,
             cpu=busy * computing,
             queued=busy * queued,
             slowest=self._slowest,

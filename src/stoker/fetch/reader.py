@@ -1,8 +1,9 @@
 """Reading the samples of a map-style dataset, and leaving out those that fail. Any process."""
 
 import itertools
+import operator
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -52,24 +53,24 @@ class Reader:
             if self._runner is None or request.singly:
                 return
             if request.number not in self._ahead:
-                indices = request.indices if self._job.batched else [request.indices]
+                indices = self._job.listed(request.indices)
                 self._ahead[request.number] = [self._runner.submit(index) for index in indices]
             if (samples := samples + len(self._ahead[request.number])) >= 2 * self._at_once:
                 return
 
     def read(
-        self, request: Request, indices: Sequence[Any], start: int, rows: Rows | None
+        self, request: Request, indices: Iterable[Any], start: int, rows: Rows | None
     ) -> Piece:
-        """`indices` are those of the batch from position `start` on."""
+        """`indices` are some of the batch's from position `start` on, each drawn at its turn."""
         job = self._job
         if job.reads_whole:
             return self._read_whole(request)
         if self._runner and not request.singly:
             self.anticipate([request])
-            return self._collect(self._ahead.pop(request.number), indices)
+            return self._collect(self._ahead.pop(request.number))
         fetch = self._read_one_async if job.is_async else job.dataset.__getitem__
         if job.skips:
-            return self._read_each(fetch, indices, start, request.avoid)
+            return self._read_each(fetch, request, indices, start)
         progress, samples, stamps = self._progress, [], [clock()]
         for progress[POSITION], index in enumerate(indices, start):
             if progress[STOP]:
@@ -80,7 +81,7 @@ class Reader:
             if rows is not None and not rows.place(samples, progress[POSITION]):
                 rows = None
             stamps.append(clock())
-        self._meter.count(stamps, indices)
+        self._meter.count_each(stamps, self._job.listed(request.indices), start)
         return Piece(samples, [])
 
     def _first_read(self, sample: Any, stamps: list[float]) -> None:
@@ -90,7 +91,7 @@ class Reader:
         stamps[:] = [stamp + clock() - before for stamp in stamps]
 
     def _read_each(
-        self, fetch: Callable[[Any], Any], indices: Sequence[Any], start: int, avoid: Sequence[int]
+        self, fetch: Callable[[Any], Any], request: Request, indices: Iterable[Any], start: int
     ) -> Piece:
         progress, piece, stamps = self._progress, Piece([], []), [clock()]
         for position, index in enumerate(indices, start):
@@ -98,7 +99,7 @@ class Reader:
             if progress[STOP]:
                 raise Stopped
             try:
-                if position in avoid:
+                if position in request.avoid:
                     raise KilledWorker("reading it killed the worker twice")
                 piece.samples.append(fetch(index))
             except Exception as error:
@@ -106,7 +107,7 @@ class Reader:
             if self.after_first is not None and piece.samples:
                 self._first_read(piece.samples[0], stamps)
             stamps.append(clock())
-        self._meter.count(stamps, indices)
+        self._meter.count_each(stamps, self._job.listed(request.indices), start)
         return piece
 
     def _read_whole(self, request: Request) -> Piece:
@@ -114,7 +115,10 @@ class Reader:
         getitems, indices = self._job.dataset.__getitems__, request.indices
 
         def read_singly() -> Piece:
-            return self._read_each(lambda index: getitems([index]), indices, 0, request.avoid)
+            listed = list(indices)
+            return self._read_each(
+                lambda index: getitems([index]), request._replace(indices=listed), listed, 0
+            )
 
         # After a crash this shows which index caused it. If none does, the batch comes as usual.
         if request.singly and (piece := read_singly()).skips and self._job.skips:
@@ -127,13 +131,13 @@ class Reader:
                 raise
             piece = read_singly()
             return piece if piece.skips else Piece(joined(piece.samples), [])
-        self._meter.count([started, clock()], indices)
+        self._meter.count(clock() - started, operator.length_hint(indices))
         return Piece(samples, [])
 
     def _read_one_async(self, index: Any) -> Any:
         return self._runner and self._runner.submit(index).result()
 
-    def _collect(self, futures: list[Future[Any]], indices: Sequence[Any]) -> Piece:
+    def _collect(self, futures: list[Future[Any]]) -> Piece:
         piece, started = Piece([], []), clock()
         self._progress[POSITION] = WHOLE_BATCH
         try:
@@ -150,7 +154,7 @@ class Reader:
         finally:
             for future in futures:
                 future.cancel()
-        self._meter.count([started, clock()], indices)
+        self._meter.count(clock() - started, len(futures))
         return piece
 
     def close(self) -> None:

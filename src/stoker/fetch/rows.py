@@ -1,20 +1,20 @@
-"""Copying each big sample into its batch as it is read. Runs in a worker.
+"""Copying each big sample into shared memory as it is read. Runs in a worker.
 
-The sample is then still in the processor's cache, and the next one reuses its memory. The collate
-later finds its tensors already stacked.
+The sample is then still in the processor's cache, and the next one reuses its memory. The default
+collate later finds its tensors already stacked, and one that only lists them finds them in place.
 """
 
-import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
 from stoker import torch_internals
-from stoker.transport.tensors import is_plain
+from stoker.transport.copying import LEAST_BYTES, UNCACHED_BYTES, copy_out
+from stoker.transport.tensors import is_flat, is_plain
 
-_LEAST_ROW_BYTES = 128 << 10
+Allocate = Callable[..., torch.Tensor | None]
 _is_alone = torch_internals.owns_storage_alone
 
 
@@ -28,15 +28,35 @@ def _references(samples: list[Any], key: Any) -> tuple[int, int]:
 _ALONE = _references([[object()]], 0)
 
 
+def _is_free(samples: list[Any], key: Any) -> bool:
+    """Under torch, a tensor that the dataset can still reach is collated as it is at the end."""
+    return key in _fields(samples[-1]) and _references(samples, key) == _ALONE
+
+
 class Column:
     def __init__(self, stacked: torch.Tensor) -> None:
         self.stacked, self.rows = stacked, stacked.unbind()
 
+    def take(self, sample: Any, key: Any, position: int, *, shared: bool) -> Any:
+        """The sample with that field in its row, if it fits. Others may reach a `shared` one."""
+        value, row = _fields(sample)[key], self.rows[position]
+        if type(value) is not torch.Tensor or not is_plain(value) or value.requires_grad:
+            return sample
+        if value.dtype != row.dtype or value.shape != row.shape:
+            return sample
+        if shared and not _is_alone(value):
+            return sample
+        if is_flat(value):
+            copy_out(row.data_ptr(), value.data_ptr(), row.nbytes, self.stacked.nbytes)
+        else:
+            row.copy_(value)
+        return _with_field(sample, key, row)
+
 
 class Rows:
-    """One batch's."""
+    """One batch's, for the default collate."""
 
-    def __init__(self, size: int, allocate: Callable[..., torch.Tensor | None]) -> None:
+    def __init__(self, size: int, allocate: Allocate) -> None:
         self._size, self._allocate = size, allocate
         self._columns: dict[Any, Column] | None = None
 
@@ -45,9 +65,8 @@ class Rows:
         if self._columns is None:
             self._columns = self._plan(samples[-1])
         for key, column in self._columns.items():
-            # Under torch, a tensor that the dataset can still reach is stacked as it is at the end.
-            if key in _fields(samples[-1]) and _references(samples, key) == _ALONE:
-                samples[-1] = _moved(samples[-1], key, column.rows[position], _is_alone)
+            if _is_free(samples, key):
+                samples[-1] = column.take(samples[-1], key, position, shared=True)
         return bool(self._columns)
 
     def place_relayed(self, samples: list[Any], start: int) -> list[Any]:
@@ -55,18 +74,15 @@ class Rows:
         for key, column in (self._columns or {}).items():
             for at, sample in enumerate(samples):
                 if key in _fields(sample):
-                    samples[at] = _moved(sample, key, column.rows[start + at], lambda _: True)
+                    samples[at] = column.take(sample, key, start + at, shared=False)
         return samples
 
     def _plan(self, sample: Any) -> dict[Any, Column]:
         columns = {}
         for key, value in _fields(sample).items():
-            if type(value) is torch.Tensor and is_plain(value) and value.nbytes >= _LEAST_ROW_BYTES:
-                owned = _is_alone(value)
-                if (
-                    owned
-                    and (out := self._allocate((self._size, *value.shape), value.dtype)) is not None
-                ):
+            if _is_big(value, LEAST_BYTES) and _is_alone(value):
+                out = self._allocate((self._size, *value.shape), value.dtype)
+                if out is not None:
                     columns[key] = Column(out)
         return columns
 
@@ -78,6 +94,42 @@ class Rows:
         return None
 
 
+class Unstacked(Rows):
+    """For the fields that the user's collate passed on as they were, in the batch before."""
+
+    def __init__(self, keys: Collection[Any], allocate: Allocate) -> None:
+        super().__init__(0, allocate)
+        self._keys = keys
+
+    def place(self, samples: list[Any], position: int) -> bool:
+        for key in self._keys:
+            if _is_free(samples, key):
+                samples[-1] = self._moved(samples[-1], key)
+        return True
+
+    def _moved(self, sample: Any, key: Any) -> Any:
+        value = _fields(sample)[key]
+        if not _is_big(value, UNCACHED_BYTES) or not is_flat(value) or vars(value):
+            return sample
+        if value.untyped_storage().nbytes() != value.nbytes or not _is_alone(value):
+            return sample
+        out = self._allocate(value.shape, value.dtype)
+        if out is None or out.stride() != value.stride():
+            return sample
+        copy_out(out.data_ptr(), value.data_ptr(), value.nbytes, value.nbytes)
+        return _with_field(sample, key, out)
+
+
+def big_fields(sample: Any) -> dict[int, Any]:
+    """By address, the keys of the tensors that would each get a buffer of their own."""
+    fields = _fields(sample).items()
+    return {value.data_ptr(): key for key, value in fields if _is_big(value, UNCACHED_BYTES)}
+
+
+def _is_big(value: Any, least: int) -> bool:
+    return type(value) is torch.Tensor and is_plain(value) and value.nbytes >= least
+
+
 def _fields(sample: Any) -> dict[Any, Any]:
     kind = type(sample)
     if kind is tuple or kind is list:
@@ -87,18 +139,9 @@ def _fields(sample: Any) -> dict[Any, Any]:
     return {None: sample}
 
 
-def _moved(sample: Any, key: Any, row: torch.Tensor, may: Callable[[torch.Tensor], bool]) -> Any:
-    value = sample if key is None else sample[key]
-    if type(value) is not torch.Tensor or not is_plain(value) or value.requires_grad:
-        return sample
-    if value.dtype != row.dtype or value.shape != row.shape or not may(value):
-        return sample
-    if value.is_contiguous() and not value.is_conj() and not value.is_neg():
-        ctypes.memmove(row.data_ptr(), value.data_ptr(), row.nbytes)
-    else:
-        row.copy_(value)
+def _with_field(sample: Any, key: Any, value: torch.Tensor) -> Any:
     if key is None:
-        return row
+        return value
     if type(sample) is dict:
-        return sample | {key: row}
-    return type(sample)((*sample[:key], row, *sample[key + 1 :]))
+        return sample | {key: value}
+    return type(sample)((*sample[:key], value, *sample[key + 1 :]))

@@ -8,7 +8,8 @@ import torch
 
 from stoker import torch_internals
 from stoker.fetch.rows import Rows
-from stoker.transport.tensors import is_plain
+from stoker.transport.copying import LEAST_BYTES, copy_out
+from stoker.transport.tensors import is_flat, is_plain
 
 Allocator = Callable[[Sequence[int], torch.dtype], torch.Tensor | None]
 """Gives an empty tensor in a shared buffer, or None where an ordinary one will do."""
@@ -61,4 +62,13 @@ class Stacker:
         elif type(first) is not torch.Tensor:
             # The subclass decides what `new` returns, and with it the type of the batch.
             out = first.new(out.untyped_storage()).resize_(shape)
+        elif (size := first.nbytes) >= LEAST_BYTES and all(_is_like(x, first) for x in batch):
+            for at, sample in enumerate(batch):
+                copy_out(out.data_ptr() + at * size, sample.data_ptr(), size, out.nbytes)
+            return out
         return torch.stack(batch, out=out)
+
+
+def _is_like(sample: Any, first: torch.Tensor) -> bool:
+    plain = type(sample) is torch.Tensor and is_plain(sample) and is_flat(sample)
+    return plain and sample.dtype == first.dtype and sample.shape == first.shape

@@ -5,29 +5,13 @@ from typing import Any
 
 from stoker.plan.scheduler import HandBack, Scheduler, Share, Stage, Task
 
-_RELAY_SECONDS = 0.0005
-_RELAY_BYTES_PER_SECOND = 600e6  # a write to fresh pages, and mapping them in the owner
-_LONG_WAIT_SECONDS = 0.01
-
-
-def share_after(batch_seconds: float | None, batch_bytes: int, pieces: int) -> float:
-    """How long the trainer should wait before idle workers are asked to help.
-
-    At once where a piece costs more to load than to relay, or nothing is known yet. Otherwise only
-    when the batch turns out to be far slower than usual.
-    """
-    relay = _RELAY_SECONDS * pieces + batch_bytes / _RELAY_BYTES_PER_SECOND
-    if batch_seconds is None or batch_seconds > relay:
-        return 0.0
-    return _LONG_WAIT_SECONDS + 2 * relay
-
 
 class DynamicScheduler(Scheduler):
     def __init__(
         self, workers: int, prefetch: int, in_order: bool, budget: int, batch_bytes: int = 0
     ) -> None:
         super().__init__(in_order, budget, batch_bytes)
-        self._prefetch = prefetch
+        self.prefetch = prefetch
         self._workers = 0
         self._loads: list[int] = []  # unfinished batches that each worker owns
         self._helping: list[int] = []
@@ -47,8 +31,12 @@ class DynamicScheduler(Scheduler):
     def has_idle(self) -> bool:
         return 0 in self._loads[: self._workers]
 
+    @property
+    def shortest_queue(self) -> int:
+        return min(self._loads[: self._workers], default=0)
+
     def wants_more(self) -> bool:
-        return len(self.tasks) < self._workers * self._prefetch and not self.has_ended
+        return len(self.tasks) < self._workers * self.prefetch and not self.has_ended
 
     def sampler_ended(self) -> None:
         self.has_ended = True

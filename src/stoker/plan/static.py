@@ -5,11 +5,16 @@ from stoker.plan.scheduler import Scheduler, Stage, Task
 
 class StaticScheduler(Scheduler):
     def __init__(
-        self, workers: int, prefetch: int, in_order: bool, budget: int, batch_bytes: int = 0
+        self,
+        workers: int,
+        prefetch: int,
+        in_order: bool,
+        budget: int,
+        batch_bytes: int = 0,
+        turn: int = 0,
     ) -> None:
         super().__init__(in_order, budget, batch_bytes)
-        self.turn = 0
-        """The worker that the next batch is offered to."""
+        self._turn = turn  # the worker that the next batch is offered to
         self._window = self._pulls = workers * prefetch
         self._loads = [0] * workers
         self._active = [True] * workers
@@ -28,7 +33,7 @@ class StaticScheduler(Scheduler):
         """The task is dropped if every worker's stream has ended."""
         count = len(self._active)
         for _ in range(count):
-            worker, self.turn = self.turn, (self.turn + 1) % count
+            worker, self._turn = self._turn, (self._turn + 1) % count
             if self._active[worker] and (
                 self._in_order or self._loads[worker] < self._window // sum(self._active)
             ):

@@ -12,6 +12,7 @@ _GAIN = 1.08  # more workers must deliver this much more to stay
 _PACE_CHANGE = 1.5
 _PERSISTENCE = 3  # readings in a row before a change is believed, since single ones are noisy
 _RETRY_SECONDS = 10.0  # before the trainer is tried again, doubling each time that it was slower
+_DOUBT_SECONDS = 2.0  # before workers are tried again, since they may have lost in a bad moment
 _CROWDED_SECONDS = 1.5  # a trial that found the cores taken may have met a passing burst
 _FORGET_SECONDS = 120.0  # what held the count down may have passed without a sign
 
@@ -71,11 +72,13 @@ class Tuner:
         self._struck_seconds = 0.0
         self._cycles: deque[float] = deque(maxlen=_PERSISTENCE)
         self._inline_ban, self._next_ban = 0.0, _RETRY_SECONDS
+        self._inline_seconds, self._doubt_after = 0.0, _DOUBT_SECONDS
 
     def observe(self, reading: Reading) -> int:
         self._notice_pace(reading)
         self._inline_ban -= reading.seconds
-        self._cycles.append(reading.cycle)
+        if self.count and reading.steady:
+            self._cycles.append(reading.cycle)
         if self.count == 0:
             self.count = self._in_trainer(reading)
         elif not self.enter_trainer(reading):
@@ -85,15 +88,21 @@ class Tuner:
     def enter_trainer(self, reading: Reading) -> bool:
         """Move there, if this reading of the workers says that it pays."""
         cycle = min([reading.cycle, *self._cycles]) if reading.seconds else reading.cycle
-        if not self._suits_trainer(reading, cycle):
+        # Workers that have just started are slower than they will be.
+        proven = not reading.seconds or len(self._cycles) == _PERSISTENCE
+        if not self._suits_trainer(reading, cycle if proven else 0.0):
             return False
         self._left, self._trial_from, self.count = (self.count, cycle), 0, 0
-        self._strikes, self._struck_seconds = 0, 0.0
+        self._strikes, self._struck_seconds, self._inline_seconds = 0, 0.0, 0.0
         return True
 
     def leave_trainer(self) -> int:
         self._inline_ban, self._next_ban = self._next_ban, 2 * self._next_ban
+        return self._back_to_workers()
+
+    def _back_to_workers(self) -> int:
         self.count = self._left[0]
+        self._cycles.clear()
         return self.count
 
     def _notice_pace(self, reading: Reading) -> None:
@@ -121,15 +130,20 @@ class Tuner:
         if not reading.may_inline or not cheap:
             return False
         computes = reading.cpu > 0.8 * reading.unhindered
-        quicker = self._inline_ban <= 0 and computes and cost < cycle - reading.step
+        quicker = self._inline_ban <= 0 and computes and _GAIN * cost < cycle - reading.step
         return quicker or self._is_trivial(reading, cost)
 
     def _in_trainer(self, reading: Reading) -> int:
         slower = reading.cycle > _GAIN * self._left[1]
         dear = reading.unhindered > 2 * _CHEAP_SAMPLE_SECONDS * reading.batch_size
-        if self._is_trivial(reading, reading.unhindered, slack=2.5) or not (slower or dear):
+        trivial = self._is_trivial(reading, reading.unhindered, slack=2.5)
+        if trivial or not (slower or dear):
             self._strikes, self._struck_seconds = 0, 0.0
-            return 0
+            self._inline_seconds += reading.seconds
+            if trivial or self._cores < 2 or self._inline_seconds < self._doubt_after:
+                return 0
+            self._doubt_after *= 4
+            return self._back_to_workers()
         # The first batches in the trainer pay for fresh memory, so one bad reading is no proof.
         self._strikes += 1
         self._struck_seconds += reading.seconds

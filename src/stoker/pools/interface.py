@@ -26,8 +26,11 @@ class Whereabouts(Protocol):
 class Buffers(Protocol):
     """The memory in which a worker's batches arrive."""
 
-    def hold(self, parcel: Parcel) -> Any:
-        """What `open` needs, even if the worker is gone by then."""
+    def hold(self, parcel: Parcel, at_once: int = 0) -> Any:
+        """What `open` needs, even if the worker is gone by then.
+
+        The buffers of `at_once` batches may come free before the worker is next written to.
+        """
 
     def open(self, parcel: Parcel, held: Any) -> Any:
         """The batch. It is writable, and nothing else writes to it while a view of it exists."""

@@ -23,8 +23,9 @@ from stoker.snapshot.weight import weigh
 from stoker.transport.codec import Freezer
 from stoker.transport.oneoff import Crate
 
-_LISTEN_SECONDS = 0.002  # between looks at the channel, while a batch's pieces are quick
+_LISTEN_SECONDS = 0.002  # between looks at the channel, while pieces or batches are quick
 _EARLY_REPORTS = 4  # sent between pieces, so that the tuner need not wait for whole batches
+_NO_SAMPLES = Piece((), [])  # for a piece that was read as one with the next
 
 
 class _RelayFreezer(Freezer):
@@ -50,11 +51,16 @@ class Owned:
     request: Request | None = None
     rows: Rows | None = None
 
+    def claim(self, piece: int) -> bool:
+        """Whether it is this worker's to load."""
+        return piece not in self.pieces and (piece in self.handed_back or self.claims.begin(piece))
+
     @property
     def is_decided(self) -> bool:
         """Whether every piece is here, or every piece before the first that failed."""
-        last = min(self.errors) if self.errors else self.count
-        return len(self.pieces) >= last and all(piece in self.pieces for piece in range(last))
+        if not self.errors:
+            return len(self.pieces) == self.count
+        return all(piece in self.pieces for piece in range(min(self.errors)))
 
 
 class SharingWorker(Worker):
@@ -65,10 +71,13 @@ class SharingWorker(Worker):
         self._favours: list[Help] = []
         self._probe: StateProbe | None = None
         self._probed = not self._setup.probes
+        self._listen_at = 0.0
         while True:
             while self._inbox:
                 self._note(self._inbox.popleft())
-            self._listen(wait=not self._work())
+            if not (worked := self._work()) or clock() > self._listen_at:
+                self._listen(wait=not worked)
+                self._listen_at = clock() + _LISTEN_SECONDS
 
     def _note(self, message: Any) -> None:
         owned = self._owned.get(getattr(message, "batch", NOTHING))
@@ -144,14 +153,14 @@ class SharingWorker(Worker):
             with contextlib.suppress(Exception):  # it is met again at that batch's turn
                 fetcher.reader.anticipate(map(request_for, tasks))
         while owned.todo and not owned.errors and not self._pauses(owned):
-            self._read_own(owned, fetcher)
+            self._read_own(owned, fetcher, until)
             if owned.todo and clock() > until:
                 break
         if owned.errors:
             first = min(owned.errors)
             owned.todo = [piece for piece in owned.todo if piece < first]
             if owned.todo:
-                self._read_own(owned, fetcher)
+                self._read_own(owned, fetcher, 0.0)
         if owned.is_decided:
             del self._owned[number]
             self._answer(owned.task, functools.partial(self._collate, owned, fetcher))
@@ -172,24 +181,35 @@ class SharingWorker(Worker):
                 self._channel.send(TooBig(self._epoch, task.batch, size))
         return owned.paused
 
-    def _read_own(self, owned: Owned, fetcher: MapFetcher) -> None:
-        piece = owned.todo.pop(0)
-        if piece in owned.pieces or not (piece in owned.handed_back or owned.claims.begin(piece)):
+    def _read_own(self, owned: Owned, fetcher: MapFetcher, until: float) -> None:
+        """The next piece, and until that time those that follow it."""
+        first = last = owned.todo.pop(0)
+        if not owned.claim(first):
             return
+        if owned.task.allowance or self._probe is not None:
+            until = 0.0  # each piece is weighed or watched by itself
+
+        def goes_on(piece: int) -> bool:
+            nonlocal last
+            todo = owned.todo
+            if todo and todo[0] == piece and clock() < until and owned.claim(todo.pop(0)):
+                owned.pieces[last], last = _NO_SAMPLES, piece
+            return last == piece
+
         try:
             if owned.request is None:
                 owned.request = request_for(owned.task)
                 # Rows take the whole batch's memory at once, which a pause would come too late for.
                 owned.rows = None if owned.task.allowance else fetcher.rows(owned.request)
-            owned.pieces[piece] = self._read(fetcher, owned.request, piece, owned.rows)
+            owned.pieces[last] = self._read(fetcher, owned.request, first, owned.rows, goes_on)
         except Exception as error:
-            owned.errors[piece] = error, self._progress[POSITION]
+            owned.errors[last] = error, self._progress[POSITION]
 
-    def _read(self, fetcher: MapFetcher, request: Request, piece: int, rows: Rows | None) -> Piece:
+    def _read(self, fetcher: MapFetcher, *what: Any) -> Piece:
         if self._probe is None:
-            return fetcher.read(request, piece, rows)
+            return fetcher.read(*what)
         self._probe.before()
-        result = fetcher.read(request, piece, rows)
+        result = fetcher.read(*what)
         self._look(collated=False)
         return result
 
@@ -206,11 +226,9 @@ class SharingWorker(Worker):
         if owned.errors:
             error, self._progress[POSITION] = owned.errors[min(owned.errors)]
             raise error
-        pieces, rows, owned.rows = (
-            [owned.pieces.pop(at) for at in range(owned.count)],
-            owned.rows,
-            None,
-        )
+        pieces = [owned.pieces.pop(at) for at in range(owned.count)]
+        pieces = [piece for piece in pieces if piece is not _NO_SAMPLES]
+        rows, owned.rows = owned.rows, None
         batch = fetcher.collate(request, pieces, rows)
         self._look(collated=True)
         return batch

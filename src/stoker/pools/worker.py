@@ -215,6 +215,8 @@ class Worker:
             frozen, advice = freeze(batch), ""
             del batch
             self._last_size = size_of(frozen)
+            if not self._job.stream:
+                fetcher.leaves_with(blob.address for blob in frozen.blobs)
             parcel = self._buffers.lend(frozen)
             self._meter.send += clock() - started
             note = fetcher.bookmark() if self._job.stream else fetcher.skips

@@ -35,16 +35,17 @@ class Borrowed:
     def drop(self, buffer: int) -> None:
         del self._mappings[buffer]
 
-    def hold(self, parcel: Parcel) -> dict[int, Mapping]:
+    def hold(self, parcel: Parcel, at_once: int = 0) -> dict[int, Mapping]:
         """The parcel's buffers, which then outlast their worker until the batch's turn."""
-        return {buffer: self._mappings[buffer] for buffer in buffers_of(parcel)}
+        held = {buffer: self._mappings[buffer] for buffer in buffers_of(parcel)}
+        self._most_spare = max(self._most_spare, (_SPARE_BATCHES + at_once) * len(held))
+        return held
 
     def open(self, parcel: Parcel, held: dict[int, Mapping]) -> Any:
         """The batch in a parcel. Each buffer goes back when the last view of it has gone."""
         return thaw(parcel, self.lease(held))
 
     def lease(self, held: dict[int, Mapping]) -> dict[int, Any]:
-        self._most_spare = max(self._most_spare, _SPARE_BATCHES * len(held))
         return {buffer: self._memory(buffer, held.pop(buffer)) for buffer in [*held]}
 
     def discard(self, parcel: Parcel) -> None:

@@ -3,7 +3,6 @@
 A buffer is in one state at a time: free, leased to a tensor in this worker, or lent to the trainer.
 """
 
-import ctypes
 import functools
 import math
 import threading
@@ -17,6 +16,7 @@ from stoker import machine
 from stoker.sizes import format_size
 from stoker.transport.channel import message
 from stoker.transport.codec import SMALL_BYTES, Blob, Frozen, Parcel, Place, aligned
+from stoker.transport.copying import UNCACHED_BYTES, copy_out
 from stoker.transport.memory import File, Mapping
 from stoker.transport.tensors import contiguous_over
 
@@ -137,26 +137,28 @@ class BufferPool:
         buffer, offset = self._take(size), 0
         start = self._mappings[buffer].address
         for at, blob in blobs:
-            ctypes.memmove(start + offset, blob.address, blob.size)
+            copy_out(start + offset, blob.address, blob.size, size)
             places[at] = (buffer, offset, blob.size)
             offset += aligned(blob.size)
 
     def _take(self, size: int) -> int:
-        """The free buffer that was used last, and so is warmest, unless it wastes over half."""
-        wanted = size_class(size)
-        for buffer in reversed(self._free):
-            if size <= self._mappings[buffer].size <= 2 * wanted:
-                del self._free[buffer]
-                return buffer
+        """A free buffer that wastes at most half: the warmest, or of uncached ones the tightest."""
+        wanted, mappings = size_class(size), self._mappings
+        fitting = (x for x in reversed(self._free) if size <= mappings[x].size <= 2 * wanted)
+        if size >= UNCACHED_BYTES:
+            fitting = (x for x in sorted(fitting, key=lambda one: mappings[one].size))
+        for buffer in fitting:
+            del self._free[buffer]
+            return buffer
         if size > _CHECKED_BYTES and size > (free := machine.free_memory()):
             raise MemoryError(
                 f"A batch needs {format_size(size)} for one tensor, and {format_size(free)} of "
                 "memory are free. Lower the batch size, num_workers or prefetch_factor."
             )
-        # Touching a huge buffer whole would also take the part that rounding has added.
-        file, touch = File.unnamed(wanted), size <= _CHECKED_BYTES
+        file = File.unnamed(wanted)
         self._made += 1
-        self._mappings[self._made] = Mapping(file, wanted, touch=touch)
+        self._mappings[self._made] = Mapping(file, wanted)
+        self._mappings[self._made].populate(size)
         self._tell(NewBuffer(self._made, wanted, file))
         return self._made
 

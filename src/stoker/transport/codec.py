@@ -6,6 +6,7 @@ looking up a class is most of the cost of pickling something small.
 """
 
 import ctypes
+import functools
 import io
 import pickle
 from collections.abc import Callable, Mapping
@@ -101,7 +102,7 @@ class Freezer(pickle.Pickler):
         super().__init__(self._file, 5, buffer_callback=self._stand_ins.is_foreign)
 
     def freeze(self, value: Any) -> Frozen:
-        # Most batches are a flat list or dict of tensors, which then pickle with no reducer.
+        # Many batches are a flat list or dict of tensors, which then pickle with no reducer.
         kind, swap = type(value), self._swap
         if kind is list or kind is tuple:
             value = kind([swap(x) if type(x) is torch.Tensor else x for x in value])
@@ -175,7 +176,35 @@ class Freezer(pickle.Pickler):
 
 
 def freeze(value: object) -> Frozen:
-    return Freezer().freeze(value)
+    return _freeze_columns(value) or Freezer().freeze(value)
+
+
+def _freeze_columns(batch: Any) -> Frozen | None:
+    """Most batches hold only tensors that each fill a storage, so they all have one pickle."""
+    kind: Any = type(batch)
+    if kind is dict and set(map(type, batch)) == {str}:
+        keys, columns = tuple(batch), batch.values()
+    elif kind is list or kind is tuple:
+        keys, columns = None, batch
+    else:
+        return None
+    blobs: list[Blob] = []
+    items: list[Item] = []
+    for at, tensor in enumerate(columns):
+        if type(tensor) is not torch.Tensor or (layout := tensors.common_layout(tensor)) is None:
+            return None
+        blobs.append(Blob(tensor.data_ptr(), tensor.nbytes, tensor))
+        items.append((at, layout))
+    if len({blob.address for blob in blobs}) < len(blobs):
+        return None
+    return Frozen(_skeleton(kind, keys, len(blobs)), blobs, items, list(range(len(blobs))))
+
+
+@functools.lru_cache(64)
+def _skeleton(kind: type, keys: tuple[str, ...] | None, count: int) -> bytes:
+    stand_ins = [pickle.PickleBuffer(_NO_BYTES) for _ in range(count)]
+    batch = kind(stand_ins if keys is None else zip(keys, stand_ins, strict=True))
+    return pickle.dumps(batch, 5, buffer_callback=lambda _buffer: False)
 
 
 def size_of(frozen: Frozen) -> int:

@@ -70,7 +70,7 @@ class Landed:
         if buffers_of(parcel):
             self._memory[id(parcel)] = memory
 
-    def hold(self, parcel: Parcel) -> dict[int, Bytes]:
+    def hold(self, parcel: Parcel, at_once: int = 0) -> dict[int, Bytes]:
         return self._memory.pop(id(parcel), {})
 
     def open(self, parcel: Parcel, held: dict[int, Bytes]) -> Any:

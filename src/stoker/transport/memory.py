@@ -5,6 +5,7 @@ import ctypes
 import functools
 import mmap
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,10 @@ from typing import Any
 import numpy as np
 
 from stoker import forks
+
+HUGE_PAGE = 2 << 20
+MAP_FAILED = ctypes.c_void_p(-1).value
+_MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25  # Linux's
 
 
 @functools.cache
@@ -21,7 +26,7 @@ def libc() -> ctypes.CDLL:
     library.mmap.argtypes = (pointer, size, flag, flag, flag, ctypes.c_int64)
     library.mmap.restype = pointer
     library.munmap.argtypes = (pointer, size)
-    library.madvise.argtypes = (pointer, size, flag)
+    library.madvise.argtypes = library.mprotect.argtypes = (pointer, size, flag)
     return library
 
 
@@ -75,6 +80,23 @@ def bytes_at(address: int, size: int) -> memoryview:
     return np.asarray(_Span(address, size)).data
 
 
+def collapse(address: int, size: int) -> bool:
+    """Move whole huge pages' worth of memory to huge pages. It takes Linux 6.1."""
+    return sys.platform == "linux" and not libc().madvise(address, size, _MADV_COLLAPSE)
+
+
+def _map(file: File, size: int, flags: int) -> int:
+    """A big mapping begins at a multiple of a huge page, or it could not use the file's."""
+    access, start = mmap.PROT_READ | mmap.PROT_WRITE, None
+    if size >= HUGE_PAGE and size % mmap.PAGESIZE == 0 and sys.platform == "linux":
+        room = libc().mmap(None, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        if room != MAP_FAILED:
+            start, flags = room + -room % HUGE_PAGE, flags | _MAP_FIXED
+            libc().munmap(room, start - room)
+            libc().munmap(start + size, room + HUGE_PAGE - start)
+    return int(libc().mmap(start, size, access, flags, file.descriptor, 0))
+
+
 class Mapping:
     """A file's pages, unmapped with the last reference.
 
@@ -88,9 +110,8 @@ class Mapping:
         if touch:
             flags |= getattr(mmap, "MAP_POPULATE", 0)
         self._unmap = libc().munmap
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        self.address: int = libc().mmap(None, size, access, flags, file.descriptor, 0)
-        if self.address == ctypes.c_void_p(-1).value:
+        self.address = _map(file, size, flags)
+        if self.address == MAP_FAILED:
             code = ctypes.get_errno()
             raise OSError(
                 code,
@@ -108,6 +129,15 @@ class Mapping:
         autograd all refer to their storage. `on_end` runs in whichever thread dropped the last.
         """
         return np.asarray(_Lease(self, on_end))
+
+    def populate(self, size: int) -> None:
+        """Give a fresh file's first `size` bytes their pages, huge ones where the system can."""
+        if whole := size - size % HUGE_PAGE:
+            # The kernel collapses only a range that has a page.
+            self.view[:whole:HUGE_PAGE] = bytes(whole // HUGE_PAGE)
+            collapse(self.address, whole)
+        if sys.platform == "linux":
+            libc().madvise(self.address, size, _MADV_POPULATE_WRITE)
 
     def discard_pages(self) -> None:
         """Free the memory now, though another process still maps it. It then reads as zeros."""

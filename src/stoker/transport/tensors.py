@@ -44,9 +44,26 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and is_dense(tensor)
 
 
+def is_flat(tensor: torch.Tensor) -> bool:
+    """Whether a copy of a plain tensor's bytes is all that there is to copying it."""
+    return tensor.is_contiguous() and not (
+        tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
+    )
+
+
 def layout_of(tensor: torch.Tensor, offset: int, storage_size: int, grad: bool) -> Layout:
     common = tensor.nbytes == storage_size != 0 and not grad and tensor.is_contiguous()
     return _NAMES[tensor.dtype], (*tensor.shape,), tensor.stride(), None if common else offset, grad
+
+
+def common_layout(tensor: torch.Tensor) -> Layout | None:
+    if (
+        is_plain(tensor)
+        and is_flat(tensor)
+        and tensor.untyped_storage().nbytes() == tensor.nbytes != 0
+    ):
+        return _NAMES[tensor.dtype], (*tensor.shape,), tensor.stride(), None, False
+    return None
 
 
 def storage_over(memory: Any, offset: int, size: int) -> torch.UntypedStorage:
