@@ -1,14 +1,12 @@
 """DDP on one machine: `num_workers="auto"` beside torch's loader at 0, 2 and 8 workers a rank.
 
-Each rank decodes and augments JPEG files and trains a small network on gloo. A run is two epochs
-from a new loader, starting its workers included, and ends when the last rank has. The loaders take
-turns, and the table gives each one's median in samples a second over all ranks.
+Each rank loads the `jpegs` workload and trains a small network on gloo. A run is two epochs from a
+new loader, starting its workers included, and ends when the last rank has. The loaders take turns.
 """
 
 import argparse
 import json
 import os
-import random
 import statistics
 import subprocess
 import sys
@@ -17,11 +15,11 @@ import time
 import warnings
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from PIL import Image
+from measuring import spread, table
 from torch import nn
+from workloads import Jpegs
 
 import stoker
 
@@ -29,30 +27,19 @@ LOADERS = {
     **{f"torch, {count}": (torch.utils.data.DataLoader, count) for count in (0, 2, 8)},
     'stoker, "auto"': (stoker.DataLoader, "auto"),
 }
-WORKLOADS = {"JPEG decoding": 0.0, "the same, 5 ms wait a file": 0.005}
-FILES, BATCH, EPOCHS = 64, 16, 2
+WORKLOADS = {"`jpegs`": 0.0, "the same, 5 ms wait a file": 0.005}
+BATCH, EPOCHS = 32, 2
 
 
-class Photos(torch.utils.data.Dataset):
-    def __init__(self, folder, size, latency):
-        self.folder, self.size, self.latency = folder, size, latency
+class SlowJpegs(Jpegs):
+    def __init__(self, size, latency):
+        super().__init__(size)
+        self.latency = latency
 
-    def __len__(self):
-        return self.size
-
-    def __getitem__(self, index):
+    def read(self, index):
         if self.latency:
             time.sleep(self.latency)
-        left, top = random.randrange(100), random.randrange(75)
-        with Image.open(self.folder / f"{index % FILES}.jpg") as file:
-            image = file.resize((112, 112), Image.BILINEAR, (left, top, left + 400, top + 300))
-        return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255, index % 10
-
-
-def write_photos(folder):
-    coarse = np.random.default_rng(0).integers(0, 256, (FILES, 40, 50, 3), np.uint8)
-    for number, pixels in enumerate(coarse):
-        Image.fromarray(pixels).resize((500, 375), Image.BICUBIC).save(folder / f"{number}.jpg")
+        return super().read(index)
 
 
 def timed_run(model, dataset, kind, workers):
@@ -63,9 +50,9 @@ def timed_run(model, dataset, kind, workers):
     loader = kind(dataset, BATCH, sampler=sampler, num_workers=workers)
     for epoch in range(EPOCHS):
         sampler.set_epoch(epoch)
-        for images, labels in loader:
+        for images, indices in loader:
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(images), labels).backward()
+            nn.functional.cross_entropy(model(images), indices % 10).backward()
             optimizer.step()
     dist.barrier()
     return EPOCHS * len(dataset) / (time.perf_counter() - started)
@@ -74,12 +61,12 @@ def timed_run(model, dataset, kind, workers):
 def run_rank(arguments):
     warnings.filterwarnings("ignore", "This DataLoader will create")
     dist.init_process_group("gloo")
-    layers = nn.Conv2d(3, 8, 8, stride=8), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 14 * 14, 10)
+    layers = nn.AvgPool2d(4), nn.Conv2d(3, 8, 4, 4), nn.ReLU(), nn.Flatten(), nn.Linear(1568, 10)
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
-    timed_run(model, Photos(arguments.folder, 2 * FILES, 0), *LOADERS["torch, 0"])
+    timed_run(model, SlowJpegs(4 * BATCH, 0), *LOADERS["torch, 0"])
     rates = {workload: {name: [] for name in LOADERS} for workload in WORKLOADS}
     for workload, latency in WORKLOADS.items():
-        dataset = Photos(arguments.folder, arguments.samples, latency)
+        dataset = SlowJpegs(arguments.samples, latency)
         for _ in range(arguments.repeats):
             for name, loader in LOADERS.items():
                 rates[workload][name].append(timed_run(model, dataset, *loader))
@@ -103,7 +90,7 @@ def measure(ranks, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
-    parser.add_argument("--samples", type=int, default=768, help="in an epoch, over all ranks")
+    parser.add_argument("--samples", type=int, default=2048, help="in an epoch, over all ranks")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -112,14 +99,12 @@ def main():
     if arguments.folder is not None:
         run_rank(arguments)
         return
-    print("| Samples a second | Ranks |", " | ".join(LOADERS), '| "auto" / best torch |')
-    print("|---|" + "---:|" * (len(LOADERS) + 2), flush=True)
+    print(table(["Samples a second", "Ranks", *LOADERS, '"auto" / best torch'], []), end="")
     with tempfile.TemporaryDirectory() as folder:
-        write_photos(Path(folder))
         for ranks in arguments.ranks:
             for workload, runs in measure(ranks, Path(folder)).items():
-                *stock, auto = medians = [statistics.median(rates) for rates in runs.values()]
-                cells = " | ".join(f"{rate:,.0f}" for rate in medians)
+                *stock, auto = map(statistics.median, runs.values())
+                cells = " | ".join(map(spread, runs.values()))
                 print(f"| {workload} | {ranks} | {cells} | {auto / max(stock):.2f} |", flush=True)
 
 

@@ -104,8 +104,8 @@ def augment(file, side):
 
 
 class Jpegs(Numbered):
-    def __init__(self):
-        super().__init__(1024)
+    def __init__(self, size=1024):
+        super().__init__(size)
         blurred = (
             Image.fromarray(x).resize((500, 375), Image.BICUBIC) for x in noise(32, 47, 63, 3)
         )

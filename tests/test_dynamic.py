@@ -322,6 +322,18 @@ def test_auto_gathers_in_the_trainer_unless_an_option_needs_a_worker(option):
         assert (loader.stats().workers == 0) == in_trainer
 
 
+def test_auto_sees_every_change_to_a_table_without_hashing_it(monkeypatch):
+    table = TensorDataset(torch.zeros(8))
+    with stoker.DataLoader(table, 8, num_workers="auto", persistent_workers=True) as loader:
+        with monkeypatch.context() as patch:
+            patch.setattr("stoker.engine.iterator.Tracker", None)
+            for value in range(3):
+                assert next(iter(loader))[0].tolist() == [value] * 8
+                table.tensors[0].add_(1)
+        loader.collate_fn = len
+        assert list(loader) == [8]
+
+
 def test_auto_gives_a_stream_one_worker():
     loader = stoker.DataLoader(Shards([5, 5], int), None, num_workers="auto")
     assert list(loader) == list(range(5))

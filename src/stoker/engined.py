@@ -9,6 +9,7 @@ from stoker.engine.ledger import Ledger
 from stoker.engine.settings import why_torchs_engine
 from stoker.options import Options, WorkerCount
 from stoker.pools.session import finish_stopped
+from stoker.sizes import format_arguments
 from stoker.stats.report import Stats
 
 T_co = TypeVar("T_co", covariant=True)
@@ -39,7 +40,7 @@ def refuse_options(options: Options, count: int, reason: str) -> None:
     if options.is_auto(count):
         asked = {name: x for name, x in asked.items() if name != "auto"} | {"num_workers": "auto"}
     if asked:
-        listed = ", ".join(f"{name}={value!r}" for name, value in asked.items())
+        listed = format_arguments(asked)
         raise ValueError(
             f"torch's own iterator runs {reason}, and cannot honour {listed}. Leave that out."
         )

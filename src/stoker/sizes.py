@@ -1,8 +1,9 @@
-"""Sizes, times and counts, as people write and read them. Any process."""
+"""Sizes, times, counts and arguments, as people write and read them. Any process."""
 
 import math
 import numbers
 import re
+from collections.abc import Mapping
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
@@ -39,6 +40,11 @@ def format_seconds(seconds: float) -> str:
         if seconds >= 0.9995e-3 or not seconds
         else f"{seconds * 1e6:.3g} µs"
     )
+
+
+def format_arguments(arguments: Mapping[str, object]) -> str:
+    """As they stand in a call."""
+    return ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in arguments.items())
 
 
 def counted(count: int, noun: str) -> str:

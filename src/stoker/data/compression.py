@@ -7,7 +7,7 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-from stoker.data.packing import room_for
+from stoker.transport.codec import aligned_bytes
 
 _PLAIN, _LZ4, _ZSTD = b"-", b"4", b"z"
 _MODULES = {"lz4": "lz4.frame", "zstd": "zstandard"}
@@ -41,6 +41,6 @@ def inflate(stored: memoryview) -> memoryview:
     if mark == _PLAIN:
         return body
     plain = codec("lz4" if mark == _LZ4 else "zstd").decompress(body)
-    record = room_for(len(plain))
+    record = aligned_bytes(len(plain)).data
     record[:] = plain
     return record

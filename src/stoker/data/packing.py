@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from stoker.transport import tensors
-from stoker.transport.codec import ALIGNMENT, aligned
+from stoker.transport.codec import aligned
 from stoker.transport.memory import bytes_at
 from stoker.transport.tensors import Layout
 
@@ -132,10 +132,3 @@ def unpack(record: memoryview) -> Any:
         end = start + size
         buffers.append(record[start:end])
     return pickle.loads(pickled, buffers=buffers)
-
-
-def room_for(size: int) -> memoryview:
-    """Private memory for a record, aligned as torch aligns a tensor."""
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory.data[start : start + size]

@@ -24,7 +24,7 @@ from typing import Any
 
 from stoker import machine
 from stoker.data.block import Block
-from stoker.data.packing import room_for
+from stoker.transport.codec import aligned_bytes
 from stoker.transport.memory import libc
 
 if sys.platform != "win32":
@@ -147,7 +147,7 @@ class Store:
         # the generation is seen unchanged is intact: first the size, then the record.
         if words[_GENERATION] != generation:
             return None
-        record = room_for(size)
+        record = aligned_bytes(size).data
         self.block.read_into(record, place)
         return record if words[_GENERATION] == generation else None
 

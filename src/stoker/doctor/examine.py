@@ -20,6 +20,7 @@ from stoker.doctor.trials import TrialFailed, Way, apart, iterate
 from stoker.engined import ledger_of
 from stoker.fetch.meter import clock
 from stoker.frameworks.patching import Stock
+from stoker.sizes import format_arguments
 
 _MOST_TRIED = 32
 _WAVES = 3  # a trial lasts at least this many times one batch in one worker
@@ -142,11 +143,9 @@ def _choose(results: dict[Way, dict[str, Any]]) -> Way:
 
 def _call_to_use(loader: Stock[Any], way: Way, change: dict[str, Any]) -> str:
     options: dict[str, Any] = {"batch_size": loader.batch_size} if loader.batch_size else {}
-    options |= {"num_workers": way.workers} | {
-        k: v for k, v in change.items() if k != "num_workers"
-    }
-    listed = ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in options.items())
-    return f"stoker.DataLoader(dataset, {listed}, ...)"
+    options["num_workers"] = way.workers
+    options |= {name: value for name, value in change.items() if name != "num_workers"}
+    return f"stoker.DataLoader(dataset, {format_arguments(options)}, ...)"
 
 
 def examine(

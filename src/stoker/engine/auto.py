@@ -40,18 +40,26 @@ def _holds_gpu_tensors(job: Job) -> bool:
     )
 
 
+def _needs_workers(job: Job, settings: Settings) -> bool:
+    return bool(job.worker_init_fn or settings.timeout or job.exclude or settings.remote)
+
+
+def stays_in_trainer(job: Job, settings: Settings) -> bool:
+    if not settings.auto or settings.remote:
+        return False
+    return (can_gather(job) and not _needs_workers(job, settings)) or _holds_gpu_tensors(job)
+
+
 class AutoFeed:
     """Loads through workers or in the trainer, and moves between them in mid-epoch."""
 
     def __init__(self, job: Job, settings: Settings, ledger: Ledger) -> None:
         self._job, self._settings, self._ledger = job, settings, ledger
-        self._needs_workers = bool(job.worker_init_fn or settings.timeout or job.exclude)
-        self._needs_workers |= settings.remote
-        self._fixed = (can_gather(job) and not self._needs_workers) or _holds_gpu_tensors(job)
-        self._fixed &= not settings.remote
+        self._needs_workers = _needs_workers(job, settings)
+        self.is_fixed = stays_in_trainer(job, settings)
         self._cores = cores_for_workers(settings)
         if ledger.tuner is None:
-            ledger.tuner = Tuner(self._cores, 0 if self._fixed else None)
+            ledger.tuner = Tuner(self._cores, 0 if self.is_fixed else None)
         self._tuner = ledger.tuner
         self._inline: InlineFeed | None = None
         self._workers: WorkerFeed | None = None
@@ -73,7 +81,7 @@ class AutoFeed:
         first = next(run.order.peek(), ())
         self._batch_size = (length(first) if self._job.batched else 1) or 1
         self._review_epoch()
-        if self._tuner.count == 0 and not self._fixed and not self._may_inline():
+        if self._tuner.count == 0 and not self.is_fixed and not self._may_inline():
             self._tuner.leave_trainer()
         if self._workers is not None and self._tuner.count:
             self._workers.team.count = self._tuner.count
@@ -130,7 +138,7 @@ class AutoFeed:
             self._workers.begin(self._run, self._skips)
 
     def next(self) -> Any:
-        if not self._fixed:
+        if not self.is_fixed:
             if self._inline is not None and not self._may_inline():
                 self._tuner.leave_trainer()
             self._tune()

@@ -9,7 +9,6 @@ from stoker.engine import findings
 from stoker.engine.counters import TRAINER
 from stoker.engine.epoch import EpochRun
 from stoker.engine.ledger import Ledger
-from stoker.engine.sampling import GLOBALS
 from stoker.engine.settings import Settings
 from stoker.engine.skips import SkipBook
 from stoker.engine.stages import stage_for
@@ -45,7 +44,7 @@ class InlineFeed:
         if job.stream:
             start = run.streams[0]
             # A replay runs under the saved random states, and then the trainer has its own back.
-            with generators.Preserved(GLOBALS.values() if start.random else ()):
+            with generators.Preserved(generators.GLOBALS.values() if start.random else ()):
                 self._fetcher = StreamFetcher(
                     job, start, self._progress, self._meter, just_seeded=False
                 )
@@ -124,12 +123,10 @@ class InlineFeed:
         threads, stacker = torch.get_num_threads(), Stacker(lambda *_: None, promotes=True)
         if threads != 1:
             torch.set_num_threads(1)  # float sums depend on it
-        stacker.install()
         try:
-            with self._kept, OneThread():
+            with stacker, self._kept, OneThread():
                 batch = self._fetcher.fetch(request)
         finally:
-            stacker.remove()
             if threads != 1:
                 torch.set_num_threads(threads)
         if self._probe is not None:

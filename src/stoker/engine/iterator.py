@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from stoker import forks, torch_internals
 from stoker.engine import resume
-from stoker.engine.auto import AutoFeed
+from stoker.engine.auto import AutoFeed, stays_in_trainer
 from stoker.engine.epoch import EpochRun, witness
 from stoker.engine.inline import InlineFeed
 from stoker.engine.ledger import Ledger
@@ -107,9 +107,12 @@ class LoaderIterator(torch_internals.BaseIterator):
         if self._feed is not None and not (self._settings.workers and self._settings.tracks):
             return []
         self._job = job_of(loader, self._options)
+        if self._tracker is None and isinstance(self._feed, AutoFeed) and self._feed.is_fixed:
+            self._shutdown_workers()  # there are none, and a new feed sees every change
         if self._feed is None or self._tracker is None:
             # An iterator that is not persistent is only reset by code that keeps it, as timm does.
-            if self._settings.tracks and self._settings.persistent:
+            tracks = self._settings.tracks and self._settings.persistent
+            if tracks and not stays_in_trainer(self._job, self._settings):
                 self._tracker = Tracker(self._job)
             return []
         patches, stale = self._tracker.update(self._job)

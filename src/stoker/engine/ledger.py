@@ -28,6 +28,8 @@ class Ledger:
         self.job: Job | None = None
         self.settings: Settings | None = None
         self.batch_bytes = 0
+        self.cluster_cores: float | None = None
+        """This rank's share, as it was when workers were last started on a cluster."""
         self.tuner: Tuner | None = None
         self.reserve: Reserve | None = None
         """What it keeps on a cluster between epochs."""

@@ -17,6 +17,7 @@ def open_pool(job: Job, settings: Settings, ledger: Ledger) -> Pool:
 
     if ledger.reserve is None or not ledger.reserve.is_usable:
         ledger.reserve = Reserve()
+    ledger.cluster_cores = cores_for_workers(settings)
     return RayPool(job, ledger.reserve)
 
 

@@ -9,7 +9,6 @@ from stoker import machine, torch_internals
 from stoker.engine.epoch import EpochRun, fit_of, witness
 from stoker.engine.order import Order
 from stoker.engine.sampling import (
-    GLOBALS,
     Sampling,
     carry_on_apart,
     read_in_blocks,
@@ -17,7 +16,7 @@ from stoker.engine.sampling import (
 from stoker.fetch.bookmarks import is_stateful
 from stoker.plan import keys, plain
 from stoker.plan.state import Bookmark, State, misfit
-from stoker.snapshot.generators import Preserved, restore_all, states_of
+from stoker.snapshot.generators import GLOBALS, Preserved, restore_all, states_of
 from stoker.snapshot.marks import generator_digest
 
 

@@ -16,9 +16,8 @@ from stoker.fetch.seeding import seed_globals
 from stoker.plan import keys
 from stoker.plan.state import Bookmark, Opening
 from stoker.snapshot import generators
-from stoker.snapshot.generators import restore_all, states_of
+from stoker.snapshot.generators import GLOBALS, restore_all, states_of
 
-GLOBALS = generators.with_globals({})
 _SAMPLER_PIECE = -2
 
 

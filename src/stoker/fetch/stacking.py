@@ -34,7 +34,9 @@ class Stacker:
         if entry is torch_internals.collate_tensors or isinstance(entry, Stacker):
             registry[torch.Tensor] = self
 
-    def remove(self) -> None:
+    __enter__ = install
+
+    def __exit__(self, *_exception: object) -> None:
         registry = torch_internals.collate_registry
         if registry.get(torch.Tensor) is self:
             registry[torch.Tensor] = torch_internals.collate_tensors

@@ -53,6 +53,10 @@ class Reading:
     def unhindered(self) -> float:
         return max(self.cpu, self.load - self.queued)
 
+    @property
+    def computes(self) -> bool:
+        return self.cpu > 0.8 * self.unhindered
+
 
 class Tuner:
     def __init__(self, cores: float, count: int | None = None) -> None:
@@ -129,8 +133,7 @@ class Tuner:
         cheap = cost < _CHEAP_SAMPLE_SECONDS * reading.batch_size
         if not reading.may_inline or not cheap:
             return False
-        computes = reading.cpu > 0.8 * reading.unhindered
-        quicker = self._inline_ban <= 0 and computes and _GAIN * cost < cycle - reading.step
+        quicker = self._inline_ban <= 0 and reading.computes and _GAIN * cost < cycle - reading.step
         return quicker or self._is_trivial(reading, cost)
 
     def _in_trainer(self, reading: Reading) -> int:
@@ -150,6 +153,14 @@ class Tuner:
         proven = self._strikes > _PERSISTENCE or self._struck_seconds > 0.5
         return self.leave_trainer() if proven else 0
 
+    def _filling(self, reading: Reading) -> int:
+        """The count that keeps the cores busy."""
+        if reading.computes:
+            return max(1, round(self._cores))
+        # At the mean, a core idles whenever several workers happen to wait on I/O together.
+        mean = self._cores / max(reading.cpu / reading.unhindered, 1e-3)
+        return math.ceil(mean + math.sqrt(mean) / 2)
+
     def _with_workers(self, reading: Reading) -> int:
         count = self.count
         waits = reading.waiting > _WAITING * reading.cycle
@@ -160,15 +171,14 @@ class Tuner:
                 self._crowded_seconds = min(_FORGET_SECONDS, 4 * self._crowded_seconds)
             return self._judge(waits)
         needed = math.ceil(_HEADROOM * reading.unhindered / max(reading.step, 1e-6))
-        busy = min(1.0, max(reading.cpu / reading.unhindered, 1e-3))
-        cores_allow = max(1, round(self._cores / (1.0 if busy > 0.8 else busy)))
+        cores_allow = self._filling(reading)
         most = min(cores_allow, self._ceiling, reading.room)
         if waits and count < most and (needed > count or reading.steady):
             self._trial_from, self._spare = count, 0
             if needed <= count:
                 self._floor = count + 1
             return min(most, max(needed, count + 1), _GROWTH * count)
-        enough = min(math.ceil(_HEADROOM * cores_allow) if busy <= 0.8 else cores_allow, count)
+        enough = min(cores_allow if reading.computes else math.ceil(_HEADROOM * cores_allow), count)
         if not waits:
             enough = min(enough, max(needed, self._floor))
         self._spare = self._spare + 1 if enough < count else 0

@@ -25,6 +25,7 @@ from stoker.fetch.job import Job
 from stoker.pools import imported, launcher, luggage, offsets, startup
 from stoker.pools.heap import use_huge_pages
 from stoker.pools.protocol import Opened, Prepare, Prepared, Request, Stale, Surroundings
+from stoker.pools.rehearsal import rehearse
 from stoker.snapshot import packing
 from stoker.transport.channel import Channel
 from stoker.transport.memory import File
@@ -118,6 +119,7 @@ class _Server:
     def _prepare(self, message: Prepare) -> Prepared:
         # With a tracker of their own, the workers would unlink the user's SharedMemory.
         torch_internals.use_tracker(message.tracker.detach())
+        rehearse()
         os.chdir(message.surroundings.folder)
         _follow(message.surroundings)
         try:

@@ -1,15 +1,12 @@
 """Tuning the heap, since page faults cost more than most of what is done with the pages."""
 
-import contextlib
 import os
 
 import numpy as np
 
-from stoker.transport.memory import libc
+from stoker.transport.memory import HUGE_PAGE, collapse, libc, regions
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_MADV_COLLAPSE = 25
-_HUGE_PAGE = 2 << 20
 _MOST_BYTES = 512 << 20
 
 
@@ -32,12 +29,9 @@ def expect_big_blocks() -> None:
 def use_huge_pages() -> None:
     """For the clean launcher. A fork and an exit visit every page, so fewer pages are quicker.
 
-    It takes Linux 6.1, and does nothing elsewhere. A write still copies only one small page.
+    A write still copies only one small page.
     """
-    with contextlib.suppress(OSError), open("/proc/self/maps") as maps:
-        for line in maps.readlines():
-            span, access, _, _, inode, *name = line.split()
-            start, end = (int(edge, 16) for edge in span.split("-"))
-            is_heap = access == "rw-p" and inode == "0" and name in ([], ["[heap]"])
-            if is_heap and _HUGE_PAGE <= end - start <= _MOST_BYTES:
-                libc().madvise(start, end - start, _MADV_COLLAPSE)
+    for start, end, access, is_file, name in regions():
+        is_heap = access == "rw-p" and not is_file and name in ("", "[heap]")
+        if is_heap and HUGE_PAGE <= end - start <= _MOST_BYTES:
+            collapse(start, end - start)

@@ -1,6 +1,6 @@
 """The process that forks, reaps and ends workers. Runs in the launcher.
 
-It starts no thread and runs no torch operation, so it is always safe to fork.
+It starts no thread, nor any torch operation that would, so it is always safe to fork.
 """
 
 import contextlib

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from types import FrameType
 
 from stoker.fetch.progress import STOP, Progress, Stopped
+from stoker.torch_internals import mask_signals
+
+_ALL = signal.valid_signals()
 
 
 class Terminated(Stopped):
@@ -20,23 +23,23 @@ def overlook(_number: int, _frame: FrameType | None) -> None:
 @contextlib.contextmanager
 def held() -> Iterator[None]:
     """Hold signals across a fork, or the child could run its parent's handler."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    before = mask_signals(signal.SIG_BLOCK, _ALL)
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        mask_signals(signal.SIG_SETMASK, before)
 
 
 def set_for_launcher(wakeup: int) -> None:
     """The launcher goes when the trainer does, so it outlives whatever the trainer may handle."""
     # Timers are not inherited, so a worker only gets these signals from a timer that it set itself.
-    for number in signal.valid_signals() - {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}:
+    for number in _ALL - {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}:
         if callable(signal.getsignal(number)):
             signal.signal(number, overlook)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, overlook)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    mask_signals(signal.SIG_SETMASK, ())
 
 
 def set_for_worker(progress: Progress, trainer: int) -> None:
@@ -54,7 +57,7 @@ def set_for_worker(progress: Progress, trainer: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGINT, overlook)
     signal.signal(signal.SIGTERM, on_sigterm)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    mask_signals(signal.SIG_SETMASK, ())
 
 
 def _handles_sigterm(pid: int) -> bool:

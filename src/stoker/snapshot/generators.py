@@ -99,6 +99,9 @@ def with_globals(owned: Mapping[str, Any]) -> dict[str, Any]:
     return dict(zip(("random", "numpy", "torch"), _GLOBAL, strict=True)) | dict(owned)
 
 
+GLOBALS = with_globals({})
+
+
 class Preserved:
     """A context that puts the generators back as they were."""
 

@@ -18,7 +18,7 @@ import xxhash
 
 from stoker import torch_internals
 from stoker.snapshot import generators, walk
-from stoker.transport.memory import bytes_at
+from stoker.transport.memory import bytes_at, regions
 from stoker.transport.tensors import is_plain
 
 _LOOK_UP_BYTES = 256 << 20  # from this size on, it pays to ask whether the memory is a file
@@ -229,11 +229,7 @@ def _tensor_mark(tensor: torch.Tensor) -> object:
 
 def _is_a_file(address: int, size: int) -> bool:
     """Hashing a mapped file would read all of it from the disk."""
-    if size >= _LOOK_UP_BYTES:
-        with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
-            for line in maps:
-                span, _, _, _, inode, *name = line.split()
-                start, end = (int(edge, 16) for edge in span.split(b"-"))
-                if start <= address < end:
-                    return inode != b"0" and not name[0].startswith((b"/memfd:", b"/dev/"))
-    return False
+    return size >= _LOOK_UP_BYTES and any(
+        start <= address < end and is_file and not name.startswith(("/memfd:", "/dev/"))
+        for start, end, _, is_file, name in regions()
+    )

@@ -180,7 +180,7 @@ def circumstances_of(ledger: Ledger) -> Circumstances:
     if job is None or settings is None:
         return Circumstances()
     return Circumstances(
-        cores=machine.cores_for_rank(),
+        cores=(settings.remote and ledger.cluster_cores) or machine.cores_for_rank(),
         ranks=machine.local_ranks(),
         world=machine.rank_and_world()[1],
         memory_limit=machine.memory()[0],

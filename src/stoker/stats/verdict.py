@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from stoker.sizes import counted, format_seconds, format_size
+from stoker.sizes import counted, format_arguments, format_seconds, format_size
 from stoker.stats.figures import Circumstances, Figures
 
 Cause = Literal["model", "cpu", "io", "stragglers", "startup", "transport", "memory"]
@@ -28,8 +28,7 @@ class Verdict:
 
 
 def _setting(cause: Cause, evidence: str, rest: str, **change: Any) -> Verdict:
-    arguments = ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in change.items())
-    return Verdict(cause, evidence, f"Pass {arguments} to the loader{rest}", change)
+    return Verdict(cause, evidence, f"Pass {format_arguments(change)} to the loader{rest}", change)
 
 
 class _Case:

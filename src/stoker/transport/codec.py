@@ -66,6 +66,13 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
+def aligned_bytes(size: int) -> np.ndarray[Any, Any]:
+    """Private memory, aligned as torch aligns a tensor."""
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size]
+
+
 def _itself(item: object) -> object:
     return item
 

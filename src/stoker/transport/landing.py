@@ -9,17 +9,11 @@ from typing import Any
 import numpy as np
 
 from stoker.transport.buffers import size_class
-from stoker.transport.codec import ALIGNMENT, Parcel, buffers_of, thaw
+from stoker.transport.codec import Parcel, aligned_bytes, buffers_of, thaw
 
 Bytes = np.ndarray[Any, Any]
 
 _MOST_IDLE = 16
-
-
-def aligned_bytes(size: int) -> Bytes:
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + size]
 
 
 class _Lease:

@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -78,6 +78,25 @@ class _Span:
 def bytes_at(address: int, size: int) -> memoryview:
     """Raw memory as a buffer. The caller keeps that memory alive."""
     return np.asarray(_Span(address, size)).data
+
+
+class Region(NamedTuple):
+    start: int
+    end: int
+    access: str
+    is_file: bool
+    name: str
+
+
+def regions() -> list[Region]:
+    """This process's mappings. Empty where the system does not list them."""
+    found = []
+    with contextlib.suppress(OSError), open("/proc/self/maps", errors="replace") as maps:
+        for line in maps:
+            span, access, _, _, inode, *name = line.split()
+            start, end = (int(edge, 16) for edge in span.split("-"))
+            found.append(Region(start, end, access, inode != "0", " ".join(name)))
+    return found
 
 
 def collapse(address: int, size: int) -> bool:

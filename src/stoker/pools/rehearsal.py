@@ -1,0 +1,26 @@
+"""Running a worker's usual calls once, before any fork. Runs in the clean launcher.
+
+Python and torch fill caches at a function's first calls, and a fork pays for each with page faults.
+The tensors are tiny, so that torch starts no thread.
+"""
+
+import torch
+from torch.utils.data import default_collate
+
+from stoker.fetch.seeding import seed_worker
+from stoker.fetch.stacking import Stacker
+from stoker.snapshot import generators
+from stoker.transport import codec
+
+_TIMES = 20  # Python specialises a function after a few calls
+
+
+def rehearse() -> None:
+    stacker = Stacker(lambda *_: None, promotes=False)
+    with generators.Preserved(generators.GLOBALS.values()), stacker:
+        for turn in range(_TIMES):
+            seed_worker(turn, 0)
+            rows = torch.zeros(2, 2)
+            batch = default_collate([(rows[index], index) for index in range(2)])
+            for sent in (batch, [batch]):
+                codec.thaw(codec.inline(codec.freeze(sent)), {})
