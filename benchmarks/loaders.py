@@ -11,6 +11,7 @@ import torch
 
 import stoker
 
+MOST_SPAWNED = 2  # for each core: every one imports torch for itself
 _job = {}
 
 
@@ -71,6 +72,36 @@ def grain_threads(dataset, workload, workers):
     return batches.to_iter_dataset(grain.ReadOptions(workers, 2 * workers)).__iter__
 
 
+class Load:
+    """Grain spawns its processes, so they get the dataset by pickle, once."""
+
+    def __init__(self, dataset, collate):
+        self.dataset, self.collate = dataset, collate
+
+    def __call__(self, indices):
+        torch.set_num_threads(1)
+        batch = self.collate([self.dataset[index] for index in indices])
+        return convert(batch, torch.Tensor.numpy)  # only arrays go through its shared memory
+
+
+def convert(batch, function):
+    if isinstance(batch, dict):
+        return {key: function(value) for key, value in batch.items()}
+    return [function(value) for value in batch]
+
+
+def grain_processes(dataset, workload, workers):
+    import grain
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()
+    order = list(prepare(dataset, workload))
+    endless = grain.MapDataset.source(order).repeat().map(Load(dataset, workload.collate))
+    stream = endless.to_iter_dataset(grain.ReadOptions(0, 0))
+    batches = iter(stream.mp_prefetch(grain.MultiprocessingOptions(workers, 2)))
+    return lambda: (convert(next(batches), torch.from_numpy) for _ in order)
+
+
 LIBRARIES = {
     "stoker auto": {"": functools.partial(like_torch, stoker.DataLoader)},
     "stoker static": {"workers": functools.partial(like_torch, stoker.DataLoader)},
@@ -83,7 +114,7 @@ LIBRARIES = {
         "threads": functools.partial(spdl, "thread"),
         "processes": functools.partial(spdl, "process"),
     },
-    "Grain": {"threads": grain_threads},
+    "Grain": {"threads": grain_threads, "processes": grain_processes},
 }
 
 
@@ -96,5 +127,6 @@ def settings(library, workload, cores):
         (kind, count)
         for kind in LIBRARIES[library]
         for count in sorted({count if kind == "workers" else max(1, count) for count in counts})
-        if count > 1 or kind != "processes"
+        if kind != "processes"
+        or 1 < count <= (MOST_SPAWNED * cores if library == "Grain" else count)
     ]

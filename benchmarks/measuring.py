@@ -49,7 +49,10 @@ def apart(function, *arguments, seconds=SECONDS):
             os._exit(0)
     theirs.close()
     try:
-        return ours.recv() if ours.poll(seconds) else None
+        if ours.poll(seconds):
+            return ours.recv()
+        print(f"  {function.__name__}{arguments} gave no answer in {seconds} s", file=sys.stderr)
+        return None
     except EOFError:
         return None
     finally:

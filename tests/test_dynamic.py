@@ -6,6 +6,7 @@ import random
 import threading
 import time
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -190,6 +191,26 @@ def test_each_sample_is_read_once():
     assert list(reads) == [1] * 400
 
 
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_short_epoch_among_many_workers_is_that_of_one(on_error):
+    def read(index):
+        return noisy(index // (index not in (23, 46))), torch.rand(40_000)
+
+    def epoch(workers):
+        seed_all(1)
+        batches, seen = iter(dynamic(Calls(read, 64), workers, 16, on_error=on_error)), []
+        for _ in range(4):
+            try:
+                seen.append(next(batches))
+            except ZeroDivisionError as error:
+                seen.append(str(error).rpartition("It happened on")[2])
+        return seen
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", stoker.StokerWarning)
+        assert_same(epoch(14), epoch(1))
+
+
 def test_samples_that_do_not_pickle_are_loaded_by_the_owner():
     dataset = Calls(lambda i: (i, threading.Lock()), 32)
     loader = dynamic(dataset, 4, collate_fn=lambda rows: [i for i, _ in rows])
@@ -279,12 +300,12 @@ def until(loader, condition, seconds=PATIENCE):
 
 
 def test_auto_follows_a_change_of_pace_into_and_out_of_the_trainer():
-    dataset = Calls(None, 2000)
+    dataset = Calls(None, 800)
     dataset.function, dataset.delay = (
         lambda i: (dataset.delay and time.sleep(dataset.delay)) or i,
         0,
     )
-    with stoker.DataLoader(dataset, 16, num_workers="auto", persistent_workers=True) as loader:
+    with stoker.DataLoader(dataset, 2, num_workers="auto", persistent_workers=True) as loader:
         until(loader, lambda workers: workers == 0)
         dataset.delay = 0.01
         until(loader, lambda workers: workers > 8)

@@ -17,11 +17,11 @@ SIZE = 100
 class Simulation:
     def __init__(self, seed, policy):
         rng = self.rng = random.Random(seed)
-        self.workers, self.prefetch = rng.randint(1, 6), rng.randint(1, 4)
+        self.workers, self.prefetch = rng.choice([1, 2, 3, 6, 20]), rng.randint(1, 4)
         self.in_order, self.budget = rng.random() < 0.7, rng.choice([1, 3 * SIZE, 10**9])
         self.scheduler = policy(self.workers, self.prefetch, self.in_order, self.budget)
         self.dynamic = policy is DynamicScheduler
-        self.batches = list(range(rng.randint(0, 40)))
+        self.batches = list(range(rng.randint(0, rng.choice([8, 40]))))
         self.sampler = iter(self.batches)
         self.allowances, self.missing, self.favours = {}, {}, []
         self.delivered = []
@@ -34,6 +34,8 @@ class Simulation:
             else:
                 scheduler.add(Task(number, None, pieces=8 if self.dynamic else 1))
         scheduler.admit()
+        if self.dynamic and not self.allowances and self.rng.random() < 0.5:
+            scheduler.spread()
         for command in scheduler.outbox:
             number = command.task.number
             match command:
@@ -94,6 +96,17 @@ def test_every_batch_comes_once_in_order_and_within_bounds(policy):
         assert (numbers if run.in_order else sorted(numbers)) == run.batches
         if policy is StaticScheduler and run.in_order:
             assert all(worker == number % run.workers for number, worker in run.delivered)
+
+
+def test_workers_that_a_short_epoch_leaves_idle_each_take_a_run_of_one_batch():
+    scheduler = DynamicScheduler(14, 2, True, 1 << 30)
+    for number in range(4):
+        scheduler.add(Task(number, None, pieces=8))
+    scheduler.admit()
+    scheduler.spread()
+    first, *later = (task.helpers for task in scheduler.tasks.values())
+    assert sorted(first.values()) == list(range(4, 11))
+    assert later == [dict.fromkeys(range(4, 8), helper) for helper in (11, 12, 13)]
 
 
 def test_sharing_starts_at_once_only_where_it_pays():

@@ -42,9 +42,9 @@ def carry_out(scheduler: Scheduler, team: Team) -> None:
                 pool.submit(helper, Help(load_message(task), piece))
             case Share(_, piece, helper) if isinstance(scheduler, DynamicScheduler):
                 scheduler.helped(helper, task.number, piece)
-                pool.submit(task.worker, Relay(task.number, piece, None))
+                pool.submit(task.worker, Relay(task.number, [piece], None))
             case HandBack(_, piece):
-                pool.submit(task.worker, Relay(task.number, piece, None))
+                pool.submit(task.worker, Relay(task.number, [piece], None))
             case Release():
                 pool.submit(task.worker, Proceed(task.number))
     scheduler.outbox.clear()
@@ -52,5 +52,7 @@ def carry_out(scheduler: Scheduler, team: Team) -> None:
 
 
 def relay(scheduler: DynamicScheduler, team: Team, helper: int, answer: Helped) -> None:
-    if task := scheduler.helped(helper, answer.batch, answer.piece):
-        team.pool.submit(task.worker, Relay(answer.batch, answer.piece, answer.crate))
+    wanted = [piece for piece in answer.pieces if scheduler.helped(helper, answer.batch, piece)]
+    if wanted:
+        crate = answer.crate if wanted == answer.pieces else None
+        team.pool.submit(scheduler.tasks[answer.batch].worker, Relay(answer.batch, wanted, crate))

@@ -40,7 +40,7 @@ class Supply:
         self._draw()
         self.scheduler.admit()
         if self.dynamic is not None and self._share_after() == 0:
-            self.dynamic.spread_first()
+            self.dynamic.spread()
         self._dispatch()
 
     def abandon(self) -> None:

@@ -54,13 +54,25 @@ class DynamicScheduler(Scheduler):
         self._assign(task)
         super().again(task, order)
 
-    def spread_first(self) -> None:
-        """Put every worker on the first batch, before any has begun one of its own."""
-        for task in self.tasks.values():
-            others = [worker for worker in range(self._workers) if worker != task.worker]
-            for turn in range(task.pieces - -(-task.pieces // self._workers)):
-                self._share(task, others[turn % len(others)])
+    def spread(self) -> None:
+        """At an epoch's start, before any worker has begun a batch of its own.
+
+        All are put on the first batch. Where that leaves some idle, each takes a run of pieces of
+        a later one, which comes back in one message.
+        """
+        if not self.tasks:
             return
+        first, *later = [task for task in self.tasks.values() if task.stage is Stage.SENT]
+        others = [worker for worker in range(self._workers) if worker != first.worker]
+        others.sort(key=self._loads.__getitem__)
+        for turn in range(first.pieces - -(-first.pieces // self._workers)):
+            self._share(first, others[turn % len(others)])
+        idle = [worker for worker in reversed(others) if self.is_idle(worker)]
+        for done, task in enumerate(later):
+            crew = min(task.pieces, 1 + -(-len(idle) // (len(later) - done)))
+            for helper in [idle.pop() for _ in range(crew - 1)]:
+                for _ in range(task.pieces // crew):
+                    self._share(task, helper)
 
     def share(self, begun: Callable[[Task], int]) -> None:
         """Give each idle worker one piece, from the end of the earliest batch that has one left.

@@ -221,19 +221,19 @@ class Help(NamedTuple):
 
 @message
 class Helped(NamedTuple):
-    """From a helper: the piece's samples, or None if they could not be loaded or pickled."""
+    """From a helper: the samples of pieces in a row, or None if loading or pickling failed."""
 
     epoch: int
     batch: int
-    piece: int
+    pieces: list[int]
     crate: Crate | None
     unsendable: bool
 
 
 @message
 class Relay(NamedTuple):
-    """To the owner: a helper's samples. Without them, it loads the piece itself."""
+    """To the owner: a helper's samples. Without them, it loads the pieces itself."""
 
     batch: int
-    piece: int
+    pieces: list[int]
     crate: Crate | None

@@ -25,7 +25,7 @@ from stoker.transport.oneoff import Crate
 
 _LISTEN_SECONDS = 0.002  # between looks at the channel, while pieces or batches are quick
 _EARLY_REPORTS = 4  # sent between pieces, so that the tuner need not wait for whole batches
-_NO_SAMPLES = Piece((), [])  # for a piece that was read as one with the next
+_NO_SAMPLES = Piece((), [])  # for a piece that was read as one with its neighbour
 
 
 class _RelayFreezer(Freezer):
@@ -96,8 +96,8 @@ class SharingWorker(Worker):
                 self._start_probe()
             case Relay() | Proceed() if owned is None:
                 pass  # it came after the batch was finished
-            case Relay(_, piece, crate) if owned:
-                self._accept(owned, piece, crate)
+            case Relay(_, pieces, crate) if owned:
+                self._accept(owned, pieces, crate)
             case Proceed() if owned:
                 owned.paused = False
             case _:
@@ -109,18 +109,19 @@ class SharingWorker(Worker):
             with contextlib.suppress(Exception):
                 self._probe = StateProbe(self._job, fetcher.owned)
 
-    def _accept(self, owned: Owned, piece: int, crate: Crate | None) -> None:
-        if piece not in owned.pieces and piece not in owned.errors:
+    def _accept(self, owned: Owned, pieces: list[int], crate: Crate | None) -> None:
+        missing = [at for at in pieces if at not in owned.pieces and at not in owned.errors]
+        if crate is not None and missing == pieces:
             with contextlib.suppress(Exception):
-                if crate is not None:
-                    samples, skips = crate.open()
-                    if owned.rows is not None and owned.request is not None:
-                        start, _ = keys.cut(len(owned.request.indices))[piece]
-                        samples = owned.rows.place_relayed(samples, start)
-                    owned.pieces[piece] = Piece(samples, skips)
-            if piece not in owned.pieces:
-                owned.handed_back.add(piece)
-                owned.todo = sorted({*owned.todo, piece})
+                samples, skips = crate.open()
+                if owned.rows is not None and owned.request is not None:
+                    start, _ = keys.cut(len(owned.request.indices))[pieces[0]]
+                    samples = owned.rows.place_relayed(samples, start)
+                owned.pieces |= dict.fromkeys(pieces, _NO_SAMPLES)
+                owned.pieces[pieces[0]] = Piece(samples, skips)
+                return
+        owned.handed_back.update(missing)
+        owned.todo = sorted({*owned.todo, *missing})
 
     def _work(self) -> bool:
         """Do the most urgent thing, if there is any."""
@@ -133,8 +134,7 @@ class SharingWorker(Worker):
                 self._advance(owned)
                 return True
         if favour is not None:
-            self._favours.remove(favour)
-            self._help(favour)
+            self._help(favour.task)
         return favour is not None
 
     def _advance(self, owned: Owned) -> None:
@@ -233,17 +233,27 @@ class SharingWorker(Worker):
         self._look(collated=True)
         return batch
 
-    def _help(self, favour: Help) -> None:
-        """Whatever goes wrong, the owner loads the piece itself, and reports any error in turn."""
-        task, crate, loaded = favour.task, None, False
+    def _help(self, task: Load) -> None:
+        """Load a run of the pieces that were asked for.
+
+        Whatever goes wrong, the owner loads them itself, and reports any error in turn.
+        """
+        asked = {one.piece: one for one in self._favours if one.task.batch == task.batch}
+        pieces = [min(asked)]
+        while pieces[-1] + 1 in asked and self._probe is None:
+            pieces.append(pieces[-1] + 1)
+        for piece in pieces:
+            self._favours.remove(asked[piece])
+        crate, loaded = None, False
         self._progress[BATCH], self._progress[POSITION] = task.batch, NOTHING
         self._meter.resume()
         with contextlib.suppress(Exception):
             if self._fetcher is not None and self._unready is None:
-                piece = self._read(self._fetcher, request_for(task), favour.piece, None)
+                what = request_for(task), pieces[0], None, pieces.__contains__
+                read = self._read(self._fetcher, *what)
                 self._progress[POSITION], loaded, started = SENDING, True, clock()
-                crate = Crate.of(_RelayFreezer().freeze(tuple(piece)))
+                crate = Crate.of(_RelayFreezer().freeze(tuple(read)))
                 self._meter.send += clock() - started
         unsendable = loaded and crate is None
-        self._channel.post(Helped(self._epoch, task.batch, favour.piece, crate, unsendable))
+        self._channel.post(Helped(self._epoch, task.batch, pieces, crate, unsendable))
         self._wind_up()
