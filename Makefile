@@ -54,6 +54,7 @@ bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/waits.py
 	.venv-bench/bin/python benchmarks/scale.py
 	.venv-bench/bin/python benchmarks/verdicts.py
+	.venv-bench/bin/python benchmarks/ranks.py
 
 lint: .venv/ready
 	.venv/bin/ruff check .

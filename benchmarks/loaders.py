@@ -11,7 +11,6 @@ import torch
 
 import stoker
 
-MOST_SPAWNED = 2  # for each core: every one imports torch for itself
 _job = {}
 
 
@@ -123,10 +122,13 @@ def settings(library, workload, cores):
     if library == "stoker auto":
         return [("", "auto")]
     counts = [count * max(1, cores // 2) if count <= 4 else count for count in workload.counts]
-    return [
-        (kind, count)
-        for kind in LIBRARIES[library]
-        for count in sorted({count if kind == "workers" else max(1, count) for count in counts})
-        if kind != "processes"
-        or 1 < count <= (MOST_SPAWNED * cores if library == "Grain" else count)
-    ]
+    found = []
+    for kind in LIBRARIES[library]:
+        if kind != "processes":
+            tried = {count if kind == "workers" else max(1, count) for count in counts}
+        elif library == "Grain":
+            tried = {cores}  # each imports torch for itself, which takes seconds and 200 MB
+        else:
+            tried = {count for count in counts if count > 1}
+        found += [(kind, count) for count in sorted(tried)]
+    return found

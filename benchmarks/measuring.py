@@ -33,6 +33,13 @@ def cpu_seconds():
     return total(family(), lambda process: sum(process.cpu_times()[:4]))
 
 
+def end(process):
+    """A resource tracker leaves by itself, once it has removed the others' shared memory."""
+    if "resource_tracker" not in " ".join(process.cmdline()):
+        process.kill()
+    return 0
+
+
 def apart(function, *arguments, seconds=SECONDS):
     """The function's result from a fork, or None. The caller must have run no torch operation."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
@@ -56,8 +63,7 @@ def apart(function, *arguments, seconds=SECONDS):
     except EOFError:
         return None
     finally:
-        started = family(psutil.Process(pid))
-        total(started, lambda process: process.kill() or 0)
+        total(family(psutil.Process(pid)), end)
         os.waitpid(pid, 0)
         ours.close()
 

@@ -9,16 +9,14 @@ cores, so every copy that Ray makes is paid for with time that could have decode
 import argparse
 import io
 import os
-import random
 import statistics
 import time
 from typing import NamedTuple
 
-import numpy as np
 import psutil
 import ray_loopback
 import torch
-from PIL import Image
+from workloads import Jpegs, decode
 
 import stoker
 
@@ -26,32 +24,11 @@ BATCH = 64
 STORE_MEGABYTES = 400
 
 
-class Photos(torch.utils.data.Dataset):
-    """Decodes a 500x375 JPEG, takes a random 224x224 crop and mirrors half of them."""
+class ByteJpegs(Jpegs):
+    """The same pictures, left as uint8."""
 
-    def __init__(self, size, floats):
-        self.size, self.floats = size, floats
-        self.encoded = [self._picture(seed) for seed in range(24)]
-
-    @staticmethod
-    def _picture(seed):
-        blotches = np.random.default_rng(seed).integers(256, size=(48, 64, 3), dtype=np.uint8)
-        picture = Image.fromarray(blotches).resize((500, 375), Image.Resampling.BICUBIC)
-        picture.save(out := io.BytesIO(), format="JPEG", quality=90)
-        return out.getvalue()
-
-    def __len__(self):
-        return self.size
-
-    def __getitem__(self, index):
-        left, top = random.randint(0, 200), random.randint(0, 75)
-        with Image.open(io.BytesIO(self.encoded[index % len(self.encoded)])) as picture:
-            window = left, top, left + 300, top + 300
-            crop = np.array(picture.resize((224, 224), Image.Resampling.BILINEAR, window))
-        planes = torch.from_numpy(crop).movedim(2, 0).contiguous()
-        if random.getrandbits(1):
-            planes = planes.flip(2)
-        return (planes.float().mul_(2 / 255).sub_(1) if self.floats else planes), index
+    def read(self, index):
+        return [decode(io.BytesIO(self.files[index % 32]), 224)]
 
 
 class Epoch(NamedTuple):
@@ -125,8 +102,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=4, help="timed epochs of each loader")
     arguments = parser.parse_args()
     datasets = {
-        "float32, 38.5 MB": Photos(arguments.samples, floats=True),
-        "uint8, 9.6 MB": Photos(arguments.samples, floats=False),
+        "float32, 38.5 MB": Jpegs(arguments.samples),
+        "uint8, 9.6 MB": ByteJpegs(arguments.samples),
     }
     for name, dataset in datasets.items():
         print(f"Loading a batch of {name} takes {loading_cost(dataset) * 1e3:.0f} ms of CPU.\n")

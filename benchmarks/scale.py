@@ -4,11 +4,13 @@ import statistics
 import time
 
 import torch
-from measuring import apart, family, memory, number, table
+from measuring import apart, family, memory, spread, table
 from workloads import Digits, Numbered, Sleeping
 
 import stoker
 from stoker.fetch.meter import Meter, clock
+
+ROUNDS = 3
 
 
 class Filled(Numbered):
@@ -44,7 +46,8 @@ def epoch(name, scale):
 
 def trainer_cost(workers):
     """The trainer's CPU seconds for a batch of 64 small images."""
-    loader = stoker.DataLoader(Digits(), 64, True, num_workers=workers, persistent_workers=True)
+    options = {"persistent_workers": True, "timeout": 60}  # a timeout keeps "auto" in workers
+    loader = stoker.DataLoader(Digits(), 64, True, num_workers=workers, **options)
     costs = []
     for _ in range(4):
         started = time.process_time()
@@ -66,7 +69,7 @@ def stats_share():
         stamps = [clock()]
         for _ in indices:
             stamps.append(clock())
-        meter.count(stamps, indices)
+        meter.count_each(stamps, indices, 0)
         for _ in range(12):  # the clocks around collate, send, the wait and next()
             meter.send += clock() * 0
         if batch % 15 == 0:
@@ -77,13 +80,16 @@ def stats_share():
 def main():
     rows = []
     for name, (scales, _) in JOBS.items():
-        for scale in scales:
-            seconds, grown = apart(epoch, name, scale)
-            rows.append([f"{scale:,} {name}", number(seconds), number(grown / 1e6)])
+        rounds = [[apart(epoch, name, scale) for scale in scales] for _ in range(ROUNDS)]
+        for scale, runs in zip(scales, zip(*rounds, strict=True), strict=True):
+            seconds, grown = zip(*runs, strict=True)
+            rows.append([f"{scale:,} {name}", spread(seconds), spread([x / 1e6 for x in grown])])
     print(table(["Job", "Seconds", "Growth, MB"], rows))
-    for workers in (2, 64):
-        cost = apart(trainer_cost, workers)
-        print(f"Trainer, {workers} workers: {cost * 1e6:.0f} µs a batch, {1 / cost:,.0f} batches/s")
+    rows = []
+    for workers in (2, 64, "auto"):
+        costs = [1e6 * apart(trainer_cost, workers) for _ in range(ROUNDS)]
+        rows.append([workers, spread(costs), f"{1e6 / statistics.median(costs):,.0f}"])
+    print(table(["`num_workers`", "The trainer's CPU a batch, µs", "Ceiling, batches/s"], rows))
     print(f"Measuring for stats(): {apart(stats_share):.2%} of loading a digits batch\n")
 
 

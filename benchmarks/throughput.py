@@ -5,8 +5,8 @@ import statistics
 import tempfile
 import time
 
-import torch
 import workloads
+from limits import LEAST_WORK, bare
 from loaders import LIBRARIES, settings
 from measuring import apart, cpu_seconds, family, memory, number, spread, table
 from workloads import WORKLOADS
@@ -14,7 +14,8 @@ from workloads import WORKLOADS
 from stoker import machine
 
 TRIAL_SECONDS = 0.4
-TRIAL_LIMIT = 8  # some peers hang in some settings
+TRIAL_LIMIT = 30
+CLOSE = 0.8  # a runner-up this close may be the better one, so it is measured too
 LEAST_SECONDS = 1.0
 
 
@@ -65,37 +66,31 @@ def measure(name, library, setting):
     return epochs * size / seconds, (cpu_seconds() - cpu) / epochs, peak
 
 
-def bare(name):
-    """Samples a second of `__getitem__` alone on one core, and with one copy of each sample."""
-    torch.set_num_threads(1)
-    dataset, rates = WORKLOADS[name].dataset(), []
-    room = torch.zeros(1 << 25)  # far bigger than the caches, as a worker's buffers are
-    for copies in (False, True):
-        started, offset = time.perf_counter(), 0
-        for index in range(len(dataset)):
-            image = dataset[index][0]
-            if copies:
-                offset = offset if offset + image.numel() < len(room) else 0
-                room[offset : offset + image.numel()] = image.view(-1)
-                offset += image.numel()
-        rates.append(len(dataset) / (time.perf_counter() - started))
-    return rates
+def finalists(name, library):
+    choices = settings(library, WORKLOADS[name], round(machine.cores()))
+    if len(choices) == 1:
+        return choices
+    rates = {x: apart(trial, name, library, x, seconds=TRIAL_LIMIT) or 0 for x in choices}
+    first, second, *_ = sorted(choices, key=rates.get, reverse=True)
+    return [first, second] if rates[second] > CLOSE * rates[first] else [first]
+
+
+def median_rate(runs):
+    return statistics.median([run[0] for run in runs] or [0])
 
 
 def compare(name, rounds):
-    cores, best = round(machine.cores()), {}
-    for library in LIBRARIES:
-        choices = settings(library, WORKLOADS[name], cores)
-        if len(choices) > 1:
-            choices = [
-                max(choices, key=lambda x: apart(trial, name, library, x, seconds=TRIAL_LIMIT) or 0)
-            ]
-        best[library] = choices[0]
-    runs = {library: [] for library in best}
+    """Each library's best setting and its runs, and the runs of the bare loops."""
+    runs = {library: {x: [] for x in finalists(name, library)} for library in LIBRARIES}
+    limits = {extra: [] for extra in (None, LEAST_WORK[name])} if name in LEAST_WORK else {}
     for _ in range(rounds):
-        for library, setting in best.items():
-            runs[library] += filter(None, [apart(measure, name, library, setting, seconds=40)])
-    return best, runs
+        for extra, found in limits.items():
+            found += filter(None, [apart(bare, name, extra)])
+        for library, tried in runs.items():
+            for setting, found in tried.items():
+                found += filter(None, [apart(measure, name, library, setting, seconds=60)])
+    best = {lib: max(tried, key=lambda x: median_rate(tried[x])) for lib, tried in runs.items()}
+    return best, {library: runs[library][setting] for library, setting in best.items()}, limits
 
 
 def rows_for(name, best, runs):
@@ -151,16 +146,21 @@ def main():
         parser.error(f"no workload {', '.join(unknown)}")
     header = ["Workload", "Loader", "Setting", "Samples/s", "To best peer", "CPU s", "Peak MB"]
     print(table(header, []), end="")
-    results = {}
+    results, limit_rows = {}, []
     with tempfile.TemporaryDirectory() as workloads.Photos.folder:
         apart(workloads.write_photos, workloads.Photos.folder)
         for name in arguments.workloads or WORKLOADS:
-            best, results[name] = compare(name, arguments.rounds)
+            best, results[name], limits = compare(name, arguments.rounds)
+            if limits:
+                alone, least = limits.values()
+                share = median_rate(results[name]["stoker auto"]) / statistics.median(least)
+                limit_rows.append(
+                    [name, spread(alone), LEAST_WORK[name], spread(least), f"{share:.0%}"]
+                )
             for row in rows_for(name, best, results[name]):
                 print(f"| {' | '.join(row)} |", flush=True)
-    limits = {name: apart(bare, name) for name in ("frames", "ragged", "jpegs") if name in results}
-    rows = [[name, *(number(machine.cores() * x) for x in rates)] for name, rates in limits.items()]
-    print("\n" + table(["Limit on all cores", "`__getitem__` alone", "With one copy"], rows))
+    header = ["Bare loops, samples/s", "`__getitem__` alone", "With", "Then", '"auto" reaches']
+    print("\n" + table(header, limit_rows))
     if arguments.chart:
         draw(results, arguments.chart)
 

@@ -92,15 +92,18 @@ def encode(image):
     return file.getvalue()
 
 
-def augment(file, side):
+def decode(file, side):
     with Image.open(file) as opened:
         left, top = random.randrange(200), random.randrange(75)
         box = left, top, left + 300, top + 300
         image = opened.convert("RGB").resize((side, side), Image.BILINEAR, box)
     if random.getrandbits(1):
         image = image.transpose(Image.FLIP_LEFT_RIGHT)
-    channels = torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous()
-    return channels.float().div_(255).sub_(0.45).div_(0.22)
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous()
+
+
+def augment(file, side):
+    return decode(file, side).float().div_(255).sub_(0.45).div_(0.22)
 
 
 class Jpegs(Numbered):
@@ -131,7 +134,7 @@ class Photos(Numbered):
 
     def __init__(self, side=224):
         super().__init__(512)
-        self.side = side
+        self.side, self.folder = side, Photos.folder  # on the instance, for spawned workers
 
     def read(self, index):
         return [augment(f"{self.folder}/{index}.jpg", self.side)]
@@ -194,7 +197,7 @@ class Workload(NamedTuple):
     dataset: Callable
     batch_size: int
     counts: tuple = (0, 2, 4)
-    """The worker counts to try, for every two cores."""
+    """The worker counts to try. Those up to 4 are for every two cores."""
     collate: Callable = default_collate
     consumer: Callable = lambda: touch
 
@@ -208,7 +211,7 @@ WORKLOADS = {
     "frames": Workload(Frames, 64),
     "ragged": Workload(Ragged, 8, collate=unstacked),
     "jpegs": Workload(Jpegs, 64, (2, 4)),
-    "remote": Workload(functools.partial(Sleeping, 4096, (3, 32, 32), 0.01), 64, (32, 64)),
+    "remote": Workload(functools.partial(Sleeping, 4096, (3, 32, 32), 0.01), 64, (32, 64, 128)),
     "photos": Workload(Photos, 32, (2, 4)),
     "training": Workload(functools.partial(Photos, 64), 32, (2, 4), consumer=trainer),
 }

@@ -36,18 +36,25 @@ def _is_free(samples: list[Any], key: Any) -> bool:
 class Column:
     def __init__(self, stacked: torch.Tensor) -> None:
         self.stacked, self.rows = stacked, stacked.unbind()
+        self._form = stacked.dtype, stacked.shape[1:]
+        self._address, self._size, self._row_size = (
+            stacked.data_ptr(),
+            stacked.nbytes,
+            self.rows[0].nbytes,
+        )
 
     def take(self, sample: Any, key: Any, position: int, *, shared: bool) -> Any:
         """The sample with that field in its row, if it fits. Others may reach a `shared` one."""
-        value, row = _fields(sample)[key], self.rows[position]
-        if type(value) is not torch.Tensor or not is_plain(value) or value.requires_grad:
+        value, row = sample if key is None else sample[key], self.rows[position]
+        if type(value) is not torch.Tensor or not is_plain(value):
             return sample
-        if value.dtype != row.dtype or value.shape != row.shape:
-            return sample
-        if shared and not _is_alone(value):
+        if (value.dtype, value.shape) != self._form or (shared and not _is_alone(value)):
             return sample
         if is_flat(value):
-            copy_out(row.data_ptr(), value.data_ptr(), row.nbytes, self.stacked.nbytes)
+            target = self._address + position * self._row_size
+            copy_out(target, value.data_ptr(), self._row_size, self._size)
+        elif value.requires_grad:
+            return sample
         else:
             row.copy_(value)
         return _with_field(sample, key, row)

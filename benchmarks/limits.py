@@ -1,0 +1,54 @@
+"""What the dataset's own code allows, in bare loops on all cores at once."""
+
+import multiprocessing
+import time
+
+import torch
+from workloads import WORKLOADS
+
+from stoker import machine
+from stoker.pools.heap import keep_big_blocks
+from stoker.transport.copying import copy_out
+
+SECONDS = 0.7
+ROOM = 128 << 20  # far bigger than the caches, as a worker's buffers are
+LEAST_WORK = {
+    "digits": "the collate",
+    "tokens": "the collate",
+    "frames": "one copy",
+    "ragged": "one copy",
+    "jpegs": "one copy",
+}
+"""What any loader with workers must do besides reading the samples."""
+
+
+def loop(name, extra, barrier, rates):
+    torch.set_num_threads(1)
+    keep_big_blocks()
+    workload, offset = WORKLOADS[name], 0
+    dataset, room = workload.dataset(), torch.zeros(ROOM, dtype=torch.uint8)
+    order = torch.randperm(len(dataset)).view(-1, workload.batch_size).tolist()
+    barrier.wait()
+    started, batches = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - started) < SECONDS:
+        indices, batches = order[batches % len(order)], batches + 1
+        if extra == "the collate":
+            workload.collate([dataset[index] for index in indices])
+            continue
+        for index in indices:
+            sample = dataset[index]
+            if extra:
+                size = sample[0].nbytes
+                offset = offset if offset + size < ROOM else 0
+                copy_out(room.data_ptr() + offset, sample[0].data_ptr(), size, ROOM)
+                offset += size
+    rates.put(batches * workload.batch_size / seconds)
+
+
+def bare(name, extra):
+    """Samples a second of `__getitem__` with that extra work, or with none."""
+    fork, cores = multiprocessing.get_context("fork"), round(machine.cores())
+    barrier, rates = fork.Barrier(cores), fork.SimpleQueue()
+    for _ in range(cores):
+        fork.Process(target=loop, args=(name, extra, barrier, rates)).start()
+    return sum(rates.get() for _ in range(cores))
