@@ -66,6 +66,15 @@ def test_a_batch_that_cannot_fit_is_refused_before_it_is_built():
         list(stoker.DataLoader(dataset, 4, num_workers=1))
 
 
+@pytest.mark.parametrize("workers", [0, 1, "auto"])
+def test_a_shuffle_that_cannot_fit_is_refused_and_the_remedy_works(workers):
+    dataset = range(10**13)
+    with pytest.raises(MemoryError, match=r"takes 80\.0 TB.*ChunkSampler"):
+        next(iter(stoker.DataLoader(dataset, 4, shuffle=True, num_workers=workers)))
+    sampler = torch.utils.data.RandomSampler(dataset, replacement=True)
+    assert len(next(iter(stoker.DataLoader(dataset, 4, sampler=sampler, num_workers=workers)))) == 4
+
+
 def test_more_workers_than_descriptors_allow_are_refused():
     with pytest.raises(ValueError, match="ulimit -n"):
         iter(stoker.DataLoader(Calls(int), num_workers=10**12))

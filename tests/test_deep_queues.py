@@ -21,12 +21,11 @@ def auto(dataset, **options):
 def most_in_flight(**options):
     """In batches for each worker."""
     loader = auto(Calls(lambda i: torch.full((1000,), i), SIZE), **options)
-    batches, most = iter(loader), 0
+    batches, most, workers = iter(loader), 0, 0
     for _ in batches:
-        if feed := batches._feed:
-            flying = feed._workers._scheduler.in_flight
-            most = max(most, flying / len(feed.members))
-    return most
+        if feed := getattr(batches._feed, "_workers", batches._feed):
+            most, workers = max(most, feed._scheduler.in_flight), max(workers, feed.team.count)
+    return most / workers
 
 
 def test_the_queue_deepens_only_where_no_prefetch_factor_was_given():

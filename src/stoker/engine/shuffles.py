@@ -12,6 +12,11 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
+from stoker import machine
+from stoker.sizes import format_size
+
+_CHECKED_COUNT = 1 << 24  # from here on, ask for room instead of meeting the OOM killer
+
 
 def applies(sampler: Any) -> bool:
     if type(sampler) is not BatchSampler or type(inner := sampler.sampler) is not RandomSampler:
@@ -22,6 +27,12 @@ def applies(sampler: Any) -> bool:
 def batches(sampler: Any, *, as_arrays: bool = False) -> Iterator[Any]:
     inner, size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
     count, generator = len(inner.data_source), inner.generator
+    if count > _CHECKED_COUNT and 8 * count > (free := machine.free_memory()):
+        raise MemoryError(
+            f"Shuffling {count:,} indices takes {format_size(8 * count)}, and {format_size(free)} "
+            "of memory are free. Use sampler=stoker.ChunkSampler(...), which shuffles a part at a "
+            "time, or a RandomSampler with replacement=True."
+        )
     if generator is None:
         seed = int(torch.empty((), dtype=torch.int64).random_())
         generator = torch.Generator().manual_seed(seed)
