@@ -69,6 +69,15 @@ CHANGES = {
     "record in a list": (lambda: [{"y": i} for i in range(999)], put([500, "y"], 0)),
     "list in a tuple": (lambda: [("x", [i]) for i in range(999)], put([500, 1, 0], 0)),
     "array in a list": (lambda: [np.zeros(3) for _ in range(999)], put([500, 1], 1)),
+    "shape in a list": (lambda: list(np.zeros((99, 6))), put([50], np.zeros((2, 3)))),
+    "dtype in a list": (lambda: list(np.zeros((99, 6))), put([50], np.zeros(6, np.int64))),
+    "order of arrays": (lambda: [np.full(3, i) for i in range(99)], list.reverse),
+    "columns in a list": (lambda: list(np.zeros((6, 99)).T), put([50, 1], 1)),
+    "dates in a list": (lambda: list(np.zeros((99, 2), "datetime64[s]")), put([50, 1], 1)),
+    "objects in arrays": (
+        lambda: [np.array([[1], 2], object) for _ in range(99)],
+        put([5, 0, 0], 2),
+    ),
     "object in a list": (
         lambda: [Slotted(i) for i in range(999)],
         lambda x: setattr(x[500], "value", 0),
@@ -203,3 +212,11 @@ def test_a_new_path_reaches_workers_that_open_their_file_on_first_use(tmp_path):
             (tmp_path / name).write_text(name)
             dataset.path = str(tmp_path / name)
             assert set(loader) == {name}
+
+
+def test_a_long_list_of_a_files_rows_is_not_read(tmp_path):
+    mapped = np.memmap(tmp_path / "rows", np.uint8, "w+", shape=(99, 8))
+    roots = {"dataset": list(np.asarray(mapped))}
+    before = Fingerprint(roots)
+    mapped[5] = 1  # workers share the file, so they see this
+    assert Fingerprint(roots, before=before).changes(before) == []

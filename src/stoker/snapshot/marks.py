@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import itertools
 import marshal
+import operator
 import pickle
 import random
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from stoker.transport.tensors import is_plain
 
 _LOOK_UP_BYTES = 256 << 20  # from this size on, it pays to ask whether the memory is a file
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
+_DTYPE, _BASE, _SIZE, _SHAPE = map(operator.attrgetter, ("dtype", "base", "nbytes", "shape"))
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
@@ -95,7 +97,24 @@ def _is_immutable(kind: type) -> bool:
 
 def items_mark(items: list[Any], before: object) -> object:
     """For a long container, which is not worth a path for each item."""
-    return Immutables.of(items, before) or _Digest().of(items)
+    return Immutables.of(items, before) or _arrays_mark(items) or _Digest().of(items)
+
+
+def _arrays_mark(items: list[Any]) -> object:
+    """For arrays of one dtype in memory, such as token sequences, with no Python call for each."""
+    if set(map(type, items)) != {np.ndarray}:
+        return None
+    dtypes, owners = set(map(_DTYPE, items)), {id(base): base for base in map(_BASE, items)}
+    if len(dtypes) > 1 or items[0].dtype.hasobject or max(map(_SIZE, items)) >= _LOOK_UP_BYTES:
+        return None
+    if any(isinstance(x, np.ndarray) and memmap_under(x) is not None for x in owners.values()):
+        return None
+    try:
+        contents = b"".join(map(xxhash.xxh3_128_digest, items))
+    except (BufferError, TypeError, ValueError):  # one has gaps, or a dtype that no buffer has
+        return None
+    shapes = marshal.dumps(list(map(_SHAPE, items)), 2)
+    return items[0].dtype, xxhash.xxh3_128_intdigest(contents + shapes)
 
 
 class _Digest(pickle.Pickler):
