@@ -129,6 +129,6 @@ def settings(library, workload, cores):
         elif library == "Grain":
             tried = {cores}  # each imports torch for itself, which takes seconds and 200 MB
         else:
-            tried = {count for count in counts if count > 1}
+            tried = {count for count in counts if 1 < count <= max(64, 2 * cores)}
         found += [(kind, count) for count in sorted(tried)]
     return found

@@ -14,8 +14,10 @@ from workloads import WORKLOADS
 from stoker import machine
 
 TRIAL_SECONDS = 0.4
-TRIAL_LIMIT = 30
+TRIAL_LIMIT = 10  # torchdata.nodes' processes hang now and then
+SPAWN_SECONDS = 20
 CLOSE = 0.8  # a runner-up this close may be the better one, so it is measured too
+RUN_LIMIT = 40
 LEAST_SECONDS = 1.0
 
 
@@ -66,13 +68,26 @@ def measure(name, library, setting):
     return epochs * size / seconds, (cpu_seconds() - cpu) / epochs, peak
 
 
-def finalists(name, library):
+def ranked(name, library):
+    """The settings worth measuring, and the others from the best down."""
     choices = settings(library, WORKLOADS[name], round(machine.cores()))
     if len(choices) == 1:
-        return choices
-    rates = {x: apart(trial, name, library, x, seconds=TRIAL_LIMIT) or 0 for x in choices}
-    first, second, *_ = sorted(choices, key=rates.get, reverse=True)
-    return [first, second] if rates[second] > CLOSE * rates[first] else [first]
+        return choices, []
+    limit = TRIAL_LIMIT + SPAWN_SECONDS * (library == "Grain")
+    rates = {x: apart(trial, name, library, x, seconds=limit) or 0 for x in choices}
+    choices.sort(key=rates.get, reverse=True)
+    close = 2 if rates[choices[1]] > CLOSE * rates[choices[0]] else 1
+    return choices[:close], choices[close:]
+
+
+def first_round(name, library, finalists, others):
+    """By setting, a list with one run. Those that hang or fail give way to the next best."""
+    runs = {}
+    for setting in [*finalists, *others]:
+        if setting in finalists or not runs:
+            if run := apart(measure, name, library, setting, seconds=RUN_LIMIT):
+                runs[setting] = [run]
+    return runs or {finalists[0]: []}
 
 
 def median_rate(runs):
@@ -81,14 +96,15 @@ def median_rate(runs):
 
 def compare(name, rounds):
     """Each library's best setting and its runs, and the runs of the bare loops."""
-    runs = {library: {x: [] for x in finalists(name, library)} for library in LIBRARIES}
+    choices = {library: ranked(name, library) for library in LIBRARIES}
+    runs = {library: first_round(name, library, *choices[library]) for library in LIBRARIES}
     limits = {extra: [] for extra in (None, LEAST_WORK[name])} if name in LEAST_WORK else {}
-    for _ in range(rounds):
+    for done in range(rounds):
         for extra, found in limits.items():
             found += filter(None, [apart(bare, name, extra)])
-        for library, tried in runs.items():
+        for library, tried in runs.items() if done else ():
             for setting, found in tried.items():
-                found += filter(None, [apart(measure, name, library, setting, seconds=60)])
+                found += filter(None, [apart(measure, name, library, setting, seconds=RUN_LIMIT)])
     best = {lib: max(tried, key=lambda x: median_rate(tried[x])) for lib, tried in runs.items()}
     return best, {library: runs[library][setting] for library, setting in best.items()}, limits
 

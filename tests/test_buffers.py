@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 
 import stoker
 from stoker.transport import borrowed
+from stoker.transport.buffers import BufferPool
 
 linux_only = pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
 
@@ -44,6 +45,16 @@ def test_a_kept_array_never_changes():
 def test_buffers_are_recycled():
     loader = stoker.DataLoader(Calls(big, 200), 2, num_workers=1)
     assert len({batch.data_ptr() for batch in loader}) <= 6
+
+
+def test_samples_of_many_sizes_share_one_size_of_buffer():
+    made = []
+    pool = BufferPool(made.append)
+    for sizes in [4000, 2100, 2700, 3300], [3900] * 4:
+        held = [pool.empty((size << 10,), torch.uint8) for size in sizes]
+        assert [len(tensor) >> 10 for tensor in held] == sizes
+        held.clear()
+    assert [new.size for new in made] == [4 << 20] * 4
 
 
 def test_a_collate_that_keeps_and_rewrites_its_result():

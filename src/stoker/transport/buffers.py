@@ -22,6 +22,7 @@ from stoker.transport.tensors import contiguous_over
 
 _MESSAGE_BYTES = 32 << 10  # a longer message could fill the socket and stall the worker
 _BUNDLE_BYTES = 1 << 20  # smaller blobs share a buffer, so keeping one pins little else
+_ROOMY_BYTES = 8 << 20  # up to here, a new buffer may be twice the size that is needed
 _CHECKED_BYTES = 256 << 20  # from here on, ask for room instead of meeting the OOM killer
 _IDLE_BATCHES = 64  # a buffer that this many batches did not need is given back
 
@@ -155,6 +156,10 @@ class BufferPool:
                 f"A batch needs {format_size(size)} for one tensor, and {format_size(free)} of "
                 "memory are free. Lower the batch size, num_workers or prefetch_factor."
             )
+        if UNCACHED_BYTES <= size <= _ROOMY_BYTES:
+            # Samples of many sizes then share one size of buffer, so the pool stops growing.
+            roomy = min(2 * wanted, _ROOMY_BYTES)
+            size = wanted = max([wanted, *(x.size for x in mappings.values() if x.size <= roomy)])
         file = File.unnamed(wanted)
         self._made += 1
         self._mappings[self._made] = Mapping(file, wanted)
