@@ -84,9 +84,10 @@ def first_round(name, library, finalists, others):
     """By setting, a list with one run. Those that hang or fail give way to the next best."""
     runs = {}
     for setting in [*finalists, *others]:
-        if setting in finalists or not runs:
-            if run := apart(measure, name, library, setting, seconds=RUN_LIMIT):
-                runs[setting] = [run]
+        if runs and setting not in finalists:
+            break
+        if run := apart(measure, name, library, setting, seconds=RUN_LIMIT):
+            runs[setting] = [run]
     return runs or {finalists[0]: []}
 
 
