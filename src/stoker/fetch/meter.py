@@ -47,7 +47,7 @@ class Meter:
         self.read = self.collate = self.send = 0.0
         self._cpu_clock = time.process_time if whole_process else time.thread_time
         self._slowest: tuple[float, Any] | None = None
-        self._started = 0.0
+        self._usual = self._started = 0.0
         self._before: tuple[float, float] | None = None
         self._shares = 1.0, 0.0
 
@@ -86,8 +86,12 @@ class Meter:
 
     def count_each(self, stamps: list[float], indices: Sequence[Any], start: int) -> None:
         """`stamps` has the time before each sample from position `start` on, and after the last."""
-        self.count(stamps[-1] - stamps[0], len(stamps) - 1)
-        if times := list(map(operator.sub, stamps[1:], stamps)):
+        seconds, size = stamps[-1] - stamps[0], len(stamps) - 1
+        self.count(seconds, size)
+        usual, self._usual = self._usual, self._usual + (seconds / max(1, size) - self._usual) / 8
+        # Single samples are looked at once in each report, and whenever a read runs long.
+        if size and (self._slowest is None or seconds > (size + min(size, 8)) * usual):
+            times = list(map(operator.sub, stamps[1:], stamps))
             self._fastest = min(self._fastest, min(times))
             if (most := max(times)) > (self._slowest or (0,))[0]:
                 self._slowest = most, plain_index(indices[start + times.index(most)])
