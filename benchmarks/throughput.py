@@ -58,7 +58,7 @@ def measure(name, library, setting):
         if count & (count - 1) == 0 and count > 2:  # counting pages would slow a timed epoch
             peak = max(peak, memory(family()))
     # Many workers with an endless sampler have got whole epochs ahead during those pauses.
-    for _ in range(2 if setting[1] > 8 else 0):
+    for _ in range(2 if max(WORKLOADS[name].counts) > 8 else 0):
         list(indices())
     seconds, cpu, epochs = 0.0, cpu_seconds(), 0
     while seconds < LEAST_SECONDS:
