@@ -9,7 +9,8 @@ from torch.utils.data import TensorDataset, default_collate
 
 from stoker import torch_internals
 from stoker.fetch.job import Job, look_through
-from stoker.fetch.stacking import Allocator, Stacker
+from stoker.fetch.rows import Allocator
+from stoker.fetch.stacking import Stacker
 from stoker.transport.tensors import is_dense
 
 

@@ -5,7 +5,7 @@ collate later finds its tensors already stacked, and one that only lists them fi
 """
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,9 @@ from stoker import torch_internals
 from stoker.transport.copying import LEAST_BYTES, UNCACHED_BYTES, copy_out
 from stoker.transport.tensors import is_flat, is_plain
 
-Allocate = Callable[..., torch.Tensor | None]
+Allocator = Callable[[Sequence[int], torch.dtype], torch.Tensor | None]
+"""Gives an empty tensor in a shared buffer, or None where an ordinary one will do."""
+
 _is_alone = torch_internals.owns_storage_alone
 
 
@@ -37,11 +39,8 @@ class Column:
     def __init__(self, stacked: torch.Tensor) -> None:
         self.stacked, self.rows = stacked, stacked.unbind()
         self._form = stacked.dtype, stacked.shape[1:]
-        self._address, self._size, self._row_size = (
-            stacked.data_ptr(),
-            stacked.nbytes,
-            self.rows[0].nbytes,
-        )
+        self._address, self._size = stacked.data_ptr(), stacked.nbytes
+        self._row_size = self.rows[0].nbytes
 
     def take(self, sample: Any, key: Any, position: int, *, shared: bool) -> Any:
         """The sample with that field in its row, if it fits. Others may reach a `shared` one."""
@@ -63,7 +62,7 @@ class Column:
 class Rows:
     """One batch's, for the default collate."""
 
-    def __init__(self, size: int, allocate: Allocate) -> None:
+    def __init__(self, size: int, allocate: Allocator) -> None:
         self._size, self._allocate = size, allocate
         self._columns: dict[Any, Column] | None = None
 
@@ -104,7 +103,7 @@ class Rows:
 class Unstacked(Rows):
     """For the fields that the user's collate passed on as they were, in the batch before."""
 
-    def __init__(self, keys: Collection[Any], allocate: Allocate) -> None:
+    def __init__(self, keys: Collection[Any], allocate: Allocator) -> None:
         super().__init__(0, allocate)
         self._keys = keys
 

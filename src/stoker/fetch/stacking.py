@@ -1,18 +1,14 @@
 """The `Tensor` entry of torch's collate registry, as stoker has it. Any process."""
 
 import copy
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from stoker import torch_internals
-from stoker.fetch.rows import Rows
+from stoker.fetch.rows import Allocator, Rows
 from stoker.transport.copying import LEAST_BYTES, copy_out
 from stoker.transport.tensors import is_flat, is_plain
-
-Allocator = Callable[[Sequence[int], torch.dtype], torch.Tensor | None]
-"""Gives an empty tensor in a shared buffer, or None where an ordinary one will do."""
 
 
 class Stacker:
