@@ -71,13 +71,13 @@ class SharingWorker(Worker):
         self._favours: list[Help] = []
         self._probe: StateProbe | None = None
         self._probed = not self._setup.probes
-        self._listen_at = 0.0
+        listen_at = 0.0
         while True:
             while self._inbox:
                 self._note(self._inbox.popleft())
-            if not (worked := self._work()) or clock() > self._listen_at:
+            if not (worked := self._work()) or clock() > listen_at:
                 self._listen(wait=not worked)
-                self._listen_at = clock() + _LISTEN_SECONDS
+                listen_at = clock() + _LISTEN_SECONDS
 
     def _note(self, message: Any) -> None:
         owned = self._owned.get(getattr(message, "batch", NOTHING))
@@ -218,7 +218,6 @@ class SharingWorker(Worker):
             with contextlib.suppress(Exception):
                 if findings := probe.after(collated=collated):
                     self._channel.send(findings)
-                probe.before()
             if probe.done:
                 self._probe, self._probed = None, True
 
@@ -229,6 +228,8 @@ class SharingWorker(Worker):
         pieces = [owned.pieces.pop(at) for at in range(owned.count)]
         pieces = [piece for piece in pieces if piece is not _NO_SAMPLES]
         rows, owned.rows = owned.rows, None
+        if self._probe is not None:
+            self._probe.before()  # or the meter's own reads would count as the collate's
         batch = fetcher.collate(request, pieces, rows)
         self._look(collated=True)
         return batch
