@@ -116,7 +116,7 @@ def soak(kills):
 
     def measure(done):
         if done > kills // 10:
-            readings.append((me.memory_full_info().uss, me.num_fds()))
+            readings.append((me.memory_info().rss, me.num_fds()))
 
     options = {"schedule": "dynamic", "persistent_workers": True}
     epochs, restarts, errors = run(0, kills, measure, **options)

@@ -129,7 +129,8 @@ def test_memory_and_descriptors_stay_flat_over_fifty_epochs(persistent):
         assert sum(len(batch) for batch in loader) == 64
         if epoch in (9, 49):
             tree = [me, *me.children(recursive=True)] if persistent else [me]
-            memory = sum(process.memory_full_info().pss for process in tree)
+            # A proportional size would swing with each worker that is still on its way out.
+            memory = sum(process.memory_info().rss for process in tree)
             readings.append((memory, sum(process.num_fds() for process in tree)))
     (memory, descriptors), (later_memory, later_descriptors) = readings
     assert later_memory < memory + (30 << 20)  # a leak of every batch would be 160 MB
