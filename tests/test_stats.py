@@ -12,7 +12,9 @@ from support import Calls, big
 from torch.utils.data import DistributedSampler
 
 import stoker
-from stoker.stats.figures import Circumstances, Figures
+from stoker.engine.counters import Totals
+from stoker.engine.ledger import Ledger
+from stoker.stats.figures import Circumstances, Figures, figures_of
 from stoker.stats.verdict import judge, notes_on
 
 USUAL = Figures(
@@ -77,7 +79,14 @@ def test_before_any_batch_there_is_no_verdict():
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_sleeping_counts_as_io_and_the_slowest_index_is_found(workers):
-    dataset = Calls(lambda i: time.sleep(0.5 if i == 33 else 0.005) or big(i), 48)
+    def read(index):
+        time.sleep(0.5 if index == 33 else 0.005)
+        until = time.thread_time() + 0.002
+        while time.thread_time() < until:
+            pass
+        return big(index)
+
+    dataset = Calls(read, 48)
     with stoker.DataLoader(
         dataset, 4, num_workers=workers, persistent_workers=workers > 0
     ) as loader:
@@ -88,6 +97,14 @@ def test_sleeping_counts_as_io_and_the_slowest_index_is_found(workers):
     assert stats.slowest[0][0] == 33
     assert len(stats.worker_memory) == workers
     assert json.loads(json.dumps(stats.as_dict()))["slowest"][0]["index"] == 33
+
+
+def test_a_collate_that_waited_for_a_core_takes_nothing_from_the_samples():
+    ledger = Ledger()
+    times = {"read": 10.0, "collate": 3.0, "busy": 13.0, "cpu": 2.0, "queued": 4.0}
+    ledger.counters.work = Totals(samples=1, batches=1, **times)
+    figures = figures_of(ledger)
+    assert (figures.computing_seconds, figures.core_wait_seconds, figures.io_seconds) == (1, 2, 7)
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="reads private memory from /proc")

@@ -97,8 +97,9 @@ def figures_of(ledger: Ledger) -> Figures:
         max(1, n) for n in (counters.epochs, counters.batches, work.samples)
     )
     # Collating and sending compute, so whatever else the clocks show belongs to the reads.
-    queued = work.queued * work.read / work.busy if work.busy else 0.0
-    idle = min(work.read - queued, max(0.0, work.busy - work.cpu - work.queued))
+    idle = min(work.read, max(0.0, work.busy - work.cpu - work.queued))
+    # Only what computes can wait for a core.
+    queued = (work.read - idle) * work.queued / (work.cpu + work.queued) if work.queued else 0.0
     handling = counters.waited - counters.starting - counters.blocked
     in_trainer = counters.by_worker.get(TRAINER)
     handling -= in_trainer.busy if in_trainer else 0.0
