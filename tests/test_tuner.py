@@ -126,7 +126,23 @@ def test_it_follows_a_change_of_pace():
 def test_workers_are_not_given_up_for_their_first_slow_batches():
     machine, tuner = Machine(2, cpu=0.002, step=0.0001), Tuner(2)
     starting = dataclasses.replace(machine.reading(2, 1), waiting=0.01, seconds=0.02)
-    assert [tuner.observe(starting), tuner.observe(starting)] == [2, 2]
+    assert {tuner.observe(starting) for _ in range(10)} == {2}
+    assert settle(machine, tuner) == 2
+
+
+def test_a_new_worker_is_not_judged_by_its_first_slow_batches():
+    machine, tuner = Machine(2, cpu=0.002, step=0.0001, may_inline=False), Tuner(2, 1)
+    assert tuner.observe(machine.reading(1, 1)) == 2
+    cold = [dataclasses.replace(machine.reading(2, slower), seconds=0.02) for slower in (4, 2)]
+    assert [tuner.observe(reading) for reading in cold] == [2, 2]
+    assert settle(machine, tuner) == 2
+
+
+def test_workers_that_stay_slow_on_free_cores_go_and_are_soon_tried_again():
+    machine, tuner = Machine(2, cpu=0.002, step=0.0001, may_inline=False), Tuner(2, 1)
+    assert tuner.observe(machine.reading(1, 1)) == 2
+    slow = dataclasses.replace(machine.reading(2, 2), seconds=0.02)
+    assert [tuner.observe(slow) for _ in range(4)] == [2, 2, 2, 1]
     assert settle(machine, tuner) == 2
 
 

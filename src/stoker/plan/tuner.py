@@ -9,14 +9,17 @@ _GROWTH = 4
 _HEADROOM = 1.25  # workers beyond the average need, for batches that are slower than average
 _WAITING = 0.03  # a smaller share of the trainer's time counts as no waiting
 _GAIN = 1.08  # more workers must deliver this much more to stay
+_KEPT_PACE = 0.75  # with each worker slower than this, a count in between is tried
 _PACE_CHANGE = 1.5
 _PERSISTENCE = 3  # readings in a row before a change is believed, since single ones are noisy
+_WARM_SECONDS = 0.4  # before workers can lose to the trainer
 _RETRY_SECONDS = 10.0  # before the trainer is tried again, doubling each time that it was slower
 _DOUBT_SECONDS = 2.0  # before workers are tried again, since they may have lost in a bad moment
-_CROWDED_SECONDS = 1.5  # a trial that found the cores taken may have met a passing burst
+_RETRIAL_SECONDS = 1.5  # a trial that depended on the cores may have met a passing burst
 _FORGET_SECONDS = 120.0  # what held the count down may have passed without a sign
 
 _CHEAP_SAMPLE_SECONDS = 1e-3  # anything dearer stays out of the trainer
+_ISOLATION_SECONDS = 0.2e-3  # saving and restoring the trainer's generators, for each batch
 _TRIVIAL_SAMPLE_SECONDS = 10e-6
 _TRIVIAL_BATCH_SECONDS = 0.35e-3  # about what a batch's way through a worker costs
 
@@ -69,12 +72,13 @@ class Tuner:
         self._floor, self._ceiling = 1, MOST_WORKERS
         self._paces: dict[int, tuple[float, float]] = {}
         self._since = 0.0
-        self._forget_after, self._crowded_seconds = _FORGET_SECONDS, _CROWDED_SECONDS
-        self._spare = 0
+        self._forget_after, self._retrial_seconds = _FORGET_SECONDS, _RETRIAL_SECONDS
+        self._spare = self._grace = 0
         self._left: tuple[int, float] = (max(1, self.count), math.inf)  # workers, and their cycle
         self._odd_paces = self._strikes = 0
         self._struck_seconds = 0.0
         self._cycles: deque[float] = deque(maxlen=_PERSISTENCE)
+        self._worker_seconds = 0.0
         self._inline_ban, self._next_ban = 0.0, _RETRY_SECONDS
         self._inline_seconds, self._doubt_after = 0.0, _DOUBT_SECONDS
 
@@ -83,6 +87,7 @@ class Tuner:
         self._inline_ban -= reading.seconds
         if self.count and reading.steady:
             self._cycles.append(reading.cycle)
+            self._worker_seconds += reading.seconds
         if self.count == 0:
             self.count = self._in_trainer(reading)
         elif not self.enter_trainer(reading):
@@ -93,7 +98,8 @@ class Tuner:
         """Move there, if this reading of the workers says that it pays."""
         cycle = min([reading.cycle, *self._cycles]) if reading.seconds else reading.cycle
         # Workers that have just started are slower than they will be.
-        proven = not reading.seconds or len(self._cycles) == _PERSISTENCE
+        warm = len(self._cycles) == _PERSISTENCE and self._worker_seconds > _WARM_SECONDS
+        proven = warm or not reading.seconds
         if not self._suits_trainer(reading, cycle if proven else 0.0):
             return False
         self._left, self._trial_from, self.count = (self.count, cycle), 0, 0
@@ -107,6 +113,7 @@ class Tuner:
     def _back_to_workers(self) -> int:
         self.count = self._left[0]
         self._cycles.clear()
+        self._worker_seconds = 0.0
         return self.count
 
     def _notice_pace(self, reading: Reading) -> None:
@@ -133,7 +140,8 @@ class Tuner:
         cheap = cost < _CHEAP_SAMPLE_SECONDS * reading.batch_size
         if not reading.may_inline or not cheap:
             return False
-        quicker = self._inline_ban <= 0 and reading.computes and _GAIN * cost < cycle - reading.step
+        saves = _GAIN * (cost + _ISOLATION_SECONDS) < cycle - reading.step
+        quicker = saves and reading.computes and self._inline_ban <= 0
         return quicker or self._is_trivial(reading, cost)
 
     def _in_trainer(self, reading: Reading) -> int:
@@ -166,15 +174,12 @@ class Tuner:
         waits = reading.waiting > _WAITING * reading.cycle
         self._rates[count] = count / reading.load
         if self._trial_from:
-            if reading.queued > 0.2 * reading.load:
-                self._since, self._forget_after = 0.0, self._crowded_seconds
-                self._crowded_seconds = min(_FORGET_SECONDS, 4 * self._crowded_seconds)
-            return self._judge(waits)
+            return self._on_trial(reading, waits)
         needed = math.ceil(_HEADROOM * reading.unhindered / max(reading.step, 1e-6))
         cores_allow = self._filling(reading)
         most = min(cores_allow, self._ceiling, reading.room)
         if waits and count < most and (needed > count or reading.steady):
-            self._trial_from, self._spare = count, 0
+            self._trial_from, self._spare, self._grace = count, 0, 0
             if needed <= count:
                 self._floor = count + 1
             return min(most, max(needed, count + 1), _GROWTH * count)
@@ -183,6 +188,19 @@ class Tuner:
             enough = min(enough, max(needed, self._floor))
         self._spare = self._spare + 1 if enough < count else 0
         return enough if self._spare > 1 else count
+
+    def _on_trial(self, reading: Reading, waits: bool) -> int:
+        count, before = self.count, self._trial_from
+        crowded = reading.queued > 0.2 * reading.load
+        sluggish = self._rates[count] / count < _KEPT_PACE * self._rates[before] / before
+        if sluggish and reading.computes and not crowded and self._grace < _PERSISTENCE:
+            self._grace += 1  # new workers pay for page faults first
+            return count
+        verdict = self._judge(waits)
+        if crowded or (reading.computes and verdict < count):
+            self._since, self._forget_after = 0.0, self._retrial_seconds
+            self._retrial_seconds = min(_FORGET_SECONDS, 4 * self._retrial_seconds)
+        return verdict
 
     def _judge(self, waits: bool) -> int:
         """Keep the count on trial only if fewer workers cannot deliver as much."""
@@ -193,7 +211,7 @@ class Tuner:
         if count > before:
             # If each worker were as quick as before, this many would give the new rate.
             knee = math.ceil(before * rates[count] / rates[before])
-            if fewest == count and (knee >= 0.75 * count or not waits):
+            if fewest == count and (knee >= _KEPT_PACE * count or not waits):
                 return count
             if fewest == count and knee not in rates:
                 self._trial_from = count
