@@ -38,6 +38,8 @@ class Order:
         self, sampler: Iterator[Any], keeper: Keeper, start: int, full: int | None
     ) -> None:
         self.isolation: Isolation | None = None
+        self.draws_at_random = True
+        """Whether the sampler may use the global generators after its first batch."""
         self.reads_ahead = False
         self.ended = False
         self.read = self.drawn = self.delivered = start

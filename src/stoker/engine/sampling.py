@@ -70,7 +70,7 @@ class Sampling:
         if opening.iterates_twice:
             iter(self.sampler)
             seed = self.draw_seed() if opening.draws_seed else None
-        if shuffles.applies(self.sampler):
+        if own_shuffle := shuffles.applies(self.sampler):
             iterator = shuffles.batches(self.sampler, as_arrays=self._as_arrays)
         elif self.stateful is self.sampler:
             iterator = keeper.iterate(start.state)
@@ -82,6 +82,9 @@ class Sampling:
         full = self.sampler.batch_size if type(self.sampler) is BatchSampler else None
         order = Order(iterator, keeper, number, full)
         order.makes_lists = self._reads_singly
+        order.draws_at_random = (
+            not own_shuffle or self.stateful.generator is torch.default_generator
+        )
         return order, seed
 
 
@@ -103,7 +106,8 @@ def read_in_blocks(order: Order, base_seed: int) -> None:
             yield
 
     order.fill(max(1, LOOKAHEAD - order.read))
-    order.isolation, order.reads_ahead = isolation, True
+    order.isolation = isolation if order.draws_at_random else contextlib.nullcontext
+    order.reads_ahead = True
 
 
 def carry_on_apart(order: Order) -> None:

@@ -9,7 +9,7 @@ from stoker.fetch.job import Job, Request
 from stoker.fetch.meter import Meter, clock
 from stoker.fetch.progress import COLLATING, POSITION, Progress
 from stoker.fetch.reader import Piece, Reader, Skips, joined
-from stoker.fetch.rows import Rows, Unstacked, big_fields
+from stoker.fetch.rows import Rows, Stacked, Unstacked, big_fields
 from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.stacking import Stacker
 from stoker.plan import keys
@@ -47,7 +47,7 @@ class MapFetcher:
             return Unstacked(self._passed_on, self._allocate)
         if self._stacker is None or not isinstance(request.indices, Sized):
             return None
-        return Rows(len(request.indices), self._stacker.allocate)
+        return Stacked(len(request.indices), self._stacker.allocate)
 
     def leaves_with(self, addresses: Iterable[int]) -> None:
         """Learn, from the memory of the last batch, which fields the collate passes on."""

@@ -13,6 +13,7 @@ from stoker.transport.channel import message
 
 clock = time.perf_counter
 _REPORT_SECONDS = 0.02
+_SILENT_SECONDS = 0.25  # or the tuner would seldom hear from many workers with little to do
 
 
 @message
@@ -98,7 +99,9 @@ class Meter:
 
     @property
     def due(self) -> bool:
-        return self.busy >= _REPORT_SECONDS or (self.reports < 8 and self.samples > 0)
+        if self.busy >= _REPORT_SECONDS:
+            return True
+        return self.samples > 0 and (self.reports < 8 or clock() > self._started + _SILENT_SECONDS)
 
     def report(self) -> Work:
         self.pause()

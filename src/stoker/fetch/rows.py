@@ -60,14 +60,29 @@ class Column:
 
 
 class Rows:
-    """One batch's, for the default collate."""
+    """Where one batch's big tensors go as they are read."""
+
+    def place(self, samples: list[Any], position: int) -> bool:
+        """Move the big tensors of the last sample. False if there will never be any."""
+        raise NotImplementedError
+
+    def place_relayed(self, samples: list[Any], start: int) -> list[Any]:
+        """The same for another worker's samples, which no dataset can reach."""
+        return samples
+
+    def stacked(self, tensors: Any) -> torch.Tensor | None:
+        """The batch, if `tensors` are exactly the rows of one column."""
+        return None
+
+
+class Stacked(Rows):
+    """For the default collate."""
 
     def __init__(self, size: int, allocate: Allocator) -> None:
         self._size, self._allocate = size, allocate
         self._columns: dict[Any, Column] | None = None
 
     def place(self, samples: list[Any], position: int) -> bool:
-        """Swap the big tensors of the last sample for rows. False if there will never be any."""
         if self._columns is None:
             self._columns = self._plan(samples[-1])
         for key, column in self._columns.items():
@@ -76,7 +91,6 @@ class Rows:
         return bool(self._columns)
 
     def place_relayed(self, samples: list[Any], start: int) -> list[Any]:
-        """The same for another worker's samples, which no dataset can reach."""
         for key, column in (self._columns or {}).items():
             for at, sample in enumerate(samples):
                 if key in _fields(sample):
@@ -93,7 +107,6 @@ class Rows:
         return columns
 
     def stacked(self, tensors: Any) -> torch.Tensor | None:
-        """The batch, if `tensors` are exactly the rows of one column."""
         for column in (self._columns or {}).values():
             if list(map(id, tensors)) == list(map(id, column.rows)):
                 return column.stacked
@@ -104,8 +117,7 @@ class Unstacked(Rows):
     """For the fields that the user's collate passed on as they were, in the batch before."""
 
     def __init__(self, keys: Collection[Any], allocate: Allocator) -> None:
-        super().__init__(0, allocate)
-        self._keys = keys
+        self._keys, self._allocate = keys, allocate
 
     def place(self, samples: list[Any], position: int) -> bool:
         for key in self._keys:

@@ -6,6 +6,7 @@ A buffer is in one state at a time: free, leased to a tensor in this worker, or 
 import functools
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -24,7 +25,8 @@ _MESSAGE_BYTES = 32 << 10  # a longer message could fill the socket and stall th
 _BUNDLE_BYTES = 1 << 20  # smaller blobs share a buffer, so keeping one pins little else
 _ROOMY_BYTES = 8 << 20  # up to here, a new buffer may be twice the size that is needed
 _CHECKED_BYTES = 256 << 20  # from here on, ask for room instead of meeting the OOM killer
-_IDLE_BATCHES = 64  # a buffer that this many batches did not need is given back
+# A buffer that went unused for this many batches and this long is given back.
+_IDLE_BATCHES, _IDLE_SECONDS = 64, 2.0
 
 
 @message
@@ -69,7 +71,8 @@ class BufferPool:
         self._leased: dict[int, int] = {}  # address: buffer
         self._unleased: deque[int] = deque()  # addresses, from finalizers in any thread
         self._made = 0
-        self._batches = 0
+        self._batches = self._trimmed_after = 0
+        self._trimmed_at = time.monotonic()
 
     @property
     def has_idle(self) -> bool:
@@ -111,8 +114,12 @@ class BufferPool:
         self._copy(blobs, places)
         blobs.clear()
         self._batches += 1
-        if self._batches % _IDLE_BATCHES == 0:
-            self.trim(_IDLE_BATCHES)
+        if (
+            self._batches % _IDLE_BATCHES == 0
+            and time.monotonic() > self._trimmed_at + _IDLE_SECONDS
+        ):
+            self.trim(self._batches - self._trimmed_after)
+            self._trimmed_after, self._trimmed_at = self._batches, time.monotonic()
         placed = [places[at] for at in range(payload_at)]
         return places[payload_at], placed, frozen.items, frozen.uses
 

@@ -109,12 +109,6 @@ class Freezer(pickle.Pickler):
         super().__init__(self._file, 5, buffer_callback=self._stand_ins.is_foreign)
 
     def freeze(self, value: Any) -> Frozen:
-        # Many batches are a flat list or dict of tensors, which then pickle with no reducer.
-        kind, swap = type(value), self._swap
-        if kind is list or kind is tuple:
-            value = kind([swap(x) if type(x) is torch.Tensor else x for x in value])
-        elif kind is dict:
-            value = {key: swap(x) if type(x) is torch.Tensor else x for key, x in value.items()}
         self.dump(value)
         return Frozen(self._file.getvalue(), self._blobs, self._items, self._stand_ins.uses)
 
