@@ -53,6 +53,21 @@ def frame():
     return pytest.importorskip("pandas").DataFrame({"label": range(99), "name": ["x"] * 99})
 
 
+def pairs():
+    return [(torch.zeros(3), i) for i in range(99)]
+
+
+def records():
+    return [{"x": pair, "y": "text"} for pair in pairs()]
+
+
+def looped():
+    rows = [[i] for i in range(99)]
+    for row in rows:
+        row.append(row)
+    return rows
+
+
 CHANGES = {
     "array element": (lambda: np.zeros(1_000_000), put([777_777], 1)),
     "strided array": (lambda: np.zeros((500, 500))[:, ::3], put([(9, 9)], 1)),
@@ -78,6 +93,23 @@ CHANGES = {
         lambda: [np.array([[1], 2], object) for _ in range(99)],
         put([5, 0, 0], 2),
     ),
+    "tensor in a list": (lambda: [torch.zeros(i % 5) for i in range(99)], put([54, 3], 1)),
+    "tensor shape in a list": (lambda: list(torch.zeros(99, 6)), put([50], torch.zeros(2, 3))),
+    "tensor dtype in a list": (lambda: list(torch.zeros(99, 6)), put([50], torch.zeros(6).int())),
+    "tensor columns in a list": (lambda: list(torch.zeros(6, 99).T), put([50, 5], 1)),
+    "sparse tensors in a list": (
+        lambda: [torch.eye(2).to_sparse() for _ in range(99)],
+        lambda x: x[50].mul_(2),
+    ),
+    "image of a pair": (pairs, put([50, 0, 2], 1)),
+    "label of a pair": (pairs, lambda x: put([50], (x[50][0], 50.0))(x)),
+    "pair to list": (pairs, lambda x: put([50], list(x[50]))(x)),
+    "longer pair": (pairs, lambda x: put([50], (*x[50], 0))(x)),
+    "order of pairs": (pairs, list.reverse),
+    "tensor of a record": (records, put([50, "x", 0, 2], 1)),
+    "key of a record": (records, lambda x: x[50].update(z=x[50].pop("y"))),
+    "key of every record": (records, lambda x: [one.update(z=one.pop("y")) for one in x]),
+    "rows that hold themselves": (looped, put([50, 0], -1)),
     "object in a list": (
         lambda: [Slotted(i) for i in range(999)],
         lambda x: setattr(x[500], "value", 0),
@@ -212,6 +244,14 @@ def test_a_new_path_reaches_workers_that_open_their_file_on_first_use(tmp_path):
             (tmp_path / name).write_text(name)
             dataset.path = str(tmp_path / name)
             assert set(loader) == {name}
+
+
+def test_a_long_list_of_shared_tensors_is_not_read():
+    shared = torch.zeros(99, 8).share_memory_()
+    roots = {"dataset": list(zip(shared, range(99), strict=True))}
+    before = Fingerprint(roots)
+    shared[5] = 1  # workers share the memory, so they see this
+    assert Fingerprint(roots, before=before).changes(before) == []
 
 
 def test_a_long_list_of_a_files_rows_is_not_read(tmp_path):

@@ -7,7 +7,6 @@ import contextlib
 import ctypes
 import itertools
 import marshal
-import operator
 import pickle
 import random
 from dataclasses import dataclass
@@ -19,12 +18,18 @@ import xxhash
 
 from stoker import torch_internals
 from stoker.snapshot import generators, walk
+from stoker.snapshot.columns import (
+    LOOK_UP_BYTES,
+    arrays_mark,
+    columns_of,
+    memmap_under,
+    tensors_mark,
+)
 from stoker.transport.memory import bytes_at, regions
 from stoker.transport.tensors import is_plain
 
-_LOOK_UP_BYTES = 256 << 20  # from this size on, it pays to ask whether the memory is a file
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
-_DTYPE, _BASE, _SIZE, _SHAPE = map(operator.attrgetter, ("dtype", "base", "nbytes", "shape"))
+_COLUMN_DEPTH = 2  # rows may hold rows, or themselves
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
@@ -95,26 +100,22 @@ def _is_immutable(kind: type) -> bool:
     return issubclass(kind, walk.VALUES) or (issubclass(kind, tuple) and not kind.__dictoffset__)
 
 
-def items_mark(items: list[Any], before: object) -> object:
+def items_mark(items: list[Any], before: object, depth: int = _COLUMN_DEPTH) -> object:
     """For a long container, which is not worth a path for each item."""
-    return Immutables.of(items, before) or _arrays_mark(items) or _Digest().of(items)
-
-
-def _arrays_mark(items: list[Any]) -> object:
-    """For arrays of one dtype in memory, such as token sequences, with no Python call for each."""
-    if set(map(type, items)) != {np.ndarray}:
-        return None
-    dtypes, owners = set(map(_DTYPE, items)), {id(base): base for base in map(_BASE, items)}
-    if len(dtypes) > 1 or items[0].dtype.hasobject or max(map(_SIZE, items)) >= _LOOK_UP_BYTES:
-        return None
-    if any(isinstance(x, np.ndarray) and memmap_under(x) is not None for x in owners.values()):
-        return None
-    try:
-        contents = b"".join(map(xxhash.xxh3_128_digest, items))
-    except (BufferError, TypeError, ValueError):  # one has gaps, or a dtype that no buffer has
-        return None
-    shapes = marshal.dumps(list(map(_SHAPE, items)), 2)
-    return items[0].dtype, xxhash.xxh3_128_intdigest(contents + shapes)
+    if (mark := Immutables.of(items, before)) is not None:
+        return mark
+    kind, *others = set(map(type, items))
+    if others:
+        return _Digest().of(items)
+    if kind is np.ndarray:
+        return arrays_mark(items) or _Digest().of(items)
+    if kind is torch.Tensor:
+        return tensors_mark(items) or _Digest().of(items)
+    if depth and (columns := columns_of(items, kind)) is not None:
+        earlier = dict(enumerate(before[2:])) if isinstance(before, tuple) else {}
+        marks = (items_mark(x, earlier.get(at), depth - 1) for at, x in enumerate(columns.values()))
+        return kind, tuple(columns), *marks
+    return _Digest().of(items)
 
 
 class _Digest(pickle.Pickler):
@@ -204,14 +205,6 @@ def generator_digest(generator: Any) -> int:
     return xxhash.xxh3_128_intdigest(pickle.dumps(plain))
 
 
-def memmap_under(array: Any) -> np.memmap[Any, Any] | None:
-    """The memmap whose file holds this array's values, if one does."""
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    mapped = isinstance(array, np.memmap) and array.base is not None and array.mode != "c"
-    return array if mapped else None
-
-
 def _array_mark(array: Any, before: object) -> object:
     form = type(array), array.dtype, array.shape
     if memmap_under(array) is not None or _is_a_file(array.ctypes.data, array.nbytes):
@@ -248,7 +241,7 @@ def _tensor_mark(tensor: torch.Tensor) -> object:
 
 def _is_a_file(address: int, size: int) -> bool:
     """Hashing a mapped file would read all of it from the disk."""
-    return size >= _LOOK_UP_BYTES and any(
+    return size >= LOOK_UP_BYTES and any(
         start <= address < end and is_file and not name.startswith(("/memfd:", "/dev/"))
         for start, end, _, is_file, name in regions()
     )

@@ -21,8 +21,8 @@ import torch
 
 from stoker import torch_internals
 from stoker.snapshot import exclusion, walk
+from stoker.snapshot.columns import memmap_under
 from stoker.snapshot.exclusion import Target
-from stoker.snapshot.marks import memmap_under
 from stoker.transport import codec, tokens
 from stoker.transport.codec import Freezer
 from stoker.transport.memory import File
