@@ -1,5 +1,6 @@
 """Shared buffers are recycled, and never under a batch that someone still holds."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -11,8 +12,9 @@ from support import FORK, PATIENCE, Calls, big, first, run_script, shared_bytes
 from torch.utils.data import default_collate
 
 import stoker
-from stoker.transport import borrowed
-from stoker.transport.buffers import BufferPool
+from stoker.transport import borrowed, buffers
+from stoker.transport.buffers import BufferPool, DroppedBuffer, NewBuffer
+from stoker.transport.codec import buffers_of, freeze
 
 linux_only = pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
 
@@ -55,6 +57,19 @@ def test_samples_of_many_sizes_share_one_size_of_buffer():
         assert [len(tensor) >> 10 for tensor in held] == sizes
         held.clear()
     assert [new.size for new in made] == [4 << 20] * 4
+
+
+@pytest.mark.parametrize(("seconds", "dropped"), [(0, 3), (math.inf, 0)])
+def test_spare_buffers_go_once_they_have_been_idle_for_long(monkeypatch, seconds, dropped):
+    monkeypatch.setattr(buffers, "_IDLE_SECONDS", seconds)
+    told = []
+    pool = BufferPool(told.append)
+    held = [pool.empty((1 << 16,), torch.uint8) for _ in range(4)]
+    held.clear()
+    for _ in range(200):
+        parcel = pool.lend(freeze([pool.empty((1 << 16,), torch.uint8)]))
+        pool.take_back(buffers_of(parcel), [])
+    assert [type(one) for one in told] == [NewBuffer] * 4 + [DroppedBuffer] * dropped
 
 
 def test_a_collate_that_keeps_and_rewrites_its_result():

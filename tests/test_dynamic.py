@@ -25,6 +25,7 @@ from support import (
 from torch.utils.data import DistributedSampler, TensorDataset, default_collate, random_split
 
 import stoker
+from stoker.fetch.meter import Meter
 from stoker.plan import keys
 
 COUNTS = [0, 1, 2, 7, "auto"]
@@ -289,6 +290,22 @@ def test_a_copied_generator_warns_once_under_the_static_schedule():
     assert list(stoker.DataLoader(OwnGenerator(), num_workers=2, worker_init_fn=reseed))
     assert list(stoker.DataLoader(OwnGenerator(), num_workers=1))
     assert list(stoker.DataLoader(OwnGenerator(used=False), num_workers=2))
+
+
+@pytest.mark.parametrize("generator", [None, torch.Generator(), torch.default_generator])
+def test_a_long_shuffled_epoch_draws_from_the_trainer_only_at_its_start(generator):
+    loader = stoker.DataLoader(range(900), 2, True, schedule="dynamic", generator=generator)
+    batches = iter(loader)
+    before = torch.get_rng_state()
+    assert sorted(torch.cat(list(batches)).tolist()) == list(range(900))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_the_meter_is_not_taken_for_a_dataset_that_reads_files(monkeypatch):
+    monkeypatch.setattr(Meter, "due", True)  # so that it reads /proc at every step
+    loader = stoker.DataLoader(Calls(int, 8), 1, num_workers="auto", multiprocessing_context="fork")
+    list(loader)
+    assert loader._stoker_ledger.harmless
 
 
 def until(loader, condition, seconds=PATIENCE):

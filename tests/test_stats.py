@@ -14,6 +14,7 @@ from torch.utils.data import DistributedSampler
 import stoker
 from stoker.engine.counters import Totals
 from stoker.engine.ledger import Ledger
+from stoker.fetch import meter
 from stoker.stats.figures import Circumstances, Figures, figures_of
 from stoker.stats.verdict import judge, notes_on
 
@@ -97,6 +98,20 @@ def test_sleeping_counts_as_io_and_the_slowest_index_is_found(workers):
     assert stats.slowest[0][0] == 33
     assert len(stats.worker_memory) == workers
     assert json.loads(json.dumps(stats.as_dict()))["slowest"][0]["index"] == 33
+
+
+def test_a_worker_with_little_to_do_still_reports(monkeypatch):
+    now = [1.0]
+    monkeypatch.setattr(meter, "clock", lambda: now[0])
+    one, reported = meter.Meter(whole_process=True), 0
+    for _ in range(1000):
+        one.resume()
+        one.count(1e-6, 1)
+        now[0] += 0.01
+        if one.due:
+            reported += one.report().samples
+    assert 970 < reported <= 1000
+    assert one.reports < 50
 
 
 def test_a_collate_that_waited_for_a_core_takes_nothing_from_the_samples():
