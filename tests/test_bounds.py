@@ -1,5 +1,7 @@
 """Work in flight is bounded by prefetch_factor and by prefetch_bytes."""
 
+import functools
+
 import pytest
 import torch
 from support import FORK, Calls, assert_parity, noisy
@@ -43,6 +45,39 @@ def test_prefetch_bytes_holds_from_the_first_batch_and_says_so_once(schedule, ca
     assert [one.category for one in caught].count(stoker.StokerWarning) == 1
     # Until a batch's size is known, each worker reads one piece of a batch.
     assert most <= batches * 16 + 3 * 2
+
+
+@pytest.mark.filterwarnings("ignore:Batches of")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_workers": 2, "prefetch_factor": 40},
+        {"num_workers": 2, "prefetch_factor": 40, "schedule": "dynamic"},
+        {"num_workers": "auto", "worker_init_fn": int},
+    ],
+    ids=[*SCHEDULES, "auto"],
+)
+def test_prefetch_bytes_holds_when_batches_grow_in_mid_epoch(options):
+    small, reads, readers = 2000, FORK.Value("i"), FORK.Value("i")
+
+    @functools.cache
+    def count_this_worker():
+        readers.value += 1
+
+    def read(index):
+        if index < small:
+            return torch.zeros(4)
+        with reads.get_lock():
+            count_this_worker()
+            reads.value += 1
+        return torch.zeros(1_000_000, dtype=torch.uint8)
+
+    options = options | {"prefetch_bytes": "4.5MB", "multiprocessing_context": "fork"}
+    for done, _ in enumerate(stoker.DataLoader(Calls(read, small + 100), **options), 1 - small):
+        if done >= 0:
+            sum(range(200_000))  # a trainer that is slower than its workers
+            assert reads.value - done <= 4 + readers.value
+    assert done == reads.value == 100
 
 
 def test_the_default_cap_follows_the_free_memory(monkeypatch):

@@ -51,7 +51,7 @@ class Team:
 
     def _briefing(self, worker: int, patches: list[Patch]) -> Epoch:
         start = self.streams[worker] if self.streams else Bookmark()
-        return Epoch(self.epoch, self._base_seed, patches, start)
+        return Epoch(self.epoch, self._base_seed, patches, start, self._ledger.batch_bytes)
 
     def resize(self, count: int, *, eager: bool = True) -> None:
         """Add the missing workers. Those past `count` stay until they are dismissed."""

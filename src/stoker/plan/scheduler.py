@@ -115,17 +115,17 @@ class Scheduler:
         while self._held and (ahead := self.in_flight) < room:
             task = self._held.popleft()
             self._assign(task)
-            unknown = ahead and not self.batch_bytes
-            self._send(task, max(1, self._budget // (ahead + 1)) if unknown else 0)
+            self._send(task, ahead)
         if self._held or self._paused:
             self.bound_bit = True
 
-    def _send(self, task: Task, allowance: int = 0) -> None:
+    def _send(self, task: Task, ahead: int = 0) -> None:
+        """Behind other batches it gets an allowance, since batches may have grown by its turn."""
         if task.stage is Stage.PAUSED:
             self._paused.remove(task)
         task.stage, task.kept = Stage.SENT, task.pieces
         task.helpers.clear()
-        self.outbox.append(Send(task, allowance))
+        self.outbox.append(Send(task, max(1, self._budget // (ahead + 1)) if ahead else 0))
 
     def _release(self, task: Task) -> None:
         self._paused.remove(task)
@@ -175,7 +175,7 @@ class Scheduler:
         """A new worker has taken its number, and gets its unfinished tasks."""
         for rank, task in enumerate(self.tasks.values()):
             if task.worker == worker and task.stage in (Stage.SENT, Stage.PAUSED):
-                self._send(task, max(1, self._budget // (rank + 1)) if rank else 0)
+                self._send(task, rank)
 
     def unsent(self) -> list[Task]:
         return list(self._held)

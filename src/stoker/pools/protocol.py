@@ -140,6 +140,8 @@ class Epoch(NamedTuple):
     patches: list[Patch]
     start: Bookmark
     """Where its stream goes on."""
+    batch_bytes: int
+    """What to expect of a batch, for a worker that has loaded none. 0 if that is not known."""
 
 
 @message

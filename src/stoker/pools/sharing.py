@@ -55,6 +55,10 @@ class Owned:
         """Whether it is this worker's to load."""
         return piece not in self.pieces and (piece in self.handed_back or self.claims.begin(piece))
 
+    def estimate(self) -> int:
+        """The batch's bytes, going by the pieces that are here."""
+        return sum(map(weigh, self.pieces.values())) * self.count // len(self.pieces)
+
     @property
     def is_decided(self) -> bool:
         """Whether every piece is here, or every piece before the first that failed."""
@@ -174,7 +178,7 @@ class SharingWorker(Worker):
         task = owned.task
         if task.allowance and not owned.weighed and (self._last_size or owned.pieces):
             owned.weighed = True
-            size = self._last_size or owned.count * weigh(next(iter(owned.pieces.values())))
+            size = self._last_size or owned.estimate()
             self._last_size = size  # so that later batches are judged without reading any of them
             if size > task.allowance:
                 owned.paused = True
@@ -186,7 +190,8 @@ class SharingWorker(Worker):
         first = last = owned.todo.pop(0)
         if not owned.claim(first):
             return
-        if owned.task.allowance or self._probe is not None:
+        may_pause = owned.task.allowance and not owned.weighed
+        if may_pause or self._probe is not None:
             until = 0.0  # each piece is weighed or watched by itself
 
         def goes_on(piece: int) -> bool:
@@ -200,7 +205,7 @@ class SharingWorker(Worker):
             if owned.request is None:
                 owned.request = request_for(owned.task)
                 # Rows take the whole batch's memory at once, which a pause would come too late for.
-                owned.rows = None if owned.task.allowance else fetcher.rows(owned.request)
+                owned.rows = None if may_pause else fetcher.rows(owned.request)
             owned.pieces[last] = self._read(fetcher, owned.request, first, owned.rows, goes_on)
         except Exception as error:
             owned.errors[last] = error, self._progress[POSITION]

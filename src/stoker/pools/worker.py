@@ -124,6 +124,7 @@ class Worker:
 
     def _begin(self, epoch: Epoch) -> None:
         self._epoch, self._ended, self._unready = epoch.number, False, self._broken
+        self._last_size = self._last_size or epoch.batch_bytes
         if self._fetcher is not None:
             self._fetcher.close()
         if self._unready is None:
