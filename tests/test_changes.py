@@ -8,10 +8,12 @@ import pathlib
 import random
 import sqlite3
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
 import torch
+import xxhash
 from support import Calls, first
 from torch.utils.data import ConcatDataset, Subset
 
@@ -59,6 +61,15 @@ def pairs():
 
 def records():
     return [{"x": pair, "y": "text"} for pair in pairs()]
+
+
+def slices(make=np.zeros):
+    return [(volume, k) for volume in (make(50), make(50) + 1) for k in range(50)]
+
+
+def named():
+    names = tuple(map(str, range(99)))
+    return [{"label": i, "names": names} for i in range(99)]
 
 
 def looped():
@@ -109,6 +120,10 @@ CHANGES = {
     "tensor of a record": (records, put([50, "x", 0, 2], 1)),
     "key of a record": (records, lambda x: x[50].update(z=x[50].pop("y"))),
     "key of every record": (records, lambda x: [one.update(z=one.pop("y")) for one in x]),
+    "array that rows share": (slices, put([70, 0, 3], 5)),
+    "which array a row names": (slices, lambda x: put([20], (x[70][0], 20))(x)),
+    "tuple that rows share": (named, put([50, "names"], ("x",) * 99)),
+    "last of many items": (lambda: list(range(5000)), put([4999], 4999.0)),
     "rows that hold themselves": (looped, put([50, 0], -1)),
     "object in a list": (
         lambda: [Slotted(i) for i in range(999)],
@@ -252,6 +267,24 @@ def test_a_long_list_of_shared_tensors_is_not_read():
     before = Fingerprint(roots)
     shared[5] = 1  # workers share the memory, so they see this
     assert Fingerprint(roots, before=before).changes(before) == []
+
+
+@pytest.mark.parametrize("make", [np.zeros, torch.zeros])
+def test_an_array_that_many_rows_share_is_hashed_once(make, monkeypatch):
+    sizes, digest = [], xxhash.xxh3_128_digest
+    monkeypatch.setattr(xxhash, "xxh3_128_digest", lambda x: sizes.append(x.nbytes) or digest(x))
+    Fingerprint({"dataset": slices(make)})
+    assert sizes == [make(50).nbytes] * 2
+
+
+def test_a_tuple_that_many_rows_share_is_looked_at_once():
+    names = tuple(map(str, range(1000)))
+    roots = {"dataset": [(i, names) for i in range(5000)]}
+    tracemalloc.start()
+    Fingerprint(roots)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 4_000_000  # a pointer to each name of each row would be 40 MB
 
 
 def test_a_long_list_of_a_files_rows_is_not_read(tmp_path):

@@ -30,6 +30,8 @@ from stoker.transport.tensors import is_plain
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _COLUMN_DEPTH = 2  # rows may hold rows, or themselves
+_LONG_ROW = 16
+_CHUNK = 1024  # items that are compared at a time, since marshal writes a shared one out each time
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
@@ -79,6 +81,8 @@ class Immutables:
                 return None
             tuples = {kind for kind in nested if issubclass(kind, tuple)}
             rows = level if tuples == kinds else [x for x in level if type(x) in tuples]
+            if sum(map(len, rows)) > _LONG_ROW * len(rows) and _has_repeats(rows):
+                return None  # a long tuple that many rows share is looked at once, elsewhere
             level = list(itertools.chain.from_iterable(rows))
         copy = items.copy()
         return cls(copy, _addresses(copy))
@@ -88,12 +92,19 @@ class Immutables:
             return False
         if other.addresses == self.addresses:
             return True
-        try:
-            return marshal.dumps(self.items, 2) == marshal.dumps(other.items, 2) and (
-                self.items == other.items
-            )
-        except ValueError:
-            return _Digest().of(self.items)[0] == _Digest().of(other.items)[0]
+        chunks = (slice(at, at + _CHUNK) for at in range(0, len(self.items), _CHUNK))
+        return all(_are_alike(self.items[chunk], other.items[chunk]) for chunk in chunks)
+
+
+def _are_alike(these: list[Any], those: list[Any]) -> bool:
+    try:
+        return marshal.dumps(these, 2) == marshal.dumps(those, 2) and these == those
+    except ValueError:
+        return _Digest().of(these)[0] == _Digest().of(those)[0]
+
+
+def _has_repeats(items: list[Any]) -> bool:
+    return len(set(map(id, items))) < len(items)
 
 
 def _is_immutable(kind: type) -> bool:
@@ -104,6 +115,8 @@ def items_mark(items: list[Any], before: object, depth: int = _COLUMN_DEPTH) -> 
     """For a long container, which is not worth a path for each item."""
     if (mark := Immutables.of(items, before)) is not None:
         return mark
+    if _has_repeats(items):
+        return _distinct_mark(items, before, depth)
     kind, *others = set(map(type, items))
     if others:
         return _Digest().of(items)
@@ -116,6 +129,15 @@ def items_mark(items: list[Any], before: object, depth: int = _COLUMN_DEPTH) -> 
         marks = (items_mark(x, earlier.get(at), depth - 1) for at, x in enumerate(columns.values()))
         return kind, tuple(columns), *marks
     return _Digest().of(items)
+
+
+def _distinct_mark(items: list[Any], before: object, depth: int) -> object:
+    """Each object once, and where it stands, as for rows that name a volume and a slice of it."""
+    distinct = dict(zip(map(id, items), items, strict=True))
+    numbers = dict(zip(distinct, itertools.count()))
+    places = marshal.dumps(list(map(numbers.__getitem__, map(id, items))), 2)
+    earlier = before[-1] if isinstance(before, tuple) else None
+    return xxhash.xxh3_128_intdigest(places), items_mark(list(distinct.values()), earlier, depth)
 
 
 class _Digest(pickle.Pickler):
