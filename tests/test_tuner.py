@@ -97,6 +97,13 @@ def test_a_passing_burst_on_the_cores_does_not_hold_the_count_down():
     assert settle(Machine(64, cpu=0.2), tuner) == 64
 
 
+def test_a_passing_stall_of_the_storage_does_not_hold_the_count_down():
+    tuner, machine = Tuner(2), Machine(2, cpu=0.005, io=0.64)
+    stalled = dataclasses.replace(machine, disk=3)
+    assert [tuner.observe(one.reading(tuner.count, 1)) for one in (machine, stalled)] == [8, 2]
+    assert settle(machine, tuner, readings=60) == MOST_WORKERS
+
+
 def test_workers_that_find_no_free_core_are_not_kept():
     assert settle(Machine(64, cpu=0.2, hidden_cores=4)) <= 5
 

@@ -16,6 +16,7 @@ _WARM_SECONDS = 0.4  # before workers can lose to the trainer
 _RETRY_SECONDS = 10.0  # before the trainer is tried again, doubling each time that it was slower
 _DOUBT_SECONDS = 2.0  # before workers are tried again, since they may have lost in a bad moment
 _RETRIAL_SECONDS = 1.5  # a trial that depended on the cores may have met a passing burst
+_STORAGE_DELAY = 12  # times that, for one that depended on storage, whose limits mostly last
 _FORGET_SECONDS = 120.0  # what held the count down may have passed without a sign
 
 _CHEAP_SAMPLE_SECONDS = 1e-3  # anything dearer stays out of the trainer
@@ -197,8 +198,9 @@ class Tuner:
             self._grace += 1  # new workers pay for page faults first
             return count
         verdict = self._judge(waits)
-        if crowded or (reading.computes and verdict < count):
-            self._since, self._forget_after = 0.0, self._retrial_seconds
+        if crowded or verdict < count:
+            delay = self._retrial_seconds * (1 if crowded or reading.computes else _STORAGE_DELAY)
+            self._since, self._forget_after = 0.0, min(_FORGET_SECONDS, delay)
             self._retrial_seconds = min(_FORGET_SECONDS, 4 * self._retrial_seconds)
         return verdict
 
