@@ -1,4 +1,5 @@
 import gc
+import math
 import multiprocessing
 import os
 
@@ -16,6 +17,12 @@ multiprocessing.set_forkserver_preload(["torch"])
 def quick_collections():
     """Keep the imported modules out of each collection that the leak check makes."""
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def no_fork_is_slow(monkeypatch):
+    """Warnings are errors here, and a busy machine can stall any fork."""
+    monkeypatch.setattr("stoker.engine.team.SLOW_FORK_SECONDS", math.inf)
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,7 @@ from support import FORK, PATIENCE, Calls, big, first, run_script, shared_bytes
 from torch.utils.data import default_collate
 
 import stoker
+from stoker.pools.session import finish_stopped
 from stoker.transport import borrowed, buffers
 from stoker.transport.buffers import BufferPool, DroppedBuffer, NewBuffer
 from stoker.transport.codec import buffers_of, freeze
@@ -143,13 +144,13 @@ def test_memory_and_descriptors_stay_flat_over_fifty_epochs(persistent):
     for epoch in range(50):
         assert sum(len(batch) for batch in loader) == 64
         if epoch in (9, 49):
+            finish_stopped(wait=lambda _session: True)
             tree = [me, *me.children(recursive=True)] if persistent else [me]
-            # A proportional size would swing with each worker that is still on its way out.
             memory = sum(process.memory_info().rss for process in tree)
             readings.append((memory, sum(process.num_fds() for process in tree)))
     (memory, descriptors), (later_memory, later_descriptors) = readings
     assert later_memory < memory + (30 << 20)  # a leak of every batch would be 160 MB
-    assert later_descriptors <= descriptors + 2  # a launcher may be on its way out
+    assert later_descriptors == descriptors
 
 
 @linux_only

@@ -16,7 +16,7 @@ from stoker.doctor.examine import steady_rate
 
 STOKER = [sys.executable, "-m", "stoker"]
 TRAIN = """
-    import os, random, sys
+    import os, random, sys, time
     os.environ["SET_FIRST"] = str("torch" in sys.modules)
     import torch
     from torch.utils.data import DataLoader
@@ -30,8 +30,8 @@ TRAIN = """
         torch.manual_seed(0)
         for batch in DataLoader(Noisy(), 4, shuffle=True, num_workers=2):
             print(batch["x"].sum().item(), flush=True)
-            if "wait" in sys.argv:
-                input()
+            while "wait" in sys.argv:
+                time.sleep(0.05)  # one call that blocks could begin just after the signal
 
     if __name__ == "__main__":
         if "spawn" in sys.argv:
@@ -101,7 +101,7 @@ def test_run_says_when_it_saw_no_loader(run):
 
 
 def test_run_reports_after_ctrl_c(run, tmp_path):
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(
         [*STOKER, "run", "train.py", "wait"],
         **pipes,

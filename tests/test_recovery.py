@@ -94,7 +94,9 @@ def segfault_at_13(index):
 
 @pytest.mark.parametrize(("kind", "threads"), [(Calls, 1), (Whole, 1), (Calls, 3)])
 def test_a_sample_that_keeps_killing_is_named(kind, threads):
-    loader = forked(kind(segfault_at_13, 16), schedule="dynamic", threads=threads)
+    # With one batch each, no thread reads ahead and has its crash laid to an earlier batch.
+    options = {"threads": threads, "prefetch_factor": 1} if threads > 1 else {}
+    loader = forked(kind(segfault_at_13, 16), schedule="dynamic", **options)
     with pytest.raises(RuntimeError) as caught:
         list(loader)
     for part in ("worker", "SIGSEGV", "sample at index 13", "killed a worker", "in segfault_at_13"):
@@ -209,38 +211,57 @@ def test_a_stream_refuses_to_skip():
         stoker.DataLoader(Shards([1]), on_error="skip")
 
 
-def stuck_at_5(go):
+@pytest.fixture
+def stacks_are_awaited(monkeypatch):
+    monkeypatch.setattr("stoker.pools.process._STACK_SECONDS", PATIENCE)
+
+
+def stuck_at_5(go, **options):
+    """An iterator whose second worker has got there."""
+    stuck = FORK.Event()
+
     def waits_for_ever(index):
-        return index if index != 5 or go.wait() else None
+        if index == 5:
+            stuck.set()
+            go.wait()
+        return index
 
-    return Calls(waits_for_ever)
+    batches = iter(forked(Calls(waits_for_ever), **options))
+    assert stuck.wait(PATIENCE)
+    return batches
 
 
+@pytest.mark.usefixtures("stacks_are_awaited")
 def test_a_timeout_gives_the_stack_and_the_index():
     with pytest.raises(RuntimeError, match=r"(?s)timed out.*Worker 1.*index 5.*in waits_for_ever"):
-        list(forked(stuck_at_5(FORK.Event()), timeout=1.5))
+        list(stuck_at_5(FORK.Event(), timeout=1.5))
 
 
+@pytest.mark.usefixtures("stacks_are_awaited")
 def test_a_long_wait_is_logged_once_and_goes_on(monkeypatch):
     monkeypatch.setattr(hangs, "LEAST_SECONDS", 0.5)
     go, texts, handler = FORK.Event(), [], logging.Handler()
     handler.emit = lambda record: (texts.append(record.getMessage()), go.set())
     monkeypatch.setattr(hangs.log, "handlers", [handler])
-    assert len(list(forked(stuck_at_5(go)))) == 2
+    assert len(list(stuck_at_5(go))) == 2
     (text,) = texts
     assert "index 5" in text
     assert "in waits_for_ever" in text
 
 
+@pytest.mark.usefixtures("stacks_are_awaited")
 def test_a_lock_held_at_the_fork_is_named():
-    lock = threading.Lock()
+    lock, reading = threading.Lock(), FORK.Event()
 
     def read(index):
+        if index == 0:
+            reading.set()
         with lock:
             return index
 
     with lock:
         batches = iter(forked(Calls(read), timeout=1.5))
+    assert reading.wait(PATIENCE)
     with pytest.raises(RuntimeError, match="A lock held at the fork"):
         next(batches)
 
