@@ -108,6 +108,28 @@ def test_samples_that_are_only_listed_arrive_as_under_torch(collate, layout):
     assert_parity(lambda kind: kind(dataset, 3, collate_fn=collate, **FORKED), 1)
 
 
+@pytest.mark.parametrize(
+    "grow", [lambda x, like: x.resize_(len(like)), lambda x, like: x.resize_as_(like)]
+)
+def test_a_collate_may_pad_listed_samples_in_place(grow):
+    def pad(samples):
+        longest = max(samples, key=len)
+        for sample in samples:
+            length = len(sample)
+            grow(sample, longest)[length:] = 0
+        return samples
+
+    def read(index):
+        extra = index % 3 * 1000 if index > 3 else 0
+        return torch.rand(300_000 + extra), "resize_" in vars(torch.Tensor)
+
+    def collate(samples):
+        vectors, patched = zip(*samples, strict=True)
+        return pad(vectors), patched
+
+    assert_parity(lambda kind: kind(Calls(read, 12), 3, collate_fn=collate, **FORKED), 1)
+
+
 def test_a_listed_sample_that_the_dataset_writes_to_later_arrives_as_it_is_at_the_end():
     earlier = []
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 from stoker.fetch.gather import Gatherer, can_gather, stacks_by_default
+from stoker.fetch.growing import resizable
 from stoker.fetch.job import Job, Request
 from stoker.fetch.meter import Meter, clock
 from stoker.fetch.progress import COLLATING, POSITION, Progress
@@ -112,7 +113,11 @@ class MapFetcher:
         elif self._watches and samples:
             self._offered = big_fields(samples[0])
         try:
-            batch = job.collate_fn(samples if job.batched else samples[0])
+            if type(rows) is Unstacked:
+                with resizable(rows.addresses):
+                    batch = job.collate_fn(samples)
+            else:
+                batch = job.collate_fn(samples if job.batched else samples[0])
         finally:
             if self._stacker is not None:
                 self._stacker.rows = None

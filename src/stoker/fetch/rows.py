@@ -118,6 +118,7 @@ class Unstacked(Rows):
 
     def __init__(self, keys: Collection[Any], allocate: Allocator) -> None:
         self._keys, self._allocate = keys, allocate
+        self.addresses: set[int] = set()
 
     def place(self, samples: list[Any], position: int) -> bool:
         for key in self._keys:
@@ -135,6 +136,7 @@ class Unstacked(Rows):
         if out is None or out.stride() != value.stride():
             return sample
         copy_out(out.data_ptr(), value.data_ptr(), value.nbytes, value.nbytes)
+        self.addresses.add(out.data_ptr())
         return _with_field(sample, key, out)
 
 
