@@ -338,6 +338,20 @@ def test_auto_ends_in_the_trainer_when_epochs_are_too_short_to_measure(persisten
         until(loader, lambda workers: workers == 0)
 
 
+def test_workers_started_in_mid_epoch_do_not_keep_a_value_that_was_put_back(monkeypatch):
+    dataset = Calls(None, 24)
+    dataset.function, dataset.offset = lambda i: i + dataset.offset, 0
+    with stoker.DataLoader(dataset, 8, num_workers="auto", persistent_workers=True) as loader:
+        until(loader, lambda workers: workers == 0)
+        batches = iter(loader)
+        dataset.offset = 100
+        monkeypatch.setattr("stoker.engine.auto.AutoFeed._may_inline", lambda _: False)
+        assert len(list(batches)) == 3
+        assert loader.stats().workers > 0
+        dataset.offset = 0
+        assert torch.cat(list(loader)).tolist() == list(range(24))
+
+
 def test_auto_keeps_a_dataset_that_opens_a_file_out_of_the_trainer(tmp_path):
     (tmp_path / "bytes").write_bytes(bytes(range(200)))
     dataset = OpensLate(str(tmp_path / "bytes"), 4000)

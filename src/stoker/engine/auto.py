@@ -63,6 +63,7 @@ class AutoFeed:
         self._tuner = ledger.tuner
         self._inline: InlineFeed | None = None
         self._workers: WorkerFeed | None = None
+        self._switched_late = False
         self.members: list[Member] = []
         self._interval, self._due_at = _FIRST_SECONDS, 0.0
         self._step = 0.0
@@ -83,7 +84,9 @@ class AutoFeed:
         self._review_epoch()
         if self._tuner.count == 0 and not self.is_fixed and not self._may_inline():
             self._tuner.leave_trainer()
-        if self._workers is not None and self._tuner.count:
+        # Workers from mid-epoch hold the dataset as it was then, which no comparison has seen.
+        unseen, self._switched_late = self._switched_late, False
+        if self._workers is not None and self._tuner.count and not unseen:
             self._workers.team.count = self._tuner.count
             self._workers.begin(run, skips, patches)
         else:
@@ -145,6 +148,7 @@ class AutoFeed:
             workers = self._workers
             if self._tuner.count if workers is None else not workers.team.count and workers.drained:
                 self._switch()
+                self._switched_late = True
                 self._restart_reading()
         if self._inline is not None:
             return self._inline.next()
