@@ -7,6 +7,7 @@ import psutil
 import pytest
 from support import own_descriptors, own_processes
 
+from stoker.engine import team
 from stoker.pools.session import finish_stopped
 
 # Where forkserver is the default, each of torch's own workers would otherwise import torch.
@@ -19,10 +20,10 @@ def quick_collections():
     gc.freeze()
 
 
-@pytest.fixture(autouse=True)
-def no_fork_is_slow(monkeypatch):
+@pytest.fixture(scope="session", autouse=True)
+def no_fork_is_slow():
     """Warnings are errors here, and a busy machine can stall any fork."""
-    monkeypatch.setattr("stoker.engine.team.SLOW_FORK_SECONDS", math.inf)
+    team.SLOW_FORK_SECONDS = math.inf
 
 
 @pytest.fixture(autouse=True)
