@@ -82,6 +82,39 @@ def test_sigkill_of_the_trainer_leaves_nothing(tmp_path, context):
         assert named == []
 
 
+@pytest.mark.parametrize("moment", ["leaving", "flushing"])
+def test_sigterm_for_a_worker_that_is_already_ending_prints_nothing(tmp_path, moment):
+    source = """
+        import os, signal, sys, stoker
+        from support import Calls
+        def terminate():
+            os.write(1, b"SIGTERM\\n")
+            signal.raise_signal(signal.SIGTERM)
+        def leaving(_index):
+            real = signal.signal
+            def just_too_late(*arguments):
+                signal.signal = real
+                terminate()
+                return real(*arguments)
+            signal.signal = just_too_late
+        def flushing(_index):
+            class Output:
+                def flush(self):
+                    sys.stdout = sys.__stdout__
+                    terminate()
+            sys.stdout = Output()
+            signal.raise_signal(signal.SIGTERM)
+        with stoker.DataLoader(Calls(globals()[sys.argv[1]], 1), None, num_workers=1) as loader:
+            try:
+                list(loader)
+            except RuntimeError as error:
+                assert sys.argv[1] == "flushing" and "SIGTERM" in str(error)
+    """
+    with started_script(tmp_path, source, moment) as trainer:
+        assert trainer.communicate(timeout=PATIENCE) == ("SIGTERM\n", "")
+        assert trainer.returncode == 0
+
+
 def total(context="fork"):
     loader = stoker.DataLoader(Calls(big), num_workers=2, multiprocessing_context=context)
     return sum(batch.numpy().mean() for batch in loader)

@@ -28,20 +28,23 @@ _PR_SET_PDEATHSIG = 1
 def run_worker(adopt_job: Callable[[], Job], trainer: int, launcher: int, start: Start) -> None:
     board = Board(start.board)
     try:
-        signals.set_for_worker(board.progress, trainer)
-        _die_with(launcher)
-        Board.record_crashes(start.board)
-        # Before any tensor operation: the OpenMP threads that the parent had do not exist here.
-        torch.set_num_threads(1)
-        keep_big_blocks()
-        _yield_to_trainer()
-        serve(adopt_job, Channel(start.channel), board.progress)
+        try:
+            signals.set_for_worker(board.progress, trainer)
+            _die_with(launcher)
+            Board.record_crashes(start.board)
+            # Before any tensor operation: the parent's OpenMP threads do not exist here.
+            torch.set_num_threads(1)
+            keep_big_blocks()
+            _yield_to_trainer()
+            serve(adopt_job, Channel(start.channel), board.progress)
+        finally:
+            # Until this is done, the handler can raise, so it is inside the outer `try`.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
     except signals.Terminated:
         forks.flush_output()
         signals.die_of_sigterm()
     except Stopped:
         pass
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def serve(adopt_job: Callable[[], Job], channel: Channel, progress: Progress) -> None:
