@@ -8,8 +8,9 @@ from torch.utils.data import BatchSampler, DataLoader
 from xxhash import xxh3_64_hexdigest
 
 from stoker import machine, torch_internals
+from stoker.engine.lookahead import read_in_blocks
 from stoker.engine.order import Order
-from stoker.engine.sampling import Sampling, read_in_blocks
+from stoker.engine.sampling import Sampling
 from stoker.fetch.job import plain_index
 from stoker.plan import plain
 from stoker.plan.state import Bookmark, Opening, State

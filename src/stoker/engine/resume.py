@@ -7,12 +7,9 @@ from torch.utils.data import DataLoader
 
 from stoker import machine, torch_internals
 from stoker.engine.epoch import EpochRun, fit_of, witness
+from stoker.engine.lookahead import carry_on_apart, read_in_blocks
 from stoker.engine.order import Order
-from stoker.engine.sampling import (
-    Sampling,
-    carry_on_apart,
-    read_in_blocks,
-)
+from stoker.engine.sampling import Sampling
 from stoker.fetch.bookmarks import is_stateful
 from stoker.plan import keys, plain
 from stoker.plan.state import Bookmark, State, misfit

@@ -1,7 +1,5 @@
 """Calling `iter()` on the sampler, for a new epoch or for a saved one. Runs in the trainer."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,16 +7,11 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from stoker import torch_internals
 from stoker.engine import shuffles
-from stoker.engine.order import LOOKAHEAD, Order
+from stoker.engine.order import Order
 from stoker.fetch import bookmarks
 from stoker.fetch.job import has_getitems
-from stoker.fetch.seeding import seed_globals
-from stoker.plan import keys
 from stoker.plan.state import Bookmark, Opening
 from stoker.snapshot import generators
-from stoker.snapshot.generators import GLOBALS, restore_all, states_of
-
-_SAMPLER_PIECE = -2
 
 
 class _Inside:
@@ -90,35 +83,3 @@ class Sampling:
 
 def _has_epoch(sampler: Any) -> bool:
     return hasattr(sampler, "set_epoch") and isinstance(getattr(sampler, "epoch", None), int)
-
-
-def read_in_blocks(order: Order, base_seed: int) -> None:
-    """Make the trainer's random stream independent of how far the workers run ahead.
-
-    The first batches come under the trainer's own states, so a sampler that shuffles at its start
-    gives torch's order. The later ones come under states of their own.
-    """
-
-    @contextlib.contextmanager
-    def isolation(number: int) -> Iterator[None]:
-        with generators.Preserved(GLOBALS.values()):
-            seed_globals(keys.piece_name(base_seed, number, _SAMPLER_PIECE, None))
-            yield
-
-    order.fill(max(1, LOOKAHEAD - order.read))
-    order.isolation = isolation if order.draws_at_random else contextlib.nullcontext
-    order.reads_ahead = True
-
-
-def carry_on_apart(order: Order) -> None:
-    """Have a replayed sampler go on under the random states that it has now."""
-    states = states_of(GLOBALS)
-
-    @contextlib.contextmanager
-    def isolation(_number: int) -> Iterator[None]:
-        with generators.Preserved(GLOBALS.values()):
-            restore_all(GLOBALS, states)
-            yield
-            states.update(states_of(GLOBALS))
-
-    order.isolation = isolation

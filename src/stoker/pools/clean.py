@@ -19,7 +19,7 @@ import torch
 from stoker import forks, torch_internals
 from stoker.fetch.job import Job
 from stoker.pools import luggage, script, signals
-from stoker.pools.protocol import Opened, Prepare, Prepared, Request, Stale, Surroundings
+from stoker.pools.control import Opened, Prepare, Prepared, Request, Stale, Surroundings
 from stoker.pools.session import Session
 from stoker.snapshot import exclusion, packing
 from stoker.transport.channel import Channel, socket_pair

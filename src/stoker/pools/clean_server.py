@@ -23,8 +23,8 @@ from stoker import forks, torch_internals
 from stoker.fetch.failure import Failure
 from stoker.fetch.job import Job
 from stoker.pools import imported, launcher, luggage, offsets, startup
+from stoker.pools.control import Opened, Prepare, Prepared, Request, Stale, Surroundings
 from stoker.pools.heap import use_huge_pages
-from stoker.pools.protocol import Opened, Prepare, Prepared, Request, Stale, Surroundings
 from stoker.pools.rehearsal import rehearse
 from stoker.snapshot import packing
 from stoker.transport.channel import Channel

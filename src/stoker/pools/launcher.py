@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 from stoker import forks, torch_internals
 from stoker.pools import signals
-from stoker.pools.protocol import Exited, NotStarted, Start, Started, Terminate
+from stoker.pools.control import Exited, NotStarted, Start, Started, Terminate
 from stoker.transport.channel import Channel, socket_pair
 from stoker.transport.memory import File
 

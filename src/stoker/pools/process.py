@@ -6,7 +6,7 @@ import time
 
 from stoker.fetch.progress import STOP
 from stoker.pools.board import STACK_SIGNAL, Board
-from stoker.pools.protocol import Start, Terminate
+from stoker.pools.control import Start, Terminate
 from stoker.pools.session import Record, Session
 from stoker.transport.borrowed import Borrowed
 from stoker.transport.channel import Channel, socket_pair

@@ -1,4 +1,4 @@
-"""Every message between the trainer, its launcher and its workers.
+"""The messages between the trainer and its workers.
 
 The three about buffers are in `transport/buffers.py`, and a worker's reports are `Work` in
 `fetch/meter.py`, `Findings` in `fetch/probe.py` and `Usage` in `footprint.py`.
@@ -12,105 +12,7 @@ from stoker.plan.state import Bookmark
 from stoker.snapshot.changes import Patch
 from stoker.transport.channel import message
 from stoker.transport.codec import Indices, Parcel
-from stoker.transport.memory import File
 from stoker.transport.oneoff import Crate
-
-# Trainer and clean launcher, on the launcher's door.
-
-
-class Surroundings(NamedTuple):
-    """What a worker takes over from the trainer, as it would under spawn."""
-
-    path: list[str]
-    argv: list[str]
-    folder: str
-    start_method: str | None
-    sharing: str
-    key: bytes
-
-
-@message
-class Prepare(NamedTuple):
-    """To the launcher, once: import the script, if `main` says how."""
-
-    surroundings: Surroundings
-    main: dict[str, str]
-    tracker: File
-
-
-@message
-class Prepared(NamedTuple):
-    """From the launcher: what the script's top level defined there, or how it failed."""
-
-    main_names: frozenset[str]
-    failure: Failure | None
-
-
-@message
-class Request(NamedTuple):
-    """To the launcher: import these modules and serve a crew on `control`."""
-
-    control: File
-    surroundings: Surroundings
-    modules: dict[str, str | None]
-    crate: Crate
-    files: list[File]
-    output: list[File]
-
-
-@message
-class Opened(NamedTuple):
-    """From the launcher, first on `control`: it is ready for `Start`."""
-
-
-@message
-class Stale(NamedTuple):
-    """From the launcher, instead of `Opened`: a file that it imported has changed."""
-
-
-# Trainer and launcher, about one crew. The trainer ends the workers by closing its side of this
-# channel, and the launcher closes the other side once it has reaped them all.
-
-
-@message
-class Start(NamedTuple):
-    """To the launcher: fork a worker. Dropped if the channel closes before its turn."""
-
-    serial: int
-    channel: File
-    board: File
-
-
-@message
-class Terminate(NamedTuple):
-    """To the launcher: end this worker, by force if it does not go."""
-
-    serial: int
-
-
-@message
-class Started(NamedTuple):
-    """From the launcher."""
-
-    serial: int
-    pid: int
-
-
-@message
-class NotStarted(NamedTuple):
-    """From the launcher: the system refused the fork."""
-
-    serial: int
-    reason: str
-
-
-@message
-class Exited(NamedTuple):
-    """From the launcher: the worker is reaped, so it has written all that it ever will."""
-
-    serial: int
-    exitcode: int
-
 
 # Trainer and worker.
 

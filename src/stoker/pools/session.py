@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stoker import forks
+from stoker.pools.control import Exited, NotStarted, Started
 from stoker.pools.launcher import FINISH_SECONDS, UNWIND_SECONDS
-from stoker.pools.protocol import Exited, NotStarted, Started
 from stoker.transport.channel import Channel
 from stoker.transport.codec import Frozen, freeze
 

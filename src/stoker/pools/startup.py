@@ -15,8 +15,8 @@ from stoker.fetch.job import Job
 from stoker.fetch.progress import Progress, Stopped
 from stoker.pools import signals
 from stoker.pools.board import Board
+from stoker.pools.control import Start
 from stoker.pools.heap import keep_big_blocks
-from stoker.pools.protocol import Start
 from stoker.pools.sharing import SharingWorker
 from stoker.pools.worker import Worker
 from stoker.transport.channel import Channel

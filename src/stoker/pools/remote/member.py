@@ -15,9 +15,10 @@ from ray.exceptions import ActorUnschedulableError, RayError
 
 from stoker.fetch.meter import Work, clock
 from stoker.fetch.progress import BATCH, POSITION, UNKNOWN, Progress, unwatched
+from stoker.pools.control import Started
 from stoker.pools.footprint import Usage
 from stoker.pools.interface import Died, Lost
-from stoker.pools.protocol import Load, Loaded, Started
+from stoker.pools.protocol import Load, Loaded
 from stoker.pools.remote.actor import RECEIVES
 from stoker.pools.remote.messages import Answer, Order, Sighting
 from stoker.pools.remote.reserve import Actor, Reserve

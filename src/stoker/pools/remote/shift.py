@@ -19,10 +19,11 @@ from typing import Any
 from stoker.fetch.meter import clock
 from stoker.fetch.progress import BATCH, POSITION
 from stoker.pools import forked, luggage
+from stoker.pools.control import Started
 from stoker.pools.interface import Died
 from stoker.pools.local import LocalPool
 from stoker.pools.process import WorkerProcess
-from stoker.pools.protocol import AllSkipped, Failed, Loaded, Started
+from stoker.pools.protocol import AllSkipped, Failed, Loaded
 from stoker.pools.remote.messages import Answer, Order, Sighting
 from stoker.snapshot.shipping import Shipment, unship
 from stoker.transport.channel import socket_pair
