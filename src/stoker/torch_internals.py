@@ -5,9 +5,10 @@ import contextlib
 import multiprocessing.process
 import multiprocessing.resource_tracker
 import subprocess
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch._utils import KeyErrorMessage
@@ -41,6 +42,20 @@ def is_datapipe(dataset: object) -> bool:
     return isinstance(dataset, (IterDataPipe, MapDataPipe))
 
 
+def is_unpatched(kind: type) -> bool:
+    """Whether each method of one of torch's classes is still the one that its module defined."""
+    space = vars(sys.modules[kind.__module__])
+    methods = (getattr(kind, name, None) for name in ("__getitem__", "__getitems__", "__len__"))
+    return all(getattr(method, "__globals__", None) is space for method in filter(None, methods))
+
+
+def has_stock_collate() -> bool:
+    """Whether the registry of `default_collate` holds torch's own entries, and no others."""
+    functions = collate.collate, *collate_registry.values()
+    stock = all(getattr(function, "__globals__", None) is vars(collate) for function in functions)
+    return stock and collate_registry.get(torch.Tensor) is collate_tensors
+
+
 def reported_length(loader: DataLoader[Any]) -> int | None:
     """What an iterable dataset gave as its length, if `len(loader)` has asked."""
     return loader._IterableDataset_len_called
@@ -50,21 +65,9 @@ def numpy_seed(base_seed: int, worker_id: int) -> list[int]:
     return worker._generate_state(base_seed, worker_id)  # type: ignore[no-any-return]
 
 
-class WatchedInfo(worker.WorkerInfo):
-    """Notes that it was read, since a dataset that does so cannot be loaded in the trainer."""
-
-    reads: ClassVar[list[str]] = []
-
-    def __getattribute__(self, name: str) -> Any:
-        if name in ("id", "num_workers", "seed", "dataset") and not WatchedInfo.reads:
-            WatchedInfo.reads.append(name)
-        return super().__getattribute__(name)
-
-
 def set_worker_info(worker_id: int, count: int, seed: int, dataset: Any, *, watch: bool) -> None:
-    kind = WatchedInfo if watch else worker.WorkerInfo
-    worker._worker_info = kind(id=worker_id, num_workers=count, seed=seed, dataset=dataset)
-    WatchedInfo.reads.clear()
+    info = worker.WorkerInfo(id=worker_id, num_workers=count, seed=seed, dataset=dataset)
+    worker._worker_info = info
 
 
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:

@@ -2,28 +2,25 @@
 
 import dataclasses
 import math
-import threading
 from collections.abc import Iterable
 from typing import Any
-
-import torch
 
 from stoker import machine
 from stoker.engine.counters import Totals
 from stoker.engine.epoch import EpochRun, length
-from stoker.engine.inline import InlineFeed
+from stoker.engine.inline import InlineFeed, holds_gpu_tensors
 from stoker.engine.ledger import Ledger
 from stoker.engine.placement import cores_for_workers
 from stoker.engine.settings import Settings
 from stoker.engine.skips import SkipBook
 from stoker.engine.workers import WorkerFeed
+from stoker.fetch import stock
 from stoker.fetch.gather import can_gather
 from stoker.fetch.job import Job
 from stoker.fetch.meter import clock
 from stoker.plan.tuner import MOST_WORKERS, Reading, Tuner
 from stoker.pools.heap import expect_big_blocks
 from stoker.pools.interface import Member
-from stoker.snapshot import walk
 from stoker.snapshot.changes import Patch
 
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.015, 1.0
@@ -33,40 +30,55 @@ _LEAST_WORKER_BYTES = 16 << 20
 _ACTORS_A_CORE = 4  # each holds torch in memory, on a node whose free memory is not known
 
 
-def _holds_gpu_tensors(job: Job) -> bool:
-    return torch.cuda.is_initialized() and any(
-        isinstance(value, torch.Tensor) and value.is_cuda
-        for _, value in walk.walk({"dataset": job.dataset})
-    )
-
-
-def _needs_workers(job: Job, settings: Settings) -> bool:
-    return bool(job.worker_init_fn or settings.timeout or job.exclude or settings.remote)
-
-
-def stays_in_trainer(job: Job, settings: Settings) -> bool:
-    if not settings.auto or settings.remote:
-        return False
-    return (can_gather(job) and not _needs_workers(job, settings)) or _holds_gpu_tensors(job)
-
-
 class AutoFeed:
-    """Loads through workers or in the trainer, and moves between them in mid-epoch."""
+    """Loads through workers, or in the trainer where that is proved to give the same.
 
-    def __init__(self, job: Job, settings: Settings, ledger: Ledger) -> None:
+    The trainer reads a copy of the dataset, which only `iter()` can take. So loading moves there
+    with a new feed, between epochs. It moves out at any time, to workers that read the same copy.
+    """
+
+    def __init__(self, job: Job, settings: Settings, ledger: Ledger, run: EpochRun) -> None:
         self._job, self._settings, self._ledger = job, settings, ledger
-        self._needs_workers = _needs_workers(job, settings)
-        self.is_fixed = stays_in_trainer(job, settings)
         self._cores = cores_for_workers(settings)
-        if ledger.tuner is None:
-            ledger.tuner = Tuner(self._cores, 0 if self.is_fixed else None)
-        self._tuner = ledger.tuner
         self._inline: InlineFeed | None = None
         self._workers: WorkerFeed | None = None
-        self._switched_late = False
         self.members: list[Member] = []
         self._interval, self._due_at = _FIRST_SECONDS, 0.0
         self._step = 0.0
+        first = next(run.order.peek(), ())
+        self._batch_size = (length(first) if job.batched else 1) or 1
+        needs_workers = job.worker_init_fn or settings.timeout or job.exclude or settings.remote
+        self._may_inline = not needs_workers and not ledger.unproved and stock.looks_provable(job)
+        self._is_fixed = self._may_inline and can_gather(job)
+        # Workers that are not told of changes keep the first epoch's dataset, which no copy has.
+        self._may_inline &= self._is_fixed or settings.tracks or not settings.persistent
+        if ledger.tuner is None:
+            ledger.tuner = Tuner(self._cores, 0 if self._is_fixed else None)
+        self._tuner = ledger.tuner
+        self._review_epoch()
+        self._choose_place()
+
+    def _choose_place(self) -> None:
+        job, settings, ledger = self._job, self._settings, self._ledger
+        wanted = self._may_inline and (self._is_fixed or not self._tuner.count)
+        if wanted and (private := stock.private_copy(job)) is not None:
+            self._job, self._tuner.count = private, 0
+            # It draws nothing, so it is read unseeded and on any thread.
+            self._inline = InlineFeed(dataclasses.replace(private, dynamic=False), settings, ledger)
+        elif settings.fork and holds_gpu_tensors(job):
+            self._inline, self._is_fixed = InlineFeed(job, settings, ledger), True
+            ledger.notice(
+                "The dataset holds CUDA tensors, which a forked worker cannot use, so it is loaded "
+                "in the trainer, as with num_workers=0: __getitem__ runs on the dataset itself, "
+                'not on a copy. Pass multiprocessing_context="spawn" to load it in workers.',
+                once="cuda tensors",
+            )
+        else:
+            ledger.unproved |= wanted
+            self._may_inline, self._is_fixed = self._may_inline and not wanted, False
+            if not self._tuner.count:
+                self._tuner.leave_trainer()
+        self.began_in_trainer = self._inline is not None
 
     @property
     def sound(self) -> bool:
@@ -76,21 +88,22 @@ class AutoFeed:
     def finished(self) -> bool:
         return self._workers is not None and self._workers.finished
 
+    def suits_next_epoch(self) -> bool:
+        """False if it has read a copy of the dataset, or if the next epoch is to read one."""
+        self._review_epoch()
+        return not self.began_in_trainer and (self._tuner.count > 0 or not self._may_inline)
+
     def begin(self, run: EpochRun, skips: SkipBook | None, patches: Iterable[Patch] = ()) -> None:
         self._run, self._skips = run, skips
         self._batches = length(run.sampling.sampler)
-        first = next(run.order.peek(), ())
-        self._batch_size = (length(first) if self._job.batched else 1) or 1
-        self._review_epoch()
-        if self._tuner.count == 0 and not self.is_fixed and not self._may_inline():
-            self._tuner.leave_trainer()
-        # Workers from mid-epoch hold the dataset as it was then, which no comparison has seen.
-        unseen, self._switched_late = self._switched_late, False
-        if self._workers is not None and self._tuner.count and not unseen:
-            self._workers.team.count = self._tuner.count
-            self._workers.begin(run, skips, patches)
+        if self._inline is not None:
+            expect_big_blocks()
+            self._inline.begin(run, skips)
+        elif self._workers is None:
+            self._start_workers()
         else:
-            self._switch()
+            self._workers.team.count = self._tuner.count or self._tuner.leave_trainer()
+            self._workers.begin(run, skips, patches)
         self._restart_reading()
 
     def _review_epoch(self) -> None:
@@ -109,7 +122,7 @@ class AutoFeed:
         if work.samples and work.busy and waited < _SHORT_EPOCH_SECONDS:
             self._step = (now[2] - before[2]) / batches
             reading = self._per_batch(work, 0.0, waited / batches)
-            self._tuner.enter_trainer(dataclasses.replace(reading, may_inline=self._may_inline()))
+            self._tuner.enter_trainer(dataclasses.replace(reading, may_inline=self._may_inline))
 
     def _per_batch(self, work: Totals, seconds: float, waiting: float) -> Reading:
         scale = self._batch_size / work.samples
@@ -124,31 +137,17 @@ class AutoFeed:
             batch_size=self._batch_size,
         )
 
-    def _may_inline(self) -> bool:
-        on_main = threading.current_thread() is threading.main_thread()
-        return bool(self._ledger.harmless) and not self._needs_workers and on_main
-
-    def _switch(self) -> None:
+    def _start_workers(self) -> None:
         self.close()
-        job, settings, ledger = self._job, self._settings, self._ledger
-        if self._tuner.count == 0:
-            expect_big_blocks()
-            self._inline = InlineFeed(job, settings, ledger)
-            self._inline.begin(self._run, self._skips)
-        else:
-            self._workers = WorkerFeed(job, settings, ledger, self._tuner.count)
-            self._workers.team.members = self.members
-            self._workers.begin(self._run, self._skips)
+        self._workers = WorkerFeed(self._job, self._settings, self._ledger, self._tuner.count)
+        self._workers.team.members = self.members
+        self._workers.begin(self._run, self._skips)
 
     def next(self) -> Any:
-        if not self.is_fixed:
-            if self._inline is not None and not self._may_inline():
-                self._tuner.leave_trainer()
+        if not self._is_fixed:
             self._tune()
-            workers = self._workers
-            if self._tuner.count if workers is None else not workers.team.count and workers.drained:
-                self._switch()
-                self._switched_late = True
+            if self._workers is None and self._tuner.count:
+                self._start_workers()
                 self._restart_reading()
         if self._inline is not None:
             return self._inline.next()
@@ -169,15 +168,17 @@ class AutoFeed:
             if workers is not None and workers.team.all_started:
                 self._restart_reading()
             return
-        if clock() < self._due_at or (workers is not None and not workers.team.count):
-            return
+        if clock() < self._due_at or (workers is not None and not count):
+            return  # with a count of 0, the workers stay as they are until the epoch ends
         if (reading := self._reading(count)) is None:
             return
-        changed = self._tuner.observe(reading) != count
+        if not self._tuner.observe(reading) and not self._may_inline:
+            self._tuner.leave_trainer()
+        changed = self._tuner.count != count
         self._interval = _FIRST_SECONDS if changed else min(_LONGEST_SECONDS, 1.5 * self._interval)
         if count == 0 or self._tuner.count == 0:
             self._interval = max(self._interval, 4 * _FIRST_SECONDS)
-        if workers is not None and workers.team.count != self._tuner.count:
+        if workers is not None and self._tuner.count not in (0, workers.team.count):
             workers.resize(self._tuner.count)
         self._restart_reading()
 
@@ -198,7 +199,7 @@ class AutoFeed:
             reading,
             steady=steady,
             room=self._room(count, reading.load),
-            may_inline=(steady or self._step > reading.load) and self._may_inline(),
+            may_inline=(steady or self._step > reading.load) and self._may_inline,
         )
 
     def _room(self, count: int, load: float) -> int:
@@ -215,6 +216,10 @@ class AutoFeed:
             if not settings.persistent:
                 bounds.append(math.sqrt(self._batches * load / _START_SECONDS) + 1)
         return max(1, math.floor(min(bounds)))
+
+    @property
+    def inline(self) -> InlineFeed | None:
+        return self._inline
 
     def settle(self) -> None:
         if self._inline is not None:

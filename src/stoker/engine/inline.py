@@ -1,6 +1,7 @@
 """Loading in the trainer itself, at 0 workers."""
 
 import contextlib
+import dataclasses
 from typing import Any
 
 import torch
@@ -20,7 +21,14 @@ from stoker.fetch.probe import StateProbe
 from stoker.fetch.progress import POSITION, unwatched
 from stoker.fetch.stacking import Stacker
 from stoker.fetch.stream import StreamFetcher
-from stoker.snapshot import generators
+from stoker.snapshot import generators, walk
+
+
+def holds_gpu_tensors(job: Job) -> bool:
+    return torch.cuda.is_initialized() and any(
+        isinstance(value, torch.Tensor) and value.is_cuda
+        for _, value in walk.walk({"dataset": job.dataset})
+    )
 
 
 class InlineFeed:
@@ -28,6 +36,7 @@ class InlineFeed:
 
     def __init__(self, job: Job, settings: Settings, ledger: Ledger) -> None:
         self._job, self._ledger = job, ledger
+        self.borrows_generators = False
         self._stage = stage_for(settings, ledger.counters, ahead=False)
         self._progress = unwatched()
         self._meter = Meter(whole_process=False)
@@ -54,11 +63,16 @@ class InlineFeed:
             return
         self._fetcher = MapFetcher(job, run.opening.base_seed, self._progress, self._meter)
         self._load = InlineFeed._load_map
-        self._isolated = job.dynamic and self._fetcher.gatherer is None
-        if self._isolated:
+        self.borrows_generators = job.dynamic and self._fetcher.gatherer is None
+        if self.borrows_generators:
             self._kept = generators.Preserved(generators.with_globals(self._fetcher.owned).values())
             if self._ledger.counters.batches == 0:
                 self._probe = StateProbe(job, self._fetcher.owned)
+
+    def draw_unseeded(self) -> None:
+        """Go on as torch does at 0 workers, drawing from the trainer's generators as they are."""
+        self._job = dataclasses.replace(self._job, dynamic=False)
+        self.begin(self._run, self._skips)
 
     def next(self) -> Any:
         try:
@@ -100,7 +114,7 @@ class InlineFeed:
         while True:
             request = Request(number, indices)
             try:
-                batch = self._fetch_apart(request) if self._isolated else fetcher.fetch(request)
+                batch = (self._fetch_apart if self.borrows_generators else fetcher.fetch)(request)
             except Emptied:
                 assert self._skips is not None
                 indices = self._skips.stand_ins(number, indices, fetcher.skips, ())

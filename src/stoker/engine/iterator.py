@@ -1,25 +1,29 @@
 """What `iter(loader)` returns. Runs in the trainer."""
 
+import dataclasses
 import threading
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from stoker import forks, torch_internals
-from stoker.engine import resume
-from stoker.engine.auto import AutoFeed, stays_in_trainer
+from stoker.engine import resume, shuffles
+from stoker.engine.auto import AutoFeed
 from stoker.engine.epoch import EpochRun, witness
-from stoker.engine.inline import InlineFeed
+from stoker.engine.inline import InlineFeed, holds_gpu_tensors
 from stoker.engine.ledger import Ledger
 from stoker.engine.sampling import Sampling
 from stoker.engine.settings import Settings, job_of
 from stoker.engine.skips import SkipBook
+from stoker.engine.steering import SteeringWatch
 from stoker.engine.tracker import Tracker
 from stoker.engine.workers import WorkerFeed
 from stoker.fetch.gather import can_gather
 from stoker.fetch.meter import clock
+from stoker.fetch.seeding import may_borrow_generators
 from stoker.options import Options
 from stoker.plan import keys
 from stoker.plan.state import Opening
@@ -55,6 +59,9 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._kept_back: list[Any] = []
         run = self._run = ledger.run = self._open_epoch(loader)
         self._restart_from = loader if run.resumed and run.streams else None
+        if self._job.dynamic:
+            run.order.watch = SteeringWatch(self._index_sampler, self._job.dataset, ledger.notice)
+            run.order.watch.sampler_ran()
         try:
             self._begin(run, self._follow_changes(loader))
         except BaseException:
@@ -106,14 +113,11 @@ class LoaderIterator(torch_internals.BaseIterator):
         """Ends the workers if they cannot be brought up to date."""
         if self._feed is not None and not (self._settings.workers and self._settings.tracks):
             return []
-        self._job = job_of(loader, self._options)
-        if self._tracker is None and isinstance(self._feed, AutoFeed) and self._feed.is_fixed:
-            self._shutdown_workers()  # there are none, and a new feed sees every change
+        self._job = job_of(loader, self._options).salted()
+        if isinstance(self._feed, AutoFeed) and not self._feed.suits_next_epoch():
+            self._shutdown_workers()
         if self._feed is None or self._tracker is None:
-            # An iterator that is not persistent is only reset by code that keeps it, as timm does.
-            tracks = self._settings.tracks and self._settings.persistent
-            if tracks and not stays_in_trainer(self._job, self._settings):
-                self._tracker = Tracker(self._job)
+            self._tracker = None
             return []
         patches, stale = self._tracker.update(self._job)
         if stale is not None:
@@ -128,7 +132,7 @@ class LoaderIterator(torch_internals.BaseIterator):
             if (iterations := run.opening.iterations) > 1:
                 run.worker_seed = keys.derived_seed(run.worker_seed, "epoch", iterations)
             if settings.auto:
-                self._feed = AutoFeed(job, settings, ledger)
+                self._feed = AutoFeed(job, settings, ledger, run)
                 self._workers = self._feed.members
             elif settings.workers:
                 self._feed = WorkerFeed(job, settings, ledger, settings.workers)
@@ -136,11 +140,41 @@ class LoaderIterator(torch_internals.BaseIterator):
             else:
                 self._feed = InlineFeed(job, settings, ledger)
             self._close_feed = weakref.finalize(self, self._feed.close)
-        skips = SkipBook(job, run, ledger) if job.skips else None
+            # An iterator that is not persistent is only reset by code that keeps it, as timm does.
+            if not (settings.tracks and settings.persistent) or self._inline() is not None:
+                self._tracker = None
+            elif self._tracker is None:
+                self._tracker = Tracker(job)
+        skips = self._skips = SkipBook(job, run, ledger) if job.skips else None
         if isinstance(self._feed, InlineFeed):
             self._feed.begin(run, skips)
         else:
             self._feed.begin(run, skips, patches)
+
+    def _inline(self) -> InlineFeed | None:
+        feed = self._feed.inline if isinstance(self._feed, AutoFeed) else self._feed
+        return feed if isinstance(feed, InlineFeed) else None
+
+    def _leave_generators_alone(self, inline: InlineFeed) -> None:
+        """Seeding on this thread would disturb the training loop's draws, so a worker does it."""
+        if holds_gpu_tensors(self._job):
+            return inline.draw_unseeded()
+        assert self._run is not None
+        self._shutdown_workers()
+        job = dataclasses.replace(self._job, worker_init_fn=None)
+        self._settings = self._settings.with_one_worker()
+        self._feed = WorkerFeed(job, self._settings, self._ledger, 1)
+        self._close_feed = weakref.finalize(self, self._feed.close)
+        self._workers = self._feed.team.members
+        return self._feed.begin(self._run, self._skips)
+
+    def _next_index(self) -> Any:
+        """Pass over the next indices that no worker has yet, as code written for torch expects."""
+        assert self._run is not None
+        number, indices = self._run.order.draw()
+        self._run.order.deliver(number, indices)
+        is_own_array = shuffles.applies(self._index_sampler) and type(indices) is np.ndarray
+        return indices.tolist() if is_own_array else indices
 
     def __next__(self) -> Any:
         if torch_internals.profiling():
@@ -151,6 +185,9 @@ class LoaderIterator(torch_internals.BaseIterator):
     def _next(self) -> Any:
         if self._kept_back:
             return self._kept_back.pop()
+        inline = self._inline() if self._job.dynamic else None
+        if inline is not None and inline.borrows_generators and not may_borrow_generators():
+            self._leave_generators_alone(inline)
         if (feed := self._feed) is None:
             raise RuntimeError(self._refusal) if self._refusal else StopIteration
         started, ledger = clock(), self._ledger

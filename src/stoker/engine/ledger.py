@@ -36,7 +36,11 @@ class Ledger:
         self.epoch_mark: tuple[int, float, float, Totals] | None = None
         """The batches, waiting, stepping and work so far when the latest epoch began."""
         self.harmless: bool | None = None
-        """Whether reading the dataset was seen to open no file and change nothing."""
+        """Whether a worker has watched its first reads."""
+        self.keeps_state = False
+        """Whether reading was seen to change the dataset."""
+        self.unproved = False
+        """Whether it looked fit for loading in the trainer, and on a full look was not."""
         self.unsendable = False
         """Whether its samples were found not to pickle, so that workers cannot share a batch."""
         self.openings: dict[int, str] = {}

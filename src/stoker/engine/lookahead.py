@@ -4,10 +4,9 @@ import contextlib
 from collections.abc import Iterator
 
 from stoker.engine.order import LOOKAHEAD, Order
-from stoker.fetch.seeding import seed_globals
+from stoker.fetch.seeding import may_borrow_generators, seed_globals
 from stoker.plan import keys
-from stoker.snapshot import generators
-from stoker.snapshot.generators import GLOBALS, restore_all, states_of
+from stoker.snapshot.generators import GLOBALS, Preserved, restore_all, states_of
 
 _SAMPLER_PIECE = -2
 
@@ -21,13 +20,15 @@ def read_in_blocks(order: Order, base_seed: int) -> None:
 
     @contextlib.contextmanager
     def isolation(number: int) -> Iterator[None]:
-        with generators.Preserved(GLOBALS.values()):
+        if not order.draws_at_random or not may_borrow_generators():
+            yield
+            return
+        with Preserved(GLOBALS.values()):
             seed_globals(keys.piece_name(base_seed, number, _SAMPLER_PIECE, None))
             yield
 
     order.fill(max(1, LOOKAHEAD - order.read))
-    order.isolation = isolation if order.draws_at_random else contextlib.nullcontext
-    order.reads_ahead = True
+    order.isolation, order.reads_ahead = isolation, True
 
 
 def carry_on_apart(order: Order) -> None:
@@ -36,7 +37,10 @@ def carry_on_apart(order: Order) -> None:
 
     @contextlib.contextmanager
     def isolation(_number: int) -> Iterator[None]:
-        with generators.Preserved(GLOBALS.values()):
+        if not order.draws_at_random or not may_borrow_generators():
+            yield
+            return
+        with Preserved(GLOBALS.values()):
             restore_all(GLOBALS, states)
             yield
             states.update(states_of(GLOBALS))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from stoker.engine.steering import SteeringWatch
 from stoker.fetch.bookmarks import Keeper
 from stoker.plan.state import Bookmark
 
@@ -41,6 +42,7 @@ class Order:
         self.draws_at_random = True
         """Whether the sampler may use the global generators after its first batch."""
         self.reads_ahead = False
+        self.watch: SteeringWatch | None = None
         self.ended = False
         self.read = self.drawn = self.delivered = start
         """How many batches have come from the sampler, gone out, and reached the user in a row."""
@@ -85,8 +87,12 @@ class Order:
         if self.isolation is None:
             self.fill(1)
         elif not self.ended:
+            if self.watch is not None:
+                self.watch.check()
             with self.isolation(self.read):
                 self.fill(BLOCK - self.read % BLOCK)
+            if self.watch is not None:
+                self.watch.sampler_ran()
 
     def draw(self) -> tuple[int, Any]:
         while True:
@@ -125,6 +131,9 @@ class Order:
                 self.delivered += 1
             while len(self._states) > 1 and self._states[1][0] <= self.delivered:
                 self._states.popleft()
+        # Besides before each read: after 2, 4, 8 ... batches, and after the last.
+        if self.watch and (not number & (number + 1) or self.delivered == self.read):
+            self.watch.check()
         if self.reads_ahead and self.read < self.delivered + LOOKAHEAD and not self.ended:
             self._read_more()
 

@@ -3,7 +3,7 @@
 import multiprocessing
 import multiprocessing.context
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -73,6 +73,12 @@ class Settings:
     remote: bool
     max_losses: int
     """`max_restarts` for lost actors and nodes, where the data stays the same."""
+
+    def with_one_worker(self) -> "Settings":
+        """For a loader that was set up with none."""
+        fork = multiprocessing.get_start_method() == "fork"
+        budget = self.budget or int(_PREFETCH_SHARE * machine.free_memory())
+        return replace(self, workers=1, fork=fork, prefetch=2, budget=budget)
 
     @classmethod
     def of(cls, loader: DataLoader[Any], options: Options) -> "Settings":

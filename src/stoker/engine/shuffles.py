@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
 from stoker import machine
+from stoker.fetch.seeding import may_borrow_generators
 from stoker.sizes import format_size
 
 _CHECKED_COUNT = 1 << 24  # from here on, ask for room instead of meeting the OOM killer
@@ -21,6 +22,8 @@ _CHECKED_COUNT = 1 << 24  # from here on, ask for room instead of meeting the OO
 def applies(sampler: Any) -> bool:
     if type(sampler) is not BatchSampler or type(inner := sampler.sampler) is not RandomSampler:
         return False
+    if not (may_borrow_generators() or _agrees.cache_info().currsize):
+        return False  # the comparison with torch seeds the global generator
     return not inner.replacement and inner.num_samples == len(inner.data_source) > 0 and _agrees()
 
 

@@ -15,6 +15,7 @@ from stoker.plan.dynamic import DynamicScheduler
 from stoker.plan.scheduler import Scheduler, Task
 from stoker.plan.static import StaticScheduler
 from stoker.sizes import format_size
+from stoker.snapshot.effects import is_stateless
 from stoker.transport.codec import pack_indices
 
 
@@ -25,6 +26,8 @@ class Supply:
         self._settings, self._ledger, self._team, self._order = settings, ledger, team, run.order
         self._splits = job.splits and not can_gather(job)
         self._batch_size = 1
+        # Idle workers may take part of a batch only if no sample relies on the one before it.
+        self._steals = self._splits and not settings.remote and is_stateless(job.dataset)
         self.depth = 0
         """The batches in flight for a worker, where that is more than `prefetch_factor`."""
         self.sampler_error: Exception | None = None
@@ -97,9 +100,8 @@ class Supply:
         return most
 
     def _share_after(self) -> float | None:
-        if self._settings.remote:
-            return None  # pieces are claimed on a board, which takes one machine's memory
-        if not self._splits or self._ledger.unsendable or self._team.count < 2:
+        ledger = self._ledger
+        if not self._steals or ledger.unsendable or ledger.keeps_state or self._team.count < 2:
             return None
         work, size = self._ledger.counters.work, self._batch_size
         seconds = work.read / work.samples * size if work.samples else None

@@ -9,7 +9,7 @@ from stoker.fetch.growing import resizable
 from stoker.fetch.job import Job, Request
 from stoker.fetch.meter import Meter, clock
 from stoker.fetch.progress import COLLATING, POSITION, Progress
-from stoker.fetch.reader import Piece, Reader, Skips, joined
+from stoker.fetch.reader import Piece, Reader, Skips
 from stoker.fetch.rows import Rows, Stacked, Unstacked, big_fields
 from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.stacking import Stacker
@@ -19,6 +19,15 @@ from stoker.snapshot import generators
 
 class Emptied(Exception):
     """Every sample of the batch was skipped."""
+
+
+def _check_whole(request: Request, indices: Any, count: int) -> None:
+    if isinstance(indices, Sized) and count != len(indices):
+        raise RuntimeError(
+            f"Batch {request.number} has {len(indices)} indices, but {count} samples were read or "
+            "skipped for it. This is a fault in stoker: please report it, and use num_workers=0 "
+            "meanwhile."
+        )
 
 
 class MapFetcher:
@@ -35,8 +44,9 @@ class MapFetcher:
         allocate = self._allocate = stacker.allocate if stacker else None
         self._stacker = stacker if stacks_by_default(job) and not job.skips else None
         self.gatherer = Gatherer(job.dataset, allocate) if can_gather(job) else None
-        self.owned = generators.find(job.roots()) if job.dynamic and not self.gatherer else {}
-        self._seeder = PieceSeeder(base_seed, self.owned) if job.dynamic else None
+        seeds = job.dynamic and not self.gatherer
+        self.owned = generators.find(job.roots()) if seeds else {}
+        self._seeder = PieceSeeder(job, base_seed, self.owned) if seeds else None
         self.skips: Skips = []
         """Those of the batch that was collated last."""
         self._watches = bool(allocate and job.batched and not (self._stacker or job.reads_whole))
@@ -74,7 +84,7 @@ class MapFetcher:
         goes_on: Callable[[int], bool] = lambda _piece: False,
     ) -> Piece:
         """That piece, and as one with it each following piece that `goes_on` agrees to."""
-        if self._job.splits and len(request.indices):
+        if self._job.splits and self._seeder is not None and len(request.indices):
             start, _ = keys.cut(len(request.indices))[piece]
             return self.reader.read(request, self._seeded(request, piece, goes_on), start, rows)
         indices = self._job.listed(request.indices)
@@ -101,10 +111,12 @@ class MapFetcher:
         if len(pieces) > 1:
             samples = [sample for piece in pieces for sample in piece.samples]
             self.skips = [skip for piece in pieces for skip in piece.skips]
-        if self.skips:
+        if not job.reads_whole:  # what `__getitems__` returns is its own business
+            _check_whole(request, job.listed(request.indices), len(samples) + len(self.skips))
+        if self.skips and job.reads_whole:
+            samples = self.reader.read_again(self._mend(samples, len(samples) + len(self.skips)))
+        elif self.skips:
             samples = self._mend(samples, len(samples) + len(self.skips))
-            if job.reads_whole:
-                samples = joined(samples)
         if self._seeder is not None:
             first = next(iter(request.indices), None) if job.batched else request.indices
             self._seeder.seed(request.number, keys.COLLATE, first)

@@ -3,11 +3,13 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset, Subset
+
+from stoker.snapshot import generators, seeds
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,22 @@ class Job:
     dynamic: bool = False
     threads: int = 1
     skips: bool = False
+    salts: Mapping[str, int] = field(default_factory=dict)
+    """By path, what the user's seed of each owned generator adds to its keys."""
 
     def roots(self) -> dict[str, Any]:
         """Where a walk starts, by the names that messages use."""
         return {"dataset": self.dataset, "collate_fn": self.collate_fn}
+
+    def salted(self) -> "Job":
+        """With the seeds that its generators have now, before any `worker_init_fn`."""
+        owned = generators.find(self.roots()) if self.dynamic else {}
+        return replace(self, salts={path: seeds.salt(one) for path, one in owned.items()})
+
+    @functools.cached_property
+    def leaders(self) -> dict[str, str]:
+        """Which generators are alike when loading begins. They get one key, and so stay alike."""
+        return seeds.leaders(generators.find(self.roots()))
 
     def listed(self, indices: Any) -> Any:
         """The indices of one batch, from what the sampler gave for it."""

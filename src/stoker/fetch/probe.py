@@ -6,9 +6,6 @@ Runs wherever the loading does.
 import contextlib
 from typing import Any, NamedTuple
 
-import psutil
-
-from stoker import torch_internals
 from stoker.fetch.job import Job, look_through
 from stoker.snapshot import generators, walk
 from stoker.snapshot.changes import Fingerprint
@@ -16,6 +13,7 @@ from stoker.snapshot.marks import generator_digest
 from stoker.transport.channel import message
 
 _LAST_STEP = 40
+_KEPT = {"params", "processors", "applied_config"}
 _SEEDING = {"seed", "manual_seed", "set_random_state", "set_state", "setstate"}
 
 
@@ -23,20 +21,11 @@ _SEEDING = {"seed", "manual_seed", "set_random_state", "set_state", "setstate"}
 class Findings(NamedTuple):
     """From the first worker, a few times early on."""
 
-    harmless: bool = False
-    """Whole batches have been loaded with no file read and nothing changed."""
     changing: str | None = None
     """An attribute that `__getitem__` or `collate_fn` keeps changing."""
     copied_generator: str | None = None
     opening: tuple[int, str] | None = None
     """A worker, and a digest of the first samples of its stream."""
-
-
-def _file_use() -> tuple[int, int]:
-    process, reads = psutil.Process(), 0
-    with contextlib.suppress(AttributeError, NotImplementedError, psutil.Error):
-        reads = process.io_counters().read_count
-    return process.num_fds(), reads
 
 
 def _is_scratch(roots: dict[str, Any], path: walk.Path) -> bool:
@@ -49,6 +38,10 @@ def _is_scratch(roots: dict[str, Any], path: walk.Path) -> bool:
             draws = not any(step.is_attribute for step in path[end + 1 :])
             theirs = str(kind.__module__).startswith("monai.transforms.")
             if draws and (theirs or ("monai" in packages and hasattr(kind, "randomize"))):
+                return True
+            # One of albumentations keeps its last parameters, and what it knows of the last boxes.
+            name = str(path[end].key)
+            if "albumentations" in packages and (name in _KEPT or name.endswith("_was_list")):
                 return True
             # A tokenizer notes which warnings it has given.
             if "transformers" in packages and path[end].key == "deprecation_warnings":
@@ -63,28 +56,15 @@ class StateProbe:
         self._roots, self._owned = job.roots(), owned
         self._last = Fingerprint(self._roots, glance=True)
         self._steps = 0
-        self._harmless = True
         self._reported = self.done = False
-        self._use = (0, 0)
-        self._own_reads = -_file_use()[1] + _file_use()[1]
-
-    def before(self) -> None:
-        if self._steps < 2:
-            self._use = _file_use()
 
     def after(self, *, collated: bool) -> Findings | None:
         """After a piece was read, or a batch collated."""
         self._steps += 1
-        if self._steps <= 2:
-            files, reads = _file_use()
-            lazy_imports = self._steps == 1
-            read = not lazy_imports and reads - self._use[1] > self._own_reads
-            self._harmless &= files == self._use[0] and not read
-        elif not (collated and not self._reported) and self._steps < _LAST_STEP:
+        if 2 < self._steps < _LAST_STEP and (self._reported or not collated):
             return None
         now = Fingerprint(self._roots, glance=True)
         changes, self._last = now.changes(self._last), now
-        self._harmless &= not changes and not torch_internals.WatchedInfo.reads
         lasting = (path for path in changes if not _is_scratch(self._roots, path))
         changing = next(map(walk.spell, lasting), None)
         if changes and self._steps == 1:
@@ -93,7 +73,7 @@ class StateProbe:
         self.done = changing is not None or self._steps >= _LAST_STEP
         if self.done or (collated and self._steps > 2):
             self._reported = True
-            return Findings(self._harmless, changing)
+            return Findings(changing)
         return None
 
 

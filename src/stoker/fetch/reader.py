@@ -7,9 +7,6 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
 from stoker.fetch.concurrency import ASYNC_READS, Coroutines, Threads
 from stoker.fetch.job import Job, Request
 from stoker.fetch.meter import Meter, clock
@@ -111,17 +108,19 @@ class Reader:
         return piece
 
     def _read_whole(self, request: Request) -> Piece:
-        """Where it has skips, each sample is the result of `__getitems__` for one index."""
+        """Where it has skips, its samples are the indices that did not fail: see `read_again`."""
         getitems, indices = self._job.dataset.__getitems__, request.indices
 
-        def read_singly() -> Piece:
+        def try_index(index: Any) -> Any:
+            getitems([index])
+            return index
+
+        def try_singly() -> Piece:
             listed = list(indices)
-            return self._read_each(
-                lambda index: getitems([index]), request._replace(indices=listed), listed, 0
-            )
+            return self._read_each(try_index, request._replace(indices=listed), listed, 0)
 
         # After a crash this shows which index caused it. If none does, the batch comes as usual.
-        if request.singly and (piece := read_singly()).skips and self._job.skips:
+        if request.singly and (piece := try_singly()).skips and self._job.skips:
             return piece
         self._progress[POSITION], started = WHOLE_BATCH, clock()
         try:
@@ -129,10 +128,22 @@ class Reader:
         except Exception:
             if not self._job.skips:
                 raise
-            piece = read_singly()
-            return piece if piece.skips else Piece(joined(piece.samples), [])
+            piece = try_singly()
+            return piece if piece.skips else Piece(self.read_again(piece.samples), [])
         self._meter.count(clock() - started, operator.length_hint(indices))
         return Piece(samples, [])
+
+    def read_again(self, indices: list[Any]) -> Any:
+        """The good indices of a batch in one call, since only the dataset knows how to join them."""
+        self._progress[POSITION] = WHOLE_BATCH
+        try:
+            return self._job.dataset.__getitems__(indices)
+        except Exception as error:
+            raise RuntimeError(
+                "__getitems__ fails for these indices together, though it reads each by itself, so "
+                f"on_error='skip' has no sample to leave out: {_summary(error)}. Catch the error "
+                "inside __getitems__, or remove that method so that samples are read one by one."
+            ) from error
 
     def _read_one_async(self, index: Any) -> Any:
         return self._runner and self._runner.submit(index).result()
@@ -162,20 +173,6 @@ class Reader:
             future.cancel()
         if self._runner is not None:
             self._runner.close()
-
-
-def joined(parts: list[Any]) -> Any:
-    """One result of `__getitems__` from its results for single indices."""
-    first = parts[0]
-    if isinstance(first, torch.Tensor):
-        return torch.cat(parts)
-    if isinstance(first, np.ndarray):
-        return np.concatenate(parts)
-    if isinstance(first, dict):
-        return {key: joined([part[key] for part in parts]) for key in first}
-    if isinstance(first, (tuple, list)) and len(first) > 1:
-        return type(first)(joined(list(column)) for column in zip(*parts, strict=True))
-    return [sample for part in parts for sample in part]
 
 
 def _summary(error: Exception) -> str:

@@ -1,6 +1,7 @@
 """Setting the random generators that a dataset draws from. Any process."""
 
 import random
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from stoker import torch_internals
 from stoker.devices import built_accelerator
+from stoker.fetch.job import Job
 from stoker.plan import keys
 from stoker.snapshot import generators
 
@@ -36,15 +38,28 @@ def seed_globals(name: bytes) -> None:
     _seed_torch(for_torch)
 
 
+def may_borrow_generators() -> bool:
+    """Whether this thread may seed the global generators, and put them back afterwards.
+
+    They belong to the whole process. Any thread but the main one runs beside the training loop,
+    whose draws would come from those seeds meanwhile, and then be rewound.
+    """
+    return threading.current_thread() is threading.main_thread()
+
+
 class PieceSeeder:
     """Makes a piece's draws depend on its place in the epoch, and on nothing that ran before."""
 
-    def __init__(self, base_seed: int, owned: Mapping[str, Any]) -> None:
+    def __init__(self, job: Job, base_seed: int, owned: Mapping[str, Any]) -> None:
         self._base_seed = base_seed
-        self._owned = [(path.encode(), generator) for path, generator in owned.items()]
+        leaders = [job.leaders.get(path, path) for path in owned]
+        self._owned = [
+            (path.encode(), job.salts.get(path, 0), generator)
+            for path, generator in zip(leaders, owned.values(), strict=True)
+        ]
 
     def seed(self, batch: int, piece: int, first_index: Any) -> None:
         name = keys.piece_name(self._base_seed, batch, piece, first_index)
         seed_globals(name)
-        for path, generator in self._owned:
-            generators.reseed(generator, keys.owned_key(name, path))
+        for path, salt, generator in self._owned:
+            generators.reseed(generator, keys.owned_key(name, path) ^ salt)

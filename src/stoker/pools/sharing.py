@@ -8,6 +8,9 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import torch
+
 from stoker.fetch.fetcher import MapFetcher
 from stoker.fetch.job import Request
 from stoker.fetch.meter import clock
@@ -19,6 +22,7 @@ from stoker.plan import keys
 from stoker.pools.claims import Claims
 from stoker.pools.protocol import Epoch, Help, Helped, Load, Proceed, Relay, TooBig
 from stoker.pools.worker import Worker, request_for
+from stoker.snapshot.effects import is_stateless
 from stoker.snapshot.weight import weigh
 from stoker.transport.codec import Freezer
 from stoker.transport.oneoff import Crate
@@ -30,8 +34,11 @@ _NO_SAMPLES = Piece((), [])  # for a piece that was read as one with its neighbo
 
 class _RelayFreezer(Freezer):
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is object:
-            raise TypeError("a sentinel would lose its identity on the way")
+        kind = type(value)
+        if kind is object or (issubclass(kind, np.ndarray) and kind is not np.ndarray):
+            raise TypeError("its identity or its attributes would be lost on the way")
+        if issubclass(kind, torch.Tensor) and (vars(value) or value.requires_grad):
+            raise TypeError("its attributes or its gradient would be lost on the way")
         return super().reducer_override(value)
 
 
@@ -75,6 +82,10 @@ class SharingWorker(Worker):
         self._favours: list[Help] = []
         self._probe: StateProbe | None = None
         self._probed = not self._setup.probes
+        # The trainer has judged the dataset as it was before `worker_init_fn`.
+        self._shares = self._broken is None and (
+            self._job.worker_init_fn is None or is_stateless(self._job.dataset)
+        )
         listen_at = 0.0
         while True:
             while self._inbox:
@@ -91,6 +102,8 @@ class SharingWorker(Worker):
                 self._owned[message.batch] = Owned(
                     message, list(range(message.pieces)), message.pieces, claims
                 )
+                if not self._shares:
+                    self._owned[message.batch].handed_back.update(range(message.pieces))
             case Help():
                 self._favours.append(message)
             case Epoch():
@@ -137,6 +150,8 @@ class SharingWorker(Worker):
             if not owned.paused and (owned.todo or owned.is_decided):
                 self._advance(owned)
                 return True
+            if owned.paused and owned.pieces:
+                break  # another batch's samples must not come between its own
         if favour is not None:
             self._help(favour.task)
         return favour is not None
@@ -196,6 +211,8 @@ class SharingWorker(Worker):
 
         def goes_on(piece: int) -> bool:
             nonlocal last
+            if owned.count == 1:
+                return True  # the task is the whole batch, however that is cut for its seeds
             todo = owned.todo
             if todo and todo[0] == piece and clock() < until and owned.claim(todo.pop(0)):
                 owned.pieces[last], last = _NO_SAMPLES, piece
@@ -213,7 +230,6 @@ class SharingWorker(Worker):
     def _read(self, fetcher: MapFetcher, *what: Any) -> Piece:
         if self._probe is None:
             return fetcher.read(*what)
-        self._probe.before()
         result = fetcher.read(*what)
         self._look(collated=False)
         return result
@@ -233,8 +249,6 @@ class SharingWorker(Worker):
         pieces = [owned.pieces.pop(at) for at in range(owned.count)]
         pieces = [piece for piece in pieces if piece is not _NO_SAMPLES]
         rows, owned.rows = owned.rows, None
-        if self._probe is not None:
-            self._probe.before()  # or the meter's own reads would count as the collate's
         batch = fetcher.collate(request, pieces, rows)
         self._look(collated=True)
         return batch
@@ -250,11 +264,16 @@ class SharingWorker(Worker):
             pieces.append(pieces[-1] + 1)
         for piece in pieces:
             self._favours.remove(asked[piece])
-        crate, loaded = None, False
+        crate, loaded = None, not self._shares
         self._progress[BATCH], self._progress[POSITION] = task.batch, NOTHING
         self._meter.resume()
         with contextlib.suppress(Exception):
-            if self._fetcher is not None and self._unready is None:
+            if (
+                self._fetcher
+                and self._unready is None
+                and self._shares
+                and not self._fetcher.gatherer
+            ):
                 what = request_for(task), pieces[0], None, pieces.__contains__
                 read = self._read(self._fetcher, *what)
                 self._progress[POSITION], loaded, started = SENDING, True, clock()

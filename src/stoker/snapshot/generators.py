@@ -52,6 +52,13 @@ def find(roots: Mapping[str, Any], skip: Collection[Any] = ()) -> dict[str, Any]
     return {walk.spell(path): value for path, value in reached if is_owned(value)}
 
 
+def bit_generator_of(generator: Any) -> Any:
+    """That of either of NumPy's kinds, or None."""
+    if isinstance(generator, np.random.RandomState):
+        return generator._bit_generator
+    return generator.bit_generator if isinstance(generator, np.random.Generator) else None
+
+
 def reseed(generator: Any, key: int) -> None:
     if isinstance(generator, np.random.Generator):
         # Setting its state would leave `spawn()` depending on what was spawned before.
@@ -110,7 +117,13 @@ class Preserved:
 
     def __enter__(self) -> None:
         self._states = [state_of(generator) for generator in self._generators]
+        owned = map(bit_generator_of, filter(is_owned, self._generators))
+        self._sequences = [(bits, bits.seed_seq) for bits in owned if bits is not None]
 
     def __exit__(self, *_exception: object) -> None:
+        # NumPy keeps what a generator was seeded from beside its state, and spawns from that.
+        for bits, sequence in self._sequences:
+            if sequence is not None and bits.seed_seq is not sequence:
+                bits.__init__(sequence)
         for generator, state in zip(self._generators, self._states, strict=True):
             restore(generator, state)
