@@ -150,8 +150,34 @@ def test_another_samplers_state_is_refused():
     for state in {}, None, sampler.state_dict() | {"version": 2}, {"version": 1}:
         with pytest.raises(ValueError, match="not a ChunkSampler state"):
             sampler.load_state_dict(state)
-    with pytest.raises(ValueError, match=r"window=2.*window=4"):
-        sampler.load_state_dict(ChunkSampler(range(100), 10, 2).state_dict())
+    for damage in {"drawn": -1}, {"window": "4"}, {"window": 2, "epoch": None}:
+        with pytest.raises(ValueError, match="must be an integer"):
+            sampler.load_state_dict(sampler.state_dict() | damage)
+
+
+def test_a_state_that_does_not_fit_starts_its_epoch_afresh():
+    sampler, fresh = ChunkSampler(range(100), 10), ChunkSampler(range(100), 10)
+    fresh.set_epoch(3)
+    state = ChunkSampler(range(100), 10, 2).state_dict() | {"epoch": 3, "drawn": 17}
+    with pytest.warns(UserWarning, match=r"does not fit.*window=2.*window=4.*afresh"):
+        sampler.load_state_dict(state)
+    assert list(sampler) == list(fresh)
+
+
+@pytest.mark.parametrize("workers", [0, 2, "auto"])
+def test_a_loader_whose_sampler_does_not_fit_starts_afresh(workers):
+    def build(window):
+        sampler = ChunkSampler(range(100), 10, window)
+        return stoker.DataLoader(range(100), 5, sampler=sampler, num_workers=workers)
+
+    saved, resumed = build(2), build(4)
+    batches = iter(saved)
+    for _ in range(7):
+        next(batches)
+    resumed.load_state_dict(saved.state_dict())
+    with pytest.warns(UserWarning, match="does not fit.*afresh"):
+        got = [batch.tolist() for batch in resumed]
+    assert got == [batch.tolist() for batch in build(4)]
 
 
 def test_a_compressed_hdf5_file_is_read_once(tmp_path):

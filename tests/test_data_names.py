@@ -16,9 +16,9 @@ from stoker.data import names
 
 @pytest.fixture(params=["proc", "file"])
 def folder(request, tmp_path, monkeypatch):
-    """Where names are kept. "file" is how a system without memfd does it."""
+    """Where names are kept. "file" is how a system without /proc does it."""
     if request.param == "file":
-        monkeypatch.delattr(os, "memfd_create", raising=False)
+        monkeypatch.setattr(names, "_has_proc", lambda: False)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     return tmp_path / f"stoker-{os.geteuid()}"
 

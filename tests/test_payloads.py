@@ -124,9 +124,9 @@ def test_whole_views_of_one_tensor_still_alias():
 
 def test_a_sliver_of_the_dataset_travels_alone():
     data = torch.rand(1000, 1000)
-    row, column = through_a_worker(lambda: (data[3], data[:, 3]))
-    assert_same((row, column), (data[3], data[:, 3].contiguous()))
-    assert row.untyped_storage().nbytes() == column.untyped_storage().nbytes() == 4000
+    row, column = through_a_worker(lambda: (data[3], data[4:, 3]))
+    assert_same((row, column), (data[3], data[4:, 3].contiguous()))
+    assert (row.untyped_storage().nbytes(), column.untyped_storage().nbytes()) == (4000, 3984)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

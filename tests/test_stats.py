@@ -34,6 +34,8 @@ USUAL = Figures(
 )
 IO = {"computing_seconds": 0.0001, "io_seconds": 0.006}
 QUICK = {"computing_seconds": 1e-6, "collate_seconds": 1e-5, "seconds": 0.2}
+FORKS = QUICK | {"workers": 6, "seconds": 3.0, "waiting_share": 0.99, "fork_seconds": 0.1}
+FORKS |= {"startup_seconds": 0.1, "first_batch_seconds": 0.1, "transport_seconds": 0.003}
 CASES = {
     "keeping up": ({"waiting_share": 0.02}, {}, "model", "training step"),
     "too few": ({}, {"cores": 8}, "cpu", "num_workers=8"),
@@ -45,6 +47,9 @@ CASES = {
     "one queue": (IO | {"workers": 4}, {"fastest_sample": 0.0015}, "io", "stoker.cache"),
     "no workers": (QUICK | {"first_batch_seconds": 0.001}, {}, "transport", "num_workers=0"),
     "big heap": ({"first_batch_seconds": 6, "fork_seconds": 0.4}, {}, "startup", "forkserver"),
+    "many forks": (FORKS, {}, "startup", "num_workers=0"),
+    "crowded forks": (FORKS | {"core_wait_seconds": 1e-4}, {}, "startup", "num_workers=0"),
+    "forks and work": (FORKS | {"computing_seconds": 3e-4}, {}, "startup", "forkserver"),
     "slow start": ({"first_batch_seconds": 6}, {}, "startup", "persistent_workers=True"),
     "slow batch": ({"workers": 8, "slowest": [(3, 0.06)]}, {"cores": 8}, "stragglers", '"dynamic"'),
     "big batch": ({"transport_seconds": 0.3}, {}, "transport", "uint8"),

@@ -93,14 +93,24 @@ def cores_for_rank() -> float:
     return min([allowed if bound else allowed / ranks, *quotas])
 
 
-def most_workers() -> int:
-    """A launcher holds two descriptors for each worker, and a few of its own."""
+def _ulimit(name: str) -> int:
     if sys.platform == "win32":
         return _NO_LIMIT
     import resource
 
-    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return _NO_LIMIT if files < 0 else max(1, (files - 16) // 2)
+    limit = resource.getrlimit(getattr(resource, name))[0]
+    return _NO_LIMIT if limit < 0 else min(limit, _NO_LIMIT)
+
+
+def most_workers() -> int:
+    """A launcher holds two descriptors for each worker, and a few of its own."""
+    return max(1, (_ulimit("RLIMIT_NOFILE") - 16) // 2)
+
+
+def most_mapped() -> int:
+    """The size of a mapped file that `ulimit -f` allows and that leaves most of `ulimit -v`."""
+    addresses = _ulimit("RLIMIT_AS") - psutil.Process().memory_info().vms
+    return min(_ulimit("RLIMIT_FSIZE"), int(addresses) // 4)
 
 
 def rank_and_world() -> tuple[int, int]:

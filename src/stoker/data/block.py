@@ -5,7 +5,7 @@ from collections.abc import Callable
 from multiprocessing import context, reduction
 from typing import Any, Protocol
 
-from stoker.transport.memory import File, Mapping
+from stoker.transport.memory import File, Mapping, write_at
 
 
 class Ticket(Protocol):
@@ -44,10 +44,7 @@ class Block:
 
     def write(self, data: Any, offset: int) -> None:
         """Where there is no room this raises, whereas a write to a mapping would be SIGBUS."""
-        view = memoryview(data).cast("B")
-        while view:
-            written = os.pwrite(self.descriptor, view, offset)
-            view, offset = view[written:], offset + written
+        write_at(self.descriptor, memoryview(data).cast("B"), offset)
 
     def read_into(self, view: memoryview, offset: int) -> None:
         while view and (count := os.preadv(self.descriptor, [view], offset)):

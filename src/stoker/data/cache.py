@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import pickle
 import warnings
 from collections.abc import Callable, Iterable, Sized
@@ -162,7 +163,24 @@ class Cache:
 class CachedFunction(Cache):
     """A function whose results are kept by its arguments."""
 
+    _method: str | None = None
+    """Its name, if it stands in place of a method."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        function = inspect.unwrap(self.source)
+        if inspect.isfunction(function) and function.__qualname__.startswith(
+            f"{owner.__qualname__}."
+        ):
+            first = next(iter(inspect.signature(function).parameters), None)
+            self._method = name if first in ("self", "cls", "this") else None
+
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        if name := self._method:
+            raise TypeError(
+                f"@stoker.cache cannot decorate the method {name}: all instances would have one "
+                "cache, which cannot tell them apart across processes. Remove the decorator, and "
+                f"write self.{name} = stoker.cache(self.{name}) in __init__."
+            )
         read = functools.partial(self.source, *arguments, **options)
         return self._get(key_of_call(arguments, options), read)
 

@@ -199,23 +199,32 @@ class ChunkSampler(DistributedSampler[int]):
         return {"version": _VERSION, **position, **self._shape()}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """The next `iter()` continues from where `state` was taken."""
+        """The next `iter()` continues from where `state` was taken.
+
+        A state of a sampler with another order gives a warning, and its epoch starts afresh.
+        """
         own = self.state_dict()
         if not isinstance(state, Mapping) or state.get("version") != _VERSION or own.keys() - state:
             raise ValueError(
                 f"This is not a ChunkSampler state of version {_VERSION}. Pass what state_dict() "
                 "returned, under the version of stoker that saved it."
             )
-        for name in self._shape():
-            if state[name] != own[name]:
-                raise ValueError(
-                    f"The state was saved with {name}={state[name]}, but this ChunkSampler has "
-                    f"{name}={own[name]}, so its order differs. Build it as before, or start the "
-                    f"epoch again with set_epoch({state['epoch']})."
-                )
-        seed, epoch, drawn = (_whole(state[name], name, 0) for name in ("seed", "epoch", "drawn"))
-        self.seed, self.epoch, self._finished_epoch = seed, epoch, None
-        self._drawn = self._resume_at = drawn
+        saved = {name: _whole(state[name], name, 0) for name in own}
+        self.epoch, self._finished_epoch = saved["epoch"], None
+        self._drawn = self._resume_at = 0
+        if reason := self._stoker_misfit(saved):
+            text = f"The loaded state does not fit: {reason}. The epoch starts afresh."
+            warnings.warn(text, stacklevel=2)
+        else:
+            self.seed = saved["seed"]
+            self._drawn = self._resume_at = saved["drawn"]
+
+    def _stoker_misfit(self, state: Mapping[str, int]) -> str | None:
+        """Why the state's position is not one in this sampler's order."""
+        for name, own in self._shape().items():
+            if state.get(name, own) != own:
+                return f"it has {name}={state[name]}, and this ChunkSampler {name}={own}"
+        return None
 
 
 def _whole(value: Any, name: str, least: int) -> int:

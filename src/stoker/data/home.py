@@ -11,6 +11,7 @@ from stoker.data import names
 from stoker.data.block import Block, Ticket, starting_a_process
 from stoker.data.store import SMALLEST, Store, prepare
 from stoker.sizes import format_size
+from stoker.transport.room import explained
 
 _stores: "weakref.WeakValueDictionary[str, Store]" = weakref.WeakValueDictionary()
 """This process's one store for each block, by its name or by a token that stands for it."""
@@ -42,12 +43,13 @@ class Home:
 def find_home(request: Request) -> Home:
     token = uuid.uuid4().hex if request.name is None else f"named {request.name}"
     if (store := _stores.get(token)) is None:
-        if request.name is None:
-            block = Block.unnamed(0)
-            _prepare(request, block)
-        else:
-            block = names.attach(request.name, functools.partial(_prepare, request))
-        store = _stores.setdefault(token, Store(block))
+        with explained("make the cache", "If it is too big, pass a smaller max_bytes."):
+            if request.name is None:
+                block = Block.unnamed(0)
+                _prepare(request, block)
+            else:
+                block = names.attach(request.name, functools.partial(_prepare, request))
+            store = _stores.setdefault(token, Store(block))
     if store.label != request.label:
         raise ValueError(
             f"The cache named {request.name!r} is in use for {_describe(store.label)}, but this is "
@@ -72,13 +74,15 @@ def _prepare(request: Request, block: Block) -> None:
         # Several caches may each be promised half, so all stop when a quarter is left.
         free = machine.free_memory()
         copies = machine.local_ranks() if request.name is None else 1
-        size, keep_free = max(free // 2 // copies, SMALLEST), free // 4
+        size = max(min(free // 2 // copies, machine.most_mapped()), SMALLEST)
+        keep_free = free // 4
     prepare(block, size, keep_free=keep_free, label=request.label)
 
 
 def _inherit(request: Request, token: str, ticket: Ticket) -> Home:
     if (store := _stores.get(token)) is None:
-        store = _stores[token] = Store(Block(ticket.detach()))
+        with explained("open the cache in this process", "Or pass a smaller max_bytes."):
+            store = _stores[token] = Store(Block(ticket.detach()))
     else:
         store.close_duplicate(ticket.detach())
     return Home(request, token, store)

@@ -1,11 +1,12 @@
 """An index, or a function's arguments, as a number that every process agrees on. Any process."""
 
+import enum
 import io
-import numbers
 import os
 import pickle
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 
@@ -23,15 +24,23 @@ def key_of_call(arguments: tuple[Any, ...], options: dict[str, Any]) -> int:
 
 
 def _spell(value: Any) -> bytes:
-    """Bytes that differ for different values. An integer's type, or a path's, makes no change."""
+    """Bytes that differ for different values. NumPy's integers are ints, and paths strings."""
     if isinstance(value, os.PathLike) and "://" not in str(value):
         value = os.fspath(value)
-    if isinstance(value, str):
-        return b"s" + value.encode(errors="surrogatepass")
-    if isinstance(value, torch.Tensor) and not value.dim():
+    if isinstance(value, torch.Tensor) and not value.dim() and type(value.item()) is int:
         value = value.item()
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        return b"%d" % int(value)
+    if isinstance(value, (np.integer, np.str_)) and not isinstance(value, np.timedelta64):
+        value = value.item()
+    if type(value) is str:
+        return b"s" + value.encode(errors="surrogatepass")
+    if type(value) is int:
+        return b"%d" % value
+    if isinstance(value, (int, str)):
+        # Members of two enumerations may be equal, and mean different things.
+        bare = int(value) if isinstance(value, int) else str.__str__(value)
+        state = None if isinstance(value, enum.Enum) else getattr(value, "__dict__", None)
+        module = type(value).__module__.replace("__mp_main__", "__main__")
+        return b"<" + _spell((module, type(value).__qualname__, bare, state))
     if type(value) in (tuple, list):
         items = b"".join(b"%d:%b" % (len(item), item) for item in map(_spell, value))
         return (b"(" if type(value) is tuple else b"[") + items

@@ -78,7 +78,7 @@ def _find_or_create(name: str, entry: Path, prepare: Callable[[Block], None]) ->
 
 
 def _has_proc() -> bool:
-    return hasattr(os, "memfd_create") and os.path.isdir(f"/proc/{os.getpid()}/fd")
+    return sys.platform == "linux" and os.path.isdir(f"/proc/{os.getpid()}/fd")
 
 
 def _identity(file: int | str | Path) -> str:

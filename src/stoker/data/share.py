@@ -13,6 +13,7 @@ from typing import Any, NoReturn, SupportsIndex, TypeVar, overload
 
 from stoker.data.block import Block, Ticket, starting_a_process
 from stoker.data.packing import Packer
+from stoker.transport.room import explained
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -60,16 +61,22 @@ def _pack(items: Iterator[T_co]) -> "Shared[T_co]":
         packer.memo = {}
         bounds.append(spilled + pending.tell())
         if pending.tell() >= _SPILL_BYTES:
-            block = block or Block.unnamed(0)
-            block.write(pending.getvalue(), spilled)
+            block = _spill(block, pending.getvalue(), spilled)
             spilled = bounds[-1]
             pending.seek(0)
             pending.truncate()
     pending.write(bytes(-bounds[-1] % _WORD))
     pending.write(bounds)
     if block:
-        block.write(pending.getvalue(), spilled)
+        _spill(block, pending.getvalue(), spilled)
     return Shared(block or pending.getvalue(), len(bounds) - 1, tuple(packer.script_classes))
+
+
+def _spill(block: Block | None, data: bytes, offset: int) -> Block:
+    with explained("store the items of share()", "Or share fewer items in one list."):
+        block = block or Block.unnamed(0)
+        block.write(data, offset)
+    return block
 
 
 class Shared(Sequence[T_co]):
@@ -173,6 +180,4 @@ def _attach(ticket: Ticket, size: int, classes: tuple[type, ...]) -> Shared[Any]
 def _rebuild(data: bytes, size: int, classes: tuple[type, ...]) -> Shared[Any]:
     if len(data) < _SPILL_BYTES:
         return Shared(data, size, classes)
-    block = Block.unnamed(0)
-    block.write(data, 0)
-    return Shared(block, size, classes)
+    return Shared(_spill(None, data, 0), size, classes)

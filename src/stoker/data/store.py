@@ -169,7 +169,7 @@ class Store:
                 fields = array.array("Q", [key & _HALF, key >> 64, place, size, 0, 0, 0, 0])
                 self.block.write(fields, node * _WORD)
             except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT):
+                if error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT, errno.EFBIG):
                     return False
                 raise
             words[_LEAST_SIZE] = min(words[_LEAST_SIZE] or size, size)

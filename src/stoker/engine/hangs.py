@@ -3,6 +3,7 @@
 import contextlib
 import linecache
 import logging
+import math
 import re
 
 import psutil
@@ -15,6 +16,7 @@ from stoker.fetch.meter import clock
 from stoker.plan.scheduler import Scheduler, Stage
 from stoker.pools.interface import Member
 from stoker.pools.local import LocalPool
+from stoker.transport.channel import LONGEST_WAIT
 
 LEAST_SECONDS = 10.0
 FIRST_BATCH_SECONDS = 30.0
@@ -31,7 +33,7 @@ class Patience:
     """How long to go on waiting."""
 
     def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+        self._timeout = timeout if 0 < timeout < math.inf else 0  # NaN is no limit in torch either
         self._longest: float | None = None
         self._since = 0.0
         self._logged = False
@@ -50,7 +52,7 @@ class Patience:
         waited = clock() - self._since
         if self._timeout:
             if waited < self._timeout:
-                return self._timeout - waited
+                return min(self._timeout, waited + LONGEST_WAIT) - waited
             explanation = explain(job, team, scheduler)
             raise Timeout(f"DataLoader timed out after {self._timeout} seconds.\n{explanation}")
         if self._logged:

@@ -1,5 +1,6 @@
 """A loader's attributes and options, as read at `iter()`. Runs in the trainer."""
 
+import contextlib
 import multiprocessing
 import multiprocessing.context
 import sys
@@ -17,6 +18,8 @@ from stoker.sizes import parse_size
 from stoker.warn import warn_user
 
 _PREFETCH_SHARE = 0.25  # of free memory; a batch being built takes twice its size
+_MOST_AHEAD = 1 << 16  # batches of indices, over all workers
+_DEEP_ENOUGH = 1024  # for one worker
 
 
 def start_method(loader: DataLoader[Any]) -> str | None:
@@ -105,7 +108,7 @@ class Settings:
             workers=1 if auto and stream else int(count),  # a stream's count decides its data
             auto=auto and not stream,
             fork=bool(count) and not options.cluster and start_method(loader) == "fork",
-            prefetch=int(prefetch or 0),
+            prefetch=_depth(loader, options, count, prefetch) if count else 0,
             picks_prefetch=auto and left_open and not options.cluster,
             budget=budget,
             in_order=loader.in_order,
@@ -118,6 +121,24 @@ class Settings:
             remote=bool(count and options.cluster),
             max_losses=3 if restarts is None else restarts,
         )
+
+
+def _depth(loader: DataLoader[Any], options: Options, workers: int, factor: Any) -> int:
+    """`prefetch_factor`. A huge one is cut where that cannot change the data, or else refused."""
+    if factor % 1:
+        raise TypeError(f"prefetch_factor must be a whole number of batches, not {factor!r}.")
+    if int(factor) * workers <= _MOST_AHEAD:
+        return int(factor)
+    if torch_internals.is_stream(loader) or options.is_dynamic(loader.num_workers):
+        return min(int(factor), _DEEP_ENOUGH)
+    # How far ahead a sampler is read decides which random numbers it gets.
+    with contextlib.suppress(TypeError, NotImplementedError):
+        if (batches := len(torch_internals.index_sampler(loader))) <= _MOST_AHEAD:
+            return batches // workers + 1
+    raise ValueError(
+        f"prefetch_factor={factor} would have iter() draw more than {_MOST_AHEAD:,} batches from "
+        f"the sampler at once. Pass at most {_MOST_AHEAD // workers}; 2 to 8 is usual."
+    )
 
 
 def _wants_pinning(loader: DataLoader[Any]) -> bool:

@@ -1,6 +1,7 @@
 """Many `__getitem__` calls in flight, on threads or on an event loop. Any process."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import os
@@ -24,6 +25,13 @@ class Threads:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
 
+def _run(loop: asyncio.AbstractEventLoop) -> None:
+    """A task that raises one of these stops the loop. Its reader hears once the loop goes on."""
+    while True:
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
+
+
 @functools.cache
 def _event_loop(_pid: int) -> asyncio.AbstractEventLoop:
     """One for the process's life, since a dataset's client sessions are bound to it.
@@ -31,7 +39,7 @@ def _event_loop(_pid: int) -> asyncio.AbstractEventLoop:
     It has a thread of its own, as the caller's may be running a loop already, in a notebook.
     """
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="stoker-async", daemon=True).start()
+    threading.Thread(target=_run, args=(loop,), name="stoker-async", daemon=True).start()
     return loop
 
 

@@ -1,5 +1,7 @@
 """torch's schedule: the workers take turns, and each delivery earns one more batch."""
 
+from collections import deque
+
 from stoker.plan.scheduler import Scheduler, Stage, Task
 
 
@@ -54,8 +56,6 @@ class StaticScheduler(Scheduler):
         for task in list(self.tasks.values()):
             if task.worker == worker and task.stage is not Stage.DONE:
                 del self.tasks[task.number]
-                if task.stage is Stage.HELD:
-                    self._held.remove(task)
-                elif task.stage is Stage.PAUSED:
-                    self._paused.remove(task)
+        self._held = deque(task for task in self._held if task.worker != worker)
+        self._paused = [task for task in self._paused if task.worker != worker]
         return all(task.worker != worker for task in self.tasks.values())

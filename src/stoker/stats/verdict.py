@@ -41,6 +41,11 @@ class _Case:
         self.load = self.read + f.collate_seconds
         self.cores = max(1, round(around.cores))
         self.waits_on_io = f.io_seconds > f.computing_seconds
+        # Workers are forked one after another, so the waiting goes on after the first batch.
+        later = max(0, min(f.workers, f.batches // max(1, f.epochs)) - 1)
+        self.later_forks = later * max(0.0, f.fork_seconds - self.step) if around.fork else 0.0
+        self.start = f.startup_seconds + f.first_batch_seconds + self.later_forks
+        self.starts = (self.start - self.load) * f.epochs > self.waited / 2
         self.share = f"The loop waits {f.waiting_share:.0%} of the time"
 
     def memory(self) -> Verdict | None:
@@ -72,6 +77,7 @@ class _Case:
         if (
             f.workers <= 2 * self.cores
             or self.waits_on_io
+            or self.starts
             or f.core_wait_seconds < f.computing_seconds / 2
         ):
             return None
@@ -87,9 +93,7 @@ class _Case:
         f = self.f
         if not f.workers or self.waits_on_io or self.c.auto or self.load > self.waited / f.batches:
             return None
-        starting = f.startup_seconds + f.first_batch_seconds - self.load
-        starts = starting * f.epochs > self.waited / 2
-        if not starts and f.transport_seconds < self.load / 3:
+        if not self.starts and f.transport_seconds < self.load / 3:
             return None
         evidence = (
             f"{self.share}: {format_seconds(self.waited / f.batches)} a batch, though loading one "
@@ -97,18 +101,18 @@ class _Case:
         )
         kept = {"persistent_workers": False} if self.c.persistent else {}
         rest = ", with no prefetch_factor, timeout or multiprocessing_context."
-        return _setting("startup" if starts else "transport", evidence, rest, num_workers=0, **kept)
+        cause: Cause = "startup" if self.starts else "transport"
+        return _setting(cause, evidence, rest, num_workers=0, **kept)
 
     def startup(self) -> Verdict | None:
         f, c = self.f, self.c
-        start = f.startup_seconds + f.first_batch_seconds
-        if not f.workers or start * f.epochs < self.waited / 2:
+        if not f.workers or self.start * f.epochs < self.waited / 2:
             return None
         evidence = (
             f"{self.share}, mostly at the start of an epoch: {format_seconds(f.startup_seconds)} "
             f"in iter() and {format_seconds(f.first_batch_seconds)} for the first batch."
         )
-        if self.load > start / 2:
+        if self.load > self.start / 2:
             if c.dynamic or c.stream:
                 return None
             rest = f", so that all workers share the first batch. {_OTHER_DRAWS}"

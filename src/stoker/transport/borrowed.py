@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from stoker import forks
-from stoker.transport.buffers import NewBuffer, Returned
+from stoker.transport.buffers import NewBuffer, Returned, room_for_batch
 from stoker.transport.codec import Parcel, buffers_of, thaw
 from stoker.transport.memory import Mapping
 from stoker.transport.tensors import CPU
@@ -29,7 +29,8 @@ class Borrowed:
         forks.register(self)
 
     def add(self, new: NewBuffer) -> None:
-        self._mappings[new.buffer] = Mapping(new.file, new.size)
+        with room_for_batch(new.size):
+            self._mappings[new.buffer] = Mapping(new.file, new.size)
         new.file.close()
 
     def drop(self, buffer: int) -> None:
@@ -43,7 +44,7 @@ class Borrowed:
 
     def open(self, parcel: Parcel, held: dict[int, Mapping]) -> Any:
         """The batch in a parcel. Each buffer goes back when the last view of it has gone."""
-        return thaw(parcel, self.lease(held))
+        return thaw(parcel, self.lease(held), shared=True)
 
     def lease(self, held: dict[int, Mapping]) -> dict[int, Any]:
         return {buffer: self._memory(buffer, held.pop(buffer)) for buffer in [*held]}

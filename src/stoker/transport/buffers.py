@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from stoker.transport.channel import message
 from stoker.transport.codec import SMALL_BYTES, Blob, Frozen, Parcel, Place, aligned
 from stoker.transport.copying import UNCACHED_BYTES, copy_out
 from stoker.transport.memory import File, Mapping
+from stoker.transport.room import explained
 from stoker.transport.tensors import contiguous_over
 
 _MESSAGE_BYTES = 32 << 10  # a longer message could fill the socket and stall the worker
@@ -60,6 +62,13 @@ def size_class(size: int) -> int:
     return -(-size // step) * step
 
 
+def room_for_batch(size: int) -> AbstractContextManager[None]:
+    return explained(
+        f"get {format_size(size)} of shared memory for a batch",
+        "Or keep fewer batches, or lower the batch size or prefetch_factor.",
+    )
+
+
 class BufferPool:
     """Grows whenever nothing free fits, so a user who keeps batches never blocks a worker."""
 
@@ -94,7 +103,8 @@ class BufferPool:
         """Give every blob a place. The caller has dropped the batch, and `frozen` is used up."""
         blobs = frozen.blobs
         places: dict[int, Place] = {}
-        ours = [at for at in range(len(blobs)) if blobs[at].address in self._leased]
+        # One blob to a buffer. A second one over the same bytes keeps the lease, and so is copied.
+        ours = {x.address: at for at, x in enumerate(blobs) if x.address in self._leased}.values()
         for at in ours:
             blobs[at] = blobs[at]._replace(owner=None)
         # Dropping those owners has ended each lease, unless the user's code kept the tensor. Such
@@ -167,10 +177,12 @@ class BufferPool:
             # Samples of many sizes then share one size of buffer, so the pool stops growing.
             roomy = min(2 * wanted, _ROOMY_BYTES)
             size = wanted = max([wanted, *(x.size for x in mappings.values() if x.size <= roomy)])
-        file = File.unnamed(wanted)
+        with room_for_batch(wanted):
+            file = File.unnamed(wanted)
+            mapping = Mapping(file, wanted)
+        mapping.populate(size)
         self._made += 1
-        self._mappings[self._made] = Mapping(file, wanted)
-        self._mappings[self._made].populate(size)
+        self._mappings[self._made] = mapping
         self._tell(NewBuffer(self._made, wanted, file))
         return self._made
 

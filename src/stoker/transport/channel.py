@@ -21,10 +21,13 @@ from typing import Any, TypeVar
 
 from stoker import forks
 from stoker.transport.memory import File
+from stoker.transport.room import explained
 
 _HEADER = struct.Struct("Q")
 _MOST_FILES = 250  # Linux passes at most 253 descriptors in one call
 _READ_BYTES = 1 << 16
+LONGEST_WAIT = 86_400.0
+"""In seconds. `poll` overflows at 25 days, so a longer wait is made of several."""
 _SEND = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _RECEIVE = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _NO_WAIT = int(getattr(socket, "MSG_DONTWAIT", 0))
@@ -69,7 +72,8 @@ def message(kind: _Kind) -> _Kind:
 
 
 def socket_pair() -> tuple[File, File]:
-    left, right = socket.socketpair()
+    with explained("open a channel to another process"):
+        left, right = socket.socketpair()
     return File(left.detach()), File(right.detach())
 
 
@@ -159,8 +163,8 @@ class Channel:
         for _, _, numbers in rights:
             self._files.extend(map(File, array.array("i", numbers)))
         if outcome & _FILES_CUT:
-            advice = "Raise `ulimit -n`, or close files that this process no longer needs."
-            raise OSError(errno.EMFILE, f"{os.strerror(errno.EMFILE)}. {advice}")
+            with explained("receive a file from another process"):
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         if not data:
             self.ended = True
         self._unread += data
@@ -181,6 +185,8 @@ class Channel:
     def wait(self, seconds: float | None) -> bool:
         """Whether there is something to read, or room for unsent frames, within `seconds`."""
         self._poller.register(self.descriptor, self.events)
+        if seconds is not None and not seconds < LONGEST_WAIT:  # or NaN
+            seconds = LONGEST_WAIT
         return bool(self._poller.poll(None if seconds is None else max(0.0, seconds) * 1000))
 
     @property

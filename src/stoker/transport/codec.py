@@ -3,6 +3,9 @@
 `freeze` gives a pickle and a list of blobs. Whoever moves the blobs records where they went in a
 `Parcel`, and `thaw` rebuilds the object over that memory. Parcels are plain tuples, because
 looking up a class is most of the cost of pickling something small.
+
+What shares memory afterwards is what does after torch's pickling: tensors of one storage, and
+nothing else. Two arrays, or two storages, over the same bytes arrive apart.
 """
 
 import ctypes
@@ -10,13 +13,13 @@ import functools
 import io
 import pickle
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from stoker import torch_internals
-from stoker.transport import tensors, tokens
+from stoker.transport import slivers, tensors, tokens
 from stoker.transport.tensors import CPU, Layout
 
 SMALL_BYTES = 16 << 10
@@ -41,8 +44,8 @@ class Blob(NamedTuple):
         return ctypes.string_at(self.address, self.size)
 
 
-Item = tuple[int, Layout | None]
-"""A blob's number, and the tensor that lies in it. Without a layout, the item is its storage."""
+Item = tuple[int, Layout | Literal["storage", "array"]]
+"""A blob's number, and what lies in it: a tensor, a bare storage, or an array's bytes."""
 
 
 class Frozen(NamedTuple):
@@ -102,19 +105,24 @@ class Freezer(pickle.Pickler):
     def __init__(self) -> None:
         self._file = io.BytesIO()
         self._blobs: list[Blob] = []
-        self._items: list[Item] = []
-        self._blob_at: dict[tuple[int, int], int] = {}
+        self._items: list[Any] = []
+        self._blob_of: dict[torch.UntypedStorage, int] = {}
+        self._slivers: dict[torch.UntypedStorage, dict[int, torch.Tensor]] = {}  # by item
         self._seen: dict[int, tuple[Any, torch.Tensor]] = {}
         self._stand_ins = _StandIns()
         super().__init__(self._file, 5, buffer_callback=self._stand_ins.is_foreign)
 
     def freeze(self, value: Any) -> Frozen:
         self.dump(value)
+        for storage, views in self._slivers.items():
+            self._place_slivers(storage, views)
         return Frozen(self._file.getvalue(), self._blobs, self._items, self._stand_ins.uses)
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is torch.Tensor:
+            if value.is_conj() and not value.requires_grad:
+                return torch.conj, (value.conj(),)
             if (stand_in := self._swap(value)) is not value:
                 return _itself, (stand_in,)
             if value.is_quantized:
@@ -122,7 +130,7 @@ class Freezer(pickle.Pickler):
         elif kind is np.ndarray:
             return self._reduce_array(value)
         elif kind is torch.UntypedStorage and value.device == CPU:
-            return _itself, (self._set_aside(value.data_ptr(), value.nbytes(), value, None),)
+            return _itself, (self._stand_in((self._whole(value), "storage")),)
         elif kind is torch.TypedStorage:
             return torch_internals.typed, (torch_internals.untyped(value), value.dtype)
         elif id(value) in tokens.adopted:
@@ -142,18 +150,45 @@ class Freezer(pickle.Pickler):
         return True
 
     def _take_apart(self, tensor: torch.Tensor) -> pickle.PickleBuffer:
-        grad = tensor.requires_grad
         if tensor.is_conj() or tensor.is_neg():
-            tensor = tensor.detach().resolve_conj().resolve_neg()
+            grad = tensor.requires_grad
+            tensor = tensor.detach().resolve_conj().resolve_neg().requires_grad_(grad)
         storage = tensor.untyped_storage()
-        address, size, offset = storage.data_ptr(), storage.nbytes(), int(tensor.storage_offset())
-        # A view keeps its storage, strides and aliases, unless it is a small part of something
-        # big, such as one row of the dataset. Then only its own elements travel.
-        if self.is_sliver(tensor.nbytes, size) and (address, size) not in self._blob_at:
-            if not tensor.is_contiguous():
-                tensor = tensor.detach().clone()
-            address, size, offset = tensor.data_ptr(), tensor.nbytes, 0
-        return self._set_aside(address, size, tensor, tensors.layout_of(tensor, offset, size, grad))
+        if self.is_sliver(tensor.nbytes, storage.nbytes()):
+            self._slivers.setdefault(storage, {})[len(self._items)] = tensor
+            return self._stand_in(None)  # it depends on what else the pickle holds
+        return self._stand_in(self._in_storage(tensor, storage))
+
+    def _in_storage(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> Item:
+        offset, grad = int(tensor.storage_offset()), tensor.requires_grad
+        return self._whole(storage), tensors.layout_of(tensor, offset, storage.nbytes(), grad)
+
+    def _whole(self, storage: torch.UntypedStorage) -> int:
+        if storage not in self._blob_of:
+            self._blob_of[storage] = self._blob(storage.data_ptr(), storage.nbytes(), storage)
+        return self._blob_of[storage]
+
+    def _place_slivers(self, storage: torch.UntypedStorage, views: dict[int, torch.Tensor]) -> None:
+        """Only their own elements travel, or as much more as keeps their aliases."""
+        if storage in self._blob_of:
+            for at, view in views.items():
+                self._items[at] = self._in_storage(view, storage)
+            return
+        for group in slivers.overlapping(views):
+            members = slivers.compacted([views[at] for at in group])
+            starts, ends = zip(*map(slivers.span, members), strict=True)
+            start = min(starts)
+            if members[0].untyped_storage() is storage:
+                # Each must begin at a whole number of its own elements.
+                start -= (start - storage.data_ptr()) % max(x.itemsize for x in members)
+            size = max(ends) - start
+            blob = self._blob(start, size, members)
+            for at, view, address in zip(group, members, starts, strict=True):
+                offset = (address - start) // view.itemsize
+                self._items[at] = (
+                    blob,
+                    tensors.layout_of(view, offset, size, views[at].requires_grad),
+                )
 
     def is_sliver(self, size: int, storage_size: int) -> bool:
         return storage_size > 4 * size + 4096
@@ -163,16 +198,16 @@ class Freezer(pickle.Pickler):
             return array.__reduce__()  # the older protocol, whose arrays arrive writable
         if not array.flags.forc:
             array = np.ascontiguousarray(array)
-        storage = self._set_aside(array.ctypes.data, array.nbytes, array, None)
-        return tensors.array_over, (storage, array.dtype, array.shape, not array.flags.c_contiguous)
+        flat = self._stand_in((self._blob(array.ctypes.data, array.nbytes, array), "array"))
+        order = "C" if array.flags.c_contiguous else "F"
+        return np.ndarray, (array.shape, array.dtype, flat, 0, None, order)
 
-    def _set_aside(
-        self, address: int, size: int, owner: object, layout: Layout | None
-    ) -> pickle.PickleBuffer:
-        blob = self._blob_at.setdefault((address, size), len(self._blobs))
-        if blob == len(self._blobs):
-            self._blobs.append(Blob(address, size, owner))
-        self._items.append((blob, layout))
+    def _blob(self, address: int, size: int, owner: object) -> int:
+        self._blobs.append(Blob(address, size, owner))
+        return len(self._blobs) - 1
+
+    def _stand_in(self, item: Item | None) -> pickle.PickleBuffer:
+        self._items.append(item)
         return self._stand_ins.make(len(self._items) - 1)
 
 
@@ -221,25 +256,41 @@ def buffers_of(parcel: Parcel) -> set[int]:
     return {place[0] for place in (parcel[0], *parcel[1]) if not isinstance(place, bytes)}
 
 
-def thaw(parcel: Parcel, memory: Mapping[int, Any]) -> Any:
-    """Rebuild the object. `memory` holds each buffer that the parcel names."""
+def thaw(parcel: Parcel, memory: Mapping[int, Any], *, shared: bool = False) -> Any:
+    """Rebuild the object. `memory` holds each buffer that the parcel names.
+
+    Arrays are copied out of `shared` memory, or a process forked later could write to them.
+    Tensors stay there, as torch's do.
+    """
     payload, places, items, uses = parcel
     aliases = len(items) > len(places)
     storages: dict[int, torch.UntypedStorage] = {}
     built: list[Any] = []
     for blob, layout in items:
         place = places[blob]
-        if layout and not aliases and (tensor := _whole_tensor(place, layout, memory)) is not None:
+        if layout == "array":
+            built.append(_array_bytes(place, memory, shared))
+            continue
+        tensor = None if layout == "storage" or aliases else _whole_tensor(place, layout, memory)
+        if tensor is not None:
             built.append(tensor)
             continue
         if blob not in storages:
             storages[blob] = _storage(place, memory)
-        built.append(tensors.laid_out(storages[blob], layout) if layout else storages[blob])
+        storage = storages[blob]
+        built.append(storage if layout == "storage" else tensors.laid_out(storage, layout))
     pickled: Any = payload
     if not isinstance(payload, bytes):
         buffer, offset, size = payload
         pickled = memoryview(memory[buffer])[offset : offset + size]
     return pickle.loads(pickled, buffers=[built[use] for use in uses])
+
+
+def _array_bytes(place: Place, memory: Mapping[int, Any], shared: bool) -> np.ndarray[Any, Any]:
+    if isinstance(place, bytes):
+        return np.frombuffer(place, np.uint8).copy()
+    flat = np.frombuffer(memory[place[0]], np.uint8, place[2], place[1])
+    return flat.copy() if shared else flat
 
 
 def _whole_tensor(place: Place, layout: Layout, memory: Mapping[int, Any]) -> torch.Tensor | None:

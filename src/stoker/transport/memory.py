@@ -13,10 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker import forks
+from stoker.sizes import format_size
+from stoker.transport.room import explained
 
 HUGE_PAGE = 2 << 20
 MAP_FAILED = ctypes.c_void_p(-1).value
 _MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25  # Linux's
+_MFD_CLOEXEC = 1
 
 
 @functools.cache
@@ -30,6 +33,21 @@ def libc() -> ctypes.CDLL:
     return library
 
 
+def _memory_file() -> int:
+    """A descriptor, or -1. conda's Python lacks `os.memfd_create`, so this asks the C library."""
+    create = getattr(libc(), "memfd_create", None)
+    return -1 if create is None else int(create(b"stoker", _MFD_CLOEXEC))
+
+
+def _disk_file(size: int) -> int:
+    """Its blocks are taken now, since on a full disk a write to a mapped hole is SIGBUS."""
+    with tempfile.TemporaryFile() as file:
+        for start in range(0, size, HUGE_PAGE):
+            file.write(bytes(min(HUGE_PAGE, size - start)))
+        file.seek(0)
+        return os.dup(file.fileno())
+
+
 class File:
     """A descriptor that is closed with its last reference, and that a channel can carry."""
 
@@ -40,20 +58,16 @@ class File:
     @classmethod
     def unnamed(cls, size: int) -> "File":
         """A file that no folder lists, so a crash leaves nothing and /dev/shm sets no limit."""
-        try:
-            file = cls(os.memfd_create("stoker"))
-        except (AttributeError, OSError):
-            with tempfile.TemporaryFile() as temporary:
-                file = cls(os.dup(temporary.fileno()))
-        os.ftruncate(file.descriptor, size)
+        with explained(f"get {format_size(size)} of shared memory"):
+            descriptor = _memory_file()
+            file = cls(descriptor if descriptor >= 0 else _disk_file(size))
+            os.ftruncate(file.descriptor, size)
         return file
 
     def write(self, address: int, size: int, offset: int) -> None:
         """Copy memory into the file. Unlike a copy into a mapping, this faults no page in."""
-        view = bytes_at(address, size)
-        while view:
-            written = os.pwrite(self.descriptor, view, offset)
-            view, offset = view[written:], offset + written
+        with explained(f"fill {format_size(size)} of shared memory"):
+            write_at(self.descriptor, bytes_at(address, size), offset)
 
     def detach(self) -> int:
         descriptor, self.descriptor = self.descriptor, -1
@@ -68,6 +82,12 @@ class File:
             self.close()
 
     __del__ = close
+
+
+def write_at(descriptor: int, view: memoryview, offset: int) -> None:
+    while view:
+        written = os.pwrite(descriptor, view, offset)
+        view, offset = view[written:], offset + written
 
 
 class _Span:
@@ -132,11 +152,8 @@ class Mapping:
         self.address = _map(file, size, flags)
         if self.address == MAP_FAILED:
             code = ctypes.get_errno()
-            raise OSError(
-                code,
-                f"Could not map {size:,} bytes of shared memory: {os.strerror(code)}. "
-                "Keep fewer batches, or lower the batch size or prefetch_factor.",
-            )
+            with explained(f"map {format_size(size)} of shared memory"):
+                raise OSError(code, os.strerror(code))
         self.size = size
         self.span = _Span(self.address, size)
         self.view = np.asarray(self.span).data

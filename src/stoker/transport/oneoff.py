@@ -32,4 +32,4 @@ class Crate(NamedTuple):
         if self.file is None:
             return codec.thaw(self.parcel, {})
         mapping = Mapping(self.file, self.size, private=private, touch=not private)
-        return codec.thaw(self.parcel, {0: mapping.lease()})
+        return codec.thaw(self.parcel, {0: mapping.lease()}, shared=not private)

@@ -101,10 +101,3 @@ def contiguous_over(
     if (in_numpy := _IN_NUMPY.get(_NAMES[dtype])) is not None:
         return torch.from_numpy(np.ndarray(shape, in_numpy, memory))
     return torch.frombuffer(memory, dtype=dtype, count=size // dtype.itemsize).resize_(shape)
-
-
-def array_over(
-    storage: torch.UntypedStorage, dtype: np.dtype[Any], shape: tuple[int, ...], fortran: bool
-) -> np.ndarray[Any, Any]:
-    flat = torch.empty(0, dtype=torch.uint8, device=CPU).set_(storage).numpy()
-    return np.ndarray(shape, dtype, flat, order="F" if fortran else "C")

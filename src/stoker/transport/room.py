@@ -1,0 +1,29 @@
+"""Errors for a system that refuses memory or a file, each with its remedy. Any process."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+
+_DISK = "Free some space in the temporary folder, or set TMPDIR to a folder that has room."
+_REMEDIES: dict[int | None, str] = {
+    errno.EFBIG: "Raise `ulimit -f`, which caps shared memory as it does files.",
+    errno.ENOMEM: "Raise `ulimit -v` if it is set, or free some memory.",
+    errno.EMFILE: "Raise `ulimit -n`, or close files that this process no longer needs.",
+    errno.ENOSPC: _DISK,
+    errno.EDQUOT: _DISK,
+}
+
+
+@contextlib.contextmanager
+def explained(doing: str, otherwise: str = "") -> Iterator[None]:
+    """Where these nest the outermost speaks, since it knows what the room was for."""
+    try:
+        yield
+    except OSError as error:
+        # `tempfile` takes a folder in which it cannot write a few bytes for a missing one.
+        code = errno.ENOSPC if "No usable temporary directory" in str(error) else error.errno
+        if code is None or code not in _REMEDIES:
+            raise
+        text = f"Could not {doing}: {os.strerror(code)}. {_REMEDIES[code]} {otherwise}"
+        raise OSError(code, text.strip()) from None
