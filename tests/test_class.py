@@ -2,11 +2,13 @@
 
 import copy
 import inspect
+import io
 import itertools
 import multiprocessing.context
 import pickle
 import threading
 
+import numpy as np
 import pytest
 import torch
 from support import Calls, Shards, big, own_processes
@@ -72,6 +74,43 @@ def test_a_copy_is_a_loader_of_its_own(clone):
     with clone(loader) as other:
         assert list(other) == list(range(8))
     assert list(batches) == list(range(8))
+
+
+@pytest.mark.parametrize("count", [2, np.int64(2), "auto", stoker.AUTO])
+@pytest.mark.parametrize("options", [{}, {"on_error": "skip", "device_transform": lambda x: x}])
+def test_the_counts_are_plain_integers_that_a_checkpoint_can_hold(count, options):
+    loader = stoker.DataLoader(Calls(int), num_workers=count, **options)
+    counts = [loader.num_workers, loader.prefetch_factor]
+    torch.save(counts, file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=True) == counts
+    assert counts == [stoker.AUTO if count == "auto" else count, 2]
+    assert list(map(type, counts)) == [int, int]
+
+
+def is_auto(loader):
+    with loader:
+        return iter(loader)._settings.auto
+
+
+def test_a_borrowed_count_brings_no_options():
+    train = stoker.DataLoader(Calls(int), num_workers="auto", device_transform=str, on_error="skip")
+    other = stoker.DataLoader(train.dataset, None, num_workers=train.num_workers)
+    assert (list(other), other.on_error, is_auto(other)) == (list(range(8)), "raise", False)
+    with stoker.patch():
+        assert list(Stock(train.dataset, None, num_workers=train.num_workers)) == list(range(8))
+
+
+def test_auto_is_an_input_and_survives_copying():
+    loader = stoker.DataLoader(Calls(int), num_workers=pickle.loads(pickle.dumps(stoker.AUTO)))
+    assert all(map(is_auto, (loader, copy.copy(loader), pickle.loads(pickle.dumps(loader)))))
+    loader.num_workers = 1
+    assert not is_auto(loader)
+    loader.num_workers = "auto"
+    assert is_auto(loader)
+    stock = Stock(Calls(int), num_workers=stoker.AUTO)
+    assert len(list(stock)) == 8
+    with stoker.patch():
+        assert iter(stock)._settings.auto
 
 
 def test_attributes_set_late_are_read_at_iter():

@@ -11,7 +11,7 @@ import textwrap
 import pytest
 from support import PATIENCE, script_environment
 
-from stoker.doctor import cli
+from stoker.doctor import cli, output
 from stoker.doctor.examine import steady_rate
 
 STOKER = [sys.executable, "-m", "stoker"]
@@ -130,6 +130,34 @@ def test_check(run, words, code, texts):
     done = run("run", "--check", "5", *words)
     assert done.returncode == code, done.stderr
     assert all(text in done.stdout for text in texts), done.stdout
+
+
+@pytest.mark.parametrize(
+    ("dataset", "code", "text"),
+    [("range(9)", 0, "are equal"), ("IterableWrapper([1])", 1, "Nothing to compare")],
+)
+def test_check_stops_at_the_first_loader_of_a_script_that_patches(
+    run, tmp_path, dataset, code, text
+):
+    source = f"""
+        import stoker, torch
+        from torch.utils.data.datapipes.iter import IterableWrapper
+        stoker.patch().undo()
+        stoker.patch()
+        list(torch.utils.data.DataLoader({dataset}))
+        print("trained")
+    """
+    (tmp_path / "patches.py").write_text(textwrap.dedent(source))
+    done = run("run", "--check", "2", "patches.py")
+    assert (done.returncode, text in done.stdout, "trained" in done.stdout) == (code, True, False)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_gets_a_remedy(capsys):
+    report = {"loaders": [], "not_taken_over": [], "checks": [], "left_out": 0}
+    output.deliver(report, output.Destinations("/dev/full", "/dev/full"), sys.stdout)
+    said = capsys.readouterr().out
+    assert all(f"Free some space, or give {flag} a file" in said for flag in ("--json", "--html"))
 
 
 @pytest.mark.parametrize("waves", [1, 2, 5])

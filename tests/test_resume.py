@@ -5,13 +5,14 @@ import io
 import itertools
 import json
 import random
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from support import FORK, Calls, Counting, Shards, assert_same, noisy, run_script, seed_all
-from torch.utils.data import DistributedSampler, RandomSampler
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
 import stoker
 from stoker.plan import plain
@@ -422,3 +423,197 @@ def test_a_samplers_stateful_iterator_and_a_length_that_is_too_small(options):
     seen = list(itertools.islice(loader, 2))
     loader.load_state_dict(stored(loader))
     assert sorted(torch.cat([*seen, *loader]).tolist()) == list(range(20))
+
+
+class Wrapper:
+    """It has no `epoch` and no `set_epoch`, and keeps its sampler in a container."""
+
+    def __init__(self, sampler):
+        self.parts = {"only": [sampler]}
+
+    def __len__(self):
+        return len(self.parts["only"][0])
+
+    def __iter__(self):
+        yield from self.parts["only"][0]
+
+
+NESTINGS = {
+    "sampler": lambda inner: {"batch_size": 4, "sampler": Wrapper(inner)},
+    "batches": lambda inner: {"batch_sampler": Wrapper(BatchSampler(Wrapper(inner), 4, False))},
+}
+INNER = {
+    "distributed": lambda rank=0, ranks=1: DistributedSampler(range(24), ranks, rank),
+    "chunks": lambda rank=0, ranks=1: stoker.ChunkSampler(
+        range(24), 3, num_replicas=ranks, rank=rank
+    ),
+}
+
+
+def listed(batches):
+    return [batch.tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("nesting", NESTINGS)
+@pytest.mark.parametrize("kind", INNER)
+@pytest.mark.parametrize("stop", [0, 2, 6])
+def test_a_nested_samplers_epoch_comes_back_without_set_epoch(nesting, kind, stop):
+    inner = INNER[kind]()
+    saver, loader = (
+        stoker.DataLoader(range(24), **NESTINGS[nesting](x)) for x in (inner, INNER[kind]())
+    )
+    inner.set_epoch(3)
+    batches = iter(saver)
+    list(itertools.islice(batches, stop))
+    if stop == 6:
+        assert not list(batches)
+        inner.set_epoch(4)
+    loader.load_state_dict(stored(saver))
+    assert listed(loader) == listed(saver if stop == 6 else batches)
+
+
+@pytest.mark.parametrize("kind", INNER)
+def test_another_ranks_state_reaches_a_nested_sampler(monkeypatch, kind):
+    def build(rank, epoch):
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        monkeypatch.setenv("RANK", str(rank))
+        (inner := INNER[kind](rank, 2)).set_epoch(epoch)
+        return stoker.DataLoader(range(24), **NESTINGS["batches"](inner))
+
+    next(iter(saver := build(0, 5)))
+    state, loader = stored(saver), build(1, 0)
+    loader.load_state_dict(state)
+    assert listed(loader) == listed(build(1, 5))[1:]
+
+
+class CountsFirst:
+    def __init__(self):
+        self.passes = 0
+
+    def __len__(self):
+        return 24
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(random.Random(self.passes).sample(range(24), 24))
+
+
+class CountsLast(CountsFirst):
+    """It also has a cursor, and a list that every pass makes anew."""
+
+    def __iter__(self):
+        self.order, self.place = random.Random(self.passes).sample(range(24), 24), 0
+        for self.place, index in enumerate(self.order, 1):  # noqa: B020
+            yield index
+        self.passes, self.place = self.passes + 1, 0
+
+
+class DatesItself(DistributedSampler):
+    def __init__(self):
+        super().__init__(range(24), 1, 0)
+
+    def __iter__(self):
+        yield from super().__iter__()
+        self.set_epoch(self.epoch + 1)
+
+
+@pytest.mark.parametrize("kind", [CountsFirst, CountsLast, DatesItself, lambda: Stateful(24)])
+@pytest.mark.parametrize(("way", "stop"), [("inline", 1), ("inline", 6), ("workers", 4)])
+@pytest.mark.parametrize("rolls_back", [False, True])
+def test_a_sampler_that_counts_its_own_epochs_goes_on_counting(kind, way, stop, rolls_back):
+    def build():
+        return stoker.DataLoader(range(24), 4, sampler=Wrapper(kind()), **WAYS[way])
+
+    saver = build()
+    list(saver)
+    batches = iter(saver)
+    list(itertools.islice(batches, stop))
+    state, expected = stored(saver), [x for x in (listed(batches), listed(saver)) if x]
+    loader = saver if rolls_back else build()
+    loader.load_state_dict(state)
+    assert [listed(loader) for _ in expected] == expected
+
+
+class ShufflesInPlace:
+    def __init__(self, rng):
+        self.order, self.rng = list(range(3)), rng
+
+    def __len__(self):
+        return 3
+
+    def __iter__(self):
+        (self.rng or random).shuffle(self.order)
+        yield from self.order
+
+
+@pytest.mark.parametrize("stop", [0, 1, 3])
+@pytest.mark.parametrize("seeded", [False, True])
+def test_a_list_shuffled_in_place_gives_the_right_order_or_a_warning(stop, seeded):
+    """With three indices, the last delivered one often agrees by chance."""
+    for seed in range(20):
+        random.seed(seed)
+        samplers = [ShufflesInPlace(random.Random(seed) if seeded else None) for _ in range(2)]
+        saver, loader = (stoker.DataLoader(range(3), sampler=x) for x in samplers)
+        list(saver), list(saver)
+        batches = iter(saver)
+        list(itertools.islice(batches, stop))
+        state, trainers = stored(saver), random.getstate()
+        expected = listed(batches) or listed(saver)
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            loader.load_state_dict(state)
+            random.setstate(trainers)
+            got = listed(loader)
+        assert got == expected or any("state_dict" in str(one.message) for one in seen)
+
+
+def test_a_finished_state_warns_if_its_generator_cannot_be_restored():
+    saver, loader = (stoker.DataLoader(range(8), n, **ORDERS["generator"](None)) for n in (2, 4))
+    list(saver)
+    loader.load_state_dict(stored(saver))
+    with pytest.warns(stoker.StokerWarning, match="batch size is 2.*Later epochs"):
+        assert len(list(loader)) == 2
+
+
+def test_a_number_that_the_loop_steers_by_and_has_restored_stays():
+    class Steered:
+        def __init__(self, offset):
+            self.offset = offset
+
+        def __iter__(self):
+            return (self.offset + index for index in range(4))
+
+    saver, loader = (stoker.DataLoader(range(20), None, sampler=Steered(x)) for x in (0, 10))
+    batches = iter(saver)
+    saver.sampler.offset = 10
+    next(batches)
+    loader.load_state_dict(stored(saver))
+    assert list(loader) == list(batches) == [11, 12, 13]
+
+
+def test_the_samplers_history_is_optional_and_checked():
+    saver, loader = (stoker.DataLoader(range(24), 4, sampler=CountsFirst()) for _ in range(2))
+    list(saver), list(saver)
+    state = stored(saver)
+    state["sampler_history"]["attributes"]["sampler.sampler.passes"][1] = 7
+    with pytest.raises(ValueError, match="damaged"):
+        loader.load_state_dict(state)
+    state["sampler_history"]["version"] = 2
+    loader.load_state_dict(state)
+    with pytest.warns(stoker.StokerWarning, match="another order"):
+        list(loader)
+
+
+def test_a_stream_that_starts_every_pass_from_a_loaded_state_warns():
+    class Sticks(Counting):
+        def __iter__(self):
+            start = self.start
+            yield from super().__iter__()
+            self.start = start
+
+    saver, loader = stoker.DataLoader(Sticks(8), 2), stoker.DataLoader(Sticks(8), 2)
+    next(iter(saver))
+    loader.load_state_dict(stored(saver))
+    assert len(list(loader)) == 3
+    with pytest.warns(stoker.StokerWarning, match="loaded state only once"):
+        list(loader)

@@ -5,6 +5,8 @@ from stoker.data.chunks import ChunkSampler
 from stoker.data.per_worker import per_worker
 from stoker.data.resident import resident
 from stoker.data.share import share
+from stoker.frameworks import accelerate as _accelerate
+from stoker.frameworks import lightning as _lightning
 from stoker.frameworks.patching import patch
 from stoker.loader import DataLoader
 from stoker.options import AUTO
@@ -23,3 +25,6 @@ __all__ = [
     "share",
     "warm",
 ]
+
+_accelerate.follow_rebuilds()
+_lightning.follow_rebuilds()

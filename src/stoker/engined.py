@@ -1,13 +1,16 @@
 """stoker's engine behind a torch loader, whoever built it. Runs in the trainer."""
 
-from typing import Any, TypeVar
+import dataclasses
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any, Literal, TypeVar
 
 import torch.utils.data
 
 from stoker.engine.iterator import LoaderIterator
 from stoker.engine.ledger import Ledger
 from stoker.engine.settings import why_torchs_engine
-from stoker.options import Options, WorkerCount
+from stoker.options import OpenPrefetch, Options, WorkerCount, worker_count
 from stoker.pools.session import finish_stopped
 from stoker.sizes import format_arguments
 from stoker.stats.report import Stats
@@ -16,6 +19,14 @@ T_co = TypeVar("T_co", covariant=True)
 Loader = TypeVar("Loader", bound="EnginedLoader[Any]")
 
 _TORCHS_WAY = {"schedule": "static", "track_changes": False, "max_restarts": 0}
+
+observers: list[Callable[[torch.utils.data.DataLoader[Any]], None]] = []
+"""Each is shown a loader of stoker's, or a patched one, before that makes an iterator."""
+
+
+def notify_observers(loader: torch.utils.data.DataLoader[Any]) -> None:
+    for observer in observers:
+        observer(loader)
 
 
 def ledger_of(loader: torch.utils.data.DataLoader[Any]) -> Ledger:
@@ -38,7 +49,7 @@ def refuse_options(options: Options, count: int, reason: str) -> None:
     """Before torch's own iterator serves a loader."""
     asked = {name: x for name, x in options.given().items() if _TORCHS_WAY.get(name, ...) != x}
     if options.is_auto(count):
-        asked = {name: x for name, x in asked.items() if name != "auto"} | {"num_workers": "auto"}
+        asked["num_workers"] = "auto"
     if asked:
         listed = format_arguments(asked)
         raise ValueError(
@@ -49,13 +60,42 @@ def refuse_options(options: Options, count: int, reason: str) -> None:
 class EnginedLoader(torch.utils.data.DataLoader[T_co]):
     """What a framework's rebuilt loader becomes. It has no `state_dict` for them to call."""
 
-    _stoker_options: Options
+    # The engine reads this, so a subclass's attribute named like an option switches nothing on.
+    _stoker_options = Options()
 
     def _options(self) -> Options:
-        if (options := vars(self).get("_stoker_options")) is None:
-            count = self.num_workers
-            options = count.options if isinstance(count, WorkerCount) else Options()
-        return options
+        return self._stoker_options
+
+    def _set_options(self, options: Options) -> None:
+        """Also as public attributes, where a subclass does not use the name for itself."""
+        before, own = self._options(), vars(self)
+        for name in Options.names():
+            was = getattr(before, name)
+            if own.get(name, was) is was and not hasattr(type(self), name):
+                own[name] = getattr(options, name)
+        own["_stoker_options"] = options
+
+    @property
+    def num_workers(self) -> int:
+        count: int = vars(self)["num_workers"]
+        return count
+
+    @num_workers.setter
+    def num_workers(self, value: int | Literal["auto"]) -> None:
+        count = worker_count(value)
+        options = dataclasses.replace(self._options(), auto=isinstance(count, WorkerCount))
+        vars(self).update(num_workers=int(count), _stoker_options=options)
+
+    @property
+    def prefetch_factor(self) -> int | None:
+        factor: int | None = vars(self)["prefetch_factor"]
+        return factor
+
+    @prefetch_factor.setter
+    def prefetch_factor(self, value: int | None) -> None:
+        options = dataclasses.replace(self._options(), open_prefetch=type(value) is OpenPrefetch)
+        factor = int(value) if isinstance(value, Integral) else value
+        vars(self).update(prefetch_factor=factor, _stoker_options=options)
 
     def check_worker_number_rationality(self) -> None:
         # More workers than cores is what the dynamic schedule is for, when samples wait on I/O.
@@ -63,6 +103,7 @@ class EnginedLoader(torch.utils.data.DataLoader[T_co]):
             super().check_worker_number_rationality()
 
     def _get_iterator(self) -> Any:
+        notify_observers(self)
         if (reason := why_torchs_engine(self)) is None:
             return engine_iterator(self, self._options())
         refuse_options(self._options(), self.num_workers, reason)
@@ -95,3 +136,12 @@ class EnginedLoader(torch.utils.data.DataLoader[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_stoker_ledger"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # Older pickles have these facts on the two integers.
+        if isinstance(count := state.get("num_workers"), WorkerCount):
+            vars(self).setdefault("_stoker_options", vars(count).get("options", Options()))
+            self.num_workers = count
+        if isinstance(factor := state.get("prefetch_factor"), OpenPrefetch):
+            self.prefetch_factor = factor

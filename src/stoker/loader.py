@@ -1,7 +1,5 @@
 """The class: its options and its lifetime. Runs in the trainer."""
 
-import dataclasses
-import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -11,16 +9,8 @@ from torch.utils.data import Dataset, Sampler
 from stoker import torch_internals
 from stoker.engine import resume
 from stoker.engined import EnginedLoader, ledger_of
-from stoker.frameworks import accelerate, lightning
-from stoker.options import (
-    Cluster,
-    OnError,
-    OpenPrefetch,
-    Options,
-    Schedule,
-    WorkerCount,
-    worker_count,
-)
+from stoker.frameworks import lightning
+from stoker.options import Cluster, OnError, OpenPrefetch, Options, Schedule, worker_count
 from stoker.plan import state as states
 from stoker.snapshot import exclusion
 
@@ -89,16 +79,10 @@ class DataLoader(EnginedLoader[T_co]):
             device_transform=device_transform,
             cluster=cluster,
         )
-        if isinstance(num_workers, WorkerCount) and num_workers.dataset_id in (None, id(dataset)):
-            options = dataclasses.replace(num_workers.options, **options.given())
-        count = worker_count(num_workers, options)
+        count = worker_count(num_workers)
         if prefetch_factor is None and options.is_auto(count):
             prefetch_factor = OpenPrefetch(2)
-        # The engine reads this, so a subclass's attribute of the same name switches nothing on.
-        self._stoker_options = options
-        for name in Options.names():
-            if name not in vars(self) and not hasattr(type(self), name):
-                setattr(self, name, getattr(options, name))
+        self._set_options(options)
         super().__init__(
             dataset,
             batch_size=batch_size,
@@ -121,23 +105,6 @@ class DataLoader(EnginedLoader[T_co]):
         options.check(count, stream=torch_internals.is_stream(self))
         exclusion.targets(self.dataset, options.excluded)
 
-    @property
-    def num_workers(self) -> int:
-        count: int = vars(self)["num_workers"]
-        # Nothing else tells that Accelerate is rebuilding this loader, whenever it was imported.
-        if (caller := sys._getframe(1)).f_globals.get("__name__") == accelerate.MODULE:
-            accelerate.follow_rebuilds()
-            accelerate.check_skipping(self, caller)
-            return WorkerCount(count, self._options().is_auto(count), self._options())
-        return count
-
-    @num_workers.setter
-    def num_workers(self, count: int | Literal["auto"]) -> None:
-        number = worker_count(count, vars(self).get("_stoker_options", Options()))
-        if isinstance(number, WorkerCount):
-            number.dataset_id = id(self.dataset)
-        vars(self)["num_workers"] = number
-
     def _get_iterator(self) -> Any:
         lightning.set_resumed_epoch(self)
         return super()._get_iterator()
@@ -155,4 +122,10 @@ class DataLoader(EnginedLoader[T_co]):
         state = lightning.state_to_load(states.from_dict(state_dict), ledger)
         ledger.loaded, ledger.run = state, None
         if state is not None and state.complete:
-            resume.finish(self, state)
+            try:
+                resume.finish(self, state)
+            except resume.Misfit as reason:
+                ledger.notice(
+                    f"The loaded state does not fit: {reason}. Later epochs may have another order "
+                    "than in an unbroken run, or repeat an earlier one."
+                )

@@ -1,7 +1,8 @@
-"""stoker's own options, and the worker count that carries them. Runs in the trainer."""
+"""stoker's own options, and `AUTO`. Runs in the trainer."""
 
 import dataclasses
 import importlib.util
+import operator
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
@@ -38,11 +39,15 @@ class Options:
     device_transform: Callable[[Any], Any] | None = None
     cluster: Cluster | None = None
     auto: bool = False
-    """Set by `patch`, which leaves the loader's own `num_workers` as it is."""
+    """Whether `num_workers` was `"auto"`. The loader's attribute is a plain count."""
+    open_prefetch: bool = False
+    """Whether `prefetch_factor` was left out, so that the loader's attribute is torch's default."""
 
     @classmethod
     def names(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cls) if field.name != "auto"]
+        """Those that are keyword arguments."""
+        fields = dataclasses.fields(cls)
+        return [field.name for field in fields if field.name not in ("auto", "open_prefetch")]
 
     def __post_init__(self) -> None:
         if self.schedule not in (None, "static", "dynamic"):
@@ -86,8 +91,8 @@ class Options:
 
     def given(self) -> dict[str, Any]:
         """The options that differ from their defaults."""
-        values = [(field, getattr(self, field.name)) for field in dataclasses.fields(self)]
-        return {field.name: value for field, value in values if value != field.default}
+        values = {name: getattr(self, name) for name in self.names()}
+        return {name: value for name, value in values.items() if value != getattr(Options, name)}
 
     def check(self, count: int, *, stream: bool) -> None:
         """Refuse what does not go with the rest of the loader."""
@@ -115,42 +120,27 @@ class Options:
 
 
 class WorkerCount(int):
-    """`num_workers` as an integer that carries `"auto"` and stoker's options.
+    """The class of `AUTO`. Older pickled loaders hold one too, with their options on it."""
 
-    Some frameworks rebuild a loader from torch's arguments alone, and this gets the rest through.
-    """
-
-    auto: bool
-    options: Options
-    dataset_id: int | None = None
-    """The dataset that the options are for. Another loader that borrows the count gets none."""
-
-    def __new__(
-        cls, count: int, auto: bool = False, options: Options | None = None
-    ) -> "WorkerCount":
-        self = super().__new__(cls, count)
-        self.auto, self.options = auto, options or Options()
-        return self
+    auto = True
 
 
 class OpenPrefetch(int):
-    """torch's default `prefetch_factor`, where the user gave none and left it to `"auto"`."""
+    """A `prefetch_factor` left to `"auto"`, on its way into a loader. Older pickles hold it."""
 
 
 def auto_count() -> WorkerCount:
     """Its value is this rank's share of the cores, for code that turns it into a plain `int`."""
-    return WorkerCount(max(1, round(machine.cores_for_rank())), auto=True)
+    return WorkerCount(max(1, round(machine.cores_for_rank())))
 
 
-def worker_count(value: Any, options: Options) -> int:
+def worker_count(value: Any) -> int:
+    """`num_workers` as a plain `int`, or as a `WorkerCount` for `"auto"`."""
     if isinstance(value, str) or not hasattr(value, "__index__"):
         if value != "auto":
             _refuse("num_workers", value, 'an integer of 0 or more, or "auto"')
-        value = auto_count()
-    auto = getattr(value, "auto", False)
-    if auto or options.given():
-        return WorkerCount(value, auto, options)
-    return int(value) if isinstance(value, WorkerCount) else value
+        return auto_count()
+    return WorkerCount(value) if getattr(value, "auto", False) else operator.index(value)
 
 
 AUTO = auto_count()

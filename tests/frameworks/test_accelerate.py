@@ -42,8 +42,24 @@ def test_options_survive_prepare_and_skipping(dispatch):
     assert_same(list(prepared), expected)
     rest = skip_first_batches(prepared, 4)
     assert [batch[0].tolist() for batch in rest] == [[16, 17, 18, 19], [20, 21, 22, 23]]
-    assert rest.num_workers.auto
+    assert rest._options().auto and type(rest.num_workers) is int
     assert counter.batches == 6 + rest.stats().batches > 6
+
+
+@pytest.mark.parametrize("first", ["stoker", "accelerate"])
+def test_either_may_be_imported_first(tmp_path, first):
+    source = f"""
+        import {first}
+        from accelerate.data_loader import prepare_data_loader, skip_first_batches
+        import inspect, pickle, stoker
+
+        loader = stoker.DataLoader(range(6), 2, num_workers="auto", device_transform=sum)
+        rest = skip_first_batches(prepare_data_loader(dataloader=loader), num_batches=1)
+        for one in rest, pickle.loads(pickle.dumps(rest.base_dataloader)):
+            assert list(one) == [5, 9] and one._options().auto
+        assert "num_batches" in inspect.signature(skip_first_batches).parameters
+    """
+    run_script(tmp_path, source)
 
 
 def test_a_stock_loader_stays_stock():

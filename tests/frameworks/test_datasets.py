@@ -76,3 +76,17 @@ def test_streaming_resumes_by_its_own_state(load):
         next(batches)
     again.load_state_dict(loader.state_dict())
     assert_same(list(again), list(batches))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+@pytest.mark.parametrize("taken", [1, None])
+def test_the_epochs_after_a_resumed_one_are_whole(options, taken):
+    def build():
+        rows = datasets.Dataset.from_dict({"n": range(24)}).to_iterable_dataset(num_shards=4)
+        return stoker.DataLoader(rows, 2, **options)
+
+    with build() as saver, build() as loader:
+        list(itertools.islice(saver, 5))
+        loader.load_state_dict(saver.state_dict())
+        assert len(list(itertools.islice(loader, taken))) == (taken or 7)
+        assert [len(list(loader)) for _ in range(2)] == [12, 12]

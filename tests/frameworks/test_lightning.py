@@ -1,5 +1,7 @@
 """Lightning: fitting, its own sampler, and resuming from each kind of checkpoint."""
 
+import importlib
+
 import lightning
 import pytest
 import torch
@@ -149,6 +151,43 @@ def test_options_take_effect(tmp_path):
     assert indices(seen)[1] == [4, 6, 7]
 
 
+class Forwarding(stoker.DataLoader):
+    def __init__(self, dataset, **options):
+        super().__init__(dataset, **options)
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "lightning.fabric", "pytorch_lightning"])
+@pytest.mark.parametrize("kind", [stoker.DataLoader, Forwarding])
+def test_a_rebuilt_loader_keeps_auto_and_its_options(package, kind):
+    loader = kind(range(4), batch_size=2, num_workers="auto", device_transform=sum)
+    rebuild = importlib.import_module(f"{package}.utilities.data")._update_dataloader
+    rebuilt = rebuild(loader, [3, 2, 1, 0])
+    assert (list(rebuilt), rebuilt.device_transform) == ([5, 1], sum)
+    assert rebuilt._options() == loader._options()
+
+
+class Delegating:
+    def __init__(self):
+        self.inner = DistributedSampler(range(24), num_replicas=1, rank=0)
+        self.set_epoch = self.inner.set_epoch
+
+    def __len__(self):
+        return 24
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
+@pytest.mark.parametrize("step", [8, 12])
+def test_a_wrapped_sampler_resumes(tmp_path, step):
+    def run(folder, checkpoint):
+        loader = stoker.DataLoader(Calls(sample, 24), 4, sampler=Delegating(), num_workers=2)
+        return indices(fit(loader, folder, checkpoint, EVERY_STEP))
+
+    whole = run(tmp_path, None)
+    assert run(tmp_path / "again", tmp_path / f"step={step}.ckpt") == whole[step:]
+
+
 TWO_RANKS = """
     import warnings
     from pathlib import Path
@@ -183,7 +222,7 @@ TWO_RANKS = """
     for workers, limit, steps in (2, None, (8, 12)), ("auto", 4, (6, 8)):
         options = {"limit_train_batches": limit}
         whole, used = fit(build(stoker.DataLoader, num_workers=workers), f"{workers}", **options)
-        assert getattr(used.num_workers, "auto", False) == (workers == "auto")
+        assert used._options().auto == (workers == "auto")
         for step in steps:
             loader = build(stoker.DataLoader, num_workers=workers)
             rest, _ = fit(loader, f"{workers}-{step}", f"{workers}/step={step}.ckpt", **options)

@@ -12,6 +12,7 @@ from xxhash import xxh3_64_hexdigest
 
 from stoker import machine, torch_internals
 from stoker.doctor.trials import TrialFailed, Way, apart, iterate
+from stoker.engine.settings import why_torchs_engine
 from stoker.fetch.meter import clock
 from stoker.frameworks.patching import Stock
 from stoker.snapshot import walk
@@ -77,6 +78,8 @@ def compare(name: str, loader: Stock[Any], count: int, *, auto: bool) -> dict[st
         counts = 1, max(2, round(machine.cores_for_rank()))
         ways = [Way("stoker", workers, dynamic=True) for workers in counts]
     result: dict[str, Any] = {"name": name, "equal": False, "batches": 0, "batches_per_second": {}}
+    if reason := why_torchs_engine(loader):
+        return result | {"text": f"Nothing to compare: torch's own iterator runs {reason}."}
     runs = []
     try:
         for way in ways:

@@ -1,5 +1,6 @@
 """A report on the terminal, as JSON and as HTML."""
 
+import errno
 import json
 import sys
 from pathlib import Path
@@ -40,12 +41,17 @@ def deliver(report: dict[str, Any], to: Destinations, stream: TextIO) -> None:
     console = Console(file=sys.stderr if "-" in to else stream, highlight=False)
     for section in sections(report):
         _show(section, console)
-    for name, render in (to.json, lambda x: json.dumps(x, indent=1)), (to.html, page.render):
-        if name == "-":
-            print(render(report), flush=True)
-        elif name is not None:
-            try:
+    files = ("--json", to.json, lambda x: json.dumps(x, indent=1)), ("--html", to.html, page.render)
+    for flag, name, render in files:
+        try:
+            if name == "-":
+                print(render(report), flush=True)
+            elif name is not None:
                 Path(name).write_text(render(report), encoding="utf-8", errors="backslashreplace")
                 console.print(Text(f"Wrote {printable(name)}"), soft_wrap=True)
-            except OSError as error:
-                console.print(Text(printable(f"stoker could not write {name}: {error}")))
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            remedy = f"Free some space, or give {flag}" if full else f"Give {flag}"
+            where = "standard output" if name == "-" else name
+            text = f"stoker could not write {where}: {error.strerror}. {remedy} a file elsewhere."
+            console.print(Text(printable(text)), soft_wrap=True)

@@ -18,8 +18,9 @@ from stoker import forks, machine
 from stoker.doctor import check, output
 from stoker.doctor.summary import summarise
 from stoker.engine.settings import why_torchs_engine
-from stoker.engined import EnginedLoader, ledger_of
+from stoker.engined import EnginedLoader, ledger_of, observers
 from stoker.frameworks.patching import Stock, patch
+from stoker.loader import DataLoader
 
 _MOST_REPORTS = 40
 
@@ -32,7 +33,7 @@ class Record:
         self.name += f", rank {rank}" if world > 1 else ""
         self.loader, self.ledger = weakref.ref(loader), ledger_of(loader)
         self.obstacle: str | None = None
-        if kind._get_iterator not in (Stock._get_iterator, EnginedLoader._get_iterator):
+        if kind._get_iterator not in [x._get_iterator for x in (Stock, EnginedLoader, DataLoader)]:
             self.obstacle = "its class has an iterator of its own"
         elif kind.__iter__ is not Stock.__iter__:
             self.obstacle = "its class has an __iter__ of its own, or it was never iterated"
@@ -74,6 +75,15 @@ class Watcher:
             multiprocessing.util.Finalize(None, self.leave_report, exitpriority=0)
         forks.register(self)
 
+    def before_iterator(self, loader: Stock[Any]) -> None:
+        record = next((one for one in self.records if one.loader() is loader), None)
+        if record is not None and (reason := why_torchs_engine(loader)):
+            record.obstacle = f"torch's own iterator runs {reason}"
+        if count := self.orders["check"]:
+            self.orders["check"] = None  # the comparison iterates too
+            name = record.name if record else "The first loader"
+            _check_and_exit(self.orders, name, loader, count)
+
     def close_books(self, chosen: Callable[[Record], bool] = lambda _: True) -> None:
         for record in [record for record in self.records if chosen(record)]:
             self.records.remove(record)
@@ -114,24 +124,8 @@ def start(orders: dict[str, Any]) -> None:
         build(loader, *arguments, **options)
         watcher.add(loader)
 
-    def watching(get_iterator: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def get_watched_iterator(loader: Stock[Any]) -> Any:
-            record = next((one for one in watcher.records if one.loader() is loader), None)
-            if reason := why_torchs_engine(loader):
-                if record is not None:
-                    record.obstacle = f"torch's own iterator runs {reason}"
-            elif count := orders["check"]:
-                orders["check"] = None  # the comparison iterates too
-                _check_and_exit(
-                    orders, record.name if record else "The first loader", loader, count
-                )
-            return get_iterator(loader)
-
-        return get_watched_iterator
-
     setattr(Stock, "__init__", build_and_record)  # noqa: B010
-    for kind in Stock, EnginedLoader:
-        setattr(kind, "_get_iterator", watching(kind._get_iterator))  # noqa: B010
+    observers.append(watcher.before_iterator)
 
 
 def _check_and_exit(orders: dict[str, Any], name: str, loader: Stock[Any], count: int) -> None:

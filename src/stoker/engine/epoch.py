@@ -105,6 +105,7 @@ class EpochRun:
             streams=list(self.streams),
             next_stream=self.next_stream,
             donor=self._stored_donor(),
+            history=self.sampling.tree.history(),
         )
 
     @property

@@ -15,6 +15,9 @@ from stoker.plan import keys, plain
 from stoker.plan.state import Bookmark, State, misfit
 from stoker.snapshot.generators import GLOBALS, Preserved, restore_all, states_of
 from stoker.snapshot.marks import generator_digest
+from stoker.warn import StokerWarning, warn_user
+
+_REMEDY = "give it a seed of its own, or state_dict and load_state_dict methods"
 
 
 class Misfit(Exception):
@@ -26,10 +29,10 @@ def resume(loader: DataLoader[Any], state: State, streams: int) -> EpochRun | No
     if reason := misfit(state.fit, fit_of(loader, streams)):
         raise Misfit(reason)
     sampling = Sampling(loader)
-    epoch_before = sampling.epoch
+    before = sampling.tree.values()
     order = _replay(loader, sampling, state)
     if not order.has_more():
-        _keep_later_epoch(sampling, epoch_before)
+        sampling.tree.move_past_epoch(state.history, before, _is_foreign(state))
         return None
     run = EpochRun(sampling, dataclasses.replace(state.opening), order, streams)
     run.resumed, run.next_stream = True, state.next_stream
@@ -43,48 +46,63 @@ def resume(loader: DataLoader[Any], state: State, streams: int) -> EpochRun | No
 
 
 def finish(loader: DataLoader[Any], state: State) -> None:
-    """Leave the sampler and its generators as the saved epoch did at its end."""
+    """Leave the sampler and its generators as the saved epoch did at its end, or raise `Misfit`."""
     sampling = Sampling(loader)
-    remembers = sampling.owned or sampling.dated or is_stateful(sampling.stateful)
-    if remembers and not misfit(state.fit, fit_of(loader, len(state.streams))):
-        epoch_before = sampling.epoch
-        try:
-            _replay(loader, sampling, state).has_more()
-        except Misfit:
-            return
-        _keep_later_epoch(sampling, epoch_before)
+    tree, foreign = sampling.tree, _is_foreign(state)
+    remembers = sampling.owned or is_stateful(sampling.stateful) or tree.has_moved(state.history)
+    if not (remembers or sampling.dated is not None or tree.is_custom):
+        return
+    before = tree.values()
+    reason = misfit(state.fit, fit_of(loader, len(state.streams)))
+    try:
+        if reason:
+            raise Misfit(reason)
+        _replay(loader, sampling, state)
+    except Misfit:
+        # Another loader's state, or another rank's, matters only to a sampler with a past.
+        if not state.streams and (remembers or not (reason or foreign)):
+            raise
+        tree.note_opening()
+    tree.move_past_epoch(state.history, before, foreign)
 
 
-def _keep_later_epoch(sampling: Sampling, epoch: int | None) -> None:
-    """The user may have called `set_epoch` for the next epoch already."""
-    if epoch is not None and epoch > (sampling.epoch or 0):
-        sampling.set_epoch(epoch)
+def _is_foreign(state: State) -> bool:
+    return state.rank != machine.rank_and_world()[0]
 
 
 def _replay(loader: DataLoader[Any], sampling: Sampling, state: State) -> Order:
-    """Run the sampler under the saved random states, and put the trainer's own back."""
-    foreign = state.rank != machine.rank_and_world()[0]
+    """Run the sampler from where the saved epoch began, and put the trainer's generators back."""
+    tree, foreign = sampling.tree, _is_foreign(state)
     start = state.sampler
     if foreign or not _takes_state(sampling, start):
         start = Bookmark(None, state.delivered)
-    own, own_epoch = states_of(sampling.owned), sampling.epoch
+    own, own_values = states_of(sampling.owned), tree.values()
     try:
         with Preserved(GLOBALS.values()):
-            restore_all(sampling.generators, plain.loads(state.opening.random))
+            # `set_epoch` may draw, so the generators come after it.
             sampling.set_epoch(state.opening.sampler_epoch)
+            tree.rewind(state.history, foreign, state.complete)
+            restore_all(sampling.generators, plain.loads(state.opening.random))
             order = _catch_up(sampling, state, start, foreign)
+        lost = None if start.state else tree.unrestored(state.history, foreign)
         if foreign:
             restore_all(sampling.owned, own)
-        elif start.since and state.witness:
-            batched = torch_internals.is_batched(loader)
-            if witness(order.last_indices, batched) != state.witness:
-                raise Misfit(
-                    "the sampler gave another order this time (give it a seed of its own, or "
-                    "state_dict and load_state_dict methods)"
-                )
+            if lost:
+                # If only some ranks started afresh, the others would run out first and all hang.
+                text = f"The loaded state is rank {state.rank}'s, and cannot restore {lost} here"
+                warn_user(f"{text}, so the order may differ. Save each rank's own.", StokerWarning)
+            return order
+        batched = torch_internals.is_batched(loader)
+        if start.since and state.witness not in (None, witness(order.last_indices, batched)):
+            raise Misfit(f"the sampler gave another order this time ({_REMEDY})")
+        if lost:
+            raise Misfit(
+                f"{lost} had changed in earlier epochs, and may give another order this time "
+                "(give the sampler state_dict and load_state_dict methods)"
+            )
     except Misfit:
+        tree.assign(own_values)
         restore_all(sampling.owned, own)
-        sampling.set_epoch(own_epoch)
         raise
     return order
 
@@ -107,6 +125,7 @@ def _catch_up(sampling: Sampling, state: State, start: Bookmark, foreign: bool) 
     if state.opening.in_blocks:
         read_in_blocks(order, state.opening.base_seed)
     order.catch_up(state.delivered, state.also_delivered, start)
+    sampling.tree.note_progress()
     order.has_more()
     if foreign and digests() != after_seed_alone:
         raise Misfit(f"it is rank {state.rank}'s, and its order came from that rank's generators")

@@ -8,6 +8,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from stoker import torch_internals
 from stoker.engine import shuffles
 from stoker.engine.order import Order
+from stoker.engine.sampler_tree import SamplerTree, has_epoch
 from stoker.fetch import bookmarks
 from stoker.fetch.job import has_getitems
 from stoker.plan.state import Bookmark, Opening
@@ -44,7 +45,8 @@ class Sampling:
         self.owned = generators.find(roots, skip=[loader.dataset])
         self.generators = generators.with_globals(self.owned)
         candidates = self.sampler, getattr(self.sampler, "sampler", None), loader.sampler
-        self.dated: Any = next(filter(_has_epoch, candidates), None)
+        self.tree = SamplerTree(self.sampler, loader.dataset)
+        self.dated: Any = next(filter(has_epoch, (*candidates, *self.tree.samplers.values())), None)
 
     @property
     def epoch(self) -> int | None:
@@ -60,6 +62,7 @@ class Sampling:
     def open(self, opening: Opening, start: Bookmark, number: int = 0) -> tuple[Order, int | None]:
         """The order from batch `number` on, and the seed if one was drawn, at torch's moments."""
         seed, keeper = None, bookmarks.Keeper(self.stateful)
+        self.tree.note_opening()
         if opening.iterates_twice:
             iter(self.sampler)
             seed = self.draw_seed() if opening.draws_seed else None
@@ -79,7 +82,3 @@ class Sampling:
             not own_shuffle or self.stateful.generator is torch.default_generator
         )
         return order, seed
-
-
-def _has_epoch(sampler: Any) -> bool:
-    return hasattr(sampler, "set_epoch") and isinstance(getattr(sampler, "epoch", None), int)

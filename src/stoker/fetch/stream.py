@@ -1,6 +1,7 @@
 """Batches of an `IterableDataset`. Any process."""
 
 import contextlib
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,45 @@ from stoker.fetch.opening import StreamOpening
 from stoker.fetch.progress import COLLATING, POSITION, STOP, WHOLE_BATCH, Progress, Stopped
 from stoker.plan import plain
 from stoker.plan.state import Bookmark
-from stoker.snapshot import generators
+from stoker.snapshot import generators, walk
+from stoker.warn import StokerWarning, warn_user
+
+_resumed: dict[int, "_ResumedPass"] = {}
+"""By the id of a dataset, its latest pass in this process if that began from a loaded state."""
+
+
+class _ResumedPass:
+    """A loaded state is for one pass, but some datasets start every later pass from it too."""
+
+    _START = "_starting_state_dict"  # where Hugging Face's streams keep it
+
+    def __init__(self, dataset: Any, loaded: str) -> None:
+        self._loaded = loaded
+        self._first: str | None = None
+        self._starts = [
+            (attributes, attributes[self._START])
+            for _, part in walk.walk({"dataset": dataset})
+            if self._START in (attributes := walk.instance_dict(part) or {})
+        ]
+        _resumed[id(dataset)] = self
+        weakref.finalize(dataset, _resumed.pop, id(dataset), None)
+
+    def forget_start(self) -> None:
+        for attributes, start in self._starts:
+            if attributes[self._START] is start:
+                attributes[self._START] = None
+        self._starts = []
+
+    def note(self, state: str | None) -> None:
+        self._first = self._first or state
+
+    def check_next_pass(self, first: str | None) -> None:
+        if first == self._first and first not in (None, self._loaded):
+            warn_user(
+                "The IterableDataset began this epoch at the loaded state again, so the samples "
+                "before it are left out. Have its __iter__ use a loaded state only once.",
+                StokerWarning,
+            )
 
 
 class StreamFetcher:
@@ -36,7 +75,11 @@ class StreamFetcher:
             elif not start.since:
                 self._random = generators.states_of(found)
         self._keeper = bookmarks.Keeper(job.dataset)
+        self._earlier = _resumed.pop(id(job.dataset), None)
+        if self._earlier is not None:
+            self._earlier.forget_start()
         self._samples = self._keeper.iterate(state)
+        self._resumed = None if state is None else _ResumedPass(job.dataset, state)
 
     def fetch(self, request: Request) -> Any:
         size = len(request.indices) if self._job.batched else 1
@@ -77,6 +120,8 @@ class StreamFetcher:
                     callback(samples[0])
         except StopIteration:
             self._ended = True
+            if self._resumed is not None:
+                self._resumed.forget_start()
             if not samples or self._job.drop_last:
                 raise
         finally:
@@ -89,6 +134,11 @@ class StreamFetcher:
         if self._ended:
             return Bookmark(ended=True)
         state = self._keeper.take()
+        earlier, self._earlier = self._earlier, None
+        if self._resumed is not None:
+            self._resumed.note(state)
+        elif earlier is not None:
+            earlier.check_next_pass(state)
         random, self._random = self._random, None
         if state is None and random is not None:
             return Bookmark(since=1, random=plain.dumps(random))

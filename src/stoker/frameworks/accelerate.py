@@ -1,54 +1,44 @@
 """Keeping the engine through Accelerate's `prepare()`. Runs in the trainer.
 
-Accelerate builds a stock loader from torch's arguments. stoker's `num_workers` carries the options
-there, and this gives the new loader the engine again.
+Accelerate builds a stock loader from torch's arguments. This gives it the engine and the options of
+the loader that it was built from.
 """
 
-import functools
-import sys
-from types import FrameType
+from collections.abc import Callable
 from typing import Any
 
-import torch.utils.data
-
-from stoker import torch_internals
 from stoker.engined import EnginedLoader
 from stoker.frameworks import patching
-from stoker.options import WorkerCount
+from stoker.frameworks.patching import Stock
+from stoker.frameworks.wrapping import wrap_on_import
 from stoker.warn import StokerWarning, warn_user
-
-MODULE = "accelerate.data_loader"
 
 
 def follow_rebuilds() -> None:
-    """Called when Accelerate reads a stoker loader. Other loaders are built as before."""
-    adapter: Any = getattr(sys.modules[MODULE], "DataLoaderAdapter", None)
-    if adapter is None:
-        if not patching.is_in_force():
-            _lost("this version of Accelerate", "Call stoker.patch() first.")
-    elif not hasattr(build := adapter.__init__, "_stoker"):
-
-        @functools.wraps(build)
-        def build_with_engine(self: Any, *arguments: Any, **options: Any) -> None:
-            build(self, *arguments, **options)
-            if not isinstance(self.base_dataloader.num_workers, WorkerCount):
-                return
-            if type(self.base_dataloader) is torch.utils.data.DataLoader:
-                self.base_dataloader.__class__ = EnginedLoader
-            else:
-                _lost("use_stateful_dataloader", "Turn that off, and resume by skip_first_batches.")
-
-        vars(build_with_engine)["_stoker"] = True
-        adapter.__init__ = build_with_engine
+    for name in "prepare_data_loader", "skip_first_batches":
+        wrap_on_import("accelerate.data_loader", name, _rebuild)
 
 
-def check_skipping(loader: torch.utils.data.DataLoader[Any], caller: FrameType) -> None:
-    """For a map-style loader that is not prepared, Accelerate builds a bare stock loader."""
-    while caller.f_code.co_name == "<dictcomp>" and caller.f_back is not None:
-        caller = caller.f_back
-    keeps_engine = torch_internals.is_stream(loader) or patching.is_in_force()
-    if caller.f_code.co_name == "skip_first_batches" and not keeps_engine:
+def _rebuild(build: Callable[..., Any], /, dataloader: Any, *arguments: Any, **more: Any) -> Any:
+    result = build(dataloader, *arguments, **more)
+    source, rebuilt = _inner(dataloader), _inner(result)
+    if not isinstance(source, EnginedLoader):
+        return result
+    if type(rebuilt) is not Stock:
+        _lost("use_stateful_dataloader", "Turn that off, and resume by skip_first_batches.")
+    elif rebuilt is result and not patching.is_in_force():
         _lost("skip_first_batches on an unprepared loader", "Pass it the result of prepare().")
+    else:
+        rebuilt.__class__ = EnginedLoader
+        EnginedLoader._set_options(rebuilt, source._options())  # type: ignore[arg-type]
+    return result
+
+
+def _inner(loader: Any) -> Any:
+    """The loader that does the loading, inside Accelerate's adapter and its wrapper for XLA."""
+    if not isinstance(loader, Stock):
+        loader = getattr(loader, "dataloader", loader)
+    return getattr(loader, "base_dataloader", loader)
 
 
 def _lost(cause: str, remedy: str) -> None:

@@ -8,6 +8,7 @@ is in its fit loop, which is on the stack at each of these calls.
 import dataclasses
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -15,10 +16,24 @@ from torch.utils.data import DataLoader
 from stoker import machine
 from stoker.engine.epoch import EpochRun
 from stoker.engine.ledger import Ledger
-from stoker.engine.sampling import Sampling
+from stoker.engined import EnginedLoader
+from stoker.frameworks.wrapping import wrap_on_import
 from stoker.plan.state import State
 
 _MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
+
+
+def follow_rebuilds() -> None:
+    """Lightning and Fabric rebuild a loader from its public attributes, which lack `"auto"`."""
+    for package in "lightning.fabric", "lightning_fabric":
+        wrap_on_import(f"{package}.utilities.data", "_reinstantiate_wrapped_cls", _rebuild)
+
+
+def _rebuild(build: Callable[..., Any], source: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    rebuilt = build(source, *arguments, **keywords)
+    if isinstance(source, EnginedLoader) and isinstance(rebuilt, EnginedLoader):
+        rebuilt._set_options(source._options())
+    return rebuilt
 
 
 def _fit_loop(method: str) -> Any:
@@ -64,4 +79,7 @@ def set_resumed_epoch(loader: DataLoader[Any]) -> None:
         return
     epochs = loop.epoch_progress.current
     uncounted = loop.epoch_loop.batch_progress.is_last_batch and epochs.started > epochs.processed
-    Sampling(loader).set_epoch(epochs.processed + uncounted)
+    samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)
+    for sampler in {id(one): one for one in samplers}.values():
+        if callable(set_epoch := getattr(sampler, "set_epoch", None)):
+            set_epoch(epochs.processed + uncounted)

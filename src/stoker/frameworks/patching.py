@@ -8,8 +8,8 @@ import torch.utils.data
 
 from stoker import torch_internals
 from stoker.engine.settings import why_torchs_engine
-from stoker.engined import EnginedLoader, engine_iterator
-from stoker.options import Options, WorkerCount
+from stoker.engined import EnginedLoader, engine_iterator, notify_observers
+from stoker.options import Options
 from stoker.snapshot import exclusion
 
 Stock = torch.utils.data.DataLoader
@@ -43,8 +43,6 @@ def is_in_force() -> bool:
 
 def options_for(loader: Stock[Any], options: Options) -> Options:
     """One patch serves every loader, so each takes the options that can apply to it."""
-    if isinstance(loader.num_workers, WorkerCount):
-        options = dataclasses.replace(options, **loader.num_workers.options.given())
     if torch_internals.is_stream(loader):
         options = dataclasses.replace(options, auto=False, threads=1, on_error="raise")
     present = [name for name in options.excluded if exclusion.exists(loader.dataset, name)]
@@ -52,7 +50,11 @@ def options_for(loader: Stock[Any], options: Options) -> Options:
 
 
 def _get_iterator(loader: Stock[Any]) -> Any:
-    if not _active or isinstance(loader, EnginedLoader) or why_torchs_engine(loader):
+    """The one hook on torch's class. Code that only watches goes in `engined.observers`."""
+    if not _active or isinstance(loader, EnginedLoader):
+        return stock_iterator(loader)
+    notify_observers(loader)
+    if why_torchs_engine(loader):
         return stock_iterator(loader)
     return engine_iterator(loader, options_for(loader, _active[-1].options))
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_hexdigest
 
 FORMAT = 1
+_HISTORY_VERSION = 1
+"""Of the optional key `sampler_history`, which a reader that does not know it does without."""
 
 
 class Bookmark(NamedTuple):
@@ -22,6 +24,17 @@ class Bookmark(NamedTuple):
     ended: bool = False
     random: str | None = None
     """For a stream that is replayed: the generators' states at its start."""
+
+
+class History(NamedTuple):
+    """One attribute of a sampler: a number, a digest of a container as text, or None if absent."""
+
+    first: Any
+    """Before any epoch."""
+    opening: Any
+    """Just before this epoch's `iter()`."""
+    latest: Any
+    """When the state was taken."""
 
 
 @dataclass
@@ -56,20 +69,89 @@ class State:
     next_stream: int = 0
     donor: str | None = None
     """The indices that would fill an emptied batch."""
+    history: dict[str, History] = field(default_factory=dict)
+    """By path, the epochs of the samplers and their attributes that have changed."""
 
 
 def _digest(epoch: Any) -> str:
     return xxh3_64_hexdigest(json.dumps(epoch, sort_keys=True).encode())
 
 
-def to_dict(state: State | None) -> dict[str, Any]:
-    epoch = state and vars(state) | {
-        "opening": vars(state.opening).copy(),
+def _write(state: State) -> dict[str, Any]:
+    """These keys, and the order of a list's items, are the format, whatever the fields' names."""
+
+    def bookmark(mark: Bookmark) -> list[Any]:
+        return [mark.state, mark.since, mark.ended, mark.random]
+
+    return {
+        "opening": {
+            "random": state.opening.random,
+            "sampler_epoch": state.opening.sampler_epoch,
+            "draws_seed": state.opening.draws_seed,
+            "iterates_twice": state.opening.iterates_twice,
+            "in_blocks": state.opening.in_blocks,
+            "base_seed": state.opening.base_seed,
+            "iterations": state.opening.iterations,
+        },
         "fit": dict(state.fit),
-        "sampler": list(state.sampler),
-        "streams": [list(bookmark) for bookmark in state.streams],
+        "rank": state.rank,
+        "delivered": state.delivered,
+        "also_delivered": list(state.also_delivered),
+        "complete": state.complete,
+        "sampler": bookmark(state.sampler),
+        "witness": state.witness,
+        "streams": [bookmark(mark) for mark in state.streams],
+        "next_stream": state.next_stream,
+        "donor": state.donor,
     }
-    return {"stoker_format": FORMAT, "epoch": epoch, "digest": _digest(epoch)}
+
+
+def _read(epoch: Mapping[str, Any], history: Mapping[str, Any]) -> State:
+    def bookmark(state: str | None, since: int, ended: bool, random: str | None = None) -> Bookmark:
+        return Bookmark(state=state, since=since, ended=ended, random=random)
+
+    opening = epoch["opening"]
+    return State(
+        opening=Opening(
+            random=opening["random"],
+            sampler_epoch=opening["sampler_epoch"],
+            draws_seed=opening["draws_seed"],
+            iterates_twice=opening["iterates_twice"],
+            in_blocks=opening["in_blocks"],
+            base_seed=opening["base_seed"],
+            iterations=opening["iterations"],
+        ),
+        fit=dict(epoch["fit"]),
+        rank=epoch["rank"],
+        delivered=epoch["delivered"],
+        also_delivered=list(epoch["also_delivered"]),
+        complete=epoch["complete"],
+        sampler=bookmark(*epoch["sampler"]),
+        witness=epoch["witness"],
+        streams=[bookmark(*items) for items in epoch["streams"]],
+        next_stream=epoch["next_stream"],
+        donor=epoch.get("donor"),
+        history={
+            path: History(first=first, opening=at_opening, latest=latest)
+            for path, (first, at_opening, latest) in history.items()
+        },
+    )
+
+
+def to_dict(state: State | None) -> dict[str, Any]:
+    epoch = state and _write(state)
+    stored = {"stoker_format": FORMAT, "epoch": epoch, "digest": _digest(epoch)}
+    if state and state.history:
+        values = {path: [x.first, x.opening, x.latest] for path, x in state.history.items()}
+        part = {"version": _HISTORY_VERSION, "attributes": values, "digest": _digest(values)}
+        stored["sampler_history"] = part
+    return stored
+
+
+def _verified(stored: Mapping[str, Any], key: str) -> Any:
+    if _digest(stored[key]) != stored["digest"]:
+        raise ValueError("its digest does not match")
+    return stored[key]
 
 
 def from_dict(stored: object) -> State | None:
@@ -85,19 +167,11 @@ def from_dict(stored: object) -> State | None:
             f"{FORMAT}. Upgrade stoker to load it. The loader is unchanged."
         )
     try:
-        epoch = stored["epoch"]
-        if _digest(epoch) != stored["digest"]:
-            raise ValueError("its digest does not match")
-        if epoch is None:
+        if (epoch := _verified(stored, "epoch")) is None:
             return None
-        parts: dict[str, Any] = {
-            "opening": Opening(**epoch["opening"]),
-            "sampler": Bookmark(*epoch["sampler"]),
-            "streams": [Bookmark(*bookmark) for bookmark in epoch["streams"]],
-            "fit": dict(epoch["fit"]),
-            "also_delivered": list(epoch["also_delivered"]),
-        }
-        return State(**dict(epoch) | parts)
+        part = stored.get("sampler_history")
+        known = part is not None and part["version"] == _HISTORY_VERSION
+        return _read(epoch, _verified(part, "attributes") if known and part else {})
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(
             f"This loader state is damaged ({error!r}). Load an earlier checkpoint, or leave the "

@@ -1,0 +1,78 @@
+"""Wrapping a framework's function without importing the framework. Runs in the trainer."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import FunctionType, ModuleType
+from typing import Any
+
+Wrapper = Callable[..., Any]
+"""Called in the function's place, with the function and then its arguments."""
+
+
+def wrap_on_import(module: str, name: str, wrapper: Wrapper) -> None:
+    """Now if the module is imported, and otherwise as soon as it is."""
+    _wrappers.setdefault(module, {})[name] = wrapper
+    if module in sys.modules:
+        _wrap_all(sys.modules[module])
+    elif _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+
+
+def _wrap_all(module: ModuleType) -> None:
+    for name, wrapper in _wrappers.get(getattr(module, "__name__", ""), {}).items():
+        function = getattr(module, name, None)
+        if isinstance(function, FunctionType) and function.__code__ is not _redirect.__code__:
+            _wrap(module, name, function, wrapper)
+
+
+def _redirect(*arguments: Any, _wrapped: Wrapper, **keywords: Any) -> Any:
+    return _wrapped(*arguments, **keywords)
+
+
+def _wrap(module: ModuleType, name: str, function: FunctionType, wrapper: Wrapper) -> None:
+    """In place, since `from framework import function` may have run before stoker's import."""
+    if function.__closure__:  # someone has decorated it, and a closure fixes a function's code
+        setattr(module, name, functools.partial(wrapper, function))
+        return
+    original = FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    original.__annotations__ = function.__annotations__
+    function.__kwdefaults__ = {"_wrapped": functools.partial(wrapper, original)}
+    function.__code__, function.__defaults__ = _redirect.__code__, None
+    vars(function)["__wrapped__"] = original
+
+
+class _Loader:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _wrap_all(module)
+
+
+class _Finder:
+    """Lets the other finders do the finding."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, _: Any = None) -> ModuleSpec | None:
+        if name not in _wrappers:
+            return None
+        later = [
+            x for x in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(x, "find_spec")
+        ]
+        spec: Any = next(filter(None, (finder.find_spec(name, path) for finder in later)), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec.loader)
+        return spec  # type: ignore[no-any-return]
+
+
+_wrappers: dict[str, dict[str, Wrapper]] = {}
+_finder = _Finder()
