@@ -32,7 +32,7 @@ def nothing_left_behind():
     before = own_descriptors()
     yield
     gc.collect()
-    finish_stopped(wait=lambda _session: True)
+    finish_stopped(wait=lambda session: session.stopped)
     _, alive = psutil.wait_procs(own_processes(), timeout=10)
     assert not alive
     assert own_descriptors() <= before

@@ -139,3 +139,15 @@ def test_after_a_failure_or_a_close_it_opens_again(tmp_path):
 def test_a_handle_in_place_of_a_factory_is_explained():
     with pytest.raises(TypeError, match="a function that opens the handle"):
         stoker.per_worker("data.h5")
+
+
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_lmdb_open_can_be_sent_though_it_names_no_module(tmp_path, wrapped):
+    with lmdb.open(str(tmp_path)) as store, store.begin(write=True) as writing:
+        writing.put(b"key", b"value")
+    factory = functools.partial(lmdb.open, str(tmp_path), readonly=True)
+    if wrapped:  # through pickle, as under torch's loader
+        factory = pickle.loads(pickle.dumps(stoker.per_worker(factory)))
+    dataset = Calls(lambda _: factory().begin().get(b"key"), 1)
+    loader = stoker.DataLoader(dataset, None, num_workers=1, multiprocessing_context="forkserver")
+    assert list(loader) == [b"value"]

@@ -8,7 +8,7 @@ from stoker import machine
 
 
 def check_device(given: Any) -> torch.device:
-    """Starts no driver, so workers can still be forked afterwards."""
+    """Makes no context on the device, though counting the devices may start their driver."""
     try:
         device = torch.device("cuda", given) if type(given) is int else torch.device(given)
     except (RuntimeError, TypeError) as error:
@@ -34,8 +34,13 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def built_accelerator() -> torch.device | None:
-    """The kind that torch was built for. Where there is none, torch 2.6 raises."""
-    try:
+    """The kind that torch was built for. Starts no driver."""
+    if torch.__version__ >= "2.7":
         return torch.accelerator.current_accelerator()
-    except RuntimeError:
-        return None
+    # Before that, the call above counts the devices, after which no fork can use them.
+    built = {
+        "cuda": torch.backends.cuda.is_built(),
+        "xpu": bool(getattr(torch.version, "xpu", None)),
+        "mps": torch.backends.mps.is_built(),
+    }
+    return next((torch.device(kind) for kind, is_built in built.items() if is_built), None)

@@ -1,5 +1,6 @@
 """`per_worker`: a handle that each process opens for itself. Any process."""
 
+import functools
 import gc
 import threading
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from stoker import forks
 from stoker.data.decorated import rename_if_replaced
+from stoker.snapshot.packing import exported
 
 T = TypeVar("T")
 
@@ -69,13 +71,20 @@ class PerWorker(Generic[T]):
     def __reduce__(self) -> tuple[Any, ...]:
         rename_if_replaced(self._factory, self, "_factory")
         # As state, since the factory may be a method of the dataset that holds this object.
-        return PerWorker, (None,), {"_factory": self._factory}
+        return PerWorker, (None,), {"_factory": _picklable(self._factory)}
 
     def __repr__(self) -> str:
         return f"per_worker({self._factory!r})"
 
     def _stoker_parts(self) -> tuple[str, ...]:
         return ()
+
+
+def _picklable(factory: Callable[[], Any]) -> Callable[[], Any]:
+    """For torch's loader, whose pickler cannot find a type such as `lmdb.open`."""
+    if type(factory) is functools.partial and (export := exported(factory.func)):
+        return functools.partial(export, *factory.args, **factory.keywords)
+    return exported(factory) or factory
 
 
 def _is_lmdb(value: object) -> bool:

@@ -4,6 +4,7 @@ Runs in the trainer. `clean_server.py` is the other side.
 """
 
 import atexit
+import contextlib
 import functools
 import multiprocessing
 import multiprocessing.spawn
@@ -18,18 +19,21 @@ import torch
 
 from stoker import forks, torch_internals
 from stoker.fetch.job import Job
-from stoker.pools import luggage, script, signals
-from stoker.pools.control import Opened, Prepare, Prepared, Request, Stale, Surroundings
-from stoker.pools.session import Session
+from stoker.pools import imported, luggage, script, signals
+from stoker.pools.control import Compare, Opened, Payload, Prepare, Prepared, Request, Surroundings
+from stoker.pools.session import Session, explaining_refusal
 from stoker.snapshot import exclusion, packing
 from stoker.transport.channel import Channel, socket_pair
 from stoker.transport.memory import File
+from stoker.warn import StokerWarning, warn_user
 
 _PROGRAM = (
     "import sys; door, trainer, *sys.path[:] = sys.argv[1:]; "
     "from stoker.pools.clean_server import main; main(int(door), int(trainer))"
 )
 _ATTEMPTS = 3
+_PARTING_SECONDS = 2.0
+_explained: set[str] = set()
 
 
 class _Gone(Exception):
@@ -54,10 +58,26 @@ def _surroundings() -> Surroundings:
     )
 
 
+def _setup(job: Job) -> str:
+    """What the job's workers may do to their process for good. Empty if nothing."""
+    init: Any = job.worker_init_fn
+    while isinstance(init, functools.partial):
+        init = init.func
+    name = "dynamic" if job.dynamic else ""
+    if init is None:
+        return name
+    named = init if hasattr(init, "__qualname__") else type(init)
+    code = getattr(init, "__code__", None)
+    return f"{name} {named.__module__} {named.__qualname__} {hash(code)}"
+
+
 class _Launcher:
     def __init__(self) -> None:
         self.conditions = _conditions()
         self._main_names: frozenset[str] | None = None
+        self._verdicts: dict[imported.Sighting, bool] = {}
+        self.has_served = False
+        self.obstacle: str | None = None
         tracker = File(os.dup(resource_tracker.getfd() or 0))
         ours, theirs = socket_pair()
         self.door = Channel(ours)
@@ -88,14 +108,26 @@ class _Launcher:
         excluded = exclusion.targets(job.dataset, job.exclude)
         roots = job.roots() | {"worker_init_fn": job.worker_init_fn}
         package = packing.pack(luggage.of(job), roots, excluded, names)
-        ours, theirs = socket_pair()
-        control, output = Channel(ours), [File(os.dup(1)), File(os.dup(2))]
-        self.door.send(
-            Request(theirs, _surroundings(), package.modules, package.crate, package.files, output)
-        )
-        theirs.close()
-        if type(_answer(control)) is not Opened:
-            raise _Gone
+        output = [File(os.dup(1)), File(os.dup(2))]
+        payload = Payload(_surroundings(), package.crate, package.files, output)
+        while True:
+            ours, theirs = socket_pair()
+            control = Channel(ours)
+            try:
+                self.door.send(
+                    Request(theirs, package.modules, payload, _setup(job), self._verdicts)
+                )
+                theirs.close()
+                answer = _answer(control)
+            except BaseException:
+                control.close()
+                raise
+            if type(answer) is Opened:
+                break
+            if type(answer) is not Compare:
+                raise _Gone
+            self._verdicts |= imported.are_seeded(answer.sightings)
+        self.has_served, self.obstacle = True, answer.obstacle
         session = Session(control, owner)
         session.kept = package.kept
         session.freeze = functools.partial(packing.freeze_code, main_names=names)
@@ -107,7 +139,7 @@ def _answer(channel: Channel) -> Any:
         channel.flush()
         channel.wait(None)
         for message in channel.receive():
-            return None if type(message) is Stale else message
+            return message
     raise _Gone
 
 
@@ -117,35 +149,42 @@ class _Keeper:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._current: _Launcher | None = None
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._all: list[_Launcher] = []
 
     def launcher(self) -> _Launcher:
-        self._processes = [process for process in self._processes if process.poll() is None]
+        self._all = [one for one in self._all if one.process.poll() is None]
         current = self._current
         if current and (current.process.poll() is not None or current.conditions != _conditions()):
             self.retire()
         if self._current is None:
-            self._current = _Launcher()
-            self._processes.append(self._current.process)
-            forks.register(self)
+            with explaining_refusal(), signals.uninterrupted():
+                self._current = _Launcher()
+                self._all.append(self._current)
+                forks.register(self)
         return self._current
 
     def retire(self) -> None:
-        if self._current is not None:
-            self._current.door.close()
-            self._current = None
+        current, self._current = self._current, None
+        if current is not None:
+            current.door.close()
+            if not current.has_served:  # it would first finish its imports
+                current.process.kill()
+                current.process.wait()
 
     def end_all(self) -> None:
         self.retire()
-        for process in self._processes:
-            process.kill()
-            process.wait()
-        self._processes = []
+        for one in self._all:
+            if one.obstacle:  # it ends and reaps its interpreters first
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    one.process.wait(_PARTING_SECONDS)
+            one.process.kill()
+            one.process.wait()
+        self._all = []
 
     def disown(self) -> None:
-        for process in self._processes:
-            process.returncode = 0  # not this process's child
-        self.lock, self._current, self._processes = threading.RLock(), None, []
+        for one in self._all:
+            one.process.returncode = 0  # not this process's child
+        self.lock, self._current, self._all = threading.RLock(), None, []
 
 
 _keeper = _Keeper()
@@ -171,10 +210,30 @@ def open_session(job: Job, owner: object) -> Session:
             "Move that code under the guard."
         )
     forks.flush_output()
+    session, obstacle = _open(job, owner)
+    try:
+        if obstacle and obstacle not in _explained:
+            _explained.add(obstacle)
+            warn_user(
+                f"Workers are spawned instead of forked from a clean process, because {obstacle}. "
+                "Their first start takes seconds, and the interpreters are then kept for later "
+                "epochs and loaders. To start faster, seed the generators of your modules, and "
+                'move work with threads or a GPU under `if __name__ == "__main__":`.',
+                StokerWarning,
+            )
+    except BaseException:
+        session.stop()
+        session.finish(wait=True)
+        raise
+    return session
+
+
+def _open(job: Job, owner: object) -> tuple[Session, str | None]:
     with _keeper.lock:
         for _ in range(_ATTEMPTS):
             try:
-                return _keeper.launcher().open(job, owner)
+                launcher = _keeper.launcher()
+                return launcher.open(job, owner), launcher.obstacle
             except _Gone:
                 _keeper.retire()
             except packing.Unsendable:

@@ -1,35 +1,28 @@
-"""The clean launcher: a fresh interpreter that imports what workers need, and then only forks.
+"""The clean launcher: a fresh interpreter that imports what workers need, and then starts them.
 
-Runs in the launcher, but for `_after_fork` and `_adopt_job`, which run in each worker.
+It forks them where that is the same as a spawn, and spawns them otherwise. Runs in the launcher.
 """
 
 import contextlib
 import functools
 import gc
-import importlib
-import multiprocessing
 import multiprocessing.spawn
 import os
-import site
 import sys
-import sysconfig
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy.random  # noqa: F401  (NumPy defers this import, and every worker needs it)
-import torch
 
 from stoker import forks, torch_internals
 from stoker.fetch.failure import Failure
 from stoker.fetch.job import Job
-from stoker.pools import imported, launcher, luggage, offsets, startup
-from stoker.pools.control import Opened, Prepare, Prepared, Request, Stale, Surroundings
+from stoker.pools import adoption, fork_safety, imported, launcher, offsets, startup
+from stoker.pools.control import Compare, Opened, Payload, Prepare, Prepared, Request, Stale
 from stoker.pools.heap import use_huge_pages
+from stoker.pools.interpreters import Interpreters, SpawningCrew
 from stoker.pools.rehearsal import rehearse
-from stoker.snapshot import packing
 from stoker.transport.channel import Channel
 from stoker.transport.memory import File
-from stoker.transport.oneoff import Crate
 
 _MANY_MODULES = 100
 
@@ -38,32 +31,31 @@ class _Imports:
     """The files behind this process's modules, to tell when a fresh import would differ."""
 
     def __init__(self) -> None:
-        self._installed = (sysconfig.get_path("stdlib"), *site.getsitepackages())
-        self._known: set[str] = set()
+        self._named: set[str] = set()
         self._stamps: dict[str, object] = {}
-        self.unseeded: list[imported.Name] = []
+        self.generators: list[imported.Sighting] = []
+        self.doubt: str | None = None
+
+    def knows(self, wanted: Mapping[str, str | None]) -> bool:
+        return self._named.issuperset(wanted)
 
     def record(self, wanted: Mapping[str, str | None]) -> None:
         # Installed packages have thousands of files, so only those named by a job are watched.
-        for name in (sys.modules.keys() - self._known) | wanted.keys():
-            path = _file_of(name)
-            if path and (name in wanted or not path.startswith(self._installed)):
-                self._stamps.setdefault(path, _stamp(path))
-                self.unseeded += imported.unseeded(name, path)
-        self._known = set(sys.modules)
+        self._named.update(wanted)
+        for path in filter(None, map(imported.file_of, imported.user_modules() | self._named)):
+            self._stamps.setdefault(path, _stamp(path))
+        try:
+            self.generators = list(imported.find_generators(self._named))
+        except Exception as error:
+            self.doubt = f"the search of the modules for generators failed with {error!r}"
 
     def are_stale(self, wanted: Mapping[str, str | None]) -> bool:
         moved = any(
             path and os.path.realpath(here) != os.path.realpath(path)
             for name, path in wanted.items()
-            if (here := _file_of(name)) and here != path
+            if (here := imported.file_of(name)) and here != path
         )
         return moved or any(_stamp(path) != stamp for path, stamp in self._stamps.items())
-
-
-def _file_of(name: str) -> str | None:
-    path = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-    return path if isinstance(path, str) else None
 
 
 def _stamp(path: str) -> object:
@@ -73,29 +65,9 @@ def _stamp(path: str) -> object:
     return None
 
 
-def _follow(surroundings: Surroundings) -> None:
-    if sys.path != surroundings.path or os.getcwd() != surroundings.folder:
-        importlib.invalidate_caches()
-    sys.path[:], sys.argv = surroundings.path, surroundings.argv
-    multiprocessing.current_process().authkey = surroundings.key
-    torch.multiprocessing.set_sharing_strategy(surroundings.sharing)
-
-
-def _after_fork(
-    files: list[offsets.OpenFile], names: list[imported.Name], adopt: Callable[[], Job]
-) -> Job:
+def _adopt_in_fork(files: list[offsets.OpenFile], payload: Payload) -> Job:
     offsets.reopen(files)
-    imported.reseed(names)
-    return adopt()
-
-
-def _adopt_job(surroundings: Surroundings, crate: Crate, files: list[File], out: list[File]) -> Job:
-    for descriptor, file in enumerate(out, 1):
-        os.dup2(file.descriptor, descriptor)
-    os.chdir(surroundings.folder)
-    _follow(surroundings)
-    multiprocessing.set_start_method(surroundings.start_method, force=True)
-    return luggage.unpack(packing.unpack(crate, files))
+    return adoption.adopt_job(payload)
 
 
 class _Server:
@@ -105,6 +77,8 @@ class _Server:
         self._imports = _Imports()
         self._modules = 0
         self._files: list[offsets.OpenFile] = []
+        self._obstacle: str | None = None
+        self._interpreters = process.service = Interpreters(trainer)
         process.admit = self._admit
 
     def _admit(self, message: object) -> None:
@@ -120,8 +94,7 @@ class _Server:
         # With a tracker of their own, the workers would unlink the user's SharedMemory.
         torch_internals.use_tracker(message.tracker.detach())
         rehearse()
-        os.chdir(message.surroundings.folder)
-        _follow(message.surroundings)
+        adoption.follow(message.surroundings)
         try:
             with torch_internals.importing_main():
                 multiprocessing.spawn.prepare(message.main)
@@ -135,38 +108,49 @@ class _Server:
 
     def _open(self, request: Request) -> None:
         control = Channel(request.control)
-        os.chdir(request.surroundings.folder)
+        os.chdir(request.payload.surroundings.folder)
         if self._imports.are_stale(request.modules):
             control.send(Stale())
             return
-        _follow(request.surroundings)
-        if missing := request.modules.keys() - sys.modules.keys():
-            importlib.invalidate_caches()
-            for name in sorted(missing):
-                with contextlib.suppress(Exception):  # each worker meets it again, and reports it
-                    importlib.import_module(name)
+        adoption.follow(request.payload.surroundings)
+        if adoption.import_missing(request.modules):
             self._settle(request.modules)
-        adopt = functools.partial(
-            _adopt_job, request.surroundings, request.crate, request.files, request.output
-        )
-        unsafe = threading.active_count() > 1 or torch.cuda.is_initialized()
-        if not unsafe:
-            adopt = functools.partial(_after_fork, self._files, self._imports.unseeded, adopt)
-        work = functools.partial(startup.run_worker, adopt, self._trainer, os.getpid())
-        files = [*request.files, *request.output, request.crate.file]
-        crew = launcher.Crew(control, work, files, method="spawn" if unsafe else "fork")
+        elif not self._imports.knows(request.modules):
+            self._imports.record(request.modules)
+        found = self._imports.generators
+        if unknown := [one for one in found if one not in request.verdicts]:
+            control.send(Compare(unknown))
+            return
+        obstacle = self._obstacle or self._imports.doubt
+        if not obstacle and (loose := [one for one in found if not request.verdicts[one]]):
+            obstacle = f"the generator {loose[0].name} is not known to be seeded"
+        crew = self._spawning(control, request) if obstacle else self._forking(control, request)
         self._launcher.crews.append(crew)
-        control.send(Opened())
+        control.send(Opened(obstacle))
+
+    def _forking(self, control: Channel, request: Request) -> launcher.Crew:
+        payload = request.payload
+        adopt = functools.partial(_adopt_in_fork, self._files, payload)
+        work = functools.partial(startup.run_worker, adopt, self._trainer, os.getpid())
+        files = [*payload.files, *payload.output, payload.crate.file]
+        return launcher.ForkingCrew(control, work=work, files=files)
+
+    def _spawning(self, control: Channel, request: Request) -> launcher.Crew:
+        seeded = frozenset(one.digest for one in self._imports.generators)
+        return SpawningCrew(
+            control, interpreters=self._interpreters, request=request, seeded=seeded
+        )
 
     def _settle(self, wanted: Mapping[str, str | None]) -> None:
         """After the user's code has run here."""
-        if len(sys.modules) > self._modules + _MANY_MODULES:
-            self._modules = len(sys.modules)
-            use_huge_pages()
         self._imports.record(wanted)
         self._files = offsets.record()
         self._launcher.claim_signals()
         forks.flush_output()
+        self._obstacle = self._obstacle or fork_safety.obstacle()
+        if not self._obstacle and len(sys.modules) > self._modules + _MANY_MODULES:
+            self._modules = len(sys.modules)
+            use_huge_pages()
         gc.freeze()
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from stoker.fetch.failure import Failure
+from stoker.pools.imported import Sighting
 from stoker.transport.channel import message
 from stoker.transport.memory import File
 from stoker.transport.oneoff import Crate
@@ -38,21 +39,41 @@ class Prepared(NamedTuple):
     failure: Failure | None
 
 
-@message
-class Request(NamedTuple):
-    """To the launcher: import these modules and serve a crew on `control`."""
+class Payload(NamedTuple):
+    """What each worker makes its job from."""
 
-    control: File
     surroundings: Surroundings
-    modules: dict[str, str | None]
     crate: Crate
     files: list[File]
     output: list[File]
 
 
 @message
+class Request(NamedTuple):
+    """To the launcher: import these modules and serve a crew on `control`."""
+
+    control: File
+    modules: dict[str, str | None]
+    payload: Payload
+    setup: str
+    """Names what the workers do to their process before they load. Empty if nothing."""
+    verdicts: dict[Sighting, bool]
+    """The answers to every `Compare` so far: whether each generator is seeded."""
+
+
+@message
 class Opened(NamedTuple):
     """From the launcher, first on `control`: it is ready for `Start`."""
+
+    obstacle: str | None
+    """Why it will spawn the workers, if it cannot fork them."""
+
+
+@message
+class Compare(NamedTuple):
+    """From the launcher, instead of `Opened`: ask again, with a verdict on these generators."""
+
+    sightings: list[Sighting]
 
 
 @message
@@ -66,7 +87,7 @@ class Stale(NamedTuple):
 
 @message
 class Start(NamedTuple):
-    """To the launcher: fork a worker. Dropped if the channel closes before its turn."""
+    """To the launcher: start a worker. Dropped if the channel closes before its turn."""
 
     serial: int
     channel: File
@@ -98,7 +119,38 @@ class NotStarted(NamedTuple):
 
 @message
 class Exited(NamedTuple):
-    """From the launcher: the worker is reaped, so it has written all that it ever will."""
+    """From the launcher: the worker has ended, so it has written all that it ever will."""
 
     serial: int
     exitcode: int
+
+
+# Clean launcher and a spawned interpreter.
+
+
+@message
+class Import(NamedTuple):
+    """To the interpreter, before each `Assign`."""
+
+    surroundings: Surroundings
+    modules: list[str]
+
+
+@message
+class Ready(NamedTuple):
+    """From the interpreter: the answer to one `Import`."""
+
+
+@message
+class Assign(NamedTuple):
+    """To the interpreter: be this worker."""
+
+    start: Start
+    payload: Payload
+    seeded: frozenset[str]
+    """The digests of the launcher's generators. One that matches here too is seeded."""
+
+
+@message
+class Done(NamedTuple):
+    """From the interpreter: the worker has ended, and left nothing behind."""

@@ -10,7 +10,7 @@ from stoker import forks
 from stoker.fetch import native_threads
 from stoker.fetch.job import Job
 from stoker.pools import launcher, offsets, signals, startup
-from stoker.pools.session import Session
+from stoker.pools.session import Session, explaining_refusal
 from stoker.snapshot import exclusion
 from stoker.transport.channel import Channel, socket_pair
 
@@ -37,16 +37,25 @@ def fork_launcher(adopt_job: Callable[[], Job], owner: object) -> Session:
 
     def prepare(process: launcher.Launcher) -> None:
         work = functools.partial(startup.run_worker, adopt_job, trainer, os.getpid())
-        process.crews.append(launcher.Crew(Channel(theirs), work))
+        process.crews.append(launcher.ForkingCrew(Channel(theirs), work=work))
 
     forks.flush_output()
     threads = [one.name for one in threading.enumerate() if one is not threading.current_thread()]
     started = time.monotonic()
-    with signals.held(), forks.keeping(theirs):
-        if (pid := os.fork()) == 0:
-            launcher.serve(trainer, prepare)
+    session = None
+    try:
+        with explaining_refusal(), signals.uninterrupted(), signals.held(), forks.keeping(theirs):
+            if (pid := os.fork()) == 0:
+                launcher.serve(trainer, prepare)
+            session = Session(Channel(ours), owner, child=pid)
+    except BaseException:
         theirs.close()
-        session = Session(Channel(ours), owner, child=pid)
+        ours.close()
+        if session is not None:
+            session.stop()
+            session.finish(wait=True)
+        raise
+    theirs.close()
     session.threads_at_fork = threads
     session.fork_seconds = time.monotonic() - started
     return session

@@ -1,20 +1,22 @@
 """The process that forks, reaps and ends workers. Runs in the launcher.
 
-It starts no thread, nor any torch operation that would, so it is always safe to fork.
+It starts no thread, nor any torch operation that would, so it stays as safe to fork as it was.
 """
 
+import abc
 import contextlib
 import gc
+import math
 import multiprocessing
 import os
 import select
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from stoker import forks, torch_internals
 from stoker.pools import signals
@@ -51,15 +53,10 @@ class Child:
 
 
 @dataclass
-class Crew:
+class Crew(abc.ABC):
     """The workers of one iterator."""
 
     control: Channel
-    work: Callable[[Start], None]
-    """What a new worker runs."""
-    files: Sequence[File | None] = ()
-    """What its workers inherit."""
-    method: str = "fork"
     pending: deque[Start] = field(default_factory=deque)
     children: dict[int, Child] = field(default_factory=dict)
     dismissed: bool = False
@@ -91,9 +88,27 @@ class Crew:
         for child in self.children.values():
             child.end_by(time.monotonic() + seconds)
 
-    def fork_one(self) -> None:
+    @property
+    def can_start(self) -> bool:
+        return bool(self.pending)
+
+    @abc.abstractmethod
+    def start_one(self) -> None: ...
+
+    @abc.abstractmethod
+    def reap(self) -> None: ...
+
+
+@dataclass(kw_only=True)
+class ForkingCrew(Crew):
+    work: Callable[[Start], None]
+    """What a new worker runs."""
+    files: Sequence[File | None] = ()
+    """What its workers inherit."""
+
+    def start_one(self) -> None:
         start = self.pending.popleft()
-        context: Any = multiprocessing.get_context(self.method)
+        context = multiprocessing.get_context("fork")
         process = context.Process(target=self.work, args=(start,), daemon=True)
         try:
             with signals.held(), forks.keeping(start.channel, start.board, *self.files):
@@ -117,6 +132,17 @@ class Crew:
                 self.control.post(Exited(serial, code))
 
 
+class Service:
+    """Processes that a launcher keeps between crews. By default, none."""
+
+    def watched(self) -> Iterable[tuple[Channel, float]]:
+        """For each, its channel and the time at which it needs tending."""
+        return ()
+
+    def tend(self, *, closing: bool) -> None:
+        """With `closing`, no more crews will come."""
+
+
 class Launcher:
     """Serves its crews until the last one has gone, or the trainer has."""
 
@@ -125,6 +151,7 @@ class Launcher:
         self.door: Channel | None = None
         """A channel on which more crews may come, through `admit`."""
         self.admit: Callable[[object], None] = lambda _message: None
+        self.service = Service()
         self._trainer = trainer
         self._trainer_exit = _watch_exit(trainer)
         self._woken, self._wake = socket_pair()
@@ -136,20 +163,28 @@ class Launcher:
         signals.set_for_launcher(self._wake.descriptor)
 
     def run(self) -> None:
-        while self.crews or self.door is not None:
+        while self.crews or self.door is not None or any(self.service.watched()):
             self._wait()
             if os.getppid() != self._trainer:
                 self._abandon()
             self._answer_door()
-            for crew in list(self.crews):
-                crew.listen()
-                if crew.pending:
-                    crew.fork_one()
-                crew.reap()
-                crew.control.flush()
-                if crew.dismissed and not crew.children:
-                    crew.control.close()
-                    self.crews.remove(crew)
+            self._listen()
+            self.service.tend(closing=self.door is None)
+            self._serve_crews()
+
+    def _listen(self) -> None:
+        for crew in self.crews:
+            crew.listen()
+
+    def _serve_crews(self) -> None:
+        for crew in list(self.crews):
+            if crew.can_start:
+                crew.start_one()
+            crew.reap()
+            crew.control.flush()
+            if crew.dismissed and not crew.children:
+                crew.control.close()
+                self.crews.remove(crew)
 
     def _answer_door(self) -> None:
         if self.door is not None:
@@ -174,10 +209,15 @@ class Launcher:
         if self.door is not None:
             poller.register(self.door.descriptor, select.POLLIN)
         now = time.monotonic()
+        for channel, deadline in self.service.watched():
+            if not channel.ended:
+                poller.register(channel.descriptor, channel.events)
+            if deadline < math.inf:
+                waits.append(deadline - now)
         for crew in self.crews:
             if not crew.dismissed:
                 poller.register(crew.control.descriptor, crew.control.events)
-            if crew.pending:
+            if crew.can_start:
                 waits.append(0)
             waits += [c.deadline - now for c in crew.children.values() if c.deadline is not None]
         for descriptor, _ in poller.poll(max(0, 1000 * min(waits)) if waits else None):

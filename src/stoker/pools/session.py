@@ -1,13 +1,14 @@
 """The trainer's line to a launcher, about one crew of workers. Runs in the trainer."""
 
 import contextlib
+import errno
 import os
 import signal
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from stoker import forks
@@ -17,7 +18,30 @@ from stoker.transport.channel import Channel
 from stoker.transport.codec import Frozen, freeze
 
 _PATIENCE_SECONDS = FINISH_SECONDS + UNWIND_SECONDS + 5
+_running: weakref.WeakSet["Session"] = weakref.WeakSet()
 _unfinished: set["Session"] = set()
+_REMEDIES = {
+    errno.EAGAIN: "A limit on processes and threads is reached. Raise `ulimit -u` or the "
+    "container's pids limit, or end other processes",
+    errno.ENOMEM: "Memory is short. Free some or raise the limit; if this process is big, pass "
+    "multiprocessing_context='forkserver', which does not copy it",
+}
+
+
+@contextlib.contextmanager
+def explaining_refusal() -> Iterator[None]:
+    """Around the start of a launcher."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _REMEDIES:
+            raise
+        raise OSError(
+            error.errno,
+            f"The system refused the process that starts the loader's workers: "
+            f"{os.strerror(error.errno)}. {_REMEDIES[error.errno]}. "
+            "num_workers=0 needs no process.",
+        ) from error
 
 
 @dataclass
@@ -45,7 +69,7 @@ class Session:
         self.inherited = False
         self._child = child  # a launcher that serves this session alone, and must be reaped
         self._reading = threading.RLock()
-        _unfinished.add(self)
+        _running.add(self)
         forks.register(self)
 
     def listen(self, seconds: float | None) -> None:
@@ -82,8 +106,14 @@ class Session:
 
     def stop(self) -> None:
         """Have the workers ended, without waiting for it."""
-        self.stopped = True
         self.control.stop_sending()
+        _unfinished.add(self)
+        self.stopped = True
+
+    def __del__(self) -> None:
+        """An interrupt may come before any pool owns it."""
+        if not getattr(self, "stopped", True):
+            self.stop()
 
     def finish(self, *, wait: bool) -> None:
         """Let go of a stopped session, if its processes have gone or once they have."""
@@ -121,6 +151,9 @@ class Session:
 
 def finish_stopped(wait: Callable[[Session], bool] = lambda _session: False) -> None:
     """Reap the launchers that have gone, and wait for the chosen ones."""
+    for session in list(_running):
+        # The traceback of an interrupted iter() can hold one that no iterator came to own.
+        if not session.stopped and not session.records and wait(session):
+            session.stop()
     for session in list(_unfinished):
-        if session.stopped:
-            session.finish(wait=wait(session))
+        session.finish(wait=wait(session))

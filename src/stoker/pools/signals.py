@@ -1,8 +1,9 @@
-"""Which signals the launcher and the workers obey. Runs in both."""
+"""Which signals the launcher and the workers obey, and when the trainer does. Any process."""
 
 import contextlib
 import os
 import signal
+import threading
 from collections.abc import Iterator
 from types import FrameType
 
@@ -28,6 +29,26 @@ def held() -> Iterator[None]:
         yield
     finally:
         mask_signals(signal.SIG_SETMASK, before)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C until a new process is on record.
+
+    `held` is not enough: another thread takes the signal, and Python runs the handler in this one.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _frame: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(signal.SIGINT, None)
 
 
 def set_for_launcher(wakeup: int) -> None:

@@ -1,6 +1,7 @@
-"""From a fresh fork to a worker that is ready for its first message. Runs in the worker."""
+"""From a fresh process to a worker that is ready for its first message. Runs in the worker."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
@@ -30,7 +31,7 @@ def run_worker(adopt_job: Callable[[], Job], trainer: int, launcher: int, start:
     try:
         try:
             signals.set_for_worker(board.progress, trainer)
-            _die_with(launcher)
+            die_with(launcher)
             Board.record_crashes(start.board)
             # Before any tensor operation: the parent's OpenMP threads do not exist here.
             torch.set_num_threads(1)
@@ -59,8 +60,9 @@ def serve(adopt_job: Callable[[], Job], channel: Channel, progress: Progress) ->
     worker.run()
 
 
-def _die_with(launcher: int) -> None:
-    """The launcher has one thread, so here the parent-death signal means what it says."""
+@functools.cache
+def die_with(launcher: int) -> None:
+    """The launcher starts workers from its main thread, so the parent-death signal is apt."""
     if sys.platform == "linux":
         libc().prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         if os.getppid() != launcher:

@@ -9,9 +9,11 @@ import functools
 import io
 import os
 import pickle
+import pkgutil
 import sys
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from multiprocessing import context
 from typing import Any, NamedTuple
 
@@ -33,6 +35,7 @@ _REMEDY = (
     "Open it in each worker on first use (stoker.per_worker does that), {}or use "
     "multiprocessing_context='fork', which sends nothing."
 )
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _files: list[File] = []
 _held: list[torch.UntypedStorage] = []
 
@@ -70,6 +73,53 @@ class _Spawning:
         return len(self.files) - 1
 
 
+@dataclass(frozen=True)
+class Exported:
+    """Pickles as the extension type that a module holds under this name."""
+
+    module: str
+    name: str
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return getattr(sys.modules[self.module], self.name)(*arguments, **keywords)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"{self.module}:{self.name}",)
+
+
+def exported(value: object) -> Exported | None:
+    """For an extension type that is not where it says it is, as `lmdb.open` is not in builtins.
+
+    pickle refuses such a type, and cloudpickle would send an empty shell of it.
+    """
+    if (
+        not isinstance(value, type)
+        or value.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+    ):
+        return None
+    return _find_export(value)
+
+
+@functools.cache
+def _find_export(kind: type) -> Exported | None:
+    if getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind:
+        return None
+    holders = [
+        (module, name)
+        for module, space in list(sys.modules.items())
+        for name, part in list((walk.instance_dict(space) or {}).items())
+        if part is kind and module not in ("__main__", "__mp_main__")
+    ]
+    # The standard library or the extension itself, before a module that imported it.
+    holders.sort(key=lambda holder: (_is_source(holder[0]), holder[1] != kind.__name__))
+    return Exported(*holders[0]) if holders else None
+
+
+def _is_source(module: str) -> bool:
+    path = (walk.instance_dict(sys.modules[module]) or {}).get("__file__")
+    return module not in sys.stdlib_module_names and str(path).endswith(".py")
+
+
 class CodeFreezer(Freezer, cloudpickle.Pickler):  # type: ignore[misc]
     """Sends by value the classes and functions that a worker could not import."""
 
@@ -89,6 +139,9 @@ class CodeFreezer(Freezer, cloudpickle.Pickler):  # type: ignore[misc]
             if issubclass(kind, types.ModuleType):
                 self.modules.add(value.__name__)
             return Freezer.reducer_override(self, value)
+        if (export := exported(value)) is not None:
+            self.modules.add(export.module)
+            return export.__reduce__()
         in_main = value.__module__ == "__main__"
         if in_main and self._worker_has(value):
             return NotImplemented
@@ -229,6 +282,12 @@ def pack(
 def unpack(crate: Crate, files: list[File]) -> Any:
     _files[:] = files
     return crate.open(private=True)
+
+
+def release() -> bool:
+    """Let go of what `unpack` was given, and say whether all of it could be."""
+    _files.clear()
+    return not _held
 
 
 def freeze_code(value: object, main_names: Collection[str]) -> codec.Frozen:

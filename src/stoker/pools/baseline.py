@@ -1,0 +1,222 @@
+"""A kept interpreter as its imports left it, and the way back to that after each worker.
+
+Runs in the interpreter. Where something cannot be undone, the interpreter is not used again.
+"""
+
+import argparse
+import collections
+import contextlib
+import copy
+import functools
+import gc
+import itertools
+import multiprocessing
+import operator
+import os
+import secrets
+import signal
+import sys
+import threading
+import time
+import types
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import _utils
+
+from stoker import forks, torch_internals
+from stoker.pools import imported, offsets
+from stoker.snapshot import generators, packing, walk
+from stoker.transport import tokens
+from stoker.transport.memory import File, libc, regions
+
+Undo = Callable[[], object]
+
+_MOST_OBJECTS = 100_000
+_JOIN_SECONDS = 0.3
+_CACHED_FUNCTION = type(functools.cache(int))
+_MAPPINGS = (dict, collections.defaultdict, collections.OrderedDict, collections.Counter)
+_COLLECTIONS = (list, set, collections.deque)
+_TRANSPARENT = {*_MAPPINGS, *_COLLECTIONS, tuple, types.SimpleNamespace, argparse.Namespace}
+_TRANSPARENT |= {types.CellType, _CACHED_FUNCTION, staticmethod, classmethod}
+
+
+class Baseline:
+    def __init__(self, modules: Iterable[str]) -> None:
+        self._threads = set(threading.enumerate())
+        self._generators = [
+            (sighting.digest, generator, _state_of(generator))
+            for sighting, generator in imported.find_generators(modules).items()
+        ]
+        self._undo = _process_settings()
+        # A thread of the user's goes on writing to its module, and that must not be undone.
+        if not _user_code_is_running():
+            reached = imported.reach(imported.user_modules(), _is_users)
+            for _, value in itertools.islice(reached, _MOST_OBJECTS):
+                self._undo += _contents(value)
+            self._undo.append(functools.partial(offsets.reopen, offsets.record()))
+        self._lasting = _lasting_state()
+        gc.collect()
+        gc.freeze()
+
+    def restore(self, seeded: Collection[str]) -> bool:
+        """Whether it worked. `seeded` has the digests that another import gave its generators."""
+        forks.flush_output()
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        for undo in self._undo:
+            undo()
+        keys = collections.defaultdict[str, int](lambda: secrets.randbits(64))
+        for digest, generator, state in self._generators:
+            _reset(generator, state, None if digest in seeded else keys[digest])
+        _utils.worker._worker_info = None
+        tokens.adopted.clear()
+        released = packing.release()
+        gc.collect()
+        if self._join_new_threads():
+            gc.collect()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+        if hasattr(libc(), "malloc_trim"):
+            libc().malloc_trim(0)
+        return (
+            released
+            and self._threads.issuperset(_python_threads())
+            and visible == os.environ.get("CUDA_VISIBLE_DEVICES")  # a driver reads it once
+            and self._lasting == _lasting_state()
+        )
+
+    def _join_new_threads(self) -> bool:
+        """Those of a pool or a queue end soon after it is dropped."""
+        deadline, new = time.monotonic() + _JOIN_SECONDS, _python_threads() - self._threads
+        for thread in new:
+            thread.join(max(0, deadline - time.monotonic()))
+        return bool(new)
+
+
+def _python_threads() -> set[threading.Thread]:
+    """Without the idle event loop, and the stand-ins for native threads that called into Python."""
+    return {
+        one
+        for one in threading.enumerate()
+        if one.name != "stoker-async" and type(one).__name__ != "_DummyThread"
+    }
+
+
+def _lasting_state() -> tuple[object, ...]:
+    return (
+        imported.user_modules(),
+        {child.pid for child in multiprocessing.active_children()},
+        {region.start for region in regions() if "memfd:stoker" in region.name},
+        torch.get_num_interop_threads(),
+        torch.distributed.is_available() and torch.distributed.is_initialized(),
+    )
+
+
+def _process_settings() -> list[Undo]:
+    call = functools.partial
+    undo: list[Undo] = [
+        call(_set_environment, dict(os.environ)),
+        call(torch.set_grad_enabled, torch.is_grad_enabled()),
+        call(signal.setitimer, signal.ITIMER_REAL, 0),
+        *_contents(torch_internals.collate_registry),
+    ]
+    for descriptor, name in enumerate(("stdout", "stderr"), 1):
+        undo.append(call(setattr, sys, name, getattr(sys, name)))
+        undo.append(call(_point_at, File(os.dup(descriptor)), descriptor))
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        undo.append(call(_set_handler, number, signal.getsignal(number)))
+    if hasattr(os, "sched_getaffinity"):
+        undo.append(call(os.sched_setaffinity, 0, os.sched_getaffinity(0)))
+    return undo
+
+
+def _set_environment(saved: dict[str, str]) -> None:
+    for name in os.environ.keys() - saved.keys():
+        del os.environ[name]
+    os.environ.update(saved.items() - os.environ.items())
+
+
+def _point_at(file: File, descriptor: int) -> None:
+    os.dup2(file.descriptor, descriptor)
+
+
+def _set_handler(number: int, handler: Any) -> None:
+    if signal.getsignal(number) is not handler:
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.SeedSequence):
+        return generator.state
+    return generators.state_of(generator)
+
+
+def _reset(generator: Any, state: Any, key: int | None) -> None:
+    """To its state after the import, or with a key to a new seed, as another import would."""
+    if isinstance(generator, np.random.SeedSequence):
+        generator.__init__(**state | ({} if key is None else {"entropy": key}))  # type: ignore[misc]
+    elif key is None:
+        generators.restore(generator, state)
+    else:
+        generators.reseed(generator, key)
+
+
+def _user_code_is_running() -> bool:
+    for thread, top in sys._current_frames().items():
+        frame = None if thread == threading.get_ident() else top
+        while frame is not None:
+            if imported.is_users(frame.f_globals.get("__name__")):
+                return True
+            frame = frame.f_back
+    return False
+
+
+def _is_users(value: Any) -> bool:
+    """A library's object may stand for something outside Python, so it is left as it is."""
+    kind = type(value)
+    module = (value if issubclass(kind, (type, types.FunctionType)) else kind).__module__
+    return kind in _TRANSPARENT or imported.is_users(module) or module == "stoker.data.per_worker"
+
+
+def _contents(value: Any) -> list[Undo]:
+    """How to give it back the items or attributes that it has now."""
+    kind, call = type(value), functools.partial
+    if kind in _MAPPINGS or kind in _COLLECTIONS:
+        return [call(_refill, value, copy.copy(value))]
+    if issubclass(kind, type):
+        return [call(_reset_class, value, dict(vars(value)))]
+    if kind is _CACHED_FUNCTION:
+        return [] if value.cache_info().currsize else [value.cache_clear]
+    if kind is types.CellType:
+        with contextlib.suppress(ValueError):  # not assigned yet
+            return [call(setattr, value, "cell_contents", value.cell_contents)]
+    attributes = walk.instance_dict(value)
+    slots = [
+        item for item in walk.own_attributes(value).items() if item[0] not in (attributes or ())
+    ]
+    undo: list[Undo] = [call(walk.rebind, value, name, part) for name, part in slots]
+    return undo if attributes is None else undo + _contents(attributes)
+
+
+def _refill(container: Any, saved: Any) -> None:
+    same = len(container) == len(saved) and all(map(operator.is_, container, saved))
+    if isinstance(saved, dict):
+        if not (same and all(map(operator.is_, container.values(), saved.values()))):
+            # Kept until it is whole again, since a finalizer may need these globals.
+            _dropped = list(container.items())
+            container.clear()
+            for key, part in saved.items():
+                container[key] = part
+    elif not same:
+        container.clear()
+        (container.update if isinstance(saved, set) else container.extend)(saved)
+
+
+def _reset_class(kind: type, saved: dict[str, Any]) -> None:
+    for name in vars(kind).keys() - saved.keys():
+        type.__delattr__(kind, name)
+    for name, part in saved.items():
+        if name not in vars(kind) or vars(kind)[name] is not part:
+            type.__setattr__(kind, name, part)
