@@ -324,7 +324,7 @@ class Program:
         return arguments
 
     def arguments_for_torch(self):
-        """torch shares a worker's own tensors with the loop, whose edits then reach later epochs."""
+        """torch shares a worker's tensors with the loop, whose edits then reach later epochs."""
         if self.habits >= {"does not stack", "edits its batch", "persistent"}:
             return self.arguments() | {"collate_fn": copy.deepcopy}
         return self.arguments()

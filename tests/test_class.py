@@ -206,3 +206,9 @@ def test_pinning_without_an_accelerator_warns():
 def test_batches_arrive_pinned():
     loader = stoker.DataLoader(Calls(big), num_workers=1, pin_memory=True)
     assert all(batch.is_pinned() and (batch == i).all() for i, batch in enumerate(loader))
+
+
+def test_next_index_passes_over_batches():
+    batches = iter(stoker.DataLoader(range(12), 3))
+    assert [batches._next_index() for _ in range(2)] == [[0, 1, 2], [3, 4, 5]]
+    assert torch.cat(list(batches)).tolist() == list(range(6, 12))

@@ -7,6 +7,7 @@ import threading
 import time
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -15,9 +16,7 @@ from support import (
     FORK,
     PATIENCE,
     Calls,
-    Shards,
     assert_same,
-    first,
     noisy,
     run_epochs,
     seed_all,
@@ -25,8 +24,9 @@ from support import (
 from torch.utils.data import DistributedSampler, TensorDataset, default_collate, random_split
 
 import stoker
-from stoker.fetch.meter import Meter
+from stoker.fetch.reader import Piece, Reader
 from stoker.plan import keys
+from stoker.torch_internals import collate_registry
 
 COUNTS = [0, 1, 2, 7, "auto"]
 
@@ -251,15 +251,6 @@ class Remembering(Calls):
         return index
 
 
-class OpensLate(Calls):
-    file = None
-
-    def __getitem__(self, index):
-        self.file = self.file or os.open(self.function, os.O_RDONLY)
-        os.lseek(self.file, index % 200, os.SEEK_SET)
-        return os.read(self.file, 1)[0]
-
-
 @pytest.mark.parametrize("workers", [0, 2, "auto"])
 def test_changing_state_warns_once_by_name(workers):
     dataset = Remembering(None, 200)
@@ -299,106 +290,6 @@ def test_a_long_shuffled_epoch_draws_from_the_trainer_only_at_its_start(generato
     before = torch.get_rng_state()
     assert sorted(torch.cat(list(batches)).tolist()) == list(range(900))
     assert torch.equal(torch.get_rng_state(), before)
-
-
-def test_the_meter_is_not_taken_for_a_dataset_that_reads_files(monkeypatch):
-    monkeypatch.setattr(Meter, "due", True)  # so that it reads /proc at every step
-    loader = stoker.DataLoader(Calls(int, 8), 1, num_workers="auto", multiprocessing_context="fork")
-    list(loader)
-    assert loader._stoker_ledger.harmless
-
-
-def until(loader, condition, seconds=PATIENCE):
-    """Run whole epochs until the tuner has got there."""
-    deadline = time.monotonic() + seconds
-    while not condition(loader.stats().workers) or not loader._stoker_ledger.counters.epochs:
-        assert time.monotonic() < deadline
-        assert torch.cat(list(loader)).tolist() == list(range(len(loader.dataset)))
-
-
-def test_auto_follows_a_change_of_pace_into_and_out_of_the_trainer():
-    dataset = Calls(None, 800)
-    dataset.function, dataset.delay = (
-        lambda i: (dataset.delay and time.sleep(dataset.delay)) or i,
-        0,
-    )
-    with stoker.DataLoader(dataset, 2, num_workers="auto", persistent_workers=True) as loader:
-        until(loader, lambda workers: workers == 0)
-        dataset.delay = 0.01
-        until(loader, lambda workers: workers > 8)
-        dataset.delay = 0
-        until(loader, lambda workers: workers <= 4)
-
-
-@pytest.mark.parametrize("persistent", [False, True])
-def test_auto_ends_in_the_trainer_when_epochs_are_too_short_to_measure(persistent):
-    with stoker.DataLoader(
-        Calls(int, 24), 8, num_workers="auto", persistent_workers=persistent
-    ) as loader:
-        until(loader, lambda workers: workers == 0)
-
-
-def test_workers_started_in_mid_epoch_do_not_keep_a_value_that_was_put_back(monkeypatch):
-    dataset = Calls(None, 24)
-    dataset.function, dataset.offset = lambda i: i + dataset.offset, 0
-    with stoker.DataLoader(dataset, 8, num_workers="auto", persistent_workers=True) as loader:
-        until(loader, lambda workers: workers == 0)
-        batches = iter(loader)
-        dataset.offset = 100
-        monkeypatch.setattr("stoker.engine.auto.AutoFeed._may_inline", lambda _: False)
-        assert len(list(batches)) == 3
-        assert loader.stats().workers > 0
-        dataset.offset = 0
-        assert torch.cat(list(loader)).tolist() == list(range(24))
-
-
-def test_auto_keeps_a_dataset_that_opens_a_file_out_of_the_trainer(tmp_path):
-    (tmp_path / "bytes").write_bytes(bytes(range(200)))
-    dataset = OpensLate(str(tmp_path / "bytes"), 4000)
-    loader = stoker.DataLoader(dataset, 8, num_workers="auto")
-    for _ in range(3):
-        assert torch.cat(list(loader)).tolist() == list(range(200)) * 20
-    assert dataset.file is None
-
-
-@pytest.mark.parametrize(
-    "option", [{"worker_init_fn": int}, {"timeout": 60}, {"exclude": ["tensors"]}]
-)
-def test_auto_gathers_in_the_trainer_unless_an_option_needs_a_worker(option):
-    table = TensorDataset(torch.arange(64))
-    table.log = []
-    option = {"exclude": ["log"]} if "exclude" in option else option
-    for options, in_trainer in ({}, True), (option, False):
-        loader = stoker.DataLoader(table, 8, num_workers="auto", **options)
-        assert torch.cat([rows for (rows,) in loader]).tolist() == list(range(64))
-        assert (loader.stats().workers == 0) == in_trainer
-
-
-def test_auto_sees_every_change_to_a_table_without_hashing_it(monkeypatch):
-    table = TensorDataset(torch.zeros(8))
-    with stoker.DataLoader(table, 8, num_workers="auto", persistent_workers=True) as loader:
-        with monkeypatch.context() as patch:
-            patch.setattr("stoker.engine.iterator.Tracker", None)
-            for value in range(3):
-                assert next(iter(loader))[0].tolist() == [value] * 8
-                table.tensors[0].add_(1)
-        loader.collate_fn = len
-        assert list(loader) == [8]
-
-
-def test_auto_gives_a_stream_one_worker():
-    loader = stoker.DataLoader(Shards([5, 5], int), None, num_workers="auto")
-    assert list(loader) == list(range(5))
-    assert loader.stats().workers == 1
-
-
-def test_auto_is_an_int_that_carries_the_options_through_a_rebuild():
-    loader = stoker.DataLoader(Calls(noisy), num_workers="auto", threads=3)
-    assert isinstance(loader.num_workers, int)
-    assert int(loader.num_workers) == int(stoker.AUTO) >= 1
-    rebuilt = stoker.DataLoader(loader.dataset, num_workers=loader.num_workers, collate_fn=first)
-    assert (rebuilt.threads, rebuilt.num_workers.auto) == (3, True)
-    assert len(list(torch.utils.data.DataLoader(loader.dataset, num_workers=stoker.AUTO))) == 8
 
 
 @pytest.mark.parametrize(
@@ -449,19 +340,118 @@ def test_a_samplers_views_and_its_error_come_as_they_were_drawn(workers):
     assert seen == [[i, i + 1] for i in range(1, 7)]
 
 
-@pytest.mark.filterwarnings("ignore:Batches of")
-def test_auto_moves_into_the_trainer_with_batches_held_back():
-    with stoker.DataLoader(range(8000), 4, num_workers="auto", prefetch_bytes=100) as loader:
-        until(loader, lambda workers: workers == 0)
+def test_a_worker_that_disagrees_on_gathering_gives_whole_batches():
+    def register(_worker):
+        collate_registry[torch.Tensor] = lambda batch, *, collate_fn_map=None: torch.stack(batch)
+
+    for workers in 2, "auto":
+        loader = dynamic(TensorDataset(torch.arange(256)), workers, 64, worker_init_fn=register)
+        assert [rows.tolist() for (rows,) in loader] == torch.arange(256).view(4, 64).tolist()
 
 
-def test_auto_keeps_a_dataset_that_asks_for_its_worker_in_one():
-    dataset = Calls(lambda i: i + 0 * torch.utils.data.get_worker_info().id, 4000)
-    loader = stoker.DataLoader(dataset, 8, num_workers="auto")
-    assert [sum(map(len, loader)) for _ in range(3)] == [4000] * 3
+def test_a_batch_that_lacks_samples_raises(monkeypatch):
+    read = Reader.read
+    monkeypatch.setattr(Reader, "read", lambda *given: Piece(read(*given).samples[1:], []))
+    with pytest.raises(RuntimeError, match="has 8 indices, but 7 samples"):
+        list(stoker.DataLoader(Calls(lambda i: (i, str(i))), 8, collate_fn=list))
 
 
-def test_borrowing_the_count_for_another_dataset_brings_no_options():
-    train = stoker.DataLoader(Calls(int), num_workers=1, device_transform=str, on_error="skip")
-    other = stoker.DataLoader(Calls(int), None, num_workers=train.num_workers)
-    assert (list(other), other.on_error) == (list(range(8)), "raise")
+class Named(Calls):
+    def __getitem__(self, index):
+        time.sleep(0.005)
+        image = torch.zeros(3)
+        image.path = f"{index}.jpg"
+        return image
+
+
+def test_the_collate_sees_the_attributes_of_every_tensor():
+    loader = dynamic(Named(None, 32), 4, 32, collate_fn=lambda rows: [x.path for x in rows])
+    assert list(loader) == [[f"{index}.jpg" for index in range(32)]]
+
+
+class Multiscale(Calls):
+    side = 0
+
+    def __getitem__(self, index):
+        if index % 16 == 0:
+            self.side = 1 + index // 16
+        time.sleep(0.002)
+        return self.side
+
+
+@pytest.mark.filterwarnings("ignore:Loading samples changes")
+@pytest.mark.parametrize("workers", [4, "auto"])
+def test_state_that_passes_between_samples_gets_whole_batches(workers):
+    batches = [batch.tolist() for batch in dynamic(Multiscale(None, 96), workers, 16)]
+    assert batches == [[side] * 16 for side in range(1, 7)]
+
+
+class Steered:
+    hardest = 0
+
+    def __iter__(self):
+        return ([self.hardest] * 2 for _ in range(200))
+
+
+@pytest.mark.parametrize("at", [0, 37, 150])
+def test_a_steered_sampler_is_reported(at):
+    sampler = Steered()
+    with pytest.warns(stoker.StokerWarning, match=r"changed sampler\.hardest in mid-epoch"):
+        for number, _ in enumerate(dynamic(range(8), 2, 1, batch_sampler=sampler)):
+            if number == at:
+                sampler.hardest = 7
+
+
+def test_loading_on_another_thread_never_touches_the_global_generators():
+    reading, drawn = FORK.Event(), FORK.Event()
+
+    def read(index):
+        reading.set()
+        return drawn.wait(PATIENCE) and index
+
+    seed_all(0)
+    batches = iter(dynamic(Calls(read), 0))
+    before = torch.get_rng_state()
+    with ThreadPoolExecutor(1) as thread:
+        loaded = thread.submit(list, batches)
+        assert reading.wait(PATIENCE)
+        draws = [torch.rand(())]
+        drawn.set()
+        assert loaded.result()[0].tolist() == list(range(8))
+    draws.append(torch.rand(()))
+    torch.set_rng_state(before)
+    assert draws == [torch.rand(()), torch.rand(())]
+
+
+MAKERS = [random.Random, np.random.RandomState, np.random.default_rng]
+MAKERS.append(lambda seed: torch.Generator().manual_seed(seed))
+
+
+class Pair(Calls):
+    def __init__(self, first, second):
+        self.size, self.generators = 24, (first, second)
+
+    def __getitem__(self, index):
+        return [
+            torch.rand((), generator=x).item() if type(x) is torch.Generator else x.random()
+            for x in self.generators
+        ]
+
+
+@pytest.mark.parametrize("make", MAKERS)
+def test_owned_generators_keep_their_relations(make):
+    def draws(first, second, workers="auto"):
+        seed_all(0)
+        batches = list(dynamic(Pair(make(first), make(second)), workers))
+        return [torch.cat(column).tolist() for column in zip(*batches, strict=True)]
+
+    equal, differing = draws(5, 5), draws(5, 6)
+    assert equal[0] == equal[1] == differing[0] != differing[1]
+    assert draws(7, 7)[0] != equal[0]
+    assert draws(5, 6, workers=0) == differing
+
+
+@pytest.mark.parametrize("make", MAKERS[:3])
+def test_unseeded_generators_follow_the_trainers_seed(make):
+    run = runs_at_every_count(lambda n: dynamic(Pair(make(), make()), n), 1, counts=[0, "auto"])
+    assert not torch.equal(*run[0][0])

@@ -65,7 +65,7 @@ def numpy_seed(base_seed: int, worker_id: int) -> list[int]:
     return worker._generate_state(base_seed, worker_id)  # type: ignore[no-any-return]
 
 
-def set_worker_info(worker_id: int, count: int, seed: int, dataset: Any, *, watch: bool) -> None:
+def set_worker_info(worker_id: int, count: int, seed: int, dataset: Any) -> None:
     info = worker.WorkerInfo(id=worker_id, num_workers=count, seed=seed, dataset=dataset)
     worker._worker_info = info
 

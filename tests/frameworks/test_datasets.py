@@ -1,5 +1,6 @@
 """Hugging Face `datasets`, from local files."""
 
+import itertools
 import json
 
 import datasets

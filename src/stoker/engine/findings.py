@@ -5,7 +5,7 @@ from stoker.fetch.probe import Findings
 
 
 def take_in(findings: Findings, ledger: Ledger) -> None:
-    ledger.harmless = True
+    ledger.probed = True
     if findings.changing is not None:
         ledger.keeps_state = True
         ledger.notice(

@@ -121,7 +121,7 @@ class LoaderIterator(torch_internals.BaseIterator):
             return []
         patches, stale = self._tracker.update(self._job)
         if stale is not None:
-            self._ledger.counters.replaced_for, self._ledger.harmless = stale, None
+            self._ledger.counters.replaced_for, self._ledger.probed = stale, False
             self._shutdown_workers()
         return patches
 

@@ -35,7 +35,7 @@ class Ledger:
         """What it keeps on a cluster between epochs."""
         self.epoch_mark: tuple[int, float, float, Totals] | None = None
         """The batches, waiting, stepping and work so far when the latest epoch began."""
-        self.harmless: bool | None = None
+        self.probed = False
         """Whether a worker has watched its first reads."""
         self.keeps_state = False
         """Whether reading was seen to change the dataset."""

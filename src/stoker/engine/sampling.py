@@ -9,6 +9,7 @@ from stoker import torch_internals
 from stoker.engine import shuffles
 from stoker.engine.order import Order
 from stoker.engine.sampler_tree import SamplerTree, has_epoch
+from stoker.engine.steering import is_stock_sampler
 from stoker.fetch import bookmarks
 from stoker.fetch.job import has_getitems
 from stoker.plan.state import Bookmark, Opening
@@ -66,7 +67,7 @@ class Sampling:
         if opening.iterates_twice:
             iter(self.sampler)
             seed = self.draw_seed() if opening.draws_seed else None
-        if own_shuffle := shuffles.applies(self.sampler):
+        if shuffles.applies(self.sampler):
             iterator = shuffles.batches(self.sampler, as_arrays=self._as_arrays)
         elif self.stateful is self.sampler:
             iterator = keeper.iterate(start.state)
@@ -78,7 +79,9 @@ class Sampling:
         full = self.sampler.batch_size if type(self.sampler) is BatchSampler else None
         order = Order(iterator, keeper, number, full)
         order.makes_lists = self._reads_singly
+        # A stock sampler has made its global draws by its first batch, unless that is its own.
+        own = getattr(self.stateful, "generator", None)
         order.draws_at_random = (
-            not own_shuffle or self.stateful.generator is torch.default_generator
+            not is_stock_sampler(self.stateful) or own is torch.default_generator
         )
         return order, seed

@@ -132,8 +132,9 @@ def _depth(loader: DataLoader[Any], options: Options, workers: int, factor: Any)
     if torch_internals.is_stream(loader) or options.is_dynamic(loader.num_workers):
         return min(int(factor), _DEEP_ENOUGH)
     # How far ahead a sampler is read decides which random numbers it gets.
+    sampler: Any = torch_internals.index_sampler(loader)
     with contextlib.suppress(TypeError, NotImplementedError):
-        if (batches := len(torch_internals.index_sampler(loader))) <= _MOST_AHEAD:
+        if (batches := len(sampler)) <= _MOST_AHEAD:
             return batches // workers + 1
     raise ValueError(
         f"prefetch_factor={factor} would have iter() draw more than {_MOST_AHEAD:,} batches from "

@@ -87,10 +87,9 @@ class SteeringWatch:
         inner = sampler.sampler if type(sampler) is BatchSampler else sampler
         with contextlib.suppress(Exception):  # it only serves a warning
             if is_stock_sampler(inner):
-                roots, unread = {"sampler.batch_size": getattr(sampler, "batch_size", 0)}, []
+                found = Fingerprint({"sampler.batch_size": getattr(sampler, "batch_size", 0)})
             else:
-                roots, unread = _inputs(sampler, self._dataset)
-            found = Fingerprint(roots, unread, self._seen)
+                found = Fingerprint(*_inputs(sampler, self._dataset), self._seen)
         if (seconds := clock() - started) > _FREE_SECONDS:
             self._next_at = clock() + seconds / _MOST_SHARE
         return found

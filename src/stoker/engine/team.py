@@ -64,7 +64,7 @@ class Team:
         process, dynamic = self.pool.add(worker), self._job.dynamic
         # Only a second worker shows that a generator or a stream was copied.
         probing = (0,) if dynamic else (0, 1) if self._job.stream else (1,)
-        unknown = self._ledger.harmless is None if dynamic else self._ledger.counters.epochs <= 1
+        unknown = not self._ledger.probed if dynamic else self._ledger.counters.epochs <= 1
         probes = unknown and worker in probing
         process.post(Setup(worker, max(self.count, worker + 1), seed, dynamic, probes))
         briefing = self._briefing(worker, list(self._patches.values()))

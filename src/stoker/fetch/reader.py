@@ -134,7 +134,7 @@ class Reader:
         return Piece(samples, [])
 
     def read_again(self, indices: list[Any]) -> Any:
-        """The good indices of a batch in one call, since only the dataset knows how to join them."""
+        """A batch's good indices in one call, since only the dataset knows how to join them."""
         self._progress[POSITION] = WHOLE_BATCH
         try:
             return self._job.dataset.__getitems__(indices)

@@ -88,7 +88,7 @@ class _Copier:
         if (made := self._made.get(id(value))) is None:
             self._take(_OBJECT_BYTES)
             if kind is torch.Tensor:
-                twin = self._tensor(value)
+                twin: Any = self._tensor(value)
             else:
                 twin = self._array(value) if kind is np.ndarray else self._each(value, self._data)
             made = self._made[id(value)] = twin, value

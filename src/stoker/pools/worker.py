@@ -72,9 +72,7 @@ class Worker:
                 native_threads.limit_worker()
             seed_worker(setup.base_seed, setup.worker)
             seed = setup.base_seed + setup.worker
-            torch_internals.set_worker_info(
-                setup.worker, setup.workers, seed, job.dataset, watch=setup.probes and job.dynamic
-            )
+            torch_internals.set_worker_info(setup.worker, setup.workers, seed, job.dataset)
             self._stacker.install()
             if setup.probes and not job.dynamic and not job.stream:
                 self._generator_probe = GeneratorProbe(job)
