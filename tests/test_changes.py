@@ -1,24 +1,32 @@
 """Persistent workers see changes to the dataset at the next iter()."""
 
+import collections
+import copy
 import dataclasses
 import functools
+import io
+import itertools
 import operator
 import os
 import pathlib
 import random
+import signal
 import sqlite3
+import sys
 import threading
 import tracemalloc
+import types
 
 import numpy as np
 import pytest
 import torch
 import xxhash
-from support import Calls, first
-from torch.utils.data import ConcatDataset, Subset
+from support import PATIENCE, Calls, first, run_script
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_info
 
 import stoker
 from stoker.snapshot.changes import Fingerprint
+from stoker.snapshot.exclusion import Excluded
 
 
 @dataclasses.dataclass(slots=True)
@@ -79,7 +87,62 @@ def looped():
     return rows
 
 
+def scaled():
+    tensor = torch.ones(2)
+    tensor.scale = 1
+    return tensor
+
+
+def assign(name, value):
+    return lambda owner: setattr(owner, name, value)
+
+
+def chain(length):
+    return functools.reduce(lambda rest, _: types.SimpleNamespace(value=rest), range(length), [0])
+
+
+def end_of(link):
+    while not isinstance(link, list):
+        link = link.value
+    return link
+
+
+def grid(side=20):
+    return [[[i] * side for i in range(side)] for _ in range(side)]
+
+
+def image():
+    return pytest.importorskip("PIL.Image").new("L", (4, 4))
+
+
+class Stateless(Holder):
+    def __getitem__(self, index):
+        return self.epoch
+
+
 CHANGES = {
+    "order of an OrderedDict": (
+        lambda: collections.OrderedDict(a=1, b=2),
+        lambda x: x.move_to_end("a"),
+    ),
+    "row of a structured array": (lambda: list(np.zeros(3, [("y", "i4")])), put([1, "y"], 5)),
+    "number beside an object": (lambda: np.zeros(2, [("x", "O"), ("y", "f4")]), put(["y", 1], 5)),
+    "fill value": (lambda: np.ma.array([1, 2], mask=[0, 1]), assign("fill_value", -1)),
+    "mask": (lambda: np.ma.array([1, 2], mask=[0, 1]), put([0], np.ma.masked)),
+    "attribute of a tensor": (scaled, assign("scale", 2)),
+    "requires_grad": (lambda: torch.ones(2), torch.Tensor.requires_grad_),
+    "class": (Holder, assign("__class__", Stateless)),
+    "default factory": (lambda: collections.defaultdict(int), assign("default_factory", float)),
+    "long deque": (lambda: collections.deque(range(99)), collections.deque.rotate),
+    "short deque": (lambda: collections.deque(range(3)), collections.deque.rotate),
+    "memoryview": (lambda: memoryview(bytearray(9)), put([5], 1)),
+    "file in memory": (io.BytesIO, lambda x: x.write(b"x")),
+    "iterator": (lambda: iter([1, 2]), next),
+    "method of a dict": (lambda: {1: [2]}.get, lambda x: x(1).append(3)),
+    "pixel": (image, lambda x: x.putpixel((1, 1), 9)),
+    "lazy module": (lambda: torch.nn.LazyLinear(2), lambda x: x(torch.ones(3))),
+    "end of a chain": (lambda: chain(3000), lambda x: end_of(x).append(1)),
+    "nested lists": (grid, put([19, 19, 19], -1)),
     "array element": (lambda: np.zeros(1_000_000), put([777_777], 1)),
     "strided array": (lambda: np.zeros((500, 500))[:, ::3], put([(9, 9)], 1)),
     "array shape": (lambda: np.zeros(6), lambda x: x.resize((2, 3), refcheck=False)),
@@ -141,16 +204,18 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("in_long_list", [False, True])
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_is_seen_and_nothing_else_is(name):
+def test_a_change_is_seen_and_nothing_else_is(name, in_long_list):
     make, change = CHANGES[name]
-    dataset = Holder(make())
+    value = make()
+    dataset = Holder([*range(99), value] if in_long_list else value)
     dataset.itself, dataset.lock, dataset.nan = dataset, threading.Lock(), float("nan")
     roots = {"dataset": dataset, "collate_fn": dataset.__len__}
     before = Fingerprint(roots)
     same = Fingerprint(roots | {"collate_fn": dataset.__len__}, (), before)
     assert same.changes(before) == []
-    change(dataset.value)
+    change(value)
     changes = Fingerprint(roots, (), same).changes(same)
     assert {path[1].key for path in changes} == {"value"}
 
@@ -293,3 +358,235 @@ def test_a_long_list_of_a_files_rows_is_not_read(tmp_path):
     before = Fingerprint(roots)
     mapped[5] = 1  # workers share the file, so they see this
     assert Fingerprint(roots, before=before).changes(before) == []
+
+
+def test_a_glance_passes_over_what_raises_at_any_use():
+    dataset = Holder([Excluded("log"), torch.eye(2).to_sparse(), torch.nn.LazyLinear(2)])
+    now, then = (Fingerprint({"dataset": dataset}, glance=True) for _ in range(2))
+    assert now.changes(then) == []
+
+
+def test_the_comparison_leaves_an_array_resizable():
+    dataset = Holder([np.zeros(3) for _ in range(99)])
+    before = Fingerprint({"dataset": dataset})
+    dataset.value[5].resize(9)
+    assert Fingerprint({"dataset": dataset}, (), before).changes(before)
+
+
+def python_calls(value):
+    """In the comparison of an unchanged dataset."""
+    roots, calls = {"dataset": Holder(value)}, []
+    before = Fingerprint(roots)
+    sys.setprofile(lambda _frame, event, _argument: event == "call" and calls.append(event))
+    try:
+        assert Fingerprint(roots, (), before).changes(before) == []
+    finally:
+        sys.setprofile(None)
+    return len(calls)
+
+
+@pytest.mark.parametrize(
+    ("make", "size"),
+    [(chain, 300), (grid, 30), (lambda n: [{"y": [i]} for i in range(n)], 3000)],
+    ids=["chain", "grid", "records"],
+)
+def test_a_bigger_dataset_takes_no_more_python_calls(make, size):
+    assert python_calls(make(3 * size)) < 1.2 * python_calls(make(size))
+
+
+RESIZING = """
+import sys, threading
+import numpy as np, torch
+from stoker.snapshot.changes import Fingerprint
+
+roots = {"list": [0] * 100_000, "dict": {}, "bytes": bytearray(), "array": np.ones(1 << 23)}
+roots["tensors"] = [torch.ones(1 << 24), *torch.ones(99)]
+storage, stop = roots["tensors"][0].untyped_storage(), threading.Event()
+
+def resize():
+    while not stop.is_set():
+        for size in (0, 1 << 26):  # so big that freeing it unmaps it
+            roots["list"][:] = [0] * (size >> 9)
+            roots["bytes"][:] = bytes(size >> 4)
+            roots["dict"].update(dict.fromkeys(range(9999))) if size else roots["dict"].clear()
+            roots["array"].resize(size >> 3, refcheck=False)
+            storage.resize_(size)
+            stop.wait(0.002)
+
+sys.setswitchinterval(1e-4)
+thread, before = threading.Thread(target=resize), None
+thread.start()
+try:
+    for _ in range(30):
+        before = Fingerprint(roots, (), before)
+finally:
+    stop.set()
+    thread.join()
+roots["list"].append(1)
+print(("list", True) in [path[0] for path in Fingerprint(roots, (), before).changes(before)])
+"""
+
+
+def test_another_thread_may_resize_what_is_being_compared(tmp_path):
+    assert run_script(tmp_path, RESIZING).split() == ["True"]
+
+
+class Source:
+    def __init__(self, name):
+        self.name, self.repeat = name, 1
+
+
+class Mix(IterableDataset):
+    def __init__(self, rearrange):
+        self.sources, self.rearrange = [Source(name) for name in "abcdefgh"], rearrange
+
+    def __iter__(self):
+        self.rearrange(self)
+        return iter("".join(source.name * source.repeat for source in self.sources))
+
+
+REARRANGEMENTS = {
+    "shuffled": lambda mix: random.Random(0).shuffle(mix.sources),
+    "rebound": lambda mix: setattr(mix, "sources", mix.sources[::-1]),
+    "copied": lambda mix: setattr(mix, "sources", copy.deepcopy(mix.sources)),
+    "left alone": lambda mix: None,
+}
+
+
+@pytest.mark.parametrize("how", REARRANGEMENTS)
+def test_a_patch_lands_on_the_right_object(how):
+    mix = Mix(REARRANGEMENTS[how])
+    with persistent(mix) as loader:
+        list(loader)
+        mix.sources[0].repeat = 0
+        assert sorted(loader) == list("bcdefgh")
+        replaced_for = None if how == "left alone" else "dataset.sources[0].repeat"
+        assert loader.stats().replaced_for == replaced_for
+
+
+class Span(IterableDataset):
+    def __init__(self, lazy):
+        self.start, self.end, self.lazy, self.own = 0, 8, lazy, None
+
+    def __iter__(self):
+        if self.lazy and self.own is None:
+            self.own = range(self.end)[get_worker_info().id :: 2]
+        return iter(self.own or range(self.start, self.end))
+
+
+def narrow_span(worker):
+    span = get_worker_info().dataset
+    span.start, span.end = worker * span.end // 2, (worker + 1) * span.end // 2
+
+
+def fill_span(worker):
+    span = get_worker_info().dataset
+    span.own = range(span.end)[worker::2]
+
+
+@pytest.mark.parametrize(
+    ("init", "context"),
+    [(narrow_span, "fork"), (narrow_span, "spawn"), (fill_span, "fork"), (None, "fork")],
+)
+def test_a_workers_shard_follows_a_new_end(init, context):
+    span = Span(lazy=init is None)
+    options = {"num_workers": 2, "worker_init_fn": init, "multiprocessing_context": context}
+    with persistent(span, **options) as loader:
+        for span.end in (8, 12, 6):
+            assert sorted(loader) == list(range(span.end))
+
+
+@pytest.mark.parametrize("table", [np.arange(4), list(range(99))], ids=["array", "long list"])
+def test_what_worker_init_fn_cut_short_is_cut_again(table):
+    def init(_worker):
+        if isinstance(table, list):
+            del dataset.table[dataset.epoch :]
+        else:
+            dataset.table = dataset.table[: dataset.epoch]
+
+    dataset = Holder(lambda _: len(dataset.table))
+    dataset.table = table
+    with persistent(dataset, worker_init_fn=init) as loader:
+        for dataset.epoch in (1, 3):
+            assert {batch["value"] for batch in loader} == {dataset.epoch}
+
+
+@pytest.mark.parametrize("schedule", ["static", "dynamic"])
+@pytest.mark.parametrize("init", [None, random.seed])
+def test_a_new_epoch_number_keeps_the_workers(schedule, init):
+    dataset, pids = Stateless(), set()
+    with persistent(dataset, num_workers=2, schedule=schedule, worker_init_fn=init) as loader:
+        for dataset.epoch in range(4):
+            batches = iter(loader)
+            pids.update(worker.pid for worker in batches._workers)
+            assert set(itertools.islice(batches, dataset.epoch + 1)) == {dataset.epoch}
+    assert len(pids) == 2
+
+
+def test_a_new_epoch_number_keeps_an_open_file():
+    def read(_index):
+        dataset.file = dataset.file or open(__file__)  # noqa: SIM115
+        return os.getpid()
+
+    dataset = Holder(read)
+    dataset.file = None
+    with persistent(dataset) as loader:
+        pid = list(loader)[-1]["value"]
+        dataset.epoch = 1
+        assert {(batch["value"], batch["epoch"]) for batch in loader} == {(pid, 1)}
+
+
+@pytest.mark.filterwarnings("ignore:.*dataset.reads")
+@pytest.mark.parametrize("schedule", ["static", "dynamic"])
+def test_a_change_where_a_worker_has_written_replaces_it(schedule):
+    dataset = Holder()
+    with persistent(dataset, schedule=schedule) as loader:
+        pid = list(loader)[-1]["pid"]
+        dataset.reads = 100
+        batches = list(loader)
+        assert [batch["reads"] for batch in batches] == [101, 102, 103, 104]
+        assert (batches[0]["pid"] != pid, loader.stats().replaced_for) == (True, "dataset.reads")
+
+
+def test_a_refused_patch_gives_the_seeds_of_any_other_replacement():
+    def second_epoch(change):
+        torch.manual_seed(0)
+        dataset = Holder(lambda _: random.random())
+        with persistent(dataset, num_workers=2) as loader:
+            draws = [batch["value"] for batch in loader]
+            change(dataset)
+            return draws + [batch["value"] for batch in loader]
+
+    draws = second_epoch(assign("reads", 100))
+    assert draws == second_epoch(assign("other", [1]))
+    assert len(set(draws)) == 8
+
+
+class Doubling(Stateless):
+    def __setstate__(self, state):
+        vars(self).update(state, epoch=2 * state["epoch"])
+
+
+def test_a_class_that_unpickles_itself_gets_to_do_so_again():
+    dataset = Doubling()
+    with persistent(dataset, multiprocessing_context="spawn") as loader:
+        for dataset.epoch in (1, 3):
+            assert set(loader) == {2 * dataset.epoch}
+
+
+@pytest.mark.parametrize("schedule", ["static", "dynamic"])
+def test_a_dead_workers_replacement_is_patched_before_worker_init_fn(schedule):
+    seen = []
+    dataset = Calls(lambda _: (dataset.epoch, *seen))
+    dataset.epoch = 0
+    options = {"schedule": schedule, "worker_init_fn": lambda _: seen.append(dataset.epoch)}
+    with persistent(dataset, max_restarts=1, **options) as loader:
+        batches = iter(loader)
+        assert set(batches) == {(0, 0)}
+        os.kill(batches._workers[0].pid, signal.SIGKILL)
+        batches._workers[0].join(PATIENCE)
+        dataset.epoch = 5
+        with pytest.warns(UserWarning, match="was replaced"):
+            assert set(loader) == {(5, 5)}
+        dataset.epoch = 6
+        assert set(loader) == {(6, 5)}

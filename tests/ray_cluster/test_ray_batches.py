@@ -148,6 +148,20 @@ def test_persistent_workers_follow_changes(on_ray):
     assert (later != first, value, loader.stats().replaced_for) == (True, 15, "dataset.table[1]")
 
 
+def test_a_worker_that_has_written_where_a_change_is_gets_replaced(on_ray):
+    def count(self, _index):
+        self.reads += 1
+        return self.reads + self.offset
+
+    dataset = Holder(count, 2, reads=0, offset=0)
+    loader = on_ray(dataset, None, num_workers=1, persistent_workers=True)
+    assert list(loader) == [1, 2]
+    dataset.reads = 10
+    assert (list(loader), loader.stats().replaced_for) == ([11, 12], "dataset.reads")
+    dataset.offset = 100
+    assert list(loader) == [113, 114]
+
+
 @pytest.mark.parametrize("schedule", ["static", "dynamic"])
 def test_a_local_state_resumes_on_the_cluster(on_ray, schedule):
     dataset = Calls(noisy if schedule == "dynamic" else int, 30)

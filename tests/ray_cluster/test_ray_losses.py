@@ -81,6 +81,23 @@ def test_a_lost_actor_is_replaced_by_default_and_the_data_stays(on_ray, schedule
     assert remote.stats().restarts == 1
 
 
+@pytest.mark.parametrize("schedule", ["static", "dynamic"])
+def test_a_lost_actors_replacement_has_the_patches(on_ray, schedule):
+    class Dated(Calls):
+        def __getitem__(self, index):
+            return self.epoch
+
+    dataset = Dated(None, 32)
+    dataset.epoch = 0
+    loader = on_ray(dataset, None, num_workers=1, schedule=schedule, persistent_workers=True)
+    assert set(epoch(loader)) == {0}
+    dataset.epoch = 1
+    with pytest.warns(UserWarning, match="worker 0 was lost"):
+        assert epoch(loader, 3, kill_actor) == [1] * 32
+    dataset.epoch = 2
+    assert (set(epoch(loader)), loader.stats().replaced_for) == ({2}, None)
+
+
 def test_a_stream_with_a_state_goes_on_from_it(on_ray):
     with pytest.warns(UserWarning, match="was lost"):
         got = epoch(on_ray(Counting(20), None, num_workers=1, max_restarts=1), 3, kill_actor)

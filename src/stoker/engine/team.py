@@ -10,9 +10,9 @@ from stoker.fetch.job import Job
 from stoker.plan import keys
 from stoker.plan.state import Bookmark
 from stoker.pools.interface import Member
-from stoker.pools.protocol import Epoch, Setup
+from stoker.pools.protocol import Epoch, Patched, Setup
 from stoker.snapshot.changes import Patch
-from stoker.snapshot.walk import Path
+from stoker.snapshot.walk import Path, spell
 
 SLOW_FORK_SECONDS = 0.5
 
@@ -25,6 +25,10 @@ class Team:
         self.streams: list[Bookmark] = []
         """Where each worker's stream stands after the last batch that arrived from it."""
         self.members: list[Member] = []
+        self.unconfirmed: set[int] = set()
+        """The workers that have yet to say whether they took this epoch's patches."""
+        self.stale: str | None = None
+        """An attribute whose patch a worker cannot take."""
         self._job, self._settings, self._ledger = job, settings, ledger
         self._patches: dict[Path, Patch] = {}  # all since the launcher's snapshot
         self._seed = self._base_seed = 0
@@ -45,9 +49,27 @@ class Team:
             self._seed = run.worker_seed
         news = list(patches)
         self._patches.update((patch.path, patch) for patch in news)
+        doubtful = (spell(x.path) for x in news if x.pickles_itself and not self._settings.fork)
+        self.stale = next(doubtful, None)
         for process in self.pool.workers.values():
             self.pool.submit(process.worker, self._briefing(process.worker, news))
+        self.unconfirmed = set(self.pool.workers) if news else set()
         self.resize(self.count, eager=self._settings.persistent)
+
+    def confirm(self, worker: int, answer: Patched) -> None:
+        self.unconfirmed.discard(worker)
+        self.stale = self.stale or answer.refused
+
+    def start_afresh(self, run: EpochRun) -> None:
+        """Replace every worker from a new snapshot, with the seeds that a new team would get."""
+        self._ledger.counters.replaced_for, self._ledger.harmless = self.stale, None
+        self.pool.close()
+        self.pool = open_pool(self._job, self._settings, self._ledger)
+        self._ledger.counters.forking += self.pool.fork_seconds
+        if (iterations := run.opening.iterations) > 1:
+            run.worker_seed = keys.derived_seed(run.worker_seed, "epoch", iterations)
+        self._seed, self._patches = run.worker_seed, {}
+        self.begin(run, ())
 
     def _briefing(self, worker: int, patches: list[Patch]) -> Epoch:
         start = self.streams[worker] if self.streams else Bookmark()
@@ -66,8 +88,11 @@ class Team:
         probing = (0,) if dynamic else (0, 1) if self._job.stream else (1,)
         unknown = not self._ledger.probed if dynamic else self._ledger.counters.epochs <= 1
         probes = unknown and worker in probing
-        process.post(Setup(worker, max(self.count, worker + 1), seed, dynamic, probes))
-        briefing = self._briefing(worker, list(self._patches.values()))
+        follows = self._settings.persistent and self._settings.tracks
+        count, patches = max(self.count, worker + 1), tuple(self._patches.values())
+        process.post(Setup(worker, count, seed, dynamic, probes, follows, patches))
+        self.unconfirmed.discard(worker)
+        briefing = self._briefing(worker, [])
         if eager:
             self.pool.submit(worker, briefing)
         else:

@@ -24,7 +24,7 @@ from stoker.plan.state import Bookmark
 from stoker.plan.static import StaticScheduler
 from stoker.pools.footprint import Usage
 from stoker.pools.interface import Died, Lost, Member
-from stoker.pools.protocol import AllSkipped, Failed, Helped, Loaded, StreamEnded, TooBig
+from stoker.pools.protocol import AllSkipped, Failed, Helped, Loaded, Patched, StreamEnded, TooBig
 from stoker.snapshot.changes import Patch
 
 _LOOK_SECONDS = 0.001  # between looks at the workers, while batches are ready anyway
@@ -60,7 +60,18 @@ class WorkerFeed:
         self._scheduler = self._supply.scheduler
         self._restarts.new_epoch()
         self.team.begin(run, patches)
+        self._confirm_patches(run)
         self._supply.start()
+
+    def _confirm_patches(self, run: EpochRun) -> None:
+        """One refusal replaces all: another worker may have written a value equal to the old."""
+        team = self.team
+        self._patience.restart()
+        while team.unconfirmed and team.stale is None:
+            team.pool.flush()
+            self._receive(self._patience.left(self._job, team, self._scheduler))
+        if team.stale is not None:
+            team.start_afresh(run)
 
     @property
     def drained(self) -> bool:
@@ -179,6 +190,12 @@ class WorkerFeed:
         self._supply.again(task, indices)
 
     def _absorb(self, seconds: float | None) -> None:
+        self._receive(seconds)
+        if self._scheduler.has_news:
+            self._supply.refill()
+        self._make_ready()
+
+    def _receive(self, seconds: float | None) -> None:
         started, counters = clock(), self._ledger.counters
         events = self.team.pool.wait(seconds)
         self._looked_at = clock()
@@ -201,9 +218,6 @@ class WorkerFeed:
                 self._take(process, event)
             elif kind is Loaded:
                 process.buffers.discard(event.parcel)
-        if self._scheduler.has_news:
-            self._supply.refill()
-        self._make_ready()
 
     def _take(self, process: Member, event: Any) -> None:
         scheduler, team, worker = self._scheduler, self.team, process.worker
@@ -223,6 +237,8 @@ class WorkerFeed:
                 self._ledger.unsendable |= event.unsendable
                 dispatch.relay(self._supply.dynamic, team, worker, event)
                 team.pool.flush()
+            case Patched():
+                team.confirm(worker, event)
             case TooBig(_, batch, size):
                 scheduler.too_big(batch, size)
             case StreamEnded() if isinstance(scheduler, StaticScheduler):

@@ -27,6 +27,10 @@ class Setup(NamedTuple):
     dynamic: bool
     probes: bool
     """Whether it is the one that watches the dataset's first reads."""
+    follows: bool = False
+    """Whether later epochs may bring patches."""
+    patches: tuple[Patch, ...] = ()
+    """Those since the snapshot that it starts from."""
 
 
 @message
@@ -44,6 +48,15 @@ class Epoch(NamedTuple):
     """Where its stream goes on."""
     batch_bytes: int
     """What to expect of a batch, for a worker that has loaded none. 0 if that is not known."""
+
+
+@message
+class Patched(NamedTuple):
+    """From a worker: the answer to an `Epoch` with patches."""
+
+    epoch: int
+    refused: str | None
+    """The attribute that it cannot safely set. It must then be replaced."""
 
 
 @message

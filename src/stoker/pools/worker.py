@@ -26,11 +26,14 @@ from stoker.pools.protocol import (
     Failed,
     Load,
     Loaded,
+    Patched,
     Proceed,
     Setup,
     StreamEnded,
     TooBig,
 )
+from stoker.snapshot import walk
+from stoker.snapshot.baseline import Baseline
 from stoker.snapshot.weight import weigh
 from stoker.transport.buffers import BufferPool, Returned
 from stoker.transport.channel import Channel
@@ -59,6 +62,7 @@ class Worker:
         self._fetcher: MapFetcher | StreamFetcher | None = None
         self._broken: Failure | None = None
         self._unready: Failure | None = None
+        self._baseline = Baseline({})
         self._generator_probe: GeneratorProbe | None = None
         self._opening = StreamOpening() if setup.probes and setup.workers > 1 else None
         self._epoch = self._newest_epoch = self._last_size = 0
@@ -68,6 +72,10 @@ class Worker:
         setup = self._setup
         try:
             job = self._job = adopt_job()
+            for path, value, _ in setup.patches:
+                walk.rebind(walk.follow(job.roots(), path[:-1]), path[-1].key, value)
+            if setup.follows:
+                self._baseline = Baseline(job.roots())
             if job.dynamic:
                 native_threads.limit_worker()
             seed_worker(setup.base_seed, setup.worker)
@@ -77,7 +85,8 @@ class Worker:
             if setup.probes and not job.dynamic and not job.stream:
                 self._generator_probe = GeneratorProbe(job)
             if job.worker_init_fn is not None:
-                job.worker_init_fn(setup.worker)
+                with self._baseline.initialising():
+                    job.worker_init_fn(setup.worker)
                 if self._generator_probe is not None:
                     self._generator_probe.initialised()
         except Exception as error:
@@ -125,10 +134,10 @@ class Worker:
         self._last_size = self._last_size or epoch.batch_bytes
         if self._fetcher is not None:
             self._fetcher.close()
+        if epoch.patches:
+            self._channel.send(Patched(epoch.number, self._baseline.apply(epoch.patches)))
         if self._unready is None:
             try:
-                for patch in epoch.patches:
-                    patch.apply(self._job.roots())
                 self._fetcher = self._new_fetcher(epoch)
             except Exception as error:
                 self._unready = Failure.of(error, self._where, advice_for(error))

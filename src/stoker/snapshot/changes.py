@@ -1,36 +1,42 @@
 """What has changed in a dataset since it was last looked at. Any process."""
 
+import types
 from collections import deque
 from collections.abc import Iterable, Mapping
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from stoker.snapshot import generators, walk
+from stoker.snapshot import columns, generators, walk
 from stoker.snapshot.exclusion import Target
-from stoker.snapshot.marks import Same, Value, content_mark, items_mark
+from stoker.snapshot.graph import Graph, Survey
+from stoker.snapshot.marks import Same, atom_mark, has_native_state, is_atom, marker
 from stoker.snapshot.walk import Path, Step
 
-_PLAIN = {type(None), bool, int, float, str}
+MOST_PATHS = 2048
+"""Objects nearest the roots get a path each. A path costs many times what pickling does."""
+
+_LONGEST_PATH = 32
 _GLANCE_BYTES = 1 << 20
+_PLAIN = {type(None), bool, int, float, str}
+_HOOKS = "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__"
+_ITEMS, _REST = Step(..., False), Step(...)
+"""After a path: its items, and all else under it, where those got no paths of their own."""
 
 
 class Patch(NamedTuple):
-    """An attribute that was rebound to a plain scalar, which a live worker can follow."""
+    """An attribute that was rebound to a plain scalar, which a live worker may follow."""
 
     path: Path
     value: Any
-
-    def apply(self, roots: Mapping[str, Any]) -> None:
-        try:
-            owner = walk.follow(roots, self.path[:-1])
-        except (LookupError, AttributeError, StopIteration):
-            return  # the worker has replaced that part with its own
-        walk.rebind(owner, self.path[-1].key, self.value)
+    pickles_itself: bool
+    """Whether a class on the way has a say in what a worker gets that is not forked."""
 
 
 class Fingerprint:
-    """A mark for each path from the roots.
+    """A mark for each path near the roots, and a `Graph` for all that lies beyond one.
 
     A `glance` is for a worker, where reading every object would copy the pages that it shares with
     the trainer: big things count by identity and length, and generators by identity.
@@ -46,71 +52,111 @@ class Fingerprint:
     ) -> None:
         self._marks: dict[Path, object] = {}
         self._scalars: dict[Path, Any] = {}
-        earlier = before._marks if before else {}
-        skipped = {(id(target.owner), Step(target.attribute)) for target in excluded}
-        first_paths: dict[int, tuple[Path, Any]] = {}
+        self._owners: dict[Path, Any] = {}
+        wholes = self._walk(roots, excluded, glance)
+        survey, earlier = Survey(), before._marks if before else {}
+        survey.seen.update(map(id, self._owners.values()))
+        for path, values in wholes:
+            self._marks[path] = Graph(walk.spell(path), values, survey, earlier.get(path))
+            survey.alive.append(values)
+
+    def _walk(
+        self, roots: Mapping[str, Any], excluded: Iterable[Target], glance: bool
+    ) -> list[tuple[Path, list[Any]]]:
+        """Marks what gets a path of its own, and returns the rest."""
+        marks, skipped = self._marks, {(id(x.owner), Step(x.attribute)) for x in excluded}
+        needed = {*map(id, roots.values()), *(owner for owner, _ in skipped)}
+        firsts: dict[int, tuple[Path, Any]] = {}
+        wholes: list[tuple[Path, list[Any]]] = []
+        surplus: dict[Path, dict[Path, Any]] = {}
         queue: deque[tuple[Path, Any]] = deque(((Step(k),), root) for k, root in roots.items())
         while queue:
             path, value = queue.popleft()
-            kind = type(value)
-            if kind in _PLAIN or issubclass(kind, (np.number, np.bool_)):
-                self._marks[path], self._scalars[path] = Value.of(value), value
-            elif (first := first_paths.setdefault(id(value), (path, value))[0]) is not path:
-                self._marks[path] = content_mark(value) if issubclass(kind, walk.VALUES) else first
-            elif (glance and (mark := _glance(value)) is not None) or (
-                mark := content_mark(value, earlier.get(path))
-            ) is not None:
-                self._marks[path] = mark
+            if is_atom(kind := type(value)):
+                marks[path] = atom_mark(value)
+                if kind in _PLAIN or issubclass(kind, (np.number, np.bool_)):
+                    self._scalars[path] = value
+            elif (first := firsts.setdefault(id(value), (path, value))[0]) is not path:
+                marks[path] = first
+            elif glance and (mark := _glance(value, path)) is not None:
+                marks[path] = mark
+            elif not (glance or id(value) in needed or self._has_room(path, len(queue), value)):
+                marks[path] = None  # holds its place in the order
+                surplus.setdefault(path[:2], {})[path] = value
+            elif (whole := not _has_paths(value, glance)) and not _has_both(value):
+                marks[path] = None
+                wholes.append((path, [value]))
             else:
-                self._marks[path] = _frame(value, earlier.get(path))
-                queue.extend(
-                    ((*path, step), part)
-                    for step, part in walk.parts(value)
-                    if (id(value), step) not in skipped
-                )
+                found = walk.parts(value, -1 if whole else walk.SHORT)
+                parts = [x for x in found if (id(value), x[0]) not in skipped]
+                marks[path], self._owners[path] = kind if whole else _frame(value, parts), value
+                queue.extend(((*path, step), part) for step, part in parts)
+                if whole:
+                    wholes.append(((*path, _ITEMS), columns.items(value)))
+        for group in surplus.values():
+            steps = takewhile(lambda level: len(level) == 1, map(set, zip(*group, strict=False)))
+            wholes.append(((*map(set.pop, steps), _REST), list(group.values())))
+        return wholes
+
+    def _has_room(self, path: Path, queued: int, value: Any) -> bool:
+        size = len(self._marks) + queued + len(walk.instance_dict(value) or ())
+        return len(path) < _LONGEST_PATH and size < MOST_PATHS
 
     def changes(self, before: "Fingerprint") -> list[Path]:
         """The paths that differ, outermost first."""
         now, then = self._marks, before._marks
         changed = [path for path in now if path not in then or now[path] != then[path]]
-        return changed + [path for path in then if path not in now]
+        changed += [path for path in then if path not in now]
+        return [path[:-1] if path[-1].key is ... else path for path in changed]
 
     def patch(self, path: Path, before: "Fingerprint") -> Patch | None:
         """The change at `path` as a patch, if it is one."""
         was_scalar = path in before._scalars or path not in before._marks
         travels = len(path) > 1 and all(type(step.key) in _PLAIN for step in path)
-        if type(self._scalars.get(path)) is str and self._has_blank_beside(path):
+        if not (path in self._scalars and was_scalar and travels and path[-1].is_attribute):
             return None
-        if path in self._scalars and was_scalar and travels and path[-1].is_attribute:
-            return Patch(path, self._scalars[path])
-        return None
-
-    def _has_blank_beside(self, path: Path) -> bool:
-        """An attribute that is None here may be a file that a worker has opened by the old name."""
-        return any(x is None and other[:-1] == path[:-1] for other, x in self._scalars.items())
+        kinds = [type(self._owners[path[:end]]) for end in range(1, len(path))]
+        hooks = (getattr(kind, name, None) for kind in kinds for name in _HOOKS)
+        return Patch(path, self._scalars[path], types.FunctionType in map(type, hooks))
 
 
-def _glance(value: Any) -> object:
+def _glance(value: Any, path: Path) -> object:
     base = walk.container_type(value)
     if base is not None and base.__len__(value) > walk.SHORT:
         return Same(value), base.__len__(value)
-    if generators.is_owned(value) or type(value).__module__.startswith("pandas"):
+    if generators.is_owned(value) or columns.is_pandas(type(value)) or len(path) > _LONGEST_PATH:
         return Same(value)
-    big = hasattr(type(value), "__array__") and getattr(value, "nbytes", 0) > _GLANCE_BYTES
-    return Same(value) if big else None
+    if issubclass(type(value), (np.ndarray, torch.Tensor)):
+        count = value.size if isinstance(value, np.ndarray) else value.data.numel()
+        return Same(value) if count * value.itemsize > _GLANCE_BYTES else None
+    return None
 
 
-def _frame(value: Any, before: object) -> object:
+def _has_paths(value: Any, glance: bool) -> bool:
+    """Whether `walk.parts` gives all that it holds, each by a step that means the same anywhere."""
+    kind, base = type(value), walk.container_type(value)
+    if marker(kind) is not None:
+        return glance and has_native_state(kind) and not hasattr(kind, "__next__")
+    if walk.is_data(kind) or (kind in columns.VIEWS and not glance):
+        return False
+    if base is None or glance:
+        return True
+    if base in (set, frozenset) or base.__len__(value) > walk.SHORT:
+        return False
+    return base is not dict or all(map(is_atom, map(type, list(dict.keys(value)))))
+
+
+def _has_both(value: Any) -> bool:
+    """Attributes and items, as a dataset has that derives from `list`."""
+    return walk.container_type(value) is not None and bool(walk.attributes(value))
+
+
+def _frame(value: Any, parts: list[tuple[Step, Any]]) -> object:
     """The mark of something whose parts have marks of their own."""
     base, kind = walk.container_type(value), type(value)
     if base is None:
         # A bound method is made anew at each use, and its parts say all there is.
-        return kind if kind.__name__ == "method" else Same(value)
-    if base.__len__(value) <= walk.SHORT:
-        return kind, [Value.of(key) for key in dict.keys(value)] if base is dict else len(value)
-    columns: list[Any] = (
-        [dict.keys(value), dict.values(value)] if base is dict else [base.__iter__(value)]
-    )
-    earlier = dict(enumerate(before[1:])) if isinstance(before, tuple) else {}
-    lists: list[Any] = [value] if kind is list else [[*column] for column in columns]
-    return kind, *(items_mark(items, earlier.get(at)) for at, items in enumerate(lists))
+        return kind if kind is types.MethodType else (kind, Same(value))
+    keys = [step.key for step, _ in parts if not step.is_attribute]
+    rest = [*keys, *columns.hidden(value)] if base is dict else columns.hidden(value)
+    return kind, len(keys), [atom_mark(x) if is_atom(type(x)) else Same(x) for x in rest]

@@ -1,70 +1,30 @@
-"""Marks for a long list of arrays, tensors or rows, with no Python call for each. Any process."""
+"""What many objects of one class refer to, with no Python call for each. Any process.
 
-import marshal
-import operator
+Each column is copied by one call into C, during which no other thread can resize a container.
+"""
+
+import gc
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
-import torch
-import xxhash
 
-from stoker.transport.memory import bytes_at
+from stoker.snapshot import walk
 
-LOOK_UP_BYTES = 256 << 20  # from this size on, it pays to ask whether the memory is a file
-_DTYPE, _BASE, _SIZE, _SHAPE = map(operator.attrgetter, ("dtype", "base", "nbytes", "shape"))
-_MAKE = operator.attrgetter("is_cpu", "layout", "is_nested", "is_quantized")
-_MOST_COLUMNS = 16
+Column = list[Any]
+Reader = Callable[[list[Any]], list[Column]]
+VIEWS: tuple[type, ...] = (types.BuiltinMethodType, types.MappingProxyType)
+VIEWS += type({}.keys()), type({}.values()), type({}.items())
+"""Each stands for another object, which only the garbage collector can name for all of them."""
 
-
-def columns_of(rows: list[Any], kind: type) -> dict[Any, list[Any]] | None:
-    """By key, if they are short rows of one form, such as (image, label) pairs."""
-    keys: Any
-    if kind not in (tuple, list, dict) or not 0 < len(rows[0]) <= _MOST_COLUMNS:
-        return None
-    if kind is dict:
-        keys, *others = set(map(tuple, rows))
-        if others or set(map(type, keys)) != {str}:
-            return None
-    elif len(set(map(len, rows))) == 1:
-        keys = range(len(rows[0]))
-    else:
-        return None
-    return {key: list(map(operator.itemgetter(key), rows)) for key in keys}
+_flat = chain.from_iterable
 
 
-def arrays_mark(items: list[Any]) -> object:
-    """For arrays of one dtype in memory, such as token sequences. Otherwise None."""
-    dtypes, owners = set(map(_DTYPE, items)), {id(base): base for base in map(_BASE, items)}
-    if len(dtypes) > 1 or items[0].dtype.hasobject or max(map(_SIZE, items)) >= LOOK_UP_BYTES:
-        return None
-    if any(isinstance(x, np.ndarray) and memmap_under(x) is not None for x in owners.values()):
-        return None
-    try:
-        contents = b"".join(map(xxhash.xxh3_128_digest, items))
-    except (BufferError, TypeError, ValueError):  # one has gaps, or a dtype that no buffer has
-        return None
-    shapes = marshal.dumps(list(map(_SHAPE, items)), 2)
-    return items[0].dtype, xxhash.xxh3_128_intdigest(contents + shapes)
-
-
-def tensors_mark(items: list[Any]) -> object:
-    """The same for contiguous tensors in this process's own memory."""
-    dtypes, tensor = set(map(_DTYPE, items)), torch.Tensor
-    if len(dtypes) > 1 or set(map(_MAKE, items)) != {(True, torch.strided, False, False)}:
-        return None
-    sizes, starts = list(map(_SIZE, items)), list(map(tensor.data_ptr, items))
-    if (
-        max(sizes) >= LOOK_UP_BYTES
-        or not all(map(tensor.is_contiguous, items))
-        or any(map(tensor.is_conj, items))
-        or any(map(torch.UntypedStorage.is_shared, map(tensor.untyped_storage, items)))
-    ):
-        return None
-    memory = bytes_at(1, max(starts) + max(sizes))  # only its slices are read
-    digest = xxhash.xxh3_128_digest
-    contents = [digest(memory[at - 1 : at - 1 + n]) for at, n in zip(starts, sizes, strict=True)]
-    shapes = marshal.dumps(list(map(tuple, map(_SHAPE, items))), 2)
-    return items[0].dtype, xxhash.xxh3_128_intdigest(b"".join(contents) + shapes)
+def is_pandas(kind: type) -> bool:
+    return any(str(base.__module__).partition(".")[0] == "pandas" for base in kind.__mro__)
 
 
 def memmap_under(array: Any) -> np.memmap[Any, Any] | None:
@@ -73,3 +33,77 @@ def memmap_under(array: Any) -> np.memmap[Any, Any] | None:
         array = array.base
     mapped = isinstance(array, np.memmap) and array.base is not None and array.mode != "c"
     return array if mapped else None
+
+
+def _dicts(dicts: Iterable[Any]) -> list[Column]:
+    dicts = list(dicts)
+    keys, values = _flat(map(dict.keys, dicts)), _flat(map(dict.values, dicts))
+    return [list(map(dict.__len__, dicts)), list(keys), list(values)]
+
+
+def _items(base: Any) -> Reader:
+    return lambda many: [list(map(base.__len__, many)), list(_flat(map(base.__iter__, many)))]
+
+
+def _member(base: type, name: str) -> Reader:
+    return lambda many: [list(map(getattr(base, name).__get__, many))]
+
+
+def _objects_in(arrays: list[Any]) -> list[Column]:
+    return [list(_flat(np.asarray(x).ravel().tolist() for x in arrays if x.dtype.hasobject))]
+
+
+_HIDDEN: dict[type, Reader] = {
+    OrderedDict: lambda many: [list(_flat(map(OrderedDict.__iter__, many)))],
+    defaultdict: _member(defaultdict, "default_factory"),
+    deque: _member(deque, "maxlen"),
+}
+_VISIBLE: dict[Any, Reader] = {
+    **{base: _items(base) for base in walk.CONTAINERS},
+    dict: _dicts,
+    np.ndarray: _objects_in,
+    np.void: _objects_in,
+    **dict.fromkeys(VIEWS, lambda many: [gc.get_referents(*many)]),
+}
+
+
+def hidden(value: Any) -> Column:
+    """What a container has besides the items and attributes that `walk.parts` gives."""
+    readers = (read for base, read in _HIDDEN.items() if issubclass(type(value), base))
+    try:
+        return [part for read in readers for part in read([value])[0]]
+    except (RuntimeError, KeyError):  # another thread is changing it, so this equals nothing
+        return [object()]
+
+
+def items(value: Any) -> Column:
+    """All that a container has besides its attributes."""
+    return [*_flat(_VISIBLE[walk.container_type(value)]([value])), *hidden(value)]
+
+
+@walk.remembered
+def _readers(kind: type) -> list[Reader]:
+    both = *_VISIBLE.items(), *_HIDDEN.items()
+    found = [read for base, read in both if issubclass(kind, base)]
+    if walk.is_data(kind):
+        if kind.__dictoffset__ or walk.slots(kind):
+            found.append(lambda many: _dicts(map(walk.own_attributes, many)))
+    elif not walk.is_open(kind) or is_pandas(kind):
+        pass
+    elif walk.slots(kind) or kind in walk.CALLS or hasattr(kind, "_stoker_parts"):
+        found.append(lambda many: _dicts(map(walk.attributes, many)))
+    elif kind.__dictoffset__:
+        found.append(_instance_dicts)
+    return found
+
+
+def _instance_dicts(many: list[Any]) -> list[Column]:
+    try:
+        return _dicts(map(object.__getattribute__, many, repeat("__dict__")))
+    except (AttributeError, TypeError):
+        return _dicts(map(walk.own_attributes, many))
+
+
+def columns(kind: type, many: list[Any]) -> list[Column]:
+    """The columns of two lists, joined one by one, are those of the joined list."""
+    return [column for read in _readers(kind) for column in read(many)]

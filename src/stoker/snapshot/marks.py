@@ -1,15 +1,24 @@
-"""A mark for each kind of value, equal to an earlier one if the value has not changed. Any process.
+"""A mark of what an object holds besides references, such as an array's memory. Any process.
 
 Nothing is sampled. Memory is hashed whole, and what cannot be looked into is compared by identity.
 """
 
-import contextlib
-import ctypes
-import itertools
-import marshal
+import array
+import datetime
+import decimal
+import enum
+import functools
+import os
+import pathlib
 import pickle
 import random
+import re
+import sys
+import types
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import repeat
+from operator import getitem, methodcaller
 from typing import Any
 
 import numpy as np
@@ -18,21 +27,18 @@ import xxhash
 
 from stoker import torch_internals
 from stoker.snapshot import generators, walk
-from stoker.snapshot.columns import (
-    LOOK_UP_BYTES,
-    arrays_mark,
-    columns_of,
-    memmap_under,
-    tensors_mark,
-)
-from stoker.transport.memory import bytes_at, regions
+from stoker.snapshot.columns import is_pandas, memmap_under
+from stoker.transport.memory import File, bytes_at, regions
 from stoker.transport.tensors import is_plain
 
-_ATOMS = {type(None), bool, int, float, complex, str, bytes}
-_COLUMN_DEPTH = 2  # rows may hold rows, or themselves
-_LONG_ROW = 16
-_CHUNK = 1024  # items that are compared at a time, since marshal writes a shared one out each time
-_WORD = ctypes.sizeof(ctypes.c_void_p)
+_LOOK_UP_BYTES = 256 << 20  # from this size on, it pays to ask whether the memory is a file
+_CHUNK_BYTES = 256 << 10  # a copy of this size stays in the processor's cache
+_ATOMS = (*walk.VALUES, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
+_HOOKS = "__reduce_ex__", "__reduce__", "__getstate__"
+_GENERATORS = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
+_UNREAD = {"pyarrow", "torch"}  # their pickles may read a whole file, or a device
+if sys.version_info >= (3, 12):
+    _UNREAD.add("itertools")  # pickling these warns
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,180 +51,20 @@ class Same:
         return type(other) is Same and other.value is self.value
 
 
-@dataclass(frozen=True)
-class Value:
-    kind: type
-    text: Any
-
-    @classmethod
-    def of(cls, value: Any) -> "Value":
-        exact = isinstance(
-            value, (float, complex, np.generic)
-        )  # nan equals itself, -0.0 is not 0.0
-        return cls(type(value), repr(value) if exact else value)
-
-
-def _addresses(items: list[Any]) -> int:
-    """A hash of a list's pointers. `==` would miss a 1 that became 1.0, and `is` is slow."""
-    start = ctypes.c_void_p.from_address(id(items) + object.__basicsize__ + _WORD).value
-    return xxhash.xxh3_128_intdigest(bytes_at(start, len(items) * _WORD) if start else b"")
-
-
-@dataclass(frozen=True, eq=False)
-class Immutables:
-    """A copy of a list whose items cannot change, so the same pointers mean the same content."""
-
-    items: list[Any]
-    addresses: int
-
-    @classmethod
-    def of(cls, items: list[Any], before: object) -> "Immutables | None":
-        if type(before) is cls and before.addresses == _addresses(items):
-            return before
-        level = items
-        while nested := (kinds := set(map(type, level))) - _ATOMS:
-            if not all(map(_is_immutable, nested)):
-                return None
-            tuples = {kind for kind in nested if issubclass(kind, tuple)}
-            rows = level if tuples == kinds else [x for x in level if type(x) in tuples]
-            if sum(map(len, rows)) > _LONG_ROW * len(rows) and _has_repeats(rows):
-                return None  # a long tuple that many rows share is looked at once, elsewhere
-            level = list(itertools.chain.from_iterable(rows))
-        copy = items.copy()
-        return cls(copy, _addresses(copy))
-
-    def __eq__(self, other: object) -> bool:
-        if type(other) is not Immutables or len(other.items) != len(self.items):
-            return False
-        if other.addresses == self.addresses:
-            return True
-        chunks = (slice(at, at + _CHUNK) for at in range(0, len(self.items), _CHUNK))
-        return all(_are_alike(self.items[chunk], other.items[chunk]) for chunk in chunks)
-
-
-def _are_alike(these: list[Any], those: list[Any]) -> bool:
-    try:
-        return marshal.dumps(these, 2) == marshal.dumps(those, 2) and these == those
-    except ValueError:
-        return _Digest().of(these)[0] == _Digest().of(those)[0]
-
-
-def _has_repeats(items: list[Any]) -> bool:
-    return len(set(map(id, items))) < len(items)
-
-
-def _is_immutable(kind: type) -> bool:
-    return issubclass(kind, walk.VALUES) or (issubclass(kind, tuple) and not kind.__dictoffset__)
-
-
-def items_mark(items: list[Any], before: object, depth: int = _COLUMN_DEPTH) -> object:
-    """For a long container, which is not worth a path for each item."""
-    if (mark := Immutables.of(items, before)) is not None:
-        return mark
-    if _has_repeats(items):
-        return _distinct_mark(items, before, depth)
-    kind, *others = set(map(type, items))
-    if others:
-        return _Digest().of(items)
-    if kind is np.ndarray:
-        return arrays_mark(items) or _Digest().of(items)
-    if kind is torch.Tensor:
-        return tensors_mark(items) or _Digest().of(items)
-    if depth and (columns := columns_of(items, kind)) is not None:
-        earlier = dict(enumerate(before[2:])) if isinstance(before, tuple) else {}
-        marks = (items_mark(x, earlier.get(at), depth - 1) for at, x in enumerate(columns.values()))
-        return kind, tuple(columns), *marks
-    return _Digest().of(items)
-
-
-def _distinct_mark(items: list[Any], before: object, depth: int) -> object:
-    """Each object once, and where it stands, as for rows that name a volume and a slice of it."""
-    distinct = dict(zip(map(id, items), items, strict=True))
-    numbers = dict(zip(distinct, itertools.count()))
-    places = marshal.dumps(list(map(numbers.__getitem__, map(id, items))), 2)
-    earlier = before[-1] if isinstance(before, tuple) else None
-    return xxhash.xxh3_128_intdigest(places), items_mark(list(distinct.values()), earlier, depth)
-
-
-class _Digest(pickle.Pickler):
-    """Hashes built-in containers at the pickler's speed, and anything else by its mark."""
-
-    def __init__(self) -> None:
-        self._hash = xxhash.xxh3_128()
-        self._kept: list[Any] = []
-        super().__init__(_Sink(self._hash), 5)
-
-    def of(self, value: Any) -> tuple[int, "_Kept"]:
-        try:
-            self.dump(value)
-        except RecursionError:
-            self._hash.update(random.SystemRandom().randbytes(16))  # unknown counts as changed
-        return self._hash.intdigest(), _Kept(self._kept)
-
-    def reducer_override(self, value: Any) -> Any:
-        if value is _Sink:
-            return NotImplemented
-        mark = content_mark(value)
-        if mark is None:
-            self._kept.append(value)
-            return _Sink, (id(value),), [(*step, part) for step, part in walk.parts(value, None)]
-        self._kept.append(mark)
-        return _Sink, (_flat(mark),)
-
-
-def _flat(mark: object) -> object:
-    match mark:
-        case tuple():
-            return [_flat(part) for part in mark]
-        case Same(value):
-            return id(value)
-        case Value(kind, text):
-            return id(kind), repr(text)
-        case Immutables(_, addresses):
-            return addresses
-        case _Kept():
-            return None
-    return repr(mark)
-
-
-@dataclass(frozen=True)
-class _Sink:
-    hash: Any
-
-    def write(self, data: Any) -> None:
-        self.hash.update(data)
-
-
-@dataclass(frozen=True, eq=False)
-class _Kept:
-    """Objects whose addresses went into a digest."""
-
-    objects: list[Any]
-
-    def __eq__(self, other: object) -> bool:
+@walk.remembered
+def is_atom(kind: type) -> bool:
+    """Whether such objects cannot change."""
+    if issubclass(kind, (enum.Enum, pathlib.PurePath, re.Pattern)):
         return True
+    bare = not (kind.__dictoffset__ or walk.slots(kind))
+    return issubclass(kind, _ATOMS) and (bare or is_pandas(kind))
 
 
-def content_mark(value: Any, before: object = None) -> object:
-    """The mark of something that has content and no parts to walk, or None for anything else."""
+def atom_mark(value: Any) -> object:
+    """By type and text where `==` would not do: nan is nan, and -0.0 is not 0.0."""
     kind = type(value)
-    if issubclass(kind, walk.VALUES):
-        return Value.of(value)
-    if issubclass(kind, np.ndarray):
-        return _array_mark(value, before)
-    if issubclass(kind, torch.Tensor):
-        return _tensor_mark(value)
-    if generators.is_owned(value):
-        return Same(value), generator_digest(value)
-    if kind is bytearray or kind.__module__ == "array":
-        return kind, getattr(value, "typecode", ""), xxhash.xxh3_128_intdigest(value)
-    if str(kind.__module__).startswith("pandas"):
-        with contextlib.suppress(Exception):
-            digest = xxhash.xxh3_128()
-            sink = _Sink(digest)
-            pickle.dump(value, sink, 5, buffer_callback=lambda buffer: sink.write(buffer.raw()))
-            return kind, digest.intdigest()
-    return None
+    exact = issubclass(kind, (int, str, bytes, enum.Enum))
+    return kind, value if exact else repr(value)
 
 
 def generator_digest(generator: Any) -> int:
@@ -227,43 +73,158 @@ def generator_digest(generator: Any) -> int:
     return xxhash.xxh3_128_intdigest(pickle.dumps(plain))
 
 
-def _array_mark(array: Any, before: object) -> object:
-    form = type(array), array.dtype, array.shape
-    if memmap_under(array) is not None or _is_a_file(array.ctypes.data, array.nbytes):
-        return form, Same(array)
-    plain = np.asarray(array)
-    if array.dtype.hasobject or not plain.size:
-        earlier = before[1] if isinstance(before, tuple) else None
-        return form, items_mark(plain.ravel().tolist(), earlier)
-    digest = xxhash.xxh3_128()
-    plain = plain if plain.flags.forc else np.ascontiguousarray(plain)
-    digest.update(bytes_at(plain.ctypes.data, plain.nbytes))
-    if isinstance(array, np.ma.MaskedArray):
-        digest.update(np.ma.getmaskarray(array).tobytes())
-    return form, plain.strides, digest.intdigest()
-
-
-def _tensor_mark(tensor: torch.Tensor) -> object:
-    if not is_plain(tensor) or torch_internals.wraps_tensors(tensor):
-        return Same(tensor), torch_internals.version(tensor)
-    form = type(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
-    if tensor.is_shared():
-        return form, Same(tensor.untyped_storage()), tensor.storage_offset()
-    if not tensor.numel():
-        return form
-    if _is_a_file(tensor.data_ptr(), tensor.nbytes):
-        return form, Same(tensor), torch_internals.version(tensor)
-    span = 1 + sum(
-        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    if span > 2 * tensor.numel():
-        tensor, span = tensor.detach().contiguous(), tensor.numel()
-    return form, xxhash.xxh3_128_intdigest(bytes_at(tensor.data_ptr(), span * tensor.itemsize))
+def _digest(chunks: Iterable[Any]) -> bytes:
+    return b"".join(xxhash.xxh3_128_digest(memoryview(chunk)) for chunk in chunks)
 
 
 def _is_a_file(address: int, size: int) -> bool:
     """Hashing a mapped file would read all of it from the disk."""
-    return size >= LOOK_UP_BYTES and any(
+    return size >= _LOOK_UP_BYTES and any(
         start <= address < end and is_file and not name.startswith(("/memfd:", "/dev/"))
         for start, end, _, is_file, name in regions()
     )
+
+
+@walk.remembered
+def has_native_state(kind: type) -> bool:
+    """Whether it is an extension type that tells pickle what it holds."""
+    walked = kind in walk.CALLS or issubclass(kind, (*walk.CONTAINERS, types.SimpleNamespace))
+    if walked or not walk.is_open(kind):
+        return False
+    hooks = [getattr(kind, name, None) for name in _HOOKS]
+    own = [x for x, name in zip(hooks, _HOOKS, strict=True) if x is not getattr(object, name, None)]
+    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+    return bool(own) and types.FunctionType not in map(type, own) and not packages & _UNREAD
+
+
+class Contents:
+    """Makes the marks of one comparison."""
+
+    def __init__(self) -> None:
+        self._spans: dict[tuple[int, int], tuple[Any, object]] = {}
+        self._alone = len(sys._current_frames()) == 1
+
+    @functools.cached_property
+    def _scratch(self) -> File:
+        return File.unnamed(_CHUNK_BYTES)
+
+    def array(self, value: Any) -> object:
+        dtype, flags, size = value.dtype, value.flags, value.nbytes
+        form = dtype, dtype.names, value.shape, flags.writeable
+        if dtype.hasobject:
+            return form, None
+        if value.base is not None and (mapped := memmap_under(value)) is not None:
+            return form, Same(mapped), np.asarray(value).ctypes.data, value.strides
+        if size <= _CHUNK_BYTES and flags.c_contiguous and type(value) is np.ndarray:
+            return form, xxhash.xxh3_128_digest(memoryview(value.tobytes()))
+        if _is_a_file(np.asarray(value).ctypes.data, size):
+            return form, Same(value)
+        if not flags.forc:  # a view, which cannot be resized; as bytes, so that padding is copied
+            value = np.asarray(value).view(f"V{dtype.itemsize}").copy("K")
+        # Hashing lets other threads run, and one may resize the array. So each chunk is found and
+        # copied with no bytecode in between, and only the copy is hashed.
+        step = max(1, _CHUNK_BYTES // (dtype.itemsize or 1))
+        cuts = [slice(at, at + step) for at in range(0, value.size, step)]
+        flat = map(methodcaller("ravel", "K"), map(np.asarray, repeat(value)))
+        chunks = map(np.ndarray.tobytes, map(getitem, flat, cuts))  # type: ignore[arg-type]
+        return form, np.asarray(value).strides, _digest(chunks)
+
+    def tensor(self, value: torch.Tensor) -> object:
+        if isinstance(value, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)):
+            return Same(value)  # it raises at any use
+        if not is_plain(value) or torch_internals.wraps_tensors(value):
+            return Same(value), torch_internals.version(value), value.requires_grad
+        storage, size = value.untyped_storage(), value.nbytes
+        start = int(value.storage_offset()) * value.itemsize
+        form = value.dtype, value.shape, value.stride(), value.requires_grad
+        form += value.is_conj(), value.is_neg()  # type: ignore[assignment]
+        if storage.is_shared():
+            return form, Same(storage), start
+        if value.is_contiguous():
+            place, start = (storage.data_ptr() + start, min(size, storage.nbytes() - start)), 0
+        else:
+            place = storage.data_ptr(), storage.nbytes()
+        if _is_a_file(*place):
+            return form, Same(value), torch_internals.version(value)
+        if place not in self._spans:
+            self._spans[place] = storage, self._memory(*place)
+        return form, start, self._spans[place][1]
+
+    def _memory(self, address: int, size: int) -> object:
+        """`resize_` frees a storage's memory without the GIL, whoever refers to the storage.
+
+        So beside other threads the kernel makes the copy, and answers a lost page with an error.
+        """
+        read = bytes_at if self._alone else self._copy
+        starts = range(0, size, _CHUNK_BYTES)
+        try:
+            return _digest(read(address + at, min(_CHUNK_BYTES, size - at)) for at in starts)
+        except OSError:
+            return object()  # unknown counts as changed
+
+    def _copy(self, address: int, size: int) -> Any:
+        self._scratch.write(address, size, 0)
+        return os.pread(self._scratch.descriptor, size, 0)
+
+    def row(self, value: Any) -> object:
+        return value.dtype, value.dtype.hasobject or value.tobytes()
+
+    def buffer(self, value: Any) -> object:
+        """From a copy, since nobody can resize it while its own memory is being read."""
+        copy = bytearray.copy(value) if isinstance(value, bytearray) else value.tobytes()
+        return getattr(value, "typecode", ""), _digest([copy])
+
+    def view(self, value: memoryview) -> object:
+        try:
+            return self.array(np.asarray(value))
+        except (ValueError, TypeError, NotImplementedError):  # released, or of an odd format
+            return None
+
+    def generator(self, value: Any) -> object:
+        return generators.is_owned(value) and generator_digest(value)
+
+    def pixels(self, core: Any) -> object:
+        """Through an image of our own, since `tobytes` on the user's may load its file."""
+        image = sys.modules["PIL.Image"].Image()._new(core)
+        return core.mode, core.size, _digest([image.tobytes()])
+
+    def pickled(self, value: Any) -> object:
+        digest = xxhash.xxh3_128()
+        sink = types.SimpleNamespace(write=digest.update)
+        pickler = pickle.Pickler if is_pandas(type(value)) else _NativePickler
+        try:
+            pickler(sink, 5, buffer_callback=lambda x: sink.write(x.raw())).dump(value)
+        except Exception:
+            return Same(value)
+        return digest.intdigest()
+
+
+class _NativePickler(pickle.Pickler):
+    """Follows arrays and extension types, and runs no Python class's code."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is np.ndarray and memmap_under(value) is None:
+            return NotImplemented
+        if value is str or is_atom(kind) or has_native_state(kind):
+            return NotImplemented
+        is_code = issubclass(kind, (type, types.FunctionType, types.BuiltinFunctionType))
+        return str, ((value if is_code else kind).__qualname__,)
+
+
+@walk.remembered
+def marker(kind: type) -> Callable[[Contents, Any], object] | None:
+    """The method that marks such objects. None if they hold only references, or are opaque."""
+    for bases, method in (
+        (np.ndarray, Contents.array),
+        (torch.Tensor, Contents.tensor),
+        (np.void, Contents.row),
+        ((bytearray, array.array), Contents.buffer),
+        (memoryview, Contents.view),
+        (_GENERATORS, Contents.generator),
+    ):
+        if issubclass(kind, bases):
+            return method
+    if kind.__name__ == "ImagingCore":
+        return Contents.pixels
+    return Contents.pickled if is_pandas(kind) or has_native_state(kind) else None

@@ -30,26 +30,33 @@ SHORT = 64
 VALUES = (type(None), int, float, complex, str, bytes, range, enum.Enum, pathlib.PurePath)
 VALUES += (np.number, np.bool_, np.datetime64, np.dtype, torch.dtype, torch.device)  # type: ignore[assignment]
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+CALLS = (types.MethodType, functools.partial)
 
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _MACHINERY = {"asyncio", "concurrent", "h5py", "logging", "multiprocessing", "queue", "threading"}
 
 
-def _remembered(function: Callable[[Any], T]) -> Callable[[Any], T]:
+def remembered(function: Callable[[Any], T]) -> Callable[[Any], T]:
     return functools.lru_cache(4096)(function)
 
 
-@_remembered
+def is_data(kind: type) -> bool:
+    """Whether it is a value, an array or a tensor, in whose attributes no search looks."""
+    return issubclass(kind, (*VALUES, np.ndarray, torch.Tensor))
+
+
+@remembered
 def is_open(kind: type) -> bool:
     """False where the attributes of such objects are their own business."""
     return not (
-        issubclass(kind, (*VALUES, *_CODE, np.ndarray, torch.Tensor, torch.utils.data.DataLoader))
+        is_data(kind)
+        or issubclass(kind, (*_CODE, torch.utils.data.DataLoader))
         or str(kind.__module__).partition(".")[0] in _MACHINERY
     )
 
 
-@_remembered
-def _slots(kind: type) -> list[Any]:
+@remembered
+def slots(kind: type) -> list[Any]:
     return [
         member
         for base in kind.__mro__
@@ -69,7 +76,7 @@ def instance_dict(value: Any) -> dict[str, Any] | None:
 
 def own_attributes(value: Any) -> dict[str, Any]:
     found = dict(instance_dict(value) or {})
-    for slot in _slots(type(value)):
+    for slot in slots(type(value)):
         try:
             found[slot.__name__] = slot.__get__(value)
         except AttributeError:
@@ -79,7 +86,7 @@ def own_attributes(value: Any) -> dict[str, Any]:
 
 def rebind(owner: Any, name: str, value: Any) -> None:
     """Set an attribute without the owner's `__setattr__` or properties having a say."""
-    for slot in _slots(type(owner)):
+    for slot in slots(type(owner)):
         if slot.__name__ == name:
             slot.__set__(owner, value)
             return
@@ -114,9 +121,16 @@ def parts(value: Any, longest: int | None = SHORT) -> Iterator[tuple[Step, Any]]
         yield Step(name), part
     base = container_type(value)
     if base is not None and (longest is None or base.__len__(value) <= longest):
-        items = dict.items(value) if base is dict else enumerate(base.__iter__(value))
-        for key, part in list(items):
+        for key, part in _items(value, base):
             yield Step(key, False), part
+
+
+def _items(value: Any, base: Any) -> Iterable[tuple[Any, Any]]:
+    """From a copy that one call makes, so another thread cannot resize the container under it."""
+    if base is not dict:
+        return enumerate(list(itertools.chain.from_iterable(map(base.__iter__, [value]))))
+    both = list(itertools.chain(dict.keys(value), dict.values(value)))
+    return zip(both, both[len(both) // 2 :], strict=False)
 
 
 def captured(function: types.FunctionType) -> Iterator[tuple[Step, Any]]:

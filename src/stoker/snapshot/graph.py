@@ -1,0 +1,157 @@
+"""A mark of everything that some objects reach, with no path for each. Any process."""
+
+import contextlib
+import types
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import chain, compress, count, repeat
+from operator import is_, is_not
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from stoker.snapshot import walk
+from stoker.snapshot.columns import Column, columns, is_pandas
+from stoker.snapshot.marks import Contents, atom_mark, is_atom, marker
+
+_BY_VALUE = {*walk.CONTAINERS, types.MethodType, bytearray, np.void}
+
+
+class Survey:
+    """What the graphs of one comparison share, so that each object is read once."""
+
+    def __init__(self) -> None:
+        self.seen: set[int] = set()
+        self.numbers: dict[int, int] = {}
+        """By id, what stands for each array and tensor. NumPy cannot resize one that is kept."""
+        self.alive: list[Any] = []
+        """So that no other object takes one of those ids."""
+        self.contents = Contents()
+
+
+class Graph:
+    """The objects by class, and a copy of their references.
+
+    It is found level by level, without recursion. If the copy still holds at the next comparison,
+    the same objects are reached, so they need not be found again.
+    """
+
+    def __init__(self, name: str, tops: list[Any], survey: Survey, before: object) -> None:
+        self._objects: dict[type, list[Any]] = {}
+        self._columns: dict[type | None, list[Column]] = {None: [tops]}
+        self._borders: set[int] | None = None
+        """The ids of the objects that others have read. None if it must be found again."""
+        self._marks: list[object] = []
+        try:
+            if type(before) is Graph and before._holds(tops, survey.seen):
+                self._objects, self._columns = before._objects, before._columns
+                self._borders = before._borders
+                survey.seen.update(map(id, chain.from_iterable(self._objects.values())))
+            else:
+                self._find(tops, survey.seen)
+            for kind, many in self._objects.items():
+                if (mark := marker(kind)) is not None:
+                    self._marks.append(list(map(mark, repeat(survey.contents), many)))
+        except (RuntimeError, KeyError):  # another thread is changing it: that counts as a change
+            self._marks, self._borders = [object()], None
+        self._drop_arrays(name, survey)
+
+    def _find(self, level: list[Any], seen: set[int]) -> None:
+        met_again, parts = set(), [level]
+        while parts:
+            found = defaultdict(list)
+            for part in parts:
+                if kinds := {kind for kind in set(map(type, part)) if not is_atom(kind)}:
+                    for value in compress(part, map(kinds.__contains__, map(type, part))):
+                        if (key := id(value)) in seen:
+                            met_again.add(key)
+                        else:
+                            seen.add(key)
+                            found[type(value)].append(value)
+            parts = []
+            for kind, many in found.items():
+                read = columns(kind, many)
+                parts += read
+                if self._objects.setdefault(kind, many) is many:
+                    self._columns[kind] = read
+                else:
+                    self._objects[kind] += many
+                    for column, more in zip(self._columns[kind], read, strict=True):
+                        column += more
+        if met_again:
+            met_again.difference_update(map(id, chain.from_iterable(self._objects.values())))
+        self._borders = met_again
+
+    def _drop_arrays(self, name: str, survey: Survey) -> None:
+        kinds = list(filter(_is_array, self._objects))
+        numbers, first = survey.numbers, xxhash.xxh3_128_intdigest(name.encode(errors="replace"))
+        if kinds or not numbers.keys().isdisjoint(self._borders or ()):
+            arrays = [value for kind in kinds for value in self._objects.pop(kind)]
+            survey.alive.append((arrays, self._columns))
+            numbers.update(zip(map(id, arrays), count(first)))
+            self._borders = None
+            self._columns = {
+                kind: [_numbered(column, numbers) for column in read]
+                for kind, read in self._columns.items()
+            }
+
+    def _holds(self, tops: list[Any], seen: set[int]) -> bool:
+        if self._borders is None or not self._borders <= seen:
+            return False
+        with contextlib.suppress(TypeError):  # an object's class has changed
+            return _are_identical([tops], self._columns[None]) and all(
+                set(map(type, many)) == {kind}
+                and _are_identical(columns(kind, many), self._columns[kind])
+                for kind, many in self._objects.items()
+                if kind is not tuple
+            )
+        return False
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not Graph or self._marks != other._marks:
+            return False
+        if self._columns is other._columns:
+            return True
+        if list(self._columns) != list(other._columns):
+            return False
+        twins: dict[int, Any] = {}
+        for kind, many in self._objects.items():
+            if kind in _BY_VALUE or is_pandas(kind):
+                twins.update(zip(map(id, many), other._objects.get(kind, ()), strict=False))
+        return all(
+            _are_identical(read, other._columns[kind], twins)
+            for kind, read in self._columns.items()
+        )
+
+
+def _is_array(kind: type) -> bool:
+    return issubclass(kind, (np.ndarray, torch.Tensor))
+
+
+def _numbered(column: Column, numbers: dict[int, int]) -> Column:
+    has_arrays = any(map(_is_array, set(map(type, column))))
+    return list(map(numbers.get, map(id, column), column)) if has_arrays else column
+
+
+def _are_identical(
+    these: list[Column], those: list[Column], twins: Mapping[int, Any] = types.MappingProxyType({})
+) -> bool:
+    """But for equal atoms, and for `twins`, whose contents are compared elsewhere."""
+    for now, then in zip(these, those, strict=True):
+        if len(now) != len(then):
+            return False
+        if all(map(is_, now, then)):
+            continue
+        for new, old in compress(zip(now, then, strict=True), map(is_not, now, then)):
+            if (kind := type(new)) is not type(old):
+                return False
+            if kind is int or kind is str:
+                if new != old:
+                    return False
+            elif twins.get(id(new)) is not old and not (
+                is_atom(kind) and atom_mark(new) == atom_mark(old)
+            ):
+                return False
+    return True
