@@ -1,5 +1,6 @@
 """Dead workers, bad samples and hangs."""
 
+import collections
 import ctypes
 import logging
 import os
@@ -204,6 +205,30 @@ def test_too_many_failures_raise(workers):
         )
     with pytest.raises(RuntimeError, match="Every sample of batch 0 failed"):
         list(forked(failing(range(12)), workers=workers, on_error="skip"))
+
+
+Pair = collections.namedtuple("Pair", "x y")
+WHOLE_BATCHES = {
+    "mapping": lambda at: collections.UserDict(ids=torch.tensor(at), mask=torch.tensor(at)),
+    "with text": lambda at: {"x": torch.tensor(at), "split": "train"},
+    "two views": lambda at: [torch.tensor([index, view]) for index in at for view in (0, 1)],
+    "one column": lambda at: (torch.tensor(at),),
+    "named tuple": lambda at: Pair(torch.tensor(at), torch.tensor(at)),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("form", WHOLE_BATCHES)
+def test_skipping_keeps_the_form_that_getitems_gives(form, workers):
+    class Whole(Calls):
+        def __getitems__(self, indices):
+            if 1 in indices:
+                raise OSError("bad file")
+            return self.function(indices)
+
+    dataset = Whole(WHOLE_BATCHES[form], 4)
+    (batch,) = forked(dataset, workers=workers, collate_fn=lambda batch: batch, on_error="skip")
+    assert_same(batch, WHOLE_BATCHES[form]([0, 2, 3]))
 
 
 def test_a_stream_refuses_to_skip():

@@ -62,7 +62,7 @@ class Team:
 
     def start_afresh(self, run: EpochRun) -> None:
         """Replace every worker from a new snapshot, with the seeds that a new team would get."""
-        self._ledger.counters.replaced_for, self._ledger.harmless = self.stale, None
+        self._ledger.counters.replaced_for, self._ledger.probed = self.stale, False
         self.pool.close()
         self.pool = open_pool(self._job, self._settings, self._ledger)
         self._ledger.counters.forking += self.pool.fork_seconds
