@@ -6,8 +6,8 @@ import time
 import torch
 from workloads import WORKLOADS
 
-from stoker import machine
 from stoker.pools.heap import keep_big_blocks
+from stoker.system import limits
 from stoker.transport.copying import copy_out
 
 SECONDS = 0.7
@@ -47,7 +47,7 @@ def loop(name, extra, barrier, rates):
 
 def bare(name, extra):
     """Samples a second of `__getitem__` with that extra work, or with none."""
-    fork, cores = multiprocessing.get_context("fork"), round(machine.cores())
+    fork, cores = multiprocessing.get_context("fork"), round(limits.cores())
     barrier, rates = fork.Barrier(cores), fork.SimpleQueue()
     for _ in range(cores):
         fork.Process(target=loop, args=(name, extra, barrier, rates)).start()

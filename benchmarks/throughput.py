@@ -11,7 +11,7 @@ from loaders import LIBRARIES, settings
 from measuring import apart, cpu_seconds, family, memory, number, spread, table
 from workloads import WORKLOADS
 
-from stoker import machine
+from stoker.system import limits
 
 TRIAL_SECONDS = 0.4
 TRIAL_LIMIT = 10  # torchdata.nodes' processes hang now and then
@@ -73,7 +73,7 @@ def measure(name, library, setting):
 
 def ranked(name, library):
     """The settings worth measuring, and the others from the best down."""
-    choices = settings(library, WORKLOADS[name], round(machine.cores()))
+    choices = settings(library, WORKLOADS[name], round(limits.cores()))
     if len(choices) == 1:
         return choices, []
     limit = TRIAL_LIMIT + SPAWN_SECONDS * (library == "Grain")

@@ -18,8 +18,8 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 import stoker
 from stoker.pools import clean
+from stoker.system.memory import File
 from stoker.transport.channel import Channel
-from stoker.transport.memory import File
 
 FORK = multiprocessing.get_context("fork")
 SPAWN = multiprocessing.get_context("spawn")

@@ -81,7 +81,7 @@ def test_prefetch_bytes_holds_when_batches_grow_in_mid_epoch(options):
 
 
 def test_the_default_cap_follows_the_free_memory(monkeypatch):
-    monkeypatch.setattr("stoker.machine.free_memory", lambda: 40_000_000)
+    monkeypatch.setattr("stoker.system.limits.free_memory", lambda: 40_000_000)
     with pytest.warns(stoker.StokerWarning, match="within 10.0 MB"):
         assert most_ahead(prefetch_factor=500) <= 3 * 16 + 3
 

@@ -13,8 +13,8 @@ from support import Calls, assert_parity, assert_same, seed_all
 from torch.utils.data import default_collate
 
 import stoker
+from stoker.system.memory import HUGE_PAGE, File, Mapping
 from stoker.transport import copying
-from stoker.transport.memory import HUGE_PAGE, File, Mapping
 
 FORKED = {"num_workers": 1, "multiprocessing_context": "fork"}
 streams = pytest.mark.skipif(copying._streaming_loop() is None, reason="needs Linux on x86-64")

@@ -17,8 +17,8 @@ from test_data_share import assorted
 from torch.utils.data import Subset
 
 import stoker
-from stoker import machine
-from stoker.data.block import Block
+from stoker.system import limits
+from stoker.system.block import Block
 
 
 class Counted(torch.utils.data.Dataset):
@@ -125,11 +125,11 @@ def test_one_huge_sample_does_not_shut_out_the_rest():
 
 
 def test_the_default_size_is_this_ranks_part_of_the_free_memory(monkeypatch):
-    monkeypatch.setattr(machine, "free_memory", lambda: 800_000_000)
+    monkeypatch.setattr(limits, "free_memory", lambda: 800_000_000)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert stoker.cache([]).info().max_bytes == 100_000_000
     cached = stoker.cache(Counted(40, floats=250_000))
-    monkeypatch.setattr(machine, "free_memory", lambda: 100_000_000)
+    monkeypatch.setattr(limits, "free_memory", lambda: 100_000_000)
     for index in range(40):
         assert_right(cached[index], index)
     assert cached.info().used_bytes <= 16 << 20

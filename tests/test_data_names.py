@@ -10,8 +10,7 @@ import pytest
 from support import FORK, PATIENCE, started_script
 
 import stoker
-from stoker import machine
-from stoker.data import names
+from stoker.system import limits, names
 
 
 @pytest.fixture(params=["proc", "file"])
@@ -107,7 +106,7 @@ def test_copies_attach_by_name_and_other_names_stay_apart(folder):
 
 
 def test_ranks_that_share_a_name_do_not_divide_the_memory(folder, monkeypatch):
-    monkeypatch.setattr(machine, "free_memory", lambda: 8_000_000)
+    monkeypatch.setattr(limits, "free_memory", lambda: 8_000_000)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert stoker.cache([], name="data").info().max_bytes == 4_000_000
 

@@ -142,7 +142,7 @@ def test_a_resident_batch_is_one_gather(device, monkeypatch):
 
 
 def test_resident_refuses_with_both_sizes(monkeypatch):
-    monkeypatch.setattr("stoker.machine.free_memory", lambda: 2_000_000)
+    monkeypatch.setattr("stoker.system.limits.free_memory", lambda: 2_000_000)
     with pytest.raises(MemoryError, match=r"takes 6\.6 MB, and cpu has 2\.0 MB free"):
         stoker.resident(Calls(big, 100), "cpu")
 

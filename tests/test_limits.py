@@ -19,7 +19,7 @@ import torch
 from support import PATIENCE, Calls, assert_parity, big, first, noisy, run_script
 
 import stoker
-from stoker.transport import memory
+from stoker.system import memory
 
 
 @contextlib.contextmanager
@@ -68,7 +68,7 @@ def test_a_full_disk_names_tmpdir(tmp_path):
         pytest.skip("needs a mount namespace")
     source = f"""
         import contextlib, tempfile, pytest, torch, stoker
-        from stoker.transport import memory
+        from stoker.system import memory
         memory._memory_file = lambda: -1
         tempfile.tempdir = {str(disk)!r}
         def load():

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from stoker import machine
 from stoker.sizes import format_size, parse_size
+from stoker.system import limits
 
 VERSION_2 = {
     "proc/self/cgroup": "0::/job/step",
@@ -29,8 +29,8 @@ def test_cgroup_limits(tmp_path, files):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(machine.cpu_quotas(machine.cgroups("cpu", tmp_path))) == [2.5]
-    assert list(machine.memory_limits(machine.cgroups("memory", tmp_path))) == [(1000, 400)]
+    assert list(limits.cpu_quotas(limits.cgroups("cpu", tmp_path))) == [2.5]
+    assert list(limits.memory_limits(limits.cgroups("memory", tmp_path))) == [(1000, 400)]
 
 
 @pytest.mark.parametrize(
@@ -47,8 +47,8 @@ def test_ranks_share_the_cores(monkeypatch, environment, allowed, share):
     monkeypatch.setattr(os, "environ", environment)
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
-    monkeypatch.setattr(machine, "cgroups", lambda _: [])
-    assert machine.cores_for_rank() == share
+    monkeypatch.setattr(limits, "cgroups", lambda _: [])
+    assert limits.cores_for_rank() == share
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from launching import ON_LOOPBACK, free_port, torchrun
 from support import run_script
 
-from stoker import machine
+from stoker.system import limits
 
 SIZE, EPOCHS, RANKS = 44, 2, 2
 KINDS = ["static", "persistent", "auto", "inline"]
@@ -107,9 +107,9 @@ def test_static_is_torchs_run_and_dynamic_ignores_the_count(ranks):
 
 def test_ranks_share_the_cores(ranks):
     """A rank that may use only a part of the machine counts as bound to cores of its own."""
-    allowed = {machine.cores() / RANKS}
-    if machine.cores() * RANKS <= os.cpu_count():
-        allowed.add(machine.cores())
+    allowed = {limits.cores() / RANKS}
+    if limits.cores() * RANKS <= os.cpu_count():
+        allowed.add(limits.cores())
     for rank in ranks:
         assert rank["cores"] in allowed
         assert rank["share"] == max(1, round(rank["cores"]))

@@ -138,7 +138,7 @@ def test_a_streams_worker_is_replaced_where_its_place_is_known():
 
 
 def test_low_memory_is_announced_with_what_uses_it(monkeypatch):
-    monkeypatch.setattr("stoker.machine.memory", lambda: (10**9, 10**7))
+    monkeypatch.setattr("stoker.system.limits.memory", lambda: (10**9, 10**7))
     monkeypatch.setattr("stoker.engine.memory.EVERY_SECONDS", 0)
     monkeypatch.setattr("stoker.pools.footprint.FIRST_SECONDS", 0)
     loader = forked(Calls(big, 80), prefetch_bytes="1GB")

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from stoker import machine
+from stoker.system import limits
 
 
 def check_device(given: Any) -> torch.device:
@@ -30,7 +30,7 @@ def free_bytes(device: torch.device) -> int | None:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return int(torch.cuda.mem_get_info(device)[0] + cached)
-    return machine.free_memory() if device.type in ("cpu", "mps") else None
+    return limits.free_memory() if device.type in ("cpu", "mps") else None
 
 
 def built_accelerator() -> torch.device | None:

@@ -61,7 +61,7 @@ def test_workers_spread_over_the_nodes_with_cpus(on_ray, nodes):
 
 
 def test_auto_goes_by_the_cluster_and_stays_out_of_the_trainer(on_ray, monkeypatch):
-    monkeypatch.setattr(stoker.machine, "cores_for_rank", lambda: 1)
+    monkeypatch.setattr(stoker.system.limits, "cores_for_rank", lambda: 1)
     loader = on_ray(TensorDataset(torch.arange(600)), 2, num_workers="auto")
     batches = iter(loader)
     assert loader.stats().workers == 2

@@ -6,12 +6,11 @@ import warnings
 import weakref
 from typing import Any, NamedTuple
 
-from stoker import machine
-from stoker.data import names
-from stoker.data.block import Block, Ticket, starting_a_process
 from stoker.data.store import SMALLEST, Store, prepare
 from stoker.sizes import format_size
-from stoker.transport.room import explained
+from stoker.system import limits, names
+from stoker.system.block import Block, Ticket, starting_a_process
+from stoker.system.errors import explained
 
 _stores: "weakref.WeakValueDictionary[str, Store]" = weakref.WeakValueDictionary()
 """This process's one store for each block, by its name or by a token that stands for it."""
@@ -72,9 +71,9 @@ def _prepare(request: Request, block: Block) -> None:
     size, keep_free = request.max_bytes, 0
     if size is None:
         # Several caches may each be promised half, so all stop when a quarter is left.
-        free = machine.free_memory()
-        copies = machine.local_ranks() if request.name is None else 1
-        size = max(min(free // 2 // copies, machine.most_mapped()), SMALLEST)
+        free = limits.free_memory()
+        copies = limits.local_ranks() if request.name is None else 1
+        size = max(min(free // 2 // copies, limits.most_mapped()), SMALLEST)
         keep_free = free // 4
     prepare(block, size, keep_free=keep_free, label=request.label)
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.system.memory import bytes_at
 from stoker.transport import tensors
 from stoker.transport.codec import aligned
-from stoker.transport.memory import bytes_at
 from stoker.transport.tensors import Layout
 
 _SCRIPT = ("__main__", "__mp_main__")

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from stoker import forks
 from stoker.data.decorated import rename_if_replaced
 from stoker.snapshot.packing import exported
+from stoker.system import forks
 
 T = TypeVar("T")
 

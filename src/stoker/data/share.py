@@ -11,9 +11,9 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any, NoReturn, SupportsIndex, TypeVar, overload
 
-from stoker.data.block import Block, Ticket, starting_a_process
 from stoker.data.packing import Packer
-from stoker.transport.room import explained
+from stoker.system.block import Block, Ticket, starting_a_process
+from stoker.system.errors import explained
 
 T_co = TypeVar("T_co", covariant=True)
 

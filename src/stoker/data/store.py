@@ -22,10 +22,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from stoker import machine
-from stoker.data.block import Block
+from stoker.system import limits
+from stoker.system.block import Block
+from stoker.system.memory import libc
 from stoker.transport.codec import aligned_bytes
-from stoker.transport.memory import libc
 
 if sys.platform != "win32":
     import fcntl
@@ -181,7 +181,7 @@ class Store:
         keep_free, step = self._words[_KEEP_FREE], _CHECK_MEMORY_EVERY
         if not keep_free or self.used % step + size + _NODE_WORDS * _WORD < step:
             return False
-        return machine.free_memory() - size < keep_free
+        return limits.free_memory() - size < keep_free
 
     def clear(self) -> None:
         # Each step leaves a valid store, in case the process dies before the next.

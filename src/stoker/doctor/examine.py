@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 from torch.utils.data import IterableDataset
 
-from stoker import machine, torch_internals
+from stoker import torch_internals
 from stoker.doctor import hotlines, output
 from stoker.doctor.summary import summarise
 from stoker.doctor.trials import TrialFailed, Way, apart, iterate
@@ -21,6 +21,7 @@ from stoker.engined import ledger_of
 from stoker.fetch.meter import clock
 from stoker.frameworks.patching import Stock
 from stoker.sizes import format_arguments
+from stoker.system import limits
 
 _MOST_TRIED = 32
 _WAVES = 3  # a trial lasts at least this many times one batch in one worker
@@ -125,7 +126,7 @@ def _profile(loader: Stock[Any], seconds: float) -> dict[str, Any]:
 
 def _ways(loader: Stock[Any], stats: dict[str, Any]) -> list[Way]:
     """The likeliest first, in case the time runs out."""
-    cores = max(1, round(machine.cores_for_rank()))
+    cores = max(1, round(limits.cores_for_rank()))
     computing = max(stats["computing_seconds"], 1e-6)
     filling = min(_MOST_TRIED, round(cores * (1 + stats["io_seconds"] / computing)))
     counts = [cores, 0, max(1, cores // 2), 2 * cores]

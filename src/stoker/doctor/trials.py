@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker import forks, torch_internals
+from stoker import torch_internals
 from stoker.engined import EnginedLoader, engine_iterator
 from stoker.frameworks.patching import Stock, options_for, stock_iterator
 from stoker.options import Options
 from stoker.pools.local import close_all
 from stoker.sizes import counted
+from stoker.system import forks
 
 
 class TrialFailed(Exception):

@@ -14,13 +14,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stoker import forks, machine
 from stoker.doctor import check, output
 from stoker.doctor.summary import summarise
 from stoker.engine.settings import why_torchs_engine
 from stoker.engined import EnginedLoader, ledger_of, observers
 from stoker.frameworks.patching import Stock, patch
 from stoker.loader import DataLoader
+from stoker.system import forks, limits
 
 _MOST_REPORTS = 40
 
@@ -29,7 +29,7 @@ class Record:
     def __init__(self, loader: Stock[Any]) -> None:
         kind = type(loader)
         self.name = f"{kind.__name__} over {type(loader.dataset).__name__}, made at {_site(loader)}"
-        rank, world = machine.rank_and_world()
+        rank, world = limits.rank_and_world()
         self.name += f", rank {rank}" if world > 1 else ""
         self.loader, self.ledger = weakref.ref(loader), ledger_of(loader)
         self.obstacle: str | None = None

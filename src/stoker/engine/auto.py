@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from stoker import machine
 from stoker.engine.counters import Totals
 from stoker.engine.epoch import EpochRun, length
 from stoker.engine.inline import InlineFeed, holds_gpu_tensors
@@ -22,6 +21,7 @@ from stoker.plan.tuner import MOST_WORKERS, Reading, Tuner
 from stoker.pools.heap import expect_big_blocks
 from stoker.pools.interface import Member
 from stoker.snapshot.changes import Patch
+from stoker.system import limits
 
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.015, 1.0
 _SHORT_EPOCH_SECONDS = 0.25
@@ -206,9 +206,9 @@ class AutoFeed:
         counters, settings = self._ledger.counters, self._settings
         each = max(_LEAST_WORKER_BYTES, 0 if settings.remote else counters.worker_growth)
         each += (settings.prefetch + 1) * self._ledger.batch_bytes
-        limit, free = machine.memory()
-        spare = (free - 0.1 * limit) / 2 / machine.local_ranks()
-        bounds = [MOST_WORKERS, count + spare / each, machine.most_workers() / 2]
+        limit, free = limits.memory()
+        spare = (free - 0.1 * limit) / 2 / limits.local_ranks()
+        bounds = [MOST_WORKERS, count + spare / each, limits.most_workers() / 2]
         if settings.remote:
             bounds.append(_ACTORS_A_CORE * self._cores)
         if self._batches is not None:

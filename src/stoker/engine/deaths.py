@@ -2,7 +2,6 @@
 
 import signal
 
-from stoker import machine
 from stoker.engine import memory
 from stoker.engine.hangs import whereabouts
 from stoker.engine.ledger import Ledger
@@ -14,6 +13,7 @@ from stoker.plan.scheduler import Scheduler, Stage
 from stoker.pools.interface import Member
 from stoker.pools.local import LocalPool
 from stoker.sizes import format_size
+from stoker.system import limits
 
 _REMOTE_MEMORY_NOTE = (
     "Unless someone killed it, memory most likely ran out on its node. Lower num_workers or "
@@ -99,7 +99,7 @@ def stream_obstacle(process: Member, job: Job, team: Team) -> str | None:
 
 
 def _memory_note(team: Team, scheduler: Scheduler, ledger: Ledger) -> str:
-    limit, free = machine.memory()
+    limit, free = limits.memory()
     return (
         "Unless someone killed it, memory most likely ran out. With that worker gone, "
         f"{format_size(limit - free)} of {format_size(limit)} are in use"

@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader
 from xxhash import xxh3_64_hexdigest
 
-from stoker import machine, torch_internals
+from stoker import torch_internals
 from stoker.engine.lookahead import read_in_blocks
 from stoker.engine.order import Order
 from stoker.engine.sampling import Sampling
@@ -15,6 +15,7 @@ from stoker.fetch.job import plain_index
 from stoker.plan import plain
 from stoker.plan.state import Bookmark, Opening, State
 from stoker.snapshot.generators import states_of
+from stoker.system import limits
 
 
 def length(value: Any) -> int | None:
@@ -25,7 +26,7 @@ def length(value: Any) -> int | None:
 
 def fit_of(loader: DataLoader[Any], streams: int) -> dict[str, Any]:
     """What a state must agree on to go on in mid-epoch. Its keys appear in a warning."""
-    rank, world = machine.rank_and_world()
+    rank, world = limits.rank_and_world()
     size = getattr(loader.batch_sampler, "batch_size", None)
     fit = {"kind": "map-style", "world size": world, "batch size": size and plain_index(size)}
     if torch_internals.is_stream(loader):
@@ -96,7 +97,7 @@ class EpochRun:
         return State(
             opening=dataclasses.replace(self.opening),
             fit=self._fit,
-            rank=machine.rank_and_world()[0],
+            rank=limits.rank_and_world()[0],
             delivered=0 if self.streams else order.delivered,
             also_delivered=[] if self.streams else order.delivered_beyond(),
             complete=complete,

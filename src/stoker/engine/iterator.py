@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from stoker import forks, torch_internals
+from stoker import torch_internals
 from stoker.engine import resume, shuffles
 from stoker.engine.auto import AutoFeed
 from stoker.engine.epoch import EpochRun, witness
@@ -30,6 +30,7 @@ from stoker.plan.state import Opening
 from stoker.pools.interface import Member
 from stoker.pools.session import finish_stopped
 from stoker.snapshot.changes import Patch
+from stoker.system import forks
 from stoker.warn import warn_user
 
 

@@ -1,10 +1,10 @@
 """Warning before memory runs out. Runs in the trainer."""
 
-from stoker import machine
 from stoker.engine.counters import Counters
 from stoker.engine.ledger import Ledger
 from stoker.fetch.meter import clock
 from stoker.sizes import format_size
+from stoker.system import limits
 
 EVERY_SECONDS = 1.0
 _LOW = 0.1
@@ -18,7 +18,7 @@ class MemoryWatch:
         self._last: tuple[float, int] | None = None
 
     def look(self, workers: int, in_flight: int) -> None:
-        now, (limit, free) = clock(), machine.memory()
+        now, (limit, free) = clock(), limits.memory()
         # A steep fall is as bad as a low level: the next look may come too late.
         falling = (self._last[1] - free) / (now - self._last[0]) if self._last else 0.0
         low = free < _LOW * limit or (free < 3 * _LOW * limit and free < falling * _WARNING_SECONDS)

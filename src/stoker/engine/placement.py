@@ -1,12 +1,12 @@
 """Whether a loader's workers run on this machine or on a cluster. Runs in the trainer."""
 
-from stoker import machine
 from stoker.engine.ledger import Ledger
 from stoker.engine.settings import Settings
 from stoker.fetch.job import Job
 from stoker.pools import clean, forked
 from stoker.pools.interface import Pool
 from stoker.pools.local import LocalPool
+from stoker.system import limits
 
 
 def open_pool(job: Job, settings: Settings, ledger: Ledger) -> Pool:
@@ -24,7 +24,7 @@ def open_pool(job: Job, settings: Settings, ledger: Ledger) -> Pool:
 def cores_for_workers(settings: Settings) -> float:
     """This rank's share of them."""
     if not settings.remote:
-        return machine.cores_for_rank()
+        return limits.cores_for_rank()
     from stoker.pools.remote import connection
 
     return connection.cores_for_rank()

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from stoker import machine, torch_internals
+from stoker import torch_internals
 from stoker.engine.epoch import EpochRun, fit_of, witness
 from stoker.engine.lookahead import carry_on_apart, read_in_blocks
 from stoker.engine.order import Order
@@ -15,6 +15,7 @@ from stoker.plan import keys, plain
 from stoker.plan.state import Bookmark, State, misfit
 from stoker.snapshot.generators import GLOBALS, Preserved, restore_all, states_of
 from stoker.snapshot.marks import generator_digest
+from stoker.system import limits
 from stoker.warn import StokerWarning, warn_user
 
 _REMEDY = "give it a seed of its own, or state_dict and load_state_dict methods"
@@ -67,7 +68,7 @@ def finish(loader: DataLoader[Any], state: State) -> None:
 
 
 def _is_foreign(state: State) -> bool:
-    return state.rank != machine.rank_and_world()[0]
+    return state.rank != limits.rank_and_world()[0]
 
 
 def _replay(loader: DataLoader[Any], sampling: Sampling, state: State) -> Order:

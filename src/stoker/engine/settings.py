@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from stoker import machine, torch_internals
+from stoker import torch_internals
 from stoker.devices import built_accelerator, check_device
 from stoker.fetch.job import Job
 from stoker.options import OpenPrefetch, Options
 from stoker.sizes import parse_size
+from stoker.system import limits
 from stoker.warn import warn_user
 
 _PREFETCH_SHARE = 0.25  # of free memory; a batch being built takes twice its size
@@ -80,7 +81,7 @@ class Settings:
     def with_one_worker(self) -> "Settings":
         """For a loader that was set up with none."""
         fork = multiprocessing.get_start_method() == "fork"
-        budget = self.budget or int(_PREFETCH_SHARE * machine.free_memory())
+        budget = self.budget or int(_PREFETCH_SHARE * limits.free_memory())
         return replace(self, workers=1, fork=fork, prefetch=2, budget=budget)
 
     @classmethod
@@ -97,8 +98,8 @@ class Settings:
         if options.prefetch_bytes is not None:
             budget = parse_size(options.prefetch_bytes, "prefetch_bytes")
         else:
-            budget = count and int(_PREFETCH_SHARE * machine.free_memory() / machine.local_ranks())
-        if count and not auto and count > (most := machine.most_workers()):
+            budget = count and int(_PREFETCH_SHARE * limits.free_memory() / limits.local_ranks())
+        if count and not auto and count > (most := limits.most_workers()):
             raise ValueError(
                 f"num_workers={count} needs more open files than `ulimit -n` allows, which is "
                 f"enough for {most} workers. Lower the count, or raise that limit."

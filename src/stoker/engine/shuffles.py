@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
-from stoker import machine
 from stoker.fetch.seeding import may_borrow_generators
 from stoker.sizes import format_size
+from stoker.system import limits
 
 _CHECKED_COUNT = 1 << 24  # from here on, ask for room instead of meeting the OOM killer
 
@@ -30,7 +30,7 @@ def applies(sampler: Any) -> bool:
 def batches(sampler: Any, *, as_arrays: bool = False) -> Iterator[Any]:
     inner, size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
     count, generator = len(inner.data_source), inner.generator
-    if count > _CHECKED_COUNT and 8 * count > (free := machine.free_memory()):
+    if count > _CHECKED_COUNT and 8 * count > (free := limits.free_memory()):
         raise MemoryError(
             f"Shuffling {count:,} indices takes {format_size(8 * count)}, and {format_size(free)} "
             "of memory are free. Use sampler=stoker.ChunkSampler(...), which shuffles a part at a "

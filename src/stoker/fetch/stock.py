@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset, default_collate
 
-from stoker import machine, torch_internals
+from stoker import torch_internals
 from stoker.fetch.gather import Columns
 from stoker.fetch.job import Job
+from stoker.system import limits
 from stoker.transport.tensors import is_dense
 
 MOST_BYTES = 256 << 20
@@ -127,5 +128,5 @@ def looks_provable(job: Job) -> bool:
 
 def private_copy(job: Job) -> Job | None:
     """The job over a copy of its dataset, if that is of a proved kind and small enough."""
-    room = min(MOST_BYTES, machine.free_memory() // 8 // machine.local_ranks())
+    room = min(MOST_BYTES, limits.free_memory() // 8 // limits.local_ranks())
     return _copied(job, room, copies=True)

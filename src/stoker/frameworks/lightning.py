@@ -13,12 +13,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from stoker import machine
 from stoker.engine.epoch import EpochRun
 from stoker.engine.ledger import Ledger
 from stoker.engined import EnginedLoader
 from stoker.frameworks.wrapping import wrap_on_import
 from stoker.plan.state import State
+from stoker.system import limits
 
 _MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 
@@ -63,7 +63,7 @@ def state_to_load(state: State | None, ledger: Ledger) -> State | None:
     batches, limit = loop.epoch_loop.batch_progress, loop.trainer.limit_train_batches
     if batches.is_last_batch or (type(limit) is int and batches.current.ready >= limit):
         return dataclasses.replace(state, complete=True)
-    if state.streams and machine.rank_and_world()[1] > 1:
+    if state.streams and limits.rank_and_world()[1] > 1:
         # If the rank that saved went on alone, it would run out first and the others would hang.
         ledger.notice(
             "Lightning saves the place of only one rank's IterableDataset, so every rank starts "

@@ -26,11 +26,12 @@ import numpy as np
 import torch
 from torch.utils.data import _utils
 
-from stoker import forks, torch_internals
-from stoker.pools import imported, offsets
+from stoker import torch_internals
+from stoker.pools import imported
 from stoker.snapshot import generators, packing, walk
+from stoker.system import forks, offsets
+from stoker.system.memory import File, libc, regions
 from stoker.transport import tokens
-from stoker.transport.memory import File, libc, regions
 
 Undo = Callable[[], object]
 

@@ -5,7 +5,7 @@ import os
 import signal
 
 from stoker.fetch import progress
-from stoker.transport.memory import File, Mapping
+from stoker.system.memory import File, Mapping
 
 _SIZE = 256 << 10
 _TEXT_AT = 4096

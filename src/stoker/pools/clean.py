@@ -17,14 +17,15 @@ from typing import Any
 
 import torch
 
-from stoker import forks, torch_internals
+from stoker import torch_internals
 from stoker.fetch.job import Job
-from stoker.pools import imported, luggage, script, signals
+from stoker.pools import imported, luggage, script
 from stoker.pools.control import Compare, Opened, Payload, Prepare, Prepared, Request, Surroundings
 from stoker.pools.session import Session, explaining_refusal
 from stoker.snapshot import exclusion, packing
+from stoker.system import forks, signals
+from stoker.system.memory import File
 from stoker.transport.channel import Channel, socket_pair
-from stoker.transport.memory import File
 from stoker.warn import StokerWarning, warn_user
 
 _PROGRAM = (

@@ -13,16 +13,17 @@ from collections.abc import Mapping
 
 import numpy.random  # noqa: F401  (NumPy defers this import, and every worker needs it)
 
-from stoker import forks, torch_internals
+from stoker import torch_internals
 from stoker.fetch.failure import Failure
 from stoker.fetch.job import Job
-from stoker.pools import adoption, fork_safety, imported, launcher, offsets, startup
+from stoker.pools import adoption, fork_safety, imported, launcher, startup
 from stoker.pools.control import Compare, Opened, Payload, Prepare, Prepared, Request, Stale
 from stoker.pools.heap import use_huge_pages
 from stoker.pools.interpreters import Interpreters, SpawningCrew
 from stoker.pools.rehearsal import rehearse
+from stoker.system import forks, offsets
+from stoker.system.memory import File
 from stoker.transport.channel import Channel
-from stoker.transport.memory import File
 
 _MANY_MODULES = 100
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from stoker.fetch.failure import Failure
 from stoker.pools.imported import Sighting
+from stoker.system.memory import File
 from stoker.transport.channel import message
-from stoker.transport.memory import File
 from stoker.transport.oneoff import Crate
 
 # Trainer and clean launcher, on the launcher's door.

@@ -6,12 +6,12 @@ import threading
 import time
 from collections.abc import Callable
 
-from stoker import forks
 from stoker.fetch import native_threads
 from stoker.fetch.job import Job
-from stoker.pools import launcher, offsets, signals, startup
+from stoker.pools import launcher, startup
 from stoker.pools.session import Session, explaining_refusal
 from stoker.snapshot import exclusion
+from stoker.system import forks, offsets, signals
 from stoker.transport.channel import Channel, socket_pair
 
 

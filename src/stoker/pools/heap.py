@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from stoker.transport.memory import HUGE_PAGE, collapse, libc, regions
+from stoker.system.memory import HUGE_PAGE, collapse, libc, regions
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MOST_BYTES = 512 << 20

@@ -9,12 +9,13 @@ import weakref
 from stoker import torch_internals
 from stoker.fetch.job import Job
 from stoker.fetch.progress import Stopped
-from stoker.pools import adoption, signals, startup
+from stoker.pools import adoption, startup
 from stoker.pools.baseline import Baseline
 from stoker.pools.board import STACK_SIGNAL
 from stoker.pools.control import Assign, Done, Import, Ready
+from stoker.system import signals
+from stoker.system.memory import File
 from stoker.transport.channel import Channel
-from stoker.transport.memory import File
 
 
 class _Interpreter:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from stoker.pools import interpreter, signals
+from stoker.pools import interpreter
 from stoker.pools.control import (
     Assign,
     Done,
@@ -24,6 +24,7 @@ from stoker.pools.control import (
     Started,
 )
 from stoker.pools.launcher import Child, Crew, Service
+from stoker.system import signals
 from stoker.transport.channel import Channel, socket_pair
 
 IDLE_SECONDS = 300.0

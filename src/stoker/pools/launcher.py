@@ -18,11 +18,11 @@ from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
 from typing import NoReturn
 
-from stoker import forks, torch_internals
-from stoker.pools import signals
+from stoker import torch_internals
 from stoker.pools.control import Exited, NotStarted, Start, Started, Terminate
+from stoker.system import forks, signals
+from stoker.system.memory import File
 from stoker.transport.channel import Channel, socket_pair
-from stoker.transport.memory import File
 
 FINISH_SECONDS = 1.0
 """How long a worker may take over the sample in hand before it gets SIGTERM."""

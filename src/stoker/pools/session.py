@@ -11,9 +11,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from stoker import forks
 from stoker.pools.control import Exited, NotStarted, Started
 from stoker.pools.launcher import FINISH_SECONDS, UNWIND_SECONDS
+from stoker.system import forks
 from stoker.transport.channel import Channel
 from stoker.transport.codec import Frozen, freeze
 

@@ -11,17 +11,16 @@ from collections.abc import Callable
 
 import torch
 
-from stoker import forks
 from stoker.fetch.job import Job
 from stoker.fetch.progress import Progress, Stopped
-from stoker.pools import signals
 from stoker.pools.board import Board
 from stoker.pools.control import Start
 from stoker.pools.heap import keep_big_blocks
 from stoker.pools.sharing import SharingWorker
 from stoker.pools.worker import Worker
+from stoker.system import forks, signals
+from stoker.system.memory import libc
 from stoker.transport.channel import Channel
-from stoker.transport.memory import libc
 
 _PR_SET_PDEATHSIG = 1
 

@@ -28,7 +28,7 @@ import xxhash
 from stoker import torch_internals
 from stoker.snapshot import generators, walk
 from stoker.snapshot.columns import is_pandas, memmap_under
-from stoker.transport.memory import File, bytes_at, regions
+from stoker.system.memory import File, bytes_at, regions
 from stoker.transport.tensors import is_plain
 
 _LOOK_UP_BYTES = 256 << 20  # from this size on, it pays to ask whether the memory is a file

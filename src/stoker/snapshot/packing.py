@@ -25,9 +25,9 @@ from stoker import torch_internals
 from stoker.snapshot import exclusion, walk
 from stoker.snapshot.columns import memmap_under
 from stoker.snapshot.exclusion import Target
+from stoker.system.memory import File
 from stoker.transport import codec, tokens
 from stoker.transport.codec import Freezer
-from stoker.transport.memory import File
 from stoker.transport.oneoff import Crate
 
 _CACHED_FUNCTION = type(functools.cache(int))

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker import machine
 from stoker.engine.counters import TRAINER, Counters, Fill, Skip
 from stoker.engine.ledger import Ledger
 from stoker.fetch.job import Job
 from stoker.pools.footprint import Usage, usage_of
 from stoker.snapshot import walk
 from stoker.snapshot.weight import weigh
+from stoker.system import limits
 
 _LONG_LIST = 10_000
 
@@ -181,10 +181,10 @@ def circumstances_of(ledger: Ledger) -> Circumstances:
     if job is None or settings is None:
         return Circumstances()
     return Circumstances(
-        cores=(settings.remote and ledger.cluster_cores) or machine.cores_for_rank(),
-        ranks=machine.local_ranks(),
-        world=machine.rank_and_world()[1],
-        memory_limit=machine.memory()[0],
+        cores=(settings.remote and ledger.cluster_cores) or limits.cores_for_rank(),
+        ranks=limits.local_ranks(),
+        world=limits.rank_and_world()[1],
+        memory_limit=limits.memory()[0],
         stream=job.stream,
         dynamic=job.dynamic,
         auto=settings.auto,

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from stoker import forks
+from stoker.system import forks
+from stoker.system.memory import Mapping
 from stoker.transport.buffers import NewBuffer, Returned, room_for_batch
 from stoker.transport.codec import Parcel, buffers_of, thaw
-from stoker.transport.memory import Mapping
 from stoker.transport.tensors import CPU
 
 MOST_LEASES = 20_000

@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import torch
 
-from stoker import machine
 from stoker.sizes import format_size
+from stoker.system import limits
+from stoker.system.errors import explained
+from stoker.system.memory import File, Mapping
 from stoker.transport.channel import message
 from stoker.transport.codec import SMALL_BYTES, Blob, Frozen, Parcel, Place, aligned
 from stoker.transport.copying import UNCACHED_BYTES, copy_out
-from stoker.transport.memory import File, Mapping
-from stoker.transport.room import explained
 from stoker.transport.tensors import contiguous_over
 
 _MESSAGE_BYTES = 32 << 10  # a longer message could fill the socket and stall the worker
@@ -168,7 +168,7 @@ class BufferPool:
         for buffer in fitting:
             del self._free[buffer]
             return buffer
-        if size > _CHECKED_BYTES and size > (free := machine.free_memory()):
+        if size > _CHECKED_BYTES and size > (free := limits.free_memory()):
             raise MemoryError(
                 f"A batch needs {format_size(size)} for one tensor, and {format_size(free)} of "
                 "memory are free. Lower the batch size, num_workers or prefetch_factor."

@@ -19,9 +19,9 @@ from collections import deque
 from multiprocessing import reduction
 from typing import Any, TypeVar
 
-from stoker import forks
-from stoker.transport.memory import File
-from stoker.transport.room import explained
+from stoker.system import forks
+from stoker.system.errors import explained
+from stoker.system.memory import File
 
 _HEADER = struct.Struct("Q")
 _MOST_FILES = 250  # Linux passes at most 253 descriptors in one call

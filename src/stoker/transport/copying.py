@@ -13,7 +13,7 @@ import platform
 import sys
 from collections.abc import Callable
 
-from stoker.transport.memory import MAP_FAILED, libc
+from stoker.system.memory import MAP_FAILED, libc
 
 LEAST_BYTES = 128 << 10
 """A smaller block is not worth a call of its own."""

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from stoker.system.memory import File, Mapping
 from stoker.transport import codec
 from stoker.transport.codec import SMALL_BYTES, Blob, Frozen, Parcel, Place
-from stoker.transport.memory import File, Mapping
 
 
 class Crate(NamedTuple):

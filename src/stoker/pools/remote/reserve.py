@@ -9,11 +9,11 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from stoker import forks
 from stoker.fetch.meter import clock
 from stoker.pools.remote import connection
 from stoker.pools.remote.actor import THREADS, StokerWorker
 from stoker.snapshot.shipping import Shipment
+from stoker.system import forks
 from stoker.transport.landing import Landing
 
 _SHUN_SECONDS = 60.0  # Ray goes on listing a dead node until its health checks have failed

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker import forks
 from stoker.sizes import format_size
-from stoker.transport.room import explained
+from stoker.system import forks
+from stoker.system.errors import explained
 
 HUGE_PAGE = 2 << 20
 MAP_FAILED = ctypes.c_void_p(-1).value

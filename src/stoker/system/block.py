@@ -5,7 +5,7 @@ from collections.abc import Callable
 from multiprocessing import context, reduction
 from typing import Any, Protocol
 
-from stoker.transport.memory import File, Mapping, write_at
+from stoker.system.memory import File, Mapping, write_at
 
 
 class Ticket(Protocol):

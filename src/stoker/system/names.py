@@ -20,8 +20,8 @@ from collections.abc import Callable
 from multiprocessing.util import Finalize
 from pathlib import Path
 
-from stoker.data.block import Block
-from stoker.transport.memory import File
+from stoker.system.block import Block
+from stoker.system.memory import File
 
 if sys.platform != "win32":
     import fcntl
