@@ -10,16 +10,16 @@ from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, overload
 
 from torch.utils.data import Dataset, IterableDataset
 
-from stoker.data import compression
 from stoker.data.decorated import rename_if_replaced
 from stoker.data.home import Request, find_home
 from stoker.data.keys import key_of, key_of_call
-from stoker.data.packing import pack, unpack
 from stoker.data.preload import preload
 from stoker.data.randomness import Watch
-from stoker.data.store import SMALLEST
 from stoker.fetch.job import has_getitems, look_through
 from stoker.sizes import format_size, parse_size
+from stoker.storage import compression
+from stoker.storage.encoding import pack, unpack
+from stoker.storage.store import SMALLEST
 
 C = TypeVar("C", bound="Cache")
 Compression = Literal["lz4", "zstd"] | None

@@ -6,8 +6,8 @@ import warnings
 import weakref
 from typing import Any, NamedTuple
 
-from stoker.data.store import SMALLEST, Store, prepare
 from stoker.sizes import format_size
+from stoker.storage.store import SMALLEST, Store, prepare
 from stoker.system import limits, names
 from stoker.system.block import Block, Ticket, starting_a_process
 from stoker.system.errors import explained

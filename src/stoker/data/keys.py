@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
-from stoker.data.packing import Packer
+from stoker.storage.encoding import Packer
 
 
 def key_of(value: object) -> int:

@@ -11,7 +11,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any, NoReturn, SupportsIndex, TypeVar, overload
 
-from stoker.data.packing import Packer
+from stoker.storage.encoding import Packer
 from stoker.system.block import Block, Ticket, starting_a_process
 from stoker.system.errors import explained
 

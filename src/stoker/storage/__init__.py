@@ -1,0 +1,1 @@
+"""Samples kept in memory that processes share. Any process."""
