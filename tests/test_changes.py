@@ -25,8 +25,8 @@ from support import PATIENCE, Calls, first, run_script
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_info
 
 import stoker
-from stoker.snapshot.changes import Fingerprint
-from stoker.snapshot.exclusion import Excluded
+from stoker.introspect.changes import Fingerprint
+from stoker.introspect.exclusion import Excluded
 
 
 @dataclasses.dataclass(slots=True)
@@ -397,7 +397,7 @@ def test_a_bigger_dataset_takes_no_more_python_calls(make, size):
 RESIZING = """
 import sys, threading
 import numpy as np, torch
-from stoker.snapshot.changes import Fingerprint
+from stoker.introspect.changes import Fingerprint
 
 roots = {"list": [0] * 100_000, "dict": {}, "bytes": bytearray(), "array": np.ones(1 << 23)}
 roots["tensors"] = [torch.ones(1 << 24), *torch.ones(99)]

@@ -10,9 +10,9 @@ from stoker import torch_internals
 from stoker.engine import resume
 from stoker.engined import EnginedLoader, ledger_of
 from stoker.frameworks import lightning
+from stoker.introspect import exclusion
 from stoker.options import Cluster, OnError, OpenPrefetch, Options, Schedule, worker_count
 from stoker.plan import state as states
-from stoker.snapshot import exclusion
 
 T_co = TypeVar("T_co", covariant=True)
 

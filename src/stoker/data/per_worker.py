@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from stoker.data.decorated import rename_if_replaced
-from stoker.snapshot.packing import exported
 from stoker.system import forks
+from stoker.transport.packing import exported
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from stoker.snapshot import generators
-from stoker.snapshot.marks import generator_digest
+from stoker.introspect import generators
+from stoker.introspect.fingerprints import generator_digest
 
 _READS_WATCHED = 8
 _TORCH_DRAWS = frozenset(

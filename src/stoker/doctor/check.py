@@ -15,7 +15,7 @@ from stoker.doctor.trials import TrialFailed, Way, apart, iterate
 from stoker.engine.settings import why_torchs_engine
 from stoker.fetch.meter import clock
 from stoker.frameworks.patching import Stock
-from stoker.snapshot import walk
+from stoker.introspect import walk
 from stoker.system import limits
 
 

@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from stoker.compiler import stock
+from stoker.compiler.gather import can_gather
 from stoker.engine.counters import Totals
 from stoker.engine.epoch import EpochRun, length
 from stoker.engine.inline import InlineFeed, holds_gpu_tensors
@@ -13,14 +15,12 @@ from stoker.engine.placement import cores_for_workers
 from stoker.engine.settings import Settings
 from stoker.engine.skips import SkipBook
 from stoker.engine.workers import WorkerFeed
-from stoker.fetch import stock
-from stoker.fetch.gather import can_gather
 from stoker.fetch.job import Job
 from stoker.fetch.meter import clock
+from stoker.introspect.changes import Patch
 from stoker.plan.tuner import MOST_WORKERS, Reading, Tuner
 from stoker.pools.heap import expect_big_blocks
 from stoker.pools.interface import Member
-from stoker.snapshot.changes import Patch
 from stoker.system import limits
 
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.015, 1.0

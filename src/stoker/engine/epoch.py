@@ -12,9 +12,9 @@ from stoker.engine.lookahead import read_in_blocks
 from stoker.engine.order import Order
 from stoker.engine.sampling import Sampling
 from stoker.fetch.job import plain_index
+from stoker.introspect.generators import states_of
 from stoker.plan import plain
 from stoker.plan.state import Bookmark, Opening, State
-from stoker.snapshot.generators import states_of
 from stoker.system import limits
 
 

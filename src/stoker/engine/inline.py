@@ -21,7 +21,7 @@ from stoker.fetch.probe import StateProbe
 from stoker.fetch.progress import POSITION, unwatched
 from stoker.fetch.stacking import Stacker
 from stoker.fetch.stream import StreamFetcher
-from stoker.snapshot import generators, walk
+from stoker.introspect import generators, walk
 
 
 def holds_gpu_tensors(job: Job) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from stoker import torch_internals
+from stoker.compiler.gather import can_gather
 from stoker.engine import resume, shuffles
 from stoker.engine.auto import AutoFeed
 from stoker.engine.epoch import EpochRun, witness
@@ -21,15 +22,14 @@ from stoker.engine.skips import SkipBook
 from stoker.engine.steering import SteeringWatch
 from stoker.engine.tracker import Tracker
 from stoker.engine.workers import WorkerFeed
-from stoker.fetch.gather import can_gather
 from stoker.fetch.meter import clock
 from stoker.fetch.seeding import may_borrow_generators
+from stoker.introspect.changes import Patch
 from stoker.options import Options
 from stoker.plan import keys
 from stoker.plan.state import Opening
 from stoker.pools.interface import Member
 from stoker.pools.session import finish_stopped
-from stoker.snapshot.changes import Patch
 from stoker.system import forks
 from stoker.warn import warn_user
 

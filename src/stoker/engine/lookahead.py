@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from stoker.engine.order import LOOKAHEAD, Order
 from stoker.fetch.seeding import may_borrow_generators, seed_globals
+from stoker.introspect.generators import GLOBALS, Preserved, restore_all, states_of
 from stoker.plan import keys
-from stoker.snapshot.generators import GLOBALS, Preserved, restore_all, states_of
 
 _SAMPLER_PIECE = -2
 

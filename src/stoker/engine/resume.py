@@ -11,10 +11,10 @@ from stoker.engine.lookahead import carry_on_apart, read_in_blocks
 from stoker.engine.order import Order
 from stoker.engine.sampling import Sampling
 from stoker.fetch.bookmarks import is_stateful
+from stoker.introspect.fingerprints import generator_digest
+from stoker.introspect.generators import GLOBALS, Preserved, restore_all, states_of
 from stoker.plan import keys, plain
 from stoker.plan.state import Bookmark, State, misfit
-from stoker.snapshot.generators import GLOBALS, Preserved, restore_all, states_of
-from stoker.snapshot.marks import generator_digest
 from stoker.system import limits
 from stoker.warn import StokerWarning, warn_user
 

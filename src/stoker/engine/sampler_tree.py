@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_hexdigest
 
+from stoker.introspect import walk
 from stoker.plan.state import History
-from stoker.snapshot import walk
 
 _MOST_OBJECTS = 10_000
 _HEAD = 32  # items of a container that its digest covers

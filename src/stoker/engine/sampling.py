@@ -12,8 +12,8 @@ from stoker.engine.sampler_tree import SamplerTree, has_epoch
 from stoker.engine.steering import is_stock_sampler
 from stoker.fetch import bookmarks
 from stoker.fetch.job import has_getitems
+from stoker.introspect import generators
 from stoker.plan.state import Bookmark, Opening
-from stoker.snapshot import generators
 
 
 class _Inside:

@@ -16,7 +16,7 @@ from stoker import torch_internals
 from stoker.engine.counters import Counters
 from stoker.engine.settings import Settings
 from stoker.fetch.meter import clock
-from stoker.snapshot import walk
+from stoker.introspect import walk
 
 
 class Stage(Protocol):

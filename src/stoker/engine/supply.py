@@ -2,20 +2,20 @@
 
 from typing import Any
 
+from stoker.compiler.effects.analysis import is_stateless
+from stoker.compiler.gather import can_gather
 from stoker.engine import dispatch
 from stoker.engine.dispatch import Wanted
 from stoker.engine.epoch import EpochRun
 from stoker.engine.ledger import Ledger
 from stoker.engine.settings import Settings
 from stoker.engine.team import Team
-from stoker.fetch.gather import can_gather
 from stoker.fetch.job import Job
 from stoker.plan import keys, pace
 from stoker.plan.dynamic import DynamicScheduler
 from stoker.plan.scheduler import Scheduler, Task
 from stoker.plan.static import StaticScheduler
 from stoker.sizes import format_size
-from stoker.snapshot.effects import is_stateless
 from stoker.transport.codec import pack_indices
 
 

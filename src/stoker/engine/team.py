@@ -7,12 +7,12 @@ from stoker.engine.ledger import Ledger
 from stoker.engine.placement import open_pool
 from stoker.engine.settings import Settings
 from stoker.fetch.job import Job
+from stoker.introspect.changes import Patch
+from stoker.introspect.walk import Path, spell
 from stoker.plan import keys
 from stoker.plan.state import Bookmark
 from stoker.pools.interface import Member
 from stoker.pools.protocol import Epoch, Patched, Setup
-from stoker.snapshot.changes import Patch
-from stoker.snapshot.walk import Path, spell
 
 SLOW_FORK_SECONDS = 0.5
 

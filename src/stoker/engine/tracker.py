@@ -1,8 +1,8 @@
 """Whether persistent workers still have the trainer's dataset. Runs in the trainer."""
 
 from stoker.fetch.job import Job
-from stoker.snapshot import exclusion, walk
-from stoker.snapshot.changes import Fingerprint, Patch
+from stoker.introspect import exclusion, walk
+from stoker.introspect.changes import Fingerprint, Patch
 
 
 class Tracker:

@@ -18,6 +18,7 @@ from stoker.engine.team import Team
 from stoker.fetch.job import Job
 from stoker.fetch.meter import Work, clock
 from stoker.fetch.probe import Findings
+from stoker.introspect.changes import Patch
 from stoker.plan.restarts import Restarts
 from stoker.plan.scheduler import Scheduler, Task
 from stoker.plan.state import Bookmark
@@ -25,7 +26,6 @@ from stoker.plan.static import StaticScheduler
 from stoker.pools.footprint import Usage
 from stoker.pools.interface import Died, Lost, Member
 from stoker.pools.protocol import AllSkipped, Failed, Helped, Loaded, Patched, StreamEnded, TooBig
-from stoker.snapshot.changes import Patch
 
 _LOOK_SECONDS = 0.001  # between looks at the workers, while batches are ready anyway
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
-from stoker.fetch.gather import Gatherer, can_gather, stacks_by_default
+from stoker.compiler.gather import Gatherer, can_gather, stacks_by_default
 from stoker.fetch.growing import resizable
 from stoker.fetch.job import Job, Request
 from stoker.fetch.meter import Meter, clock
@@ -13,8 +13,8 @@ from stoker.fetch.reader import Piece, Reader, Skips
 from stoker.fetch.rows import Rows, Stacked, Unstacked, big_fields
 from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.stacking import Stacker
+from stoker.introspect import generators
 from stoker.plan import keys
-from stoker.snapshot import generators
 
 
 class Emptied(Exception):

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset, Subset
 
-from stoker.snapshot import generators, seeds
+from stoker.fetch import seeds
+from stoker.introspect import generators
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import contextlib
 from typing import Any, NamedTuple
 
 from stoker.fetch.job import Job, look_through
-from stoker.snapshot import generators, walk
-from stoker.snapshot.changes import Fingerprint
-from stoker.snapshot.marks import generator_digest
+from stoker.introspect import generators, walk
+from stoker.introspect.changes import Fingerprint
+from stoker.introspect.fingerprints import generator_digest
 from stoker.transport.channel import message
 
 _LAST_STEP = 40

@@ -11,8 +11,8 @@ import torch
 from stoker import torch_internals
 from stoker.devices import built_accelerator
 from stoker.fetch.job import Job
+from stoker.introspect import generators
 from stoker.plan import keys
-from stoker.snapshot import generators
 
 # The cheapest calls that reset each one whole. `torch.manual_seed` also visits every device.
 _seed_python = super(random.Random, random.random.__self__).seed  # type: ignore[attr-defined]

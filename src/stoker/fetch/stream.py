@@ -10,9 +10,9 @@ from stoker.fetch.job import Job, Request
 from stoker.fetch.meter import Meter, clock
 from stoker.fetch.opening import StreamOpening
 from stoker.fetch.progress import COLLATING, POSITION, STOP, WHOLE_BATCH, Progress, Stopped
+from stoker.introspect import generators, walk
 from stoker.plan import plain
 from stoker.plan.state import Bookmark
-from stoker.snapshot import generators, walk
 from stoker.warn import StokerWarning, warn_user
 
 _resumed: dict[int, "_ResumedPass"] = {}

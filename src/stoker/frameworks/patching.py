@@ -9,8 +9,8 @@ import torch.utils.data
 from stoker import torch_internals
 from stoker.engine.settings import why_torchs_engine
 from stoker.engined import EnginedLoader, engine_iterator, notify_observers
+from stoker.introspect import exclusion
 from stoker.options import Options
-from stoker.snapshot import exclusion
 
 Stock = torch.utils.data.DataLoader
 stock_iterator: Callable[[Any], Any] = Stock._get_iterator

@@ -12,7 +12,7 @@ import torch
 from stoker.fetch.job import Job
 from stoker.pools import luggage
 from stoker.pools.control import Payload, Surroundings
-from stoker.snapshot import packing
+from stoker.transport import packing
 
 
 def follow(surroundings: Surroundings) -> None:

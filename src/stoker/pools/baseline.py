@@ -27,11 +27,11 @@ import torch
 from torch.utils.data import _utils
 
 from stoker import torch_internals
+from stoker.introspect import generators, walk
 from stoker.pools import imported
-from stoker.snapshot import generators, packing, walk
 from stoker.system import forks, offsets
 from stoker.system.memory import File, libc, regions
-from stoker.transport import tokens
+from stoker.transport import packing, tokens
 
 Undo = Callable[[], object]
 

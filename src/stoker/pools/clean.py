@@ -19,12 +19,13 @@ import torch
 
 from stoker import torch_internals
 from stoker.fetch.job import Job
+from stoker.introspect import exclusion
 from stoker.pools import imported, luggage, script
 from stoker.pools.control import Compare, Opened, Payload, Prepare, Prepared, Request, Surroundings
 from stoker.pools.session import Session, explaining_refusal
-from stoker.snapshot import exclusion, packing
 from stoker.system import forks, signals
 from stoker.system.memory import File
+from stoker.transport import packing
 from stoker.transport.channel import Channel, socket_pair
 from stoker.warn import StokerWarning, warn_user
 

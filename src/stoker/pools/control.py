@@ -6,7 +6,7 @@ from stoker.fetch.failure import Failure
 from stoker.pools.imported import Sighting
 from stoker.system.memory import File
 from stoker.transport.channel import message
-from stoker.transport.oneoff import Crate
+from stoker.transport.shared_blob import Crate
 
 # Trainer and clean launcher, on the launcher's door.
 

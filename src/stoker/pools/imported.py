@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_128_hexdigest
 
-from stoker.snapshot import generators, walk
+from stoker.introspect import generators, walk
 
 Path = tuple[str | int, ...]
 """A module's name, and then the name or place of each part on the way."""

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from stoker.fetch.failure import Failure
 from stoker.fetch.reader import Skips
+from stoker.introspect.changes import Patch
 from stoker.plan.state import Bookmark
-from stoker.snapshot.changes import Patch
 from stoker.transport.channel import message
 from stoker.transport.codec import Indices, Parcel
-from stoker.transport.oneoff import Crate
+from stoker.transport.shared_blob import Crate
 
 # Trainer and worker.
 

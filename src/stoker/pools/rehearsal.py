@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 from stoker.devices import built_accelerator
 from stoker.fetch.seeding import seed_worker
 from stoker.fetch.stacking import Stacker
-from stoker.snapshot import generators
+from stoker.introspect import generators
 from stoker.transport import codec
 
 _TIMES = 20  # Python specialises a function after a few calls

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.compiler.effects.analysis import is_stateless
 from stoker.fetch.fetcher import MapFetcher
 from stoker.fetch.job import Request
 from stoker.fetch.meter import clock
@@ -18,14 +19,13 @@ from stoker.fetch.probe import StateProbe
 from stoker.fetch.progress import BATCH, NOTHING, POSITION, SENDING
 from stoker.fetch.reader import Piece
 from stoker.fetch.rows import Rows
+from stoker.introspect.weight import weigh
 from stoker.plan import keys
 from stoker.pools.claims import Claims
 from stoker.pools.protocol import Epoch, Help, Helped, Load, Proceed, Relay, TooBig
 from stoker.pools.worker import Worker, request_for
-from stoker.snapshot.effects import is_stateless
-from stoker.snapshot.weight import weigh
 from stoker.transport.codec import Freezer
-from stoker.transport.oneoff import Crate
+from stoker.transport.shared_blob import Crate
 
 _LISTEN_SECONDS = 0.002  # between looks at the channel, while pieces or batches are quick
 _EARLY_REPORTS = 4  # sent between pieces, so that the tuner need not wait for whole batches

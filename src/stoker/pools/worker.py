@@ -18,6 +18,9 @@ from stoker.fetch.progress import BATCH, NOTHING, POSITION, SENDING, STOP, Progr
 from stoker.fetch.seeding import seed_worker
 from stoker.fetch.stacking import Stacker
 from stoker.fetch.stream import StreamFetcher
+from stoker.introspect import walk
+from stoker.introspect.patching import Baseline
+from stoker.introspect.weight import weigh
 from stoker.plan.state import Bookmark
 from stoker.pools.footprint import Footprint
 from stoker.pools.protocol import (
@@ -32,9 +35,6 @@ from stoker.pools.protocol import (
     StreamEnded,
     TooBig,
 )
-from stoker.snapshot import walk
-from stoker.snapshot.baseline import Baseline
-from stoker.snapshot.weight import weigh
 from stoker.transport.buffers import BufferPool, Returned
 from stoker.transport.channel import Channel
 from stoker.transport.codec import freeze, size_of, unpack_indices

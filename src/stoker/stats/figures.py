@@ -6,9 +6,9 @@ from typing import Any
 from stoker.engine.counters import TRAINER, Counters, Fill, Skip
 from stoker.engine.ledger import Ledger
 from stoker.fetch.job import Job
+from stoker.introspect import walk
+from stoker.introspect.weight import weigh
 from stoker.pools.footprint import Usage, usage_of
-from stoker.snapshot import walk
-from stoker.snapshot.weight import weigh
 from stoker.system import limits
 
 _LONG_LIST = 10_000

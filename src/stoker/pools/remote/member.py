@@ -24,7 +24,7 @@ from stoker.pools.remote.messages import Answer, Order, Sighting
 from stoker.pools.remote.reserve import Actor, Reserve
 from stoker.pools.remote.shift import RESULTS
 from stoker.pools.session import Record
-from stoker.transport.landing import Landed
+from stoker.transport.receiving import Landed
 
 MOST_HISTORY = 2000
 """Messages kept for a replay. It takes as long as the batches took the first time."""

@@ -6,7 +6,7 @@ A shift is the life of one worker. An actor serves one shift after another.
 from typing import Any, NamedTuple
 
 from stoker.pools.session import Record
-from stoker.transport.landing import Bytes
+from stoker.transport.receiving import Bytes
 
 
 class Order(NamedTuple):

@@ -8,11 +8,12 @@ from typing import Any
 
 from stoker.fetch.job import Job
 from stoker.fetch.meter import clock
+from stoker.introspect import exclusion
 from stoker.pools import luggage
 from stoker.pools.interface import Member
 from stoker.pools.remote.member import Line, RemoteWorker
 from stoker.pools.remote.reserve import Reserve
-from stoker.snapshot import exclusion, packing, shipping
+from stoker.transport import packing, shipping
 from stoker.transport.codec import Frozen
 
 _Results = queue.SimpleQueue[tuple[int, Line, Any, float]]

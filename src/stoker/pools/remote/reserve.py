@@ -12,9 +12,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from stoker.fetch.meter import clock
 from stoker.pools.remote import connection
 from stoker.pools.remote.actor import THREADS, StokerWorker
-from stoker.snapshot.shipping import Shipment
 from stoker.system import forks
-from stoker.transport.landing import Landing
+from stoker.transport.receiving import Landing
+from stoker.transport.shipping import Shipment
 
 _SHUN_SECONDS = 60.0  # Ray goes on listing a dead node until its health checks have failed
 _JOINING_SECONDS = 3.0  # and lists a new one shortly before it can place anything there

@@ -25,9 +25,9 @@ from stoker.pools.local import LocalPool
 from stoker.pools.process import WorkerProcess
 from stoker.pools.protocol import AllSkipped, Failed, Loaded
 from stoker.pools.remote.messages import Answer, Order, Sighting
-from stoker.snapshot.shipping import Shipment, unship
 from stoker.transport.channel import socket_pair
-from stoker.transport.landing import Bytes
+from stoker.transport.receiving import Bytes
+from stoker.transport.shipping import Shipment, unship
 
 RESULTS = Loaded, Failed, AllSkipped
 _STACK_SECONDS = 2.0

@@ -13,12 +13,11 @@ import numpy as np
 import torch
 from xxhash import xxh3_128
 
-from stoker.snapshot import packing
-from stoker.snapshot.exclusion import Target
+from stoker.introspect.exclusion import Target
 from stoker.system.memory import bytes_at
-from stoker.transport import codec
+from stoker.transport import codec, packing
 from stoker.transport.codec import SMALL_BYTES, Parcel, Place, aligned_bytes
-from stoker.transport.landing import Bytes
+from stoker.transport.receiving import Bytes
 
 _C_DATA = (ctypes.Array, ctypes.Structure, ctypes.c_int.__base__ or ctypes.c_int)
 _REMEDY = (

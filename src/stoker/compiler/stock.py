@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset, default_collate
 
 from stoker import torch_internals
-from stoker.fetch.gather import Columns
+from stoker.compiler.gather import Columns
 from stoker.fetch.job import Job
 from stoker.system import limits
 from stoker.transport.tensors import is_dense

@@ -22,13 +22,13 @@ import numpy as np
 import torch
 
 from stoker import torch_internals
-from stoker.snapshot import exclusion, walk
-from stoker.snapshot.columns import memmap_under
-from stoker.snapshot.exclusion import Target
+from stoker.introspect import exclusion, walk
+from stoker.introspect.columns import memmap_under
+from stoker.introspect.exclusion import Target
 from stoker.system.memory import File
 from stoker.transport import codec, tokens
 from stoker.transport.codec import Freezer
-from stoker.transport.oneoff import Crate
+from stoker.transport.shared_blob import Crate
 
 _CACHED_FUNCTION = type(functools.cache(int))
 _REMEDY = (

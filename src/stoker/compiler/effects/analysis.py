@@ -10,9 +10,19 @@ import sys
 import types
 from typing import Any
 
-from stoker.snapshot import aliases, first_use, source, walk
-from stoker.snapshot.aliases import ANY_STATE, NEW, UNKNOWN, Instance, Value, either, holding
-from stoker.snapshot.calls import CHANGE_THEIR_OBJECT, Calls, Keywords, Writes, is_code
+from stoker.compiler import source
+from stoker.compiler.effects import aliases, first_use
+from stoker.compiler.effects.aliases import (
+    ANY_STATE,
+    NEW,
+    UNKNOWN,
+    Instance,
+    Value,
+    either,
+    holding,
+)
+from stoker.compiler.effects.calls import CHANGE_THEIR_OBJECT, Calls, Keywords, Writes, is_code
+from stoker.introspect import walk
 
 
 def is_stateless(dataset: Any) -> bool:

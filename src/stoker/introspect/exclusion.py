@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch.utils.data import Subset
 
-from stoker.snapshot.walk import own_attributes, rebind
+from stoker.introspect.walk import own_attributes, rebind
 
 _USES = "bool call contains enter eq float getitem index int iter len next setitem array fspath"
 _OPERATORS = "add sub mul truediv matmul lt le gt ge"

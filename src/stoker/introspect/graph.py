@@ -12,9 +12,9 @@ import numpy as np
 import torch
 import xxhash
 
-from stoker.snapshot import walk
-from stoker.snapshot.columns import Column, columns, is_pandas
-from stoker.snapshot.marks import Contents, atom_mark, is_atom, marker
+from stoker.introspect import walk
+from stoker.introspect.columns import Column, columns, is_pandas
+from stoker.introspect.fingerprints import Contents, atom_mark, is_atom, marker
 
 _BY_VALUE = {*walk.CONTAINERS, types.MethodType, bytearray, np.void}
 

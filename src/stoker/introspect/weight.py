@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.snapshot import walk
+from stoker.introspect import walk
 
 _SAMPLED = 16
 

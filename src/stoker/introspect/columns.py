@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.snapshot import walk
+from stoker.introspect import walk
 
 Column = list[Any]
 Reader = Callable[[list[Any]], list[Column]]

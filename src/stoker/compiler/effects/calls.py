@@ -7,8 +7,17 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from stoker.snapshot import aliases, walk
-from stoker.snapshot.aliases import ANY_STATE, NEW, UNKNOWN, Instance, Value, either, holding
+from stoker.compiler.effects import aliases
+from stoker.compiler.effects.aliases import (
+    ANY_STATE,
+    NEW,
+    UNKNOWN,
+    Instance,
+    Value,
+    either,
+    holding,
+)
+from stoker.introspect import walk
 
 CHANGE_THEIR_OBJECT = {
     *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"),

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker.snapshot import columns, generators, walk
-from stoker.snapshot.exclusion import Target
-from stoker.snapshot.graph import Graph, Survey
-from stoker.snapshot.marks import Same, atom_mark, has_native_state, is_atom, marker
-from stoker.snapshot.walk import Path, Step
+from stoker.introspect import columns, generators, walk
+from stoker.introspect.exclusion import Target
+from stoker.introspect.fingerprints import Same, atom_mark, has_native_state, is_atom, marker
+from stoker.introspect.graph import Graph, Survey
+from stoker.introspect.walk import Path, Step
 
 MOST_PATHS = 2048
 """Objects nearest the roots get a path each. A path costs many times what pickling does."""

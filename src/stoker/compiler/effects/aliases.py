@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker.snapshot import walk
+from stoker.introspect import walk
 
 _LIBRARIES = sys.stdlib_module_names | {
     *("numpy", "scipy", "pandas", "pyarrow", "h5py", "lmdb", "sklearn", "stoker"),

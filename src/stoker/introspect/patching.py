@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from stoker.snapshot import walk
-from stoker.snapshot.changes import MOST_PATHS, Patch
-from stoker.snapshot.marks import Same, is_atom
-from stoker.snapshot.walk import Step
+from stoker.introspect import walk
+from stoker.introspect.changes import MOST_PATHS, Patch
+from stoker.introspect.fingerprints import Same, is_atom
+from stoker.introspect.walk import Step
 
 _ABSENT = object()
 _HANDLES = {"h5py", "lmdb", "mmap", "sqlite3", "tarfile", "zipfile"}

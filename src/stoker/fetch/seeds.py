@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
+from stoker.introspect.fingerprints import generator_digest
+from stoker.introspect.generators import bit_generator_of, state_of
 from stoker.plan import plain
-from stoker.snapshot.generators import bit_generator_of, state_of
-from stoker.snapshot.marks import generator_digest
 
 _SYSTEM_ENTROPY = 1 << 96  # NumPy takes 128 bits, which are smaller than this once in 4 billion
 _MT_WORDS = 624

@@ -26,8 +26,8 @@ import torch
 import xxhash
 
 from stoker import torch_internals
-from stoker.snapshot import generators, walk
-from stoker.snapshot.columns import is_pandas, memmap_under
+from stoker.introspect import generators, walk
+from stoker.introspect.columns import is_pandas, memmap_under
 from stoker.system.memory import File, bytes_at, regions
 from stoker.transport.tensors import is_plain
 

@@ -1,0 +1,1 @@
+"""Reading the dataset's code, to prove what it does and to run it faster. Any process."""

@@ -1,0 +1,1 @@
+"""Looking into a dataset without running its code: parts, changes and generators. Any process."""
