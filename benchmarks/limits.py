@@ -6,7 +6,7 @@ import time
 import torch
 from workloads import WORKLOADS
 
-from stoker.pools.heap import keep_big_blocks
+from stoker.pools.process.heap import keep_big_blocks
 from stoker.system import limits
 from stoker.transport.copying import copy_out
 

@@ -8,7 +8,7 @@ import pytest
 from support import own_descriptors, own_processes
 
 from stoker.engine import team
-from stoker.pools.session import finish_stopped
+from stoker.pools.process.session import finish_stopped
 
 # Where forkserver is the default, each of torch's own workers would otherwise import torch.
 multiprocessing.set_forkserver_preload(["torch"])

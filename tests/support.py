@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 import stoker
-from stoker.pools import clean
+from stoker.pools.process import fork_server
 from stoker.system.memory import File
 from stoker.transport.channel import Channel
 
@@ -169,7 +169,7 @@ def own_processes():
 
 def own_descriptors():
     files = [x for x in gc.get_objects() if type(x) in (File, Channel)]
-    files = [x for x in files if x is not getattr(clean._keeper._current, "door", None)]
+    files = [x for x in files if x is not getattr(fork_server._keeper._current, "door", None)]
     return sum(not x.ended if type(x) is Channel else x.descriptor >= 0 for x in files)
 
 

@@ -12,7 +12,7 @@ from support import FORK, PATIENCE, Calls, big, first, run_script, shared_bytes
 from torch.utils.data import default_collate
 
 import stoker
-from stoker.pools.session import finish_stopped
+from stoker.pools.process.session import finish_stopped
 from stoker.transport import borrowed, buffers
 from stoker.transport.buffers import BufferPool, DroppedBuffer, NewBuffer
 from stoker.transport.codec import buffers_of, freeze

@@ -173,7 +173,7 @@ def test_close_ends_a_worker_that_is_stuck_beyond_signals():
 
 
 def test_a_worker_that_is_ended_releases_its_locks(monkeypatch):
-    monkeypatch.setattr("stoker.pools.launcher.UNWIND_SECONDS", PATIENCE)
+    monkeypatch.setattr("stoker.pools.process.launcher.UNWIND_SECONDS", PATIENCE)
     lock, holding = FORK.Lock(), FORK.Event()
 
     def sample(_):
@@ -202,7 +202,7 @@ def test_the_last_reference_ends_the_workers_without_the_collector(persistent):
 
 
 def test_the_workers_can_be_joined_and_terminated(monkeypatch):
-    monkeypatch.setattr("stoker.pools.launcher.FINISH_SECONDS", PATIENCE)
+    monkeypatch.setattr("stoker.pools.process.launcher.FINISH_SECONDS", PATIENCE)
     batches = iter(stoker.DataLoader(Calls(int, 99), num_workers=2))
     ended, other = batches._workers
     ended.terminate()

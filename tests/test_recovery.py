@@ -140,7 +140,7 @@ def test_a_streams_worker_is_replaced_where_its_place_is_known():
 def test_low_memory_is_announced_with_what_uses_it(monkeypatch):
     monkeypatch.setattr("stoker.system.limits.memory", lambda: (10**9, 10**7))
     monkeypatch.setattr("stoker.engine.memory.EVERY_SECONDS", 0)
-    monkeypatch.setattr("stoker.pools.footprint.FIRST_SECONDS", 0)
+    monkeypatch.setattr("stoker.worker.footprint.FIRST_SECONDS", 0)
     loader = forked(Calls(big, 80), prefetch_bytes="1GB")
     with pytest.warns(
         stoker.StokerWarning, match="running out.*in flight hold.*worker . by"
@@ -238,7 +238,7 @@ def test_a_stream_refuses_to_skip():
 
 @pytest.fixture
 def stacks_are_awaited(monkeypatch):
-    monkeypatch.setattr("stoker.pools.process._STACK_SECONDS", PATIENCE)
+    monkeypatch.setattr("stoker.pools.process.handle._STACK_SECONDS", PATIENCE)
 
 
 def stuck_at_5(go, **options):

@@ -12,7 +12,7 @@ import pytest
 from support import PATIENCE, Calls, assert_gone, own_processes, run_script, started_script
 
 import stoker
-from stoker.pools import clean, fork_safety, imported
+from stoker.pools.process import fork_safety, fork_server, imported
 
 HOLDERS = {
     "global": "held = MAKE",
@@ -87,8 +87,9 @@ log, system, default = logging.getLogger("mine"), random.SystemRandom(), torch.d
 def test_which_threads_and_drivers_rule_out_a_fork(tmp_path):
     source = """
         import os, threading, numpy as np, torch
-        from stoker.pools import fork_safety, rehearsal
-        rehearsal.rehearse()
+        from stoker.pools.process import fork_safety
+        from stoker.pools.process import warm_up
+        warm_up.rehearse()
         np.ones((500, 500)) @ np.ones((500, 500))
         print(fork_safety.obstacle())
         me, real = os.getpid(), torch.cuda._is_in_bad_fork
@@ -205,7 +206,7 @@ def test_a_refused_launcher_names_the_remedy(monkeypatch, context, code, remedy)
 
     monkeypatch.setattr(os, "fork", refuse)
     monkeypatch.setattr(subprocess, "Popen", refuse)
-    monkeypatch.setattr(clean, "_keeper", clean._Keeper())
+    monkeypatch.setattr(fork_server, "_keeper", fork_server._Keeper())
     with pytest.raises(OSError, match=f"refused.*{os.strerror(code)}.*{remedy}") as caught:
         iter(stoker.DataLoader(Calls(int), num_workers=1, multiprocessing_context=context))
     assert caught.value.errno == code
@@ -225,7 +226,7 @@ def test_ctrl_c_while_the_launcher_starts_leaves_no_process(monkeypatch, context
         return child
 
     monkeypatch.setattr(owner, name, interrupted)
-    monkeypatch.setattr(clean, "_keeper", clean._Keeper())
+    monkeypatch.setattr(fork_server, "_keeper", fork_server._Keeper())
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -240,7 +241,7 @@ def test_close_ends_a_launcher_that_only_a_traceback_holds(monkeypatch):
     def interrupt(*_arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("stoker.pools.local.LocalPool.__init__", interrupt)
+    monkeypatch.setattr("stoker.pools.process.pool.LocalPool.__init__", interrupt)
     loader = stoker.DataLoader(Calls(int), num_workers=1, multiprocessing_context="fork")
     with pytest.raises(KeyboardInterrupt) as _held:
         iter(loader)

@@ -10,7 +10,7 @@ from stoker.frameworks import lightning as _lightning
 from stoker.frameworks.patching import patch
 from stoker.loader import DataLoader
 from stoker.options import AUTO
-from stoker.pools.clean import warm
+from stoker.pools.process.fork_server import warm
 from stoker.warn import StokerWarning
 
 __all__ = [

@@ -11,7 +11,7 @@ from stoker.engine.iterator import LoaderIterator
 from stoker.engine.ledger import Ledger
 from stoker.engine.settings import why_torchs_engine
 from stoker.options import OpenPrefetch, Options, WorkerCount, worker_count
-from stoker.pools.session import finish_stopped
+from stoker.pools.process.session import finish_stopped
 from stoker.sizes import format_arguments
 from stoker.stats.report import Stats
 

@@ -26,7 +26,7 @@ def nothing_left_behind(nodes):
 
 @pytest.fixture(scope="module")
 def warm_reserve(nodes):
-    from stoker.pools.remote.reserve import Reserve
+    from stoker.pools.ray.actor_pool import Reserve
 
     reserve = Reserve()
     yield reserve

@@ -177,7 +177,7 @@ def test_statistics_count_remote_work_on_the_trainers_clock(on_ray, monkeypatch)
     def clock():  # as on a machine that was started a day earlier
         return time.perf_counter() + 86_400
 
-    monkeypatch.setattr("stoker.pools.remote.pool.clock", clock)
+    monkeypatch.setattr("stoker.pools.ray.pool.clock", clock)
     loader = on_ray(Calls(lambda i: 1 // (i - 3), 16), 4, num_workers=2, on_error="skip")
     before = clock()
     with pytest.warns(UserWarning):

@@ -18,7 +18,7 @@ from stoker import torch_internals
 from stoker.engined import EnginedLoader, engine_iterator
 from stoker.frameworks.patching import Stock, options_for, stock_iterator
 from stoker.options import Options
-from stoker.pools.local import close_all
+from stoker.pools.process.pool import close_all
 from stoker.sizes import counted
 from stoker.system import forks
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from stoker.engine.stages import Stage
 from stoker.pools.interface import Member
-from stoker.pools.protocol import Loaded
+from stoker.worker.protocol import Loaded
 
 
 @dataclass(slots=True)

@@ -19,8 +19,8 @@ from stoker.fetch.job import Job
 from stoker.fetch.meter import clock
 from stoker.introspect.changes import Patch
 from stoker.plan.tuner import MOST_WORKERS, Reading, Tuner
-from stoker.pools.heap import expect_big_blocks
 from stoker.pools.interface import Member
+from stoker.pools.process.heap import expect_big_blocks
 from stoker.system import limits
 
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.015, 1.0

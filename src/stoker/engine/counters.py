@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple
 
 from stoker.fetch.meter import Work
-from stoker.pools.footprint import Usage
+from stoker.worker.footprint import Usage
 
 TRAINER = -1
 """The worker number of loading that the trainer does itself."""

@@ -11,7 +11,7 @@ from stoker.fetch.progress import BATCH, POSITION
 from stoker.plan.restarts import Restarts, Verdict
 from stoker.plan.scheduler import Scheduler, Stage
 from stoker.pools.interface import Member
-from stoker.pools.local import LocalPool
+from stoker.pools.process.pool import LocalPool
 from stoker.sizes import format_size
 from stoker.system import limits
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from stoker.engine.team import Team
 from stoker.plan.dynamic import DynamicScheduler
 from stoker.plan.scheduler import HandBack, Release, Scheduler, Send, Share, Task
-from stoker.pools.claims import Claims
-from stoker.pools.protocol import Help, Helped, Load, Proceed, Relay
 from stoker.transport.codec import Indices
+from stoker.worker.claims import Claims
+from stoker.worker.protocol import Help, Helped, Load, Proceed, Relay
 
 
 class Wanted(NamedTuple):

@@ -15,7 +15,7 @@ from stoker.fetch.job import Job, name_samples
 from stoker.fetch.meter import clock
 from stoker.plan.scheduler import Scheduler, Stage
 from stoker.pools.interface import Member
-from stoker.pools.local import LocalPool
+from stoker.pools.process.pool import LocalPool
 from stoker.transport.channel import LONGEST_WAIT
 
 LEAST_SECONDS = 10.0

@@ -29,7 +29,7 @@ from stoker.options import Options
 from stoker.plan import keys
 from stoker.plan.state import Opening
 from stoker.pools.interface import Member
-from stoker.pools.session import finish_stopped
+from stoker.pools.process.session import finish_stopped
 from stoker.system import forks
 from stoker.warn import warn_user
 

@@ -12,7 +12,7 @@ from stoker.plan.tuner import Tuner
 from stoker.warn import StokerWarning, warn_user
 
 if TYPE_CHECKING:
-    from stoker.pools.remote.reserve import Reserve
+    from stoker.pools.ray.actor_pool import Reserve
 
 
 class Ledger:

@@ -13,7 +13,7 @@ from stoker.plan.scheduler import Scheduler
 from stoker.pools.interface import Lost, Member
 
 if TYPE_CHECKING:
-    from stoker.pools.remote.member import RemoteWorker
+    from stoker.pools.ray.handle import RemoteWorker
 
 
 class Losses:

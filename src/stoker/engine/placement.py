@@ -3,17 +3,17 @@
 from stoker.engine.ledger import Ledger
 from stoker.engine.settings import Settings
 from stoker.fetch.job import Job
-from stoker.pools import clean, forked
 from stoker.pools.interface import Pool
-from stoker.pools.local import LocalPool
+from stoker.pools.process import fork_server, forked
+from stoker.pools.process.pool import LocalPool
 from stoker.system import limits
 
 
 def open_pool(job: Job, settings: Settings, ledger: Ledger) -> Pool:
     if not settings.remote:
         return LocalPool((forked if settings.fork else clean).open_session(job, ledger))
-    from stoker.pools.remote.pool import RayPool
-    from stoker.pools.remote.reserve import Reserve
+    from stoker.pools.ray.actor_pool import Reserve
+    from stoker.pools.ray.pool import RayPool
 
     if ledger.reserve is None or not ledger.reserve.is_usable:
         ledger.reserve = Reserve()
@@ -25,6 +25,6 @@ def cores_for_workers(settings: Settings) -> float:
     """This rank's share of them."""
     if not settings.remote:
         return limits.cores_for_rank()
-    from stoker.pools.remote import connection
+    from stoker.pools.ray import connection
 
     return connection.cores_for_rank()

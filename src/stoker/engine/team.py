@@ -12,7 +12,7 @@ from stoker.introspect.walk import Path, spell
 from stoker.plan import keys
 from stoker.plan.state import Bookmark
 from stoker.pools.interface import Member
-from stoker.pools.protocol import Epoch, Patched, Setup
+from stoker.worker.protocol import Epoch, Patched, Setup
 
 SLOW_FORK_SECONDS = 0.5
 

@@ -23,9 +23,9 @@ from stoker.plan.restarts import Restarts
 from stoker.plan.scheduler import Scheduler, Task
 from stoker.plan.state import Bookmark
 from stoker.plan.static import StaticScheduler
-from stoker.pools.footprint import Usage
 from stoker.pools.interface import Died, Lost, Member
-from stoker.pools.protocol import AllSkipped, Failed, Helped, Loaded, Patched, StreamEnded, TooBig
+from stoker.worker.footprint import Usage
+from stoker.worker.protocol import AllSkipped, Failed, Helped, Loaded, Patched, StreamEnded, TooBig
 
 _LOOK_SECONDS = 0.001  # between looks at the workers, while batches are ready anyway
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from stoker.fetch.progress import Progress
-from stoker.pools.session import Record
+from stoker.pools.process.session import Record
 from stoker.transport.codec import Frozen, Parcel
 
 

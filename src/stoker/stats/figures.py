@@ -8,8 +8,8 @@ from stoker.engine.ledger import Ledger
 from stoker.fetch.job import Job
 from stoker.introspect import walk
 from stoker.introspect.weight import weigh
-from stoker.pools.footprint import Usage, usage_of
 from stoker.system import limits
+from stoker.worker.footprint import Usage, usage_of
 
 _LONG_LIST = 10_000
 

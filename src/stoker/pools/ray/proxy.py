@@ -18,16 +18,16 @@ from typing import Any
 
 from stoker.fetch.meter import clock
 from stoker.fetch.progress import BATCH, POSITION
-from stoker.pools import forked, luggage
-from stoker.pools.control import Started
 from stoker.pools.interface import Died
-from stoker.pools.local import LocalPool
-from stoker.pools.process import WorkerProcess
-from stoker.pools.protocol import AllSkipped, Failed, Loaded
-from stoker.pools.remote.messages import Answer, Order, Sighting
+from stoker.pools.process import forked, worker_payload
+from stoker.pools.process.control import Started
+from stoker.pools.process.handle import WorkerProcess
+from stoker.pools.process.pool import LocalPool
+from stoker.pools.ray.messages import Answer, Order, Sighting
 from stoker.transport.channel import socket_pair
 from stoker.transport.receiving import Bytes
 from stoker.transport.shipping import Shipment, unship
+from stoker.worker.protocol import AllSkipped, Failed, Loaded
 
 RESULTS = Loaded, Failed, AllSkipped
 _STACK_SECONDS = 2.0
@@ -136,7 +136,9 @@ class Shift:
     def _run(self, order: Order, shipment: Shipment) -> None:
         try:
             _prepare(order, shipment)
-            pool = LocalPool(forked.fork_launcher(lambda: luggage.unpack(unship(shipment)), self))
+            pool = LocalPool(
+                forked.fork_launcher(lambda: worker_payload.unpack(unship(shipment)), self)
+            )
             try:
                 self._serve(pool, order)
             finally:

@@ -13,14 +13,14 @@ import torch
 
 from stoker.fetch.job import Job
 from stoker.fetch.progress import Progress, Stopped
-from stoker.pools.board import Board
-from stoker.pools.control import Start
-from stoker.pools.heap import keep_big_blocks
-from stoker.pools.sharing import SharingWorker
-from stoker.pools.worker import Worker
+from stoker.pools.process.control import Start
+from stoker.pools.process.heap import keep_big_blocks
+from stoker.pools.process.status_page import Board
 from stoker.system import forks, signals
 from stoker.system.memory import libc
 from stoker.transport.channel import Channel
+from stoker.worker.loop import Worker
+from stoker.worker.stealing import SharingWorker
 
 _PR_SET_PDEATHSIG = 1
 

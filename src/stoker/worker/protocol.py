@@ -6,13 +6,13 @@ The three about buffers are in `transport/buffers.py`, and a worker's reports ar
 
 from typing import Any, NamedTuple
 
-from stoker.fetch.failure import Failure
 from stoker.fetch.reader import Skips
 from stoker.introspect.changes import Patch
 from stoker.plan.state import Bookmark
 from stoker.transport.channel import message
 from stoker.transport.codec import Indices, Parcel
 from stoker.transport.shared_blob import Crate
+from stoker.worker.failure import Failure
 
 # Trainer and worker.
 

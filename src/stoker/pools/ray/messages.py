@@ -5,7 +5,7 @@ A shift is the life of one worker. An actor serves one shift after another.
 
 from typing import Any, NamedTuple
 
-from stoker.pools.session import Record
+from stoker.pools.process.session import Record
 from stoker.transport.receiving import Bytes
 
 

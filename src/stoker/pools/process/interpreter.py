@@ -9,10 +9,10 @@ import weakref
 from stoker import torch_internals
 from stoker.fetch.job import Job
 from stoker.fetch.progress import Stopped
-from stoker.pools import adoption, startup
-from stoker.pools.baseline import Baseline
-from stoker.pools.board import STACK_SIGNAL
-from stoker.pools.control import Assign, Done, Import, Ready
+from stoker.pools.process import adoption, startup
+from stoker.pools.process.baseline import Baseline
+from stoker.pools.process.control import Assign, Done, Import, Ready
+from stoker.pools.process.status_page import STACK_SIGNAL
 from stoker.system import signals
 from stoker.system.memory import File
 from stoker.transport.channel import Channel

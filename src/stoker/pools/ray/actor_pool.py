@@ -10,8 +10,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from stoker.fetch.meter import clock
-from stoker.pools.remote import connection
-from stoker.pools.remote.actor import THREADS, StokerWorker
+from stoker.pools.ray import connection
+from stoker.pools.ray.actor import THREADS, StokerWorker
 from stoker.system import forks
 from stoker.transport.receiving import Landing
 from stoker.transport.shipping import Shipment

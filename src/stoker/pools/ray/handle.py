@@ -15,16 +15,16 @@ from ray.exceptions import ActorUnschedulableError, RayError
 
 from stoker.fetch.meter import Work, clock
 from stoker.fetch.progress import BATCH, POSITION, UNKNOWN, Progress, unwatched
-from stoker.pools.control import Started
-from stoker.pools.footprint import Usage
 from stoker.pools.interface import Died, Lost
-from stoker.pools.protocol import Load, Loaded
-from stoker.pools.remote.actor import RECEIVES
-from stoker.pools.remote.messages import Answer, Order, Sighting
-from stoker.pools.remote.reserve import Actor, Reserve
-from stoker.pools.remote.shift import RESULTS
-from stoker.pools.session import Record
+from stoker.pools.process.control import Started
+from stoker.pools.process.session import Record
+from stoker.pools.ray.actor import RECEIVES
+from stoker.pools.ray.actor_pool import Actor, Reserve
+from stoker.pools.ray.messages import Answer, Order, Sighting
+from stoker.pools.ray.proxy import RESULTS
 from stoker.transport.receiving import Landed
+from stoker.worker.footprint import Usage
+from stoker.worker.protocol import Load, Loaded
 
 MOST_HISTORY = 2000
 """Messages kept for a replay. It takes as long as the batches took the first time."""

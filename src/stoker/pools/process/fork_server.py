@@ -20,9 +20,17 @@ import torch
 from stoker import torch_internals
 from stoker.fetch.job import Job
 from stoker.introspect import exclusion
-from stoker.pools import imported, luggage, script
-from stoker.pools.control import Compare, Opened, Payload, Prepare, Prepared, Request, Surroundings
-from stoker.pools.session import Session, explaining_refusal
+from stoker.pools.process import imported, script, worker_payload
+from stoker.pools.process.control import (
+    Compare,
+    Opened,
+    Payload,
+    Prepare,
+    Prepared,
+    Request,
+    Surroundings,
+)
+from stoker.pools.process.session import Session, explaining_refusal
 from stoker.system import forks, signals
 from stoker.system.memory import File
 from stoker.transport import packing
@@ -31,7 +39,7 @@ from stoker.warn import StokerWarning, warn_user
 
 _PROGRAM = (
     "import sys; door, trainer, *sys.path[:] = sys.argv[1:]; "
-    "from stoker.pools.clean_server import main; main(int(door), int(trainer))"
+    "from stoker.pools.process.fork_server_main import main; main(int(door), int(trainer))"
 )
 _ATTEMPTS = 3
 _PARTING_SECONDS = 2.0
@@ -109,7 +117,7 @@ class _Launcher:
         names = self.main_names()
         excluded = exclusion.targets(job.dataset, job.exclude)
         roots = job.roots() | {"worker_init_fn": job.worker_init_fn}
-        package = packing.pack(luggage.of(job), roots, excluded, names)
+        package = packing.pack(worker_payload.of(job), roots, excluded, names)
         output = [File(os.dup(1)), File(os.dup(2))]
         payload = Payload(_surroundings(), package.crate, package.files, output)
         while True:

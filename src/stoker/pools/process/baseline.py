@@ -28,7 +28,7 @@ from torch.utils.data import _utils
 
 from stoker import torch_internals
 from stoker.introspect import generators, walk
-from stoker.pools import imported
+from stoker.pools.process import imported
 from stoker.system import forks, offsets
 from stoker.system.memory import File, libc, regions
 from stoker.transport import packing, tokens

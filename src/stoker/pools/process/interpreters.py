@@ -11,8 +11,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from stoker.pools import interpreter
-from stoker.pools.control import (
+from stoker.pools.process import interpreter
+from stoker.pools.process.control import (
     Assign,
     Done,
     Exited,
@@ -23,7 +23,7 @@ from stoker.pools.control import (
     Start,
     Started,
 )
-from stoker.pools.launcher import Child, Crew, Service
+from stoker.pools.process.launcher import Child, Crew, Service
 from stoker.system import signals
 from stoker.transport.channel import Channel, socket_pair
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from stoker import torch_internals
 from stoker.fetch import native_threads
-from stoker.fetch.failure import Failure, advice_for
 from stoker.fetch.fetcher import Emptied, MapFetcher
 from stoker.fetch.job import Job, Request, name_samples
 from stoker.fetch.meter import Meter, clock
@@ -22,8 +21,12 @@ from stoker.introspect import walk
 from stoker.introspect.patching import Baseline
 from stoker.introspect.weight import weigh
 from stoker.plan.state import Bookmark
-from stoker.pools.footprint import Footprint
-from stoker.pools.protocol import (
+from stoker.transport.buffers import BufferPool, Returned
+from stoker.transport.channel import Channel
+from stoker.transport.codec import freeze, size_of, unpack_indices
+from stoker.worker.failure import Failure, advice_for
+from stoker.worker.footprint import Footprint
+from stoker.worker.protocol import (
     AllSkipped,
     Epoch,
     Failed,
@@ -35,9 +38,6 @@ from stoker.pools.protocol import (
     StreamEnded,
     TooBig,
 )
-from stoker.transport.buffers import BufferPool, Returned
-from stoker.transport.channel import Channel
-from stoker.transport.codec import freeze, size_of, unpack_indices
 
 IDLE_SECONDS = 5.0
 """After this long without work, a worker gives back its free buffers."""

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 import torch
 
 from stoker.fetch.job import Job
-from stoker.pools import luggage
-from stoker.pools.control import Payload, Surroundings
+from stoker.pools.process import worker_payload
+from stoker.pools.process.control import Payload, Surroundings
 from stoker.transport import packing
 
 
@@ -39,4 +39,4 @@ def adopt_job(payload: Payload) -> Job:
         os.dup2(file.descriptor, descriptor)
     follow(payload.surroundings)
     multiprocessing.set_start_method(payload.surroundings.start_method, force=True)
-    return luggage.unpack(packing.unpack(payload.crate, payload.files))
+    return worker_payload.unpack(packing.unpack(payload.crate, payload.files))

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from stoker.fetch import native_threads
 from stoker.fetch.job import Job
 from stoker.introspect import exclusion
-from stoker.pools import launcher, startup
-from stoker.pools.session import Session, explaining_refusal
+from stoker.pools.process import launcher, startup
+from stoker.pools.process.session import Session, explaining_refusal
 from stoker.system import forks, offsets, signals
 from stoker.transport.channel import Channel, socket_pair
 

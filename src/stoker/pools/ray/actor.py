@@ -3,7 +3,7 @@
 import threading
 from typing import Any
 
-from stoker.pools.remote.shift import Shift
+from stoker.pools.ray.proxy import Shift
 
 RECEIVES = 4
 """Calls for news that a trainer keeps open, and so the most batches on their way from one actor."""

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from stoker.fetch.failure import Failure
-from stoker.pools.imported import Sighting
+from stoker.pools.process.imported import Sighting
 from stoker.system.memory import File
 from stoker.transport.channel import message
 from stoker.transport.shared_blob import Crate
+from stoker.worker.failure import Failure
 
 # Trainer and clean launcher, on the launcher's door.
 

@@ -5,9 +5,9 @@ import os
 import time
 
 from stoker.fetch.progress import STOP
-from stoker.pools.board import STACK_SIGNAL, Board
-from stoker.pools.control import Start, Terminate
-from stoker.pools.session import Record, Session
+from stoker.pools.process.control import Start, Terminate
+from stoker.pools.process.session import Record, Session
+from stoker.pools.process.status_page import STACK_SIGNAL, Board
 from stoker.transport.borrowed import Borrowed
 from stoker.transport.channel import Channel, socket_pair
 

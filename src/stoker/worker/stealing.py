@@ -21,11 +21,11 @@ from stoker.fetch.reader import Piece
 from stoker.fetch.rows import Rows
 from stoker.introspect.weight import weigh
 from stoker.plan import keys
-from stoker.pools.claims import Claims
-from stoker.pools.protocol import Epoch, Help, Helped, Load, Proceed, Relay, TooBig
-from stoker.pools.worker import Worker, request_for
 from stoker.transport.codec import Freezer
 from stoker.transport.shared_blob import Crate
+from stoker.worker.claims import Claims
+from stoker.worker.loop import Worker, request_for
+from stoker.worker.protocol import Epoch, Help, Helped, Load, Proceed, Relay, TooBig
 
 _LISTEN_SECONDS = 0.002  # between looks at the channel, while pieces or batches are quick
 _EARLY_REPORTS = 4  # sent between pieces, so that the tuner need not wait for whole batches

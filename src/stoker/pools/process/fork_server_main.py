@@ -14,16 +14,16 @@ from collections.abc import Mapping
 import numpy.random  # noqa: F401  (NumPy defers this import, and every worker needs it)
 
 from stoker import torch_internals
-from stoker.fetch.failure import Failure
 from stoker.fetch.job import Job
-from stoker.pools import adoption, fork_safety, imported, launcher, startup
-from stoker.pools.control import Compare, Opened, Payload, Prepare, Prepared, Request, Stale
-from stoker.pools.heap import use_huge_pages
-from stoker.pools.interpreters import Interpreters, SpawningCrew
-from stoker.pools.rehearsal import rehearse
+from stoker.pools.process import adoption, fork_safety, imported, launcher, startup
+from stoker.pools.process.control import Compare, Opened, Payload, Prepare, Prepared, Request, Stale
+from stoker.pools.process.heap import use_huge_pages
+from stoker.pools.process.interpreters import Interpreters, SpawningCrew
+from stoker.pools.process.warm_up import rehearse
 from stoker.system import forks, offsets
 from stoker.system.memory import File
 from stoker.transport.channel import Channel
+from stoker.worker.failure import Failure
 
 _MANY_MODULES = 100
 

@@ -6,8 +6,8 @@ import weakref
 from typing import Any
 
 from stoker.pools.interface import Died, Member
-from stoker.pools.process import WorkerProcess
-from stoker.pools.session import Session, finish_stopped
+from stoker.pools.process.handle import WorkerProcess
+from stoker.pools.process.session import Session, finish_stopped
 from stoker.transport.buffers import DroppedBuffer, NewBuffer
 from stoker.transport.codec import Frozen
 

@@ -19,7 +19,7 @@ from multiprocessing.process import BaseProcess
 from typing import NoReturn
 
 from stoker import torch_internals
-from stoker.pools.control import Exited, NotStarted, Start, Started, Terminate
+from stoker.pools.process.control import Exited, NotStarted, Start, Started, Terminate
 from stoker.system import forks, signals
 from stoker.system.memory import File
 from stoker.transport.channel import Channel, socket_pair

@@ -9,10 +9,10 @@ from typing import Any
 from stoker.fetch.job import Job
 from stoker.fetch.meter import clock
 from stoker.introspect import exclusion
-from stoker.pools import luggage
 from stoker.pools.interface import Member
-from stoker.pools.remote.member import Line, RemoteWorker
-from stoker.pools.remote.reserve import Reserve
+from stoker.pools.process import worker_payload
+from stoker.pools.ray.actor_pool import Reserve
+from stoker.pools.ray.handle import Line, RemoteWorker
 from stoker.transport import packing, shipping
 from stoker.transport.codec import Frozen
 
@@ -30,7 +30,7 @@ class RayPool:
     def __init__(self, job: Job, reserve: Reserve) -> None:
         roots = job.roots() | {"worker_init_fn": job.worker_init_fn}
         excluded = exclusion.targets(job.dataset, job.exclude)
-        shipment, self._kept = shipping.ship(luggage.of(job), roots, excluded)
+        shipment, self._kept = shipping.ship(worker_payload.of(job), roots, excluded)
         self._job, self._reserve = reserve.store(shipment), reserve
         # A stream may read from something that has moved on, such as a queue.
         self._replays = not job.dynamic and not job.stream

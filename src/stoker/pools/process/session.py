@@ -11,8 +11,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from stoker.pools.control import Exited, NotStarted, Started
-from stoker.pools.launcher import FINISH_SECONDS, UNWIND_SECONDS
+from stoker.pools.process.control import Exited, NotStarted, Started
+from stoker.pools.process.launcher import FINISH_SECONDS, UNWIND_SECONDS
 from stoker.system import forks
 from stoker.transport.channel import Channel
 from stoker.transport.codec import Frozen, freeze

@@ -1,0 +1,1 @@
+"""Workers on this machine, and the processes that start them."""
