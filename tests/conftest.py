@@ -7,7 +7,7 @@ import psutil
 import pytest
 from support import own_descriptors, own_processes
 
-from stoker.engine import team
+from stoker.engine.executors import group
 from stoker.pools.process.session import finish_stopped
 
 # Where forkserver is the default, each of torch's own workers would otherwise import torch.
@@ -23,7 +23,7 @@ def quick_collections():
 @pytest.fixture(scope="session", autouse=True)
 def no_fork_is_slow():
     """Warnings are errors here, and a busy machine can stall any fork."""
-    team.SLOW_FORK_SECONDS = math.inf
+    group.SLOW_FORK_SECONDS = math.inf
 
 
 @pytest.fixture(autouse=True)

@@ -196,7 +196,7 @@ def test_excluding_a_missing_name_is_an_error_at_construction():
 
 
 def test_a_slow_fork_warns_once(monkeypatch):
-    monkeypatch.setattr("stoker.engine.team.SLOW_FORK_SECONDS", 0)
+    monkeypatch.setattr("stoker.engine.executors.group.SLOW_FORK_SECONDS", 0)
     loader = spawned(Calls(int), multiprocessing_context="fork")
     with pytest.warns(stoker.StokerWarning, match="forkserver") as caught:
         list(loader), list(loader)

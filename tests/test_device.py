@@ -11,7 +11,7 @@ from support import PATIENCE, Calls, Shards, assert_same, big, first, noisy
 from torch.nn.utils.rnn import pack_sequence
 
 import stoker
-from stoker.engine import stages
+from stoker.engine import device
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["meta", pytest.param("cuda", marks=gpu)]
@@ -92,7 +92,7 @@ class SlowLane:
 
 def test_the_next_batch_is_copied_during_the_step_and_its_buffer_held_until_then(monkeypatch):
     lane = SlowLane(None)
-    monkeypatch.setattr(stages, "lane_for", lambda _device: lane)
+    monkeypatch.setattr(device, "lane_for", lambda _device: lane)
     batches = iter(
         stoker.DataLoader(Calls(big, 40), num_workers=1, prefetch_factor=8, device="cpu")
     )
@@ -130,7 +130,7 @@ def test_a_resident_dataset_gives_its_sources_batches(device, sample, kind):
     order = [-1, 299, *range(0, 300, 7)]
     expected = list(torch.utils.data.DataLoader([sample(i) for i in range(300)], 8, sampler=order))
     got = list(kind(stoker.resident(Calls(sample, 300), device), 8, sampler=order))
-    assert_same(stages.map_tensors(got, torch.Tensor.cpu), expected)
+    assert_same(device.map_tensors(got, torch.Tensor.cpu), expected)
 
 
 @pytest.mark.parametrize("device", ["cpu", *DEVICES])

@@ -30,7 +30,7 @@ from habits import (
 from support import seed_all
 
 import stoker
-from stoker.engine import auto
+from stoker.engine.executors import auto
 from stoker.fetch import meter
 
 SEEDS = range(*map(int, os.environ.get("STOKER_SEEDS", "16").split(":")))

@@ -18,7 +18,7 @@ from torch.utils.data import (
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 import stoker
-from stoker.engine import shuffles
+from stoker.engine.sampling import shuffles
 
 Pair = collections.namedtuple("Pair", "left right")
 BOTH = (stoker.DataLoader, torch.utils.data.DataLoader)

@@ -13,7 +13,7 @@ import torch
 from support import FORK, PATIENCE, Calls, Counting, Shards, assert_same, big, noisy, seed_all
 
 import stoker
-from stoker.engine import hangs
+from stoker.engine.supervision import hangs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(It was replaced|Skipped the sample)")
 
@@ -139,7 +139,7 @@ def test_a_streams_worker_is_replaced_where_its_place_is_known():
 
 def test_low_memory_is_announced_with_what_uses_it(monkeypatch):
     monkeypatch.setattr("stoker.system.limits.memory", lambda: (10**9, 10**7))
-    monkeypatch.setattr("stoker.engine.memory.EVERY_SECONDS", 0)
+    monkeypatch.setattr("stoker.engine.supervision.memory.EVERY_SECONDS", 0)
     monkeypatch.setattr("stoker.worker.footprint.FIRST_SECONDS", 0)
     loader = forked(Calls(big, 80), prefetch_bytes="1GB")
     with pytest.warns(

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from stoker.engine.order import LOOKAHEAD
+from stoker.engine.sampling.index_queue import LOOKAHEAD
 from stoker.plan.dynamic import DynamicScheduler
 from stoker.plan.pace import depth_for, doze_for, share_after
 from stoker.plan.restarts import Restarts, Verdict

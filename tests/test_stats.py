@@ -12,9 +12,9 @@ from support import Calls, big
 from torch.utils.data import DistributedSampler
 
 import stoker
-from stoker.engine.counters import Totals
-from stoker.engine.ledger import Ledger
+from stoker.engine.context import Ledger
 from stoker.fetch import meter
+from stoker.metrics import Totals
 from stoker.stats.figures import Circumstances, Figures, figures_of
 from stoker.stats.verdict import judge, notes_on
 

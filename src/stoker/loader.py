@@ -7,8 +7,8 @@ import torch.utils.data
 from torch.utils.data import Dataset, Sampler
 
 from stoker import torch_internals
-from stoker.engine import resume
-from stoker.engined import EnginedLoader, ledger_of
+from stoker.base import EnginedLoader, ledger_of
+from stoker.engine.sampling import resume
 from stoker.frameworks import lightning
 from stoker.introspect import exclusion
 from stoker.options import Cluster, OnError, OpenPrefetch, Options, Schedule, worker_count

@@ -37,7 +37,7 @@ def warm_reserve(nodes):
 def on_ray(warm_reserve):
     """Builds loaders that take over each other's actors, since an actor takes seconds to start."""
     import stoker
-    from stoker.engined import ledger_of
+    from stoker.base import ledger_of
 
     loaders = []
 

@@ -15,7 +15,7 @@ from support import Calls, Counting, assert_same, big, noisy, run_epochs, seed_a
 from torch.utils.data import TensorDataset
 
 import stoker
-from stoker.engined import ledger_of
+from stoker.base import ledger_of
 from stoker.stats.figures import circumstances_of
 
 

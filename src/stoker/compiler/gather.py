@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import TensorDataset, default_collate
 
 from stoker import torch_internals
-from stoker.fetch.job import Job, look_through
 from stoker.fetch.rows import Allocator
+from stoker.fetch.spec import Job, look_through
 from stoker.fetch.stacking import Stacker
 from stoker.transport.tensors import is_dense
 

@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset,
 
 from stoker import torch_internals
 from stoker.compiler.gather import Columns
-from stoker.fetch.job import Job
+from stoker.fetch.spec import Job
 from stoker.system import limits
 from stoker.transport.tensors import is_dense
 

@@ -15,7 +15,7 @@ from stoker.data.home import Request, find_home
 from stoker.data.keys import key_of, key_of_call
 from stoker.data.preload import preload
 from stoker.data.randomness import Watch
-from stoker.fetch.job import has_getitems, look_through
+from stoker.fetch.spec import has_getitems, look_through
 from stoker.sizes import format_size, parse_size
 from stoker.storage import compression
 from stoker.storage.encoding import pack, unpack

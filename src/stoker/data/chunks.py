@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from stoker.fetch.job import look_through
+from stoker.fetch.spec import look_through
 from stoker.system import limits
 
 _VERSION = 1

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset, default_collate
 from stoker.compiler.gather import Columns
 from stoker.data.randomness import Watch
 from stoker.devices import check_device, free_bytes
-from stoker.fetch.job import look_through
+from stoker.fetch.spec import look_through
 from stoker.loader import DataLoader
 from stoker.sizes import format_size
 from stoker.warn import StokerWarning

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_hexdigest
 
 from stoker import torch_internals
 from stoker.doctor.trials import TrialFailed, Way, apart, iterate
-from stoker.engine.settings import why_torchs_engine
+from stoker.engine.config import why_torchs_engine
 from stoker.fetch.meter import clock
 from stoker.frameworks.patching import Stock
 from stoker.introspect import walk

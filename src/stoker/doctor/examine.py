@@ -14,10 +14,10 @@ from rich.progress import Progress
 from torch.utils.data import IterableDataset
 
 from stoker import torch_internals
+from stoker.base import ledger_of
 from stoker.doctor import hotlines, output
 from stoker.doctor.summary import summarise
 from stoker.doctor.trials import TrialFailed, Way, apart, iterate
-from stoker.engined import ledger_of
 from stoker.fetch.meter import clock
 from stoker.frameworks.patching import Stock
 from stoker.sizes import format_arguments

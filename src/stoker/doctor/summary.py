@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stoker.engine.counters import TRAINER
-from stoker.engine.ledger import Ledger
+from stoker.engine.context import Ledger
+from stoker.metrics import TRAINER
 from stoker.stats.report import Stats
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from stoker import torch_internals
-from stoker.engined import EnginedLoader, engine_iterator
+from stoker.base import EnginedLoader, engine_iterator
 from stoker.frameworks.patching import Stock, options_for, stock_iterator
 from stoker.options import Options
 from stoker.pools.process.pool import close_all

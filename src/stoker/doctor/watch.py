@@ -14,10 +14,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from stoker.base import EnginedLoader, ledger_of, observers
 from stoker.doctor import check, output
 from stoker.doctor.summary import summarise
-from stoker.engine.settings import why_torchs_engine
-from stoker.engined import EnginedLoader, ledger_of, observers
+from stoker.engine.config import why_torchs_engine
 from stoker.frameworks.patching import Stock, patch
 from stoker.loader import DataLoader
 from stoker.system import forks, limits

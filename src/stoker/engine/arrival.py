@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.engine.stages import Stage
+from stoker.engine.device import Stage
 from stoker.pools.interface import Member
 from stoker.worker.protocol import Loaded
 

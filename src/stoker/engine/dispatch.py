@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from stoker.engine.team import Team
+from stoker.engine.executors.group import Team
 from stoker.plan.dynamic import DynamicScheduler
 from stoker.plan.scheduler import HandBack, Release, Scheduler, Send, Share, Task
 from stoker.transport.codec import Indices

@@ -11,17 +11,17 @@ from torch.utils.data import DataLoader
 
 from stoker import torch_internals
 from stoker.compiler.gather import can_gather
-from stoker.engine import resume, shuffles
-from stoker.engine.auto import AutoFeed
-from stoker.engine.epoch import EpochRun, witness
-from stoker.engine.inline import InlineFeed, holds_gpu_tensors
-from stoker.engine.ledger import Ledger
-from stoker.engine.sampling import Sampling
-from stoker.engine.settings import Settings, job_of
-from stoker.engine.skips import SkipBook
-from stoker.engine.steering import SteeringWatch
+from stoker.engine.config import Settings, job_of
+from stoker.engine.context import Ledger
+from stoker.engine.executors.auto import AutoFeed
+from stoker.engine.executors.inline import InlineFeed, holds_gpu_tensors
+from stoker.engine.executors.pool import WorkerFeed
+from stoker.engine.sampling import resume, shuffles
+from stoker.engine.sampling.epoch import EpochRun, witness
+from stoker.engine.sampling.sampler import Sampling
+from stoker.engine.sampling.steering import SteeringWatch
+from stoker.engine.supervision.skips import SkipBook
 from stoker.engine.tracker import Tracker
-from stoker.engine.workers import WorkerFeed
 from stoker.fetch.meter import clock
 from stoker.fetch.seeding import may_borrow_generators
 from stoker.introspect.changes import Patch

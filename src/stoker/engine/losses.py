@@ -3,12 +3,12 @@
 import math
 from typing import TYPE_CHECKING, cast
 
-from stoker.engine import deaths
-from stoker.engine.ledger import Ledger
-from stoker.engine.settings import Settings
-from stoker.engine.team import Team
-from stoker.fetch.job import Job
+from stoker.engine.config import Settings
+from stoker.engine.context import Ledger
+from stoker.engine.executors.group import Team
+from stoker.engine.supervision import deaths
 from stoker.fetch.meter import clock
+from stoker.fetch.spec import Job
 from stoker.plan.scheduler import Scheduler
 from stoker.pools.interface import Lost, Member
 

@@ -1,8 +1,8 @@
 """Whether a loader's workers run on this machine or on a cluster. Runs in the trainer."""
 
-from stoker.engine.ledger import Ledger
-from stoker.engine.settings import Settings
-from stoker.fetch.job import Job
+from stoker.engine.config import Settings
+from stoker.engine.context import Ledger
+from stoker.fetch.spec import Job
 from stoker.pools.interface import Pool
 from stoker.pools.process import fork_server, forked
 from stoker.pools.process.pool import LocalPool

@@ -1,6 +1,6 @@
 """Whether persistent workers still have the trainer's dataset. Runs in the trainer."""
 
-from stoker.fetch.job import Job
+from stoker.fetch.spec import Job
 from stoker.introspect import exclusion, walk
 from stoker.introspect.changes import Fingerprint, Patch
 

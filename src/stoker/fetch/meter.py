@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from stoker.fetch.job import plain_index
+from stoker.fetch.spec import plain_index
 from stoker.transport.channel import message
 
 clock = time.perf_counter

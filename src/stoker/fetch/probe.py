@@ -6,7 +6,7 @@ Runs wherever the loading does.
 import contextlib
 from typing import Any, NamedTuple
 
-from stoker.fetch.job import Job, look_through
+from stoker.fetch.spec import Job, look_through
 from stoker.introspect import generators, walk
 from stoker.introspect.changes import Fingerprint
 from stoker.introspect.fingerprints import generator_digest

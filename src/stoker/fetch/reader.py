@@ -8,10 +8,10 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from stoker.fetch.concurrency import ASYNC_READS, Coroutines, Threads
-from stoker.fetch.job import Job, Request
 from stoker.fetch.meter import Meter, clock
 from stoker.fetch.progress import POSITION, STOP, WHOLE_BATCH, Progress, Stopped
 from stoker.fetch.rows import Rows
+from stoker.fetch.spec import Job, Request
 
 Skips = list[tuple[int, str]]
 """The position and the error of each sample that was left out."""

@@ -10,7 +10,7 @@ import torch
 
 from stoker import torch_internals
 from stoker.devices import built_accelerator
-from stoker.fetch.job import Job
+from stoker.fetch.spec import Job
 from stoker.introspect import generators
 from stoker.plan import keys
 

@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from stoker.fetch import bookmarks
-from stoker.fetch.job import Job, Request
+from stoker.fetch import cursors
 from stoker.fetch.meter import Meter, clock
-from stoker.fetch.opening import StreamOpening
 from stoker.fetch.progress import COLLATING, POSITION, STOP, WHOLE_BATCH, Progress, Stopped
+from stoker.fetch.spec import Job, Request
+from stoker.fetch.stream_digest import StreamOpening
 from stoker.introspect import generators, walk
 from stoker.plan import plain
 from stoker.plan.state import Bookmark
@@ -68,13 +68,13 @@ class StreamFetcher:
         self._ended, self._to_pass = start.ended, start.since
         state = None if start.ended else start.state
         self._random: dict[str, Any] | None = None
-        if not bookmarks.is_stateful(job.dataset) and (start.random or not just_seeded):
+        if not cursors.is_stateful(job.dataset) and (start.random or not just_seeded):
             found = generators.with_globals(generators.find({"dataset": job.dataset}))
             if start.random is not None:
                 generators.restore_all(found, plain.loads(start.random))
             elif not start.since:
                 self._random = generators.states_of(found)
-        self._keeper = bookmarks.Keeper(job.dataset)
+        self._keeper = cursors.Keeper(job.dataset)
         self._earlier = _resumed.pop(id(job.dataset), None)
         if self._earlier is not None:
             self._earlier.forget_start()

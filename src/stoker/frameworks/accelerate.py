@@ -7,7 +7,7 @@ the loader that it was built from.
 from collections.abc import Callable
 from typing import Any
 
-from stoker.engined import EnginedLoader
+from stoker.base import EnginedLoader
 from stoker.frameworks import patching
 from stoker.frameworks.patching import Stock
 from stoker.frameworks.wrapping import wrap_on_import

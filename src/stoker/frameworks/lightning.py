@@ -13,9 +13,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from stoker.engine.epoch import EpochRun
-from stoker.engine.ledger import Ledger
-from stoker.engined import EnginedLoader
+from stoker.base import EnginedLoader
+from stoker.engine.context import Ledger
+from stoker.engine.sampling.epoch import EpochRun
 from stoker.frameworks.wrapping import wrap_on_import
 from stoker.plan.state import State
 from stoker.system import limits

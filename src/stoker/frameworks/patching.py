@@ -7,8 +7,8 @@ from typing import Any
 import torch.utils.data
 
 from stoker import torch_internals
-from stoker.engine.settings import why_torchs_engine
-from stoker.engined import EnginedLoader, engine_iterator, notify_observers
+from stoker.base import EnginedLoader, engine_iterator, notify_observers
+from stoker.engine.config import why_torchs_engine
 from stoker.introspect import exclusion
 from stoker.options import Options
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.engine.counters import TRAINER, Counters, Fill, Skip
-from stoker.engine.ledger import Ledger
-from stoker.fetch.job import Job
+from stoker.engine.context import Ledger
+from stoker.fetch.spec import Job
 from stoker.introspect import walk
 from stoker.introspect.weight import weigh
+from stoker.metrics import TRAINER, Counters, Fill, Skip
 from stoker.system import limits
 from stoker.worker.footprint import Usage, usage_of
 

@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.engine.ledger import Ledger
+from stoker.engine.context import Ledger
 from stoker.sizes import counted, format_size
 from stoker.sizes import format_seconds as time_
 from stoker.stats.figures import Figures, circumstances_of, figures_of

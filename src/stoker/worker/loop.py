@@ -8,15 +8,15 @@ from typing import Any
 
 from stoker import torch_internals
 from stoker.fetch import native_threads
-from stoker.fetch.fetcher import Emptied, MapFetcher
-from stoker.fetch.job import Job, Request, name_samples
+from stoker.fetch.map_style import Emptied, MapFetcher
 from stoker.fetch.meter import Meter, clock
-from stoker.fetch.opening import StreamOpening
 from stoker.fetch.probe import Findings, GeneratorProbe
 from stoker.fetch.progress import BATCH, NOTHING, POSITION, SENDING, STOP, Progress, Stopped
 from stoker.fetch.seeding import seed_worker
+from stoker.fetch.spec import Job, Request, name_samples
 from stoker.fetch.stacking import Stacker
 from stoker.fetch.stream import StreamFetcher
+from stoker.fetch.stream_digest import StreamOpening
 from stoker.introspect import walk
 from stoker.introspect.patching import Baseline
 from stoker.introspect.weight import weigh

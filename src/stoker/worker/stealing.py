@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from stoker.compiler.effects.analysis import is_stateless
-from stoker.fetch.fetcher import MapFetcher
-from stoker.fetch.job import Request
+from stoker.fetch.map_style import MapFetcher
 from stoker.fetch.meter import clock
 from stoker.fetch.probe import StateProbe
 from stoker.fetch.progress import BATCH, NOTHING, POSITION, SENDING
 from stoker.fetch.reader import Piece
 from stoker.fetch.rows import Rows
+from stoker.fetch.spec import Request
 from stoker.introspect.weight import weigh
 from stoker.plan import keys
 from stoker.transport.codec import Freezer

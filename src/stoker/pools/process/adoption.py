@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import torch
 
-from stoker.fetch.job import Job
+from stoker.fetch.spec import Job
 from stoker.pools.process import worker_payload
 from stoker.pools.process.control import Payload, Surroundings
 from stoker.transport import packing

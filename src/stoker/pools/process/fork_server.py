@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from stoker import torch_internals
-from stoker.fetch.job import Job
+from stoker.fetch.spec import Job
 from stoker.introspect import exclusion
 from stoker.pools.process import imported, script, worker_payload
 from stoker.pools.process.control import (

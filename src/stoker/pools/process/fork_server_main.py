@@ -14,7 +14,7 @@ from collections.abc import Mapping
 import numpy.random  # noqa: F401  (NumPy defers this import, and every worker needs it)
 
 from stoker import torch_internals
-from stoker.fetch.job import Job
+from stoker.fetch.spec import Job
 from stoker.pools.process import adoption, fork_safety, imported, launcher, startup
 from stoker.pools.process.control import Compare, Opened, Payload, Prepare, Prepared, Request, Stale
 from stoker.pools.process.heap import use_huge_pages

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from stoker.fetch import native_threads
-from stoker.fetch.job import Job
+from stoker.fetch.spec import Job
 from stoker.introspect import exclusion
 from stoker.pools.process import launcher, startup
 from stoker.pools.process.session import Session, explaining_refusal

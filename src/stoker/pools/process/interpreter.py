@@ -7,8 +7,8 @@ import signal
 import weakref
 
 from stoker import torch_internals
-from stoker.fetch.job import Job
 from stoker.fetch.progress import Stopped
+from stoker.fetch.spec import Job
 from stoker.pools.process import adoption, startup
 from stoker.pools.process.baseline import Baseline
 from stoker.pools.process.control import Assign, Done, Import, Ready

@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 import torch
 
-from stoker.fetch.job import Job
 from stoker.fetch.progress import Progress, Stopped
+from stoker.fetch.spec import Job
 from stoker.pools.process.control import Start
 from stoker.pools.process.heap import keep_big_blocks
 from stoker.pools.process.status_page import Board

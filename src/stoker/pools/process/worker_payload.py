@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stoker import torch_internals
-from stoker.fetch.job import Job
+from stoker.fetch.spec import Job
 
 Luggage = tuple[Job, torch.dtype, dict[Any, Any]]
 

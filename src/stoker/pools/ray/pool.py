@@ -6,8 +6,8 @@ import queue
 from concurrent.futures import Future
 from typing import Any
 
-from stoker.fetch.job import Job
 from stoker.fetch.meter import clock
+from stoker.fetch.spec import Job
 from stoker.introspect import exclusion
 from stoker.pools.interface import Member
 from stoker.pools.process import worker_payload

@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeVar
 
 import torch.utils.data
 
+from stoker.engine.config import why_torchs_engine
+from stoker.engine.context import Ledger
 from stoker.engine.iterator import LoaderIterator
-from stoker.engine.ledger import Ledger
-from stoker.engine.settings import why_torchs_engine
 from stoker.options import OpenPrefetch, Options, WorkerCount, worker_count
 from stoker.pools.process.session import finish_stopped
 from stoker.sizes import format_arguments

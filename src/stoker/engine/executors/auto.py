@@ -7,17 +7,17 @@ from typing import Any
 
 from stoker.compiler import stock
 from stoker.compiler.gather import can_gather
-from stoker.engine.counters import Totals
-from stoker.engine.epoch import EpochRun, length
-from stoker.engine.inline import InlineFeed, holds_gpu_tensors
-from stoker.engine.ledger import Ledger
+from stoker.engine.config import Settings
+from stoker.engine.context import Ledger
+from stoker.engine.executors.inline import InlineFeed, holds_gpu_tensors
+from stoker.engine.executors.pool import WorkerFeed
 from stoker.engine.placement import cores_for_workers
-from stoker.engine.settings import Settings
-from stoker.engine.skips import SkipBook
-from stoker.engine.workers import WorkerFeed
-from stoker.fetch.job import Job
+from stoker.engine.sampling.epoch import EpochRun, length
+from stoker.engine.supervision.skips import SkipBook
 from stoker.fetch.meter import clock
+from stoker.fetch.spec import Job
 from stoker.introspect.changes import Patch
+from stoker.metrics import Totals
 from stoker.plan.tuner import MOST_WORKERS, Reading, Tuner
 from stoker.pools.interface import Member
 from stoker.pools.process.heap import expect_big_blocks

@@ -1,6 +1,6 @@
 """Warnings about a dataset, from what a probe saw. Runs in the trainer."""
 
-from stoker.engine.ledger import Ledger
+from stoker.engine.context import Ledger
 from stoker.fetch.probe import Findings
 
 

@@ -1,8 +1,8 @@
 """Warning before memory runs out. Runs in the trainer."""
 
-from stoker.engine.counters import Counters
-from stoker.engine.ledger import Ledger
+from stoker.engine.context import Ledger
 from stoker.fetch.meter import clock
+from stoker.metrics import Counters
 from stoker.sizes import format_size
 from stoker.system import limits
 

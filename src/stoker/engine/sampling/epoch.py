@@ -8,10 +8,10 @@ from torch.utils.data import BatchSampler, DataLoader
 from xxhash import xxh3_64_hexdigest
 
 from stoker import torch_internals
-from stoker.engine.lookahead import read_in_blocks
-from stoker.engine.order import Order
-from stoker.engine.sampling import Sampling
-from stoker.fetch.job import plain_index
+from stoker.engine.sampling.index_queue import Order
+from stoker.engine.sampling.lookahead import read_in_blocks
+from stoker.engine.sampling.sampler import Sampling
+from stoker.fetch.spec import plain_index
 from stoker.introspect.generators import states_of
 from stoker.plan import plain
 from stoker.plan.state import Bookmark, Opening, State

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker.engine.steering import SteeringWatch
-from stoker.fetch.bookmarks import Keeper
+from stoker.engine.sampling.steering import SteeringWatch
+from stoker.fetch.cursors import Keeper
 from stoker.plan.state import Bookmark
 
 BLOCK = 64

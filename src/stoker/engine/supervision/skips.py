@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from stoker.engine.counters import Fill, Skip
-from stoker.engine.epoch import EpochRun
-from stoker.engine.ledger import Ledger
-from stoker.fetch.job import Job, plain_index
+from stoker.engine.context import Ledger
+from stoker.engine.sampling.epoch import EpochRun
 from stoker.fetch.reader import Skips
+from stoker.fetch.spec import Job, plain_index
+from stoker.metrics import Fill, Skip
 
 _ENOUGH = 100
 _MOST_LISTED = 100_000

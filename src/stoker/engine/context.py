@@ -3,10 +3,10 @@
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from stoker.engine.counters import Counters, Totals
-from stoker.engine.epoch import EpochRun
-from stoker.engine.settings import Settings
-from stoker.fetch.job import Job
+from stoker.engine.config import Settings
+from stoker.engine.sampling.epoch import EpochRun
+from stoker.fetch.spec import Job
+from stoker.metrics import Counters, Totals
 from stoker.plan.state import State
 from stoker.plan.tuner import Tuner
 from stoker.warn import StokerWarning, warn_user

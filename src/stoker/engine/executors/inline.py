@@ -6,22 +6,22 @@ from typing import Any
 
 import torch
 
-from stoker.engine import findings
-from stoker.engine.counters import TRAINER
-from stoker.engine.epoch import EpochRun
-from stoker.engine.ledger import Ledger
-from stoker.engine.settings import Settings
-from stoker.engine.skips import SkipBook
-from stoker.engine.stages import stage_for
-from stoker.fetch.fetcher import Emptied, MapFetcher
-from stoker.fetch.job import Job, Request, name_samples
+from stoker.engine.config import Settings
+from stoker.engine.context import Ledger
+from stoker.engine.device import stage_for
+from stoker.engine.executors import probes
+from stoker.engine.sampling.epoch import EpochRun
+from stoker.engine.supervision.skips import SkipBook
+from stoker.fetch.map_style import Emptied, MapFetcher
 from stoker.fetch.meter import Meter
 from stoker.fetch.native_threads import OneThread
 from stoker.fetch.probe import StateProbe
 from stoker.fetch.progress import POSITION, unwatched
+from stoker.fetch.spec import Job, Request, name_samples
 from stoker.fetch.stacking import Stacker
 from stoker.fetch.stream import StreamFetcher
 from stoker.introspect import generators, walk
+from stoker.metrics import TRAINER
 
 
 def holds_gpu_tensors(job: Job) -> bool:
@@ -145,7 +145,7 @@ class InlineFeed:
                 torch.set_num_threads(threads)
         if self._probe is not None:
             if (found := self._probe.after(collated=True)) and found.changing:
-                findings.take_in(found, self._ledger)
+                probes.take_in(found, self._ledger)
             self._probe = None if self._probe.done else self._probe
         return batch
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from stoker.compiler.gather import Gatherer, can_gather, stacks_by_default
 from stoker.fetch.growing import resizable
-from stoker.fetch.job import Job, Request
 from stoker.fetch.meter import Meter, clock
 from stoker.fetch.progress import COLLATING, POSITION, Progress
 from stoker.fetch.reader import Piece, Reader, Skips
 from stoker.fetch.rows import Rows, Stacked, Unstacked, big_fields
 from stoker.fetch.seeding import PieceSeeder
+from stoker.fetch.spec import Job, Request
 from stoker.fetch.stacking import Stacker
 from stoker.introspect import generators
 from stoker.plan import keys

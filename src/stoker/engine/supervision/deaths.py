@@ -2,12 +2,12 @@
 
 import signal
 
-from stoker.engine import memory
-from stoker.engine.hangs import whereabouts
-from stoker.engine.ledger import Ledger
-from stoker.engine.team import Team
-from stoker.fetch.job import Job
+from stoker.engine.context import Ledger
+from stoker.engine.executors.group import Team
+from stoker.engine.supervision import memory
+from stoker.engine.supervision.hangs import whereabouts
 from stoker.fetch.progress import BATCH, POSITION
+from stoker.fetch.spec import Job
 from stoker.plan.restarts import Restarts, Verdict
 from stoker.plan.scheduler import Scheduler, Stage
 from stoker.pools.interface import Member

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from stoker.engine.epoch import EpochRun
-from stoker.engine.ledger import Ledger
+from stoker.engine.config import Settings
+from stoker.engine.context import Ledger
 from stoker.engine.placement import open_pool
-from stoker.engine.settings import Settings
-from stoker.fetch.job import Job
+from stoker.engine.sampling.epoch import EpochRun
+from stoker.fetch.spec import Job
 from stoker.introspect.changes import Patch
 from stoker.introspect.walk import Path, spell
 from stoker.plan import keys

@@ -9,10 +9,10 @@ import re
 import psutil
 import torch
 
-from stoker.engine.team import Team
+from stoker.engine.executors.group import Team
 from stoker.fetch import progress as stages
-from stoker.fetch.job import Job, name_samples
 from stoker.fetch.meter import clock
+from stoker.fetch.spec import Job, name_samples
 from stoker.plan.scheduler import Scheduler, Stage
 from stoker.pools.interface import Member
 from stoker.pools.process.pool import LocalPool

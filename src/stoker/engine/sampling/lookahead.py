@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from stoker.engine.order import LOOKAHEAD, Order
+from stoker.engine.sampling.index_queue import LOOKAHEAD, Order
 from stoker.fetch.seeding import may_borrow_generators, seed_globals
 from stoker.introspect.generators import GLOBALS, Preserved, restore_all, states_of
 from stoker.plan import keys

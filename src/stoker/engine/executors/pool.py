@@ -4,20 +4,22 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from stoker.engine import deaths, dispatch, findings, hangs
+from stoker.engine import dispatch
 from stoker.engine.arrival import Arrival
-from stoker.engine.epoch import EpochRun, advanced
-from stoker.engine.ledger import Ledger
+from stoker.engine.config import Settings
+from stoker.engine.context import Ledger
+from stoker.engine.device import DEPTH, stage_for
+from stoker.engine.executors import probes
+from stoker.engine.executors.dispatcher import Supply
+from stoker.engine.executors.group import Team
 from stoker.engine.losses import Losses
-from stoker.engine.memory import MemoryWatch
-from stoker.engine.settings import Settings
-from stoker.engine.skips import SkipBook
-from stoker.engine.stages import DEPTH, stage_for
-from stoker.engine.supply import Supply
-from stoker.engine.team import Team
-from stoker.fetch.job import Job
+from stoker.engine.sampling.epoch import EpochRun, advanced
+from stoker.engine.supervision import deaths, hangs
+from stoker.engine.supervision.memory import MemoryWatch
+from stoker.engine.supervision.skips import SkipBook
 from stoker.fetch.meter import Work, clock
 from stoker.fetch.probe import Findings
+from stoker.fetch.spec import Job
 from stoker.introspect.changes import Patch
 from stoker.plan.restarts import Restarts
 from stoker.plan.scheduler import Scheduler, Task
@@ -208,7 +210,7 @@ class WorkerFeed:
             elif kind is Usage:
                 counters.add_usage(process.worker, event)
             elif kind is Findings:
-                findings.take_in(event, self._ledger)
+                probes.take_in(event, self._ledger)
             elif kind is Died:
                 scheduler, restarts = self._scheduler, self._restarts
                 deaths.recover(process, self._job, self.team, scheduler, restarts, self._ledger)

@@ -5,12 +5,12 @@ from typing import Any
 from stoker.compiler.effects.analysis import is_stateless
 from stoker.compiler.gather import can_gather
 from stoker.engine import dispatch
+from stoker.engine.config import Settings
+from stoker.engine.context import Ledger
 from stoker.engine.dispatch import Wanted
-from stoker.engine.epoch import EpochRun
-from stoker.engine.ledger import Ledger
-from stoker.engine.settings import Settings
-from stoker.engine.team import Team
-from stoker.fetch.job import Job
+from stoker.engine.executors.group import Team
+from stoker.engine.sampling.epoch import EpochRun
+from stoker.fetch.spec import Job
 from stoker.plan import keys, pace
 from stoker.plan.dynamic import DynamicScheduler
 from stoker.plan.scheduler import Scheduler, Task

@@ -13,10 +13,10 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from stoker import torch_internals
-from stoker.engine.counters import Counters
-from stoker.engine.settings import Settings
+from stoker.engine.config import Settings
 from stoker.fetch.meter import clock
 from stoker.introspect import walk
+from stoker.metrics import Counters
 
 
 class Stage(Protocol):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from stoker import torch_internals
 from stoker.devices import built_accelerator, check_device
-from stoker.fetch.job import Job
+from stoker.fetch.spec import Job
 from stoker.options import OpenPrefetch, Options
 from stoker.sizes import parse_size
 from stoker.system import limits

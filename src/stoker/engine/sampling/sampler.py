@@ -6,12 +6,12 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from stoker import torch_internals
-from stoker.engine import shuffles
-from stoker.engine.order import Order
-from stoker.engine.sampler_tree import SamplerTree, has_epoch
-from stoker.engine.steering import is_stock_sampler
-from stoker.fetch import bookmarks
-from stoker.fetch.job import has_getitems
+from stoker.engine.sampling import shuffles
+from stoker.engine.sampling.index_queue import Order
+from stoker.engine.sampling.sampler_tree import SamplerTree, has_epoch
+from stoker.engine.sampling.steering import is_stock_sampler
+from stoker.fetch import cursors
+from stoker.fetch.spec import has_getitems
 from stoker.introspect import generators
 from stoker.plan.state import Bookmark, Opening
 
@@ -19,7 +19,7 @@ from stoker.plan.state import Bookmark, Opening
 class _Inside:
     """Stands for a `BatchSampler` and its sampler, so that the keeper makes that one's iterator."""
 
-    def __init__(self, batches: Any, keeper: bookmarks.Keeper, state: str | None) -> None:
+    def __init__(self, batches: Any, keeper: cursors.Keeper, state: str | None) -> None:
         self._batches, self._keeper, self._state = batches, keeper, state
 
     def __getattr__(self, name: str) -> Any:
@@ -62,7 +62,7 @@ class Sampling:
 
     def open(self, opening: Opening, start: Bookmark, number: int = 0) -> tuple[Order, int | None]:
         """The order from batch `number` on, and the seed if one was drawn, at torch's moments."""
-        seed, keeper = None, bookmarks.Keeper(self.stateful)
+        seed, keeper = None, cursors.Keeper(self.stateful)
         self.tree.note_opening()
         if opening.iterates_twice:
             iter(self.sampler)

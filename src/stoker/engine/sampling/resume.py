@@ -6,11 +6,11 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from stoker import torch_internals
-from stoker.engine.epoch import EpochRun, fit_of, witness
-from stoker.engine.lookahead import carry_on_apart, read_in_blocks
-from stoker.engine.order import Order
-from stoker.engine.sampling import Sampling
-from stoker.fetch.bookmarks import is_stateful
+from stoker.engine.sampling.epoch import EpochRun, fit_of, witness
+from stoker.engine.sampling.index_queue import Order
+from stoker.engine.sampling.lookahead import carry_on_apart, read_in_blocks
+from stoker.engine.sampling.sampler import Sampling
+from stoker.fetch.cursors import is_stateful
 from stoker.introspect.fingerprints import generator_digest
 from stoker.introspect.generators import GLOBALS, Preserved, restore_all, states_of
 from stoker.plan import keys, plain

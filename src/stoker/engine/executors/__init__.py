@@ -1,0 +1,1 @@
+"""Where and when the pipeline runs. Runs in the trainer."""

@@ -1,0 +1,1 @@
+"""The order of an epoch, and resuming it. Runs in the trainer."""

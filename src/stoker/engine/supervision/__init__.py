@@ -1,0 +1,1 @@
+"""Dead workers, hangs, low memory and bad samples. Runs in the trainer."""
