@@ -28,7 +28,7 @@ test-wheel:
 PYTHON_VERSION ?= 3.10
 TORCH_VERSION ?= 2.6
 PAIR = .venv-python$(PYTHON_VERSION)-torch$(TORCH_VERSION)
-CORE_TESTS = parity clean_launcher changes dynamic resume thread_limits same_stream
+CORE_TESTS = parity fork_server changes dynamic resume thread_limits same_stream
 
 test-python: $(PAIR)/ready
 	$(PAIR)/bin/python -m pytest $(CORE_TESTS:%=tests/test_%.py)

@@ -152,8 +152,8 @@ def assert_parity(build, epochs=2, stop_after=None):
     assert_same(*runs)
 
 
-def is_clean_launcher(process):
-    return process.ppid() == os.getpid() and "clean_server" in " ".join(process.cmdline())
+def is_fork_server(process):
+    return process.ppid() == os.getpid() and "fork_server_main" in " ".join(process.cmdline())
 
 
 def own_processes():
@@ -162,7 +162,7 @@ def own_processes():
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             line = " ".join(process.cmdline())
-            if not any(x in line for x in helpers) and not is_clean_launcher(process):
+            if not any(x in line for x in helpers) and not is_fork_server(process):
                 found.append(process)
     return found
 

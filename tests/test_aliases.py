@@ -101,11 +101,11 @@ def test_overlapping_crops_travel_without_the_rest_of_their_image(seed):
     corners = [[chooser.randrange(9) if size > 3 else 0 for size in image.shape] for _ in range(4)]
     crops = [image[tuple(slice(at, at + 6) for at in corner)] for corner in corners]
     crops += [image.flatten()[:0], *(crop[:] for crop in crops[:1])]
-    frozen = codec.freeze(crops)
-    got = codec.thaw(codec.inline(frozen), {})
+    serialized = codec.serialize(crops)
+    got = codec.deserialize(codec.inline(serialized), {})
     assert all(map(torch.equal, got, crops))
     assert aliases(got) == aliases(crops)
-    assert codec.size_of(frozen) < 5000
+    assert codec.size_of(serialized) < 5000
 
 
 @pytest.mark.parametrize("size", [10, 10_000, 400_000])

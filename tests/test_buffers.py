@@ -15,7 +15,7 @@ import stoker
 from stoker.pools.process.session import finish_stopped
 from stoker.transport import borrowed, buffers
 from stoker.transport.buffers import BufferPool, DroppedBuffer, NewBuffer
-from stoker.transport.codec import buffers_of, freeze
+from stoker.transport.codec import buffers_of, serialize
 
 linux_only = pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
 
@@ -68,8 +68,8 @@ def test_spare_buffers_go_once_they_have_been_idle_for_long(monkeypatch, seconds
     held = [pool.empty((1 << 16,), torch.uint8) for _ in range(4)]
     held.clear()
     for _ in range(200):
-        parcel = pool.lend(freeze([pool.empty((1 << 16,), torch.uint8)]))
-        pool.take_back(buffers_of(parcel), [])
+        batch = pool.lend(serialize([pool.empty((1 << 16,), torch.uint8)]))
+        pool.take_back(buffers_of(batch), [])
     assert [type(one) for one in told] == [NewBuffer] * 4 + [DroppedBuffer] * dropped
 
 

@@ -89,7 +89,7 @@ def test_the_counts_are_plain_integers_that_a_checkpoint_can_hold(count, options
 
 def is_auto(loader):
     with loader:
-        return iter(loader)._settings.auto
+        return iter(loader)._config.auto
 
 
 def test_a_borrowed_count_brings_no_options():
@@ -110,7 +110,7 @@ def test_auto_is_an_input_and_survives_copying():
     stock = Stock(Calls(int), num_workers=stoker.AUTO)
     assert len(list(stock)) == 8
     with stoker.patch():
-        assert iter(stock)._settings.auto
+        assert iter(stock)._config.auto
 
 
 def test_attributes_set_late_are_read_at_iter():

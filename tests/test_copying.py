@@ -1,8 +1,5 @@
-"""Big samples reach shared memory early and past the cache, with every bit as under torch."""
+"""Big samples reach shared memory early, with every bit as under torch."""
 
-import random
-import shutil
-import subprocess
 import sys
 import weakref
 
@@ -13,39 +10,12 @@ from support import Calls, assert_parity, assert_same, seed_all
 from torch.utils.data import default_collate
 
 import stoker
-from stoker.system.memory import HUGE_PAGE, File, Mapping
-from stoker.transport import copying
+from stoker.system.memory import HUGE_PAGE, File, SharedMemory
 
 FORKED = {"num_workers": 1, "multiprocessing_context": "fork"}
-streams = pytest.mark.skipif(copying._streaming_loop() is None, reason="needs Linux on x86-64")
 counts_users = pytest.mark.skipif(
     not hasattr(torch._C, "_storage_Use_Count"), reason="this torch cannot tell who holds a storage"
 )
-
-
-@pytest.mark.parametrize("streaming", [True, False])
-def test_a_copy_writes_its_bytes_and_no_others_at_any_alignment(streaming, monkeypatch):
-    if not streaming:
-        monkeypatch.setattr(copying, "_streaming_loop", lambda: None)
-    rng = random.Random(0)
-    source = np.random.default_rng(0).integers(1, 256, copying.LEAST_BYTES + 400, np.uint8)
-    for _ in range(300):
-        target = np.zeros_like(source)
-        to, start, extra = (rng.randrange(130) for _ in range(3))
-        size = copying.LEAST_BYTES - 2 + extra
-        copying.copy_out(target.ctypes.data + to, source.ctypes.data + start, size, 1 << 30)
-        assert (target[to : to + size] == source[start : start + size]).all()
-        assert np.count_nonzero(target) == size
-
-
-@streams
-@pytest.mark.skipif(not shutil.which("as") or not shutil.which("objcopy"), reason="needs binutils")
-def test_the_machine_code_is_what_its_listing_assembles_to(tmp_path):
-    digits, lines = zip(*copying.LISTING, strict=True)
-    (tmp_path / "loop.s").write_text("\n".join([".intel_syntax noprefix", *lines, ""]))
-    for command in "as loop.s -o loop.o", "objcopy -O binary -j .text loop.o loop":
-        subprocess.run(command.split(), cwd=tmp_path, check=True)
-    assert (tmp_path / "loop").read_bytes().hex() == "".join(digits)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -56,7 +26,7 @@ def test_a_big_mapping_is_aligned_shared_and_leaves_no_address_space_behind():
 
     before, size = reserved(), 2 * HUGE_PAGE + 16384
     file = File.unnamed(size)
-    writer, reader = Mapping(file, size), Mapping(file, size)
+    writer, reader = SharedMemory(file, size), SharedMemory(file, size)
     writer.populate(size - 100)
     assert writer.address % HUGE_PAGE == reader.address % HUGE_PAGE == 0
     assert not any(reader.view[::4096])

@@ -23,8 +23,11 @@ def most_in_flight(**options):
     loader = auto(Calls(lambda i: torch.full((1000,), i), SIZE), **options)
     batches, most, workers = iter(loader), 0, 0
     for _ in batches:
-        if feed := getattr(batches._feed, "_workers", batches._feed):
-            most, workers = max(most, feed._scheduler.in_flight), max(workers, feed.team.count)
+        if executor := getattr(batches._executor, "_workers", batches._executor):
+            most, workers = (
+                max(most, executor._scheduler.in_flight),
+                max(workers, executor.group.count),
+            )
     return most / workers
 
 

@@ -96,9 +96,9 @@ def test_the_next_batch_is_copied_during_the_step_and_its_buffer_held_until_then
     batches = iter(
         stoker.DataLoader(Calls(big, 40), num_workers=1, prefetch_factor=8, device="cpu")
     )
-    scheduler = batches._feed._scheduler
+    scheduler = batches._executor._scheduler
     while any(task.result is None for task in scheduler.tasks.values()):
-        batches._feed._absorb(PATIENCE)
+        batches._executor._absorb(PATIENCE)
     seen = [next(batches)]
     assert lane.copied.acquire(timeout=PATIENCE) and lane.copied.acquire(timeout=PATIENCE)
     assert sorted(lane.log) == [

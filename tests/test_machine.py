@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from stoker import ranks
 from stoker.sizes import format_size, parse_size
 from stoker.system import limits
 
@@ -48,7 +49,7 @@ def test_ranks_share_the_cores(monkeypatch, environment, allowed, share):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
     monkeypatch.setattr(limits, "cgroups", lambda _: [])
-    assert limits.cores_for_rank() == share
+    assert ranks.cores_for_rank() == share
 
 
 @pytest.mark.parametrize(

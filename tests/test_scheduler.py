@@ -6,9 +6,9 @@ import pytest
 
 from stoker.engine.sampling.index_queue import LOOKAHEAD
 from stoker.plan.dynamic import DynamicScheduler
-from stoker.plan.pace import depth_for, doze_for, share_after
+from stoker.plan.pace import depth_for, sleep_for, steal_after
 from stoker.plan.restarts import Restarts, Verdict
-from stoker.plan.scheduler import HandBack, Release, Send, Share, Stage, Task
+from stoker.plan.scheduler import HandBack, Release, Send, Stage, Steal, TaskState
 from stoker.plan.static import StaticScheduler
 
 SIZE = 100
@@ -23,7 +23,7 @@ class Simulation:
         self.dynamic = policy is DynamicScheduler
         self.batches = list(range(rng.randint(0, rng.choice([8, 40]))))
         self.sampler = iter(self.batches)
-        self.allowances, self.missing, self.favours = {}, {}, []
+        self.allowances, self.missing, self.stolen = {}, {}, []
         self.delivered = []
 
     def refill(self):
@@ -32,7 +32,7 @@ class Simulation:
             if (number := next(self.sampler, None)) is None:
                 scheduler.sampler_ended()
             else:
-                scheduler.add(Task(number, None, pieces=8 if self.dynamic else 1))
+                scheduler.add(TaskState(number, None, pieces=8 if self.dynamic else 1))
         scheduler.admit()
         if self.dynamic and not self.allowances and self.rng.random() < 0.5:
             scheduler.spread()
@@ -43,11 +43,11 @@ class Simulation:
                     self.allowances[number], self.missing[number] = allowance, set()
                 case Release():
                     self.allowances[number] = 0
-                case Share(task, piece, helper):
-                    assert helper != task.worker
+                case Steal(task, piece, thief):
+                    assert thief != task.worker
                     assert piece not in self.missing[number]
                     self.missing[number].add(piece)
-                    self.favours.append((helper, number, piece))
+                    self.stolen.append((thief, number, piece))
                 case HandBack(_, piece):
                     self.missing[number].remove(piece)
         scheduler.outbox.clear()
@@ -55,7 +55,7 @@ class Simulation:
     def step(self):
         scheduler, rng = self.scheduler, self.rng
         sent = [task for task in scheduler.tasks.values() if task.stage is Stage.SENT]
-        match rng.choice(["work"] * 4 + ["deliver", "share", "help", "die", "resize"]):
+        match rng.choice(["work"] * 4 + ["deliver", "steal", "answer", "die", "resize"]):
             case "work" if sent:
                 task = rng.choice(sent)
                 if 0 < self.allowances[task.number] < SIZE:
@@ -65,15 +65,15 @@ class Simulation:
             case "deliver" if task := scheduler.due():
                 scheduler.delivered(task)
                 self.delivered.append((task.number, task.result))
-            case "share" if self.dynamic:
-                scheduler.share(lambda task: rng.randrange(9))
-            case "help" if self.favours:
-                helper, number, piece = self.favours.pop(rng.randrange(len(self.favours)))
-                if scheduler.helped(helper, number, piece):
+            case "steal" if self.dynamic:
+                scheduler.steal(lambda task: rng.randrange(9))
+            case "answer" if self.stolen:
+                thief, number, piece = self.stolen.pop(rng.randrange(len(self.stolen)))
+                if scheduler.stolen(thief, number, piece):
                     self.missing[number].remove(piece)
             case "die" if rng.random() < 0.3:
                 worker = rng.randrange(self.workers)
-                self.favours = [favour for favour in self.favours if favour[0] != worker]
+                self.stolen = [favour for favour in self.stolen if favour[0] != worker]
                 scheduler.worker_lost(worker)
             case "resize" if self.dynamic:
                 scheduler.resize(rng.randint(1, self.workers))
@@ -101,18 +101,18 @@ def test_every_batch_comes_once_in_order_and_within_bounds(policy):
 def test_workers_that_a_short_epoch_leaves_idle_each_take_a_run_of_one_batch():
     scheduler = DynamicScheduler(14, 2, True, 1 << 30)
     for number in range(4):
-        scheduler.add(Task(number, None, pieces=8))
+        scheduler.add(TaskState(number, None, pieces=8))
     scheduler.admit()
     scheduler.spread()
-    first, *later = (task.helpers for task in scheduler.tasks.values())
+    first, *later = (task.thieves for task in scheduler.tasks.values())
     assert sorted(first.values()) == list(range(4, 11))
-    assert later == [dict.fromkeys(range(4, 8), helper) for helper in (11, 12, 13)]
+    assert later == [dict.fromkeys(range(4, 8), thief) for thief in (11, 12, 13)]
 
 
 def test_sharing_starts_at_once_only_where_it_pays():
-    assert share_after(None, 0, 8) == share_after(0.8, 64 << 20, 8) == 0
-    assert share_after(0.001, 200_000, 8) > 0.01
-    assert share_after(0.015, 38_000_000, 8) > 0.1
+    assert steal_after(None, 0, 8) == steal_after(0.8, 64 << 20, 8) == 0
+    assert steal_after(0.001, 200_000, 8) > 0.01
+    assert steal_after(0.015, 38_000_000, 8) > 0.1
 
 
 def test_the_restart_budget_refills_with_progress():
@@ -147,4 +147,4 @@ def test_a_deep_queue_keeps_within_the_cap_and_a_doze_ends_before_it_runs_out(se
     depth = depth_for(seconds, size, workers, budget)
     assert depth * workers * size <= budget
     assert depth * workers <= LOOKAHEAD
-    assert all(doze_for(seconds, queue) <= queue * seconds / 2 for queue in range(depth + 1))
+    assert all(sleep_for(seconds, queue) <= queue * seconds / 2 for queue in range(depth + 1))

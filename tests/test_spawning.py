@@ -154,7 +154,7 @@ def test_interpreters_are_kept_and_start_each_epoch_afresh(tmp_path):
         warnings.simplefilter("error", stoker.StokerWarning)
         with pytest.raises(stoker.StokerWarning, match="native threads"):
             epoch()
-        (launcher,) = [x for x in psutil.Process().children() if "clean_" in str(x.cmdline())]
+        (launcher,) = [x for x in psutil.Process().children() if "fork_server" in str(x.cmdline())]
         assert launcher.children() == []
 
         epochs = [epoch(), epoch(), *(list(zip(*load())) for _ in range(3))]
@@ -241,7 +241,7 @@ def test_close_ends_a_launcher_that_only_a_traceback_holds(monkeypatch):
     def interrupt(*_arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("stoker.pools.process.pool.LocalPool.__init__", interrupt)
+    monkeypatch.setattr("stoker.pools.process.pool.ProcessPool.__init__", interrupt)
     loader = stoker.DataLoader(Calls(int), num_workers=1, multiprocessing_context="fork")
     with pytest.raises(KeyboardInterrupt) as _held:
         iter(loader)

@@ -12,7 +12,7 @@ from support import Calls, big
 from torch.utils.data import DistributedSampler
 
 import stoker
-from stoker.engine.context import Ledger
+from stoker.engine.context import LoaderContext
 from stoker.fetch import meter
 from stoker.metrics import Totals
 from stoker.stats.figures import Circumstances, Figures, figures_of
@@ -120,10 +120,10 @@ def test_a_worker_with_little_to_do_still_reports(monkeypatch):
 
 
 def test_a_collate_that_waited_for_a_core_takes_nothing_from_the_samples():
-    ledger = Ledger()
+    context = LoaderContext()
     times = {"read": 10.0, "collate": 3.0, "busy": 13.0, "cpu": 2.0, "queued": 4.0}
-    ledger.counters.work = Totals(samples=1, batches=1, **times)
-    figures = figures_of(ledger)
+    context.metrics.work = Totals(samples=1, batches=1, **times)
+    figures = figures_of(context)
     assert (figures.computing_seconds, figures.core_wait_seconds, figures.io_seconds) == (1, 2, 7)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 import torch.utils.data
 
 from stoker.engine.config import why_torchs_engine
-from stoker.engine.context import Ledger
+from stoker.engine.context import LoaderContext
 from stoker.engine.iterator import LoaderIterator
 from stoker.options import OpenPrefetch, Options, WorkerCount, worker_count
 from stoker.pools.process.session import finish_stopped
@@ -16,7 +16,7 @@ from stoker.sizes import format_arguments
 from stoker.stats.report import Stats
 
 T_co = TypeVar("T_co", covariant=True)
-Loader = TypeVar("Loader", bound="EnginedLoader[Any]")
+Loader = TypeVar("Loader", bound="BaseLoader[Any]")
 
 _TORCHS_WAY = {"schedule": "static", "track_changes": False, "max_restarts": 0}
 
@@ -29,19 +29,19 @@ def notify_observers(loader: torch.utils.data.DataLoader[Any]) -> None:
         observer(loader)
 
 
-def ledger_of(loader: torch.utils.data.DataLoader[Any]) -> Ledger:
-    ledger = vars(loader).get("_stoker_ledger")
-    if ledger is None:
-        ledger = vars(loader)["_stoker_ledger"] = Ledger()
-    return ledger
+def context_of(loader: torch.utils.data.DataLoader[Any]) -> LoaderContext:
+    context = vars(loader).get("_stoker_context")
+    if context is None:
+        context = vars(loader)["_stoker_context"] = LoaderContext()
+    return context
 
 
 def engine_iterator(loader: torch.utils.data.DataLoader[Any], options: Options) -> LoaderIterator:
     if not options.is_dynamic(loader.num_workers):
         loader.check_worker_number_rationality()
-    ledger = ledger_of(loader)
-    iterator = LoaderIterator(loader, options, ledger)
-    ledger.iterators.add(iterator)
+    context = context_of(loader)
+    iterator = LoaderIterator(loader, options, context)
+    context.iterators.add(iterator)
     return iterator
 
 
@@ -57,7 +57,7 @@ def refuse_options(options: Options, count: int, reason: str) -> None:
         )
 
 
-class EnginedLoader(torch.utils.data.DataLoader[T_co]):
+class BaseLoader(torch.utils.data.DataLoader[T_co]):
     """What a framework's rebuilt loader becomes. It has no `state_dict` for them to call."""
 
     # The engine reads this, so a subclass's attribute named like an option switches nothing on.
@@ -107,22 +107,22 @@ class EnginedLoader(torch.utils.data.DataLoader[T_co]):
         if (reason := why_torchs_engine(self)) is None:
             return engine_iterator(self, self._options())
         refuse_options(self._options(), self.num_workers, reason)
-        if (ledger := ledger_of(self)).loaded is not None:
-            ledger.loaded = None
-            ledger.notice(f"torch's own iterator runs {reason}, so the epoch starts afresh.")
-            ledger.warn()
+        if (context := context_of(self)).loaded is not None:
+            context.loaded = None
+            context.notice(f"torch's own iterator runs {reason}, so the epoch starts afresh.")
+            context.warn()
         return super()._get_iterator()
 
     def close(self) -> None:
         """Give back every process and buffer now. The next `iter()` starts afresh."""
-        ledger = ledger_of(self)
-        for iterator in list(ledger.iterators):
+        context = context_of(self)
+        for iterator in list(context.iterators):
             iterator.close()
         self._iterator = None
-        finish_stopped(wait=lambda session: session.owner() is ledger)
-        if ledger.reserve is not None:
-            ledger.reserve.close()
-            ledger.reserve = None
+        finish_stopped(wait=lambda session: session.owner() is context)
+        if context.actor_pool is not None:
+            context.actor_pool.close()
+            context.actor_pool = None
 
     def __enter__(self: Loader) -> Loader:
         return self
@@ -132,10 +132,10 @@ class EnginedLoader(torch.utils.data.DataLoader[T_co]):
 
     def stats(self) -> Stats:
         """What the loop has waited for so far, and what to change. It prints as a report."""
-        return Stats.of(ledger_of(self))
+        return Stats.of(context_of(self))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_stoker_ledger"}
+        return {name: value for name, value in vars(self).items() if name != "_stoker_context"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

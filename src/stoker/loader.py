@@ -7,7 +7,7 @@ import torch.utils.data
 from torch.utils.data import Dataset, Sampler
 
 from stoker import torch_internals
-from stoker.base import EnginedLoader, ledger_of
+from stoker.base import BaseLoader, context_of
 from stoker.engine.sampling import resume
 from stoker.frameworks import lightning
 from stoker.introspect import exclusion
@@ -17,7 +17,7 @@ from stoker.plan import state as states
 T_co = TypeVar("T_co", covariant=True)
 
 
-class DataLoader(EnginedLoader[T_co]):
+class DataLoader(BaseLoader[T_co]):
     """torch's `DataLoader`, with stoker's engine behind it.
 
     With an integer `num_workers` it gives torch's batches, bit for bit. With `"auto"` it picks the
@@ -111,21 +111,21 @@ class DataLoader(EnginedLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the latest iterator delivered."""
-        ledger = ledger_of(self)
-        if ledger.loaded is not None or ledger.run is None:
-            return states.to_dict(ledger.loaded)
-        return states.to_dict(lightning.state_to_save(self, ledger.run))
+        context = context_of(self)
+        if context.loaded is not None or context.run is None:
+            return states.to_dict(context.loaded)
+        return states.to_dict(lightning.state_to_save(self, context.run))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next `iter()` go on from there."""
-        ledger = ledger_of(self)
-        state = lightning.state_to_load(states.from_dict(state_dict), ledger)
-        ledger.loaded, ledger.run = state, None
+        context = context_of(self)
+        state = lightning.state_to_load(states.from_dict(state_dict), context)
+        context.loaded, context.run = state, None
         if state is not None and state.complete:
             try:
                 resume.finish(self, state)
             except resume.Misfit as reason:
-                ledger.notice(
+                context.notice(
                     f"The loaded state does not fit: {reason}. Later epochs may have another order "
                     "than in an unbroken run, or repeat an earlier one."
                 )

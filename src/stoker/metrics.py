@@ -60,7 +60,7 @@ class Totals:
 
 
 @dataclass(slots=True)
-class Counters:
+class Metrics:
     epochs: int = 0
     batches: int = 0
     waited: float = 0.0

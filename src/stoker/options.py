@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
+from stoker import ranks
 from stoker.devices import check_device
 from stoker.sizes import parse_size
-from stoker.system import limits
 
 Schedule = Literal["static", "dynamic"]
 OnError = Literal["raise", "skip"]
@@ -131,7 +131,7 @@ class OpenPrefetch(int):
 
 def auto_count() -> WorkerCount:
     """Its value is this rank's share of the cores, for code that turns it into a plain `int`."""
-    return WorkerCount(max(1, round(limits.cores_for_rank())))
+    return WorkerCount(max(1, round(ranks.cores_for_rank())))
 
 
 def worker_count(value: Any) -> int:

@@ -1,6 +1,5 @@
 """Every private name of torch and of the standard library that stoker uses. Any process."""
 
-import _signal  # type: ignore[import-not-found]
 import contextlib
 import multiprocessing.process
 import multiprocessing.resource_tracker
@@ -22,8 +21,6 @@ pin: Callable[[Any], Any] = pin_memory.pin_memory
 profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 unquoted_key: Callable[[str], str] = KeyErrorMessage
 process_reducers: dict[type, Callable[[Any], Any]] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-mask_signals: Callable[[int, Iterable[int]], set[int]] = getattr(_signal, "pthread_sigmask", ...)  # type: ignore[arg-type]
-"""Without the public one's enum for each signal, which takes a millisecond in a fresh fork."""
 
 
 def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:

@@ -25,28 +25,28 @@ def nothing_left_behind(nodes):
 
 
 @pytest.fixture(scope="module")
-def warm_reserve(nodes):
-    from stoker.pools.ray.actor_pool import Reserve
+def warm_actors(nodes):
+    from stoker.pools.ray.actor_pool import ActorPool
 
-    reserve = Reserve()
-    yield reserve
-    reserve.close()
+    actor_pool = ActorPool()
+    yield actor_pool
+    actor_pool.close()
 
 
 @pytest.fixture
-def on_ray(warm_reserve):
+def on_ray(warm_actors):
     """Builds loaders that take over each other's actors, since an actor takes seconds to start."""
     import stoker
-    from stoker.base import ledger_of
+    from stoker.base import context_of
 
     loaders = []
 
     def build(*arguments, **options):
         loaders.append(stoker.DataLoader(*arguments, cluster="ray", **options))
-        ledger_of(loaders[-1]).reserve = warm_reserve
+        context_of(loaders[-1]).actor_pool = warm_actors
         return loaders[-1]
 
     yield build
     for loader in loaders:
-        ledger_of(loader).reserve = None
+        context_of(loader).actor_pool = None
         loader.close()

@@ -15,7 +15,7 @@ from support import Calls, Counting, assert_same, big, noisy, run_epochs, seed_a
 from torch.utils.data import TensorDataset
 
 import stoker
-from stoker.base import ledger_of
+from stoker.base import context_of
 from stoker.stats.figures import circumstances_of
 
 
@@ -61,13 +61,13 @@ def test_workers_spread_over_the_nodes_with_cpus(on_ray, nodes):
 
 
 def test_auto_goes_by_the_cluster_and_stays_out_of_the_trainer(on_ray, monkeypatch):
-    monkeypatch.setattr(stoker.system.limits, "cores_for_rank", lambda: 1)
+    monkeypatch.setattr(stoker.ranks, "cores_for_rank", lambda: 1)
     loader = on_ray(TensorDataset(torch.arange(600)), 2, num_workers="auto")
     batches = iter(loader)
     assert loader.stats().workers == 2
     assert torch.cat([batch for (batch,) in batches]).tolist() == list(range(600))
-    assert min(ledger_of(loader).counters.by_worker) >= 0
-    assert circumstances_of(ledger_of(loader)).cores == 2
+    assert min(context_of(loader).metrics.by_worker) >= 0
+    assert circumstances_of(context_of(loader)).cores == 2
     assert_as_local(on_ray, Calls(mixed, 20), batch_size=9, num_workers="auto")
 
 
@@ -185,7 +185,7 @@ def test_statistics_count_remote_work_on_the_trainers_clock(on_ray, monkeypatch)
     stats = loader.stats()
     assert (stats.batches, stats.workers, [skip.index for skip in stats.skipped]) == (4, 2, [3])
     assert str(stats)
-    spans = ledger_of(loader).counters.spans
+    spans = context_of(loader).metrics.spans
     assert spans
     assert all(before < start <= end for _, start, end in spans)
 

@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset, default_collate
 
 from stoker import torch_internals
 from stoker.fetch.rows import Allocator
-from stoker.fetch.spec import Job, look_through
+from stoker.fetch.spec import FetchSpec, look_through
 from stoker.fetch.stacking import Stacker
 from stoker.transport.tensors import is_dense
 
@@ -21,23 +21,23 @@ class Columns(TensorDataset):
         raise NotImplementedError
 
 
-def stacks_by_default(job: Job) -> bool:
+def stacks_by_default(spec: FetchSpec) -> bool:
     """Whether the tensors in a sample's tuple, list or dict are stacked and nothing else."""
     registry = torch_internals.collate_registry
     stack = registry.get(torch.Tensor)
     return (
-        job.batched
-        and job.collate_fn is default_collate
+        spec.batched
+        and spec.collate_fn is default_collate
         and (stack is torch_internals.collate_tensors or isinstance(stack, Stacker))
         and not any(kind in registry for kind in (tuple, list, dict))
     )
 
 
-def can_gather(job: Job) -> bool:
-    dataset, _ = look_through(job.dataset)
+def can_gather(spec: FetchSpec) -> bool:
+    dataset, _ = look_through(spec.dataset)
     return (
         (type(dataset) is TensorDataset or isinstance(dataset, Columns))
-        and stacks_by_default(job)
+        and stacks_by_default(spec)
         and all(map(_stacks_plainly, dataset.tensors))
     )
 

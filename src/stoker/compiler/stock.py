@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset, default_collate
 
-from stoker import torch_internals
+from stoker import ranks, torch_internals
 from stoker.compiler.gather import Columns
-from stoker.fetch.spec import Job
+from stoker.fetch.spec import FetchSpec
 from stoker.system import limits
 from stoker.transport.tensors import is_dense
 
@@ -111,22 +111,22 @@ class _Copier:
         return array.copy() if self._copies else array
 
 
-def _copied(job: Job, room: int, *, copies: bool) -> Job | None:
-    if job.batched and job.collate_fn is default_collate and torch_internals.has_stock_collate():
+def _copied(spec: FetchSpec, room: int, *, copies: bool) -> FetchSpec | None:
+    if spec.batched and spec.collate_fn is default_collate and torch_internals.has_stock_collate():
         try:
-            dataset = _Copier(room, copies=copies).dataset(job.dataset)
+            dataset = _Copier(room, copies=copies).dataset(spec.dataset)
         except (_Unproved, KeyError, RecursionError):
             return None
-        return dataclasses.replace(job, dataset=dataset, threads=1)
+        return dataclasses.replace(spec, dataset=dataset, threads=1)
     return None
 
 
-def looks_provable(job: Job) -> bool:
+def looks_provable(spec: FetchSpec) -> bool:
     """A quick guess at whether `private_copy` would succeed."""
-    return _copied(job, MOST_BYTES, copies=False) is not None
+    return _copied(spec, MOST_BYTES, copies=False) is not None
 
 
-def private_copy(job: Job) -> Job | None:
-    """The job over a copy of its dataset, if that is of a proved kind and small enough."""
-    room = min(MOST_BYTES, limits.free_memory() // 8 // limits.local_ranks())
-    return _copied(job, room, copies=True)
+def private_copy(spec: FetchSpec) -> FetchSpec | None:
+    """The spec over a copy of its dataset, if that is of a proved kind and small enough."""
+    room = min(MOST_BYTES, limits.free_memory() // 8 // ranks.local_ranks())
+    return _copied(spec, room, copies=True)

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from torch.utils.data import DistributedSampler, IterableDataset
 
+from stoker import ranks
 from stoker.fetch.spec import look_through
-from stoker.system import limits
 
 _VERSION = 1
 """Of the state, and of the order: a state is a position in that order."""
@@ -70,13 +70,13 @@ class ChunkSampler(DistributedSampler[int]):
     # Looked up on use, because frameworks build samplers before the process group exists.
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        return self._replicas or limits.rank_and_world()[1]
+        return self._replicas or ranks.rank_and_world()[1]
 
     @property
     def rank(self) -> int:  # type: ignore[override]
         if self._rank is not None:
             return self._rank
-        return 0 if self._replicas == 1 else limits.rank_and_world()[0]
+        return 0 if self._replicas == 1 else ranks.rank_and_world()[0]
 
     @property
     def num_samples(self) -> int:  # type: ignore[override]

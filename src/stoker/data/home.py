@@ -6,6 +6,7 @@ import warnings
 import weakref
 from typing import Any, NamedTuple
 
+from stoker import ranks
 from stoker.sizes import format_size
 from stoker.storage.store import SMALLEST, Store, prepare
 from stoker.system import limits, names
@@ -72,7 +73,7 @@ def _prepare(request: Request, block: Block) -> None:
     if size is None:
         # Several caches may each be promised half, so all stop when a quarter is left.
         free = limits.free_memory()
-        copies = limits.local_ranks() if request.name is None else 1
+        copies = ranks.local_ranks() if request.name is None else 1
         size = max(min(free // 2 // copies, limits.most_mapped()), SMALLEST)
         keep_free = free // 4
     prepare(block, size, keep_free=keep_free, label=request.label)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
+from stoker import ranks
 from stoker.loader import DataLoader
-from stoker.system import limits
 
 Fill = Callable[[list[Any]], bool]
 """Reads those of the keys that the cache lacks, and says whether it has room for more."""
@@ -41,9 +41,9 @@ def preload(
     if not keys:
         return
     # Ranks that fill one cache start in different places, or all would miss the same key at once.
-    ranks = limits.local_ranks()
-    start = len(keys) * (limits.rank_and_world()[0] % ranks) // ranks
-    workers = max(_LEAST_WORKERS, math.ceil(limits.cores_for_rank()))
+    local = ranks.local_ranks()
+    start = len(keys) * (ranks.rank_and_world()[0] % local) // local
+    workers = max(_LEAST_WORKERS, math.ceil(ranks.cores_for_rank()))
     batch_size = min(_BATCH_SIZE, math.ceil(len(keys) / workers))
     options = {"batch_size": batch_size, "num_workers": min(workers, len(keys))} | options
     with warnings.catch_warnings():
@@ -81,7 +81,7 @@ def _bar(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
 
     columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
     output = console.Console(stderr=True)
-    quiet = not shown or limits.rank_and_world()[0] != 0
+    quiet = not shown or ranks.rank_and_world()[0] != 0
     with progress.Progress(*columns, console=output, disable=quiet, redirect_stdout=False) as bar:
         task = bar.add_task("Filling the cache", total=total)
         yield lambda count: bar.advance(task, min(count, total - bar.tasks[0].completed))

@@ -14,6 +14,7 @@ from typing import Any, NoReturn, SupportsIndex, TypeVar, overload
 from stoker.storage.encoding import Packer
 from stoker.system.block import Block, Ticket, starting_a_process
 from stoker.system.errors import explained
+from stoker.transport.tensors import lease
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -88,7 +89,7 @@ class Shared(Sequence[T_co]):
         self._memory, self._size = memory, size
         self._classes = classes  # so that a pickler which sends classes by value meets them
         self._bytes = (
-            memory.map(touch=True).lease().data.toreadonly()
+            lease(memory.map(touch=True)).data.toreadonly()
             if isinstance(memory, Block)
             else memoryview(memory)
         )

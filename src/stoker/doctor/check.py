@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_hexdigest
 
-from stoker import torch_internals
+from stoker import ranks, torch_internals
 from stoker.doctor.trials import TrialFailed, Way, apart, iterate
 from stoker.engine.config import why_torchs_engine
 from stoker.fetch.meter import clock
 from stoker.frameworks.patching import Stock
 from stoker.introspect import walk
-from stoker.system import limits
 
 
 def _describe(value: Any) -> str:
@@ -76,7 +75,7 @@ def compare(name: str, loader: Stock[Any], count: int, *, auto: bool) -> dict[st
     """Speeds are from runs of their own, start-up included, with nothing done to the batches."""
     ways = [Way(engine, int(loader.num_workers)) for engine in ("torch", "stoker")]
     if auto and not torch_internals.is_stream(loader):
-        counts = 1, max(2, round(limits.cores_for_rank()))
+        counts = 1, max(2, round(ranks.cores_for_rank()))
         ways = [Way("stoker", workers, dynamic=True) for workers in counts]
     result: dict[str, Any] = {"name": name, "equal": False, "batches": 0, "batches_per_second": {}}
     if reason := why_torchs_engine(loader):

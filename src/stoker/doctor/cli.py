@@ -14,6 +14,7 @@ from typing import NoReturn
 from stoker.doctor import examine
 from stoker.doctor.output import Destinations
 from stoker.stats.report import printable
+from stoker.system import processes
 
 _DEFAULT_FILES = {"--json": "-", "--html": "stoker-report.html"}
 
@@ -107,7 +108,7 @@ def _run(arguments: argparse.Namespace, to: Destinations) -> NoReturn:
     paths = [str(Path(__file__).with_name("boot")), os.environ.get("PYTHONPATH")]
     extra = {"STOKER_RUN": json.dumps(orders), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
     command = [sys.executable, *["-m"] * arguments.module, *script]
-    os.execve(sys.executable, command, os.environ | extra)
+    processes.become(command, os.environ | extra)
 
 
 def main() -> None:

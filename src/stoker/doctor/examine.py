@@ -13,15 +13,14 @@ from rich.console import Console
 from rich.progress import Progress
 from torch.utils.data import IterableDataset
 
-from stoker import torch_internals
-from stoker.base import ledger_of
+from stoker import ranks, torch_internals
+from stoker.base import context_of
 from stoker.doctor import hotlines, output
 from stoker.doctor.summary import summarise
 from stoker.doctor.trials import TrialFailed, Way, apart, iterate
 from stoker.fetch.meter import clock
 from stoker.frameworks.patching import Stock
 from stoker.sizes import format_arguments
-from stoker.system import limits
 
 _MOST_TRIED = 32
 _WAVES = 3  # a trial lasts at least this many times one batch in one worker
@@ -111,10 +110,10 @@ def _trial(loader: Stock[Any], way: Way, seconds: float, step: float) -> dict[st
         if times[-1] - times[0] > seconds:
             break
     size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
-    workers = ledger_of(loader).counters.workers if way.workers == "auto" else int(way.workers)
+    workers = context_of(loader).metrics.workers if way.workers == "auto" else int(way.workers)
     result: dict[str, Any] = {"rate": size * steady_rate(times, workers), "batches": len(times) - 1}
     if way.engine == "stoker":
-        result["summary"] = summarise(str(way), ledger_of(loader))
+        result["summary"] = summarise(str(way), context_of(loader))
     return result
 
 
@@ -126,7 +125,7 @@ def _profile(loader: Stock[Any], seconds: float) -> dict[str, Any]:
 
 def _ways(loader: Stock[Any], stats: dict[str, Any]) -> list[Way]:
     """The likeliest first, in case the time runs out."""
-    cores = max(1, round(limits.cores_for_rank()))
+    cores = max(1, round(ranks.cores_for_rank()))
     computing = max(stats["computing_seconds"], 1e-6)
     filling = min(_MOST_TRIED, round(cores * (1 + stats["io_seconds"] / computing)))
     counts = [cores, 0, max(1, cores // 2), 2 * cores]

@@ -2,7 +2,6 @@
 
 import linecache
 import os
-import signal
 import site
 import sysconfig
 from collections import defaultdict
@@ -11,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from stoker.fetch.meter import clock
+from stoker.system import signals
 
 _TICK_SECONDS = 0.001
 _SHOWN = 5
@@ -42,19 +42,15 @@ def hottest(work: Callable[[], object]) -> list[dict[str, Any]]:
     seconds: dict[tuple[str, int] | None, float] = defaultdict(float)
     last = clock()
 
-    def on_tick(_number: int, frame: FrameType | None) -> None:
+    def on_tick(frame: FrameType | None) -> None:
         nonlocal last
         # Ticks merge during a long call into C, so each counts for the time since the one before.
         now = clock()
         seconds[_blamed(frame)] += now - last
         last = now
 
-    signal.signal(signal.SIGALRM, on_tick)
-    signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
-    try:
+    with signals.ticking(_TICK_SECONDS, on_tick):
         work()
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
     total = sum(seconds.values())
     ranked = sorted(((time, place) for place, time in seconds.items() if place), reverse=True)
     return [

@@ -2,28 +2,28 @@
 
 from typing import Any
 
-from stoker.engine.context import Ledger
+from stoker.engine.context import LoaderContext
 from stoker.metrics import TRAINER
 from stoker.stats.report import Stats
 
 
-def summarise(name: str, ledger: Ledger) -> dict[str, Any]:
-    stats, counters = Stats.of(ledger), ledger.counters
+def summarise(name: str, context: LoaderContext) -> dict[str, Any]:
+    stats, metrics = Stats.of(context), context.metrics
     # Only the latest spans are kept, so the timeline begins where both kinds are whole.
-    kept = [[span[-2] for span in spans] for spans in (counters.spans, counters.waits) if spans]
-    full = [min(starts) for starts in kept if len(starts) == counters.spans.maxlen]
+    kept = [[span[-2] for span in spans] for spans in (metrics.spans, metrics.waits) if spans]
+    full = [min(starts) for starts in kept if len(starts) == metrics.spans.maxlen]
     zero = max(full) if full else min(map(min, kept), default=0.0)
     lanes: dict[str, list[list[float]]] = {"trainer waits": []}
-    rows = [("trainer waits", start, end) for start, end in counters.waits]
-    for worker, start, end in sorted(counters.spans):
+    rows = [("trainer waits", start, end) for start, end in metrics.waits]
+    for worker, start, end in sorted(metrics.spans):
         rows.append(("trainer loads" if worker == TRAINER else f"worker {worker}", start, end))
     for lane, start, end in rows:
         if start >= zero:
             lanes.setdefault(lane, []).append([round(start - zero, 5), round(end - zero, 5)])
-    first = min((history[0].time for history in counters.memory.values()), default=0.0)
+    first = min((history[0].time for history in metrics.memory.values()), default=0.0)
     able = [
         [count, max(1, count) * work.samples / work.busy]
-        for count, work in sorted(counters.by_count.items())
+        for count, work in sorted(metrics.by_count.items())
         if work.busy
     ]
     return {
@@ -33,7 +33,7 @@ def summarise(name: str, ledger: Ledger) -> dict[str, Any]:
         "timeline": lanes,
         "memory": {
             f"worker {worker}": [[usage.time - min(first, zero), usage.pss] for usage in history]
-            for worker, history in sorted(counters.memory.items())
+            for worker, history in sorted(metrics.memory.items())
         },
         "throughput": {"what the workers could deliver": able},
     }

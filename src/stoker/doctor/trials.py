@@ -1,11 +1,8 @@
 """Running a loader in a fork, so that every trial starts from the same state and leaves none."""
 
-import contextlib
 import dataclasses
 import multiprocessing
-import os
 import random
-import signal
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,12 +12,12 @@ import numpy as np
 import torch
 
 from stoker import torch_internals
-from stoker.base import EnginedLoader, engine_iterator
+from stoker.base import BaseLoader, engine_iterator
 from stoker.frameworks.patching import Stock, options_for, stock_iterator
 from stoker.options import Options
 from stoker.pools.process.pool import close_all
 from stoker.sizes import counted
-from stoker.system import forks
+from stoker.system import processes
 
 
 class TrialFailed(Exception):
@@ -46,7 +43,7 @@ def iterate(loader: Stock[Any], way: Way) -> Iterator[Any]:
     vars(loader).update(persistent_workers=False, timeout=loader.timeout if count else 0)
     if way.engine == "torch":
         return stock_iterator(loader)  # type: ignore[no-any-return]
-    own = loader._options() if isinstance(loader, EnginedLoader) else Options(track_changes=False)
+    own = loader._options() if isinstance(loader, BaseLoader) else Options(track_changes=False)
     options = dataclasses.replace(
         own,
         auto=way.workers == "auto",
@@ -60,15 +57,14 @@ def iterate(loader: Stock[Any], way: Way) -> Iterator[Any]:
 def apart(function: Callable[[], Any], seconds: float | None = None) -> Any:
     """The function's result, from a fork in which the three global generators have one seed."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
-    forks.flush_output()
-    if (pid := os.fork()) == 0:
-        try:
-            theirs.send(_outcome(function))
-            close_all()
-            for child in multiprocessing.active_children():
-                child.kill()
-        finally:
-            os._exit(0)
+
+    def run() -> None:
+        theirs.send(_outcome(function))
+        close_all()
+        for child in multiprocessing.active_children():
+            child.kill()
+
+    pid = processes.fork(run)
     theirs.close()
     patience = 0.0
     try:
@@ -82,9 +78,7 @@ def apart(function: Callable[[], Any], seconds: float | None = None) -> Any:
         if patience:
             ours.poll(patience)  # readable at its exit
         ours.close()
-        os.kill(pid, signal.SIGKILL)
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(pid, 0)
+        processes.reap(pid, kill=True)
     if not succeeded:
         raise TrialFailed(value)
     return value

@@ -14,13 +14,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stoker.base import EnginedLoader, ledger_of, observers
+from stoker import ranks
+from stoker.base import BaseLoader, context_of, observers
 from stoker.doctor import check, output
 from stoker.doctor.summary import summarise
 from stoker.engine.config import why_torchs_engine
 from stoker.frameworks.patching import Stock, patch
 from stoker.loader import DataLoader
-from stoker.system import forks, limits
+from stoker.system import forks
 
 _MOST_REPORTS = 40
 
@@ -29,18 +30,18 @@ class Record:
     def __init__(self, loader: Stock[Any]) -> None:
         kind = type(loader)
         self.name = f"{kind.__name__} over {type(loader.dataset).__name__}, made at {_site(loader)}"
-        rank, world = limits.rank_and_world()
+        rank, world = ranks.rank_and_world()
         self.name += f", rank {rank}" if world > 1 else ""
-        self.loader, self.ledger = weakref.ref(loader), ledger_of(loader)
+        self.loader, self.context = weakref.ref(loader), context_of(loader)
         self.obstacle: str | None = None
-        if kind._get_iterator not in [x._get_iterator for x in (Stock, EnginedLoader, DataLoader)]:
+        if kind._get_iterator not in [x._get_iterator for x in (Stock, BaseLoader, DataLoader)]:
             self.obstacle = "its class has an iterator of its own"
         elif kind.__iter__ is not Stock.__iter__:
             self.obstacle = "its class has an __iter__ of its own, or it was never iterated"
 
     @property
     def is_over(self) -> bool:
-        return self.loader() is None and not self.ledger.iterators
+        return self.loader() is None and not self.context.iterators
 
 
 def _site(loader: Stock[Any]) -> str:
@@ -87,12 +88,12 @@ class Watcher:
     def close_books(self, chosen: Callable[[Record], bool] = lambda _: True) -> None:
         for record in [record for record in self.records if chosen(record)]:
             self.records.remove(record)
-            used = record.ledger.counters.epochs > 0
+            used = record.context.metrics.epochs > 0
             entries = self.report["loaders" if used else "not_taken_over"]
             if len(entries) >= _MOST_REPORTS:
                 self.report["left_out"] += 1
             elif used:
-                entries.append(summarise(record.name, record.ledger))
+                entries.append(summarise(record.name, record.context))
             elif record.obstacle is not None:
                 entries.append({"name": record.name, "reason": record.obstacle})
 

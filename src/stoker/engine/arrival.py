@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from stoker.engine.device import Stage
-from stoker.pools.interface import Member
+from stoker.pools.interface import WorkerHandle
 from stoker.worker.protocol import Loaded
 
 
 @dataclass(slots=True)
-class Arrival:
+class ReceivedBatch:
     """It lies in its worker's buffers, or is being made ready from there."""
 
-    process: Member
+    process: WorkerHandle
     message: Loaded
     held: Any
     finish: Callable[[], Any] | None = None
@@ -32,10 +32,10 @@ class Arrival:
 
     def discard(self) -> None:
         if self.finish is None:
-            self.process.buffers.discard(self.message.parcel)
+            self.process.buffers.discard(self.message.content)
 
     def _open(self) -> Any:
-        return self.process.buffers.open(self.message.parcel, self.held)
+        return self.process.buffers.open(self.message.content, self.held)
 
 
 def _raise(error: Exception) -> None:

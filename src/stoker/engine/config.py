@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from stoker import torch_internals
+from stoker import ranks, torch_internals
 from stoker.devices import built_accelerator, check_device
-from stoker.fetch.spec import Job
+from stoker.fetch.spec import FetchSpec
 from stoker.options import OpenPrefetch, Options
 from stoker.sizes import parse_size
 from stoker.system import limits
@@ -42,9 +42,9 @@ def why_torchs_engine(loader: DataLoader[Any]) -> str | None:
     return None
 
 
-def job_of(loader: DataLoader[Any], options: Options) -> Job:
+def spec_of(loader: DataLoader[Any], options: Options) -> FetchSpec:
     stream = torch_internals.is_stream(loader)
-    return Job(
+    return FetchSpec(
         dataset=loader.dataset,
         collate_fn=loader.collate_fn,
         worker_init_fn=loader.worker_init_fn,
@@ -59,7 +59,7 @@ def job_of(loader: DataLoader[Any], options: Options) -> Job:
 
 
 @dataclass(frozen=True)
-class Settings:
+class RuntimeConfig:
     workers: int
     auto: bool
     fork: bool
@@ -78,14 +78,14 @@ class Settings:
     max_losses: int
     """`max_restarts` for lost actors and nodes, where the data stays the same."""
 
-    def with_one_worker(self) -> "Settings":
+    def with_one_worker(self) -> "RuntimeConfig":
         """For a loader that was set up with none."""
         fork = multiprocessing.get_start_method() == "fork"
         budget = self.budget or int(_PREFETCH_SHARE * limits.free_memory())
         return replace(self, workers=1, fork=fork, prefetch=2, budget=budget)
 
     @classmethod
-    def of(cls, loader: DataLoader[Any], options: Options) -> "Settings":
+    def of(cls, loader: DataLoader[Any], options: Options) -> "RuntimeConfig":
         count, stream = loader.num_workers, torch_internals.is_stream(loader)
         auto, prefetch = options.is_auto(count), loader.prefetch_factor
         left_open = prefetch is None or type(prefetch) is OpenPrefetch
@@ -98,7 +98,7 @@ class Settings:
         if options.prefetch_bytes is not None:
             budget = parse_size(options.prefetch_bytes, "prefetch_bytes")
         else:
-            budget = count and int(_PREFETCH_SHARE * limits.free_memory() / limits.local_ranks())
+            budget = count and int(_PREFETCH_SHARE * limits.free_memory() / ranks.local_ranks())
         if count and not auto and count > (most := limits.most_workers()):
             raise ValueError(
                 f"num_workers={count} needs more open files than `ulimit -n` allows, which is "

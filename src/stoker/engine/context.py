@@ -3,35 +3,35 @@
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from stoker.engine.config import Settings
+from stoker.engine.config import RuntimeConfig
 from stoker.engine.sampling.epoch import EpochRun
-from stoker.fetch.spec import Job
-from stoker.metrics import Counters, Totals
+from stoker.fetch.spec import FetchSpec
+from stoker.metrics import Metrics, Totals
 from stoker.plan.state import State
 from stoker.plan.tuner import Tuner
 from stoker.warn import StokerWarning, warn_user
 
 if TYPE_CHECKING:
-    from stoker.pools.ray.actor_pool import Reserve
+    from stoker.pools.ray.actor_pool import ActorPool
 
 
-class Ledger:
+class LoaderContext:
     """It holds iterators weakly and they hold it, so that neither keeps workers alive."""
 
     def __init__(self) -> None:
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.counters = Counters()
+        self.metrics = Metrics()
         self.run: EpochRun | None = None
         """The latest epoch."""
         self.loaded: State | None = None
         """A state that the next `iter()` goes on from."""
-        self.job: Job | None = None
-        self.settings: Settings | None = None
+        self.spec: FetchSpec | None = None
+        self.config: RuntimeConfig | None = None
         self.batch_bytes = 0
         self.cluster_cores: float | None = None
         """This rank's share, as it was when workers were last started on a cluster."""
         self.tuner: Tuner | None = None
-        self.reserve: Reserve | None = None
+        self.actor_pool: ActorPool | None = None
         """What it keeps on a cluster between epochs."""
         self.epoch_mark: tuple[int, float, float, Totals] | None = None
         """The batches, waiting, stepping and work so far when the latest epoch began."""

@@ -13,10 +13,10 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from stoker import torch_internals
-from stoker.engine.config import Settings
+from stoker.engine.config import RuntimeConfig
 from stoker.fetch.meter import clock
 from stoker.introspect import walk
-from stoker.metrics import Counters
+from stoker.metrics import Metrics
 
 
 class Stage(Protocol):
@@ -66,7 +66,7 @@ def map_tensors(batch: Any, function: Callable[[torch.Tensor], torch.Tensor]) ->
     return copy.deepcopy(batch, replacements)
 
 
-class CudaLane:
+class CudaCopier:
     """A side stream. Everything that touches CUDA is here, so the rest runs without a GPU."""
 
     def __init__(self, device: torch.device) -> None:
@@ -98,7 +98,7 @@ class CudaLane:
         return tensor
 
 
-class PlainLane:
+class PlainCopier:
     """Any other device: the copy is made at delivery, in the trainer's thread."""
 
     def __init__(self, device: torch.device) -> None:
@@ -114,9 +114,9 @@ class PlainLane:
         return tensor.to(self._device)
 
 
-class Conveyor:
-    def __init__(self, lane: CudaLane | PlainLane, counters: Counters, *, ahead: bool) -> None:
-        self._lane, self._counters = lane, counters
+class DevicePrefetcher:
+    def __init__(self, copier: CudaCopier | PlainCopier, metrics: Metrics, *, ahead: bool) -> None:
+        self._copier, self._metrics = copier, metrics
         self._thread = ThreadPoolExecutor(1, "stoker-copy") if ahead else None
 
     def submit(self, batch: Any) -> Callable[[], Any]:
@@ -128,14 +128,14 @@ class Conveyor:
     def _copy(self, batch: Any) -> Any:
         started = clock()
         try:
-            return map_tensors(batch, self._lane.copy)
+            return map_tensors(batch, self._copier.copy)
         finally:
             # `batch` holds its buffers until this returns, so none is reused under a copy.
-            self._lane.wait()
-            self._counters.device_copy += clock() - started
+            self._copier.wait()
+            self._metrics.device_copy += clock() - started
 
     def _claim(self, batch: Any) -> Any:
-        return map_tensors(batch, self._lane.claim)
+        return map_tensors(batch, self._copier.claim)
 
     def close(self) -> None:
         if self._thread is not None:
@@ -150,14 +150,14 @@ class _PinNow:
         pass
 
 
-def lane_for(device: torch.device) -> CudaLane | PlainLane:
-    return CudaLane(device) if device.type == "cuda" else PlainLane(device)
+def copier_for(device: torch.device) -> CudaCopier | PlainCopier:
+    return CudaCopier(device) if device.type == "cuda" else PlainCopier(device)
 
 
-def stage_for(settings: Settings, counters: Counters, *, ahead: bool) -> Stage | None:
+def stage_for(config: RuntimeConfig, metrics: Metrics, *, ahead: bool) -> Stage | None:
     """Without `ahead`, batches are loaded at their turn, so there is nothing for a thread to do."""
-    if settings.device is not None:
-        return Conveyor(lane_for(settings.device), counters, ahead=ahead)
-    if settings.pin:
+    if config.device is not None:
+        return DevicePrefetcher(copier_for(config.device), metrics, ahead=ahead)
+    if config.pin:
         return Pinner() if ahead else _PinNow()
     return None

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from stoker.engine.executors.group import Team
+from stoker.engine.executors.group import WorkerGroup
 from stoker.plan.dynamic import DynamicScheduler
-from stoker.plan.scheduler import HandBack, Release, Scheduler, Send, Share, Task
+from stoker.plan.scheduler import HandBack, Release, Scheduler, Send, Steal, TaskState
 from stoker.transport.codec import Indices
 from stoker.worker.claims import Claims
 from stoker.worker.protocol import Help, Helped, Load, Proceed, Relay
@@ -20,28 +20,28 @@ class Wanted(NamedTuple):
     singly: bool = False
 
 
-def load_message(task: Task, allowance: int = 0) -> Load:
-    _, packed, pieces, avoid, singly = task.order
+def load_message(task: TaskState, allowance: int = 0) -> Load:
+    _, packed, pieces, avoid, singly = task.work
     return Load(task.number, packed, pieces, allowance, avoid, singly)
 
 
-def claims_of(team: Team, task: Task) -> Claims:
-    return Claims(team.pool.workers[task.worker].board.progress, team.epoch, task.number)
+def claims_of(group: WorkerGroup, task: TaskState) -> Claims:
+    return Claims(group.pool.workers[task.worker].status_page.progress, group.epoch, task.number)
 
 
-def carry_out(scheduler: Scheduler, team: Team) -> None:
-    pool = team.pool
+def carry_out(scheduler: Scheduler, group: WorkerGroup) -> None:
+    pool = group.pool
     for command in scheduler.outbox:
         task = command.task
         match command:
             case Send(_, allowance):
-                if task.order.pieces != task.pieces:
-                    claims_of(team, task).clear()
+                if task.work.pieces != task.pieces:
+                    claims_of(group, task).clear()
                 pool.submit(task.worker, load_message(task, allowance))
-            case Share(_, piece, helper) if claims_of(team, task).take_from(piece):
-                pool.submit(helper, Help(load_message(task), piece))
-            case Share(_, piece, helper) if isinstance(scheduler, DynamicScheduler):
-                scheduler.helped(helper, task.number, piece)
+            case Steal(_, piece, thief) if claims_of(group, task).take_from(piece):
+                pool.submit(thief, Help(load_message(task), piece))
+            case Steal(_, piece, thief) if isinstance(scheduler, DynamicScheduler):
+                scheduler.stolen(thief, task.number, piece)
                 pool.submit(task.worker, Relay(task.number, [piece], None))
             case HandBack(_, piece):
                 pool.submit(task.worker, Relay(task.number, [piece], None))
@@ -51,8 +51,8 @@ def carry_out(scheduler: Scheduler, team: Team) -> None:
     pool.flush()
 
 
-def relay(scheduler: DynamicScheduler, team: Team, helper: int, answer: Helped) -> None:
-    wanted = [piece for piece in answer.pieces if scheduler.helped(helper, answer.batch, piece)]
+def relay(scheduler: DynamicScheduler, group: WorkerGroup, thief: int, answer: Helped) -> None:
+    wanted = [piece for piece in answer.pieces if scheduler.stolen(thief, answer.batch, piece)]
     if wanted:
-        crate = answer.crate if wanted == answer.pieces else None
-        team.pool.submit(scheduler.tasks[answer.batch].worker, Relay(answer.batch, wanted, crate))
+        blob = answer.blob if wanted == answer.pieces else None
+        group.pool.submit(scheduler.tasks[answer.batch].worker, Relay(answer.batch, wanted, blob))

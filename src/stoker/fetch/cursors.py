@@ -13,7 +13,7 @@ def is_stateful(value: Any) -> bool:
     return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
-class Keeper:
+class StateKeeper:
     """The source runs ahead of the user, so its state is taken as a batch is drawn."""
 
     def __init__(self, source: Any) -> None:

@@ -11,7 +11,7 @@ from stoker.fetch.progress import COLLATING, POSITION, Progress
 from stoker.fetch.reader import Piece, Reader, Skips
 from stoker.fetch.rows import Rows, Stacked, Unstacked, big_fields
 from stoker.fetch.seeding import PieceSeeder
-from stoker.fetch.spec import Job, Request
+from stoker.fetch.spec import FetchSpec, Request
 from stoker.fetch.stacking import Stacker
 from stoker.introspect import generators
 from stoker.plan import keys
@@ -33,23 +33,23 @@ def _check_whole(request: Request, indices: Any, count: int) -> None:
 class MapFetcher:
     def __init__(
         self,
-        job: Job,
+        spec: FetchSpec,
         base_seed: int,
         progress: Progress,
         meter: Meter,
         stacker: Stacker | None = None,
     ) -> None:
-        self._job, self._progress, self._meter = job, progress, meter
-        self.reader = Reader(job, progress, meter)
+        self._spec, self._progress, self._meter = spec, progress, meter
+        self.reader = Reader(spec, progress, meter)
         allocate = self._allocate = stacker.allocate if stacker else None
-        self._stacker = stacker if stacks_by_default(job) and not job.skips else None
-        self.gatherer = Gatherer(job.dataset, allocate) if can_gather(job) else None
-        seeds = job.dynamic and not self.gatherer
-        self.owned = generators.find(job.roots()) if seeds else {}
-        self._seeder = PieceSeeder(job, base_seed, self.owned) if seeds else None
+        self._stacker = stacker if stacks_by_default(spec) and not spec.skips else None
+        self.gatherer = Gatherer(spec.dataset, allocate) if can_gather(spec) else None
+        seeds = spec.dynamic and not self.gatherer
+        self.owned = generators.find(spec.roots()) if seeds else {}
+        self._seeder = PieceSeeder(spec, base_seed, self.owned) if seeds else None
         self.skips: Skips = []
         """Those of the batch that was collated last."""
-        self._watches = bool(allocate and job.batched and not (self._stacker or job.reads_whole))
+        self._watches = bool(allocate and spec.batched and not (self._stacker or spec.reads_whole))
         self._offered: dict[int, Any] = {}
         self._passed_on: list[Any] = []
 
@@ -84,10 +84,10 @@ class MapFetcher:
         goes_on: Callable[[int], bool] = lambda _piece: False,
     ) -> Piece:
         """That piece, and as one with it each following piece that `goes_on` agrees to."""
-        if self._job.splits and self._seeder is not None and len(request.indices):
+        if self._spec.splits and self._seeder is not None and len(request.indices):
             start, _ = keys.cut(len(request.indices))[piece]
             return self.reader.read(request, self._seeded(request, piece, goes_on), start, rows)
-        indices = self._job.listed(request.indices)
+        indices = self._spec.listed(request.indices)
         if self._seeder is not None:
             self._seeder.seed(request.number, piece, indices[0] if len(indices) else None)
         return self.reader.read(request, indices, 0, rows)
@@ -105,20 +105,20 @@ class MapFetcher:
             yield from indices[start:end]
 
     def collate(self, request: Request, pieces: Sequence[Piece], rows: Rows | None) -> Any:
-        job, started = self._job, clock()
+        spec, started = self._spec, clock()
         self._progress[POSITION] = COLLATING
         samples, self.skips = pieces[0]
         if len(pieces) > 1:
             samples = [sample for piece in pieces for sample in piece.samples]
             self.skips = [skip for piece in pieces for skip in piece.skips]
-        if not job.reads_whole:  # what `__getitems__` returns is its own business
-            _check_whole(request, job.listed(request.indices), len(samples) + len(self.skips))
-        if self.skips and job.reads_whole:
+        if not spec.reads_whole:  # what `__getitems__` returns is its own business
+            _check_whole(request, spec.listed(request.indices), len(samples) + len(self.skips))
+        if self.skips and spec.reads_whole:
             samples = self.reader.read_again(self._mend(samples, len(samples) + len(self.skips)))
         elif self.skips:
             samples = self._mend(samples, len(samples) + len(self.skips))
         if self._seeder is not None:
-            first = next(iter(request.indices), None) if job.batched else request.indices
+            first = next(iter(request.indices), None) if spec.batched else request.indices
             self._seeder.seed(request.number, keys.COLLATE, first)
         if self._stacker is not None:
             self._stacker.rows = rows
@@ -127,9 +127,9 @@ class MapFetcher:
         try:
             if type(rows) is Unstacked:
                 with resizable(rows.addresses):
-                    batch = job.collate_fn(samples)
+                    batch = spec.collate_fn(samples)
             else:
-                batch = job.collate_fn(samples if job.batched else samples[0])
+                batch = spec.collate_fn(samples if spec.batched else samples[0])
         finally:
             if self._stacker is not None:
                 self._stacker.rows = None
@@ -140,7 +140,7 @@ class MapFetcher:
     def _mend(self, samples: list[Any], size: int) -> Any:
         if not samples:
             raise Emptied
-        if self._job.drop_last:
+        if self._spec.drop_last:
             samples = list(itertools.islice(itertools.cycle(samples), size))
         return samples
 

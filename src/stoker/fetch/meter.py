@@ -1,14 +1,13 @@
 """Where a loading process spends its time. Any process."""
 
-import contextlib
 import math
 import operator
-import os
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stoker.fetch.spec import plain_index
+from stoker.system import host
 from stoker.transport.channel import message
 
 clock = time.perf_counter
@@ -53,14 +52,7 @@ class Meter:
         self._shares = 1.0, 0.0
 
     def _clocks(self) -> tuple[float, float]:
-        queued = 0
-        with contextlib.suppress(OSError, IndexError):
-            descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-            try:
-                queued = int(os.read(descriptor, 96).split()[1])
-            finally:
-                os.close(descriptor)
-        return self._cpu_clock(), queued / 1e9
+        return self._cpu_clock(), host.seconds_queued()
 
     def resume(self) -> None:
         """Work begins, if it has not already."""

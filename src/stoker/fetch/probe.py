@@ -6,7 +6,7 @@ Runs wherever the loading does.
 import contextlib
 from typing import Any, NamedTuple
 
-from stoker.fetch.spec import Job, look_through
+from stoker.fetch.spec import FetchSpec, look_through
 from stoker.introspect import generators, walk
 from stoker.introspect.changes import Fingerprint
 from stoker.introspect.fingerprints import generator_digest
@@ -18,7 +18,7 @@ _SEEDING = {"seed", "manual_seed", "set_random_state", "set_state", "setstate"}
 
 
 @message
-class Findings(NamedTuple):
+class ProbeReport(NamedTuple):
     """From the first worker, a few times early on."""
 
     changing: str | None = None
@@ -52,13 +52,13 @@ def _is_scratch(roots: dict[str, Any], path: walk.Path) -> bool:
 class StateProbe:
     """For the dynamic schedule. The first read may change things, as by opening a file."""
 
-    def __init__(self, job: Job, owned: dict[str, Any]) -> None:
-        self._roots, self._owned = job.roots(), owned
+    def __init__(self, spec: FetchSpec, owned: dict[str, Any]) -> None:
+        self._roots, self._owned = spec.roots(), owned
         self._last = Fingerprint(self._roots, glance=True)
         self._steps = 0
         self._reported = self.done = False
 
-    def after(self, *, collated: bool) -> Findings | None:
+    def after(self, *, collated: bool) -> ProbeReport | None:
         """After a piece was read, or a batch collated."""
         self._steps += 1
         if 2 < self._steps < _LAST_STEP and (self._reported or not collated):
@@ -73,19 +73,19 @@ class StateProbe:
         self.done = changing is not None or self._steps >= _LAST_STEP
         if self.done or (collated and self._steps > 2):
             self._reported = True
-            return Findings(changing)
+            return ProbeReport(changing)
         return None
 
 
 class GeneratorProbe:
     """For the static schedule: an owned generator that every worker got in the same state."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, spec: FetchSpec) -> None:
+        self._spec = spec
         self._states = self._look()
 
     def _look(self) -> dict[str, tuple[Any, int]]:
-        found = generators.find(self._job.roots())
+        found = generators.find(self._spec.roots())
         return {path: (one, generator_digest(one)) for path, one in found.items()}
 
     def initialised(self) -> None:
@@ -93,8 +93,8 @@ class GeneratorProbe:
         now = self._look() if self._states else {}
         self._states = {path: seen for path, seen in self._states.items() if now.get(path) == seen}
 
-    def after_batch(self) -> Findings | None:
-        read = getattr(type(look_through(self._job.dataset)[0]), "__getitem__", None)
+    def after_batch(self) -> ProbeReport | None:
+        read = getattr(type(look_through(self._spec.dataset)[0]), "__getitem__", None)
         if not self._states or _SEEDING & set(
             getattr(getattr(read, "__code__", 0), "co_names", ())
         ):
@@ -102,5 +102,5 @@ class GeneratorProbe:
         for path, (generator, state) in self._look().items():
             before, state_before = self._states.get(path, (None, 0))
             if generator is before and state != state_before:
-                return Findings(copied_generator=path)
+                return ProbeReport(copied_generator=path)
         return None

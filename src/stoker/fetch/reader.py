@@ -11,7 +11,7 @@ from stoker.fetch.concurrency import ASYNC_READS, Coroutines, Threads
 from stoker.fetch.meter import Meter, clock
 from stoker.fetch.progress import POSITION, STOP, WHOLE_BATCH, Progress, Stopped
 from stoker.fetch.rows import Rows
-from stoker.fetch.spec import Job, Request
+from stoker.fetch.spec import FetchSpec, Request
 
 Skips = list[tuple[int, str]]
 """The position and the error of each sample that was left out."""
@@ -27,17 +27,17 @@ class KilledWorker(Exception):
 
 
 class Reader:
-    def __init__(self, job: Job, progress: Progress, meter: Meter) -> None:
-        self._job, self._progress, self._meter = job, progress, meter
+    def __init__(self, spec: FetchSpec, progress: Progress, meter: Meter) -> None:
+        self._spec, self._progress, self._meter = spec, progress, meter
         self.after_first: Callable[[Any], None] | None = None
         """Called once, with the first sample that is read."""
         self._ahead: dict[int, list[Future[Any]]] = {}
         self._runner: Threads | Coroutines | None = None
-        self._at_once = ASYNC_READS if job.is_async and job.threads == 1 else job.threads
-        if job.is_async:
-            self._runner = Coroutines(job.dataset, self._at_once)
-        elif job.threads > 1 and not job.reads_whole:
-            self._runner = Threads(job.dataset, job.threads)
+        self._at_once = ASYNC_READS if spec.is_async and spec.threads == 1 else spec.threads
+        if spec.is_async:
+            self._runner = Coroutines(spec.dataset, self._at_once)
+        elif spec.threads > 1 and not spec.reads_whole:
+            self._runner = Threads(spec.dataset, spec.threads)
 
     @property
     def is_concurrent(self) -> bool:
@@ -50,7 +50,7 @@ class Reader:
             if self._runner is None or request.singly:
                 return
             if request.number not in self._ahead:
-                indices = self._job.listed(request.indices)
+                indices = self._spec.listed(request.indices)
                 self._ahead[request.number] = [self._runner.submit(index) for index in indices]
             if (samples := samples + len(self._ahead[request.number])) >= 2 * self._at_once:
                 return
@@ -59,14 +59,14 @@ class Reader:
         self, request: Request, indices: Iterable[Any], start: int, rows: Rows | None
     ) -> Piece:
         """`indices` are some of the batch's from position `start` on, each drawn at its turn."""
-        job = self._job
-        if job.reads_whole:
+        spec = self._spec
+        if spec.reads_whole:
             return self._read_whole(request)
         if self._runner and not request.singly:
             self.anticipate([request])
             return self._collect(self._ahead.pop(request.number))
-        fetch = self._read_one_async if job.is_async else job.dataset.__getitem__
-        if job.skips:
+        fetch = self._read_one_async if spec.is_async else spec.dataset.__getitem__
+        if spec.skips:
             return self._read_each(fetch, request, indices, start)
         progress, samples, stamps = self._progress, [], [clock()]
         for progress[POSITION], index in enumerate(indices, start):
@@ -78,7 +78,7 @@ class Reader:
             if rows is not None and not rows.place(samples, progress[POSITION]):
                 rows = None
             stamps.append(clock())
-        self._meter.count_each(stamps, self._job.listed(request.indices), start)
+        self._meter.count_each(stamps, self._spec.listed(request.indices), start)
         return Piece(samples, [])
 
     def _first_read(self, sample: Any, stamps: list[float]) -> None:
@@ -104,12 +104,12 @@ class Reader:
             if self.after_first is not None and piece.samples:
                 self._first_read(piece.samples[0], stamps)
             stamps.append(clock())
-        self._meter.count_each(stamps, self._job.listed(request.indices), start)
+        self._meter.count_each(stamps, self._spec.listed(request.indices), start)
         return piece
 
     def _read_whole(self, request: Request) -> Piece:
         """Where it has skips, its samples are the indices that did not fail: see `read_again`."""
-        getitems, indices = self._job.dataset.__getitems__, request.indices
+        getitems, indices = self._spec.dataset.__getitems__, request.indices
 
         def try_index(index: Any) -> Any:
             getitems([index])
@@ -120,13 +120,13 @@ class Reader:
             return self._read_each(try_index, request._replace(indices=listed), listed, 0)
 
         # After a crash this shows which index caused it. If none does, the batch comes as usual.
-        if request.singly and (piece := try_singly()).skips and self._job.skips:
+        if request.singly and (piece := try_singly()).skips and self._spec.skips:
             return piece
         self._progress[POSITION], started = WHOLE_BATCH, clock()
         try:
             samples = getitems(indices)
         except Exception:
-            if not self._job.skips:
+            if not self._spec.skips:
                 raise
             piece = try_singly()
             return piece if piece.skips else Piece(self.read_again(piece.samples), [])
@@ -137,7 +137,7 @@ class Reader:
         """A batch's good indices in one call, since only the dataset knows how to join them."""
         self._progress[POSITION] = WHOLE_BATCH
         try:
-            return self._job.dataset.__getitems__(indices)
+            return self._spec.dataset.__getitems__(indices)
         except Exception as error:
             raise RuntimeError(
                 "__getitems__ fails for these indices together, though it reads each by itself, so "
@@ -158,7 +158,7 @@ class Reader:
                 try:
                     piece.samples.append(future.result())
                 except Exception as error:
-                    if not self._job.skips:
+                    if not self._spec.skips:
                         self._progress[POSITION] = position
                         raise
                     piece.skips.append((position, _summary(error)))

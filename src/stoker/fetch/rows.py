@@ -4,6 +4,7 @@ The sample is then still in the processor's cache, and the next one reuses its m
 collate later finds its tensors already stacked, and one that only lists them finds them in place.
 """
 
+import ctypes
 import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -11,8 +12,10 @@ from typing import Any
 import torch
 
 from stoker import torch_internals
-from stoker.transport.copying import LEAST_BYTES, UNCACHED_BYTES, copy_out
+from stoker.transport.buffers import UNCACHED_BYTES
 from stoker.transport.tensors import is_flat, is_plain
+
+LEAST_BYTES = 128 << 10
 
 Allocator = Callable[[Sequence[int], torch.dtype], torch.Tensor | None]
 """Gives an empty tensor in a shared buffer, or None where an ordinary one will do."""
@@ -51,7 +54,7 @@ class Column:
             return sample
         if is_flat(value):
             target = self._address + position * self._row_size
-            copy_out(target, value.data_ptr(), self._row_size, self._size)
+            ctypes.memmove(target, value.data_ptr(), self._row_size)
         elif value.requires_grad:
             return sample
         else:
@@ -135,7 +138,7 @@ class Unstacked(Rows):
         out = self._allocate(value.shape, value.dtype)
         if out is None or out.stride() != value.stride():
             return sample
-        copy_out(out.data_ptr(), value.data_ptr(), value.nbytes, value.nbytes)
+        ctypes.memmove(out.data_ptr(), value.data_ptr(), value.nbytes)
         self.addresses.add(out.data_ptr())
         return _with_field(sample, key, out)
 

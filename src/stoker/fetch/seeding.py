@@ -10,7 +10,7 @@ import torch
 
 from stoker import torch_internals
 from stoker.devices import built_accelerator
-from stoker.fetch.spec import Job
+from stoker.fetch.spec import FetchSpec
 from stoker.introspect import generators
 from stoker.plan import keys
 
@@ -50,11 +50,11 @@ def may_borrow_generators() -> bool:
 class PieceSeeder:
     """Makes a piece's draws depend on its place in the epoch, and on nothing that ran before."""
 
-    def __init__(self, job: Job, base_seed: int, owned: Mapping[str, Any]) -> None:
+    def __init__(self, spec: FetchSpec, base_seed: int, owned: Mapping[str, Any]) -> None:
         self._base_seed = base_seed
-        leaders = [job.leaders.get(path, path) for path in owned]
+        leaders = [spec.leaders.get(path, path) for path in owned]
         self._owned = [
-            (path.encode(), job.salts.get(path, 0), generator)
+            (path.encode(), spec.salts.get(path, 0), generator)
             for path, generator in zip(leaders, owned.values(), strict=True)
         ]
 

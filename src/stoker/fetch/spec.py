@@ -14,7 +14,7 @@ from stoker.introspect import generators
 
 
 @dataclass(frozen=True)
-class Job:
+class FetchSpec:
     dataset: Any
     collate_fn: Callable[[Any], Any]
     worker_init_fn: Callable[[int], None] | None
@@ -34,7 +34,7 @@ class Job:
         """Where a walk starts, by the names that messages use."""
         return {"dataset": self.dataset, "collate_fn": self.collate_fn}
 
-    def salted(self) -> "Job":
+    def salted(self) -> "FetchSpec":
         """With the seeds that its generators have now, before any `worker_init_fn`."""
         owned = generators.find(self.roots()) if self.dynamic else {}
         return replace(self, salts={path: seeds.salt(one) for path, one in owned.items()})

@@ -1,13 +1,13 @@
 """The `Tensor` entry of torch's collate registry, as stoker has it. Any process."""
 
 import copy
+import ctypes
 from typing import Any
 
 import torch
 
 from stoker import torch_internals
-from stoker.fetch.rows import Allocator, Rows
-from stoker.transport.copying import LEAST_BYTES, copy_out
+from stoker.fetch.rows import LEAST_BYTES, Allocator, Rows
 from stoker.transport.tensors import is_flat, is_plain
 
 
@@ -62,7 +62,7 @@ class Stacker:
             out = first.new(out.untyped_storage()).resize_(shape)
         elif (size := first.nbytes) >= LEAST_BYTES and all(_is_like(x, first) for x in batch):
             for at, sample in enumerate(batch):
-                copy_out(out.data_ptr() + at * size, sample.data_ptr(), size, out.nbytes)
+                ctypes.memmove(out.data_ptr() + at * size, sample.data_ptr(), size)
             return out
         return torch.stack(batch, out=out)
 

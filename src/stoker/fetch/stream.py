@@ -8,11 +8,11 @@ from typing import Any
 from stoker.fetch import cursors
 from stoker.fetch.meter import Meter, clock
 from stoker.fetch.progress import COLLATING, POSITION, STOP, WHOLE_BATCH, Progress, Stopped
-from stoker.fetch.spec import Job, Request
+from stoker.fetch.spec import FetchSpec, Request
 from stoker.fetch.stream_digest import StreamOpening
 from stoker.introspect import generators, walk
 from stoker.plan import plain
-from stoker.plan.state import Bookmark
+from stoker.plan.state import Cursor
 from stoker.warn import StokerWarning, warn_user
 
 _resumed: dict[int, "_ResumedPass"] = {}
@@ -57,10 +57,10 @@ class StreamFetcher:
     """`fetch` raises `StopIteration` at the stream's end."""
 
     def __init__(
-        self, job: Job, start: Bookmark, progress: Progress, meter: Meter, *, just_seeded: bool
+        self, spec: FetchSpec, start: Cursor, progress: Progress, meter: Meter, *, just_seeded: bool
     ) -> None:
         """A process that was `just_seeded` gets its random states back by the same seeding."""
-        self._job, self._progress, self._meter = job, progress, meter
+        self._spec, self._progress, self._meter = spec, progress, meter
         self.after_first: Callable[[Any], None] | None = None
         """Called once, with the first sample that is read."""
         self.opening: StreamOpening | None = None
@@ -68,21 +68,21 @@ class StreamFetcher:
         self._ended, self._to_pass = start.ended, start.since
         state = None if start.ended else start.state
         self._random: dict[str, Any] | None = None
-        if not cursors.is_stateful(job.dataset) and (start.random or not just_seeded):
-            found = generators.with_globals(generators.find({"dataset": job.dataset}))
+        if not cursors.is_stateful(spec.dataset) and (start.random or not just_seeded):
+            found = generators.with_globals(generators.find({"dataset": spec.dataset}))
             if start.random is not None:
                 generators.restore_all(found, plain.loads(start.random))
             elif not start.since:
                 self._random = generators.states_of(found)
-        self._keeper = cursors.Keeper(job.dataset)
-        self._earlier = _resumed.pop(id(job.dataset), None)
+        self._keeper = cursors.StateKeeper(spec.dataset)
+        self._earlier = _resumed.pop(id(spec.dataset), None)
         if self._earlier is not None:
             self._earlier.forget_start()
         self._samples = self._keeper.iterate(state)
-        self._resumed = None if state is None else _ResumedPass(job.dataset, state)
+        self._resumed = None if state is None else _ResumedPass(spec.dataset, state)
 
     def fetch(self, request: Request) -> Any:
-        size = len(request.indices) if self._job.batched else 1
+        size = len(request.indices) if self._spec.batched else 1
         self.catch_up(size)
         started = clock()
         samples = self._read(size)
@@ -104,7 +104,7 @@ class StreamFetcher:
 
     def _collate(self, samples: list[Any]) -> Any:
         self._progress[POSITION] = COLLATING
-        return self._job.collate_fn(samples if self._job.batched else samples[0])
+        return self._spec.collate_fn(samples if self._spec.batched else samples[0])
 
     def _read(self, size: int) -> list[Any]:
         if self._ended:
@@ -122,17 +122,17 @@ class StreamFetcher:
             self._ended = True
             if self._resumed is not None:
                 self._resumed.forget_start()
-            if not samples or self._job.drop_last:
+            if not samples or self._spec.drop_last:
                 raise
         finally:
             if self.opening is not None:
                 self.opening.see(samples, ended=self._ended)
         return samples
 
-    def bookmark(self) -> Bookmark | None:
+    def cursor(self) -> Cursor | None:
         """The place after the last batch, if it is more than one batch past the one before."""
         if self._ended:
-            return Bookmark(ended=True)
+            return Cursor(ended=True)
         state = self._keeper.take()
         earlier, self._earlier = self._earlier, None
         if self._resumed is not None:
@@ -141,8 +141,8 @@ class StreamFetcher:
             earlier.check_next_pass(state)
         random, self._random = self._random, None
         if state is None and random is not None:
-            return Bookmark(since=1, random=plain.dumps(random))
-        return None if state is None else Bookmark(state)
+            return Cursor(since=1, random=plain.dumps(random))
+        return None if state is None else Cursor(state)
 
     def close(self) -> None:
         self._samples = iter(())

@@ -7,7 +7,7 @@ the loader that it was built from.
 from collections.abc import Callable
 from typing import Any
 
-from stoker.base import EnginedLoader
+from stoker.base import BaseLoader
 from stoker.frameworks import patching
 from stoker.frameworks.patching import Stock
 from stoker.frameworks.wrapping import wrap_on_import
@@ -22,15 +22,15 @@ def follow_rebuilds() -> None:
 def _rebuild(build: Callable[..., Any], /, dataloader: Any, *arguments: Any, **more: Any) -> Any:
     result = build(dataloader, *arguments, **more)
     source, rebuilt = _inner(dataloader), _inner(result)
-    if not isinstance(source, EnginedLoader):
+    if not isinstance(source, BaseLoader):
         return result
     if type(rebuilt) is not Stock:
         _lost("use_stateful_dataloader", "Turn that off, and resume by skip_first_batches.")
     elif rebuilt is result and not patching.is_in_force():
         _lost("skip_first_batches on an unprepared loader", "Pass it the result of prepare().")
     else:
-        rebuilt.__class__ = EnginedLoader
-        EnginedLoader._set_options(rebuilt, source._options())  # type: ignore[arg-type]
+        rebuilt.__class__ = BaseLoader
+        BaseLoader._set_options(rebuilt, source._options())  # type: ignore[arg-type]
     return result
 
 

@@ -13,12 +13,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from stoker.base import EnginedLoader
-from stoker.engine.context import Ledger
+from stoker import ranks
+from stoker.base import BaseLoader
+from stoker.engine.context import LoaderContext
 from stoker.engine.sampling.epoch import EpochRun
 from stoker.frameworks.wrapping import wrap_on_import
 from stoker.plan.state import State
-from stoker.system import limits
 
 _MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 
@@ -31,7 +31,7 @@ def follow_rebuilds() -> None:
 
 def _rebuild(build: Callable[..., Any], source: Any, /, *arguments: Any, **keywords: Any) -> Any:
     rebuilt = build(source, *arguments, **keywords)
-    if isinstance(source, EnginedLoader) and isinstance(rebuilt, EnginedLoader):
+    if isinstance(source, BaseLoader) and isinstance(rebuilt, BaseLoader):
         rebuilt._set_options(source._options())
     return rebuilt
 
@@ -57,15 +57,15 @@ def state_to_save(loader: DataLoader[Any], run: EpochRun) -> State:
     return dataclasses.replace(state, next_stream=worker, complete=False)
 
 
-def state_to_load(state: State | None, ledger: Ledger) -> State | None:
+def state_to_load(state: State | None, context: LoaderContext) -> State | None:
     if state is None or state.complete or (loop := _fit_loop("setup_data")) is None:
         return state
     batches, limit = loop.epoch_loop.batch_progress, loop.trainer.limit_train_batches
     if batches.is_last_batch or (type(limit) is int and batches.current.ready >= limit):
         return dataclasses.replace(state, complete=True)
-    if state.streams and limits.rank_and_world()[1] > 1:
+    if state.streams and ranks.rank_and_world()[1] > 1:
         # If the rank that saved went on alone, it would run out first and the others would hang.
-        ledger.notice(
+        context.notice(
             "Lightning saves the place of only one rank's IterableDataset, so every rank starts "
             "its stream afresh. Resume from an epoch's end to repeat no sample."
         )

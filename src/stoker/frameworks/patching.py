@@ -7,7 +7,7 @@ from typing import Any
 import torch.utils.data
 
 from stoker import torch_internals
-from stoker.base import EnginedLoader, engine_iterator, notify_observers
+from stoker.base import BaseLoader, engine_iterator, notify_observers
 from stoker.engine.config import why_torchs_engine
 from stoker.introspect import exclusion
 from stoker.options import Options
@@ -51,7 +51,7 @@ def options_for(loader: Stock[Any], options: Options) -> Options:
 
 def _get_iterator(loader: Stock[Any]) -> Any:
     """The one hook on torch's class. Code that only watches goes in `engined.observers`."""
-    if not _active or isinstance(loader, EnginedLoader):
+    if not _active or isinstance(loader, BaseLoader):
         return stock_iterator(loader)
     notify_observers(loader)
     if why_torchs_engine(loader):

@@ -11,7 +11,13 @@ import torch
 
 from stoker.introspect import columns, generators, walk
 from stoker.introspect.exclusion import Target
-from stoker.introspect.fingerprints import Same, atom_mark, has_native_state, is_atom, marker
+from stoker.introspect.fingerprints import (
+    Same,
+    atom_fingerprint,
+    fingerprinter,
+    has_native_state,
+    is_atom,
+)
 from stoker.introspect.graph import Graph, Survey
 from stoker.introspect.walk import Path, Step
 
@@ -36,7 +42,7 @@ class Patch(NamedTuple):
 
 
 class Fingerprint:
-    """A mark for each path near the roots, and a `Graph` for all that lies beyond one.
+    """A fingerprint for each path near the roots, and a `Graph` for all that lies beyond one.
 
     A `glance` is for a worker, where reading every object would copy the pages that it shares with
     the trainer: big things count by identity and length, and generators by identity.
@@ -50,21 +56,24 @@ class Fingerprint:
         *,
         glance: bool = False,
     ) -> None:
-        self._marks: dict[Path, object] = {}
+        self._fingerprints: dict[Path, object] = {}
         self._scalars: dict[Path, Any] = {}
         self._owners: dict[Path, Any] = {}
         wholes = self._walk(roots, excluded, glance)
-        survey, earlier = Survey(), before._marks if before else {}
+        survey, earlier = Survey(), before._fingerprints if before else {}
         survey.seen.update(map(id, self._owners.values()))
         for path, values in wholes:
-            self._marks[path] = Graph(walk.spell(path), values, survey, earlier.get(path))
+            self._fingerprints[path] = Graph(walk.spell(path), values, survey, earlier.get(path))
             survey.alive.append(values)
 
     def _walk(
         self, roots: Mapping[str, Any], excluded: Iterable[Target], glance: bool
     ) -> list[tuple[Path, list[Any]]]:
-        """Marks what gets a path of its own, and returns the rest."""
-        marks, skipped = self._marks, {(id(x.owner), Step(x.attribute)) for x in excluded}
+        """Fingerprints what gets a path of its own, and returns the rest."""
+        fingerprints, skipped = (
+            self._fingerprints,
+            {(id(x.owner), Step(x.attribute)) for x in excluded},
+        )
         needed = {*map(id, roots.values()), *(owner for owner, _ in skipped)}
         firsts: dict[int, tuple[Path, Any]] = {}
         wholes: list[tuple[Path, list[Any]]] = []
@@ -73,23 +82,26 @@ class Fingerprint:
         while queue:
             path, value = queue.popleft()
             if is_atom(kind := type(value)):
-                marks[path] = atom_mark(value)
+                fingerprints[path] = atom_fingerprint(value)
                 if kind in _PLAIN or issubclass(kind, (np.number, np.bool_)):
                     self._scalars[path] = value
             elif (first := firsts.setdefault(id(value), (path, value))[0]) is not path:
-                marks[path] = first
-            elif glance and (mark := _glance(value, path)) is not None:
-                marks[path] = mark
+                fingerprints[path] = first
+            elif glance and (fingerprint := _glance(value, path)) is not None:
+                fingerprints[path] = fingerprint
             elif not (glance or id(value) in needed or self._has_room(path, len(queue), value)):
-                marks[path] = None  # holds its place in the order
+                fingerprints[path] = None  # holds its place in the order
                 surplus.setdefault(path[:2], {})[path] = value
             elif (whole := not _has_paths(value, glance)) and not _has_both(value):
-                marks[path] = None
+                fingerprints[path] = None
                 wholes.append((path, [value]))
             else:
                 found = walk.parts(value, -1 if whole else walk.SHORT)
                 parts = [x for x in found if (id(value), x[0]) not in skipped]
-                marks[path], self._owners[path] = kind if whole else _frame(value, parts), value
+                fingerprints[path], self._owners[path] = (
+                    kind if whole else _frame(value, parts),
+                    value,
+                )
                 queue.extend(((*path, step), part) for step, part in parts)
                 if whole:
                     wholes.append(((*path, _ITEMS), columns.items(value)))
@@ -99,19 +111,19 @@ class Fingerprint:
         return wholes
 
     def _has_room(self, path: Path, queued: int, value: Any) -> bool:
-        size = len(self._marks) + queued + len(walk.instance_dict(value) or ())
+        size = len(self._fingerprints) + queued + len(walk.instance_dict(value) or ())
         return len(path) < _LONGEST_PATH and size < MOST_PATHS
 
     def changes(self, before: "Fingerprint") -> list[Path]:
         """The paths that differ, outermost first."""
-        now, then = self._marks, before._marks
+        now, then = self._fingerprints, before._fingerprints
         changed = [path for path in now if path not in then or now[path] != then[path]]
         changed += [path for path in then if path not in now]
         return [path[:-1] if path[-1].key is ... else path for path in changed]
 
     def patch(self, path: Path, before: "Fingerprint") -> Patch | None:
         """The change at `path` as a patch, if it is one."""
-        was_scalar = path in before._scalars or path not in before._marks
+        was_scalar = path in before._scalars or path not in before._fingerprints
         travels = len(path) > 1 and all(type(step.key) in _PLAIN for step in path)
         if not (path in self._scalars and was_scalar and travels and path[-1].is_attribute):
             return None
@@ -135,7 +147,7 @@ def _glance(value: Any, path: Path) -> object:
 def _has_paths(value: Any, glance: bool) -> bool:
     """Whether `walk.parts` gives all that it holds, each by a step that means the same anywhere."""
     kind, base = type(value), walk.container_type(value)
-    if marker(kind) is not None:
+    if fingerprinter(kind) is not None:
         return glance and has_native_state(kind) and not hasattr(kind, "__next__")
     if walk.is_data(kind) or (kind in columns.VIEWS and not glance):
         return False
@@ -152,11 +164,11 @@ def _has_both(value: Any) -> bool:
 
 
 def _frame(value: Any, parts: list[tuple[Step, Any]]) -> object:
-    """The mark of something whose parts have marks of their own."""
+    """The fingerprint of something whose parts have fingerprints of their own."""
     base, kind = walk.container_type(value), type(value)
     if base is None:
         # A bound method is made anew at each use, and its parts say all there is.
         return kind if kind is types.MethodType else (kind, Same(value))
     keys = [step.key for step, _ in parts if not step.is_attribute]
     rest = [*keys, *columns.hidden(value)] if base is dict else columns.hidden(value)
-    return kind, len(keys), [atom_mark(x) if is_atom(type(x)) else Same(x) for x in rest]
+    return kind, len(keys), [atom_fingerprint(x) if is_atom(type(x)) else Same(x) for x in rest]

@@ -1,4 +1,4 @@
-"""A mark of what an object holds besides references, such as an array's memory. Any process.
+"""A fingerprint of what an object holds besides references, such as an array's memory. Any process.
 
 Nothing is sampled. Memory is hashed whole, and what cannot be looked into is compared by identity.
 """
@@ -8,7 +8,6 @@ import datetime
 import decimal
 import enum
 import functools
-import os
 import pathlib
 import pickle
 import random
@@ -28,7 +27,8 @@ import xxhash
 from stoker import torch_internals
 from stoker.introspect import generators, walk
 from stoker.introspect.columns import is_pandas, memmap_under
-from stoker.system.memory import File, bytes_at, regions
+from stoker.system import host
+from stoker.system.memory import File, bytes_at
 from stoker.transport.tensors import is_plain
 
 _LOOK_UP_BYTES = 256 << 20  # from this size on, it pays to ask whether the memory is a file
@@ -60,7 +60,7 @@ def is_atom(kind: type) -> bool:
     return issubclass(kind, _ATOMS) and (bare or is_pandas(kind))
 
 
-def atom_mark(value: Any) -> object:
+def atom_fingerprint(value: Any) -> object:
     """By type and text where `==` would not do: nan is nan, and -0.0 is not 0.0."""
     kind = type(value)
     exact = issubclass(kind, (int, str, bytes, enum.Enum))
@@ -81,7 +81,7 @@ def _is_a_file(address: int, size: int) -> bool:
     """Hashing a mapped file would read all of it from the disk."""
     return size >= _LOOK_UP_BYTES and any(
         start <= address < end and is_file and not name.startswith(("/memfd:", "/dev/"))
-        for start, end, _, is_file, name in regions()
+        for start, end, _, is_file, name in host.regions()
     )
 
 
@@ -98,7 +98,7 @@ def has_native_state(kind: type) -> bool:
 
 
 class Contents:
-    """Makes the marks of one comparison."""
+    """Makes the fingerprints of one comparison."""
 
     def __init__(self) -> None:
         self._spans: dict[tuple[int, int], tuple[Any, object]] = {}
@@ -164,7 +164,7 @@ class Contents:
 
     def _copy(self, address: int, size: int) -> Any:
         self._scratch.write(address, size, 0)
-        return os.pread(self._scratch.descriptor, size, 0)
+        return self._scratch.read(size)
 
     def row(self, value: Any) -> object:
         return value.dtype, value.dtype.hasobject or value.tobytes()
@@ -213,8 +213,8 @@ class _NativePickler(pickle.Pickler):
 
 
 @walk.remembered
-def marker(kind: type) -> Callable[[Contents, Any], object] | None:
-    """The method that marks such objects. None if they hold only references, or are opaque."""
+def fingerprinter(kind: type) -> Callable[[Contents, Any], object] | None:
+    """The method for such objects. None if they hold only references, or are opaque."""
     for bases, method in (
         (np.ndarray, Contents.array),
         (torch.Tensor, Contents.tensor),

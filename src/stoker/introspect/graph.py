@@ -1,4 +1,4 @@
-"""A mark of everything that some objects reach, with no path for each. Any process."""
+"""A fingerprint of everything that some objects reach, with no path for each. Any process."""
 
 import contextlib
 import types
@@ -14,7 +14,7 @@ import xxhash
 
 from stoker.introspect import walk
 from stoker.introspect.columns import Column, columns, is_pandas
-from stoker.introspect.fingerprints import Contents, atom_mark, is_atom, marker
+from stoker.introspect.fingerprints import Contents, atom_fingerprint, fingerprinter, is_atom
 
 _BY_VALUE = {*walk.CONTAINERS, types.MethodType, bytearray, np.void}
 
@@ -43,7 +43,7 @@ class Graph:
         self._columns: dict[type | None, list[Column]] = {None: [tops]}
         self._borders: set[int] | None = None
         """The ids of the objects that others have read. None if it must be found again."""
-        self._marks: list[object] = []
+        self._fingerprints: list[object] = []
         try:
             if type(before) is Graph and before._holds(tops, survey.seen):
                 self._objects, self._columns = before._objects, before._columns
@@ -52,10 +52,10 @@ class Graph:
             else:
                 self._find(tops, survey.seen)
             for kind, many in self._objects.items():
-                if (mark := marker(kind)) is not None:
-                    self._marks.append(list(map(mark, repeat(survey.contents), many)))
+                if (fingerprint := fingerprinter(kind)) is not None:
+                    self._fingerprints.append(list(map(fingerprint, repeat(survey.contents), many)))
         except (RuntimeError, KeyError):  # another thread is changing it: that counts as a change
-            self._marks, self._borders = [object()], None
+            self._fingerprints, self._borders = [object()], None
         self._drop_arrays(name, survey)
 
     def _find(self, level: list[Any], seen: set[int]) -> None:
@@ -110,7 +110,7 @@ class Graph:
         return False
 
     def __eq__(self, other: object) -> bool:
-        if type(other) is not Graph or self._marks != other._marks:
+        if type(other) is not Graph or self._fingerprints != other._fingerprints:
             return False
         if self._columns is other._columns:
             return True
@@ -151,7 +151,7 @@ def _are_identical(
                 if new != old:
                     return False
             elif twins.get(id(new)) is not old and not (
-                is_atom(kind) and atom_mark(new) == atom_mark(old)
+                is_atom(kind) and atom_fingerprint(new) == atom_fingerprint(old)
             ):
                 return False
     return True

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from stoker.plan.scheduler import HandBack, Scheduler, Share, Stage, Task
+from stoker.plan.scheduler import HandBack, Scheduler, Stage, Steal, TaskState
 
 
 class DynamicScheduler(Scheduler):
@@ -14,18 +14,18 @@ class DynamicScheduler(Scheduler):
         self.prefetch = prefetch
         self._workers = 0
         self._loads: list[int] = []  # unfinished batches that each worker owns
-        self._helping: list[int] = []
+        self._stealing: list[int] = []
         self.has_ended = False
         self.resize(workers)
 
     def resize(self, workers: int) -> None:
         """Workers past the new count get no more work, and finish what they have."""
         self._workers = workers
-        for counts in (self._loads, self._helping):
+        for counts in (self._loads, self._stealing):
             counts += [0] * (workers - len(counts))
 
     def is_idle(self, worker: int) -> bool:
-        return worker >= len(self._loads) or not (self._loads[worker] or self._helping[worker])
+        return worker >= len(self._loads) or not (self._loads[worker] or self._stealing[worker])
 
     @property
     def has_idle(self) -> bool:
@@ -41,7 +41,7 @@ class DynamicScheduler(Scheduler):
     def sampler_ended(self) -> None:
         self.has_ended = True
 
-    def _assign(self, task: Task) -> None:
+    def _assign(self, task: TaskState) -> None:
         loads = self._loads[: max(1, self._workers)]
         task.worker = loads.index(min(loads))
         self._loads[task.worker] += 1
@@ -50,9 +50,9 @@ class DynamicScheduler(Scheduler):
         super().finished(number, result, size)
         self._loads[self.tasks[number].worker] -= 1
 
-    def again(self, task: Task, order: Any) -> None:
+    def again(self, task: TaskState, work: Any) -> None:
         self._assign(task)
-        super().again(task, order)
+        super().again(task, work)
 
     def spread(self) -> None:
         """At an epoch's start, before any worker has begun a batch of its own.
@@ -66,15 +66,15 @@ class DynamicScheduler(Scheduler):
         others = [worker for worker in range(self._workers) if worker != first.worker]
         others.sort(key=self._loads.__getitem__)
         for turn in range(first.pieces - -(-first.pieces // self._workers)):
-            self._share(first, others[turn % len(others)])
+            self._steal(first, others[turn % len(others)])
         idle = [worker for worker in reversed(others) if self.is_idle(worker)]
         for done, task in enumerate(later):
             crew = min(task.pieces, 1 + -(-len(idle) // (len(later) - done)))
-            for helper in [idle.pop() for _ in range(crew - 1)]:
+            for thief in [idle.pop() for _ in range(crew - 1)]:
                 for _ in range(task.pieces // crew):
-                    self._share(task, helper)
+                    self._steal(task, thief)
 
-    def share(self, begun: Callable[[Task], int]) -> None:
+    def steal(self, begun: Callable[[TaskState], int]) -> None:
         """Give each idle worker one piece, from the end of the earliest batch that has one left.
 
         `begun` tells how many of its pieces a task's owner has started on.
@@ -86,28 +86,28 @@ class DynamicScheduler(Scheduler):
             if task.stage is Stage.SENT and task.kept > 1:
                 limit = max(1, begun(task))
                 while idle and task.kept > limit:
-                    self._share(task, idle.pop())
+                    self._steal(task, idle.pop())
 
-    def _share(self, task: Task, helper: int) -> None:
+    def _steal(self, task: TaskState, thief: int) -> None:
         task.kept -= 1
-        task.helpers[task.kept] = helper
-        self._helping[helper] += 1
-        self.outbox.append(Share(task, task.kept, helper))
+        task.thieves[task.kept] = thief
+        self._stealing[thief] += 1
+        self.outbox.append(Steal(task, task.kept, thief))
 
-    def helped(self, helper: int, number: int, piece: int) -> Task | None:
-        """A helper has answered. Returns the task, unless it no longer needs that piece."""
-        self._helping[helper] -= 1
+    def stolen(self, thief: int, number: int, piece: int) -> TaskState | None:
+        """A thief has answered. Returns the task, unless it no longer needs that piece."""
+        self._stealing[thief] -= 1
         task = self.tasks.get(number)
-        if task is None or task.stage is Stage.DONE or task.helpers.get(piece) != helper:
+        if task is None or task.stage is Stage.DONE or task.thieves.get(piece) != thief:
             return None
-        del task.helpers[piece]
+        del task.thieves[piece]
         return task
 
     def worker_lost(self, worker: int) -> None:
-        self._helping[worker] = 0
+        self._stealing[worker] = 0
         for task in self.tasks.values():
-            for piece in [piece for piece, helper in task.helpers.items() if helper == worker]:
-                del task.helpers[piece]
+            for piece in [piece for piece, thief in task.thieves.items() if thief == worker]:
+                del task.thieves[piece]
                 if task.stage is not Stage.DONE:
                     self.outbox.append(HandBack(task, piece))
         super().worker_lost(worker)

@@ -10,10 +10,10 @@ _QUEUE_SECONDS = 0.016
 _QUEUE_BYTES = 4 << 20
 _MOST_QUEUED = 32
 _MOST_IN_FLIGHT = 128  # the sampler is read this far ahead whatever the depth
-_LEAST_FOR_A_DOZE = 4
+_LEAST_FOR_SLEEP = 4
 
 
-def share_after(batch_seconds: float | None, batch_bytes: int, pieces: int) -> float:
+def steal_after(batch_seconds: float | None, batch_bytes: int, pieces: int) -> float:
     """How long the trainer should wait before idle workers are asked to help.
 
     At once where a piece costs more to load than to relay, or nothing is known yet. Otherwise only
@@ -34,12 +34,12 @@ def depth_for(batch_seconds: float, batch_bytes: int, workers: int, budget: int)
     return min(lasting, fitting, _MOST_QUEUED, _MOST_IN_FLIGHT // workers)
 
 
-def doze_for(batch_seconds: float, shortest_queue: int) -> float:
+def sleep_for(batch_seconds: float, shortest_queue: int) -> float:
     """How long a waiting trainer may leave the workers alone, with none running out of work.
 
     Waking costs the trainer, and the worker whose core it takes, more than a small batch's
     messages do. So it takes in several at once.
     """
-    if shortest_queue < _LEAST_FOR_A_DOZE:
+    if shortest_queue < _LEAST_FOR_SLEEP:
         return 0.0
     return min(_QUEUE_SECONDS, shortest_queue * batch_seconds) / 2

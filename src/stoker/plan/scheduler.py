@@ -22,65 +22,65 @@ class Stage(enum.Enum):
 
 
 @dataclass(slots=True, eq=False)
-class Task:
+class TaskState:
     """One batch, from the sampler to its delivery."""
 
     number: int
-    order: Any
+    work: Any
     """What to load. The scheduler does not look inside."""
-    first_order: Any = None
+    original: Any = None
     """What the sampler asked for, should something else be loaded in its place."""
     pieces: int = 1
     worker: int = -1
     stage: Stage = Stage.HELD
     result: Any = None
     kept: int = 0
-    """The owner loads the pieces below this, and `helpers` the rest."""
-    helpers: dict[int, int] = field(default_factory=dict)
+    """The owner loads the pieces below this, and `thieves` the rest."""
+    thieves: dict[int, int] = field(default_factory=dict)
 
 
 class Send(NamedTuple):
     """Have `task.worker` load the task, unless it would take more than `allowance` bytes."""
 
-    task: Task
+    task: TaskState
     allowance: int = 0
 
 
 class Release(NamedTuple):
     """Let a paused task go on."""
 
-    task: Task
+    task: TaskState
 
 
-class Share(NamedTuple):
-    """Have `helper` load this piece, and the owner leave it alone."""
+class Steal(NamedTuple):
+    """Have `thief` load this piece, and the owner leave it alone."""
 
-    task: Task
+    task: TaskState
     piece: int
-    helper: int
+    thief: int
 
 
 class HandBack(NamedTuple):
     """Have the owner load this piece after all."""
 
-    task: Task
+    task: TaskState
     piece: int
 
 
-Command = Send | Release | Share | HandBack
+Command = Send | Release | Steal | HandBack
 
 
 class Scheduler:
     def __init__(self, in_order: bool, budget: int, batch_bytes: int) -> None:
         self.outbox: list[Command] = []
-        self.tasks: dict[int, Task] = {}
+        self.tasks: dict[int, TaskState] = {}
         self.batch_bytes = batch_bytes
         """The size of the biggest recent batch, or 0 before the first."""
         self.bound_bit = False
         self._in_order, self._budget = in_order, budget
-        self._held: deque[Task] = deque()
-        self._paused: list[Task] = []
-        self._arrived: deque[Task] = deque()
+        self._held: deque[TaskState] = deque()
+        self._paused: list[TaskState] = []
+        self._arrived: deque[TaskState] = deque()
 
     def wants_more(self) -> bool:
         """Whether to ask the sampler now. A yes is used up, whatever the sampler says."""
@@ -94,11 +94,11 @@ class Scheduler:
         """Whether the events since the last `admit` may call for another."""
         return bool(self.outbox or self._held or self._paused)
 
-    def add(self, task: Task) -> None:
+    def add(self, task: TaskState) -> None:
         self.tasks[task.number] = task
         self._held.append(task)
 
-    def _assign(self, task: Task) -> None:
+    def _assign(self, task: TaskState) -> None:
         """Give the task its worker, if it has none yet, as it is about to be sent."""
 
     @property
@@ -119,15 +119,15 @@ class Scheduler:
         if self._held or self._paused:
             self.bound_bit = True
 
-    def _send(self, task: Task, ahead: int = 0) -> None:
+    def _send(self, task: TaskState, ahead: int = 0) -> None:
         """Behind other batches it gets an allowance, since batches may have grown by its turn."""
         if task.stage is Stage.PAUSED:
             self._paused.remove(task)
         task.stage, task.kept = Stage.SENT, task.pieces
-        task.helpers.clear()
+        task.thieves.clear()
         self.outbox.append(Send(task, max(1, self._budget // (ahead + 1)) if ahead else 0))
 
-    def _release(self, task: Task) -> None:
+    def _release(self, task: TaskState) -> None:
         self._paused.remove(task)
         task.stage = Stage.SENT
         self.outbox.append(Release(task))
@@ -148,7 +148,7 @@ class Scheduler:
         if not self._in_order:
             self._arrived.append(task)
 
-    def due(self) -> Task | None:
+    def due(self) -> TaskState | None:
         """The batch to deliver next, if it has arrived."""
         if self._arrived:
             return self._arrived[0]
@@ -156,19 +156,19 @@ class Scheduler:
             return task if task.stage is Stage.DONE else None
         return None
 
-    def next_due(self, count: int) -> Iterable[Task]:
+    def next_due(self, count: int) -> Iterable[TaskState]:
         return itertools.islice(self.tasks.values() if self._in_order else self._arrived, count)
 
-    def delivered(self, task: Task) -> None:
+    def delivered(self, task: TaskState) -> None:
         del self.tasks[task.number]
         if not self._in_order:
             self._arrived.popleft()
 
-    def again(self, task: Task, order: Any) -> None:
+    def again(self, task: TaskState, work: Any) -> None:
         """Load something else in place of the batch that is due."""
         if not self._in_order:
             self._arrived.popleft()
-        task.order, task.result, task.pieces = order, None, 1
+        task.work, task.result, task.pieces = work, None, 1
         self._send(task)
 
     def worker_lost(self, worker: int) -> None:
@@ -177,5 +177,5 @@ class Scheduler:
             if task.worker == worker and task.stage in (Stage.SENT, Stage.PAUSED):
                 self._send(task, rank)
 
-    def unsent(self) -> list[Task]:
+    def unsent(self) -> list[TaskState]:
         return list(self._held)

@@ -16,7 +16,7 @@ _HISTORY_VERSION = 1
 """Of the optional key `sampler_history`, which a reader that does not know it does without."""
 
 
-class Bookmark(NamedTuple):
+class Cursor(NamedTuple):
     """A place in a sampler or a stream: load `state` if there is one, then pass over batches."""
 
     state: str | None = None
@@ -38,7 +38,7 @@ class History(NamedTuple):
 
 
 @dataclass
-class Opening:
+class EpochStart:
     """What it takes to call `iter()` on the sampler again with the same result."""
 
     random: str
@@ -54,7 +54,7 @@ class Opening:
 
 @dataclass
 class State:
-    opening: Opening
+    epoch_start: EpochStart
     fit: dict[str, Any]
     """What must be the same in the loader that goes on in mid-epoch."""
     rank: int
@@ -62,10 +62,10 @@ class State:
     """Every batch below this number has been delivered."""
     also_delivered: list[int]
     complete: bool
-    sampler: Bookmark
+    sampler: Cursor
     witness: str | None = None
     """A digest of the indices of batch `delivered - 1`, to check a replay against."""
-    streams: list[Bookmark] = field(default_factory=list)
+    streams: list[Cursor] = field(default_factory=list)
     next_stream: int = 0
     donor: str | None = None
     """The indices that would fill an emptied batch."""
@@ -80,39 +80,39 @@ def _digest(epoch: Any) -> str:
 def _write(state: State) -> dict[str, Any]:
     """These keys, and the order of a list's items, are the format, whatever the fields' names."""
 
-    def bookmark(mark: Bookmark) -> list[Any]:
-        return [mark.state, mark.since, mark.ended, mark.random]
+    def cursor(one: Cursor) -> list[Any]:
+        return [one.state, one.since, one.ended, one.random]
 
     return {
         "opening": {
-            "random": state.opening.random,
-            "sampler_epoch": state.opening.sampler_epoch,
-            "draws_seed": state.opening.draws_seed,
-            "iterates_twice": state.opening.iterates_twice,
-            "in_blocks": state.opening.in_blocks,
-            "base_seed": state.opening.base_seed,
-            "iterations": state.opening.iterations,
+            "random": state.epoch_start.random,
+            "sampler_epoch": state.epoch_start.sampler_epoch,
+            "draws_seed": state.epoch_start.draws_seed,
+            "iterates_twice": state.epoch_start.iterates_twice,
+            "in_blocks": state.epoch_start.in_blocks,
+            "base_seed": state.epoch_start.base_seed,
+            "iterations": state.epoch_start.iterations,
         },
         "fit": dict(state.fit),
         "rank": state.rank,
         "delivered": state.delivered,
         "also_delivered": list(state.also_delivered),
         "complete": state.complete,
-        "sampler": bookmark(state.sampler),
+        "sampler": cursor(state.sampler),
         "witness": state.witness,
-        "streams": [bookmark(mark) for mark in state.streams],
+        "streams": [cursor(one) for one in state.streams],
         "next_stream": state.next_stream,
         "donor": state.donor,
     }
 
 
 def _read(epoch: Mapping[str, Any], history: Mapping[str, Any]) -> State:
-    def bookmark(state: str | None, since: int, ended: bool, random: str | None = None) -> Bookmark:
-        return Bookmark(state=state, since=since, ended=ended, random=random)
+    def cursor(state: str | None, since: int, ended: bool, random: str | None = None) -> Cursor:
+        return Cursor(state=state, since=since, ended=ended, random=random)
 
     opening = epoch["opening"]
     return State(
-        opening=Opening(
+        epoch_start=EpochStart(
             random=opening["random"],
             sampler_epoch=opening["sampler_epoch"],
             draws_seed=opening["draws_seed"],
@@ -126,9 +126,9 @@ def _read(epoch: Mapping[str, Any], history: Mapping[str, Any]) -> State:
         delivered=epoch["delivered"],
         also_delivered=list(epoch["also_delivered"]),
         complete=epoch["complete"],
-        sampler=bookmark(*epoch["sampler"]),
+        sampler=cursor(*epoch["sampler"]),
         witness=epoch["witness"],
-        streams=[bookmark(*items) for items in epoch["streams"]],
+        streams=[cursor(*items) for items in epoch["streams"]],
         next_stream=epoch["next_stream"],
         donor=epoch.get("donor"),
         history={

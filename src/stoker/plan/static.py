@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from stoker.plan.scheduler import Scheduler, Stage, Task
+from stoker.plan.scheduler import Scheduler, Stage, TaskState
 
 
 class StaticScheduler(Scheduler):
@@ -31,7 +31,7 @@ class StaticScheduler(Scheduler):
         self._pulls -= 1
         return True
 
-    def add(self, task: Task) -> None:
+    def add(self, task: TaskState) -> None:
         """The task is dropped if every worker's stream has ended."""
         count = len(self._active)
         for _ in range(count):
@@ -44,7 +44,7 @@ class StaticScheduler(Scheduler):
                 super().add(task)
                 return
 
-    def delivered(self, task: Task) -> None:
+    def delivered(self, task: TaskState) -> None:
         super().delivered(task)
         self._loads[task.worker] -= 1
         self._pulls += 1

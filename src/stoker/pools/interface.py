@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from stoker.fetch.progress import Progress
 from stoker.pools.process.session import Record
-from stoker.transport.codec import Frozen, Parcel
+from stoker.transport.codec import Serialized, SerializedBatch
 
 
 class Died(NamedTuple):
@@ -18,7 +18,7 @@ class Lost(NamedTuple):
     reason: str
 
 
-class Whereabouts(Protocol):
+class Status(Protocol):
     @property
     def progress(self) -> Progress: ...
 
@@ -26,19 +26,19 @@ class Whereabouts(Protocol):
 class Buffers(Protocol):
     """The memory in which a worker's batches arrive."""
 
-    def hold(self, parcel: Parcel, at_once: int = 0) -> Any:
+    def hold(self, batch: SerializedBatch, at_once: int = 0) -> Any:
         """What `open` needs, even if the worker is gone by then.
 
         The buffers of `at_once` batches may come free before the worker is next written to.
         """
 
-    def open(self, parcel: Parcel, held: Any) -> Any:
+    def open(self, batch: SerializedBatch, held: Any) -> Any:
         """The batch. It is writable, and nothing else writes to it while a view of it exists."""
 
-    def discard(self, parcel: Parcel) -> None: ...
+    def discard(self, batch: SerializedBatch) -> None: ...
 
 
-class Member(Protocol):
+class WorkerHandle(Protocol):
     """One worker. From `pid` on, this is the part of `multiprocessing.Process` that users call."""
 
     worker: int
@@ -46,7 +46,7 @@ class Member(Protocol):
     ended_by_user: bool
 
     @property
-    def board(self) -> Whereabouts:
+    def status_page(self) -> Status:
         """For a remote worker, a copy made at its death or at the last `stack()`."""
 
     @property
@@ -74,23 +74,23 @@ class Member(Protocol):
 
 
 class Pool(Protocol):
-    """`local.LocalPool` says what each method does. Only `wait` waits for a worker."""
+    """`local.ProcessPool` says what each method does. Only `wait` waits for a worker."""
 
     waiting: bool
 
     @property
-    def workers(self) -> Mapping[int, Member]: ...
+    def workers(self) -> Mapping[int, WorkerHandle]: ...
 
     @property
     def fork_seconds(self) -> float:
         """What it cost the trainer to fork for this pool, if it did."""
 
-    def freeze(self, value: object) -> Frozen:
+    def serialize(self, value: object) -> Serialized:
         """Pickle it in the way that these workers can load."""
 
-    def add(self, worker: int) -> Member: ...
+    def add(self, worker: int) -> WorkerHandle: ...
 
-    def remove(self, member: Member) -> None: ...
+    def remove(self, handle: WorkerHandle) -> None: ...
 
     def submit(self, worker: int, message: object) -> None: ...
 
@@ -98,6 +98,6 @@ class Pool(Protocol):
 
     def return_buffers(self) -> None: ...
 
-    def wait(self, seconds: float | None) -> Sequence[tuple[Member, Any]]: ...
+    def wait(self, seconds: float | None) -> Sequence[tuple[WorkerHandle, Any]]: ...
 
     def close(self) -> None: ...

@@ -1,13 +1,14 @@
-"""A loader's counters as figures. Runs in the trainer."""
+"""A loader's metrics as figures. Runs in the trainer."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.engine.context import Ledger
-from stoker.fetch.spec import Job
+from stoker import ranks
+from stoker.engine.context import LoaderContext
+from stoker.fetch.spec import FetchSpec
 from stoker.introspect import walk
 from stoker.introspect.weight import weigh
-from stoker.metrics import TRAINER, Counters, Fill, Skip
+from stoker.metrics import TRAINER, Fill, Metrics, Skip
 from stoker.system import limits
 from stoker.worker.footprint import Usage, usage_of
 
@@ -91,58 +92,56 @@ class Circumstances:
     """The path and size of the dataset's biggest list of Python objects."""
 
 
-def figures_of(ledger: Ledger) -> Figures:
-    counters, work = ledger.counters, ledger.counters.work
-    epochs, batches, samples = (
-        max(1, n) for n in (counters.epochs, counters.batches, work.samples)
-    )
+def figures_of(context: LoaderContext) -> Figures:
+    metrics, work = context.metrics, context.metrics.work
+    epochs, batches, samples = (max(1, n) for n in (metrics.epochs, metrics.batches, work.samples))
     # Collating and sending compute, so whatever else the clocks show belongs to the reads.
     idle = min(work.read, max(0.0, work.busy - work.cpu - work.queued))
     # Only what computes can wait for a core.
     queued = (work.read - idle) * work.queued / (work.cpu + work.queued) if work.queued else 0.0
-    handling = counters.waited - counters.starting - counters.blocked
-    in_trainer = counters.by_worker.get(TRAINER)
+    handling = metrics.waited - metrics.starting - metrics.blocked
+    in_trainer = metrics.by_worker.get(TRAINER)
     handling -= in_trainer.busy if in_trainer else 0.0
     loaded = max(1, work.batches)
-    hits, misses = _cache_counts(ledger.job)
-    total = counters.waited + counters.stepped
+    hits, misses = _cache_counts(context.spec)
+    total = metrics.waited + metrics.stepped
     return Figures(
-        epochs=counters.epochs,
-        batches=counters.batches,
-        samples=round(counters.batches * work.samples / loaded),
-        workers=counters.workers,
+        epochs=metrics.epochs,
+        batches=metrics.batches,
+        samples=round(metrics.batches * work.samples / loaded),
+        workers=metrics.workers,
         seconds=total,
-        waiting_share=counters.waited / total if total else 0.0,
-        startup_seconds=counters.starting / epochs,
-        first_batch_seconds=counters.first_batches / epochs,
-        fork_seconds=counters.forking / epochs,
+        waiting_share=metrics.waited / total if total else 0.0,
+        startup_seconds=metrics.starting / epochs,
+        first_batch_seconds=metrics.first_batches / epochs,
+        fork_seconds=metrics.forking / epochs,
         computing_seconds=(work.read - queued - idle) / samples,
         io_seconds=idle / samples,
         core_wait_seconds=queued / samples,
         collate_seconds=work.collate / loaded,
         transport_seconds=work.send / loaded + max(0.0, handling) / batches if work.send else 0.0,
-        device_copy_seconds=counters.device_copy / batches,
-        slowest=sorted(counters.slowest.items(), key=lambda pair: -pair[1]),
-        batch_bytes=ledger.batch_bytes,
-        worker_memory=_worker_memory(ledger),
-        memory_trend=max(map(_trend, counters.memory.values()), default=0.0),
-        restarts=counters.restarts,
-        replaced_for=counters.replaced_for,
-        skipped=list(counters.skipped),
-        filled=list(counters.filled),
+        device_copy_seconds=metrics.device_copy / batches,
+        slowest=sorted(metrics.slowest.items(), key=lambda pair: -pair[1]),
+        batch_bytes=context.batch_bytes,
+        worker_memory=_worker_memory(context),
+        memory_trend=max(map(_trend, metrics.memory.values()), default=0.0),
+        restarts=metrics.restarts,
+        replaced_for=metrics.replaced_for,
+        skipped=list(metrics.skipped),
+        filled=list(metrics.filled),
         cache_hits=hits,
         cache_misses=misses,
     )
 
 
-def _worker_memory(ledger: Ledger) -> dict[int, int]:
+def _worker_memory(context: LoaderContext) -> dict[int, int]:
     """Live workers are measured now, and the others as they last reported."""
-    counters = ledger.counters
-    for iterator in list(ledger.iterators):
+    metrics = context.metrics
+    for iterator in list(context.iterators):
         for process in iterator.live_workers():
             if process.record.pid is not None and (usage := usage_of(process.record.pid)):
-                counters.add_usage(process.worker, usage)
-    return {worker: history[-1].pss for worker, history in sorted(counters.memory.items())}
+                metrics.add_usage(process.worker, usage)
+    return {worker: history[-1].pss for worker, history in sorted(metrics.memory.items())}
 
 
 def _trend(history: list[Usage]) -> float:
@@ -151,51 +150,51 @@ def _trend(history: list[Usage]) -> float:
     return (last.private - first.private) / (last.time - first.time) if len(own) > 1 else 0.0
 
 
-def _cache_counts(job: Job | None) -> tuple[int, int]:
+def _cache_counts(spec: FetchSpec | None) -> tuple[int, int]:
     counts = [
         type(value)._stoker_counts(value)
-        for _, value in walk.walk(job.roots() if job else {})
+        for _, value in walk.walk(spec.roots() if spec else {})
         if hasattr(type(value), "_stoker_counts")
     ]
     return sum(hits for hits, _ in counts), sum(misses for _, misses in counts)
 
 
-def _biggest_list(job: Job) -> tuple[str, int] | None:
+def _biggest_list(spec: FetchSpec) -> tuple[str, int] | None:
     sizes = [
         (walk.spell(path), weigh(value))
-        for path, value in walk.walk({"dataset": job.dataset})
+        for path, value in walk.walk({"dataset": spec.dataset})
         if (base := walk.container_type(value)) and base.__len__(value) >= _LONG_LIST
     ]
     return max(sizes, key=lambda pair: pair[1], default=None)
 
 
-def _more_did_not_help(counters: Counters) -> bool:
+def _more_did_not_help(metrics: Metrics) -> bool:
     """From epochs at different counts: the highest delivers no more than a much lower one."""
-    rates = {n: max(1, n) * x.samples / x.busy for n, x in counters.by_count.items() if x.busy}
+    rates = {n: max(1, n) * x.samples / x.busy for n, x in metrics.by_count.items() if x.busy}
     most = max(rates, default=0)
     return any(n <= most / 1.5 and rates[most] < 1.1 * rate for n, rate in rates.items() if most)
 
 
-def circumstances_of(ledger: Ledger) -> Circumstances:
-    job, settings, counters = ledger.job, ledger.settings, ledger.counters
-    if job is None or settings is None:
+def circumstances_of(context: LoaderContext) -> Circumstances:
+    spec, config, metrics = context.spec, context.config, context.metrics
+    if spec is None or config is None:
         return Circumstances()
     return Circumstances(
-        cores=(settings.remote and ledger.cluster_cores) or limits.cores_for_rank(),
-        ranks=limits.local_ranks(),
-        world=limits.rank_and_world()[1],
+        cores=(config.remote and context.cluster_cores) or ranks.cores_for_rank(),
+        ranks=ranks.local_ranks(),
+        world=ranks.rank_and_world()[1],
         memory_limit=limits.memory()[0],
-        stream=job.stream,
-        dynamic=job.dynamic,
-        auto=settings.auto,
-        fork=settings.fork,
-        persistent=settings.persistent,
-        threads=job.threads,
-        prefetch=settings.prefetch,
-        other_thread=counters.other_thread,
-        repeated_order=counters.repeated_order,
-        saturated=ledger.tuner.saturated if ledger.tuner else _more_did_not_help(counters),
-        fastest_sample=counters.fastest,
-        worker_growth=counters.worker_growth,
-        big_list=_biggest_list(job),
+        stream=spec.stream,
+        dynamic=spec.dynamic,
+        auto=config.auto,
+        fork=config.fork,
+        persistent=config.persistent,
+        threads=spec.threads,
+        prefetch=config.prefetch,
+        other_thread=metrics.other_thread,
+        repeated_order=metrics.repeated_order,
+        saturated=context.tuner.saturated if context.tuner else _more_did_not_help(metrics),
+        fastest_sample=metrics.fastest,
+        worker_growth=metrics.worker_growth,
+        big_list=_biggest_list(spec),
     )

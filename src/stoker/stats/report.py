@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.engine.context import Ledger
+from stoker.engine.context import LoaderContext
 from stoker.sizes import counted, format_size
 from stoker.sizes import format_seconds as time_
 from stoker.stats.figures import Figures, circumstances_of, figures_of
@@ -26,11 +26,11 @@ class Stats(Figures):
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, ledger: Ledger) -> "Stats":
-        for iterator in list(ledger.iterators):
+    def of(cls, context: LoaderContext) -> "Stats":
+        for iterator in list(context.iterators):
             iterator.settle()
-        figures = figures_of(ledger)
-        around = circumstances_of(ledger)
+        figures = figures_of(context)
+        around = circumstances_of(context)
         return cls(**vars(figures), **vars(judge(figures, around)), notes=notes_on(around))
 
     def as_dict(self) -> dict[str, Any]:

@@ -15,20 +15,16 @@ nothing that a reader can reach.
 import array
 import contextlib
 import errno
-import mmap
 import os
-import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from stoker.system import limits
 from stoker.system.block import Block
-from stoker.system.memory import libc
+from stoker.system.locks import FileLock
 from stoker.transport.codec import aligned_bytes
-
-if sys.platform != "win32":
-    import fcntl
+from stoker.transport.tensors import lease
 
 SMALLEST = 1000
 """The least size of a block, in bytes."""
@@ -46,24 +42,6 @@ _WRITER_BYTE = 0
 _CHECK_MEMORY_EVERY = 16 << 20
 
 
-class _Turns:
-    """A POSIX lock belongs to a process, so its threads take turns first.
-
-    One lock serves every store: threads that held the locks of two stores at once would look like
-    a deadlock to the kernel, which then fails the call.
-    """
-
-    lock = threading.RLock()
-
-    @classmethod
-    def reset(cls) -> None:
-        cls.lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_Turns.reset)
-
-
 def _table_sizes(size: int) -> tuple[int, int]:
     """How many counters and roots a block of this size has."""
     return min(max(size >> 12, 16), 1024), min(max(size >> 12, 16), 16384)
@@ -75,7 +53,7 @@ def prepare(block: Block, size: int, *, keep_free: int, label: int) -> None:
     words = array.array("Q", bytes(_WORD * (_HEADER_WORDS + 2 * counters + roots)))
     words[_NEXT_NODE], words[_RECORDS] = len(words), size
     words[_KEEP_FREE], words[_LABEL] = keep_free, label
-    os.ftruncate(block.descriptor, size)
+    block.resize(size)
     block.write(words, 0)
 
 
@@ -87,10 +65,10 @@ class Store:
     """
 
     def __init__(self, block: Block) -> None:
-        self.block = block
+        self.block, self._lock = block, FileLock(block)
         self._mapping = block.map()
         self.size = self._mapping.size
-        self._words = self._mapping.lease().data[: self.size - self.size % _WORD].cast("Q")
+        self._words = lease(self._mapping).data[: self.size - self.size % _WORD].cast("Q")
         self._counter_count, self._root_count = _table_sizes(self.size)
         self._roots = _HEADER_WORDS + 2 * self._counter_count
         self._nodes = self._roots + self._root_count
@@ -154,7 +132,7 @@ class Store:
     def put(self, key: int, parts: Sequence[Any], generation: int) -> bool:
         """Keep the record, unless a `clear` came after `generation`. False if there is no room."""
         words, size = self._words, sum(map(len, parts))
-        with self._writing():
+        with self._lock.holding(_WRITER_BYTE):
             link, node = self._find(key)
             if node or words[_GENERATION] != generation:
                 return True
@@ -186,27 +164,16 @@ class Store:
     def clear(self) -> None:
         # Each step leaves a valid store, in case the process dies before the next.
         words = self._words
-        with self._writing():
+        with self._lock.holding(_WRITER_BYTE):
             for root in range(self._roots, self._nodes):
                 words[root] = 0
             words[_GENERATION] += 1
             words[_NEXT_NODE], words[_RECORDS], words[_LEAST_SIZE] = self._nodes, self.size, 0
-            start = -(-self._nodes * _WORD // mmap.PAGESIZE) * mmap.PAGESIZE
-            if hasattr(mmap, "MADV_REMOVE") and start < self.size:
-                libc().madvise(self._mapping.address + start, self.size - start, mmap.MADV_REMOVE)
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        with _Turns.lock:
-            try:
-                fcntl.lockf(self.block.descriptor, fcntl.LOCK_EX, 1, _WRITER_BYTE)
-                yield
-            finally:
-                fcntl.lockf(self.block.descriptor, fcntl.LOCK_UN, 1, _WRITER_BYTE)
+            self._mapping.discard_pages(self._nodes * _WORD)
 
     def first_to_warn(self) -> bool:
         """True once, for one process."""
-        with self._writing():
+        with self._lock.holding(_WRITER_BYTE):
             first, self._words[_WARNED] = not self._words[_WARNED], 1
         return first
 
@@ -219,14 +186,12 @@ class Store:
 
     def _claim_counter(self) -> None:
         """Lock a pair of words that no living process has, and add to what the dead left there."""
-        with _Turns.lock:
+        with FileLock.turn:
             if self._counter_pid == (pid := os.getpid()):
                 return
             for step in range(self._counter_count):
                 self._counter = _HEADER_WORDS + 2 * ((pid + step) % self._counter_count)
-                with contextlib.suppress(BlockingIOError, PermissionError):
-                    how = fcntl.LOCK_EX | fcntl.LOCK_NB
-                    fcntl.lockf(self.block.descriptor, how, 1, self._counter)
+                if self._lock.claim(self._counter):
                     break
             self._counting = threading.Lock()
             self._counter_pid = pid
@@ -237,6 +202,6 @@ class Store:
 
     def close_duplicate(self, descriptor: int) -> None:
         """Close another descriptor of the block at a moment when no thread is writing."""
-        with _Turns.lock:
-            os.close(descriptor)
+        with FileLock.turn:
+            self._lock.close_duplicate(descriptor)
             self._counter_pid = 0

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from multiprocessing import context, reduction
 from typing import Any, Protocol
 
-from stoker.system.memory import File, Mapping, write_at
+from stoker.system.memory import File, SharedMemory, write_at
 
 
 class Ticket(Protocol):
@@ -32,13 +32,16 @@ class Block:
         os.fchmod(block.descriptor, 0o600)
         return block
 
+    def resize(self, size: int) -> None:
+        os.ftruncate(self.descriptor, size)
+
     def ticket(self) -> Ticket:
         return reduction.DupFd(self.descriptor)
 
-    def map(self, *, touch: bool = False) -> Mapping:
+    def map(self, *, touch: bool = False) -> SharedMemory:
         file = File(self.descriptor)
         try:
-            return Mapping(file, os.fstat(self.descriptor).st_size, touch=touch)
+            return SharedMemory(file, os.fstat(self.descriptor).st_size, touch=touch)
         finally:
             file.detach()
 

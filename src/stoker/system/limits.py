@@ -8,15 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-import torch.distributed
 
-_RANK_COUNTS = (
-    "LOCAL_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "SLURM_STEP_TASKS_PER_NODE",
-)
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _NO_LIMIT = 1 << 60
 
 
@@ -74,7 +66,7 @@ def free_memory() -> int:
     return memory()[1]
 
 
-def _allowed_cores() -> int:
+def allowed_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
@@ -82,15 +74,7 @@ def _allowed_cores() -> int:
 
 def cores() -> float:
     """The cores that this process may run on, which other ranks may be using too."""
-    return min([_allowed_cores(), *cpu_quotas(cgroups("cpu"))])
-
-
-def cores_for_rank() -> float:
-    """This rank's share. Where each rank is bound to cores of its own, those are its share."""
-    ranks, allowed = local_ranks(), _allowed_cores()
-    bound = allowed * ranks <= (os.cpu_count() or 1) and "LOCAL_WORLD_SIZE" not in os.environ
-    quotas = [quota / ranks for quota in cpu_quotas(cgroups("cpu"))]
-    return min([allowed if bound else allowed / ranks, *quotas])
+    return min([allowed_cores(), *cpu_quotas(cgroups("cpu"))])
 
 
 def _ulimit(name: str) -> int:
@@ -111,23 +95,3 @@ def most_mapped() -> int:
     """The size of a mapped file that `ulimit -f` allows and that leaves most of `ulimit -v`."""
     addresses = _ulimit("RLIMIT_AS") - psutil.Process().memory_info().vms
     return min(_ulimit("RLIMIT_FSIZE"), int(addresses) // 4)
-
-
-def rank_and_world() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return (int(rank), int(world)) if rank.isdigit() and world.isdigit() else (0, 1)
-
-
-def local_ranks() -> int:
-    """How many ranks of this job run on this machine."""
-    for name in _RANK_COUNTS:
-        count = os.environ.get(name, "").partition("(")[0].partition(",")[0]
-        if count.isdigit() and int(count) > (name != "LOCAL_WORLD_SIZE"):
-            return int(count)
-    # `mp.spawn` and Lightning do not say. They run one rank a GPU, or all ranks on one machine.
-    world = rank_and_world()[1]
-    if world == 1 or os.environ.get("MASTER_ADDR", "localhost") in _LOOPBACK:
-        return world
-    return min(world, torch.cuda.device_count() or world)

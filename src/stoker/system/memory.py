@@ -2,41 +2,27 @@
 
 import contextlib
 import ctypes
-import functools
 import mmap
 import os
-import sys
 import tempfile
 from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import numpy as np
+from multiprocessing import reduction
+from typing import Any
 
 from stoker.sizes import format_size
-from stoker.system import forks
+from stoker.system import forks, host
 from stoker.system.errors import explained
+from stoker.system.libc import HUGE_PAGE, MAP_FAILED, libc
 
-HUGE_PAGE = 2 << 20
-MAP_FAILED = ctypes.c_void_p(-1).value
-_MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25  # Linux's
-_MFD_CLOEXEC = 1
-
-
-@functools.cache
-def libc() -> ctypes.CDLL:
-    library = ctypes.CDLL(None, use_errno=True)
-    pointer, size, flag = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    library.mmap.argtypes = (pointer, size, flag, flag, flag, ctypes.c_int64)
-    library.mmap.restype = pointer
-    library.munmap.argtypes = (pointer, size)
-    library.madvise.argtypes = library.mprotect.argtypes = (pointer, size, flag)
-    return library
+_PYBUF_WRITE = 0x200
+_view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
 
 
-def _memory_file() -> int:
-    """A descriptor, or -1. conda's Python lacks `os.memfd_create`, so this asks the C library."""
-    create = getattr(libc(), "memfd_create", None)
-    return -1 if create is None else int(create(b"stoker", _MFD_CLOEXEC))
+def bytes_at(address: int, size: int) -> memoryview:
+    """Raw memory as a buffer. The caller keeps that memory alive."""
+    return _view_of(address, size, _PYBUF_WRITE) if size else memoryview(bytearray())
 
 
 def _disk_file(size: int) -> int:
@@ -49,7 +35,7 @@ def _disk_file(size: int) -> int:
 
 
 class File:
-    """A descriptor that is closed with its last reference, and that a channel can carry."""
+    """A descriptor that is closed with its last reference, and that a connection can carry."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -59,15 +45,32 @@ class File:
     def unnamed(cls, size: int) -> "File":
         """A file that no folder lists, so a crash leaves nothing and /dev/shm sets no limit."""
         with explained(f"get {format_size(size)} of shared memory"):
-            descriptor = _memory_file()
+            descriptor = host.memory_file()
             file = cls(descriptor if descriptor >= 0 else _disk_file(size))
             os.ftruncate(file.descriptor, size)
         return file
+
+    @classmethod
+    def duplicate(cls, descriptor: int) -> "File":
+        return cls(os.dup(descriptor))
+
+    @classmethod
+    def inherited(cls, descriptor: int) -> "File":
+        """One that this program was started with, and that its own children are not to get."""
+        os.set_inheritable(descriptor, False)
+        return cls(descriptor)
+
+    def replace(self, descriptor: int) -> None:
+        """Have that descriptor lead to this file."""
+        os.dup2(self.descriptor, descriptor)
 
     def write(self, address: int, size: int, offset: int) -> None:
         """Copy memory into the file. Unlike a copy into a mapping, this faults no page in."""
         with explained(f"fill {format_size(size)} of shared memory"):
             write_at(self.descriptor, bytes_at(address, size), offset)
+
+    def read(self, size: int) -> bytes:
+        return os.pread(self.descriptor, size, 0)
 
     def detach(self) -> int:
         descriptor, self.descriptor = self.descriptor, -1
@@ -84,60 +87,21 @@ class File:
     __del__ = close
 
 
+def _spawned_file(ticket: Any) -> File:
+    return File.inherited(ticket.detach())
+
+
+reduction.register(File, lambda file: (_spawned_file, (reduction.DupFd(file.descriptor),)))
+
+
 def write_at(descriptor: int, view: memoryview, offset: int) -> None:
     while view:
         written = os.pwrite(descriptor, view, offset)
         view, offset = view[written:], offset + written
 
 
-class _Span:
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
-
-
-def bytes_at(address: int, size: int) -> memoryview:
-    """Raw memory as a buffer. The caller keeps that memory alive."""
-    return np.asarray(_Span(address, size)).data
-
-
-class Region(NamedTuple):
-    start: int
-    end: int
-    access: str
-    is_file: bool
-    name: str
-
-
-def regions() -> list[Region]:
-    """This process's mappings. Empty where the system does not list them."""
-    found = []
-    with contextlib.suppress(OSError), open("/proc/self/maps", errors="replace") as maps:
-        for line in maps:
-            span, access, _, _, inode, *name = line.split()
-            start, end = (int(edge, 16) for edge in span.split("-"))
-            found.append(Region(start, end, access, inode != "0", " ".join(name)))
-    return found
-
-
-def collapse(address: int, size: int) -> bool:
-    """Move whole huge pages' worth of memory to huge pages. It takes Linux 6.1."""
-    return sys.platform == "linux" and not libc().madvise(address, size, _MADV_COLLAPSE)
-
-
-def _map(file: File, size: int, flags: int) -> int:
-    """A big mapping begins at a multiple of a huge page, or it could not use the file's."""
-    access, start = mmap.PROT_READ | mmap.PROT_WRITE, None
-    if size >= HUGE_PAGE and size % mmap.PAGESIZE == 0 and sys.platform == "linux":
-        room = libc().mmap(None, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
-        if room != MAP_FAILED:
-            start, flags = room + -room % HUGE_PAGE, flags | _MAP_FIXED
-            libc().munmap(room, start - room)
-            libc().munmap(start + size, room + HUGE_PAGE - start)
-    return int(libc().mmap(start, size, access, flags, file.descriptor, 0))
-
-
-class Mapping:
-    """A file's pages, unmapped with the last reference.
+class SharedMemory:
+    """A file's pages, unmapped with the last reference to this object. `view` is not one.
 
     Python's own `mmap` keeps a descriptor open, which would limit how many batches a user can keep.
     """
@@ -149,47 +113,23 @@ class Mapping:
         if touch:
             flags |= getattr(mmap, "MAP_POPULATE", 0)
         self._unmap = libc().munmap
-        self.address = _map(file, size, flags)
+        self.address = host.map_file(file.descriptor, size, flags)
         if self.address == MAP_FAILED:
             code = ctypes.get_errno()
             with explained(f"map {format_size(size)} of shared memory"):
                 raise OSError(code, os.strerror(code))
         self.size = size
-        self.span = _Span(self.address, size)
-        self.view = np.asarray(self.span).data
-
-    def lease(self, on_end: Callable[[], object] | None = None) -> np.ndarray[Any, Any]:
-        """The pages as bytes. They stay mapped, and `on_end` waits, until the last view has gone.
-
-        Storages made from the array refer to it, and slices, NumPy views, DLPack capsules and
-        autograd all refer to their storage. `on_end` runs in whichever thread dropped the last.
-        """
-        return np.asarray(_Lease(self, on_end))
+        self.view = bytes_at(self.address, size)
 
     def populate(self, size: int) -> None:
-        """Give a fresh file's first `size` bytes their pages, huge ones where the system can."""
-        if whole := size - size % HUGE_PAGE:
-            # The kernel collapses only a range that has a page.
-            self.view[:whole:HUGE_PAGE] = bytes(whole // HUGE_PAGE)
-            collapse(self.address, whole)
-        if sys.platform == "linux":
-            libc().madvise(self.address, size, _MADV_POPULATE_WRITE)
+        """Give a fresh file's first `size` bytes their pages."""
+        host.populate(self.address, self.view[:size])
 
-    def discard_pages(self) -> None:
-        """Free the memory now, though another process still maps it. It then reads as zeros."""
-        if hasattr(mmap, "MADV_REMOVE"):
-            libc().madvise(self.address, self.size, mmap.MADV_REMOVE)
+    def discard_pages(self, start: int = 0) -> None:
+        """Free the memory now, though another process still maps it. It may then read as zeros."""
+        if (start := -(-start // mmap.PAGESIZE) * mmap.PAGESIZE) < self.size:
+            host.discard_pages(self.address + start, self.size - start)
 
     def __del__(self) -> None:
         if self.size:
             self._unmap(self.address, self.size)
-
-
-class _Lease:
-    def __init__(self, mapping: Mapping, on_end: Callable[[], object] | None) -> None:
-        self.__array_interface__ = mapping.span.__array_interface__
-        self._mapping, self._on_end = mapping, on_end
-
-    def __del__(self) -> None:
-        if self._on_end is not None:
-            self._on_end()

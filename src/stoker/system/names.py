@@ -20,6 +20,7 @@ from collections.abc import Callable
 from multiprocessing.util import Finalize
 from pathlib import Path
 
+from stoker.system import host
 from stoker.system.block import Block
 from stoker.system.memory import File
 
@@ -56,7 +57,7 @@ def _find_or_create(name: str, entry: Path, prepare: Callable[[Block], None]) ->
     addresses = entry.read_text().splitlines()
     live = [address for address in addresses if _leads_to_block(address)]
     block = next(filter(None, map(_open, live)), None)
-    data = entry.with_suffix(_DATA)
+    data, folder = entry.with_suffix(_DATA), host.descriptor_folder()
     if block is None:
         if addresses:
             warnings.warn(
@@ -66,19 +67,15 @@ def _find_or_create(name: str, entry: Path, prepare: Callable[[Block], None]) ->
             )
         data.unlink(missing_ok=True)
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
-        block = Block.unnamed(0) if _has_proc() else Block(os.open(data, flags, 0o600))
+        block = Block.unnamed(0) if folder else Block(os.open(data, flags, 0o600))
         prepare(block)
-    path = f"/proc/{os.getpid()}/fd/{block.descriptor}" if _has_proc() else str(data)
+    path = f"{folder}/{block.descriptor}" if folder else str(data)
     own = f"{_identity(block.descriptor)} {path}"
     # Appended, so that a process killed here cannot lose the others' addresses.
     if own not in addresses:
         with entry.open("a") as file:
             file.write(f"{own}\n")
     return block
-
-
-def _has_proc() -> bool:
-    return sys.platform == "linux" and os.path.isdir(f"/proc/{os.getpid()}/fd")
 
 
 def _identity(file: int | str | Path) -> str:

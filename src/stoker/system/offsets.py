@@ -10,6 +10,8 @@ import stat
 import sys
 from typing import NamedTuple
 
+from stoker.system import host
+
 if sys.platform != "win32":
     import fcntl
 
@@ -42,20 +44,13 @@ def record() -> list[OpenFile]:
     return files
 
 
-def _path(descriptor: int) -> str | bytes:
-    if hasattr(fcntl, "F_GETPATH"):
-        name: bytes = fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024))
-        return name.partition(b"\0")[0]
-    return f"/proc/self/fd/{descriptor}"
-
-
 def reopen(files: list[OpenFile]) -> None:
     """A file that cannot be opened again is left as it is."""
     for file in files:
         with contextlib.suppress(OSError):
             if _identity(os.fstat(file.descriptor)) != file.identity:
                 continue
-            fresh = os.open(_path(file.descriptor), file.flags & ~os.O_NOFOLLOW)
+            fresh = os.open(host.path_of(file.descriptor), file.flags & ~os.O_NOFOLLOW)
             try:
                 if _identity(os.fstat(fresh)) == file.identity:
                     os.lseek(fresh, file.offset, os.SEEK_SET)

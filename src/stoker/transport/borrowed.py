@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from stoker.system import forks
-from stoker.system.memory import Mapping
+from stoker.system.memory import SharedMemory
 from stoker.transport.buffers import NewBuffer, Returned, room_for_batch
-from stoker.transport.codec import Parcel, buffers_of, thaw
-from stoker.transport.tensors import CPU
+from stoker.transport.codec import SerializedBatch, buffers_of, deserialize
+from stoker.transport.tensors import CPU, lease
 
 MOST_LEASES = 20_000
 """Linux allows a process 65,530 mappings. Past this many, kept batches are copied to the heap."""
@@ -19,9 +19,9 @@ _SPARE_BATCHES = 4
 _leased: set[int] = set()  # addresses, over all workers
 
 
-class Borrowed:
+class MappedBuffers:
     def __init__(self) -> None:
-        self._mappings: dict[int, Mapping] = {}
+        self._mappings: dict[int, SharedMemory] = {}
         # Finalizers append to these from any thread, and at any point of `returns()`.
         self._reusable: deque[int] = deque()
         self._retired: deque[int] = deque()
@@ -30,36 +30,38 @@ class Borrowed:
 
     def add(self, new: NewBuffer) -> None:
         with room_for_batch(new.size):
-            self._mappings[new.buffer] = Mapping(new.file, new.size)
+            self._mappings[new.buffer] = SharedMemory(new.file, new.size)
         new.file.close()
 
     def drop(self, buffer: int) -> None:
         del self._mappings[buffer]
 
-    def hold(self, parcel: Parcel, at_once: int = 0) -> dict[int, Mapping]:
-        """The parcel's buffers, which then outlast their worker until the batch's turn."""
-        held = {buffer: self._mappings[buffer] for buffer in buffers_of(parcel)}
+    def hold(self, batch: SerializedBatch, at_once: int = 0) -> dict[int, SharedMemory]:
+        """The batch's buffers, which then outlast their worker until the batch's turn."""
+        held = {buffer: self._mappings[buffer] for buffer in buffers_of(batch)}
         self._most_spare = max(self._most_spare, (_SPARE_BATCHES + at_once) * len(held))
         return held
 
-    def open(self, parcel: Parcel, held: dict[int, Mapping]) -> Any:
-        """The batch in a parcel. Each buffer goes back when the last view of it has gone."""
-        return thaw(parcel, self.lease(held), shared=True)
+    def open(self, batch: SerializedBatch, held: dict[int, SharedMemory]) -> Any:
+        """Each buffer goes back when the last view of it has gone."""
+        return deserialize(batch, self.lease(held), shared=True)
 
-    def lease(self, held: dict[int, Mapping]) -> dict[int, Any]:
+    def lease(self, held: dict[int, SharedMemory]) -> dict[int, Any]:
         return {buffer: self._memory(buffer, held.pop(buffer)) for buffer in [*held]}
 
-    def discard(self, parcel: Parcel) -> None:
-        self._reusable.extend(buffers_of(parcel))
+    def discard(self, batch: SerializedBatch) -> None:
+        self._reusable.extend(buffers_of(batch))
 
-    def _memory(self, buffer: int, mapping: Mapping) -> Any:
+    def _memory(self, buffer: int, mapping: SharedMemory) -> Any:
         if len(_leased) >= MOST_LEASES:
             copy = torch.empty(mapping.size, dtype=torch.uint8, device=CPU).numpy()
             copy.data[:] = mapping.view
             self._reusable.append(buffer)
             return copy
         _leased.add(mapping.address)
-        return mapping.lease(functools.partial(self._release, buffer, mapping.address, forks.count))
+        return lease(
+            mapping, functools.partial(self._release, buffer, mapping.address, forks.count)
+        )
 
     def _release(self, buffer: int, address: int, forks_before: int) -> None:
         if _leased is None:  # the interpreter is shutting down

@@ -3,6 +3,7 @@
 A buffer is in one state at a time: free, leased to a tensor in this worker, or lent to the trainer.
 """
 
+import ctypes
 import functools
 import math
 import threading
@@ -17,11 +18,13 @@ import torch
 from stoker.sizes import format_size
 from stoker.system import limits
 from stoker.system.errors import explained
-from stoker.system.memory import File, Mapping
+from stoker.system.memory import File, SharedMemory
 from stoker.transport.channel import message
-from stoker.transport.codec import SMALL_BYTES, Blob, Frozen, Parcel, Place, aligned
-from stoker.transport.copying import UNCACHED_BYTES, copy_out
-from stoker.transport.tensors import contiguous_over
+from stoker.transport.codec import SMALL_BYTES, Blob, Place, Serialized, SerializedBatch, aligned
+from stoker.transport.tensors import contiguous_over, lease
+
+UNCACHED_BYTES = 1 << 20
+"""A buffer this big has left the processor's cache by the time it is used again."""
 
 _MESSAGE_BYTES = 32 << 10  # a longer message could fill the socket and stall the worker
 _BUNDLE_BYTES = 1 << 20  # smaller blobs share a buffer, so keeping one pins little else
@@ -33,7 +36,7 @@ _IDLE_BATCHES, _IDLE_SECONDS = 64, 2.0
 
 @message
 class NewBuffer(NamedTuple):
-    """Worker to trainer: map this; parcels will name it."""
+    """Worker to trainer: map this; batches will name it."""
 
     buffer: int
     size: int
@@ -42,7 +45,7 @@ class NewBuffer(NamedTuple):
 
 @message
 class DroppedBuffer(NamedTuple):
-    """Worker to trainer: unmap this; no parcel will name it again."""
+    """Worker to trainer: unmap this; no batch will name it again."""
 
     buffer: int
 
@@ -75,7 +78,7 @@ class BufferPool:
     def __init__(self, tell: Callable[[NewBuffer | DroppedBuffer], None]) -> None:
         self._tell = tell
         self._thread = threading.get_ident()
-        self._mappings: dict[int, Mapping] = {}
+        self._mappings: dict[int, SharedMemory] = {}
         self._free: dict[int, int] = {}  # buffer: the batch count at which it came free
         self._leased: dict[int, int] = {}  # address: buffer
         self._unleased: deque[int] = deque()  # addresses, from finalizers in any thread
@@ -96,12 +99,12 @@ class BufferPool:
         buffer = self._take(size)
         mapping = self._mappings[buffer]
         self._leased[mapping.address] = buffer
-        lease = mapping.lease(functools.partial(self._unleased.append, mapping.address))
-        return contiguous_over(lease, size, dtype, shape)
+        memory = lease(mapping, functools.partial(self._unleased.append, mapping.address))
+        return contiguous_over(memory, size, dtype, shape)
 
-    def lend(self, frozen: Frozen) -> Parcel:
-        """Give every blob a place. The caller has dropped the batch, and `frozen` is used up."""
-        blobs = frozen.blobs
+    def lend(self, serialized: Serialized) -> SerializedBatch:
+        """Give every blob a place. The caller has dropped the batch. `serialized` is used up."""
+        blobs = serialized.blobs
         places: dict[int, Place] = {}
         # One blob to a buffer. A second one over the same bytes keeps the lease, and so is copied.
         ours = {x.address: at for at, x in enumerate(blobs) if x.address in self._leased}.values()
@@ -117,10 +120,10 @@ class BufferPool:
                 places[at] = (buffer, 0, blobs[at].size)
 
         payload_at = len(blobs)
-        if len(frozen.payload) < _MESSAGE_BYTES:
-            places[payload_at] = frozen.payload
+        if len(serialized.payload) < _MESSAGE_BYTES:
+            places[payload_at] = serialized.payload
         else:
-            blobs.append(Blob.of(frozen.payload))
+            blobs.append(Blob.of(serialized.payload))
         self._copy(blobs, places)
         blobs.clear()
         self._batches += 1
@@ -131,7 +134,7 @@ class BufferPool:
             self.trim(self._batches - self._trimmed_after)
             self._trimmed_after, self._trimmed_at = self._batches, time.monotonic()
         placed = [places[at] for at in range(payload_at)]
-        return places[payload_at], placed, frozen.items, frozen.uses
+        return places[payload_at], placed, serialized.items, serialized.uses
 
     def _copy(self, blobs: list[Blob], places: dict[int, Place]) -> None:
         room, bundle, bundled = _MESSAGE_BYTES, [], 0
@@ -155,7 +158,7 @@ class BufferPool:
         buffer, offset = self._take(size), 0
         start = self._mappings[buffer].address
         for at, blob in blobs:
-            copy_out(start + offset, blob.address, blob.size, size)
+            ctypes.memmove(start + offset, blob.address, blob.size)
             places[at] = (buffer, offset, blob.size)
             offset += aligned(blob.size)
 
@@ -179,7 +182,7 @@ class BufferPool:
             size = wanted = max([wanted, *(x.size for x in mappings.values() if x.size <= roomy)])
         with room_for_batch(wanted):
             file = File.unnamed(wanted)
-            mapping = Mapping(file, wanted)
+            mapping = SharedMemory(file, wanted)
         mapping.populate(size)
         self._made += 1
         self._mappings[self._made] = mapping

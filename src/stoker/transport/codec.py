@@ -1,8 +1,8 @@
 """Pickling that sets the bytes of tensors and arrays aside. Any process.
 
-`freeze` gives a pickle and a list of blobs. Whoever moves the blobs records where they went in a
-`Parcel`, and `thaw` rebuilds the object over that memory. Parcels are plain tuples, because
-looking up a class is most of the cost of pickling something small.
+`serialize` gives a pickle and a list of blobs. Whoever moves the blobs records where they went in a
+`SerializedBatch`, and `deserialize` rebuilds the object over that memory. It is a plain tuple,
+because looking up a class is most of the cost of pickling something small.
 
 What shares memory afterwards is what does after torch's pickling: tensors of one storage, and
 nothing else. Two arrays, or two storages, over the same bytes arrive apart.
@@ -48,7 +48,7 @@ Item = tuple[int, Layout | Literal["storage", "array"]]
 """A blob's number, and what lies in it: a tensor, a bare storage, or an array's bytes."""
 
 
-class Frozen(NamedTuple):
+class Serialized(NamedTuple):
     payload: bytes
     blobs: list[Blob]
     items: list[Item]
@@ -59,8 +59,8 @@ class Frozen(NamedTuple):
 Place = bytes | tuple[int, int, int]
 """The bytes themselves, or (buffer, offset, size)."""
 
-Parcel = tuple[Place, list[Place], list[Item], list[int]]
-"""A `Frozen` whose payload and blobs have been given places."""
+SerializedBatch = tuple[Place, list[Place], list[Item], list[int]]
+"""A `Serialized` whose payload and blobs have been given places."""
 
 _NO_BYTES = bytearray()
 
@@ -99,7 +99,7 @@ class _StandIns:
         return made is None
 
 
-class Freezer(pickle.Pickler):
+class Serializer(pickle.Pickler):
     """Pickles what multiprocessing can, without moving any tensor into torch's shared memory."""
 
     def __init__(self) -> None:
@@ -112,11 +112,11 @@ class Freezer(pickle.Pickler):
         self._stand_ins = _StandIns()
         super().__init__(self._file, 5, buffer_callback=self._stand_ins.is_foreign)
 
-    def freeze(self, value: Any) -> Frozen:
+    def serialize(self, value: Any) -> Serialized:
         self.dump(value)
         for storage, views in self._slivers.items():
             self._place_slivers(storage, views)
-        return Frozen(self._file.getvalue(), self._blobs, self._items, self._stand_ins.uses)
+        return Serialized(self._file.getvalue(), self._blobs, self._items, self._stand_ins.uses)
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -211,11 +211,11 @@ class Freezer(pickle.Pickler):
         return self._stand_ins.make(len(self._items) - 1)
 
 
-def freeze(value: object) -> Frozen:
-    return _freeze_columns(value) or Freezer().freeze(value)
+def serialize(value: object) -> Serialized:
+    return _serialize_columns(value) or Serializer().serialize(value)
 
 
-def _freeze_columns(batch: Any) -> Frozen | None:
+def _serialize_columns(batch: Any) -> Serialized | None:
     """Most batches hold only tensors that each fill a storage, so they all have one pickle."""
     kind: Any = type(batch)
     if kind is dict and set(map(type, batch)) == {str}:
@@ -233,7 +233,7 @@ def _freeze_columns(batch: Any) -> Frozen | None:
         items.append((at, layout))
     if len({blob.address for blob in blobs}) < len(blobs):
         return None
-    return Frozen(_skeleton(kind, keys, len(blobs)), blobs, items, list(range(len(blobs))))
+    return Serialized(_skeleton(kind, keys, len(blobs)), blobs, items, list(range(len(blobs))))
 
 
 @functools.lru_cache(64)
@@ -243,26 +243,31 @@ def _skeleton(kind: type, keys: tuple[str, ...] | None, count: int) -> bytes:
     return pickle.dumps(batch, 5, buffer_callback=lambda _buffer: False)
 
 
-def size_of(frozen: Frozen) -> int:
-    return len(frozen.payload) + sum([blob.size for blob in frozen.blobs])
+def size_of(serialized: Serialized) -> int:
+    return len(serialized.payload) + sum([blob.size for blob in serialized.blobs])
 
 
-def inline(frozen: Frozen) -> Parcel:
-    """A parcel that carries all its bytes."""
-    return frozen.payload, [blob.read() for blob in frozen.blobs], frozen.items, frozen.uses
+def inline(serialized: Serialized) -> SerializedBatch:
+    """A batch that carries all its bytes."""
+    return (
+        serialized.payload,
+        [blob.read() for blob in serialized.blobs],
+        serialized.items,
+        serialized.uses,
+    )
 
 
-def buffers_of(parcel: Parcel) -> set[int]:
-    return {place[0] for place in (parcel[0], *parcel[1]) if not isinstance(place, bytes)}
+def buffers_of(batch: SerializedBatch) -> set[int]:
+    return {place[0] for place in (batch[0], *batch[1]) if not isinstance(place, bytes)}
 
 
-def thaw(parcel: Parcel, memory: Mapping[int, Any], *, shared: bool = False) -> Any:
-    """Rebuild the object. `memory` holds each buffer that the parcel names.
+def deserialize(batch: SerializedBatch, memory: Mapping[int, Any], *, shared: bool = False) -> Any:
+    """Rebuild the object. `memory` holds each buffer that the batch names.
 
     Arrays are copied out of `shared` memory, or a process forked later could write to them.
     Tensors stay there, as torch's do.
     """
-    payload, places, items, uses = parcel
+    payload, places, items, uses = batch
     aliases = len(items) > len(places)
     storages: dict[int, torch.UntypedStorage] = {}
     built: list[Any] = []
@@ -307,15 +312,15 @@ def _storage(place: Place, memory: Mapping[int, Any]) -> torch.UntypedStorage:
     return tensors.storage_over(memory[place[0]], place[1], place[2])
 
 
-Indices = list[int] | Parcel
+Indices = list[int] | SerializedBatch
 """What a sampler gave, as it travels."""
 
 
-def pack_indices(indices: Any, freeze: Callable[[object], Frozen]) -> Indices:
+def pack_indices(indices: Any, serialize: Callable[[object], Serialized]) -> Indices:
     if type(indices) is list and set(map(type, indices)) == {int}:
         return indices.copy()
-    return inline(freeze(indices))
+    return inline(serialize(indices))
 
 
 def unpack_indices(indices: Indices) -> Any:
-    return indices if isinstance(indices, list) else thaw(indices, {})
+    return indices if isinstance(indices, list) else deserialize(indices, {})

@@ -1,4 +1,4 @@
-"""The one pickle in which a job reaches workers that were not forked from the trainer.
+"""The one pickle in which a spec reaches workers that were not forked from the trainer.
 
 `pack` runs in the trainer, and `unpack` in each worker. Objects are pickled as multiprocessing does
 for a spawn, so what is shared stays shared, and code that cannot be imported goes by value.
@@ -27,8 +27,8 @@ from stoker.introspect.columns import memmap_under
 from stoker.introspect.exclusion import Target
 from stoker.system.memory import File
 from stoker.transport import codec, tokens
-from stoker.transport.codec import Freezer
-from stoker.transport.shared_blob import Crate
+from stoker.transport.codec import Serializer
+from stoker.transport.shared_blob import SharedBlob
 
 _CACHED_FUNCTION = type(functools.cache(int))
 _REMEDY = (
@@ -45,7 +45,7 @@ class Unsendable(pickle.PicklingError, TypeError):
 
 
 class Package(NamedTuple):
-    crate: Crate
+    blob: SharedBlob
     files: list[File]
     modules: dict[str, str | None]
     """The modules that loading it imports, and their files."""
@@ -57,7 +57,7 @@ class _Descriptor(NamedTuple):
     place: int
 
     def detach(self) -> int:
-        return os.dup(_files[self.place].descriptor)
+        return File.duplicate(_files[self.place].descriptor).detach()
 
 
 class _Spawning:
@@ -69,7 +69,7 @@ class _Spawning:
         self.files: list[File] = []
 
     def duplicate_for_child(self, descriptor: int) -> int:
-        self.files.append(File(os.dup(descriptor)))
+        self.files.append(File.duplicate(descriptor))
         return len(self.files) - 1
 
 
@@ -120,7 +120,7 @@ def _is_source(module: str) -> bool:
     return module not in sys.stdlib_module_names and str(path).endswith(".py")
 
 
-class CodeFreezer(Freezer, cloudpickle.Pickler):  # type: ignore[misc]
+class CodeSerializer(Serializer, cloudpickle.Pickler):  # type: ignore[misc]
     """Sends by value the classes and functions that a worker could not import."""
 
     def __init__(self, main_names: Collection[str]) -> None:
@@ -138,7 +138,7 @@ class CodeFreezer(Freezer, cloudpickle.Pickler):  # type: ignore[misc]
         if not issubclass(kind, (type, types.FunctionType, _CACHED_FUNCTION)):
             if issubclass(kind, types.ModuleType):
                 self.modules.add(value.__name__)
-            return Freezer.reducer_override(self, value)
+            return Serializer.reducer_override(self, value)
         if (export := exported(value)) is not None:
             self.modules.add(export.module)
             return export.__reduce__()
@@ -180,7 +180,7 @@ def _first(content: object, _adopted: None) -> object:
     return content
 
 
-class JobFreezer(CodeFreezer):
+class SpecSerializer(CodeSerializer):
     def __init__(self, main_names: Collection[str], excluded: Iterable[Target]) -> None:
         super().__init__(main_names)
         self.kept: list[object] = []
@@ -265,23 +265,25 @@ def pack(
     content: object, roots: Mapping[str, Any], excluded: list[Target], main_names: Collection[str]
 ) -> Package:
     """`roots` are the parts of `content` by which an error names what could not be sent."""
-    freezer, spawning = JobFreezer(main_names, excluded), _Spawning()
+    serializer, spawning = SpecSerializer(main_names, excluded), _Spawning()
     outer = context.get_spawning_popen()
     context.set_spawning_popen(spawning)  # type: ignore[arg-type]
     try:
-        frozen = freezer.freeze(Tokens(content))
+        serialized = serializer.serialize(Tokens(content))
     except Exception as error:
-        raise Unsendable(blame(roots, freezer.recent, error, _REMEDY)) from error
+        raise Unsendable(blame(roots, serializer.recent, error, _REMEDY)) from error
     finally:
         context.set_spawning_popen(outer)
-    names = freezer.modules - {"__main__", "__mp_main__", None}
+    names = serializer.modules - {"__main__", "__mp_main__", None}
     modules = {name: getattr(sys.modules.get(name), "__file__", None) for name in sorted(names)}
-    return Package(Crate.of(frozen), spawning.files, modules, freezer.kept + freezer.by_value)
+    return Package(
+        SharedBlob.of(serialized), spawning.files, modules, serializer.kept + serializer.by_value
+    )
 
 
-def unpack(crate: Crate, files: list[File]) -> Any:
+def unpack(blob: SharedBlob, files: list[File]) -> Any:
     _files[:] = files
-    return crate.open(private=True)
+    return blob.open(private=True)
 
 
 def release() -> bool:
@@ -290,8 +292,8 @@ def release() -> bool:
     return not _held
 
 
-def freeze_code(value: object, main_names: Collection[str]) -> codec.Frozen:
-    return CodeFreezer(main_names).freeze(Tokens(value))
+def serialize_code(value: object, main_names: Collection[str]) -> codec.Serialized:
+    return CodeSerializer(main_names).serialize(Tokens(value))
 
 
 def _all_parts(value: Any) -> Iterator[tuple[walk.Step, Any]]:

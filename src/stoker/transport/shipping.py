@@ -1,11 +1,10 @@
-"""A job as plain bytes, for workers on other machines.
+"""A spec as plain bytes, for workers on other machines.
 
 `ship` runs in the trainer, and `unship` in each worker. It is `packing.py`'s pickle, but for what
 lives in one machine's memory: a copy of that would silently stop being shared, so it is refused.
 """
 
 import ctypes
-import socket
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,8 +14,9 @@ from xxhash import xxh3_128
 
 from stoker.introspect.exclusion import Target
 from stoker.system.memory import bytes_at
+from stoker.system.posix import is_socket
 from stoker.transport import codec, packing
-from stoker.transport.codec import SMALL_BYTES, Parcel, Place, aligned_bytes
+from stoker.transport.codec import SMALL_BYTES, Place, SerializedBatch, aligned_bytes
 from stoker.transport.receiving import Bytes
 
 _C_DATA = (ctypes.Array, ctypes.Structure, ctypes.c_int.__base__ or ctypes.c_int)
@@ -26,16 +26,16 @@ _REMEDY = (
 _views: list[Bytes] = []
 
 
-class Shipment(NamedTuple):
-    parcel: Parcel
+class RemotePayload(NamedTuple):
+    batch: SerializedBatch
     copied: list[Bytes]
-    """The parcel's buffers. Each worker copies them, since it may write to them."""
+    """The batch's buffers. Each worker copies them, since it may write to them."""
     viewed: list[Bytes]
     """Read where they lie, so that a node holds them once."""
     modules: list[str]
 
     def digest(self) -> bytes:
-        payload, places, *layout = self.parcel
+        payload, places, *layout = self.batch
         total = xxh3_128(repr(layout).encode())
         for part in (payload, *places, *self.copied, *self.viewed):
             data: Any = repr(part).encode() if isinstance(part, tuple) else part
@@ -62,7 +62,7 @@ def _why_not(value: Any) -> str | None:
             return "it is in this machine's shared memory (.clone() gives a copy that is not)"
     elif issubclass(kind, _C_DATA) and hasattr(value, "_wrapper"):
         return "it is a value in this machine's shared memory"
-    elif issubclass(kind, socket.socket) or (
+    elif is_socket(kind) or (
         package == "multiprocessing" and kind.__module__ != "multiprocessing.context"
     ):
         return f"a {kind.__name__} connects only the processes of one machine"
@@ -71,7 +71,7 @@ def _why_not(value: Any) -> str | None:
     return None
 
 
-class _ShipFreezer(packing.JobFreezer):
+class _RemoteSerializer(packing.SpecSerializer):
     def __init__(self, excluded: Iterable[Target]) -> None:
         super().__init__((), excluded)
         self.viewed: list[Bytes] = []
@@ -95,29 +95,32 @@ class _ShipFreezer(packing.JobFreezer):
 
 def ship(
     content: object, roots: Mapping[str, Any], excluded: list[Target]
-) -> tuple[Shipment, list[object]]:
-    """The shipment, and what must stay alive while it is in use, since it copies nothing."""
-    freezer = _ShipFreezer(excluded)
+) -> tuple[RemotePayload, list[object]]:
+    """The payload, and what must stay alive while it is in use, since it copies nothing."""
+    serializer = _RemoteSerializer(excluded)
     try:
-        frozen = freezer.freeze(packing.Tokens(content))
+        serialized = serializer.serialize(packing.Tokens(content))
     except Exception as error:
-        raise packing.Unsendable(packing.blame(roots, freezer.recent, error, _REMEDY)) from error
+        raise packing.Unsendable(packing.blame(roots, serializer.recent, error, _REMEDY)) from error
     places: list[Place] = []
     copied: list[Bytes] = []
-    for blob in frozen.blobs:
+    for blob in serialized.blobs:
         if blob.size < SMALL_BYTES:
             places.append(blob.read())
         else:
             places.append((len(copied), 0, blob.size))
             copied.append(np.frombuffer(bytes_at(blob.address, blob.size), np.uint8))
-    parcel = frozen.payload, places, frozen.items, frozen.uses
-    modules = sorted(freezer.modules - {"__main__", "__mp_main__", None})
-    return Shipment(parcel, copied, freezer.viewed, modules), [frozen.blobs, *freezer.by_value]
+    batch = serialized.payload, places, serialized.items, serialized.uses
+    modules = sorted(serializer.modules - {"__main__", "__mp_main__", None})
+    return RemotePayload(batch, copied, serializer.viewed, modules), [
+        serialized.blobs,
+        *serializer.by_value,
+    ]
 
 
-def unship(shipment: Shipment) -> Any:
-    _views[:] = shipment.viewed
-    memory = {at: aligned_bytes(len(source)) for at, source in enumerate(shipment.copied)}
-    for at, source in enumerate(shipment.copied):
+def unship(payload: RemotePayload) -> Any:
+    _views[:] = payload.viewed
+    memory = {at: aligned_bytes(len(source)) for at, source in enumerate(payload.copied)}
+    for at, source in enumerate(payload.copied):
         memory[at][:] = source
-    return codec.thaw(shipment.parcel, memory)
+    return codec.deserialize(payload.batch, memory)

@@ -71,8 +71,8 @@ def _split(run: list[int], views: Mapping[int, torch.Tensor]) -> Iterator[list[i
     left = {key: _as_array(views[key]) for key in run}
     while left:
         group = [left.popitem()]
-        for _, member in group:  # it grows meanwhile
-            met = [key for key, other in left.items() if _overlap(member, other)]
+        for _, handle in group:  # it grows meanwhile
+            met = [key for key, other in left.items() if _overlap(handle, other)]
             group += [(key, left.pop(key)) for key in met]
         yield [key for key, _ in group]
 

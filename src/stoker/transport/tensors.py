@@ -5,11 +5,13 @@ a view, since a view refuses `detach_()`.
 """
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+
+from stoker.system.memory import SharedMemory
 
 CPU = torch.device("cpu")
 
@@ -33,6 +35,31 @@ _IN_NUMPY = {
         "float64",
     )
 }
+
+
+class _Lease:
+    def __init__(self, interface: object, owner: object, on_end: Callable[[], object] | None):
+        self.__array_interface__, self._owner, self._on_end = interface, owner, on_end
+
+    def __del__(self) -> None:
+        if self._on_end is not None:
+            self._on_end()
+
+
+def lease_at(
+    address: int, size: int, owner: object, on_end: Callable[[], object] | None = None
+) -> np.ndarray[Any, Any]:
+    """Memory as bytes. `owner` stays alive, and `on_end` waits, until the last view has gone.
+
+    Storages made from the array refer to it, and slices, NumPy views, DLPack capsules and
+    autograd all refer to their storage. `on_end` runs in whichever thread dropped the last.
+    """
+    interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+    return np.asarray(_Lease(interface, owner, on_end))
+
+
+def lease(memory: SharedMemory, on_end: Callable[[], object] | None = None) -> np.ndarray[Any, Any]:
+    return lease_at(memory.address, memory.size, memory, on_end)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

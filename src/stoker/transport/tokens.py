@@ -23,7 +23,7 @@ def adopt(pairs: Iterable[tuple[int, Any]]) -> None:
 
 
 def redeem(token: int) -> Any:
-    """In the trainer, or in another worker of the same job."""
+    """In the trainer, or in another worker of the same spec."""
     for known, value in adopted.values():
         if known == token:
             return value

@@ -1,4 +1,4 @@
-"""Who loads which piece of a batch, settled on the owner's board without a message. Both sides.
+"""Who loads which piece of a batch, settled on the owner's status page. Both sides.
 
 The owner writes how far it has begun and then reads what is taken. The trainer writes what it takes
 and then reads how far the owner has begun. So at least one sees the other, and no piece is loaded

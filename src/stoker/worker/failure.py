@@ -6,7 +6,7 @@ import traceback
 from typing import NamedTuple
 
 from stoker import torch_internals
-from stoker.transport.codec import freeze
+from stoker.transport.codec import serialize
 
 
 def advice_for(error: BaseException) -> str:
@@ -32,7 +32,7 @@ class Failure(NamedTuple):
     def of(cls, error: BaseException, where: str, advice: str = "") -> "Failure":
         kind = type(error)
         try:
-            pickled = freeze(kind).payload
+            pickled = serialize(kind).payload
         except Exception:
             pickled = None
         trace = "".join(traceback.format_exception(error))

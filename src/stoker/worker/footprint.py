@@ -3,9 +3,8 @@
 import math
 from typing import NamedTuple
 
-import psutil
-
 from stoker.fetch.meter import clock
+from stoker.system.processes import memory_of
 from stoker.transport.channel import message
 
 FIRST_SECONDS = 0.3
@@ -26,12 +25,8 @@ class Usage(NamedTuple):
 
 
 def usage_of(pid: int | None = None) -> Usage | None:
-    try:
-        process = psutil.Process(pid)
-        memory = process.memory_full_info()
-    except (psutil.Error, OSError):
-        return None
-    return Usage(clock(), process.pid, getattr(memory, "pss", memory.uss), memory.uss)
+    memory = memory_of(pid)
+    return memory and Usage(clock(), *memory)
 
 
 class Footprint:

@@ -10,20 +10,20 @@ from stoker import torch_internals
 from stoker.fetch import native_threads
 from stoker.fetch.map_style import Emptied, MapFetcher
 from stoker.fetch.meter import Meter, clock
-from stoker.fetch.probe import Findings, GeneratorProbe
+from stoker.fetch.probe import GeneratorProbe, ProbeReport
 from stoker.fetch.progress import BATCH, NOTHING, POSITION, SENDING, STOP, Progress, Stopped
 from stoker.fetch.seeding import seed_worker
-from stoker.fetch.spec import Job, Request, name_samples
+from stoker.fetch.spec import FetchSpec, Request, name_samples
 from stoker.fetch.stacking import Stacker
 from stoker.fetch.stream import StreamFetcher
 from stoker.fetch.stream_digest import StreamOpening
 from stoker.introspect import walk
 from stoker.introspect.patching import Baseline
 from stoker.introspect.weight import weigh
-from stoker.plan.state import Bookmark
+from stoker.plan.state import Cursor
 from stoker.transport.buffers import BufferPool, Returned
 from stoker.transport.channel import Channel
-from stoker.transport.codec import freeze, size_of, unpack_indices
+from stoker.transport.codec import serialize, size_of, unpack_indices
 from stoker.worker.failure import Failure, advice_for
 from stoker.worker.footprint import Footprint
 from stoker.worker.protocol import (
@@ -49,7 +49,7 @@ _UNSENDABLE = (
 
 
 class Worker:
-    _job: Job
+    _spec: FetchSpec
 
     def __init__(self, setup: Setup, channel: Channel, progress: Progress) -> None:
         self._setup, self._channel, self._progress = setup, channel, progress
@@ -68,25 +68,25 @@ class Worker:
         self._epoch = self._newest_epoch = self._last_size = 0
         self._ended = False
 
-    def prepare(self, adopt_job: Callable[[], Job]) -> None:
+    def prepare(self, adopt_spec: Callable[[], FetchSpec]) -> None:
         setup = self._setup
         try:
-            job = self._job = adopt_job()
+            spec = self._spec = adopt_spec()
             for path, value, _ in setup.patches:
-                walk.rebind(walk.follow(job.roots(), path[:-1]), path[-1].key, value)
+                walk.rebind(walk.follow(spec.roots(), path[:-1]), path[-1].key, value)
             if setup.follows:
-                self._baseline = Baseline(job.roots())
-            if job.dynamic:
+                self._baseline = Baseline(spec.roots())
+            if spec.dynamic:
                 native_threads.limit_worker()
             seed_worker(setup.base_seed, setup.worker)
             seed = setup.base_seed + setup.worker
-            torch_internals.set_worker_info(setup.worker, setup.workers, seed, job.dataset)
+            torch_internals.set_worker_info(setup.worker, setup.workers, seed, spec.dataset)
             self._stacker.install()
-            if setup.probes and not job.dynamic and not job.stream:
-                self._generator_probe = GeneratorProbe(job)
-            if job.worker_init_fn is not None:
+            if setup.probes and not spec.dynamic and not spec.stream:
+                self._generator_probe = GeneratorProbe(spec)
+            if spec.worker_init_fn is not None:
                 with self._baseline.initialising():
-                    job.worker_init_fn(setup.worker)
+                    spec.worker_init_fn(setup.worker)
                 if self._generator_probe is not None:
                     self._generator_probe.initialised()
         except Exception as error:
@@ -143,32 +143,32 @@ class Worker:
                 self._unready = Failure.of(error, self._where, advice_for(error))
 
     def _new_fetcher(self, epoch: Epoch) -> MapFetcher | StreamFetcher:
-        job, progress, meter = self._job, self._progress, self._meter
-        if job.stream:
+        spec, progress, meter = self._spec, self._progress, self._meter
+        if spec.stream:
             fresh = self._fetcher is None
-            fetcher = StreamFetcher(job, Bookmark(*epoch.start), progress, meter, just_seeded=fresh)
+            fetcher = StreamFetcher(spec, Cursor(*epoch.start), progress, meter, just_seeded=fresh)
             fetcher.opening = self._opening
             return fetcher
-        return MapFetcher(job, epoch.base_seed, progress, meter, self._stacker)
+        return MapFetcher(spec, epoch.base_seed, progress, meter, self._stacker)
 
     def _load(self, task: Load) -> None:
         if not self._ended:
             self._answer(task, functools.partial(self._fetch, task))
             if self._generator_probe is not None:
-                if findings := self._generator_probe.after_batch():
-                    self._channel.send(findings)
+                if report := self._generator_probe.after_batch():
+                    self._channel.send(report)
                 self._generator_probe = None
 
     def _fetch(self, task: Load, request: Request) -> Any:
         fetcher: Any = self._fetcher
-        reader = fetcher if self._job.stream else fetcher.reader
+        reader = fetcher if self._spec.stream else fetcher.reader
         reader.after_first = None
         if task.allowance and self._last_size:
             self._hold_back(task, self._last_size)
-        elif task.allowance and self._job.batched:
+        elif task.allowance and self._spec.batched:
             count = len(request.indices)
             reader.after_first = lambda sample: self._hold_back(task, count * weigh(sample))
-        if not self._job.stream and reader.is_concurrent:
+        if not self._spec.stream and reader.is_concurrent:
             later = itertools.takewhile(
                 lambda x: type(x) is Load and x.batch > task.batch, self._inbox
             )
@@ -200,7 +200,7 @@ class Worker:
     def _report_opening(self) -> None:
         if self._opening is not None and self._opening.done:
             if digest := self._opening.digest():
-                self._channel.post(Findings(opening=(self._setup.worker, digest)))
+                self._channel.post(ProbeReport(opening=(self._setup.worker, digest)))
             self._opening = None
 
     def _wind_up(self) -> None:
@@ -220,24 +220,26 @@ class Worker:
             if self._epoch != self._newest_epoch:
                 return None
             self._progress[POSITION], advice, started = SENDING, _UNSENDABLE, clock()
-            frozen, advice = freeze(batch), ""
+            serialized, advice = serialize(batch), ""
             del batch
-            self._last_size = size_of(frozen)
-            if not self._job.stream:
-                fetcher.leaves_with(blob.address for blob in frozen.blobs)
-            parcel = self._buffers.lend(frozen)
+            self._last_size = size_of(serialized)
+            if not self._spec.stream:
+                fetcher.leaves_with(blob.address for blob in serialized.blobs)
+            batch = self._buffers.lend(serialized)
             self._meter.send += clock() - started
-            note = fetcher.bookmark() if self._job.stream else fetcher.skips
-            return Loaded(self._epoch, task.batch, parcel, self._last_size, note)
+            note = fetcher.cursor() if self._spec.stream else fetcher.skips
+            return Loaded(self._epoch, task.batch, batch, self._last_size, note)
         except Emptied:
             return AllSkipped(self._epoch, task.batch, fetcher.skips)
         except Exception as error:
-            if self._job.stream and isinstance(error, StopIteration):
+            if self._spec.stream and isinstance(error, StopIteration):
                 self._ended = True
                 return StreamEnded(self._epoch)
             advice = advice or advice_for(error)
-            if request is not None and not self._job.stream:
-                samples = name_samples(request.indices, self._job.batched, self._progress[POSITION])
+            if request is not None and not self._spec.stream:
+                samples = name_samples(
+                    request.indices, self._spec.batched, self._progress[POSITION]
+                )
                 advice = f"It happened on {samples}. {advice}".strip()
             return Failed(self._epoch, task.batch, Failure.of(error, self._where, advice))
 

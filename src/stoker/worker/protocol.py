@@ -1,17 +1,17 @@
 """The messages between the trainer and its workers.
 
 The three about buffers are in `transport/buffers.py`, and a worker's reports are `Work` in
-`fetch/meter.py`, `Findings` in `fetch/probe.py` and `Usage` in `footprint.py`.
+`fetch/meter.py`, `ProbeReport` in `fetch/probe.py` and `Usage` in `footprint.py`.
 """
 
 from typing import Any, NamedTuple
 
 from stoker.fetch.reader import Skips
 from stoker.introspect.changes import Patch
-from stoker.plan.state import Bookmark
+from stoker.plan.state import Cursor
 from stoker.transport.channel import message
-from stoker.transport.codec import Indices, Parcel
-from stoker.transport.shared_blob import Crate
+from stoker.transport.codec import Indices, SerializedBatch
+from stoker.transport.shared_blob import SharedBlob
 from stoker.worker.failure import Failure
 
 # Trainer and worker.
@@ -44,7 +44,7 @@ class Epoch(NamedTuple):
     number: int
     base_seed: int
     patches: list[Patch]
-    start: Bookmark
+    start: Cursor
     """Where its stream goes on."""
     batch_bytes: int
     """What to expect of a batch, for a worker that has loaded none. 0 if that is not known."""
@@ -78,10 +78,10 @@ class Loaded(NamedTuple):
 
     epoch: int
     batch: int
-    parcel: Parcel
+    content: SerializedBatch
     size: int
     note: Any
-    """The samples that were skipped, or for a stream its bookmark, if one was taken."""
+    """The samples that were skipped, or for a stream its cursor, if one was taken."""
 
 
 @message
@@ -143,7 +143,7 @@ class Helped(NamedTuple):
     epoch: int
     batch: int
     pieces: list[int]
-    crate: Crate | None
+    blob: SharedBlob | None
     unsendable: bool
 
 
@@ -153,4 +153,4 @@ class Relay(NamedTuple):
 
     batch: int
     pieces: list[int]
-    crate: Crate | None
+    blob: SharedBlob | None

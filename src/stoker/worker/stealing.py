@@ -21,8 +21,8 @@ from stoker.fetch.rows import Rows
 from stoker.fetch.spec import Request
 from stoker.introspect.weight import weigh
 from stoker.plan import keys
-from stoker.transport.codec import Freezer
-from stoker.transport.shared_blob import Crate
+from stoker.transport.codec import Serializer
+from stoker.transport.shared_blob import SharedBlob
 from stoker.worker.claims import Claims
 from stoker.worker.loop import Worker, request_for
 from stoker.worker.protocol import Epoch, Help, Helped, Load, Proceed, Relay, TooBig
@@ -32,7 +32,7 @@ _EARLY_REPORTS = 4  # sent between pieces, so that the tuner need not wait for w
 _NO_SAMPLES = Piece((), [])  # for a piece that was read as one with its neighbour
 
 
-class _RelayFreezer(Freezer):
+class _RelaySerializer(Serializer):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is object or (issubclass(kind, np.ndarray) and kind is not np.ndarray):
@@ -84,7 +84,7 @@ class SharingWorker(Worker):
         self._probed = not self._setup.probes
         # The trainer has judged the dataset as it was before `worker_init_fn`.
         self._shares = self._broken is None and (
-            self._job.worker_init_fn is None or is_stateless(self._job.dataset)
+            self._spec.worker_init_fn is None or is_stateless(self._spec.dataset)
         )
         listen_at = 0.0
         while True:
@@ -113,8 +113,8 @@ class SharingWorker(Worker):
                 self._start_probe()
             case Relay() | Proceed() if owned is None:
                 pass  # it came after the batch was finished
-            case Relay(_, pieces, crate) if owned:
-                self._accept(owned, pieces, crate)
+            case Relay(_, pieces, blob) if owned:
+                self._accept(owned, pieces, blob)
             case Proceed() if owned:
                 owned.paused = False
             case _:
@@ -124,13 +124,13 @@ class SharingWorker(Worker):
         fetcher, self._probe = self._fetcher, None
         if not self._probed and self._unready is None and fetcher and not fetcher.gatherer:
             with contextlib.suppress(Exception):
-                self._probe = StateProbe(self._job, fetcher.owned)
+                self._probe = StateProbe(self._spec, fetcher.owned)
 
-    def _accept(self, owned: Owned, pieces: list[int], crate: Crate | None) -> None:
+    def _accept(self, owned: Owned, pieces: list[int], blob: SharedBlob | None) -> None:
         missing = [at for at in pieces if at not in owned.pieces and at not in owned.errors]
-        if crate is not None and missing == pieces:
+        if blob is not None and missing == pieces:
             with contextlib.suppress(Exception):
-                samples, skips = crate.open()
+                samples, skips = blob.open()
                 if owned.rows is not None and owned.request is not None:
                     start, _ = keys.cut(len(owned.request.indices))[pieces[0]]
                     samples = owned.rows.place_relayed(samples, start)
@@ -237,8 +237,8 @@ class SharingWorker(Worker):
     def _look(self, *, collated: bool) -> None:
         if (probe := self._probe) is not None:
             with contextlib.suppress(Exception):
-                if findings := probe.after(collated=collated):
-                    self._channel.send(findings)
+                if report := probe.after(collated=collated):
+                    self._channel.send(report)
             if probe.done:
                 self._probe, self._probed = None, True
 
@@ -264,7 +264,7 @@ class SharingWorker(Worker):
             pieces.append(pieces[-1] + 1)
         for piece in pieces:
             self._favours.remove(asked[piece])
-        crate, loaded = None, not self._shares
+        blob, loaded = None, not self._shares
         self._progress[BATCH], self._progress[POSITION] = task.batch, NOTHING
         self._meter.resume()
         with contextlib.suppress(Exception):
@@ -277,8 +277,8 @@ class SharingWorker(Worker):
                 what = request_for(task), pieces[0], None, pieces.__contains__
                 read = self._read(self._fetcher, *what)
                 self._progress[POSITION], loaded, started = SENDING, True, clock()
-                crate = Crate.of(_RelayFreezer().freeze(tuple(read)))
+                blob = SharedBlob.of(_RelaySerializer().serialize(tuple(read)))
                 self._meter.send += clock() - started
-        unsendable = loaded and crate is None
-        self._channel.post(Helped(self._epoch, task.batch, pieces, crate, unsendable))
+        unsendable = loaded and blob is None
+        self._channel.post(Helped(self._epoch, task.batch, pieces, blob, unsendable))
         self._wind_up()

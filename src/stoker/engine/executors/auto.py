@@ -5,22 +5,22 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from stoker import ranks
 from stoker.compiler import stock
 from stoker.compiler.gather import can_gather
-from stoker.engine.config import Settings
-from stoker.engine.context import Ledger
-from stoker.engine.executors.inline import InlineFeed, holds_gpu_tensors
-from stoker.engine.executors.pool import WorkerFeed
+from stoker.engine.config import RuntimeConfig
+from stoker.engine.context import LoaderContext
+from stoker.engine.executors.inline import InlineExecutor, holds_gpu_tensors
+from stoker.engine.executors.pool import PoolExecutor
 from stoker.engine.placement import cores_for_workers
 from stoker.engine.sampling.epoch import EpochRun, length
-from stoker.engine.supervision.skips import SkipBook
+from stoker.engine.supervision.skips import SkipLog
 from stoker.fetch.meter import clock
-from stoker.fetch.spec import Job
+from stoker.fetch.spec import FetchSpec
 from stoker.introspect.changes import Patch
 from stoker.metrics import Totals
 from stoker.plan.tuner import MOST_WORKERS, Reading, Tuner
-from stoker.pools.interface import Member
-from stoker.pools.process.heap import expect_big_blocks
+from stoker.pools.interface import WorkerHandle
 from stoker.system import limits
 
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.015, 1.0
@@ -30,51 +30,55 @@ _LEAST_WORKER_BYTES = 16 << 20
 _ACTORS_A_CORE = 4  # each holds torch in memory, on a node whose free memory is not known
 
 
-class AutoFeed:
+class AutoExecutor:
     """Loads through workers, or in the trainer where that is proved to give the same.
 
     The trainer reads a copy of the dataset, which only `iter()` can take. So loading moves there
-    with a new feed, between epochs. It moves out at any time, to workers that read the same copy.
+    with a new executor, between epochs. It moves out at any time, to workers that read that copy.
     """
 
-    def __init__(self, job: Job, settings: Settings, ledger: Ledger, run: EpochRun) -> None:
-        self._job, self._settings, self._ledger = job, settings, ledger
-        self._cores = cores_for_workers(settings)
-        self._inline: InlineFeed | None = None
-        self._workers: WorkerFeed | None = None
-        self.members: list[Member] = []
+    def __init__(
+        self, spec: FetchSpec, config: RuntimeConfig, context: LoaderContext, run: EpochRun
+    ) -> None:
+        self._spec, self._config, self._context = spec, config, context
+        self._cores = cores_for_workers(config)
+        self._inline: InlineExecutor | None = None
+        self._workers: PoolExecutor | None = None
+        self.handles: list[WorkerHandle] = []
         self._interval, self._due_at = _FIRST_SECONDS, 0.0
         self._step = 0.0
-        first = next(run.order.peek(), ())
-        self._batch_size = (length(first) if job.batched else 1) or 1
-        needs_workers = job.worker_init_fn or settings.timeout or job.exclude or settings.remote
-        self._may_inline = not needs_workers and not ledger.unproved and stock.looks_provable(job)
-        self._is_fixed = self._may_inline and can_gather(job)
+        first = next(run.queue.peek(), ())
+        self._batch_size = (length(first) if spec.batched else 1) or 1
+        needs_workers = spec.worker_init_fn or config.timeout or spec.exclude or config.remote
+        self._may_inline = not needs_workers and not context.unproved and stock.looks_provable(spec)
+        self._is_fixed = self._may_inline and can_gather(spec)
         # Workers that are not told of changes keep the first epoch's dataset, which no copy has.
-        self._may_inline &= self._is_fixed or settings.tracks or not settings.persistent
-        if ledger.tuner is None:
-            ledger.tuner = Tuner(self._cores, 0 if self._is_fixed else None)
-        self._tuner = ledger.tuner
+        self._may_inline &= self._is_fixed or config.tracks or not config.persistent
+        if context.tuner is None:
+            context.tuner = Tuner(self._cores, 0 if self._is_fixed else None)
+        self._tuner = context.tuner
         self._review_epoch()
         self._choose_place()
 
     def _choose_place(self) -> None:
-        job, settings, ledger = self._job, self._settings, self._ledger
+        spec, config, context = self._spec, self._config, self._context
         wanted = self._may_inline and (self._is_fixed or not self._tuner.count)
-        if wanted and (private := stock.private_copy(job)) is not None:
-            self._job, self._tuner.count = private, 0
+        if wanted and (private := stock.private_copy(spec)) is not None:
+            self._spec, self._tuner.count = private, 0
             # It draws nothing, so it is read unseeded and on any thread.
-            self._inline = InlineFeed(dataclasses.replace(private, dynamic=False), settings, ledger)
-        elif settings.fork and holds_gpu_tensors(job):
-            self._inline, self._is_fixed = InlineFeed(job, settings, ledger), True
-            ledger.notice(
+            self._inline = InlineExecutor(
+                dataclasses.replace(private, dynamic=False), config, context
+            )
+        elif config.fork and holds_gpu_tensors(spec):
+            self._inline, self._is_fixed = InlineExecutor(spec, config, context), True
+            context.notice(
                 "The dataset holds CUDA tensors, which a forked worker cannot use, so it is loaded "
                 "in the trainer, as with num_workers=0: __getitem__ runs on the dataset itself, "
                 'not on a copy. Pass multiprocessing_context="spawn" to load it in workers.',
                 once="cuda tensors",
             )
         else:
-            ledger.unproved |= wanted
+            context.unproved |= wanted
             self._may_inline, self._is_fixed = self._may_inline and not wanted, False
             if not self._tuner.count:
                 self._tuner.leave_trainer()
@@ -93,29 +97,28 @@ class AutoFeed:
         self._review_epoch()
         return not self.began_in_trainer and (self._tuner.count > 0 or not self._may_inline)
 
-    def begin(self, run: EpochRun, skips: SkipBook | None, patches: Iterable[Patch] = ()) -> None:
+    def begin(self, run: EpochRun, skips: SkipLog | None, patches: Iterable[Patch] = ()) -> None:
         self._run, self._skips = run, skips
         self._batches = length(run.sampling.sampler)
         if self._inline is not None:
-            expect_big_blocks()
             self._inline.begin(run, skips)
         elif self._workers is None:
             self._start_workers()
         else:
-            self._workers.team.count = self._tuner.count or self._tuner.leave_trainer()
+            self._workers.group.count = self._tuner.count or self._tuner.leave_trainer()
             self._workers.begin(run, skips, patches)
         self._restart_reading()
 
     def _review_epoch(self) -> None:
         """A short epoch is over before any reading, and starting workers is most of it."""
-        ledger, counters = self._ledger, self._ledger.counters
+        context, metrics = self._context, self._context.metrics
         now = (
-            counters.batches,
-            counters.waited,
-            counters.stepped,
-            dataclasses.replace(counters.work),
+            metrics.batches,
+            metrics.waited,
+            metrics.stepped,
+            dataclasses.replace(metrics.work),
         )
-        before, ledger.epoch_mark = ledger.epoch_mark, now
+        before, context.epoch_mark = context.epoch_mark, now
         if before is None or not self._tuner.count or not (batches := now[0] - before[0]):
             return
         work, waited = now[3].since(before[3]), now[1] - before[1]
@@ -139,8 +142,8 @@ class AutoFeed:
 
     def _start_workers(self) -> None:
         self.close()
-        self._workers = WorkerFeed(self._job, self._settings, self._ledger, self._tuner.count)
-        self._workers.team.members = self.members
+        self._workers = PoolExecutor(self._spec, self._config, self._context, self._tuner.count)
+        self._workers.group.handles = self.handles
         self._workers.begin(self._run, self._skips)
 
     def next(self) -> Any:
@@ -155,17 +158,17 @@ class AutoFeed:
         return self._workers.next(self._tune)
 
     def _restart_reading(self) -> None:
-        counters, now = self._ledger.counters, clock()
-        counters.recent, counters.recent_since = Totals(), now
-        self._since = now, counters.batches, counters.stepped
+        metrics, now = self._context.metrics, clock()
+        metrics.recent, metrics.recent_since = Totals(), now
+        self._since = now, metrics.batches, metrics.stepped
         self._due_at = now + self._interval
-        self._settled = self._workers is None or self._workers.team.all_started
+        self._settled = self._workers is None or self._workers.group.all_started
 
     def _tune(self) -> None:
         workers, count = self._workers, self._tuner.count
         if not self._settled:
             # While workers are being forked, everything is slower than it will be.
-            if workers is not None and workers.team.all_started:
+            if workers is not None and workers.group.all_started:
                 self._restart_reading()
             return
         if clock() < self._due_at or (workers is not None and not count):
@@ -178,17 +181,17 @@ class AutoFeed:
         self._interval = _FIRST_SECONDS if changed else min(_LONGEST_SECONDS, 1.5 * self._interval)
         if count == 0 or self._tuner.count == 0:
             self._interval = max(self._interval, 4 * _FIRST_SECONDS)
-        if workers is not None and self._tuner.count not in (0, workers.team.count):
+        if workers is not None and self._tuner.count not in (0, workers.group.count):
             workers.resize(self._tuner.count)
         self._restart_reading()
 
     def _reading(self, count: int) -> Reading | None:
-        counters, work = self._ledger.counters, self._ledger.counters.recent
+        metrics, work = self._context.metrics, self._context.metrics.recent
         since, batches_before, stepped_before = self._since
-        seconds, batches = clock() - since, counters.batches - batches_before
+        seconds, batches = clock() - since, metrics.batches - batches_before
         if work.reports < max(1, count // 4) or not work.samples or not work.busy:
             return None
-        stepped = counters.stepped - stepped_before
+        stepped = metrics.stepped - stepped_before
         if batches:
             self._step = stepped / batches
         elif count == 0:
@@ -203,22 +206,22 @@ class AutoFeed:
         )
 
     def _room(self, count: int, load: float) -> int:
-        counters, settings = self._ledger.counters, self._settings
-        each = max(_LEAST_WORKER_BYTES, 0 if settings.remote else counters.worker_growth)
-        each += (settings.prefetch + 1) * self._ledger.batch_bytes
+        metrics, config = self._context.metrics, self._config
+        each = max(_LEAST_WORKER_BYTES, 0 if config.remote else metrics.worker_growth)
+        each += (config.prefetch + 1) * self._context.batch_bytes
         limit, free = limits.memory()
-        spare = (free - 0.1 * limit) / 2 / limits.local_ranks()
+        spare = (free - 0.1 * limit) / 2 / ranks.local_ranks()
         bounds = [MOST_WORKERS, count + spare / each, limits.most_workers() / 2]
-        if settings.remote:
+        if config.remote:
             bounds.append(_ACTORS_A_CORE * self._cores)
         if self._batches is not None:
-            bounds.append(self._batches * (4 if self._job.splits and self._batch_size > 3 else 1))
-            if not settings.persistent:
+            bounds.append(self._batches * (4 if self._spec.splits and self._batch_size > 3 else 1))
+            if not config.persistent:
                 bounds.append(math.sqrt(self._batches * load / _START_SECONDS) + 1)
         return max(1, math.floor(min(bounds)))
 
     @property
-    def inline(self) -> InlineFeed | None:
+    def inline(self) -> InlineExecutor | None:
         return self._inline
 
     def settle(self) -> None:
@@ -226,7 +229,7 @@ class AutoFeed:
             self._inline.settle()
 
     def close(self) -> None:
-        for feed in (self._inline, self._workers):
-            if feed is not None:
-                feed.close()
+        for executor in (self._inline, self._workers):
+            if executor is not None:
+                executor.close()
         self._inline = self._workers = None

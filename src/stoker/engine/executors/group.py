@@ -2,40 +2,42 @@
 
 from collections.abc import Iterable
 
-from stoker.engine.config import Settings
-from stoker.engine.context import Ledger
+from stoker.engine.config import RuntimeConfig
+from stoker.engine.context import LoaderContext
 from stoker.engine.placement import open_pool
 from stoker.engine.sampling.epoch import EpochRun
-from stoker.fetch.spec import Job
+from stoker.fetch.spec import FetchSpec
 from stoker.introspect.changes import Patch
 from stoker.introspect.walk import Path, spell
 from stoker.plan import keys
-from stoker.plan.state import Bookmark
-from stoker.pools.interface import Member
+from stoker.plan.state import Cursor
+from stoker.pools.interface import WorkerHandle
 from stoker.worker.protocol import Epoch, Patched, Setup
 
 SLOW_FORK_SECONDS = 0.5
 
 
-class Team:
-    def __init__(self, job: Job, settings: Settings, ledger: Ledger, count: int) -> None:
-        self.pool = open_pool(job, settings, ledger)
+class WorkerGroup:
+    def __init__(
+        self, spec: FetchSpec, config: RuntimeConfig, context: LoaderContext, count: int
+    ) -> None:
+        self.pool = open_pool(spec, config, context)
         self.count = count
         self.epoch = 0
-        self.streams: list[Bookmark] = []
+        self.streams: list[Cursor] = []
         """Where each worker's stream stands after the last batch that arrived from it."""
-        self.members: list[Member] = []
+        self.handles: list[WorkerHandle] = []
         self.unconfirmed: set[int] = set()
         """The workers that have yet to say whether they took this epoch's patches."""
         self.stale: str | None = None
         """An attribute whose patch a worker cannot take."""
-        self._job, self._settings, self._ledger = job, settings, ledger
+        self._spec, self._config, self._context = spec, config, context
         self._patches: dict[Path, Patch] = {}  # all since the launcher's snapshot
         self._seed = self._base_seed = 0
         seconds = self.pool.fork_seconds
-        ledger.counters.forking += seconds
+        context.metrics.forking += seconds
         if seconds > SLOW_FORK_SECONDS:
-            ledger.notice(
+            context.notice(
                 f"Forking this process took {seconds:.1f} s, because it holds much memory, and "
                 "exclude= cannot speed that up. Pass multiprocessing_context='forkserver': its "
                 "workers start equally fast whatever the trainer holds.",
@@ -44,76 +46,76 @@ class Team:
 
     def begin(self, run: EpochRun, patches: Iterable[Patch]) -> None:
         self.epoch += 1
-        self.streams, self._base_seed = list(run.streams), run.opening.base_seed
+        self.streams, self._base_seed = list(run.streams), run.epoch_start.base_seed
         if self.epoch == 1:
             self._seed = run.worker_seed
         news = list(patches)
         self._patches.update((patch.path, patch) for patch in news)
-        doubtful = (spell(x.path) for x in news if x.pickles_itself and not self._settings.fork)
+        doubtful = (spell(x.path) for x in news if x.pickles_itself and not self._config.fork)
         self.stale = next(doubtful, None)
         for process in self.pool.workers.values():
-            self.pool.submit(process.worker, self._briefing(process.worker, news))
+            self.pool.submit(process.worker, self._epoch_message(process.worker, news))
         self.unconfirmed = set(self.pool.workers) if news else set()
-        self.resize(self.count, eager=self._settings.persistent)
+        self.resize(self.count, eager=self._config.persistent)
 
     def confirm(self, worker: int, answer: Patched) -> None:
         self.unconfirmed.discard(worker)
         self.stale = self.stale or answer.refused
 
     def start_afresh(self, run: EpochRun) -> None:
-        """Replace every worker from a new snapshot, with the seeds that a new team would get."""
-        self._ledger.counters.replaced_for, self._ledger.probed = self.stale, False
+        """Replace every worker from a new snapshot, with the seeds that a new group would get."""
+        self._context.metrics.replaced_for, self._context.probed = self.stale, False
         self.pool.close()
-        self.pool = open_pool(self._job, self._settings, self._ledger)
-        self._ledger.counters.forking += self.pool.fork_seconds
-        if (iterations := run.opening.iterations) > 1:
+        self.pool = open_pool(self._spec, self._config, self._context)
+        self._context.metrics.forking += self.pool.fork_seconds
+        if (iterations := run.epoch_start.iterations) > 1:
             run.worker_seed = keys.derived_seed(run.worker_seed, "epoch", iterations)
         self._seed, self._patches = run.worker_seed, {}
         self.begin(run, ())
 
-    def _briefing(self, worker: int, patches: list[Patch]) -> Epoch:
-        start = self.streams[worker] if self.streams else Bookmark()
-        return Epoch(self.epoch, self._base_seed, patches, start, self._ledger.batch_bytes)
+    def _epoch_message(self, worker: int, patches: list[Patch]) -> Epoch:
+        start = self.streams[worker] if self.streams else Cursor()
+        return Epoch(self.epoch, self._base_seed, patches, start, self._context.batch_bytes)
 
     def resize(self, count: int, *, eager: bool = True) -> None:
         """Add the missing workers. Those past `count` stay until they are dismissed."""
-        self.count = self._ledger.counters.workers = count
+        self.count = self._context.metrics.workers = count
         for worker in range(count):
             if worker not in self.pool.workers:
-                self._hire(worker, self._seed, eager=eager)
+                self._add(worker, self._seed, eager=eager)
 
-    def _hire(self, worker: int, seed: int, *, eager: bool) -> None:
-        process, dynamic = self.pool.add(worker), self._job.dynamic
+    def _add(self, worker: int, seed: int, *, eager: bool) -> None:
+        process, dynamic = self.pool.add(worker), self._spec.dynamic
         # Only a second worker shows that a generator or a stream was copied.
-        probing = (0,) if dynamic else (0, 1) if self._job.stream else (1,)
-        unknown = not self._ledger.probed if dynamic else self._ledger.counters.epochs <= 1
+        probing = (0,) if dynamic else (0, 1) if self._spec.stream else (1,)
+        unknown = not self._context.probed if dynamic else self._context.metrics.epochs <= 1
         probes = unknown and worker in probing
-        follows = self._settings.persistent and self._settings.tracks
+        follows = self._config.persistent and self._config.tracks
         count, patches = max(self.count, worker + 1), tuple(self._patches.values())
         process.post(Setup(worker, count, seed, dynamic, probes, follows, patches))
         self.unconfirmed.discard(worker)
-        briefing = self._briefing(worker, [])
+        briefing = self._epoch_message(worker, [])
         if eager:
             self.pool.submit(worker, briefing)
         else:
             process.post(briefing)
-        self._list_members()
+        self._list_handles()
 
-    def dismiss(self, process: Member) -> None:
+    def remove(self, process: WorkerHandle) -> None:
         self.pool.remove(process)
-        self._list_members()
+        self._list_handles()
 
-    def replace(self, process: Member) -> None:
+    def replace(self, process: WorkerHandle) -> None:
         self.pool.remove(process)
-        self._ledger.counters.restarts += 1
+        self._context.metrics.restarts += 1
         # Under the static schedule the old seed would repeat the dead worker's augmentations.
-        fresh = keys.derived_seed(self._seed, "restart", self._ledger.counters.restarts)
-        same = self._job.dynamic or (self._job.stream and self.streams[process.worker].since)
-        self._hire(process.worker, self._seed if same else fresh, eager=True)
+        fresh = keys.derived_seed(self._seed, "restart", self._context.metrics.restarts)
+        same = self._spec.dynamic or (self._spec.stream and self.streams[process.worker].since)
+        self._add(process.worker, self._seed if same else fresh, eager=True)
 
-    def _list_members(self) -> None:
-        self.members[:] = [process for _, process in sorted(self.pool.workers.items())]
+    def _list_handles(self) -> None:
+        self.handles[:] = [process for _, process in sorted(self.pool.workers.items())]
 
     @property
     def all_started(self) -> bool:
-        return not any(process.is_starting for process in self.members)
+        return not any(process.is_starting for process in self.handles)

@@ -6,38 +6,38 @@ from typing import Any
 
 import torch
 
-from stoker.engine.config import Settings
-from stoker.engine.context import Ledger
+from stoker.engine.config import RuntimeConfig
+from stoker.engine.context import LoaderContext
 from stoker.engine.device import stage_for
 from stoker.engine.executors import probes
 from stoker.engine.sampling.epoch import EpochRun
-from stoker.engine.supervision.skips import SkipBook
+from stoker.engine.supervision.skips import SkipLog
 from stoker.fetch.map_style import Emptied, MapFetcher
 from stoker.fetch.meter import Meter
 from stoker.fetch.native_threads import OneThread
 from stoker.fetch.probe import StateProbe
 from stoker.fetch.progress import POSITION, unwatched
-from stoker.fetch.spec import Job, Request, name_samples
+from stoker.fetch.spec import FetchSpec, Request, name_samples
 from stoker.fetch.stacking import Stacker
 from stoker.fetch.stream import StreamFetcher
 from stoker.introspect import generators, walk
 from stoker.metrics import TRAINER
 
 
-def holds_gpu_tensors(job: Job) -> bool:
+def holds_gpu_tensors(spec: FetchSpec) -> bool:
     return torch.cuda.is_initialized() and any(
         isinstance(value, torch.Tensor) and value.is_cuda
-        for _, value in walk.walk({"dataset": job.dataset})
+        for _, value in walk.walk({"dataset": spec.dataset})
     )
 
 
-class InlineFeed:
+class InlineExecutor:
     sound = True
 
-    def __init__(self, job: Job, settings: Settings, ledger: Ledger) -> None:
-        self._job, self._ledger = job, ledger
+    def __init__(self, spec: FetchSpec, config: RuntimeConfig, context: LoaderContext) -> None:
+        self._spec, self._context = spec, context
         self.borrows_generators = False
-        self._stage = stage_for(settings, ledger.counters, ahead=False)
+        self._stage = stage_for(config, context.metrics, ahead=False)
         self._progress = unwatched()
         self._meter = Meter(whole_process=False)
         self._fetcher: Any = None
@@ -45,38 +45,38 @@ class InlineFeed:
         self._timing = True
         self.finished = False
 
-    def begin(self, run: EpochRun, skips: SkipBook | None) -> None:
-        job, self._run, self._skips = self._job, run, skips
+    def begin(self, run: EpochRun, skips: SkipLog | None) -> None:
+        spec, self._run, self._skips = self._spec, run, skips
         self.close()
         self.finished = False
-        self._ledger.counters.workers = 0
-        if job.stream:
+        self._context.metrics.workers = 0
+        if spec.stream:
             start = run.streams[0]
             # A replay runs under the saved random states, and then the trainer has its own back.
             with generators.Preserved(generators.GLOBALS.values() if start.random else ()):
                 self._fetcher = StreamFetcher(
-                    job, start, self._progress, self._meter, just_seeded=False
+                    spec, start, self._progress, self._meter, just_seeded=False
                 )
                 if start.since:
-                    self._fetcher.catch_up(len(next(run.order.peek())) if job.batched else 1)
-            self._load = InlineFeed._load_stream  # not bound, which would make a cycle
+                    self._fetcher.catch_up(len(next(run.queue.peek())) if spec.batched else 1)
+            self._load = InlineExecutor._load_stream  # not bound, which would make a cycle
             return
-        self._fetcher = MapFetcher(job, run.opening.base_seed, self._progress, self._meter)
-        self._load = InlineFeed._load_map
-        self.borrows_generators = job.dynamic and self._fetcher.gatherer is None
+        self._fetcher = MapFetcher(spec, run.epoch_start.base_seed, self._progress, self._meter)
+        self._load = InlineExecutor._load_map
+        self.borrows_generators = spec.dynamic and self._fetcher.gatherer is None
         if self.borrows_generators:
             self._kept = generators.Preserved(generators.with_globals(self._fetcher.owned).values())
-            if self._ledger.counters.batches == 0:
-                self._probe = StateProbe(job, self._fetcher.owned)
+            if self._context.metrics.batches == 0:
+                self._probe = StateProbe(spec, self._fetcher.owned)
 
     def draw_unseeded(self) -> None:
         """Go on as torch does at 0 workers, drawing from the trainer's generators as they are."""
-        self._job = dataclasses.replace(self._job, dynamic=False)
+        self._spec = dataclasses.replace(self._spec, dynamic=False)
         self.begin(self._run, self._skips)
 
     def next(self) -> Any:
         try:
-            number, indices = self._run.order.draw()
+            number, indices = self._run.queue.draw()
         except StopIteration:
             self.finished = True
             raise
@@ -87,14 +87,14 @@ class InlineFeed:
         try:
             batch = self._load(self, number, indices)
         except Exception:
-            self._run.order.deliver(number, indices)
+            self._run.queue.deliver(number, indices)
             raise
-        self._run.order.deliver(number, indices)
+        self._run.queue.deliver(number, indices)
         if self._timing:
             meter.pause()
         self._timing = meter.due
         if self._timing:
-            self._ledger.counters.add(TRAINER, meter.report())
+            self._context.metrics.add(TRAINER, meter.report())
         return batch if self._stage is None else self._stage.submit(batch)()
 
     def _load_stream(self, number: int, indices: Any) -> Any:
@@ -106,7 +106,7 @@ class InlineFeed:
         except Exception:
             self._run.stream_advanced(0, None)
             raise
-        self._run.stream_advanced(0, self._fetcher.bookmark())
+        self._run.stream_advanced(0, self._fetcher.cursor())
         return batch
 
     def _load_map(self, number: int, indices: Any) -> Any:
@@ -121,7 +121,7 @@ class InlineFeed:
                 continue
             except Exception as error:
                 with contextlib.suppress(Exception):
-                    samples = name_samples(indices, self._job.batched, self._progress[POSITION])
+                    samples = name_samples(indices, self._spec.batched, self._progress[POSITION])
                     error.__notes__ = [
                         *getattr(error, "__notes__", ()),
                         f"It happened on {samples}.",
@@ -145,13 +145,13 @@ class InlineFeed:
                 torch.set_num_threads(threads)
         if self._probe is not None:
             if (found := self._probe.after(collated=True)) and found.changing:
-                probes.take_in(found, self._ledger)
+                probes.take_in(found, self._context)
             self._probe = None if self._probe.done else self._probe
         return batch
 
     def settle(self) -> None:
         if self._meter.samples:
-            self._ledger.counters.add(TRAINER, self._meter.report())
+            self._context.metrics.add(TRAINER, self._meter.report())
 
     def close(self) -> None:
         self.settle()

@@ -7,15 +7,14 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader
 from xxhash import xxh3_64_hexdigest
 
-from stoker import torch_internals
-from stoker.engine.sampling.index_queue import Order
+from stoker import ranks, torch_internals
+from stoker.engine.sampling.index_queue import IndexQueue
 from stoker.engine.sampling.lookahead import read_in_blocks
-from stoker.engine.sampling.sampler import Sampling
+from stoker.engine.sampling.sampler import LoaderSampler
 from stoker.fetch.spec import plain_index
 from stoker.introspect.generators import states_of
 from stoker.plan import plain
-from stoker.plan.state import Bookmark, Opening, State
-from stoker.system import limits
+from stoker.plan.state import Cursor, EpochStart, State
 
 
 def length(value: Any) -> int | None:
@@ -26,7 +25,7 @@ def length(value: Any) -> int | None:
 
 def fit_of(loader: DataLoader[Any], streams: int) -> dict[str, Any]:
     """What a state must agree on to go on in mid-epoch. Its keys appear in a warning."""
-    rank, world = limits.rank_and_world()
+    rank, world = ranks.rank_and_world()
     size = getattr(loader.batch_sampler, "batch_size", None)
     fit = {"kind": "map-style", "world size": world, "batch size": size and plain_index(size)}
     if torch_internals.is_stream(loader):
@@ -46,14 +45,16 @@ def witness(indices: Any, batched: bool) -> str | None:
 
 
 class EpochRun:
-    def __init__(self, sampling: Sampling, opening: Opening, order: Order, streams: int) -> None:
-        self.sampling, self.opening, self.order = sampling, opening, order
-        self.worker_seed = opening.base_seed
+    def __init__(
+        self, sampling: LoaderSampler, epoch_start: EpochStart, order: IndexQueue, streams: int
+    ) -> None:
+        self.sampling, self.epoch_start, self.queue = sampling, epoch_start, order
+        self.worker_seed = epoch_start.base_seed
         """What new workers are seeded from."""
-        self.streams = [Bookmark()] * streams
+        self.streams = [Cursor()] * streams
         """Where each worker's stream stands after its last delivered batch."""
         self.next_stream = 0
-        self.last_step: tuple[int, Bookmark] | None = None
+        self.last_step: tuple[int, Cursor] | None = None
         """The stream that gave the last batch, and where it stood before that."""
         self.donor: Any = None
         """The good indices of the last delivered batch."""
@@ -63,26 +64,26 @@ class EpochRun:
         self._fit: dict[str, Any] | None = None
 
     @classmethod
-    def fresh(cls, sampling: Sampling, opening: Opening, streams: int) -> "EpochRun":
+    def fresh(cls, sampling: LoaderSampler, epoch_start: EpochStart, streams: int) -> "EpochRun":
         random = states_of(sampling.generators)
-        order, seed = sampling.open(opening, Bookmark())
+        order, seed = sampling.open(epoch_start, Cursor())
         if seed is not None:
-            opening.base_seed = seed
-        if opening.in_blocks:
-            read_in_blocks(order, opening.base_seed)
-        run = cls(sampling, opening, order, streams)
+            epoch_start.base_seed = seed
+        if epoch_start.in_blocks:
+            read_in_blocks(order, epoch_start.base_seed)
+        run = cls(sampling, epoch_start, order, streams)
         run.random = random
         return run
 
-    def stream_advanced(self, worker: int, bookmark: Bookmark | None) -> None:
+    def stream_advanced(self, worker: int, cursor: Cursor | None) -> None:
         self.last_step = worker, self.streams[worker]
-        self.streams[worker] = advanced(self.streams[worker], bookmark)
+        self.streams[worker] = advanced(self.streams[worker], cursor)
         self.next_stream = (worker + 1) % len(self.streams)
 
     def state(self, loader: DataLoader[Any]) -> State:
-        order = self.order
+        order = self.queue
         if self.random is not None:
-            self.opening.random, self.random = plain.dumps(self.random), None
+            self.epoch_start.random, self.random = plain.dumps(self.random), None
         if self._fit is None:
             self._fit = fit_of(loader, len(self.streams))
         if self.streams:
@@ -95,13 +96,13 @@ class EpochRun:
         batched = torch_internals.is_batched(loader)
         counted = order.delivered > 0 and not self.streams and order.last_indices is not None
         return State(
-            opening=dataclasses.replace(self.opening),
+            epoch_start=dataclasses.replace(self.epoch_start),
             fit=self._fit,
-            rank=limits.rank_and_world()[0],
+            rank=ranks.rank_and_world()[0],
             delivered=0 if self.streams else order.delivered,
             also_delivered=[] if self.streams else order.delivered_beyond(),
             complete=complete,
-            sampler=Bookmark() if self.streams else order.bookmark(),
+            sampler=Cursor() if self.streams else order.cursor(),
             witness=witness(order.last_indices, batched) if counted else None,
             streams=list(self.streams),
             next_stream=self.next_stream,
@@ -122,7 +123,7 @@ class EpochRun:
             return None
 
 
-def advanced(before: Bookmark, taken: Bookmark | None) -> Bookmark:
+def advanced(before: Cursor, taken: Cursor | None) -> Cursor:
     """A stream's place one batch on."""
     if taken is None or taken.random is not None:
         return before._replace(

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from stoker.engine.sampling.steering import SteeringWatch
-from stoker.fetch.cursors import Keeper
-from stoker.plan.state import Bookmark
+from stoker.fetch.cursors import StateKeeper
+from stoker.plan.state import Cursor
 
 BLOCK = 64
 LOOKAHEAD = 128
@@ -32,11 +32,11 @@ def _own_copy(indices: Any) -> Any:
     return indices.clone() if isinstance(indices, torch.Tensor) else indices
 
 
-class Order:
+class IndexQueue:
     """Without `isolation`, each `draw` is one `next()` on the sampler, as under torch."""
 
     def __init__(
-        self, sampler: Iterator[Any], keeper: Keeper, start: int, full: int | None
+        self, sampler: Iterator[Any], keeper: StateKeeper, start: int, full: int | None
     ) -> None:
         self.isolation: Isolation | None = None
         self.draws_at_random = True
@@ -137,7 +137,7 @@ class Order:
         if self.reads_ahead and self.read < self.delivered + LOOKAHEAD and not self.ended:
             self._read_more()
 
-    def catch_up(self, delivered: int, also: Collection[int], start: Bookmark) -> None:
+    def catch_up(self, delivered: int, also: Collection[int], start: Cursor) -> None:
         """Pass over what an earlier run delivered, without loading it."""
         if start.state is not None:
             self._states.appendleft((self.delivered, start.state))
@@ -153,8 +153,8 @@ class Order:
         wanted = (n for n, _ in enumerate(self.peek(), self.drawn) if n not in self._passed)
         return next(wanted, None) is not None or any(type(x) is _Raised for x in self._buffer)
 
-    def bookmark(self) -> Bookmark:
+    def cursor(self) -> Cursor:
         if self._states and self._states[0][0] <= self.delivered:
             number, state = self._states[0]
-            return Bookmark(state, self.delivered - number)
-        return Bookmark(None, self.delivered)
+            return Cursor(state, self.delivered - number)
+        return Cursor(None, self.delivered)

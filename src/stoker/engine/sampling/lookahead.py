@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from stoker.engine.sampling.index_queue import LOOKAHEAD, Order
+from stoker.engine.sampling.index_queue import LOOKAHEAD, IndexQueue
 from stoker.fetch.seeding import may_borrow_generators, seed_globals
 from stoker.introspect.generators import GLOBALS, Preserved, restore_all, states_of
 from stoker.plan import keys
@@ -11,7 +11,7 @@ from stoker.plan import keys
 _SAMPLER_PIECE = -2
 
 
-def read_in_blocks(order: Order, base_seed: int) -> None:
+def read_in_blocks(order: IndexQueue, base_seed: int) -> None:
     """Make the trainer's random stream independent of how far the workers run ahead.
 
     The first batches come under the trainer's own states, so a sampler that shuffles at its start
@@ -31,7 +31,7 @@ def read_in_blocks(order: Order, base_seed: int) -> None:
     order.isolation, order.reads_ahead = isolation, True
 
 
-def carry_on_apart(order: Order) -> None:
+def carry_on_apart(order: IndexQueue) -> None:
     """Have a replayed sampler go on under the random states that it has now."""
     states = states_of(GLOBALS)
 

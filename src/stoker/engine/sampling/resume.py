@@ -5,17 +5,16 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from stoker import torch_internals
+from stoker import ranks, torch_internals
 from stoker.engine.sampling.epoch import EpochRun, fit_of, witness
-from stoker.engine.sampling.index_queue import Order
+from stoker.engine.sampling.index_queue import IndexQueue
 from stoker.engine.sampling.lookahead import carry_on_apart, read_in_blocks
-from stoker.engine.sampling.sampler import Sampling
+from stoker.engine.sampling.sampler import LoaderSampler
 from stoker.fetch.cursors import is_stateful
 from stoker.introspect.fingerprints import generator_digest
 from stoker.introspect.generators import GLOBALS, Preserved, restore_all, states_of
 from stoker.plan import keys, plain
-from stoker.plan.state import Bookmark, State, misfit
-from stoker.system import limits
+from stoker.plan.state import Cursor, State, misfit
 from stoker.warn import StokerWarning, warn_user
 
 _REMEDY = "give it a seed of its own, or state_dict and load_state_dict methods"
@@ -29,26 +28,28 @@ def resume(loader: DataLoader[Any], state: State, streams: int) -> EpochRun | No
     """The rest of the saved epoch, or None if nothing is left of it."""
     if reason := misfit(state.fit, fit_of(loader, streams)):
         raise Misfit(reason)
-    sampling = Sampling(loader)
+    sampling = LoaderSampler(loader)
     before = sampling.tree.values()
     order = _replay(loader, sampling, state)
     if not order.has_more():
         sampling.tree.move_past_epoch(state.history, before, _is_foreign(state))
         return None
-    run = EpochRun(sampling, dataclasses.replace(state.opening), order, streams)
+    run = EpochRun(sampling, dataclasses.replace(state.epoch_start), order, streams)
     run.resumed, run.next_stream = True, state.next_stream
     run.donor = state.donor and plain.loads(state.donor)
     run.streams = list(state.streams)
     # A stream that is replayed needs its old seed. Other workers must not repeat their first draws.
-    if state.delivered or (streams and all(mark.state or mark.ended for mark in state.streams)):
+    if state.delivered or (
+        streams and all(cursor.state or cursor.ended for cursor in state.streams)
+    ):
         place = state.delivered or keys.owned_key(repr(state.streams).encode(), b"")
-        run.worker_seed = keys.derived_seed(state.opening.base_seed, "resumed", place)
+        run.worker_seed = keys.derived_seed(state.epoch_start.base_seed, "resumed", place)
     return run
 
 
 def finish(loader: DataLoader[Any], state: State) -> None:
     """Leave the sampler and its generators as the saved epoch did at its end, or raise `Misfit`."""
-    sampling = Sampling(loader)
+    sampling = LoaderSampler(loader)
     tree, foreign = sampling.tree, _is_foreign(state)
     remembers = sampling.owned or is_stateful(sampling.stateful) or tree.has_moved(state.history)
     if not (remembers or sampling.dated is not None or tree.is_custom):
@@ -68,22 +69,22 @@ def finish(loader: DataLoader[Any], state: State) -> None:
 
 
 def _is_foreign(state: State) -> bool:
-    return state.rank != limits.rank_and_world()[0]
+    return state.rank != ranks.rank_and_world()[0]
 
 
-def _replay(loader: DataLoader[Any], sampling: Sampling, state: State) -> Order:
+def _replay(loader: DataLoader[Any], sampling: LoaderSampler, state: State) -> IndexQueue:
     """Run the sampler from where the saved epoch began, and put the trainer's generators back."""
     tree, foreign = sampling.tree, _is_foreign(state)
     start = state.sampler
     if foreign or not _takes_state(sampling, start):
-        start = Bookmark(None, state.delivered)
+        start = Cursor(None, state.delivered)
     own, own_values = states_of(sampling.owned), tree.values()
     try:
         with Preserved(GLOBALS.values()):
             # `set_epoch` may draw, so the generators come after it.
-            sampling.set_epoch(state.opening.sampler_epoch)
+            sampling.set_epoch(state.epoch_start.sampler_epoch)
             tree.rewind(state.history, foreign, state.complete)
-            restore_all(sampling.generators, plain.loads(state.opening.random))
+            restore_all(sampling.generators, plain.loads(state.epoch_start.random))
             order = _catch_up(sampling, state, start, foreign)
         lost = None if start.state else tree.unrestored(state.history, foreign)
         if foreign:
@@ -108,28 +109,28 @@ def _replay(loader: DataLoader[Any], sampling: Sampling, state: State) -> Order:
     return order
 
 
-def _takes_state(sampling: Sampling, start: Bookmark) -> bool:
+def _takes_state(sampling: LoaderSampler, start: Cursor) -> bool:
     held = plain.loads(start.state) if start.state else {}
     return "source" not in held or is_stateful(sampling.stateful)
 
 
-def _catch_up(sampling: Sampling, state: State, start: Bookmark, foreign: bool) -> Order:
+def _catch_up(sampling: LoaderSampler, state: State, start: Cursor, foreign: bool) -> IndexQueue:
     def digests() -> list[int]:
         return [generator_digest(generator) for generator in sampling.generators.values()]
 
     if foreign:
         with Preserved(sampling.generators.values()):
-            if state.opening.draws_seed:
+            if state.epoch_start.draws_seed:
                 sampling.draw_seed()
             after_seed_alone = digests()
-    order, _ = sampling.open(state.opening, start, state.delivered - start.since)
-    if state.opening.in_blocks:
-        read_in_blocks(order, state.opening.base_seed)
+    order, _ = sampling.open(state.epoch_start, start, state.delivered - start.since)
+    if state.epoch_start.in_blocks:
+        read_in_blocks(order, state.epoch_start.base_seed)
     order.catch_up(state.delivered, state.also_delivered, start)
     sampling.tree.note_progress()
     order.has_more()
     if foreign and digests() != after_seed_alone:
         raise Misfit(f"it is rank {state.rank}'s, and its order came from that rank's generators")
-    if not state.opening.in_blocks:
+    if not state.epoch_start.in_blocks:
         carry_on_apart(order)
     return order

@@ -7,19 +7,19 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from stoker import torch_internals
 from stoker.engine.sampling import shuffles
-from stoker.engine.sampling.index_queue import Order
+from stoker.engine.sampling.index_queue import IndexQueue
 from stoker.engine.sampling.sampler_tree import SamplerTree, has_epoch
 from stoker.engine.sampling.steering import is_stock_sampler
 from stoker.fetch import cursors
 from stoker.fetch.spec import has_getitems
 from stoker.introspect import generators
-from stoker.plan.state import Bookmark, Opening
+from stoker.plan.state import Cursor, EpochStart
 
 
 class _Inside:
     """Stands for a `BatchSampler` and its sampler, so that the keeper makes that one's iterator."""
 
-    def __init__(self, batches: Any, keeper: cursors.Keeper, state: str | None) -> None:
+    def __init__(self, batches: Any, keeper: cursors.StateKeeper, state: str | None) -> None:
         self._batches, self._keeper, self._state = batches, keeper, state
 
     def __getattr__(self, name: str) -> Any:
@@ -29,7 +29,7 @@ class _Inside:
         return self._keeper.iterate(self._state)
 
 
-class Sampling:
+class LoaderSampler:
     """A loader's sampler, and everything that decides its order."""
 
     def __init__(self, loader: DataLoader[Any], *, as_arrays: bool = False) -> None:
@@ -60,13 +60,15 @@ class Sampling:
     def draw_seed(self) -> int:
         return int(torch.empty((), dtype=torch.int64).random_(generator=self._generator))
 
-    def open(self, opening: Opening, start: Bookmark, number: int = 0) -> tuple[Order, int | None]:
+    def open(
+        self, epoch_start: EpochStart, start: Cursor, number: int = 0
+    ) -> tuple[IndexQueue, int | None]:
         """The order from batch `number` on, and the seed if one was drawn, at torch's moments."""
-        seed, keeper = None, cursors.Keeper(self.stateful)
+        seed, keeper = None, cursors.StateKeeper(self.stateful)
         self.tree.note_opening()
-        if opening.iterates_twice:
+        if epoch_start.iterates_twice:
             iter(self.sampler)
-            seed = self.draw_seed() if opening.draws_seed else None
+            seed = self.draw_seed() if epoch_start.draws_seed else None
         if shuffles.applies(self.sampler):
             iterator = shuffles.batches(self.sampler, as_arrays=self._as_arrays)
         elif self.stateful is self.sampler:
@@ -74,10 +76,10 @@ class Sampling:
         else:
             inside: Any = _Inside(self.sampler, keeper, start.state)
             iterator = BatchSampler.__iter__(inside)
-        if opening.draws_seed and seed is None:
+        if epoch_start.draws_seed and seed is None:
             seed = self.draw_seed()
         full = self.sampler.batch_size if type(self.sampler) is BatchSampler else None
-        order = Order(iterator, keeper, number, full)
+        order = IndexQueue(iterator, keeper, number, full)
         order.makes_lists = self._reads_singly
         # A stock sampler has made its global draws by its first batch, unless that is its own.
         own = getattr(self.stateful, "generator", None)

@@ -1,22 +1,21 @@
 """Explaining a wait that goes on too long. Runs in the trainer."""
 
-import contextlib
 import linecache
 import logging
 import math
 import re
 
-import psutil
 import torch
 
-from stoker.engine.executors.group import Team
+from stoker.engine.executors.group import WorkerGroup
 from stoker.fetch import progress as stages
 from stoker.fetch.meter import clock
-from stoker.fetch.spec import Job, name_samples
+from stoker.fetch.spec import FetchSpec, name_samples
 from stoker.plan.scheduler import Scheduler, Stage
-from stoker.pools.interface import Member
-from stoker.pools.process.pool import LocalPool
-from stoker.transport.channel import LONGEST_WAIT
+from stoker.pools.interface import WorkerHandle
+from stoker.pools.process.pool import ProcessPool
+from stoker.system import processes
+from stoker.system.posix import LONGEST_WAIT
 
 LEAST_SECONDS = 10.0
 FIRST_BATCH_SECONDS = 30.0
@@ -29,7 +28,7 @@ class Timeout(RuntimeError):
     """The wait for a batch outlasted `timeout`."""
 
 
-class Patience:
+class WaitLimit:
     """How long to go on waiting."""
 
     def __init__(self, timeout: float) -> None:
@@ -47,13 +46,13 @@ class Patience:
         self._longest = max(now - self._since, 0.98 * (self._longest or 0))
         self._since, self._logged = now, False
 
-    def left(self, job: Job, team: Team, scheduler: Scheduler) -> float | None:
+    def left(self, spec: FetchSpec, group: WorkerGroup, scheduler: Scheduler) -> float | None:
         """Seconds to block for. Past the limit, this raises or logs."""
         waited = clock() - self._since
         if self._timeout:
             if waited < self._timeout:
                 return min(self._timeout, waited + LONGEST_WAIT) - waited
-            explanation = explain(job, team, scheduler)
+            explanation = explain(spec, group, scheduler)
             raise Timeout(f"DataLoader timed out after {self._timeout} seconds.\n{explanation}")
         if self._logged:
             return None
@@ -67,13 +66,13 @@ class Patience:
             "No batch has come for %.0f s, far longer than usual. Still waiting; pass timeout= to "
             "raise instead.\n%s",
             waited,
-            explain(job, team, scheduler),
+            explain(spec, group, scheduler),
         )
         return None
 
 
-def whereabouts(process: Member, job: Job, scheduler: Scheduler) -> str:
-    number, position = (process.board.progress[at] for at in (stages.BATCH, stages.POSITION))
+def position_of(process: WorkerHandle, spec: FetchSpec, scheduler: Scheduler) -> str:
+    number, position = (process.status_page.progress[at] for at in (stages.BATCH, stages.POSITION))
     if position == stages.UNKNOWN:
         return "on a node that does not answer"
     if position == stages.STARTING:
@@ -82,36 +81,35 @@ def whereabouts(process: Member, job: Job, scheduler: Scheduler) -> str:
         return "between batches"
     doing = {stages.COLLATING: "collating", stages.SENDING: "sending"}.get(position, "loading")
     task = scheduler.tasks.get(number)
-    if task is None or job.stream:
+    if task is None or spec.stream:
         return f"while {doing} batch {number}"
-    samples = name_samples(task.order.indices, job.batched, position)
+    samples = name_samples(task.work.indices, spec.batched, position)
     return f"while {doing} {samples}, of batch {number}"
 
 
-def explain(job: Job, team: Team, scheduler: Scheduler) -> str:
+def explain(spec: FetchSpec, group: WorkerGroup, scheduler: Scheduler) -> str:
     """Where the workers stand that the trainer is waiting for."""
     task = next((x for x in scheduler.tasks.values() if x.stage is not Stage.DONE), None)
-    awaited = [] if task is None else sorted({task.worker, *task.helpers.values()})
+    awaited = [] if task is None else sorted({task.worker, *task.thieves.values()})
     lines = []
-    for process in filter(None, map(team.pool.workers.get, awaited)):
+    for process in filter(None, map(group.pool.workers.get, awaited)):
         if process.record.pid is None:
-            local = isinstance(team.pool, LocalPool)
+            local = isinstance(group.pool, ProcessPool)
             cause = "the launcher is stuck" if local else "its Ray actor is not running yet"
             lines.append(f"Worker {process.worker} has not been started: {cause}.")
             continue
-        stack, where = process.stack(), whereabouts(process, job, scheduler)
+        stack, where = process.stack(), position_of(process, spec, scheduler)
         lines.append(f"Worker {process.worker} (pid {process.record.pid}) is stuck {where}.")
-        lines += [*_traps(process, stack, team), stack or "It does not give its stack."]
+        lines += [*_traps(process, stack, group), stack or "It does not give its stack."]
     return "\n".join(lines)
 
 
-def _traps(process: Member, stack: str, team: Team) -> list[str]:
-    if not isinstance(team.pool, LocalPool):
+def _traps(process: WorkerHandle, stack: str, group: WorkerGroup) -> list[str]:
+    if not isinstance(group.pool, ProcessPool):
         return []
-    found, session = [], team.pool.session
-    with contextlib.suppress(psutil.Error):
-        if psutil.Process(process.record.pid).status() == psutil.STATUS_STOPPED:
-            found.append("It has been stopped by a signal or a debugger; SIGCONT lets it go on.")
+    found, session = [], group.pool.session
+    if processes.is_stopped(process.record.pid):
+        found.append("It has been stopped by a signal or a debugger; SIGCONT lets it go on.")
     frames = re.findall(r'File "(.*)", line (\d+) in (.*)', stack.rpartition("Current thread")[2])
     source = " ".join(f"{name} {linecache.getline(file, int(n))}" for file, n, name in frames[:1])
     if session.fork_seconds and re.search("lock|acquire|mutex", source, re.IGNORECASE):

@@ -1,8 +1,8 @@
 """Warning before memory runs out. Runs in the trainer."""
 
-from stoker.engine.context import Ledger
+from stoker.engine.context import LoaderContext
 from stoker.fetch.meter import clock
-from stoker.metrics import Counters
+from stoker.metrics import Metrics
 from stoker.sizes import format_size
 from stoker.system import limits
 
@@ -12,8 +12,8 @@ _WARNING_SECONDS = 30.0
 
 
 class MemoryWatch:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, context: LoaderContext) -> None:
+        self._context = context
         self.due_at = clock() + EVERY_SECONDS
         self._last: tuple[float, int] | None = None
 
@@ -23,25 +23,25 @@ class MemoryWatch:
         falling = (self._last[1] - free) / (now - self._last[0]) if self._last else 0.0
         low = free < _LOW * limit or (free < 3 * _LOW * limit and free < falling * _WARNING_SECONDS)
         self._last, self.due_at = (now, free), now + EVERY_SECONDS
-        counters = self._ledger.counters
-        counters.in_flight = in_flight
-        ours = in_flight + workers * counters.worker_growth
+        metrics = self._context.metrics
+        metrics.in_flight = in_flight
+        ours = in_flight + workers * metrics.worker_growth
         if low and ours > free / 4:
-            self._ledger.notice(
+            self._context.notice(
                 f"Memory is running out: {format_size(free)} of {format_size(limit)} are left"
-                f"{breakdown(counters, in_flight)}. For batches, lower prefetch_factor or "
+                f"{breakdown(metrics, in_flight)}. For batches, lower prefetch_factor or "
                 "prefetch_bytes. Workers grow when they read big lists of Python objects (wrap "
                 "those in stoker.share()) or keep samples.",
                 once="memory",
             )
 
 
-def breakdown(counters: Counters, in_flight: int) -> str:
+def breakdown(metrics: Metrics, in_flight: int) -> str:
     """A clause to follow a statement about memory."""
     text = f"; batches in flight hold {format_size(in_flight)}"
-    if counters.memory:
+    if metrics.memory:
         sizes = [
-            (worker, history[-1].private) for worker, history in sorted(counters.memory.items())
+            (worker, history[-1].private) for worker, history in sorted(metrics.memory.items())
         ]
         grown = ", ".join(f"worker {worker} by {format_size(size)}" for worker, size in sizes[:8])
         text += f", and at the last look the workers had grown: {grown}"

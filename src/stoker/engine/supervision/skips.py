@@ -4,30 +4,30 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from stoker.engine.context import Ledger
+from stoker.engine.context import LoaderContext
 from stoker.engine.sampling.epoch import EpochRun
 from stoker.fetch.reader import Skips
-from stoker.fetch.spec import Job, plain_index
+from stoker.fetch.spec import FetchSpec, plain_index
 from stoker.metrics import Fill, Skip
 
 _ENOUGH = 100
 _MOST_LISTED = 100_000
 
 
-class SkipBook:
+class SkipLog:
     """One epoch's."""
 
-    def __init__(self, job: Job, run: EpochRun, ledger: Ledger) -> None:
-        self._job, self._run, self._ledger = job, run, ledger
+    def __init__(self, spec: FetchSpec, run: EpochRun, context: LoaderContext) -> None:
+        self._spec, self._run, self._context = spec, run, context
         self._seen = self._failed = 0
         self._last_error = ""
         self._candidates: dict[int, Iterator[list[Any]]] = {}
 
     def _listed(self, indices: Any) -> list[Any]:
-        return list(indices) if self._job.batched else [indices]
+        return list(indices) if self._spec.batched else [indices]
 
     def _record(self, number: int, indices: list[Any], skips: Skips) -> None:
-        skipped = self._ledger.counters.skipped
+        skipped = self._context.metrics.skipped
         if number not in self._candidates:  # stand-ins are counted in their own batches
             self._seen += len(indices)
             self._failed += len(skips)
@@ -35,7 +35,7 @@ class SkipBook:
                 skip = Skip(plain_index(indices[position]), error)
                 if len(skipped) < _MOST_LISTED:
                     skipped.append(skip)
-                self._ledger.notice(
+                self._context.notice(
                     f"Skipped the sample at index {skip.index!r}: {error}. "
                     "loader.stats().skipped lists every such sample.",
                     once=f"skip {len(str(len(skipped)))}",  # the 1st, the 10th, the 100th
@@ -56,13 +56,13 @@ class SkipBook:
         self._record(number, listed, skips)
         bad = {position for position, _ in skips}
         good = [index for position, index in enumerate(listed) if position not in bad]
-        gaps = len(skips) if self._job.drop_last else 0
+        gaps = len(skips) if self._spec.drop_last else 0
         stand_ins = list(itertools.islice(itertools.cycle(good), gaps))
         if self._candidates.pop(number, None) is not None:
             stand_ins = good + stand_ins
         else:
             self._run.donor = good
-        filled = self._ledger.counters.filled
+        filled = self._context.metrics.filled
         if stand_ins and len(filled) < _MOST_LISTED:
             filled.append(Fill(number, [plain_index(index) for index in stand_ins]))
 
@@ -76,7 +76,7 @@ class SkipBook:
         self._record(number, listed, skips)
         self.check()
         if number not in self._candidates:
-            later = map(self._listed, itertools.chain(list(drawn), self._run.order.peek()))
+            later = map(self._listed, itertools.chain(list(drawn), self._run.queue.peek()))
             self._candidates[number] = itertools.chain(filter(None, [self._run.donor]), later)
             self._tried = 0
         self._tried += len(listed)
@@ -88,4 +88,4 @@ class SkipBook:
                 f"them. The last error: {self._last_error}. on_error='raise' gives a traceback."
             )
         chosen = list(itertools.islice(itertools.cycle(donor), len(listed)))
-        return chosen if self._job.batched else chosen[0]
+        return chosen if self._spec.batched else chosen[0]

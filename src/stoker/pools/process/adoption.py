@@ -1,4 +1,4 @@
-"""Taking over the trainer's surroundings and job, in a process that was not forked from it."""
+"""Taking over the trainer's environment and spec, in a process that was not forked from it."""
 
 import contextlib
 import importlib
@@ -9,19 +9,19 @@ from collections.abc import Iterable
 
 import torch
 
-from stoker.fetch.spec import Job
+from stoker.fetch.spec import FetchSpec
 from stoker.pools.process import worker_payload
-from stoker.pools.process.control import Payload, Surroundings
+from stoker.pools.process.control import Environment, Payload
 from stoker.transport import packing
 
 
-def follow(surroundings: Surroundings) -> None:
-    if sys.path != surroundings.path:
+def follow(environment: Environment) -> None:
+    if sys.path != environment.path:
         importlib.invalidate_caches()
-    os.chdir(surroundings.folder)
-    sys.path[:], sys.argv = surroundings.path, surroundings.argv
-    multiprocessing.current_process().authkey = surroundings.key
-    torch.multiprocessing.set_sharing_strategy(surroundings.sharing)
+    os.chdir(environment.folder)
+    sys.path[:], sys.argv = environment.path, environment.argv
+    multiprocessing.current_process().authkey = environment.key
+    torch.multiprocessing.set_sharing_strategy(environment.sharing)
 
 
 def import_missing(modules: Iterable[str]) -> bool:
@@ -34,9 +34,9 @@ def import_missing(modules: Iterable[str]) -> bool:
     return bool(missing)
 
 
-def adopt_job(payload: Payload) -> Job:
+def adopt_spec(payload: Payload) -> FetchSpec:
     for descriptor, file in enumerate(payload.output, 1):
-        os.dup2(file.descriptor, descriptor)
-    follow(payload.surroundings)
-    multiprocessing.set_start_method(payload.surroundings.start_method, force=True)
-    return worker_payload.unpack(packing.unpack(payload.crate, payload.files))
+        file.replace(descriptor)
+    follow(payload.environment)
+    multiprocessing.set_start_method(payload.environment.start_method, force=True)
+    return worker_payload.unpack(packing.unpack(payload.blob, payload.files))

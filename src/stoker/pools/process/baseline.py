@@ -14,7 +14,6 @@ import multiprocessing
 import operator
 import os
 import secrets
-import signal
 import sys
 import threading
 import time
@@ -29,8 +28,7 @@ from torch.utils.data import _utils
 from stoker import torch_internals
 from stoker.introspect import generators, walk
 from stoker.pools.process import imported
-from stoker.system import forks, offsets
-from stoker.system.memory import File, libc, regions
+from stoker.system import forks, host, offsets, processes
 from stoker.transport import packing, tokens
 
 Undo = Callable[[], object]
@@ -48,10 +46,11 @@ class Baseline:
     def __init__(self, modules: Iterable[str]) -> None:
         self._threads = set(threading.enumerate())
         self._generators = [
-            (sighting.digest, generator, _state_of(generator))
-            for sighting, generator in imported.find_generators(modules).items()
+            (state.digest, generator, _state_of(generator))
+            for state, generator in imported.find_generators(modules).items()
         ]
-        self._undo = _process_settings()
+        self._undo = processes.present_settings() + _contents(torch_internals.collate_registry)
+        self._undo.append(functools.partial(torch.set_grad_enabled, torch.is_grad_enabled()))
         # A thread of the user's goes on writing to its module, and that must not be undone.
         if not _user_code_is_running():
             reached = imported.reach(imported.user_modules(), _is_users)
@@ -79,8 +78,7 @@ class Baseline:
             gc.collect()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
-        if hasattr(libc(), "malloc_trim"):
-            libc().malloc_trim(0)
+        host.trim_heap()
         return (
             released
             and self._threads.issuperset(_python_threads())
@@ -109,43 +107,10 @@ def _lasting_state() -> tuple[object, ...]:
     return (
         imported.user_modules(),
         {child.pid for child in multiprocessing.active_children()},
-        {region.start for region in regions() if "memfd:stoker" in region.name},
+        {region.start for region in host.regions() if "memfd:stoker" in region.name},
         torch.get_num_interop_threads(),
         torch.distributed.is_available() and torch.distributed.is_initialized(),
     )
-
-
-def _process_settings() -> list[Undo]:
-    call = functools.partial
-    undo: list[Undo] = [
-        call(_set_environment, dict(os.environ)),
-        call(torch.set_grad_enabled, torch.is_grad_enabled()),
-        call(signal.setitimer, signal.ITIMER_REAL, 0),
-        *_contents(torch_internals.collate_registry),
-    ]
-    for descriptor, name in enumerate(("stdout", "stderr"), 1):
-        undo.append(call(setattr, sys, name, getattr(sys, name)))
-        undo.append(call(_point_at, File(os.dup(descriptor)), descriptor))
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-        undo.append(call(_set_handler, number, signal.getsignal(number)))
-    if hasattr(os, "sched_getaffinity"):
-        undo.append(call(os.sched_setaffinity, 0, os.sched_getaffinity(0)))
-    return undo
-
-
-def _set_environment(saved: dict[str, str]) -> None:
-    for name in os.environ.keys() - saved.keys():
-        del os.environ[name]
-    os.environ.update(saved.items() - os.environ.items())
-
-
-def _point_at(file: File, descriptor: int) -> None:
-    os.dup2(file.descriptor, descriptor)
-
-
-def _set_handler(number: int, handler: Any) -> None:
-    if signal.getsignal(number) is not handler:
-        signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def _state_of(generator: Any) -> Any:

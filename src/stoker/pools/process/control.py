@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
-from stoker.pools.process.imported import Sighting
+from stoker.pools.process.imported import GeneratorState
 from stoker.system.memory import File
 from stoker.transport.channel import message
-from stoker.transport.shared_blob import Crate
+from stoker.transport.shared_blob import SharedBlob
 from stoker.worker.failure import Failure
 
-# Trainer and clean launcher, on the launcher's door.
+# Trainer and fork server, on the server's request channel.
 
 
-class Surroundings(NamedTuple):
+class Environment(NamedTuple):
     """What a worker takes over from the trainer, as it would under spawn."""
 
     path: list[str]
@@ -26,7 +26,7 @@ class Surroundings(NamedTuple):
 class Prepare(NamedTuple):
     """To the launcher, once: import the script, if `main` says how."""
 
-    surroundings: Surroundings
+    environment: Environment
     main: dict[str, str]
     tracker: File
 
@@ -40,24 +40,24 @@ class Prepared(NamedTuple):
 
 
 class Payload(NamedTuple):
-    """What each worker makes its job from."""
+    """What each worker makes its spec from."""
 
-    surroundings: Surroundings
-    crate: Crate
+    environment: Environment
+    blob: SharedBlob
     files: list[File]
     output: list[File]
 
 
 @message
 class Request(NamedTuple):
-    """To the launcher: import these modules and serve a crew on `control`."""
+    """To the launcher: import these modules and serve a group on `control`."""
 
     control: File
     modules: dict[str, str | None]
     payload: Payload
     setup: str
     """Names what the workers do to their process before they load. Empty if nothing."""
-    verdicts: dict[Sighting, bool]
+    verdicts: dict[GeneratorState, bool]
     """The answers to every `Compare` so far: whether each generator is seeded."""
 
 
@@ -73,7 +73,7 @@ class Opened(NamedTuple):
 class Compare(NamedTuple):
     """From the launcher, instead of `Opened`: ask again, with a verdict on these generators."""
 
-    sightings: list[Sighting]
+    states: list[GeneratorState]
 
 
 @message
@@ -81,7 +81,7 @@ class Stale(NamedTuple):
     """From the launcher, instead of `Opened`: a file that it imported has changed."""
 
 
-# Trainer and launcher, about one crew. The trainer ends the workers by closing its side of this
+# Trainer and launcher, about one group. The trainer ends the workers by closing its side of this
 # channel, and the launcher closes the other side once it has reaped them all.
 
 
@@ -91,7 +91,7 @@ class Start(NamedTuple):
 
     serial: int
     channel: File
-    board: File
+    status_page: File
 
 
 @message
@@ -125,14 +125,14 @@ class Exited(NamedTuple):
     exitcode: int
 
 
-# Clean launcher and a spawned interpreter.
+# Fork server and a spawned interpreter.
 
 
 @message
 class Import(NamedTuple):
     """To the interpreter, before each `Assign`."""
 
-    surroundings: Surroundings
+    environment: Environment
     modules: list[str]
 
 

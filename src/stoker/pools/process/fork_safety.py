@@ -1,19 +1,17 @@
-"""Whether a fork of this process would lack threads or drivers. Runs in the clean launcher."""
+"""Whether a fork of this process would lack threads or drivers. Runs in the fork server."""
 
-import contextlib
 import multiprocessing
 import os
 import sys
 import threading
 import time
 import warnings
-from pathlib import Path
 
-import psutil
 import torch
 
+from stoker.system import host, processes
+
 _BACKENDS = ("cuda", "xpu", "mps", "mtia")
-_DEVICE_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/accel", "/dev/dxg")
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)  # in a fork, jemalloc does their work in the caller
 _TRIAL_SECONDS = 10
 _LEAVING_SECONDS = 0.2
@@ -26,7 +24,7 @@ def obstacle() -> str | None:
     """Why a fork would differ from a fresh interpreter, if it would."""
     if others := [one for one in threading.enumerate() if one is not threading.current_thread()]:
         return f"an import left the thread {others[0].name!r} running"
-    if torch.cuda.is_initialized() or _has_device_open():
+    if torch.cuda.is_initialized() or host.has_gpu_open():
         return _DRIVER
     # A pool that survives a fork, such as OpenBLAS's, does so by ending its threads before it.
     if (code := _trial_fork()) != 0:
@@ -39,20 +37,9 @@ def obstacle() -> str | None:
     return None
 
 
-def _has_device_open() -> bool:
-    for link in Path("/proc/self/fd").glob("*"):
-        with contextlib.suppress(OSError):
-            if os.readlink(link).startswith(_DEVICE_FILES):
-                return True
-    return False
-
-
 def _native_threads() -> int:
-    harmless = 0
-    for name in Path("/proc/self/task").glob("*/comm"):
-        with contextlib.suppress(OSError):
-            harmless += name.read_text(errors="replace").strip() in _HARMLESS_THREADS
-    return int(psutil.Process().num_threads()) - harmless - 1
+    harmless = sum(name in _HARMLESS_THREADS for name in host.thread_names())
+    return processes.thread_count() - harmless - 1
 
 
 def _trial_fork() -> int | None:

@@ -1,6 +1,6 @@
-"""The clean launcher, as the trainer sees it: one long-lived process for all its loaders.
+"""The fork server, as the trainer sees it: one long-lived process for all its loaders.
 
-Runs in the trainer. `clean_server.py` is the other side.
+Runs in the trainer. `fork_server_main.py` is the other side.
 """
 
 import atexit
@@ -18,28 +18,30 @@ from typing import Any
 import torch
 
 from stoker import torch_internals
-from stoker.fetch.spec import Job
+from stoker.fetch.spec import FetchSpec
 from stoker.introspect import exclusion
 from stoker.pools.process import imported, script, worker_payload
 from stoker.pools.process.control import (
     Compare,
+    Environment,
     Opened,
     Payload,
     Prepare,
     Prepared,
     Request,
-    Surroundings,
 )
-from stoker.pools.process.session import Session, explaining_refusal
+from stoker.pools.process.session import Session
 from stoker.system import forks, signals
 from stoker.system.memory import File
+from stoker.system.posix import socket_pair
+from stoker.system.processes import explaining_refusal
 from stoker.transport import packing
-from stoker.transport.channel import Channel, socket_pair
+from stoker.transport.channel import Channel
 from stoker.warn import StokerWarning, warn_user
 
 _PROGRAM = (
-    "import sys; door, trainer, *sys.path[:] = sys.argv[1:]; "
-    "from stoker.pools.process.fork_server_main import main; main(int(door), int(trainer))"
+    "import sys; requests, trainer, *sys.path[:] = sys.argv[1:]; "
+    "from stoker.pools.process.fork_server_main import main; main(int(requests), int(trainer))"
 )
 _ATTEMPTS = 3
 _PARTING_SECONDS = 2.0
@@ -57,8 +59,8 @@ def _conditions() -> tuple[Any, ...]:
     return environment, script.importable_main()
 
 
-def _surroundings() -> Surroundings:
-    return Surroundings(
+def _environment() -> Environment:
+    return Environment(
         path=[entry for entry in sys.path if isinstance(entry, str)],
         argv=sys.argv,
         folder=os.getcwd(),
@@ -68,12 +70,12 @@ def _surroundings() -> Surroundings:
     )
 
 
-def _setup(job: Job) -> str:
-    """What the job's workers may do to their process for good. Empty if nothing."""
-    init: Any = job.worker_init_fn
+def _setup(spec: FetchSpec) -> str:
+    """What the spec's workers may do to their process for good. Empty if nothing."""
+    init: Any = spec.worker_init_fn
     while isinstance(init, functools.partial):
         init = init.func
-    name = "dynamic" if job.dynamic else ""
+    name = "dynamic" if spec.dynamic else ""
     if init is None:
         return name
     named = init if hasattr(init, "__qualname__") else type(init)
@@ -85,15 +87,15 @@ class _Launcher:
     def __init__(self) -> None:
         self.conditions = _conditions()
         self._main_names: frozenset[str] | None = None
-        self._verdicts: dict[imported.Sighting, bool] = {}
+        self._verdicts: dict[imported.GeneratorState, bool] = {}
         self.has_served = False
         self.obstacle: str | None = None
-        tracker = File(os.dup(resource_tracker.getfd() or 0))
+        tracker = File.duplicate(resource_tracker.getfd() or 0)
         ours, theirs = socket_pair()
-        self.door = Channel(ours)
-        surroundings = _surroundings()
+        self.requests = Channel(ours)
+        environment = _environment()
         python = [multiprocessing.spawn.get_executable(), *torch_internals.interpreter_flags()]
-        arguments = [str(theirs.descriptor), str(os.getpid()), *surroundings.path]
+        arguments = [str(theirs.descriptor), str(os.getpid()), *environment.path]
         with signals.held():  # a Ctrl-C during its imports would print a second traceback
             self.process = subprocess.Popen(
                 [*python, "-c", _PROGRAM, *arguments],
@@ -101,31 +103,31 @@ class _Launcher:
                 pass_fds=[theirs.descriptor],
             )
         theirs.close()
-        self.door.post(Prepare(surroundings, self.conditions[1], tracker))
-        self.door.flush()
+        self.requests.post(Prepare(environment, self.conditions[1], tracker))
+        self.requests.flush()
 
     def main_names(self) -> frozenset[str]:
         """The names that the script's top level defined there. Waits for the launcher's start."""
         if self._main_names is None:
-            prepared: Prepared = _answer(self.door)
+            prepared: Prepared = _answer(self.requests)
             if prepared.failure is not None:
                 raise prepared.failure.exception()
             self._main_names = prepared.main_names
         return self._main_names
 
-    def open(self, job: Job, owner: object) -> Session:
+    def open(self, spec: FetchSpec, owner: object) -> Session:
         names = self.main_names()
-        excluded = exclusion.targets(job.dataset, job.exclude)
-        roots = job.roots() | {"worker_init_fn": job.worker_init_fn}
-        package = packing.pack(worker_payload.of(job), roots, excluded, names)
-        output = [File(os.dup(1)), File(os.dup(2))]
-        payload = Payload(_surroundings(), package.crate, package.files, output)
+        excluded = exclusion.targets(spec.dataset, spec.exclude)
+        roots = spec.roots() | {"worker_init_fn": spec.worker_init_fn}
+        package = packing.pack(worker_payload.of(spec), roots, excluded, names)
+        output = [File.duplicate(1), File.duplicate(2)]
+        payload = Payload(_environment(), package.blob, package.files, output)
         while True:
             ours, theirs = socket_pair()
             control = Channel(ours)
             try:
-                self.door.send(
-                    Request(theirs, package.modules, payload, _setup(job), self._verdicts)
+                self.requests.send(
+                    Request(theirs, package.modules, payload, _setup(spec), self._verdicts)
                 )
                 theirs.close()
                 answer = _answer(control)
@@ -136,11 +138,11 @@ class _Launcher:
                 break
             if type(answer) is not Compare:
                 raise _Gone
-            self._verdicts |= imported.are_seeded(answer.sightings)
+            self._verdicts |= imported.are_seeded(answer.states)
         self.has_served, self.obstacle = True, answer.obstacle
         session = Session(control, owner)
         session.kept = package.kept
-        session.freeze = functools.partial(packing.freeze_code, main_names=names)
+        session.serialize = functools.partial(packing.serialize_code, main_names=names)
         return session
 
 
@@ -176,7 +178,7 @@ class _Keeper:
     def retire(self) -> None:
         current, self._current = self._current, None
         if current is not None:
-            current.door.close()
+            current.requests.close()
             if not current.has_served:  # it would first finish its imports
                 current.process.kill()
                 current.process.wait()
@@ -203,7 +205,7 @@ atexit.register(_keeper.end_all)
 
 
 def warm() -> None:
-    """Start the clean launcher in the background, so that the first epoch does not wait for it.
+    """Start the fork server in the background, so that the first epoch does not wait for it.
 
     It serves loaders that use spawn or forkserver. Nothing else changes.
     """
@@ -212,7 +214,7 @@ def warm() -> None:
             _keeper.launcher()
 
 
-def open_session(job: Job, owner: object) -> Session:
+def open_session(spec: FetchSpec, owner: object) -> Session:
     if torch_internals.is_importing_main():
         raise RuntimeError(
             "The script iterates over a loader with workers outside its `if __name__ == "
@@ -220,7 +222,7 @@ def open_session(job: Job, owner: object) -> Session:
             "Move that code under the guard."
         )
     forks.flush_output()
-    session, obstacle = _open(job, owner)
+    session, obstacle = _open(spec, owner)
     try:
         if obstacle and obstacle not in _explained:
             _explained.add(obstacle)
@@ -238,12 +240,12 @@ def open_session(job: Job, owner: object) -> Session:
     return session
 
 
-def _open(job: Job, owner: object) -> tuple[Session, str | None]:
+def _open(spec: FetchSpec, owner: object) -> tuple[Session, str | None]:
     with _keeper.lock:
         for _ in range(_ATTEMPTS):
             try:
                 launcher = _keeper.launcher()
-                return launcher.open(job, owner), launcher.obstacle
+                return launcher.open(spec, owner), launcher.obstacle
             except _Gone:
                 _keeper.retire()
             except packing.Unsendable:

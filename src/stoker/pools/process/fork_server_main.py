@@ -1,4 +1,4 @@
-"""The clean launcher: a fresh interpreter that imports what workers need, and then starts them.
+"""The fork server: a fresh interpreter that imports what workers need, and then starts them.
 
 It forks them where that is the same as a spawn, and spawns them otherwise. Runs in the launcher.
 """
@@ -14,14 +14,14 @@ from collections.abc import Mapping
 import numpy.random  # noqa: F401  (NumPy defers this import, and every worker needs it)
 
 from stoker import torch_internals
-from stoker.fetch.spec import Job
+from stoker.fetch.spec import FetchSpec
 from stoker.pools.process import adoption, fork_safety, imported, launcher, startup
 from stoker.pools.process.control import Compare, Opened, Payload, Prepare, Prepared, Request, Stale
-from stoker.pools.process.heap import use_huge_pages
-from stoker.pools.process.interpreters import Interpreters, SpawningCrew
-from stoker.pools.process.warm_up import rehearse
-from stoker.system import forks, offsets
+from stoker.pools.process.interpreters import Interpreters, SpawningGroup
+from stoker.pools.process.warm_up import warm_up
+from stoker.system import forks, host, offsets
 from stoker.system.memory import File
+from stoker.system.processes import finish_with
 from stoker.transport.channel import Channel
 from stoker.worker.failure import Failure
 
@@ -34,14 +34,14 @@ class _Imports:
     def __init__(self) -> None:
         self._named: set[str] = set()
         self._stamps: dict[str, object] = {}
-        self.generators: list[imported.Sighting] = []
+        self.generators: list[imported.GeneratorState] = []
         self.doubt: str | None = None
 
     def knows(self, wanted: Mapping[str, str | None]) -> bool:
         return self._named.issuperset(wanted)
 
     def record(self, wanted: Mapping[str, str | None]) -> None:
-        # Installed packages have thousands of files, so only those named by a job are watched.
+        # Installed packages have thousands of files, so only those named by a spec are watched.
         self._named.update(wanted)
         for path in filter(None, map(imported.file_of, imported.user_modules() | self._named)):
             self._stamps.setdefault(path, _stamp(path))
@@ -66,15 +66,15 @@ def _stamp(path: str) -> object:
     return None
 
 
-def _adopt_in_fork(files: list[offsets.OpenFile], payload: Payload) -> Job:
+def _adopt_in_fork(files: list[offsets.OpenFile], payload: Payload) -> FetchSpec:
     offsets.reopen(files)
-    return adoption.adopt_job(payload)
+    return adoption.adopt_spec(payload)
 
 
 class _Server:
-    def __init__(self, process: launcher.Launcher, door: File, trainer: int) -> None:
+    def __init__(self, process: launcher.Launcher, requests: File, trainer: int) -> None:
         self._launcher, self._trainer = process, trainer
-        self._door = process.door = Channel(door)
+        self._requests = process.requests = Channel(requests)
         self._imports = _Imports()
         self._modules = 0
         self._files: list[offsets.OpenFile] = []
@@ -85,7 +85,7 @@ class _Server:
     def _admit(self, message: object) -> None:
         match message:
             case Prepare():
-                self._door.send(self._prepare(message))
+                self._requests.send(self._prepare(message))
             case Request():
                 self._open(message)
             case _:
@@ -94,8 +94,8 @@ class _Server:
     def _prepare(self, message: Prepare) -> Prepared:
         # With a tracker of their own, the workers would unlink the user's SharedMemory.
         torch_internals.use_tracker(message.tracker.detach())
-        rehearse()
-        adoption.follow(message.surroundings)
+        warm_up()
+        adoption.follow(message.environment)
         try:
             with torch_internals.importing_main():
                 multiprocessing.spawn.prepare(message.main)
@@ -109,11 +109,11 @@ class _Server:
 
     def _open(self, request: Request) -> None:
         control = Channel(request.control)
-        os.chdir(request.payload.surroundings.folder)
+        os.chdir(request.payload.environment.folder)
         if self._imports.are_stale(request.modules):
             control.send(Stale())
             return
-        adoption.follow(request.payload.surroundings)
+        adoption.follow(request.payload.environment)
         if adoption.import_missing(request.modules):
             self._settle(request.modules)
         elif not self._imports.knows(request.modules):
@@ -125,20 +125,20 @@ class _Server:
         obstacle = self._obstacle or self._imports.doubt
         if not obstacle and (loose := [one for one in found if not request.verdicts[one]]):
             obstacle = f"the generator {loose[0].name} is not known to be seeded"
-        crew = self._spawning(control, request) if obstacle else self._forking(control, request)
-        self._launcher.crews.append(crew)
+        group = self._spawning(control, request) if obstacle else self._forking(control, request)
+        self._launcher.groups.append(group)
         control.send(Opened(obstacle))
 
-    def _forking(self, control: Channel, request: Request) -> launcher.Crew:
+    def _forking(self, control: Channel, request: Request) -> launcher.Group:
         payload = request.payload
         adopt = functools.partial(_adopt_in_fork, self._files, payload)
         work = functools.partial(startup.run_worker, adopt, self._trainer, os.getpid())
-        files = [*payload.files, *payload.output, payload.crate.file]
-        return launcher.ForkingCrew(control, work=work, files=files)
+        files = [*payload.files, *payload.output, payload.blob.file]
+        return launcher.ForkingGroup(control, work=work, files=files)
 
-    def _spawning(self, control: Channel, request: Request) -> launcher.Crew:
+    def _spawning(self, control: Channel, request: Request) -> launcher.Group:
         seeded = frozenset(one.digest for one in self._imports.generators)
-        return SpawningCrew(
+        return SpawningGroup(
             control, interpreters=self._interpreters, request=request, seeded=seeded
         )
 
@@ -151,10 +151,10 @@ class _Server:
         self._obstacle = self._obstacle or fork_safety.obstacle()
         if not self._obstacle and len(sys.modules) > self._modules + _MANY_MODULES:
             self._modules = len(sys.modules)
-            use_huge_pages()
+            host.use_huge_pages()
         gc.freeze()
 
 
-def main(door: int, trainer: int) -> None:
-    os.set_inheritable(door, False)
-    launcher.serve(trainer, lambda process: _Server(process, File(door), trainer))
+def main(requests: int, trainer: int) -> None:
+    file = File.inherited(requests)
+    finish_with(lambda: launcher.serve(trainer, lambda process: _Server(process, file, trainer)))

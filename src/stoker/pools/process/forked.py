@@ -7,37 +7,39 @@ import time
 from collections.abc import Callable
 
 from stoker.fetch import native_threads
-from stoker.fetch.spec import Job
+from stoker.fetch.spec import FetchSpec
 from stoker.introspect import exclusion
 from stoker.pools.process import launcher, startup
-from stoker.pools.process.session import Session, explaining_refusal
+from stoker.pools.process.session import Session
 from stoker.system import forks, offsets, signals
-from stoker.transport.channel import Channel, socket_pair
+from stoker.system.posix import socket_pair
+from stoker.system.processes import explaining_refusal, fork
+from stoker.transport.channel import Channel
 
 
-def open_session(job: Job, owner: object) -> Session:
+def open_session(spec: FetchSpec, owner: object) -> Session:
     # The workers of a stream may be dividing one handle between them, and would each read it all.
-    files = [] if job.stream else offsets.record()
-    excluded = exclusion.targets(job.dataset, job.exclude)
-    if job.dynamic:
+    files = [] if spec.stream else offsets.record()
+    excluded = exclusion.targets(spec.dataset, spec.exclude)
+    if spec.dynamic:
         native_threads.libraries()  # found once here, and not by each worker
 
-    def adopt_job() -> Job:
+    def adopt_spec() -> FetchSpec:
         offsets.reopen(files)
         exclusion.replace(excluded)
-        return job
+        return spec
 
-    return fork_launcher(adopt_job, owner)
+    return fork_launcher(adopt_spec, owner)
 
 
-def fork_launcher(adopt_job: Callable[[], Job], owner: object) -> Session:
-    """Each of its workers calls `adopt_job`."""
+def fork_launcher(adopt_spec: Callable[[], FetchSpec], owner: object) -> Session:
+    """Each of its workers calls `adopt_spec`."""
     trainer = os.getpid()
     ours, theirs = socket_pair()
 
     def prepare(process: launcher.Launcher) -> None:
-        work = functools.partial(startup.run_worker, adopt_job, trainer, os.getpid())
-        process.crews.append(launcher.ForkingCrew(Channel(theirs), work=work))
+        work = functools.partial(startup.run_worker, adopt_spec, trainer, os.getpid())
+        process.groups.append(launcher.ForkingGroup(Channel(theirs), work=work))
 
     forks.flush_output()
     threads = [one.name for one in threading.enumerate() if one is not threading.current_thread()]
@@ -45,8 +47,7 @@ def fork_launcher(adopt_job: Callable[[], Job], owner: object) -> Session:
     session = None
     try:
         with explaining_refusal(), signals.uninterrupted(), signals.held(), forks.keeping(theirs):
-            if (pid := os.fork()) == 0:
-                launcher.serve(trainer, prepare)
+            pid = fork(lambda: launcher.serve(trainer, prepare))
             session = Session(Channel(ours), owner, child=pid)
     except BaseException:
         theirs.close()

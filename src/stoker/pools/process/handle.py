@@ -1,32 +1,32 @@
 """One local worker, as the trainer sees it. Runs in the trainer."""
 
-import contextlib
-import os
 import time
 
 from stoker.fetch.progress import STOP
 from stoker.pools.process.control import Start, Terminate
 from stoker.pools.process.session import Record, Session
-from stoker.pools.process.status_page import STACK_SIGNAL, Board
-from stoker.transport.borrowed import Borrowed
-from stoker.transport.channel import Channel, socket_pair
+from stoker.pools.process.status_page import StatusPage
+from stoker.system import signals
+from stoker.system.posix import socket_pair
+from stoker.transport.borrowed import MappedBuffers
+from stoker.transport.channel import Channel
 
 _STACK_SECONDS = 0.5
 
 
 class WorkerProcess:
-    """Its channel, board and buffers, and the part of `multiprocessing.Process` that users call."""
+    """Its channel, status page and buffers, and what users call of `multiprocessing.Process`."""
 
     def __init__(self, session: Session, serial: int, worker: int) -> None:
         self.serial, self.worker = serial, worker
-        self.buffers = Borrowed()
-        self.board, board_file = Board.create()
+        self.buffers = MappedBuffers()
+        self.status_page, page_file = StatusPage.create()
         ours, theirs = socket_pair()
         self.channel = Channel(ours)
         self.record = Record()
         self.ended_by_user = False
         self._session = session
-        self._start: Start | None = Start(serial, theirs, board_file)
+        self._start: Start | None = Start(serial, theirs, page_file)
 
     def post(self, message: object) -> None:
         self.channel.post(message)
@@ -45,15 +45,14 @@ class WorkerProcess:
 
     def stack(self) -> str:
         """Where its Python code stands now, or stood when it crashed. Empty if it does not say."""
-        text = self.board.new_text()
+        text = self.status_page.new_text()
         if self.record.pid is not None and self.exitcode is None:
             text, deadline = "", time.monotonic() + _STACK_SECONDS
-            with contextlib.suppress(OSError):
-                os.kill(self.record.pid, STACK_SIGNAL)
+            signals.ask_for_stack(self.record.pid)
             # A signal handler writes it, with no event to mark the end. So read until it is quiet.
             while time.monotonic() < deadline:
                 time.sleep(0.02)
-                if not (more := self.board.new_text()) and text:
+                if not (more := self.status_page.new_text()) and text:
                     break
                 text += more
         return text.partition("\nExtension modules:")[0].strip()
@@ -61,7 +60,7 @@ class WorkerProcess:
     def release(self) -> None:
         """Tell the worker to leave, and let go of its channel and idle buffers."""
         if not self._session.inherited:
-            self.board.progress[STOP] = 1
+            self.status_page.progress[STOP] = 1
             self.channel.stop_sending()
         if self._start is not None:
             self._start, self.record.exitcode = None, 0
@@ -93,7 +92,7 @@ class WorkerProcess:
     def terminate(self) -> None:
         if self.pid is not None and not self._session.stopped:
             self.ended_by_user = True
-            self.board.progress[STOP] = 1
+            self.status_page.progress[STOP] = 1
             self._session.control.post(Terminate(self.serial))
             self._session.control.flush()
 

@@ -36,7 +36,7 @@ _ATOMS = {type(None), bool, int, float, complex, str, bytes, types.CodeType}
 _SCRIPT = ("__main__", "__mp_main__")
 
 
-class Sighting(NamedTuple):
+class GeneratorState(NamedTuple):
     """A generator as an import left it."""
 
     path: Path
@@ -135,11 +135,11 @@ def reach(
                 queue.append(((*path, step), part))
 
 
-def find_generators(named: Iterable[str]) -> dict[Sighting, Any]:
-    """In the user's modules, and in the installed ones that a job names."""
+def find_generators(named: Iterable[str]) -> dict[GeneratorState, Any]:
+    """In the user's modules, and in the installed ones that a spec names."""
     modules = user_modules() | {name for name in named if not is_trusted(name)}
     found = ((path, _drawable(value)) for path, value in reach(modules) if _is_generator(value))
-    return {Sighting(path, _digest(generator)): generator for path, generator in found}
+    return {GeneratorState(path, _digest(generator)): generator for path, generator in found}
 
 
 def _drawable(value: Any) -> Any:
@@ -170,12 +170,12 @@ def _rewound(generator: Any) -> Any:
     return generator
 
 
-def are_seeded(sightings: Iterable[Sighting]) -> dict[Sighting, bool]:
+def are_seeded(states: Iterable[GeneratorState]) -> dict[GeneratorState, bool]:
     """For each that another process saw, whether this one's import came to the same state."""
     opened: dict[Path, dict[str | int, Any]] = {}
-    verdicts = dict.fromkeys(sightings, False)
-    for sighting in verdicts:
-        path = sighting.path
+    verdicts = dict.fromkeys(states, False)
+    for state in verdicts:
+        path = state.path
         with contextlib.suppress(Exception):  # the program has put something else there
             value = vars(sys.modules[str(path[0])])
             for end in range(1, len(path)):
@@ -184,5 +184,5 @@ def are_seeded(sightings: Iterable[Sighting]) -> dict[Sighting, bool]:
                 value = opened[path[:end]][path[end]]
             if _is_generator(value):
                 value = _drawable(value)
-                verdicts[sighting] = sighting.digest in (_digest(value), _digest(_rewound(value)))
+                verdicts[state] = state.digest in (_digest(value), _digest(_rewound(value)))
     return verdicts

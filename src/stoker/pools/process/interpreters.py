@@ -1,4 +1,4 @@
-"""Spawned interpreters, kept from one crew to the next. Runs in the clean launcher.
+"""Spawned interpreters, kept from one group to the next. Runs in the fork server.
 
 An interpreter gets its worker only after it has answered `Import`. Until then the worker's channel
 is unread, so a kept one that has died or stalled is replaced without the trainer noticing.
@@ -23,14 +23,15 @@ from stoker.pools.process.control import (
     Start,
     Started,
 )
-from stoker.pools.process.launcher import Child, Crew, Service
+from stoker.pools.process.launcher import Child, Group, Service
 from stoker.system import signals
-from stoker.transport.channel import Channel, socket_pair
+from stoker.system.posix import socket_pair
+from stoker.transport.channel import Channel
 
 IDLE_SECONDS = 300.0
 """An interpreter that nobody has used for this long is ended."""
 _ANSWER_SECONDS = 5.0  # for a kept one
-_IMPORT_SECONDS = 20.0  # a new one that is older, and that its crew gave up on, may be stuck
+_IMPORT_SECONDS = 20.0  # a new one that is older, and that its group gave up on, may be stuck
 
 
 @dataclass(kw_only=True)
@@ -41,7 +42,7 @@ class Interpreter(Child):
     unanswered: int = 0
     setup: str = ""
     """The `Request.setup` that it has run, and cannot undo."""
-    crew: "SpawningCrew | None" = None
+    group: "SpawningGroup | None" = None
     serial: int = 0
     start: Start | None = None
     """The worker that it is about to become."""
@@ -50,19 +51,19 @@ class Interpreter(Child):
     def suits(self, request: Request) -> bool:
         return not self.terminated and not self.line.ended and self.setup in ("", request.setup)
 
-    def announce(self, crew: Crew) -> None:
+    def announce(self, group: Group) -> None:
         if not self.announced:
             self.announced = True
-            crew.control.post(Started(self.serial, self.process.pid or 0))
+            group.control.post(Started(self.serial, self.process.pid or 0))
 
-    def leave_crew(self, exitcode: int) -> None:
-        if (crew := self.crew) is not None:
-            del crew.children[self.serial]
-            if self.start is not None and not self.announced and not crew.dismissed:
-                crew.pending.appendleft(self.start)
+    def leave_group(self, exitcode: int) -> None:
+        if (group := self.group) is not None:
+            del group.children[self.serial]
+            if self.start is not None and not self.announced and not group.dismissed:
+                group.pending.appendleft(self.start)
             else:
-                crew.control.post(Exited(self.serial, exitcode))
-        self.crew = self.start = None
+                group.control.post(Exited(self.serial, exitcode))
+        self.group = self.start = None
         if not self.terminated:
             self.deadline = time.monotonic() + IDLE_SECONDS
 
@@ -70,15 +71,15 @@ class Interpreter(Child):
         if self.terminated:
             return
         if type(message) is Done:
-            self.leave_crew(0)
+            self.leave_group(0)
             return
         self.has_answered, self.unanswered = True, self.unanswered - 1
-        if (crew := self.crew) is not None and self.start is not None and not self.unanswered:
+        if (group := self.group) is not None and self.start is not None and not self.unanswered:
             if not self.announced:
                 self.deadline = None
-            self.announce(crew)
-            self.line.post(Assign(self.start, crew.request.payload, crew.seeded))
-            self.start, self.setup = None, crew.request.setup
+            self.announce(group)
+            self.line.post(Assign(self.start, group.request.payload, group.seeded))
+            self.start, self.setup = None, group.request.setup
 
 
 class Interpreters(Service):
@@ -87,12 +88,12 @@ class Interpreters(Service):
         self._all: list[Interpreter] = []
 
     def idle(self, request: Request) -> Interpreter | None:
-        fit = [one for one in self._all if one.crew is None and one.suits(request)]
+        fit = [one for one in self._all if one.group is None and one.suits(request)]
         return min(fit, key=lambda one: one.setup != request.setup, default=None)
 
     def expects_one(self, request: Request) -> bool:
         """Whether one is finishing an earlier epoch, which is quicker than a spawn."""
-        return any(one.crew and one.crew.dismissed and one.suits(request) for one in self._all)
+        return any(one.group and one.group.dismissed and one.suits(request) for one in self._all)
 
     def spawn(self) -> Interpreter:
         ours, theirs = socket_pair()
@@ -113,20 +114,20 @@ class Interpreters(Service):
             for message in [] if one.line.ended else one.line.receive():
                 one.hear(message)
             one.line.flush()
-            if closing and one.crew is None:
+            if closing and one.group is None:
                 one.terminated = True
                 one.process.kill()
             if (code := one.process.exitcode) is None:
                 one.enforce(time.monotonic())
             else:
-                one.leave_crew(code)
+                one.leave_group(code)
                 one.process.close()
                 one.line.close()
                 self._all.remove(one)
 
 
 @dataclass(kw_only=True)
-class SpawningCrew(Crew):
+class SpawningGroup(Group):
     interpreters: Interpreters
     request: Request
     seeded: frozenset[str]
@@ -144,12 +145,12 @@ class SpawningCrew(Crew):
             self.control.post(NotStarted(start.serial, str(error)))
             return
         self.children[start.serial] = one
-        one.crew, one.serial, one.start, one.announced = self, start.serial, start, False
+        one.group, one.serial, one.start, one.announced = self, start.serial, start, False
         one.deadline = time.monotonic() + _ANSWER_SECONDS if one.has_answered else None
         if not one.has_answered:
             one.announce(self)
         one.unanswered += 1
-        one.line.post(Import(self.request.payload.surroundings, list(self.request.modules)))
+        one.line.post(Import(self.request.payload.environment, list(self.request.modules)))
         one.line.flush()
 
     def dismiss(self, seconds: float) -> None:
@@ -158,7 +159,7 @@ class SpawningCrew(Crew):
             assert isinstance(one, Interpreter)
             is_sound = one.has_answered or time.monotonic() < one.born + _IMPORT_SECONDS
             if one.start is not None and is_sound:
-                one.leave_crew(0)
+                one.leave_group(0)
         super().dismiss(seconds)
 
     def reap(self) -> None:

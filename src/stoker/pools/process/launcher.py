@@ -4,31 +4,26 @@ It starts no thread, nor any torch operation that would, so it stays as safe to 
 """
 
 import abc
-import contextlib
 import gc
 import math
 import multiprocessing
-import os
-import select
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
-from typing import NoReturn
 
 from stoker import torch_internals
 from stoker.pools.process.control import Exited, NotStarted, Start, Started, Terminate
 from stoker.system import forks, signals
 from stoker.system.memory import File
-from stoker.transport.channel import Channel, socket_pair
+from stoker.system.posix import Poller, ProcessWatch, Wakeup
+from stoker.transport.channel import Channel
 
 FINISH_SECONDS = 1.0
 """How long a worker may take over the sample in hand before it gets SIGTERM."""
 UNWIND_SECONDS = 0.5
 """From SIGTERM to SIGKILL."""
-_BLIND_SECONDS = 0.5  # between looks at the parent's pid, where its exit cannot be waited for
 
 
 @dataclass
@@ -53,7 +48,7 @@ class Child:
 
 
 @dataclass
-class Crew(abc.ABC):
+class Group(abc.ABC):
     """The workers of one iterator."""
 
     control: Channel
@@ -100,7 +95,7 @@ class Crew(abc.ABC):
 
 
 @dataclass(kw_only=True)
-class ForkingCrew(Crew):
+class ForkingGroup(Group):
     work: Callable[[Start], None]
     """What a new worker runs."""
     files: Sequence[File | None] = ()
@@ -111,7 +106,7 @@ class ForkingCrew(Crew):
         context = multiprocessing.get_context("fork")
         process = context.Process(target=self.work, args=(start,), daemon=True)
         try:
-            with signals.held(), forks.keeping(start.channel, start.board, *self.files):
+            with signals.held(), forks.keeping(start.channel, start.status_page, *self.files):
                 process.start()
         except OSError as error:
             self.control.post(NotStarted(start.serial, str(error)))
@@ -119,7 +114,7 @@ class ForkingCrew(Crew):
             self.children[start.serial] = Child(process)
             self.control.post(Started(start.serial, process.pid or 0))
         start.channel.close()
-        start.board.close()
+        start.status_page.close()
 
     def reap(self) -> None:
         now = time.monotonic()
@@ -133,127 +128,94 @@ class ForkingCrew(Crew):
 
 
 class Service:
-    """Processes that a launcher keeps between crews. By default, none."""
+    """Processes that a launcher keeps between groups. By default, none."""
 
     def watched(self) -> Iterable[tuple[Channel, float]]:
         """For each, its channel and the time at which it needs tending."""
         return ()
 
     def tend(self, *, closing: bool) -> None:
-        """With `closing`, no more crews will come."""
+        """With `closing`, no more groups will come."""
 
 
 class Launcher:
-    """Serves its crews until the last one has gone, or the trainer has."""
+    """Serves its groups until the last one has gone, or the trainer has."""
 
     def __init__(self, trainer: int) -> None:
-        self.crews: list[Crew] = []
-        self.door: Channel | None = None
-        """A channel on which more crews may come, through `admit`."""
+        self.groups: list[Group] = []
+        self.requests: Channel | None = None
+        """A channel on which more groups may come, through `admit`."""
         self.admit: Callable[[object], None] = lambda _message: None
         self.service = Service()
-        self._trainer = trainer
-        self._trainer_exit = _watch_exit(trainer)
-        self._woken, self._wake = socket_pair()
-        os.set_blocking(self._wake.descriptor, False)
+        self._trainer = ProcessWatch(trainer)
+        self._wakeup = Wakeup()
         self.claim_signals()
         torch_internals.allow_children()
 
     def claim_signals(self) -> None:
-        signals.set_for_launcher(self._wake.descriptor)
+        signals.set_for_launcher(self._wakeup.writer)
 
     def run(self) -> None:
-        while self.crews or self.door is not None or any(self.service.watched()):
+        while self.groups or self.requests is not None or any(self.service.watched()):
             self._wait()
-            if os.getppid() != self._trainer:
+            if self._trainer.has_ended:
                 self._abandon()
-            self._answer_door()
+            self._read_requests()
             self._listen()
-            self.service.tend(closing=self.door is None)
-            self._serve_crews()
+            self.service.tend(closing=self.requests is None)
+            self._serve_groups()
 
     def _listen(self) -> None:
-        for crew in self.crews:
-            crew.listen()
+        for group in self.groups:
+            group.listen()
 
-    def _serve_crews(self) -> None:
-        for crew in list(self.crews):
-            if crew.can_start:
-                crew.start_one()
-            crew.reap()
-            crew.control.flush()
-            if crew.dismissed and not crew.children:
-                crew.control.close()
-                self.crews.remove(crew)
+    def _serve_groups(self) -> None:
+        for group in list(self.groups):
+            if group.can_start:
+                group.start_one()
+            group.reap()
+            group.control.flush()
+            if group.dismissed and not group.children:
+                group.control.close()
+                self.groups.remove(group)
 
-    def _answer_door(self) -> None:
-        if self.door is not None:
-            for message in self.door.receive():
+    def _read_requests(self) -> None:
+        if self.requests is not None:
+            for message in self.requests.receive():
                 self.admit(message)
-            if self.door.ended:
-                self.door = None
+            if self.requests.ended:
+                self.requests = None
 
     def _abandon(self) -> None:
-        self.door = self._trainer_exit = None
-        for crew in self.crews:
-            crew.dismiss(0)
+        self.requests = self._trainer.event = None
+        for group in self.groups:
+            group.dismiss(0)
 
     def _wait(self) -> None:
-        poller = select.poll()
-        poller.register(self._woken.descriptor, select.POLLIN)
-        waits = []
-        if self._trainer_exit is None:
-            waits.append(_BLIND_SECONDS)
-        else:
-            poller.register(self._trainer_exit.descriptor, select.POLLIN)
-        if self.door is not None:
-            poller.register(self.door.descriptor, select.POLLIN)
+        poller = Poller()
+        for source in (self._wakeup, self._trainer.event, self.requests):
+            if source is not None:
+                poller.watch(source)
+        waits = [] if self._trainer.event else [ProcessWatch.BLIND_SECONDS]
         now = time.monotonic()
         for channel, deadline in self.service.watched():
             if not channel.ended:
-                poller.register(channel.descriptor, channel.events)
+                poller.watch(channel, writing=channel.backed_up)
             if deadline < math.inf:
                 waits.append(deadline - now)
-        for crew in self.crews:
-            if not crew.dismissed:
-                poller.register(crew.control.descriptor, crew.control.events)
-            if crew.can_start:
+        for group in self.groups:
+            if not group.dismissed:
+                poller.watch(group.control, writing=group.control.backed_up)
+            if group.can_start:
                 waits.append(0)
-            waits += [c.deadline - now for c in crew.children.values() if c.deadline is not None]
-        for descriptor, _ in poller.poll(max(0, 1000 * min(waits)) if waits else None):
-            if descriptor == self._woken.descriptor:
-                os.read(descriptor, 4096)
+            waits += [c.deadline - now for c in group.children.values() if c.deadline is not None]
+        if self._wakeup in poller.wait(min(waits, default=None)):
+            self._wakeup.clear()
 
 
-def _watch_exit(pid: int) -> File | None:
-    """A descriptor that becomes readable when the process ends.
-
-    The parent-death signal would not do: it fires when the thread that forked ends.
-    """
-    with contextlib.suppress(AttributeError, OSError):
-        return File(os.pidfd_open(pid))
-    with contextlib.suppress(AttributeError, OSError):
-        bsd = vars(select)
-        if "kqueue" in bsd:
-            with contextlib.closing(bsd["kqueue"]()) as queue:
-                exits = {"filter": bsd["KQ_FILTER_PROC"], "fflags": bsd["KQ_NOTE_EXIT"]}
-                queue.control([bsd["kevent"](pid, **exits)], 0)
-                return File(os.dup(queue.fileno()))
-    return None
-
-
-def serve(trainer: int, prepare: Callable[[Launcher], object]) -> NoReturn:
-    """Be a launcher, and leave without running the exit handlers of whoever was forked."""
-    code = 1
-    try:
-        # The collector would finalize the trainer's garbage here, and touch every page of its heap.
-        gc.freeze()
-        launcher = Launcher(trainer)
-        prepare(launcher)
-        launcher.run()
-        code = 0
-    except BaseException:
-        traceback.print_exc()
-        forks.flush_output()
-    finally:
-        os._exit(code)
+def serve(trainer: int, prepare: Callable[[Launcher], object]) -> None:
+    # The collector would finalize the trainer's garbage here, and touch every page of its heap.
+    gc.freeze()
+    launcher = Launcher(trainer)
+    prepare(launcher)
+    launcher.run()

@@ -1,17 +1,17 @@
 """Workers on this machine, and the one call that waits for them all. Runs in the trainer."""
 
 import atexit
-import select
 import weakref
 from typing import Any
 
-from stoker.pools.interface import Died, Member
+from stoker.pools.interface import Died, WorkerHandle
 from stoker.pools.process.handle import WorkerProcess
 from stoker.pools.process.session import Session, finish_stopped
+from stoker.system.posix import Poller, Waitable
 from stoker.transport.buffers import DroppedBuffer, NewBuffer
-from stoker.transport.codec import Frozen
+from stoker.transport.codec import Serialized
 
-_pools: weakref.WeakSet["LocalPool"] = weakref.WeakSet()
+_pools: weakref.WeakSet["ProcessPool"] = weakref.WeakSet()
 
 
 class LauncherLost(RuntimeError):
@@ -26,46 +26,46 @@ class LauncherLost(RuntimeError):
 Event = tuple[WorkerProcess, Any]
 
 
-class LocalPool:
+class ProcessPool:
     def __init__(self, session: Session) -> None:
         self.session, self.fork_seconds = session, session.fork_seconds
         self.workers: dict[int, WorkerProcess] = {}
         self.waiting = False
         """True only while blocked. An interrupt that finds it so has broken nothing."""
         self._by_serial: dict[int, WorkerProcess] = {}
-        self._by_descriptor: dict[int, WorkerProcess] = {}
+        self._by_channel: dict[Waitable, WorkerProcess] = {}
         self._unflushed: set[WorkerProcess] = set()
         self._serials = 0
-        self._poller = select.poll()
-        self._poller.register(session.control.descriptor, select.POLLIN)
+        self._poller = Poller()
+        self._poller.watch(session.control)
         _pools.add(self)
 
-    def freeze(self, value: object) -> Frozen:
-        return self.session.freeze(value)
+    def serialize(self, value: object) -> Serialized:
+        return self.session.serialize(value)
 
-    def wake_on(self, descriptor: int) -> None:
+    def wake_on(self, source: Waitable) -> None:
         """Have `wait` also return when this is readable."""
-        self._poller.register(descriptor, select.POLLIN)
+        self._poller.watch(source)
 
     def add(self, worker: int) -> WorkerProcess:
         """Make a place for a worker. It is forked once it is given work."""
         self._serials += 1
         process = WorkerProcess(self.session, self._serials, worker)
         self.workers[worker] = self._by_serial[process.serial] = process
-        self._by_descriptor[process.channel.descriptor] = process
-        self._poller.register(process.channel.descriptor, select.POLLIN)
+        self._by_channel[process.channel] = process
+        self._poller.watch(process.channel)
         return process
 
-    def remove(self, member: Member) -> None:
-        process = self.workers[member.worker]
-        self._deafen(process)
+    def remove(self, handle: WorkerHandle) -> None:
+        process = self.workers[handle.worker]
+        self._unwatch(process)
         self._unflushed.discard(process)
         del self.workers[process.worker], self._by_serial[process.serial]
         process.release()
 
-    def _deafen(self, process: WorkerProcess) -> None:
-        if self._by_descriptor.pop(process.channel.descriptor, None) is not None:
-            self._poller.unregister(process.channel.descriptor)
+    def _unwatch(self, process: WorkerProcess) -> None:
+        if self._by_channel.pop(process.channel, None) is not None:
+            self._poller.forget(process.channel)
 
     def submit(self, worker: int, message: object) -> None:
         """Queue a message for `flush`, and see that the worker runs."""
@@ -84,7 +84,7 @@ class LocalPool:
             if channel.flush():
                 self._unflushed.discard(process)
             if channel.backed_up != was_backed_up and not channel.ended:
-                self._poller.modify(channel.descriptor, channel.events)
+                self._poller.watch(channel, writing=channel.backed_up)
 
     def return_buffers(self) -> None:
         """Hand back released buffers now, as no task is coming to carry them."""
@@ -98,16 +98,16 @@ class LocalPool:
         if session.exits or control.ended:
             seconds = 0
         if backed_up := control.backed_up:
-            self._poller.modify(control.descriptor, control.events)
+            self._poller.watch(control, writing=True)
         self.waiting = True
-        ready = self._poller.poll(None if seconds is None else max(0.0, 1000 * seconds))
+        ready = self._poller.wait(seconds)
         self.waiting = False
         if backed_up:
-            self._poller.modify(control.descriptor, select.POLLIN)
-        for descriptor, _ in ready:
-            if descriptor == control.descriptor:
+            self._poller.watch(control)
+        for source in ready:
+            if source is control:
                 session.listen(0)
-            elif process := self._by_descriptor.get(descriptor):
+            elif process := self._by_channel.get(source):
                 self._read(process, events)
         if self._unflushed:
             self.flush()
@@ -130,7 +130,7 @@ class LocalPool:
             else:
                 events.append((process, message))
         if process.channel.ended:
-            self._deafen(process)
+            self._unwatch(process)
 
     def close(self) -> None:
         """End the workers, without waiting for them. Safe to repeat, and from a finalizer."""

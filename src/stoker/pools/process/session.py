@@ -1,47 +1,21 @@
-"""The trainer's line to a launcher, about one crew of workers. Runs in the trainer."""
+"""The trainer's line to a launcher, about one group of workers. Runs in the trainer."""
 
-import contextlib
-import errno
-import os
-import signal
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from stoker.pools.process.control import Exited, NotStarted, Started
 from stoker.pools.process.launcher import FINISH_SECONDS, UNWIND_SECONDS
-from stoker.system import forks
+from stoker.system import forks, processes, signals
 from stoker.transport.channel import Channel
-from stoker.transport.codec import Frozen, freeze
+from stoker.transport.codec import Serialized, serialize
 
 _PATIENCE_SECONDS = FINISH_SECONDS + UNWIND_SECONDS + 5
 _running: weakref.WeakSet["Session"] = weakref.WeakSet()
 _unfinished: set["Session"] = set()
-_REMEDIES = {
-    errno.EAGAIN: "A limit on processes and threads is reached. Raise `ulimit -u` or the "
-    "container's pids limit, or end other processes",
-    errno.ENOMEM: "Memory is short. Free some or raise the limit; if this process is big, pass "
-    "multiprocessing_context='forkserver', which does not copy it",
-}
-
-
-@contextlib.contextmanager
-def explaining_refusal() -> Iterator[None]:
-    """Around the start of a launcher."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _REMEDIES:
-            raise
-        raise OSError(
-            error.errno,
-            f"The system refused the process that starts the loader's workers: "
-            f"{os.strerror(error.errno)}. {_REMEDIES[error.errno]}. "
-            "num_workers=0 needs no process.",
-        ) from error
 
 
 @dataclass
@@ -61,7 +35,7 @@ class Session:
         self.exits: deque[int] = deque()
         self.kept: object = None
         """What a worker may still be loading."""
-        self.freeze: Callable[[object], Frozen] = freeze
+        self.serialize: Callable[[object], Serialized] = serialize
         """How to pickle for these workers."""
         self.fork_seconds = 0.0
         self.threads_at_fork: list[str] = []
@@ -101,7 +75,7 @@ class Session:
     def _write_off(self) -> None:
         """The launcher has closed. A worker that it did not report as gone has died with it."""
         for record in self.records.values():
-            record.exitcode = 0 if record.pid is None else -signal.SIGKILL
+            record.exitcode = 0 if record.pid is None else signals.KILLED
         self.records.clear()
 
     def stop(self) -> None:
@@ -129,16 +103,8 @@ class Session:
             self._reading.release()
 
     def _reap(self, wait: bool) -> None:
-        if self._child is not None:
-            with contextlib.suppress(
-                ChildProcessError
-            ):  # the user's own handler may have reaped it
-                if os.waitpid(self._child, os.WNOHANG)[0] == 0:
-                    if not wait:
-                        return
-                    # It is leaving or stalled, and still our child, so the pid is still its own.
-                    os.kill(self._child, signal.SIGKILL)
-                    os.waitpid(self._child, 0)
+        if self._child is not None and not processes.reap(self._child, kill=wait):
+            return
         self._child = self.kept = None
         self.control.close()
         _unfinished.discard(self)

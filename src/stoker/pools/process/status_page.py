@@ -1,41 +1,34 @@
 """A few pages that a worker writes and the trainer can read even after its death. Both sides."""
 
-import faulthandler
-import os
-import signal
-
 from stoker.fetch import progress
-from stoker.system.memory import File, Mapping
+from stoker.system import signals
+from stoker.system.memory import File, SharedMemory
+from stoker.transport.tensors import lease
 
 _SIZE = 256 << 10
 _TEXT_AT = 4096
 
-STACK_SIGNAL = getattr(signal, "SIGURG", 0)
-"""Has a worker write its stack. Until it listens, this signal does nothing."""
 
-
-class Board:
+class StatusPage:
     """The worker's `Progress`, then the Python stack that it leaves when it crashes or is asked."""
 
     def __init__(self, file: File) -> None:
-        self._mapping = Mapping(file, _SIZE)
+        self._mapping = SharedMemory(file, _SIZE)
         self._read_to = _TEXT_AT
-        fields = self._mapping.lease().data[: 8 * progress.FIELDS].cast("q")
+        fields = lease(self._mapping).data[: 8 * progress.FIELDS].cast("q")
         self.progress: progress.Progress = fields  # type: ignore[assignment]
 
     @classmethod
-    def create(cls) -> tuple["Board", File]:
+    def create(cls) -> tuple["StatusPage", File]:
         file = File.unnamed(_SIZE)
-        board = cls(file)
-        board.progress[progress.BATCH] = progress.NOTHING
-        board.progress[progress.POSITION] = progress.STARTING
-        return board, file
+        status_page = cls(file)
+        status_page.progress[progress.BATCH] = progress.NOTHING
+        status_page.progress[progress.POSITION] = progress.STARTING
+        return status_page, file
 
     @staticmethod
     def record_crashes(file: File) -> None:
-        os.lseek(file.descriptor, _TEXT_AT, os.SEEK_SET)
-        faulthandler.enable(file.descriptor)
-        faulthandler.register(STACK_SIGNAL, file.descriptor)
+        signals.record_stacks(file, _TEXT_AT)
 
     def new_text(self) -> str:
         """What the worker has written since the last call."""

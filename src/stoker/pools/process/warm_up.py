@@ -1,4 +1,4 @@
-"""Running a worker's usual calls once, before any fork. Runs in the clean launcher.
+"""Running a worker's usual calls once, before any fork. Runs in the fork server.
 
 Python and torch fill caches at a function's first calls, and a fork pays for each with page faults.
 The tensors are tiny, so that torch starts no thread, and nothing here may touch a driver.
@@ -16,7 +16,7 @@ from stoker.transport import codec
 _TIMES = 20  # Python specialises a function after a few calls
 
 
-def rehearse() -> None:
+def warm_up() -> None:
     stacker = Stacker(lambda *_: None, promotes=False)
     # Seeding CUDA only queues a call, but seeding MPS starts it.
     seeds = built_accelerator() in (None, torch.device("cuda"))
@@ -27,4 +27,4 @@ def rehearse() -> None:
             rows = torch.zeros(2, 2)
             batch = default_collate([(rows[index], index) for index in range(2)])
             for sent in (batch, [batch]):
-                codec.thaw(codec.inline(codec.freeze(sent)), {})
+                codec.deserialize(codec.inline(codec.serialize(sent)), {})

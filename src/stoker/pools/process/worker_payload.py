@@ -1,4 +1,4 @@
-"""A job, with the settings of torch that a forked worker would have inherited.
+"""A spec, with the settings of torch that a forked worker would have inherited.
 
 `of` runs in the trainer, and `unpack` in a worker that was not forked from it.
 """
@@ -8,18 +8,18 @@ from typing import Any
 import torch
 
 from stoker import torch_internals
-from stoker.fetch.spec import Job
+from stoker.fetch.spec import FetchSpec
 
-Luggage = tuple[Job, torch.dtype, dict[Any, Any]]
-
-
-def of(job: Job) -> Luggage:
-    return job, torch.get_default_dtype(), dict(torch_internals.collate_registry)
+WorkerPayload = tuple[FetchSpec, torch.dtype, dict[Any, Any]]
 
 
-def unpack(luggage: Luggage) -> Job:
-    job, dtype, registry = luggage
+def of(spec: FetchSpec) -> WorkerPayload:
+    return spec, torch.get_default_dtype(), dict(torch_internals.collate_registry)
+
+
+def unpack(payload: WorkerPayload) -> FetchSpec:
+    spec, dtype, registry = payload
     torch.set_default_dtype(dtype)
     torch_internals.collate_registry.clear()
     torch_internals.collate_registry.update(registry)
-    return job
+    return spec

@@ -13,12 +13,12 @@ from stoker.fetch.meter import clock
 from stoker.pools.ray import connection
 from stoker.pools.ray.actor import THREADS, StokerWorker
 from stoker.system import forks
-from stoker.transport.receiving import Landing
-from stoker.transport.shipping import Shipment
+from stoker.transport.receiving import ReceiveBuffers
+from stoker.transport.shipping import RemotePayload
 
-_SHUN_SECONDS = 60.0  # Ray goes on listing a dead node until its health checks have failed
+_AVOID_SECONDS = 60.0  # Ray goes on listing a dead node until its health checks have failed
 _JOINING_SECONDS = 3.0  # and lists a new one shortly before it can place anything there
-_FAREWELL_SECONDS = 5.0
+_CLOSE_SECONDS = 5.0
 
 
 @functools.cache
@@ -33,7 +33,7 @@ class Actor:
 
     def __init__(self, node: str) -> None:
         self.node = node
-        self.shift = 0
+        self.proxy = 0
         self.ending: Any = None
         """Ready once its last worker has gone."""
         # Not soft: Ray's second choice for an actor that asks for no CPU is the trainer's node.
@@ -41,23 +41,23 @@ class Actor:
         self.handle = _actor_class().options(scheduling_strategy=place).remote()
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Have the present shift do that. It returns at once, with a reference to the result."""
-        return self.handle.call.remote(self.shift, method, *arguments)
+        """Have the present proxy do that. It returns at once, with a reference to the result."""
+        return self.handle.call.remote(self.proxy, method, *arguments)
 
 
-class Reserve:
-    """Its actors, the job in the object store, and warm memory for batches."""
+class ActorPool:
+    """Its actors, the spec in the object store, and warm memory for batches."""
 
     def __init__(self) -> None:
         self.identity = connection.connect()
-        self.landing = Landing()
+        self.buffers = ReceiveBuffers()
         self._actors: list[Actor] = []
         self._idle: list[Actor] = []  # finalizers append, from any thread
         self._cores: dict[str, float] = {}
-        self._shunned: dict[str, float] = {}
+        self._avoided: dict[str, float] = {}
         self._refusing_since: dict[str, float] = {}
         self._stored: tuple[bytes, Any] = b"", None
-        self._shifts = itertools.count(1)
+        self._proxies = itertools.count(1)
         self._inherited = False
         forks.register(self)
 
@@ -65,10 +65,10 @@ class Reserve:
     def is_usable(self) -> bool:
         return not self._inherited and connection.is_current(self.identity)
 
-    def store(self, shipment: Shipment) -> Any:
-        """Its reference in the object store. An unchanged job is not put there again."""
-        if (digest := shipment.digest()) != self._stored[0]:
-            self._stored = digest, ray.put(shipment)
+    def store(self, payload: RemotePayload) -> Any:
+        """Its reference in the object store. An unchanged spec is not put there again."""
+        if (digest := payload.digest()) != self._stored[0]:
+            self._stored = digest, ray.put(payload)
         return self._stored[1]
 
     def take(self) -> Actor:
@@ -80,7 +80,7 @@ class Reserve:
         else:
             actor = Actor(self._emptiest_node())
             self._actors.append(actor)
-        actor.shift = next(self._shifts)
+        actor.proxy = next(self._proxies)
         return actor
 
     def _emptiest_node(self) -> str:
@@ -90,7 +90,7 @@ class Reserve:
         return min(
             cores,
             key=lambda node: (
-                self._shunned.get(node, 0) > clock(),
+                self._avoided.get(node, 0) > clock(),
                 (taken[node] + 0.5) / cores[node],
                 hash((node, os.getpid())),
             ),
@@ -105,17 +105,17 @@ class Reserve:
     def write_off(self, actor: Actor, *, placed: bool) -> None:
         node, now = actor.node, clock()
         if placed or now > self._refusing_since.setdefault(node, now) + _JOINING_SECONDS:
-            self._shunned[node] = now + _SHUN_SECONDS
+            self._avoided[node] = now + _AVOID_SECONDS
         self._actors.remove(actor)
         ray.kill(actor.handle)  # it may only have been out of reach
 
     def close(self) -> None:
         actors, self._actors, self._stored = self._actors, [], (b"", None)
         self._idle.clear()
-        self.landing.close()
+        self.buffers.close()
         if actors and self.is_usable:
             if endings := [actor.ending for actor in actors if actor.ending is not None]:
-                ray.wait(endings, num_returns=len(endings), timeout=_FAREWELL_SECONDS)
+                ray.wait(endings, num_returns=len(endings), timeout=_CLOSE_SECONDS)
             for actor in actors:
                 ray.kill(actor.handle)
 

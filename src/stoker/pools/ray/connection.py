@@ -4,7 +4,7 @@ import random
 
 import ray
 
-from stoker.system import limits
+from stoker import ranks
 
 Identity = tuple[str, str]
 
@@ -41,4 +41,4 @@ def cores_by_node() -> dict[str, float]:
 
 
 def cores_for_rank() -> float:
-    return max(1.0, sum(cores_by_node().values()) / limits.rank_and_world()[1])
+    return max(1.0, sum(cores_by_node().values()) / ranks.rank_and_world()[1])

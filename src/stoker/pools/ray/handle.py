@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import signal
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,10 +18,11 @@ from stoker.pools.interface import Died, Lost
 from stoker.pools.process.control import Started
 from stoker.pools.process.session import Record
 from stoker.pools.ray.actor import RECEIVES
-from stoker.pools.ray.actor_pool import Actor, Reserve
-from stoker.pools.ray.messages import Answer, Order, Sighting
+from stoker.pools.ray.actor_pool import Actor, ActorPool
+from stoker.pools.ray.messages import Answer, Begin, WorkerStatus
 from stoker.pools.ray.proxy import RESULTS
-from stoker.transport.receiving import Landed
+from stoker.system import signals
+from stoker.transport.receiving import ReceivedMemory
 from stoker.worker.footprint import Usage
 from stoker.worker.protocol import Load, Loaded
 
@@ -33,8 +33,8 @@ _STACK_SECONDS = 3.0
 
 
 @dataclass
-class Line:
-    """The calls of one shift. Their results come in any order, and are read in the actor's."""
+class Calls:
+    """The calls of one proxy. Their results come in any order, and are read in the actor's."""
 
     actor: Actor
     reused: bool
@@ -47,12 +47,12 @@ class Line:
 
 
 @dataclass
-class BoardCopy:
+class StatusCopy:
     progress: Progress = field(default_factory=unwatched)
     stack: str = ""
 
 
-Watch = Callable[["RemoteWorker", Line, Future[Any]], None]
+Watch = Callable[["RemoteWorker", Calls, Future[Any]], None]
 
 
 class RemoteWorker:
@@ -61,18 +61,18 @@ class RemoteWorker:
     def __init__(
         self,
         worker: int,
-        reserve: Reserve,
-        job: Any,
+        actor_pool: ActorPool,
+        spec: Any,
         *,
         replays: bool,
         watch: Watch,
         listen: Callable[[float | None], None],
     ) -> None:
         self.worker = worker
-        self.record, self.board, self.buffers = Record(), BoardCopy(), Landed()
+        self.record, self.status_page, self.buffers = Record(), StatusCopy(), ReceivedMemory()
         self.ended_by_user = False
-        self.line: Line | None = None
-        self._reserve, self._job, self._watch, self._listen = reserve, job, watch, listen
+        self.calls: Calls | None = None
+        self._actor_pool, self._spec, self._watch, self._listen = actor_pool, spec, watch, listen
         self._replays = replays
         self._unsent: list[Any] = []
         self._history: list[Any] | None = []
@@ -86,78 +86,78 @@ class RemoteWorker:
                 self._history = None
 
     def flush(self) -> None:
-        """Send what is posted, to a new shift if there is none. Ray queues the calls."""
+        """Send what is posted, to a new proxy if there is none. Ray queues the calls."""
         if self.record.exitcode is not None:
             return
-        line = self.line or self._open()
+        calls = self.calls or self._open()
         if self._unsent:
             messages, self._unsent = self._unsent, []
-            line.actor.call("post", line.sent, messages)
-            line.sent += 1
+            calls.actor.call("post", calls.sent, messages)
+            calls.sent += 1
 
-    def _open(self) -> Line:
-        actor = self._reserve.take()
-        line = self.line = Line(actor, reused=actor.ending is not None)
+    def _open(self) -> Calls:
+        actor = self._actor_pool.take()
+        calls = self.calls = Calls(actor, reused=actor.ending is not None)
         path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-        self._ask(line, "begin", Order(self.worker, path, os.getcwd(), self._had), self._job)
+        self._ask(calls, "begin", Begin(self.worker, path, os.getcwd(), self._had), self._spec)
         for _ in range(RECEIVES):
-            self._ask(line, "receive")
-        return line
+            self._ask(calls, "receive")
+        return calls
 
-    def _ask(self, line: Line, method: str, *arguments: Any) -> None:
-        self._watch(self, line, line.actor.call(method, *arguments).future())
+    def _ask(self, calls: Calls, method: str, *arguments: Any) -> None:
+        self._watch(self, calls, calls.actor.call(method, *arguments).future())
 
-    def take(self, line: Line, result: Any, came_at: float) -> list[Any]:
+    def take(self, calls: Calls, result: Any, came_at: float) -> list[Any]:
         """The events that follow from one call's result."""
-        if line is not self.line or result is None or self.record.exitcode is not None:
+        if calls is not self.calls or result is None or self.record.exitcode is not None:
             return []
         if isinstance(result, BaseException):
-            return self._lose(line, result)
-        line.lag = min(line.lag, came_at - result.time)
-        line.early[result.sequence] = result
+            return self._lose(calls, result)
+        calls.lag = min(calls.lag, came_at - result.time)
+        calls.early[result.sequence] = result
         events = []
-        while answer := line.early.pop(line.read, None):
-            line.read += 1
-            self._ask(line, "receive")
-            events += [self._event(line, answer, message) for message in answer.messages]
+        while answer := calls.early.pop(calls.read, None):
+            calls.read += 1
+            self._ask(calls, "receive")
+            events += [self._event(calls, answer, message) for message in answer.messages]
         if not self._replays:
             self._history = None
         return [event for event in events if event is not None]
 
-    def _event(self, line: Line, answer: Answer, message: Any) -> Any:
+    def _event(self, calls: Calls, answer: Answer, message: Any) -> Any:
         if type(message) in RESULTS:
             epoch, count = self._had
             self._had = message.epoch, count + 1 if message.epoch == epoch else 1
         match message:
             case Loaded():
-                copy = self._reserve.landing.copy
+                copy = self._actor_pool.buffers.copy
                 memory = {buffer: copy(source) for buffer, source in answer.memory.items()}
-                self.buffers.add(message.parcel, memory)
+                self.buffers.add(message.content, memory)
             case Work(started, ended):
-                return message._replace(started=started + line.lag, ended=ended + line.lag)
+                return message._replace(started=started + calls.lag, ended=ended + calls.lag)
             case Usage():
-                return message._replace(time=message.time + line.lag)
+                return message._replace(time=message.time + calls.lag)
             case Started():
                 self.record.pid = message.pid
                 return None
-            case Sighting(record):
-                self._copy_board(message)
+            case WorkerStatus(record):
+                self._copy_status(message)
                 self.record = record
                 return Died()
         return message
 
-    def _lose(self, line: Line, error: BaseException) -> list[Any]:
+    def _lose(self, calls: Calls, error: BaseException) -> list[Any]:
         placed = not isinstance(error, ActorUnschedulableError)
-        self._reserve.write_off(line.actor, placed=placed)
+        self._actor_pool.write_off(calls.actor, placed=placed)
         if getattr(error, "actor_init_failed", False):
             raise RuntimeError(
                 f"A Ray actor could not start DataLoader worker {self.worker}. Install the same "
                 "versions of stoker and torch on every node, or name them in Ray's runtime_env."
             ) from error
-        if (line.reused or not placed) and not line.read and self.can_replay:
+        if (calls.reused or not placed) and not calls.read and self.can_replay:
             self.replay()  # the actor never ran, or went while it was idle, so no worker was lost
             return []
-        self.record.exitcode = -signal.SIGKILL
+        self.record.exitcode = signals.KILLED
         lines = str(getattr(error, "cause", None) or error).strip().splitlines()
         return [Lost(f"{type(error).__name__}: {lines[-1].strip().rstrip('.') if lines else ''}")]
 
@@ -176,27 +176,27 @@ class RemoteWorker:
         self.flush()
 
     def release(self) -> None:
-        line, self.line = self.line, None
-        if line is not None:
-            line.early.clear()
-            self._reserve.give_back(line.actor)
+        calls, self.calls = self.calls, None
+        if calls is not None:
+            calls.early.clear()
+            self._actor_pool.give_back(calls.actor)
         if self.record.exitcode is None:
             self.record.exitcode = 0
 
     @property
     def is_starting(self) -> bool:
-        return self.line is not None and not self.line.read and self.record.exitcode is None
+        return self.calls is not None and not self.calls.read and self.record.exitcode is None
 
     def stack(self) -> str:
-        if self.line is not None and self.record.exitcode is None:
-            self.board.progress[POSITION], self.board.stack = UNKNOWN, ""
+        if self.calls is not None and self.record.exitcode is None:
+            self.status_page.progress[POSITION], self.status_page.stack = UNKNOWN, ""
             with contextlib.suppress(RayError):
-                if seen := ray.get(self.line.actor.call("look"), timeout=_STACK_SECONDS):
-                    self._copy_board(seen)
-        return self.board.stack
+                if seen := ray.get(self.calls.actor.call("look"), timeout=_STACK_SECONDS):
+                    self._copy_status(seen)
+        return self.status_page.stack
 
-    def _copy_board(self, seen: Sighting) -> None:
-        progress, self.board.stack = self.board.progress, seen.stack
+    def _copy_status(self, seen: WorkerStatus) -> None:
+        progress, self.status_page.stack = self.status_page.progress, seen.stack
         progress[BATCH], progress[POSITION] = seen.batch, seen.position
 
     @property
@@ -222,6 +222,6 @@ class RemoteWorker:
             self._listen(None if timeout is None else deadline - clock())
 
     def terminate(self) -> None:
-        if self.pid is not None and self.line is not None:
+        if self.pid is not None and self.calls is not None:
             self.ended_by_user = True
-            self.line.actor.call("terminate")
+            self.calls.actor.call("terminate")

@@ -1,6 +1,6 @@
 """What a trainer and an actor say besides the worker's own messages. Both sides.
 
-A shift is the life of one worker. An actor serves one shift after another.
+A proxy is the life of one worker. An actor serves one proxy after another.
 """
 
 from typing import Any, NamedTuple
@@ -9,8 +9,8 @@ from stoker.pools.process.session import Record
 from stoker.transport.receiving import Bytes
 
 
-class Order(NamedTuple):
-    """To an actor, with the job: begin a shift."""
+class Begin(NamedTuple):
+    """To an actor, with the spec: begin a proxy."""
 
     worker: int
     path: list[str]
@@ -20,8 +20,8 @@ class Order(NamedTuple):
     Those and all earlier ones are loaded again, for their random draws, but not sent."""
 
 
-class Sighting(NamedTuple):
-    """From an actor, when asked and when its worker has died: a copy of the worker's board."""
+class WorkerStatus(NamedTuple):
+    """From an actor, when asked and when its worker has died: a copy of its status page."""
 
     record: Record
     batch: int
@@ -36,6 +36,6 @@ class Answer(NamedTuple):
     time: float
     """On the actor's clock."""
     messages: list[Any]
-    """The worker's own, after one `Started` and before one `Sighting` if it dies."""
+    """The worker's own, after one `Started` and before one `WorkerStatus` if it dies."""
     memory: dict[int, Bytes]
     """The buffers of that batch."""

@@ -7,61 +7,61 @@ from concurrent.futures import Future
 from typing import Any
 
 from stoker.fetch.meter import clock
-from stoker.fetch.spec import Job
+from stoker.fetch.spec import FetchSpec
 from stoker.introspect import exclusion
-from stoker.pools.interface import Member
+from stoker.pools.interface import WorkerHandle
 from stoker.pools.process import worker_payload
-from stoker.pools.ray.actor_pool import Reserve
-from stoker.pools.ray.handle import Line, RemoteWorker
+from stoker.pools.ray.actor_pool import ActorPool
+from stoker.pools.ray.handle import Calls, RemoteWorker
 from stoker.transport import packing, shipping
-from stoker.transport.codec import Frozen
+from stoker.transport.codec import Serialized
 
-_Results = queue.SimpleQueue[tuple[int, Line, Any, float]]
+_Results = queue.SimpleQueue[tuple[int, Calls, Any, float]]
 
 
-def _report(results: _Results, worker: int, line: Line, future: Future[Any]) -> None:
+def _report(results: _Results, worker: int, calls: Calls, future: Future[Any]) -> None:
     """Ray calls this in a thread of its own, once it has fetched the result to this node."""
-    results.put((worker, line, future.exception() or future.result(), clock()))
+    results.put((worker, calls, future.exception() or future.result(), clock()))
 
 
 class RayPool:
     fork_seconds = 0.0
 
-    def __init__(self, job: Job, reserve: Reserve) -> None:
-        roots = job.roots() | {"worker_init_fn": job.worker_init_fn}
-        excluded = exclusion.targets(job.dataset, job.exclude)
-        shipment, self._kept = shipping.ship(worker_payload.of(job), roots, excluded)
-        self._job, self._reserve = reserve.store(shipment), reserve
+    def __init__(self, spec: FetchSpec, actor_pool: ActorPool) -> None:
+        roots = spec.roots() | {"worker_init_fn": spec.worker_init_fn}
+        excluded = exclusion.targets(spec.dataset, spec.exclude)
+        payload, self._kept = shipping.ship(worker_payload.of(spec), roots, excluded)
+        self._spec, self._actor_pool = actor_pool.store(payload), actor_pool
         # A stream may read from something that has moved on, such as a queue.
-        self._replays = not job.dynamic and not job.stream
+        self._replays = not spec.dynamic and not spec.stream
         self.workers: dict[int, RemoteWorker] = {}
         self.waiting = False
         self._unflushed: dict[int, RemoteWorker] = {}
         self._results: _Results = queue.SimpleQueue()
         self._events: list[tuple[RemoteWorker, Any]] = []
 
-    def freeze(self, value: object) -> Frozen:
-        return packing.freeze_code(value, ())
+    def serialize(self, value: object) -> Serialized:
+        return packing.serialize_code(value, ())
 
     def add(self, worker: int) -> RemoteWorker:
         """Make a place for a worker. It gets an actor once it is given work."""
         self.workers[worker] = RemoteWorker(
             worker,
-            self._reserve,
-            self._job,
+            self._actor_pool,
+            self._spec,
             replays=self._replays,
             watch=self._watch,
             listen=self._listen,
         )
         return self.workers[worker]
 
-    def remove(self, member: Member) -> None:
-        self._unflushed.pop(member.worker, None)
-        self.workers.pop(member.worker).release()
+    def remove(self, handle: WorkerHandle) -> None:
+        self._unflushed.pop(handle.worker, None)
+        self.workers.pop(handle.worker).release()
 
     def submit(self, worker: int, message: object) -> None:
-        member = self._unflushed[worker] = self.workers[worker]
-        member.post(message)
+        handle = self._unflushed[worker] = self.workers[worker]
+        handle.post(message)
 
     def flush(self) -> None:
         if self._unflushed:
@@ -78,8 +78,8 @@ class RayPool:
         events, self._events = self._events, []
         return events
 
-    def _watch(self, member: RemoteWorker, line: Line, future: Future[Any]) -> None:
-        future.add_done_callback(functools.partial(_report, self._results, member.worker, line))
+    def _watch(self, handle: RemoteWorker, calls: Calls, future: Future[Any]) -> None:
+        future.add_done_callback(functools.partial(_report, self._results, handle.worker, calls))
 
     def _listen(self, seconds: float | None) -> None:
         self._check_connection()
@@ -90,12 +90,12 @@ class RayPool:
         self.waiting = False
         results += [self._results.get() for _ in range(self._results.qsize())]
         while results:
-            worker, line, result, came_at = results.pop(0)
-            if member := self.workers.get(worker):
-                self._events += [(member, event) for event in member.take(line, result, came_at)]
+            worker, calls, result, came_at = results.pop(0)
+            if handle := self.workers.get(worker):
+                self._events += [(handle, event) for event in handle.take(calls, result, came_at)]
 
     def _check_connection(self) -> None:
-        if not self._reserve.is_usable:
+        if not self._actor_pool.is_usable:
             raise RuntimeError(
                 "This iterator's workers went with its connection to Ray, most likely at "
                 "ray.shutdown(). Call iter() on the loader again for new workers."
@@ -107,4 +107,4 @@ class RayPool:
             self.workers.popitem()[1].release()
         self._unflushed.clear()
         self._events.clear()
-        self._results, self._job = queue.SimpleQueue(), None
+        self._results, self._spec = queue.SimpleQueue(), None

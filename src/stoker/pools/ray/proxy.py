@@ -7,7 +7,6 @@ would in the trainer's machine, and that worker is an ordinary local one that kn
 import contextlib
 import importlib
 import os
-import select
 import sys
 import threading
 import traceback
@@ -22,83 +21,82 @@ from stoker.pools.interface import Died
 from stoker.pools.process import forked, worker_payload
 from stoker.pools.process.control import Started
 from stoker.pools.process.handle import WorkerProcess
-from stoker.pools.process.pool import LocalPool
-from stoker.pools.ray.messages import Answer, Order, Sighting
-from stoker.transport.channel import socket_pair
+from stoker.pools.process.pool import ProcessPool
+from stoker.pools.ray.messages import Answer, Begin, WorkerStatus
+from stoker.system.posix import Wakeup
 from stoker.transport.receiving import Bytes
-from stoker.transport.shipping import Shipment, unship
+from stoker.transport.shipping import RemotePayload, unship
 from stoker.worker.protocol import AllSkipped, Failed, Loaded
 
 RESULTS = Loaded, Failed, AllSkipped
 _STACK_SECONDS = 2.0
 
 
-class ShiftBroken(RuntimeError):
+class ProxyBroken(RuntimeError):
     """The actor lives, but can no longer serve this worker."""
 
 
-def _prepare(order: Order, shipment: Shipment) -> None:
+def _prepare(begin: Begin, payload: RemotePayload) -> None:
     """Import here, once, what each epoch's worker would otherwise import again."""
-    sys.path += [entry for entry in order.path if entry not in sys.path]
+    sys.path += [entry for entry in begin.path if entry not in sys.path]
     with contextlib.suppress(OSError):  # this node may not have that folder
-        os.chdir(order.folder)
-    for name in ("numpy.random", *shipment.modules):
+        os.chdir(begin.folder)
+    for name in ("numpy.random", *payload.modules):
         if name not in sys.modules:
             importlib.invalidate_caches()
             with contextlib.suppress(Exception):  # the worker meets it again, and reports it
                 importlib.import_module(name)
 
 
-def _cargo(process: WorkerProcess, message: Loaded) -> dict[int, Bytes]:
+def _used_memory(process: WorkerProcess, message: Loaded) -> dict[int, Bytes]:
     """The used part of each buffer. The worker gets it back once Ray has copied and dropped it."""
     ends: dict[int, int] = {}
-    for place in (message.parcel[0], *message.parcel[1]):
+    for place in (message.content[0], *message.content[1]):
         if not isinstance(place, bytes):
             ends[place[0]] = max(ends.get(place[0], 0), place[1] + place[2])
-    leases = process.buffers.lease(process.buffers.hold(message.parcel))
+    leases = process.buffers.lease(process.buffers.hold(message.content))
     return {buffer: lease[: ends[buffer]] for buffer, lease in leases.items()}
 
 
-def _sight(process: WorkerProcess) -> Sighting:
-    stack, progress = process.stack(), process.board.progress
-    return Sighting(process.record, progress[BATCH], progress[POSITION], stack)
+def _status_of(process: WorkerProcess) -> WorkerStatus:
+    stack, progress = process.stack(), process.status_page.progress
+    return WorkerStatus(process.record, progress[BATCH], progress[POSITION], stack)
 
 
-class Shift:
+class WorkerProxy:
     """Ray calls its methods from several threads and in any order. The relay alone has the pool."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._bell, self._ringer = socket_pair()
-        self._letters: dict[int, list[Any]] = {}
-        self._errands: deque[Callable[[WorkerProcess], object]] = deque()
+        self._wakeup = Wakeup()
+        self._inbox: dict[int, list[Any]] = {}
+        self._actions: deque[Callable[[WorkerProcess], object]] = deque()
         self._outbox: deque[tuple[Any, dict[int, Bytes]]] = deque()
         self._read = self._answers = 0
         self._over = False
         self._fault = ""
         self._relay: threading.Thread | None = None
-        os.set_blocking(self._ringer.descriptor, False)
 
-    def begin(self, order: Order, shipment: Shipment) -> None:
+    def begin(self, begin: Begin, payload: RemotePayload) -> None:
         with self._changed:
             if not self._over:
                 self._relay = threading.Thread(
-                    target=self._run, args=(order, shipment), name="stoker-relay", daemon=True
+                    target=self._run, args=(begin, payload), name="stoker-relay", daemon=True
                 )
                 self._relay.start()
 
     def post(self, sequence: int, messages: list[Any]) -> None:
-        self._letters[sequence] = messages
-        self._ring()
+        self._inbox[sequence] = messages
+        self._wakeup.set()
 
     def receive(self) -> Answer | None:
-        """Wait for news. None once the shift is over."""
+        """Wait for news. None once the proxy is over."""
         with self._changed:
             self._changed.wait_for(lambda: self._outbox or self._over or self._fault)
             if self._over:
                 return None
             if not self._outbox:
-                raise ShiftBroken(self._fault)
+                raise ProxyBroken(self._fault)
             answer = Answer(self._answers, clock(), [], {})
             self._answers += 1
             has_batch = False
@@ -109,15 +107,15 @@ class Shift:
                 answer.memory.update(memory)
             return answer
 
-    def look(self) -> Sighting:
-        seen: Future[Sighting] = Future()
-        self._errands.append(lambda process: seen.set_result(_sight(process)))
-        self._ring()
+    def look(self) -> WorkerStatus:
+        seen: Future[WorkerStatus] = Future()
+        self._actions.append(lambda process: seen.set_result(_status_of(process)))
+        self._wakeup.set()
         return seen.result(_STACK_SECONDS)
 
     def terminate(self) -> None:
-        self._errands.append(WorkerProcess.terminate)
-        self._ring()
+        self._actions.append(WorkerProcess.terminate)
+        self._wakeup.set()
 
     def end(self, wait: bool = True) -> None:
         """With `wait`, it returns when the worker has gone."""
@@ -125,22 +123,18 @@ class Shift:
             self._over = True
             self._outbox.clear()
             self._changed.notify_all()
-        self._ring()
+        self._wakeup.set()
         if wait and self._relay is not None:
             self._relay.join()
 
-    def _ring(self) -> None:
-        with contextlib.suppress(BlockingIOError):  # then it has been rung already
-            os.write(self._ringer.descriptor, b"!")
-
-    def _run(self, order: Order, shipment: Shipment) -> None:
+    def _run(self, begin: Begin, payload: RemotePayload) -> None:
         try:
-            _prepare(order, shipment)
-            pool = LocalPool(
-                forked.fork_launcher(lambda: worker_payload.unpack(unship(shipment)), self)
+            _prepare(begin, payload)
+            pool = ProcessPool(
+                forked.fork_launcher(lambda: worker_payload.unpack(unship(payload)), self)
             )
             try:
-                self._serve(pool, order)
+                self._serve(pool, begin)
             finally:
                 pool.close()
                 pool.session.finish(wait=True)
@@ -149,34 +143,33 @@ class Shift:
                 self._fault = "".join(traceback.format_exception_only(error)).strip()
                 self._changed.notify_all()
 
-    def _serve(self, pool: LocalPool, order: Order) -> None:
-        process, (epoch, repeats) = pool.add(order.worker), order.had
-        pool.wake_on(self._bell.descriptor)
-        os.set_blocking(self._bell.descriptor, False)
+    def _serve(self, pool: ProcessPool, begin: Begin) -> None:
+        process, (epoch, repeats) = pool.add(begin.worker), begin.had
+        pool.wake_on(self._wakeup)
         self._send([(Started(process.serial, process.pid or 0), {})])
         while True:
-            # Silenced before the look at what it announces, so that no later ring is missed.
-            with contextlib.suppress(BlockingIOError):
-                os.read(self._bell.descriptor, select.PIPE_BUF)
+            self._wakeup.clear()  # before the look at what it announces, or one could be missed
             if self._over:
                 return
-            while self._read in self._letters:
-                for message in self._letters.pop(self._read):
-                    pool.submit(order.worker, message)
+            while self._read in self._inbox:
+                for message in self._inbox.pop(self._read):
+                    pool.submit(begin.worker, message)
                 self._read += 1
-            while self._errands:
-                self._errands.popleft()(process)
+            while self._actions:
+                self._actions.popleft()(process)
             pool.return_buffers()
             news: list[tuple[Any, dict[int, Bytes]]] = []
             for _, event in pool.wait(None):
                 if type(event) is Died:
-                    news.append((_sight(process), {}))
+                    news.append((_status_of(process), {}))
                 elif type(event) in RESULTS and (event.epoch, 0) < (epoch, repeats):
                     repeats -= event.epoch == epoch
                     if type(event) is Loaded:
-                        process.buffers.discard(event.parcel)
+                        process.buffers.discard(event.content)
                 else:
-                    news.append((event, _cargo(process, event) if type(event) is Loaded else {}))
+                    news.append(
+                        (event, _used_memory(process, event) if type(event) is Loaded else {})
+                    )
             self._send(news)
 
     def _send(self, news: list[tuple[Any, dict[int, Bytes]]]) -> None:

@@ -315,7 +315,7 @@ def test_what_macos_would_use(tmp_path):
 
 
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="fork is the default")
-def test_the_default_start_method_gets_the_clean_launcher():
+def test_the_default_start_method_gets_the_fork_server():
     assert (
         next(iter(stoker.DataLoader(Calls(lambda _: os.getppid()), num_workers=1))) == launcher_id()
     )

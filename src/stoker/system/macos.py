@@ -1,0 +1,72 @@
+"""The functions of `linux.py` on macOS, which lacks most of what they use. Any process."""
+
+import contextlib
+import mmap
+import multiprocessing
+import os
+import select
+import threading
+
+from stoker.system.libc import Region, libc
+
+_F_GETPATH = 50
+
+
+def _nothing(*_arguments: object) -> None:
+    pass
+
+
+populate = discard_pages = keep_big_blocks = trim_heap = use_huge_pages = _nothing
+yield_to_waker = descriptor_folder = _nothing
+
+
+def memory_file() -> int:
+    return -1
+
+
+def map_file(descriptor: int, size: int, flags: int) -> int:
+    return int(libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0))
+
+
+def regions() -> list[Region]:
+    return []
+
+
+def path_of(descriptor: int) -> str:
+    import fcntl
+
+    name = fcntl.fcntl(descriptor, _F_GETPATH, bytes(1024))
+    return os.fsdecode(name.partition(b"\0")[0])
+
+
+def has_gpu_open() -> bool:
+    return False
+
+
+def thread_names() -> list[str]:
+    return []
+
+
+def seconds_queued() -> float:
+    return 0.0
+
+
+def exit_descriptor(pid: int) -> int:
+    bsd = vars(select)
+    with contextlib.closing(bsd["kqueue"]()) as queue:
+        queue.control([bsd["kevent"](pid, bsd["KQ_FILTER_PROC"], fflags=bsd["KQ_NOTE_EXIT"])], 0)
+        return os.dup(queue.fileno())
+
+
+def die_with_parent() -> None:
+    if (parent := multiprocessing.parent_process()) is not None:
+        threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
+
+
+def _exit_after(parent: multiprocessing.process.BaseProcess) -> None:
+    parent.join()
+    os._exit(1)
+
+
+def handles_sigterm(_pid: int) -> bool:
+    return True
