@@ -16,7 +16,7 @@ import psutil
 import torch
 
 import stoker
-from stoker.transport import channel
+from stoker.system.posix import Connection
 
 SIZE, BATCH = 240, 8
 CLEAR_ERRORS = ("exited unexpectedly",)
@@ -34,15 +34,15 @@ class Tearing(torch.utils.data.Dataset):
 
 
 def tear_a_write(_worker):
-    rng, write = random.Random(os.getpid()), channel.Channel._write
+    rng, write = random.Random(os.getpid()), Connection.write
 
-    def torn(self, data, files, flags):
+    def torn(self, data, files, block):
         if rng.random() < 0.01:
-            write(self, data[: len(data) // 2], files, flags)
+            write(self, data[: len(data) // 2], files, block)
             os.kill(os.getpid(), signal.SIGKILL)
-        return write(self, data, files, flags)
+        return write(self, data, files, block)
 
-    channel.Channel._write = torn
+    Connection.write = torn
 
 
 class Monkey(threading.Thread):

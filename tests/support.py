@@ -169,7 +169,7 @@ def own_processes():
 
 def own_descriptors():
     files = [x for x in gc.get_objects() if type(x) in (File, Channel)]
-    files = [x for x in files if x is not getattr(fork_server._keeper._current, "door", None)]
+    files = [x for x in files if x is not getattr(fork_server._keeper._current, "requests", None)]
     return sum(not x.ended if type(x) is Channel else x.descriptor >= 0 for x in files)
 
 

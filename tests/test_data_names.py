@@ -10,14 +10,14 @@ import pytest
 from support import FORK, PATIENCE, started_script
 
 import stoker
-from stoker.system import limits, names
+from stoker.system import host, limits, names
 
 
 @pytest.fixture(params=["proc", "file"])
 def folder(request, tmp_path, monkeypatch):
     """Where names are kept. "file" is how a system without /proc does it."""
     if request.param == "file":
-        monkeypatch.setattr(names, "_has_proc", lambda: False)
+        monkeypatch.setattr(host, "descriptor_folder", lambda: None)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     return tmp_path / f"stoker-{os.geteuid()}"
 
@@ -72,7 +72,7 @@ def test_the_cache_outlives_its_creator_but_not_its_last_user(folder):
     assert late.ask("key") == pid
     second.end()
     late.end(kill=True)
-    if names._has_proc():
+    if host.descriptor_folder():
         assert sum(path.stat().st_size for path in folder.iterdir()) < 200
     assert next_job.ask("key") == next_job.process.pid
     next_job.end()

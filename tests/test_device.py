@@ -11,7 +11,7 @@ from support import PATIENCE, Calls, Shards, assert_same, big, first, noisy
 from torch.nn.utils.rnn import pack_sequence
 
 import stoker
-from stoker.engine import device
+from stoker.engine.device import map_tensors
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["meta", pytest.param("cuda", marks=gpu)]
@@ -66,7 +66,7 @@ def test_a_missing_device_is_an_error_at_construction(make, device, text):
         make(Calls(int), device=device)
 
 
-class SlowLane:
+class SlowCopier:
     """A stream whose copies happen only when it is waited for, as late as a GPU's could."""
 
     def __init__(self, _device):
@@ -91,8 +91,8 @@ class SlowLane:
 
 
 def test_the_next_batch_is_copied_during_the_step_and_its_buffer_held_until_then(monkeypatch):
-    lane = SlowLane(None)
-    monkeypatch.setattr(device, "lane_for", lambda _device: lane)
+    copier = SlowCopier(None)
+    monkeypatch.setattr("stoker.engine.device.copier_for", lambda _device: copier)
     batches = iter(
         stoker.DataLoader(Calls(big, 40), num_workers=1, prefetch_factor=8, device="cpu")
     )
@@ -100,8 +100,8 @@ def test_the_next_batch_is_copied_during_the_step_and_its_buffer_held_until_then
     while any(task.result is None for task in scheduler.tasks.values()):
         batches._executor._absorb(PATIENCE)
     seen = [next(batches)]
-    assert lane.copied.acquire(timeout=PATIENCE) and lane.copied.acquire(timeout=PATIENCE)
-    assert sorted(lane.log) == [
+    assert copier.copied.acquire(timeout=PATIENCE) and copier.copied.acquire(timeout=PATIENCE)
+    assert sorted(copier.log) == [
         ("claimed", 0, "MainThread"),
         ("copied", 0, "stoker-copy_0"),
         ("copied", 1, "stoker-copy_0"),  # and no further, though eight are loaded
@@ -130,7 +130,7 @@ def test_a_resident_dataset_gives_its_sources_batches(device, sample, kind):
     order = [-1, 299, *range(0, 300, 7)]
     expected = list(torch.utils.data.DataLoader([sample(i) for i in range(300)], 8, sampler=order))
     got = list(kind(stoker.resident(Calls(sample, 300), device), 8, sampler=order))
-    assert_same(device.map_tensors(got, torch.Tensor.cpu), expected)
+    assert_same(map_tensors(got, torch.Tensor.cpu), expected)
 
 
 @pytest.mark.parametrize("device", ["cpu", *DEVICES])

@@ -9,7 +9,7 @@ import itertools
 import os
 import random
 import zlib
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from typing import NamedTuple
 
 import numpy as np
@@ -171,8 +171,9 @@ def train(program, loader, plan, script=None):
 
     seed_all(program.seed)
     if "iterates in a thread" in habits:
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(loop).result()
+        # Before Python 3.12, a fork of a `ThreadPoolExecutor`'s thread exits with code 1.
+        with ThreadPool(1) as thread:
+            thread.apply(loop)
     else:
         loop()
     return seen | record(kept, "batches/kept to the end")

@@ -19,7 +19,7 @@ import torch
 from support import PATIENCE, Calls, assert_parity, big, first, noisy, run_script
 
 import stoker
-from stoker.system import memory
+from stoker.system import host
 
 
 @contextlib.contextmanager
@@ -41,7 +41,7 @@ def address_limit(room):
 
 
 def file_behind(tensor):
-    return next(x.name for x in memory.regions() if x.start <= tensor.data_ptr() < x.end)
+    return next(x.name for x in host.regions() if x.start <= tensor.data_ptr() < x.end)
 
 
 def test_a_python_without_memfd_create_gets_memory_files(monkeypatch):
@@ -51,7 +51,7 @@ def test_a_python_without_memfd_create_gets_memory_files(monkeypatch):
 
 
 def test_a_system_without_memory_files_uses_unlinked_ones(monkeypatch, tmp_path):
-    monkeypatch.setattr(memory, "_memory_file", lambda: -1)
+    monkeypatch.setattr(host, "memory_file", lambda: -1)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (batch,) = stoker.DataLoader(Calls(big, 2), 2, num_workers=1)
     assert file_behind(batch).startswith(str(tmp_path))
@@ -68,8 +68,8 @@ def test_a_full_disk_names_tmpdir(tmp_path):
         pytest.skip("needs a mount namespace")
     source = f"""
         import contextlib, tempfile, pytest, torch, stoker
-        from stoker.system import memory
-        memory._memory_file = lambda: -1
+        from stoker.system import host
+        host.memory_file = lambda: -1
         tempfile.tempdir = {str(disk)!r}
         def load():
             list(stoker.DataLoader([torch.ones(1 << 20)], num_workers=1))

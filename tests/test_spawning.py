@@ -89,7 +89,7 @@ def test_which_threads_and_drivers_rule_out_a_fork(tmp_path):
         import os, threading, numpy as np, torch
         from stoker.pools.process import fork_safety
         from stoker.pools.process import warm_up
-        warm_up.rehearse()
+        warm_up.warm_up()
         np.ones((500, 500)) @ np.ones((500, 500))
         print(fork_safety.obstacle())
         me, real = os.getpid(), torch.cuda._is_in_bad_fork
@@ -163,7 +163,7 @@ def test_interpreters_are_kept_and_start_each_epoch_afresh(tmp_path):
         assert len({draw for one in epochs for draw in one[1]}) == 20
         first = 1, 1, 1, SEEDED.random(), False, False, False
         second = 2, 2, 2, SEEDED.random(), True, True, True
-        assert {one[2] for one in epochs} == {(first, first, second, second)}
+        assert all(one[2] == ([*first], [*first], [*second], [*second]) for one in epochs)
         epoch(lambda index, big=np.ones(1 << 20): (torch.ones(1 << 18), index), threads=2)
         for child in launcher.children():
             assert not [x for x in child.memory_maps() if "memfd:stoker" in x.path]

@@ -88,7 +88,7 @@ class RuntimeConfig:
     def of(cls, loader: DataLoader[Any], options: Options) -> "RuntimeConfig":
         count, stream = loader.num_workers, torch_internals.is_stream(loader)
         auto, prefetch = options.is_auto(count), loader.prefetch_factor
-        left_open = prefetch is None or type(prefetch) is OpenPrefetch
+        left_open = prefetch is None or options.open_prefetch or type(prefetch) is OpenPrefetch
         if auto:
             count, prefetch = count or 1, 2 if prefetch is None else prefetch
         if not count and loader.timeout:

@@ -116,7 +116,7 @@ def seconds_queued() -> float:
 
 def yield_to_waker() -> None:
     """A batch process has the same share of a core, but does not preempt whoever wakes it."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(AttributeError, OSError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 

@@ -86,7 +86,8 @@ def _replay(loader: DataLoader[Any], sampling: LoaderSampler, state: State) -> I
             tree.rewind(state.history, foreign, state.complete)
             restore_all(sampling.generators, plain.loads(state.epoch_start.random))
             order = _catch_up(sampling, state, start, foreign)
-        lost = None if start.state else tree.unrestored(state.history, foreign)
+        begun = state.complete or state.delivered > 0
+        lost = None if start.state else tree.unrestored(state.history, foreign, begun)
         if foreign:
             restore_all(sampling.owned, own)
             if lost:

@@ -156,13 +156,16 @@ class SamplerTree:
                 values[path] = x.opening
         self.assign(values)
 
-    def unrestored(self, history: Mapping[str, History], foreign: bool) -> str | None:
+    def unrestored(self, history: Mapping[str, History], foreign: bool, begun: bool) -> str | None:
         """After a replay, an attribute that was not as in the saved run either before or after."""
         latest = self.values()
         for path, x in history.items():
             # Each rank fills a list of its own, so of another rank's only a shared one tells.
             is_ranks_own = foreign and isinstance(x.opening, str) and not self._began_full(path, x)
-            differs = x.opening != self._opening.get(path) and x.latest != latest.get(path)
+            # A list that the saved epoch had yet to touch equals the replay's only by chance.
+            is_untouched = not begun and x.latest == x.opening and self._began_full(path, x)
+            ends_alike = x.latest == latest.get(path) and not is_untouched
+            differs = x.opening != self._opening.get(path) and not ends_alike
             if x.first != x.opening and differs and not is_ranks_own:
                 return path
         return None
