@@ -1,14 +1,13 @@
 """What the dataset's own code allows, in bare loops on all cores at once."""
 
+import ctypes
 import multiprocessing
 import time
 
 import torch
 from workloads import WORKLOADS
 
-from stoker.pools.process.heap import keep_big_blocks
-from stoker.system import limits
-from stoker.transport.copying import copy_out
+from stoker.system import host, limits
 
 SECONDS = 0.7
 ROOM = 128 << 20  # far bigger than the caches, as a worker's buffers are
@@ -24,7 +23,7 @@ LEAST_WORK = {
 
 def loop(name, extra, barrier, rates):
     torch.set_num_threads(1)
-    keep_big_blocks()
+    host.keep_big_blocks()
     workload, offset = WORKLOADS[name], 0
     dataset, room = workload.dataset(), torch.zeros(ROOM, dtype=torch.uint8)
     order = torch.randperm(len(dataset)).view(-1, workload.batch_size).tolist()
@@ -40,7 +39,7 @@ def loop(name, extra, barrier, rates):
             if extra:
                 size = sample[0].nbytes
                 offset = offset if offset + size < ROOM else 0
-                copy_out(room.data_ptr() + offset, sample[0].data_ptr(), size, ROOM)
+                ctypes.memmove(room.data_ptr() + offset, sample[0].data_ptr(), size)
                 offset += size
     rates.put(batches * workload.batch_size / seconds)
 

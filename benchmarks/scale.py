@@ -8,7 +8,8 @@ from measuring import apart, family, memory, spread, table
 from workloads import Digits, Numbered, Sleeping
 
 import stoker
-from stoker.fetch.meter import Meter, clock
+from stoker.metrics import Meter, clock
+from stoker.system import host
 
 ROUNDS = 3
 
@@ -59,7 +60,7 @@ def trainer_cost(workers):
 def stats_share():
     """All that measuring adds to a `digits` batch, run by itself, as a share of loading one."""
     torch.set_num_threads(1)
-    dataset, meter, indices = Digits(), Meter(whole_process=True), range(64)
+    dataset, meter, indices = Digits(), Meter(host.seconds_queued, whole_process=True), range(64)
     started = clock()
     for start in range(0, 32_000, 64):
         torch.utils.data.default_collate([dataset[start + i] for i in indices])

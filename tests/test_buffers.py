@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 
 import stoker
 from stoker.pools.process.session import finish_stopped
-from stoker.transport import borrowed, buffers
+from stoker.transport import buffers
 from stoker.transport.buffers import BufferPool, DroppedBuffer, NewBuffer
 from stoker.transport.codec import buffers_of, serialize
 
@@ -104,9 +104,9 @@ def test_a_batch_held_during_a_fork_stays_whole_in_the_child():
 
 
 def test_past_the_limit_on_mappings_batches_are_copied(monkeypatch):
-    monkeypatch.setattr(borrowed, "MOST_LEASES", 5)
+    monkeypatch.setattr(buffers, "MOST_LEASES", 5)
     batches = list(stoker.DataLoader(Calls(big, 50), num_workers=2))
-    assert len(borrowed._leased) == 5
+    assert len(buffers._leased) == 5
     assert [batch.unique().item() for batch in batches] == list(range(50))
 
 

@@ -144,7 +144,7 @@ def test_listed_samples_are_the_same_at_any_count():
     ("collate", "alive"),
     [
         (default_collate, [1, 1, 1, 1, 1, 1]),
-        (by_field, [1, 2, 3, 1, 1, 1]),
+        (by_field, [1, 2, 3, 1, 2, 3]),
         (lambda samples: default_collate(samples), [1, 2, 3, 1, 2, 3]),
     ],
 )

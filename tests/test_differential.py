@@ -30,8 +30,8 @@ from habits import (
 from support import seed_all
 
 import stoker
+from stoker import metrics
 from stoker.engine.executors import auto
-from stoker.fetch import meter
 
 SEEDS = range(*map(int, os.environ.get("STOKER_SEEDS", "16").split(":")))
 BATCHES = 16
@@ -105,7 +105,7 @@ def script(monkeypatch):
     monkeypatch.setattr(auto, "Tuner", Scripted)
     monkeypatch.setattr(auto, "_FIRST_SECONDS", 0.0)
     monkeypatch.setattr(auto, "_LONGEST_SECONDS", 0.0)
-    monkeypatch.setattr(meter, "_REPORT_SECONDS", 0.0)
+    monkeypatch.setattr(metrics, "_REPORT_SECONDS", 0.0)
     return script
 
 
@@ -189,9 +189,9 @@ def differences(title, got, expected, but=()):
     return list(found.values())[:4]
 
 
-def compare(seed, habits, plan, script, batches=BATCHES):
+def compare(seed, habits, plan, script, batches=BATCHES, prefetches=(1, 2, None)):
     rng = random.Random(seed)
-    count, prefetch = rng.choice((1, 2, 2, 3)), rng.choice((1, 2, None))
+    count, prefetch = rng.choice((1, 2, 2, 3)), rng.choice(prefetches)
     told = f"seed {seed}, {sorted(habits)}, {count} workers, prefetch {prefetch}, {plan}"
     print(told)  # shown if a loader raises or hangs
 
@@ -279,9 +279,13 @@ EVERY_MOVE = [
 RESIZES = {f"{x} {y}" for x in ("grow", "shrink") for y in ("in mid-epoch", "between epochs")}
 
 
+# A deep queue would load so short an epoch before the tuner has had a reading.
+SHALLOW = {"batches": 40, "prefetches": [2]}
+
+
 @pytest.mark.parametrize("persistent", [set(), {"persistent"}], ids=["fresh", "persistent"])
 def test_every_move_is_made_where_the_trainer_is_safe(persistent, script):
-    compare(1, {"list of tensors", "shuffles"} | persistent, EVERY_MOVE, script, batches=40)
+    compare(1, {"list of tensors", "shuffles"} | persistent, EVERY_MOVE, script, **SHALLOW)
     trainer = {"enter between epochs", "leave in mid-epoch", "leave between epochs"}
     assert script.moves == RESIZES | trainer
 
@@ -289,7 +293,7 @@ def test_every_move_is_made_where_the_trainer_is_safe(persistent, script):
 @pytest.mark.parametrize("persistent", [set(), {"persistent"}], ids=["fresh", "persistent"])
 def test_the_trainer_is_refused_without_proof(persistent, script):
     habits = {"asks which worker", "draws globally"} | persistent
-    seen = compare(1, habits, EVERY_MOVE, script, batches=40)
+    seen = compare(1, habits, EVERY_MOVE, script, **SHALLOW)
     assert script.moves == RESIZES
     loaded_by = {x for path, value in seen.items() if "worker_id" in path for x in value[-2]}
     assert loaded_by == {0, 1, 2}

@@ -24,7 +24,8 @@ from support import (
 from torch.utils.data import DistributedSampler, TensorDataset, default_collate, random_split
 
 import stoker
-from stoker.fetch.reader import Piece, Reader
+from stoker.fetch.interface import Samples
+from stoker.fetch.map_style import MapPipeline
 from stoker.plan import keys
 from stoker.torch_internals import collate_registry
 
@@ -350,8 +351,8 @@ def test_a_worker_that_disagrees_on_gathering_gives_whole_batches():
 
 
 def test_a_batch_that_lacks_samples_raises(monkeypatch):
-    read = Reader.read
-    monkeypatch.setattr(Reader, "read", lambda *given: Piece(read(*given).samples[1:], []))
+    read = MapPipeline._read_all
+    monkeypatch.setattr(MapPipeline, "_read_all", lambda *x: Samples(read(*x).values[1:], []))
     with pytest.raises(RuntimeError, match="has 8 indices, but 7 samples"):
         list(stoker.DataLoader(Calls(lambda i: (i, str(i))), 8, collate_fn=list))
 

@@ -57,7 +57,7 @@ PROGRAM = f"""
         )
         report = dict((name, run[1]) for name, run in runs.items())
         report["share"] = int(runs["auto"][0].num_workers)
-        report["cores"] = runs["auto"][0]._stoker_context.tuner._cores
+        report["cores"] = runs["auto"][0]._stoker_context.profile.tuner._cores
         Path(f"{{dist.get_rank()}}.json").write_text(json.dumps(report))
         # Workers that are still there, some in mid-epoch, must not hold up the end.
         left.extend([runs, iter(runs["static"][0])])

@@ -8,8 +8,7 @@ from stoker.engine.sampling.index_queue import LOOKAHEAD
 from stoker.plan.dynamic import DynamicScheduler
 from stoker.plan.pace import depth_for, sleep_for, steal_after
 from stoker.plan.restarts import Restarts, Verdict
-from stoker.plan.scheduler import HandBack, Release, Send, Stage, Steal, TaskState
-from stoker.plan.static import StaticScheduler
+from stoker.plan.scheduler import HandBack, Release, Send, Stage, StaticScheduler, Steal, TaskState
 
 SIZE = 100
 

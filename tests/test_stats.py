@@ -12,10 +12,9 @@ from support import Calls, big
 from torch.utils.data import DistributedSampler
 
 import stoker
-from stoker.engine.context import LoaderContext
-from stoker.fetch import meter
-from stoker.metrics import Totals
-from stoker.stats.figures import Circumstances, Figures, figures_of
+from stoker import metrics
+from stoker.metrics import Circumstances, Metrics, Totals
+from stoker.stats.figures import Figures, figures_of
 from stoker.stats.verdict import judge, notes_on
 
 USUAL = Figures(
@@ -107,8 +106,8 @@ def test_sleeping_counts_as_io_and_the_slowest_index_is_found(workers):
 
 def test_a_worker_with_little_to_do_still_reports(monkeypatch):
     now = [1.0]
-    monkeypatch.setattr(meter, "clock", lambda: now[0])
-    one, reported = meter.Meter(whole_process=True), 0
+    monkeypatch.setattr(metrics, "clock", lambda: now[0])
+    one, reported = metrics.Meter(float, whole_process=True), 0
     for _ in range(1000):
         one.resume()
         one.count(1e-6, 1)
@@ -120,10 +119,8 @@ def test_a_worker_with_little_to_do_still_reports(monkeypatch):
 
 
 def test_a_collate_that_waited_for_a_core_takes_nothing_from_the_samples():
-    context = LoaderContext()
     times = {"read": 10.0, "collate": 3.0, "busy": 13.0, "cpu": 2.0, "queued": 4.0}
-    context.metrics.work = Totals(samples=1, batches=1, **times)
-    figures = figures_of(context)
+    figures = figures_of(Metrics(work=Totals(samples=1, batches=1, **times)), Circumstances())
     assert (figures.computing_seconds, figures.core_wait_seconds, figures.io_seconds) == (1, 2, 7)
 
 

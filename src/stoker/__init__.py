@@ -27,4 +27,4 @@ __all__ = [
 ]
 
 _accelerate.follow_rebuilds()
-_lightning.follow_rebuilds()
+_lightning.follow()

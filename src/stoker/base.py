@@ -10,8 +10,8 @@ import torch.utils.data
 from stoker.engine.config import why_torchs_engine
 from stoker.engine.context import LoaderContext
 from stoker.engine.iterator import LoaderIterator
+from stoker.engine.observations import observe
 from stoker.options import OpenPrefetch, Options, WorkerCount, worker_count
-from stoker.pools.process.session import finish_stopped
 from stoker.sizes import format_arguments
 from stoker.stats.report import Stats
 
@@ -107,10 +107,10 @@ class BaseLoader(torch.utils.data.DataLoader[T_co]):
         if (reason := why_torchs_engine(self)) is None:
             return engine_iterator(self, self._options())
         refuse_options(self._options(), self.num_workers, reason)
-        if (context := context_of(self)).loaded is not None:
-            context.loaded = None
-            context.notice(f"torch's own iterator runs {reason}, so the epoch starts afresh.")
-            context.warn()
+        if (context := context_of(self)).checkpoint.loaded is not None:
+            context.checkpoint.load(None)
+            context.notices.add(f"torch's own iterator runs {reason}, so the epoch starts afresh.")
+            context.notices.warn()
         return super()._get_iterator()
 
     def close(self) -> None:
@@ -119,10 +119,7 @@ class BaseLoader(torch.utils.data.DataLoader[T_co]):
         for iterator in list(context.iterators):
             iterator.close()
         self._iterator = None
-        finish_stopped(wait=lambda session: session.owner() is context)
-        if context.actor_pool is not None:
-            context.actor_pool.close()
-            context.actor_pool = None
+        context.resources.close()
 
     def __enter__(self: Loader) -> Loader:
         return self
@@ -132,7 +129,7 @@ class BaseLoader(torch.utils.data.DataLoader[T_co]):
 
     def stats(self) -> Stats:
         """What the loop has waited for so far, and what to change. It prints as a report."""
-        return Stats.of(context_of(self))
+        return Stats.of(*observe(context_of(self)))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_stoker_context"}

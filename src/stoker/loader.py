@@ -112,20 +112,20 @@ class DataLoader(BaseLoader[T_co]):
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the latest iterator delivered."""
         context = context_of(self)
-        if context.loaded is not None or context.run is None:
-            return states.to_dict(context.loaded)
-        return states.to_dict(lightning.state_to_save(self, context.run))
+        if context.checkpoint.loaded is not None or context.checkpoint.run is None:
+            return states.to_dict(context.checkpoint.loaded)
+        return states.to_dict(lightning.state_to_save(self, context.checkpoint.run))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next `iter()` go on from there."""
         context = context_of(self)
         state = lightning.state_to_load(states.from_dict(state_dict), context)
-        context.loaded, context.run = state, None
+        context.checkpoint.load(state)
         if state is not None and state.complete:
             try:
                 resume.finish(self, state)
             except resume.Misfit as reason:
-                context.notice(
+                context.notices.add(
                     f"The loaded state does not fit: {reason}. Later epochs may have another order "
                     "than in an unbroken run, or repeat an earlier one."
                 )

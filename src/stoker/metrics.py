@@ -1,21 +1,152 @@
-"""The running totals behind `stats()` and the tuner. Runs in the trainer."""
+"""Measurements: a `Meter` wherever loading runs, and the `Metrics` that they add up to."""
 
+import itertools
 import math
 import operator
+import time
 from collections import deque
-from dataclasses import astuple, dataclass, field
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any, NamedTuple
 
-from stoker.fetch.meter import Work
-from stoker.worker.footprint import Usage
+clock = time.perf_counter
 
 TRAINER = -1
 """The worker number of loading that the trainer does itself."""
 
+_REPORT_SECONDS = 0.02
+_SILENT_SECONDS = 0.25  # or the tuner would seldom hear from many workers with little to do
+_MOST_LISTED = 100_000
 _SLOWEST = 10
 _SPANS = 3000
 _MEMORY_SAMPLES = 256
 _VISIBLE_WAIT = 0.0005
+
+
+def plain_index(index: Any) -> Any:
+    """An index as it appears in reports: itself if it is a number or text."""
+    try:
+        return index if isinstance(index, str) else operator.index(index)
+    except TypeError:
+        return repr(index)[:200]
+
+
+class Work(NamedTuple):
+    """What one process did in a stretch of time. Sent by a worker now and then."""
+
+    started: float
+    ended: float
+    samples: int
+    batches: int
+    read: float
+    collate: float
+    send: float
+    busy: float
+    """The sum of those three."""
+    cpu: float
+    queued: float
+    """Seconds of all that which were spent waiting for a core."""
+    slowest: tuple[float, Any] | None
+    """The seconds and the index of the slowest single sample."""
+    fastest: float
+    cold: bool
+    """The process's first work, which pays for page faults and lazy imports."""
+
+
+class Meter:
+    """In a loading process. Sums up cheaply, and reads the dearer clocks once for each report."""
+
+    def __init__(self, seconds_queued: Callable[[], float], *, whole_process: bool) -> None:
+        self.samples = self.batches = self.reports = 0
+        self._fastest, self._seconds_queued = math.inf, seconds_queued
+        self.read = self.collate = self.send = 0.0
+        self._cpu_clock = time.process_time if whole_process else time.thread_time
+        self._slowest: tuple[float, Any] | None = None
+        self._usual = self._started = 0.0
+        self._before: tuple[float, float] | None = None
+        self._shares = 1.0, 0.0
+
+    def _clocks(self) -> tuple[float, float]:
+        return self._cpu_clock(), self._seconds_queued()
+
+    def resume(self) -> None:
+        """Work begins, if it has not already."""
+        if self._before is None:
+            self._before, self._busy_before = self._clocks(), self.busy
+            self._started = self._started or clock()
+
+    def pause(self) -> None:
+        """From here on, the process's CPU time is not spent on loading."""
+        if self._before is not None:
+            (cpu, queued), (cpu_before, queued_before) = self._clocks(), self._before
+            if busy := self.busy - self._busy_before:
+                computing = min(1.0, (cpu - cpu_before) / busy)
+                self._shares = computing, min(1 - computing, (queued - queued_before) / busy)
+            self._before = None
+
+    @property
+    def busy(self) -> float:
+        return self.read + self.collate + self.send
+
+    def count(self, seconds: float, samples: int, batches: int = 0) -> None:
+        self.samples += samples
+        self.batches += batches
+        self.read += seconds
+
+    def count_batch(self, collate_seconds: float) -> None:
+        self.batches += 1
+        self.collate += collate_seconds
+
+    def count_each(self, stamps: list[float], indices: Any, start: int) -> None:
+        """`stamps` has the time before each sample from position `start` on, and after the last."""
+        seconds, size = stamps[-1] - stamps[0], len(stamps) - 1
+        self.count(seconds, size)
+        usual, self._usual = self._usual, self._usual + (seconds / max(1, size) - self._usual) / 8
+        # Single samples are looked at once in each report, and whenever a read runs long.
+        if size and (self._slowest is None or seconds > (size + min(size, 8)) * usual):
+            times = list(map(operator.sub, stamps[1:], stamps))
+            self._fastest = min(self._fastest, min(times))
+            if (most := max(times)) > (self._slowest or (0,))[0]:
+                self._slowest = most, plain_index(indices[start + times.index(most)])
+
+    @property
+    def due(self) -> bool:
+        if self.busy >= _REPORT_SECONDS:
+            return True
+        return self.samples > 0 and (self.reports < 8 or clock() > self._started + _SILENT_SECONDS)
+
+    def report(self) -> Work:
+        self.pause()
+        now, busy, (computing, queued) = clock(), self.busy, self._shares
+        work = Work(
+            started=self._started or now - busy,
+            ended=now,
+            samples=self.samples,
+            batches=self.batches,
+            read=self.read,
+            collate=self.collate,
+            send=self.send,
+            busy=busy,
+            cpu=busy * computing,
+            queued=busy * queued,
+            slowest=self._slowest,
+            fastest=self._fastest,
+            cold=self.reports == 0,
+        )
+        self.samples, self.batches, self.reports = 0, 0, self.reports + 1
+        self.read = self.collate = self.send = self._started = 0.0
+        self._slowest = None
+        return work
+
+
+class Usage(NamedTuple):
+    """A worker's memory. Sent by it now and then."""
+
+    time: float
+    pid: int
+    pss: int
+    private: int
+    """A fork starts with next to nothing of its own, so this is its growth."""
 
 
 class Skip(NamedTuple):
@@ -59,8 +190,19 @@ class Totals:
         self.queued += work.queued
 
 
+class Snapshot(NamedTuple):
+    time: float
+    batches: int
+    waited: float
+    stepped: float
+    work: Totals
+    warm_reports: int
+
+
 @dataclass(slots=True)
 class Metrics:
+    """A loader's running totals, in the trainer. They change only through `record_*`."""
+
     epochs: int = 0
     batches: int = 0
     waited: float = 0.0
@@ -78,15 +220,13 @@ class Metrics:
     other_thread: bool = False
     workers: int = 0
     restarts: int = 0
+    replacements: int = 0
     replaced_for: str | None = None
     repeated_order: bool = False
     first_witness: str | None = None
     skipped: list[Skip] = field(default_factory=list)
     filled: list[Fill] = field(default_factory=list)
     work: Totals = field(default_factory=Totals)
-    recent: Totals = field(default_factory=Totals)
-    """Warm work begun since `recent_since`. The tuner resets both."""
-    recent_since: float = 0.0
     by_worker: dict[int, Totals] = field(default_factory=dict)
     by_count: dict[int, Totals] = field(default_factory=dict)
     batch_seconds: float = 0.0
@@ -96,20 +236,21 @@ class Metrics:
     spans: deque[tuple[int, float, float]] = field(default_factory=lambda: deque(maxlen=_SPANS))
     waits: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_SPANS))
     memory: dict[int, list[Usage]] = field(default_factory=dict)
-    in_flight: int = 0
+    _warm: deque[Work] = field(default_factory=lambda: deque(maxlen=_SPANS // 4))
+    _warm_reports: int = 0
 
     @property
     def worker_growth(self) -> int:
         """The most memory of its own that a worker had at its last report."""
         return max((history[-1].private for history in self.memory.values()), default=0)
 
-    def add_usage(self, worker: int, usage: Usage) -> None:
+    def record_usage(self, worker: int, usage: Usage) -> None:
         history = self.memory.setdefault(worker, [])
         history.append(usage)
         if len(history) > _MEMORY_SAMPLES:
             del history[1:-1:2]
 
-    def add(self, worker: int, work: Work) -> None:
+    def record_work(self, worker: int, work: Work) -> None:
         self.work.add(work)
         self.by_worker.setdefault(worker, Totals()).add(work)
         self.spans.append((worker, max(work.started, work.ended - work.busy), work.ended))
@@ -119,15 +260,98 @@ class Metrics:
         if work.batches:
             self.batch_seconds = (work.busy - work.queued) / work.batches
         self.by_count.setdefault(self.workers, Totals()).add(work)
-        if work.started >= self.recent_since:
-            self.recent.add(work)
+        self._warm.append(work)
+        self._warm_reports += 1
         if work.slowest is not None:
             seconds, index = work.slowest
             self.slowest[index] = max(seconds, self.slowest.get(index, 0.0))
             if len(self.slowest) > _SLOWEST:
                 del self.slowest[min(self.slowest, key=self.slowest.__getitem__)]
 
-    def add_wait(self, started: float, ended: float) -> None:
+    def record_wait(self, started: float, ended: float, stepped: float, batches: int) -> None:
         self.waited += ended - started
+        self.stepped += stepped
+        self.batches += batches
         if ended - started > _VISIBLE_WAIT:
             self.waits.append((started, ended))
+
+    def record_epoch(self) -> None:
+        self.epochs += 1
+
+    def record_start(self, started: float, ended: float) -> None:
+        self.starting += ended - started
+        self.record_wait(started, ended, 0.0, 0)
+
+    def record_first_batch(self, seconds: float, other_thread: bool, witness: str | None) -> None:
+        """`witness` stands for the indices, where they should differ from the last epoch's."""
+        self.first_batches += seconds
+        self.other_thread |= other_thread
+        self.repeated_order = witness is not None and witness == self.first_witness
+        self.first_witness = witness
+
+    def record_fork(self, seconds: float) -> None:
+        self.forking += seconds
+
+    def record_blocked(self, seconds: float) -> None:
+        self.blocked += seconds
+
+    def record_device_copy(self, seconds: float) -> None:
+        self.device_copy += seconds
+
+    def record_workers(self, count: int) -> None:
+        self.workers = count
+
+    def record_restart(self) -> None:
+        self.restarts += 1
+
+    def record_replacement(self, attribute: str | None) -> None:
+        self.replacements += 1
+        self.replaced_for = attribute
+
+    def record_skip(self, skip: Skip) -> None:
+        if len(self.skipped) < _MOST_LISTED:
+            self.skipped.append(skip)
+
+    def record_fill(self, fill: Fill) -> None:
+        if len(self.filled) < _MOST_LISTED:
+            self.filled.append(fill)
+
+    def snapshot(self) -> Snapshot:
+        work = replace(self.work)
+        return Snapshot(clock(), self.batches, self.waited, self.stepped, work, self._warm_reports)
+
+    def warm_work_since(self, earlier: Snapshot) -> Totals:
+        """What was begun after that, as far as it is still kept."""
+        totals, count = Totals(), self._warm_reports - earlier.warm_reports
+        for work in itertools.islice(reversed(self._warm), count):
+            if work.started >= earlier.time:
+                totals.add(work)
+        return totals
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """What a report rests on besides the metrics."""
+
+    cores: float = 1.0
+    ranks: int = 1
+    world: int = 1
+    memory_limit: int = 1 << 60
+    stream: bool = False
+    dynamic: bool = False
+    auto: bool = False
+    fork: bool = True
+    persistent: bool = False
+    threads: int = 1
+    prefetch: int = 2
+    other_thread: bool = False
+    repeated_order: bool = False
+    saturated: bool = False
+    """More workers were tried, and gave no more."""
+    fastest_sample: float = 0.0
+    worker_growth: int = 0
+    big_list: tuple[str, int] | None = None
+    """The path and size of the dataset's biggest list of Python objects."""
+    batch_bytes: int = 0
+    cache_counts: tuple[int, int] = (0, 0)
+    """Hits and misses."""

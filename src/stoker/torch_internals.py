@@ -1,4 +1,4 @@
-"""Every private name of torch and of the standard library that stoker uses. Any process."""
+"""What stoker relies on inside torch and Python, with every private name. Any process."""
 
 import contextlib
 import multiprocessing.process
@@ -75,6 +75,22 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStora
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a storage, an offset, a shape and strides say all there is about its values."""
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and is_dense(tensor)
+
+
+def is_flat(tensor: torch.Tensor) -> bool:
+    """Whether a copy of a plain tensor's bytes is all that there is to copying it."""
+    return tensor.is_contiguous() and not (
+        tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
+    )
+
+
 def version(tensor: torch.Tensor) -> int:
     """How often it was changed in place, as far as autograd knows."""
     return 0 if tensor.is_inference() else tensor._version
@@ -92,6 +108,27 @@ def owns_storage_alone(tensor: torch.Tensor) -> bool:
     storage = tensor.untyped_storage()
     users = torch._C._storage_Use_Count(storage._cdata)  # the tensor, and the object above
     return users == 2 and tensor._use_count() == 1 and storage.resizable()  # type: ignore[attr-defined]
+
+
+def _references(samples: list[Any], key: Any) -> tuple[int, int]:
+    whole = sys.getrefcount(samples[-1])
+    return whole, whole if key is None else sys.getrefcount(samples[-1][key])
+
+
+def _counts_when_alone() -> tuple[int, int] | None:
+    """They differ between Python versions. None where they would miss another holder."""
+    field = object()
+    sample = [object()]
+    alone, held = _references([[object()]], 0), _references([sample], 0)
+    return alone if alone[0] < held[0] and alone[1] < _references([[field]], 0)[1] else None
+
+
+_ALONE = _counts_when_alone()
+
+
+def is_unreferenced(samples: list[Any], key: Any) -> bool:
+    """Whether nothing but the list holds its last sample, or that sample's field `key`."""
+    return _references(samples, key) == _ALONE
 
 
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -43,10 +43,10 @@ def on_ray(warm_actors):
 
     def build(*arguments, **options):
         loaders.append(stoker.DataLoader(*arguments, cluster="ray", **options))
-        context_of(loaders[-1]).actor_pool = warm_actors
+        context_of(loaders[-1]).resources.actor_pool = warm_actors
         return loaders[-1]
 
     yield build
     for loader in loaders:
-        context_of(loader).actor_pool = None
+        context_of(loader).resources.actor_pool = None
         loader.close()

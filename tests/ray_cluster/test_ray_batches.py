@@ -16,7 +16,7 @@ from torch.utils.data import TensorDataset
 
 import stoker
 from stoker.base import context_of
-from stoker.stats.figures import circumstances_of
+from stoker.engine.observations import observe
 
 
 def mixed(index):
@@ -67,7 +67,7 @@ def test_auto_goes_by_the_cluster_and_stays_out_of_the_trainer(on_ray, monkeypat
     assert loader.stats().workers == 2
     assert torch.cat([batch for (batch,) in batches]).tolist() == list(range(600))
     assert min(context_of(loader).metrics.by_worker) >= 0
-    assert circumstances_of(context_of(loader)).cores == 2
+    assert observe(context_of(loader))[1].cores == 2
     assert_as_local(on_ray, Calls(mixed, 20), batch_size=9, num_workers="auto")
 
 

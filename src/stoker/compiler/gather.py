@@ -5,13 +5,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import TensorDataset
 
-from stoker import torch_internals
-from stoker.fetch.rows import Allocator
+from stoker.fetch.interface import Batch, Task, Traits
+from stoker.fetch.map_style import MapPipeline
+from stoker.fetch.progress import Progress
 from stoker.fetch.spec import FetchSpec, look_through
-from stoker.fetch.stacking import Stacker
-from stoker.transport.tensors import is_dense
+from stoker.fetch.stacking import Allocator, stacks_by_default
+from stoker.metrics import Meter, clock
+from stoker.torch_internals import is_dense
+
+TRAITS = Traits(stateless=True, draws_globally=False, thread_safe=True, vectorized=True)
 
 
 class Columns(TensorDataset):
@@ -19,18 +23,6 @@ class Columns(TensorDataset):
 
     def assemble(self, tensors: list[torch.Tensor]) -> Any:
         raise NotImplementedError
-
-
-def stacks_by_default(spec: FetchSpec) -> bool:
-    """Whether the tensors in a sample's tuple, list or dict are stacked and nothing else."""
-    registry = torch_internals.collate_registry
-    stack = registry.get(torch.Tensor)
-    return (
-        spec.batched
-        and spec.collate_fn is default_collate
-        and (stack is torch_internals.collate_tensors or isinstance(stack, Stacker))
-        and not any(kind in registry for kind in (tuple, list, dict))
-    )
 
 
 def can_gather(spec: FetchSpec) -> bool:
@@ -52,21 +44,32 @@ def _stacks_plainly(tensor: Any) -> bool:
     )
 
 
-class Gatherer:
-    def __init__(self, dataset: Any, allocate: Allocator | None) -> None:
-        self._dataset, self._subsets = look_through(dataset)
-        self._allocate = allocate
+class GatherPipeline(MapPipeline):
+    """What it cannot gather, it reads as the reference does. Nothing is drawn either way."""
+
+    def __init__(self, spec: FetchSpec, progress: Progress, meter: Meter) -> None:
+        super().__init__(spec, None, progress, meter)
+        self._dataset, self._subsets = look_through(spec.dataset)
         self._off_cpu = not all(tensor.is_cpu for tensor in self._dataset.tensors)
 
-    def gather(self, indices: Any) -> Any:
+    def run(self, task: Task, allocator: Allocator | None) -> Batch:
+        started = clock()
+        if (batch := self._gather(task.indices, allocator)) is None:
+            return super().run(task, allocator)
+        self._meter.count(clock() - started, len(task.indices), batches=1)
+        return Batch(batch)
+
+    def _gather(self, indices: Any, allocator: Allocator | None) -> Any:
         """None if the indices are unusual or wrong: reading them one by one then decides."""
         try:
             if (rows := self._rows(indices)) is None:
                 return None
             try:
-                return self._select(rows)
+                return self._select(rows, allocator)
             except (IndexError, RuntimeError):
-                return self._select(torch.where(rows < 0, rows + len(self._dataset), rows))
+                return self._select(
+                    torch.where(rows < 0, rows + len(self._dataset), rows), allocator
+                )
         except (LookupError, RuntimeError, TypeError, struct.error):
             return None
 
@@ -84,12 +87,12 @@ class Gatherer:
         packed = bytearray(struct.pack(f"{len(indices)}q", *indices))
         return torch.frombuffer(packed, dtype=torch.int64)
 
-    def _select(self, rows: torch.Tensor) -> Any:
-        selected = self._columns(rows)
+    def _select(self, rows: torch.Tensor, allocator: Allocator | None) -> Any:
+        selected = self._columns(rows, allocator)
         return self._dataset.assemble(selected) if isinstance(self._dataset, Columns) else selected
 
-    def _columns(self, rows: torch.Tensor) -> list[torch.Tensor]:
-        tensors, allocate = self._dataset.tensors, self._allocate
+    def _columns(self, rows: torch.Tensor, allocator: Allocator | None) -> list[torch.Tensor]:
+        tensors = self._dataset.tensors
         if self._off_cpu:
             # A wrong index on a GPU would poison the whole context, so it is caught here.
             if rows.min() < 0 or rows.max() >= len(self._dataset):
@@ -99,9 +102,9 @@ class Gatherer:
                 for one in {x.device for x in tensors}
             }
             return [tensor.index_select(0, moved[tensor.device]) for tensor in tensors]
-        if allocate is None:
+        if allocator is None:
             return [tensor.index_select(0, rows) for tensor in tensors]
-        outs = [allocate((len(rows), *tensor.shape[1:]), tensor.dtype) for tensor in tensors]
+        outs = [allocator.empty((len(rows), *tensor.shape[1:]), tensor.dtype) for tensor in tensors]
         return [
             torch.index_select(x, 0, rows, out=out) for x, out in zip(tensors, outs, strict=True)
         ]

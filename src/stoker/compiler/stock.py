@@ -13,11 +13,10 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset, default_collate
 
-from stoker import ranks, torch_internals
+from stoker import torch_internals
 from stoker.compiler.gather import Columns
 from stoker.fetch.spec import FetchSpec
-from stoker.system import limits
-from stoker.transport.tensors import is_dense
+from stoker.torch_internals import is_dense
 
 MOST_BYTES = 256 << 20
 """Copying more would delay an epoch by longer than starting workers does."""
@@ -126,7 +125,6 @@ def looks_provable(spec: FetchSpec) -> bool:
     return _copied(spec, MOST_BYTES, copies=False) is not None
 
 
-def private_copy(spec: FetchSpec) -> FetchSpec | None:
+def private_copy(spec: FetchSpec, room: int) -> FetchSpec | None:
     """The spec over a copy of its dataset, if that is of a proved kind and small enough."""
-    room = min(MOST_BYTES, limits.free_memory() // 8 // ranks.local_ranks())
-    return _copied(spec, room, copies=True)
+    return _copied(spec, min(MOST_BYTES, room), copies=True)

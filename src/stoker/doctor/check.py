@@ -13,9 +13,9 @@ from xxhash import xxh3_64_hexdigest
 from stoker import ranks, torch_internals
 from stoker.doctor.trials import TrialFailed, Way, apart, iterate
 from stoker.engine.config import why_torchs_engine
-from stoker.fetch.meter import clock
 from stoker.frameworks.patching import Stock
 from stoker.introspect import walk
+from stoker.metrics import clock
 
 
 def _describe(value: Any) -> str:

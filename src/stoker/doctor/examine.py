@@ -18,8 +18,8 @@ from stoker.base import context_of
 from stoker.doctor import hotlines, output
 from stoker.doctor.summary import summarise
 from stoker.doctor.trials import TrialFailed, Way, apart, iterate
-from stoker.fetch.meter import clock
 from stoker.frameworks.patching import Stock
+from stoker.metrics import clock
 from stoker.sizes import format_arguments
 
 _MOST_TRIED = 32

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from stoker.fetch.meter import clock
+from stoker.metrics import clock
 from stoker.system import signals
 
 _TICK_SECONDS = 0.001

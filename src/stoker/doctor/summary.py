@@ -3,12 +3,13 @@
 from typing import Any
 
 from stoker.engine.context import LoaderContext
+from stoker.engine.observations import observe
 from stoker.metrics import TRAINER
 from stoker.stats.report import Stats
 
 
 def summarise(name: str, context: LoaderContext) -> dict[str, Any]:
-    stats, metrics = Stats.of(context), context.metrics
+    stats, metrics = Stats.of(*observe(context)), context.metrics
     # Only the latest spans are kept, so the timeline begins where both kinds are whole.
     kept = [[span[-2] for span in spans] for spans in (metrics.spans, metrics.waits) if spans]
     full = [min(starts) for starts in kept if len(starts) == metrics.spans.maxlen]

@@ -1,18 +1,74 @@
-"""What a loader remembers from one iterator to the next. Runs in the trainer."""
+"""What a loader remembers from one iterator to the next. Runs in the trainer.
+
+Each part has one writer. Others read it, and add to the metrics and notices through their methods.
+"""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 from stoker.engine.config import RuntimeConfig
 from stoker.engine.sampling.epoch import EpochRun
+from stoker.fetch.interface import Traits
 from stoker.fetch.spec import FetchSpec
-from stoker.metrics import Metrics, Totals
+from stoker.metrics import Metrics, Snapshot
 from stoker.plan.state import State
 from stoker.plan.tuner import Tuner
+from stoker.pools import Resources
 from stoker.warn import StokerWarning, warn_user
 
-if TYPE_CHECKING:
-    from stoker.pools.ray.actor_pool import ActorPool
+
+@dataclass
+class Checkpoint:
+    """The latest epoch, or the state that the next one goes on from. Written by the iterator."""
+
+    run: EpochRun | None = None
+    spec: FetchSpec | None = None
+    config: RuntimeConfig | None = None
+    loaded: State | None = None
+
+    def load(self, state: State | None) -> None:
+        self.loaded, self.run = state, None
+
+
+@dataclass
+class Profile:
+    """What has been learnt about the loading. Written by the executors."""
+
+    traits: Traits = field(default_factory=Traits)
+    batch_bytes: int = 0
+    cluster_cores: float | None = None
+    """This rank's share, as it was when workers were last started on a cluster."""
+    tuner: Tuner | None = None
+    epoch_mark: Snapshot | None = None
+    """The metrics when the latest epoch began."""
+    probed_after: int | None = None
+    """How often workers had been replaced for a change, when one last watched its first reads."""
+    keeps_state: bool = False
+    """Whether a worker found that one sample may rely on another."""
+    unproved: bool = False
+    """Whether it looked fit for loading in the trainer, and on a full look was not."""
+    unsendable: bool = False
+    """Whether its samples were found not to pickle, so that they cannot be stolen."""
+    stream_digests: dict[int, str] = field(default_factory=dict)
+
+
+class Notices:
+    """Queued warnings. One that is raised as an error must not interrupt the engine's work."""
+
+    def __init__(self) -> None:
+        self.pending: list[str] = []
+        self._said: set[str] = set()
+
+    def add(self, text: str, once: str | None = None) -> None:
+        if once not in self._said:
+            self.pending.append(text)
+            if once is not None:
+                self._said.add(once)
+
+    def warn(self) -> None:
+        while self.pending:
+            warn_user(self.pending.pop(0), StokerWarning)
 
 
 class LoaderContext:
@@ -20,45 +76,9 @@ class LoaderContext:
 
     def __init__(self) -> None:
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.metrics = Metrics()
-        self.run: EpochRun | None = None
-        """The latest epoch."""
-        self.loaded: State | None = None
-        """A state that the next `iter()` goes on from."""
-        self.spec: FetchSpec | None = None
-        self.config: RuntimeConfig | None = None
-        self.batch_bytes = 0
-        self.cluster_cores: float | None = None
-        """This rank's share, as it was when workers were last started on a cluster."""
-        self.tuner: Tuner | None = None
-        self.actor_pool: ActorPool | None = None
-        """What it keeps on a cluster between epochs."""
-        self.epoch_mark: tuple[int, float, float, Totals] | None = None
-        """The batches, waiting, stepping and work so far when the latest epoch began."""
-        self.probed = False
-        """Whether a worker has watched its first reads."""
-        self.keeps_state = False
-        """Whether reading was seen to change the dataset."""
-        self.unproved = False
-        """Whether it looked fit for loading in the trainer, and on a full look was not."""
-        self.unsendable = False
-        """Whether its samples were found not to pickle, so that workers cannot share a batch."""
-        self.openings: dict[int, str] = {}
-        """By worker, a digest of the first samples of its stream."""
-        self.notices: list[str] = []
-        self._said: set[str] = set()
+        self.checkpoint, self.profile, self.resources = Checkpoint(), Profile(), Resources()
+        self.metrics, self.notices = Metrics(), Notices()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled or copied loader starts without one."""
         return type(None), ()
-
-    def notice(self, text: str, once: str | None = None) -> None:
-        """Queue a warning. One raised as an error must not interrupt the engine's bookkeeping."""
-        if once not in self._said:
-            self.notices.append(text)
-            if once is not None:
-                self._said.add(once)
-
-    def warn(self) -> None:
-        while self.notices:
-            warn_user(self.notices.pop(0), StokerWarning)

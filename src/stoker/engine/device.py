@@ -14,9 +14,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from stoker import torch_internals
 from stoker.engine.config import RuntimeConfig
-from stoker.fetch.meter import clock
 from stoker.introspect import walk
-from stoker.metrics import Metrics
+from stoker.metrics import Metrics, clock
 
 
 class Stage(Protocol):
@@ -132,7 +131,7 @@ class DevicePrefetcher:
         finally:
             # `batch` holds its buffers until this returns, so none is reused under a copy.
             self._copier.wait()
-            self._metrics.device_copy += clock() - started
+            self._metrics.record_device_copy(clock() - started)
 
     def _claim(self, batch: Any) -> Any:
         return map_tensors(batch, self._copier.claim)

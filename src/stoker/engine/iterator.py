@@ -9,27 +9,27 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from stoker import torch_internals
-from stoker.compiler.gather import can_gather
+from stoker import pools, torch_internals
 from stoker.engine.config import RuntimeConfig, spec_of
 from stoker.engine.context import LoaderContext
 from stoker.engine.executors.auto import AutoExecutor
 from stoker.engine.executors.inline import InlineExecutor, holds_gpu_tensors
+from stoker.engine.executors.interface import Executor
 from stoker.engine.executors.pool import PoolExecutor
 from stoker.engine.sampling import resume, shuffles
 from stoker.engine.sampling.epoch import EpochRun, witness
 from stoker.engine.sampling.sampler import LoaderSampler
 from stoker.engine.sampling.steering import SteeringWatch
 from stoker.engine.supervision.skips import SkipLog
-from stoker.engine.tracker import ChangeDetector
-from stoker.fetch.meter import clock
 from stoker.fetch.seeding import may_borrow_generators
-from stoker.introspect.changes import Patch
+from stoker.introspect import exclusion
+from stoker.introspect.changes import ChangeDetector, Patch
+from stoker.metrics import clock
 from stoker.options import Options
+from stoker.pipeline import is_vectorized
 from stoker.plan import keys
 from stoker.plan.state import EpochStart
 from stoker.pools.interface import WorkerHandle
-from stoker.pools.process.session import finish_stopped
 from stoker.system import forks
 from stoker.warn import warn_user
 
@@ -41,7 +41,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._options, self._context = options, context
         self._spec = spec_of(loader, options)
         self._config = RuntimeConfig.of(loader, options)
-        self._executor: InlineExecutor | PoolExecutor | AutoExecutor | None = None
+        self._executor: Executor | None = None
         self._detector: ChangeDetector | None = None
         self._run: EpochRun | None = None
         self._workers: list[WorkerHandle] = []
@@ -52,38 +52,39 @@ class LoaderIterator(torch_internals.BaseIterator):
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         started, context = clock(), self._context
-        finish_stopped()
-        context.metrics.epochs += 1
+        pools.finish_stopped()
+        context.metrics.record_epoch()
         self._index_sampler = torch_internals.index_sampler(loader)
         self._reported_length = torch_internals.reported_length(loader)
         self._num_yielded, self._refusal, self._returned_at = 0, "", 0.0
         self._kept_back: list[Any] = []
-        run = self._run = context.run = self._open_epoch(loader)
+        run = self._run = context.checkpoint.run = self._open_epoch(loader)
         self._restart_from = loader if run.resumed and run.streams else None
         if self._spec.dynamic:
-            run.queue.watch = SteeringWatch(self._index_sampler, self._spec.dataset, context.notice)
+            run.queue.watch = SteeringWatch(
+                self._index_sampler, self._spec.dataset, context.notices.add
+            )
             run.queue.watch.sampler_ran()
         try:
             self._begin(run, self._follow_changes(loader))
         except BaseException:
             self.close("could not begin its epoch")
             raise
-        context.metrics.starting += clock() - started
-        context.metrics.add_wait(started, clock())
-        context.warn()
+        context.metrics.record_start(started, clock())
+        context.notices.warn()
 
     def _open_epoch(self, loader: DataLoader[Any]) -> EpochRun:
         spec, config, context = self._spec, self._config, self._context
         streams = max(1, config.workers) if spec.stream else 0
         before = self._run.epoch_start if self._run else None
-        state, context.loaded = context.loaded, None
+        state, context.checkpoint.loaded = context.checkpoint.loaded, None
         if state is not None:
             if config.persistent:
                 before = state.epoch_start
             if not state.complete and (run := self._resume(loader, state, streams)):
                 return run
         in_trainer = config.auto or not config.workers
-        sampling = LoaderSampler(loader, as_arrays=in_trainer and can_gather(spec))
+        sampling = LoaderSampler(loader, as_arrays=in_trainer and is_vectorized(spec))
         epoch_start = EpochStart(
             random="",
             sampler_epoch=sampling.epoch,
@@ -99,12 +100,12 @@ class LoaderIterator(torch_internals.BaseIterator):
         try:
             run = resume.resume(loader, state, streams)
         except resume.Misfit as reason:
-            self._context.notice(
+            self._context.notices.add(
                 f"The loaded state does not fit: {reason}. The epoch starts afresh."
             )
             return None
         if replayed := sum(cursor.since for cursor in state.streams if cursor.state is None):
-            self._context.notice(
+            self._context.notices.add(
                 f"To resume, {replayed} batches of the IterableDataset are read again and thrown "
                 "away. Give it state_dict and load_state_dict methods to go on at once."
             )
@@ -120,37 +121,39 @@ class LoaderIterator(torch_internals.BaseIterator):
         if self._executor is None or self._detector is None:
             self._detector = None
             return []
-        patches, stale = self._detector.update(self._spec)
+        patches, stale = self._detector.update(*self._watched())
         if stale is not None:
-            self._context.metrics.replaced_for, self._context.probed = stale, False
+            self._context.metrics.record_replacement(stale)
             self._shutdown_workers()
         return patches
 
+    def _watched(self) -> tuple[dict[str, Any], Any]:
+        return self._spec.roots(), exclusion.targets(self._spec.dataset, self._spec.exclude)
+
+    def _adopt(self, executor: Executor) -> Executor:
+        self._executor, self._workers = executor, executor.handles
+        self._close_executor = weakref.finalize(self, executor.close)
+        return executor
+
     def _begin(self, run: EpochRun, patches: list[Patch]) -> None:
         spec, config, context = self._spec, self._config, self._context
-        context.spec, context.config = spec, config
-        if self._executor is None:
+        context.checkpoint.spec, context.checkpoint.config = spec, config
+        if (executor := self._executor) is None:
             if (iterations := run.epoch_start.iterations) > 1:
                 run.worker_seed = keys.derived_seed(run.worker_seed, "epoch", iterations)
             if config.auto:
-                self._executor = AutoExecutor(spec, config, context, run)
-                self._workers = self._executor.handles
+                executor = self._adopt(AutoExecutor(spec, config, context, run))
             elif config.workers:
-                self._executor = PoolExecutor(spec, config, context, config.workers)
-                self._workers = self._executor.group.handles
+                executor = self._adopt(PoolExecutor(spec, config, context, config.workers))
             else:
-                self._executor = InlineExecutor(spec, config, context)
-            self._close_executor = weakref.finalize(self, self._executor.close)
+                executor = self._adopt(InlineExecutor(spec, config, context))
             # An iterator that is not persistent is only reset by code that keeps it, as timm does.
             if not (config.tracks and config.persistent) or self._inline() is not None:
                 self._detector = None
             elif self._detector is None:
-                self._detector = ChangeDetector(spec)
+                self._detector = ChangeDetector(*self._watched())
         skips = self._skips = SkipLog(spec, run, context) if spec.skips else None
-        if isinstance(self._executor, InlineExecutor):
-            self._executor.begin(run, skips)
-        else:
-            self._executor.begin(run, skips, patches)
+        executor.begin(run, skips, patches)
 
     def _inline(self) -> InlineExecutor | None:
         executor = (
@@ -166,10 +169,8 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._shutdown_workers()
         spec = dataclasses.replace(self._spec, worker_init_fn=None)
         self._config = self._config.with_one_worker()
-        self._executor = PoolExecutor(spec, self._config, self._context, 1)
-        self._close_executor = weakref.finalize(self, self._executor.close)
-        self._workers = self._executor.group.handles
-        return self._executor.begin(self._run, self._skips)
+        executor = self._adopt(PoolExecutor(spec, self._config, self._context, 1))
+        return executor.begin(self._run, self._skips)
 
     def _next_index(self) -> Any:
         """Pass over the next indices that no worker has yet, as code written for torch expects."""
@@ -194,18 +195,15 @@ class LoaderIterator(torch_internals.BaseIterator):
         if (executor := self._executor) is None:
             raise RuntimeError(self._refusal) if self._refusal else StopIteration
         started, context = clock(), self._context
-        metrics = context.metrics
-        if self._num_yielded:
-            metrics.stepped += started - self._returned_at
+        stepped, batch = started - self._returned_at if self._num_yielded else 0.0, _NOTHING_LEFT
         try:
             batch = executor.next()
         except StopIteration:
             if (loader := self._restart_from) is None:
-                context.warn()
+                context.notices.warn()
                 raise
-            batch = _NOTHING_LEFT
         except Exception:
-            context.warn()
+            context.notices.warn()
             raise
         finally:
             if not executor.sound:
@@ -213,10 +211,11 @@ class LoaderIterator(torch_internals.BaseIterator):
             elif executor.finished and not self._config.persistent:
                 self._shutdown_workers()
             self._returned_at = clock()
-            metrics.add_wait(started, self._returned_at)
+            context.metrics.record_wait(
+                started, self._returned_at, stepped, batch is not _NOTHING_LEFT
+            )
         if batch is _NOTHING_LEFT:
             return self._start_over(loader)
-        metrics.batches += 1
         self._num_yielded += 1
         if self._num_yielded == 1:
             self._note_first_batch(self._returned_at - started)
@@ -224,9 +223,9 @@ class LoaderIterator(torch_internals.BaseIterator):
             self._warn_of_length()
         transform = self._options.device_transform
         batch = batch if transform is None else transform(batch)
-        if context.notices:
+        if context.notices.pending:
             self._kept_back = [batch]  # in case the warning is raised as an error
-            context.warn()
+            context.notices.warn()
             self._kept_back = []
         return batch
 
@@ -239,17 +238,13 @@ class LoaderIterator(torch_internals.BaseIterator):
         return self._next()
 
     def _note_first_batch(self, seconds: float) -> None:
-        metrics, run = self._context.metrics, self._run
-        self._restart_from = None
-        metrics.first_batches += seconds
-        metrics.other_thread |= threading.current_thread() is not threading.main_thread()
-        if run and getattr(run.sampling.dated, "shuffle", run.sampling.dated is not None):
-            first = (
-                witness(run.queue.last_indices, self._spec.batched) if run.queue.delivered else None
-            )
+        run, seen, self._restart_from = self._run, None, None
+        is_shuffled = run and getattr(run.sampling.dated, "shuffle", run.sampling.dated is not None)
+        if run and is_shuffled and run.queue.delivered:
+            first = witness(run.queue.last_indices, self._spec.batched)
             seen = first and f"{run.epoch_start.sampler_epoch} {first}"
-            metrics.repeated_order = seen is not None and seen == metrics.first_witness
-            metrics.first_witness = seen
+        other_thread = threading.current_thread() is not threading.main_thread()
+        self._context.metrics.record_first_batch(seconds, other_thread, seen)
 
     def _warn_of_length(self) -> None:
         # Programs filter this warning by its text, so it keeps torch's opening words.
@@ -266,12 +261,13 @@ class LoaderIterator(torch_internals.BaseIterator):
 
     def settle(self) -> None:
         """Bring the metrics up to date with what the trainer has loaded itself."""
-        if isinstance(self._executor, (InlineExecutor, AutoExecutor)):
-            self._executor.settle()
+        if (inline := self._inline()) is not None:
+            inline.settle()
 
     def live_workers(self) -> list[WorkerHandle]:
         """Those on this machine, where their process ids mean something."""
-        return [] if self._executor is None or self._config.remote else list(self._workers)
+        is_local = pools.traits_of(remote=self._config.remote).shares_memory
+        return list(self._workers) if self._executor is not None and is_local else []
 
     def close(self, reason: str = "was closed") -> None:
         """End the workers. Going on would cut the epoch short in silence, so that then raises."""

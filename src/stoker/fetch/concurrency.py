@@ -1,13 +1,23 @@
-"""Many `__getitem__` calls in flight, on threads or on an event loop. Any process."""
+"""The pipeline with many reads in flight, on threads or on an event loop. Any process."""
 
 import asyncio
 import contextlib
 import functools
 import inspect
+import itertools
 import os
 import threading
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
+
+from stoker.fetch.interface import Samples, Task
+from stoker.fetch.map_style import MapPipeline, summary
+from stoker.fetch.progress import POSITION, STOP, WHOLE_BATCH, Progress, Stopped
+from stoker.fetch.seeding import PieceSeeder
+from stoker.fetch.spec import FetchSpec
+from stoker.fetch.stacking import Allocator
+from stoker.metrics import Meter, clock
 
 ASYNC_READS = 64
 """In flight in each process for an `async def __getitem__`, unless `threads` says otherwise."""
@@ -61,3 +71,57 @@ class Coroutines:
 
     def close(self) -> None:
         self._closed = True
+
+
+class ConcurrentPipeline(MapPipeline):
+    def __init__(
+        self, spec: FetchSpec, seeder: PieceSeeder | None, progress: Progress, meter: Meter
+    ) -> None:
+        super().__init__(spec, seeder, progress, meter)
+        self._ahead: dict[int, list[Future[Any]]] = {}
+        self._at_once = ASYNC_READS if spec.is_async and spec.threads == 1 else spec.threads
+        runner = Coroutines if spec.is_async else Threads
+        self._runner: Coroutines | Threads = runner(spec.dataset, self._at_once)
+
+    def anticipate(self, tasks: Iterable[Task]) -> None:
+        """As many as it takes to keep every thread busy."""
+        samples = 0
+        for task in tasks:
+            if task.singly:
+                return
+            if task.number not in self._ahead:
+                indices = task.indices if self._spec.batched else [task.indices]
+                self._ahead[task.number] = [self._runner.submit(index) for index in indices]
+            if (samples := samples + len(self._ahead[task.number])) >= 2 * self._at_once:
+                return
+
+    def _read_all(self, task: Task, indices: Any, allocator: Allocator | None) -> Samples:
+        if task.singly:
+            return self._read_each(self._read_one, task, indices, 0, None, self._spec.skips)
+        self.anticipate([task])
+        futures, samples, skips, started = self._ahead.pop(task.number), [], [], clock()
+        self._progress[POSITION] = WHOLE_BATCH  # a crash may be any read's
+        try:
+            for position, future in enumerate(futures):
+                if self._progress[STOP]:
+                    raise Stopped
+                try:
+                    samples.append(future.result())
+                except Exception as error:
+                    if not self._spec.skips:
+                        self._progress[POSITION] = position
+                        raise
+                    skips.append((position, summary(error)))
+        finally:
+            for future in futures:
+                future.cancel()
+        self._meter.count(clock() - started, len(futures))
+        return Samples(samples, skips)
+
+    def _read_one(self, index: Any) -> Any:
+        return self._runner.submit(index).result()
+
+    def close(self) -> None:
+        for future in itertools.chain.from_iterable(self._ahead.values()):
+            future.cancel()
+        self._runner.close()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stoker.fetch.meter import clock
+from stoker.metrics import clock
 from stoker.plan import plain
 
 _MOST_SHARE = 0.02  # of the time that may go into taking states

@@ -1,148 +1,131 @@
-"""Indices in, batch out, for a map-style dataset. Any process."""
+"""The reference pipeline of a map-style dataset: seed, read, skip, collate. Any process."""
 
 import itertools
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
-from stoker.compiler.gather import Gatherer, can_gather, stacks_by_default
-from stoker.fetch.growing import resizable
-from stoker.fetch.meter import Meter, clock
-from stoker.fetch.progress import COLLATING, POSITION, Progress
-from stoker.fetch.reader import Piece, Reader, Skips
-from stoker.fetch.rows import Rows, Stacked, Unstacked, big_fields
+from stoker.fetch.interface import Batch, Emptied, Samples, Task
+from stoker.fetch.progress import COLLATING, POSITION, STOP, Progress, Stopped
 from stoker.fetch.seeding import PieceSeeder
-from stoker.fetch.spec import FetchSpec, Request
-from stoker.fetch.stacking import Stacker
-from stoker.introspect import generators
+from stoker.fetch.spec import FetchSpec
+from stoker.fetch.stacking import Allocator, stacks_by_default
+from stoker.metrics import Meter, clock
 from stoker.plan import keys
 
 
-class Emptied(Exception):
-    """Every sample of the batch was skipped."""
+class KilledWorker(Exception):
+    pass
 
 
-def _check_whole(request: Request, indices: Any, count: int) -> None:
-    if isinstance(indices, Sized) and count != len(indices):
-        raise RuntimeError(
-            f"Batch {request.number} has {len(indices)} indices, but {count} samples were read or "
-            "skipped for it. This is a fault in stoker: please report it, and use num_workers=0 "
-            "meanwhile."
-        )
+def summary(error: Exception) -> str:
+    return traceback.format_exception_only(error)[0].strip()[:1000]
 
 
-class MapFetcher:
+class MapPipeline:
+    """Calls `__getitem__` for one index after another. Without a seeder, it sets no generator."""
+
     def __init__(
-        self,
-        spec: FetchSpec,
-        base_seed: int,
-        progress: Progress,
-        meter: Meter,
-        stacker: Stacker | None = None,
+        self, spec: FetchSpec, seeder: PieceSeeder | None, progress: Progress, meter: Meter
     ) -> None:
-        self._spec, self._progress, self._meter = spec, progress, meter
-        self.reader = Reader(spec, progress, meter)
-        allocate = self._allocate = stacker.allocate if stacker else None
-        self._stacker = stacker if stacks_by_default(spec) and not spec.skips else None
-        self.gatherer = Gatherer(spec.dataset, allocate) if can_gather(spec) else None
-        seeds = spec.dynamic and not self.gatherer
-        self.owned = generators.find(spec.roots()) if seeds else {}
-        self._seeder = PieceSeeder(spec, base_seed, self.owned) if seeds else None
-        self.skips: Skips = []
-        """Those of the batch that was collated last."""
-        self._watches = bool(allocate and spec.batched and not (self._stacker or spec.reads_whole))
-        self._offered: dict[int, Any] = {}
-        self._passed_on: list[Any] = []
+        self._spec, self._seeder, self._progress, self._meter = spec, seeder, progress, meter
+        self._places_early = stacks_by_default(spec) and not spec.skips
 
-    def rows(self, request: Request) -> Rows | None:
-        if self._passed_on and self._allocate is not None:
-            return Unstacked(self._passed_on, self._allocate)
-        if self._stacker is None or not isinstance(request.indices, Sized):
-            return None
-        return Stacked(len(request.indices), self._stacker.allocate)
+    def run(self, task: Task, allocator: Allocator | None) -> Batch:
+        if self._spec.splits and len(task.indices):
+            samples = self.read(task, range(len(task.indices)), allocator)
+        else:
+            indices = task.indices if self._spec.batched else [task.indices]
+            if self._seeder is not None:
+                self._seeder.seed(task.number, 0, indices[0] if len(indices) else None)
+            samples = self._read_all(task, indices, allocator)
+        return self.collate(task, [samples], allocator)
 
-    def leaves_with(self, addresses: Iterable[int]) -> None:
-        """Learn, from the memory of the last batch, which fields the collate passes on."""
-        offered, self._offered = self._offered, {}
-        self._passed_on = [offered[at] for at in offered.keys() & addresses] if offered else []
+    def read(self, task: Task, part: range, allocator: Allocator | None) -> Samples:
+        fetch, indices = self._spec.dataset.__getitem__, self._seeded(task, part)
+        return self._read_each(fetch, task, indices, part.start, allocator, self._spec.skips)
 
-    def fetch(self, request: Request) -> Any:
-        if self.gatherer is not None:
-            started = clock()
-            if (batch := self.gatherer.gather(request.indices)) is not None:
-                self._meter.count(clock() - started, len(request.indices))
-                self._meter.batches += 1
-                self.skips = []
-                return batch
-        rows = self.rows(request)
-        return self.collate(request, [self.read(request, 0, rows, lambda _piece: True)], rows)
+    def _seeded(self, task: Task, part: range) -> Iterator[Any]:
+        """The indices at those positions. Drawing the first of a piece seeds the generators."""
+        if self._seeder is None:
+            yield from task.indices[part.start : part.stop]
+            return
+        for piece, (start, stop) in enumerate(keys.cut(len(task.indices))):
+            if start in part:
+                self._seeder.seed(task.number, piece, task.indices[start])
+            if start < part.stop and part.start < stop:
+                yield from task.indices[max(start, part.start) : min(stop, part.stop)]
 
-    def read(
+    def _read_all(self, task: Task, indices: Any, allocator: Allocator | None) -> Samples:
+        fetch = self._spec.dataset.__getitem__
+        return self._read_each(fetch, task, indices, 0, allocator, self._spec.skips)
+
+    def _read_each(
         self,
-        request: Request,
-        piece: int,
-        rows: Rows | None,
-        goes_on: Callable[[int], bool] = lambda _piece: False,
-    ) -> Piece:
-        """That piece, and as one with it each following piece that `goes_on` agrees to."""
-        if self._spec.splits and self._seeder is not None and len(request.indices):
-            start, _ = keys.cut(len(request.indices))[piece]
-            return self.reader.read(request, self._seeded(request, piece, goes_on), start, rows)
-        indices = self._spec.listed(request.indices)
-        if self._seeder is not None:
-            self._seeder.seed(request.number, piece, indices[0] if len(indices) else None)
-        return self.reader.read(request, indices, 0, rows)
+        fetch: Callable[[Any], Any],
+        task: Task,
+        indices: Iterable[Any],
+        start: int,
+        allocator: Allocator | None,
+        may_skip: bool,
+    ) -> Samples:
+        """`indices` are some of the batch's from position `start` on, each drawn at its turn."""
+        progress, avoid, samples, skips, stamps = self._progress, task.avoid, [], [], [clock()]
+        if not (self._places_early and allocator and isinstance(task.indices, Sized)):
+            allocator = None
+        for progress[POSITION], index in enumerate(indices, start):
+            if progress[STOP]:
+                raise Stopped
+            try:
+                if avoid and progress[POSITION] in avoid:
+                    raise KilledWorker("reading it killed the worker twice")
+                samples.append(fetch(index))
+            except Exception as error:
+                if not may_skip:
+                    raise
+                skips.append((progress[POSITION], summary(error)))
+            if allocator and not allocator.place(samples, progress[POSITION], len(task.indices)):
+                allocator = None
+            stamps.append(clock())
+        self._meter.count_each(stamps, task.indices if self._spec.batched else indices, start)
+        return Samples(samples, skips)
 
-    def _seeded(
-        self, request: Request, first: int, goes_on: Callable[[int], bool]
-    ) -> Iterator[Any]:
-        """The indices from that piece on. Drawing a piece's first one seeds the generators."""
-        assert self._seeder is not None
-        indices, seed = request.indices, self._seeder.seed
-        for piece, (start, end) in enumerate(keys.cut(len(indices))[first:], first):
-            if piece > first and not goes_on(piece):
-                return
-            seed(request.number, piece, indices[start])
-            yield from indices[start:end]
-
-    def collate(self, request: Request, pieces: Sequence[Piece], rows: Rows | None) -> Any:
+    def collate(self, task: Task, parts: Sequence[Samples], allocator: Allocator | None) -> Batch:
         spec, started = self._spec, clock()
         self._progress[POSITION] = COLLATING
-        samples, self.skips = pieces[0]
-        if len(pieces) > 1:
-            samples = [sample for piece in pieces for sample in piece.samples]
-            self.skips = [skip for piece in pieces for skip in piece.skips]
-        if not spec.reads_whole:  # what `__getitems__` returns is its own business
-            _check_whole(request, spec.listed(request.indices), len(samples) + len(self.skips))
-        if self.skips and spec.reads_whole:
-            samples = self.reader.read_again(self._mend(samples, len(samples) + len(self.skips)))
-        elif self.skips:
-            samples = self._mend(samples, len(samples) + len(self.skips))
+        samples, skips = parts[0]
+        if len(parts) > 1:
+            samples = [sample for part in parts for sample in part.values]
+            skips = [skip for part in parts for skip in part.skips]
+        samples = self._complete(task, Samples(samples, skips))
         if self._seeder is not None:
-            first = next(iter(request.indices), None) if spec.batched else request.indices
-            self._seeder.seed(request.number, keys.COLLATE, first)
-        if self._stacker is not None:
-            self._stacker.rows = rows
-        elif self._watches and samples:
-            self._offered = big_fields(samples[0])
-        try:
-            if type(rows) is Unstacked:
-                with resizable(rows.addresses):
-                    batch = spec.collate_fn(samples)
-            else:
-                batch = spec.collate_fn(samples if spec.batched else samples[0])
-        finally:
-            if self._stacker is not None:
-                self._stacker.rows = None
-        self._meter.batches += 1
-        self._meter.collate += clock() - started
-        return batch
+            first = next(iter(task.indices), None) if spec.batched else task.indices
+            self._seeder.seed(task.number, keys.COLLATE, first)
+        if allocator is not None and self._places_early:
+            batch = allocator.collate(spec.collate_fn, samples)
+        else:
+            batch = spec.collate_fn(samples if spec.batched else samples[0])
+        self._meter.count_batch(clock() - started)
+        return Batch(batch, skips)
 
-    def _mend(self, samples: list[Any], size: int) -> Any:
-        if not samples:
-            raise Emptied
-        if self._spec.drop_last:
-            samples = list(itertools.islice(itertools.cycle(samples), size))
-        return samples
+    def _complete(self, task: Task, read: Samples) -> Any:
+        """What the collate gets."""
+        indices = task.indices if self._spec.batched else [task.indices]
+        count = len(read.values) + len(read.skips)
+        if isinstance(indices, Sized) and count != len(indices):
+            raise RuntimeError(
+                f"Batch {task.number} has {len(indices)} indices, but {count} samples were read or "
+                "skipped for it. This is a fault in stoker: please report it, and use "
+                "num_workers=0 meanwhile."
+            )
+        if read.skips and not read.values:
+            raise Emptied(read.skips)
+        if read.skips and self._spec.drop_last:
+            return list(itertools.islice(itertools.cycle(read.values), count))
+        return read.values
+
+    def anticipate(self, tasks: Iterable[Task]) -> None:
+        pass
 
     def close(self) -> None:
-        self.reader.close()
+        pass

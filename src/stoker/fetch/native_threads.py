@@ -4,7 +4,6 @@ The engine fills this rank's cores with workers, so a worker's share is one thre
 however few workers there are, because float sums depend on the thread count and the data must not.
 """
 
-import ctypes
 import functools
 import importlib
 import os
@@ -55,22 +54,16 @@ def _limit_opencv() -> Callable[[], None] | None:
     return functools.partial(opencv.setNumThreads, before)
 
 
-def _limit_without_pool(library: Any) -> bool:
-    """In a fork, OpenBLAS's setter first starts a thread for each core, and those then spin."""
-    if library.internal_api != "openblas" or library.threading_layer != "pthreads":
-        return False
-    try:
-        ctypes.c_int.in_dll(library.dynlib, "blas_cpu_number").value = 1
-    except ValueError:
-        return False
-    return bool(library.get_num_threads() == 1)
+def limit_libraries() -> None:
+    """Best before the fork of a worker, in which OpenBLAS would start its threads to set this."""
+    for library in libraries():
+        if library.get_num_threads() != 1:
+            library.set_num_threads(1)
 
 
 def limit_worker() -> None:
     """For good, and for libraries that are imported later too."""
-    for library in libraries():
-        if library.get_num_threads() != 1 and not _limit_without_pool(library):
-            library.set_num_threads(1)
+    limit_libraries()
     _limit_opencv()
     os.environ.update(dict.fromkeys(_VARIABLES, "1"))
 

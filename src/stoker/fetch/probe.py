@@ -10,21 +10,19 @@ from stoker.fetch.spec import FetchSpec, look_through
 from stoker.introspect import generators, walk
 from stoker.introspect.changes import Fingerprint
 from stoker.introspect.fingerprints import generator_digest
-from stoker.transport.channel import message
 
 _LAST_STEP = 40
 _KEPT = {"params", "processors", "applied_config"}
 _SEEDING = {"seed", "manual_seed", "set_random_state", "set_state", "setstate"}
 
 
-@message
 class ProbeReport(NamedTuple):
     """From the first worker, a few times early on."""
 
     changing: str | None = None
     """An attribute that `__getitem__` or `collate_fn` keeps changing."""
     copied_generator: str | None = None
-    opening: tuple[int, str] | None = None
+    stream_digest: tuple[int, str] | None = None
     """A worker, and a digest of the first samples of its stream."""
 
 
@@ -52,8 +50,8 @@ def _is_scratch(roots: dict[str, Any], path: walk.Path) -> bool:
 class StateProbe:
     """For the dynamic schedule. The first read may change things, as by opening a file."""
 
-    def __init__(self, spec: FetchSpec, owned: dict[str, Any]) -> None:
-        self._roots, self._owned = spec.roots(), owned
+    def __init__(self, spec: FetchSpec) -> None:
+        self._roots, self._owned = spec.roots(), generators.find(spec.roots())
         self._last = Fingerprint(self._roots, glance=True)
         self._steps = 0
         self._reported = self.done = False

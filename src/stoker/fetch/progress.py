@@ -11,7 +11,7 @@ BATCH = 1
 POSITION = 2
 """The place in that batch of the sample being read, or one of the stages below."""
 CLAIMS = 3
-"""The first of two fields for each of `SLOTS` batches: see `pools/claims.py`."""
+"""The first of two fields for each of `SLOTS` batches: see `worker/claims.py`."""
 SLOTS = 64
 FIELDS = CLAIMS + 2 * SLOTS
 

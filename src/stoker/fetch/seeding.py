@@ -2,7 +2,6 @@
 
 import random
 import threading
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -50,8 +49,8 @@ def may_borrow_generators() -> bool:
 class PieceSeeder:
     """Makes a piece's draws depend on its place in the epoch, and on nothing that ran before."""
 
-    def __init__(self, spec: FetchSpec, base_seed: int, owned: Mapping[str, Any]) -> None:
-        self._base_seed = base_seed
+    def __init__(self, spec: FetchSpec, base_seed: int) -> None:
+        self._base_seed, owned = base_seed, generators.find(spec.roots())
         leaders = [spec.leaders.get(path, path) for path in owned]
         self._owned = [
             (path.encode(), spec.salts.get(path, 0), generator)

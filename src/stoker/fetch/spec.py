@@ -2,13 +2,14 @@
 
 import functools
 import inspect
-import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import ConcatDataset, Subset
 
+from stoker import torch_internals
 from stoker.fetch import seeds
 from stoker.introspect import generators
 
@@ -44,24 +45,25 @@ class FetchSpec:
         """Which generators are alike when loading begins. They get one key, and so stay alike."""
         return seeds.leaders(generators.find(self.roots()))
 
-    def listed(self, indices: Any) -> Any:
-        """The indices of one batch, from what the sampler gave for it."""
-        return indices if self.batched else [indices]
-
     @functools.cached_property
     def reads_whole(self) -> bool:
         """Whether the dataset takes a batch's indices in one call."""
-        return self.batched and has_getitems(self.dataset)
+        return self.batched and not self.stream and has_getitems(self.dataset)
 
     @functools.cached_property
     def is_async(self) -> bool:
         return not self.stream and _is_async(self.dataset)
 
     @functools.cached_property
+    def reads_in_turn(self) -> bool:
+        """Whether a batch's samples are read one after another, so that reading can pause."""
+        concurrent = not self.stream and (self.threads > 1 or self.is_async)
+        return self.batched and not self.reads_whole and not concurrent
+
+    @functools.cached_property
     def splits(self) -> bool:
         """Whether a batch is cut into pieces, each with seeds of its own."""
-        concurrent = self.threads > 1 or self.is_async
-        return self.dynamic and self.batched and not self.reads_whole and not concurrent
+        return self.dynamic and self.reads_in_turn
 
 
 def look_through(dataset: Any) -> tuple[Any, list[Any]]:
@@ -85,29 +87,19 @@ def _is_async(dataset: Any) -> bool:
     return inspect.iscoroutinefunction(getattr(type(dataset), "__getitem__", None))
 
 
-class Request(NamedTuple):
-    """One batch to load."""
+class WorkerPayload(NamedTuple):
+    """A spec, with the settings of torch that a forked worker would have inherited."""
 
-    number: int
-    indices: Any
-    avoid: tuple[int, ...] = ()
-    """Positions whose samples kill their worker, and are skipped unread."""
-    singly: bool = False
-    """Read one index at a time, so that a crash shows which one caused it."""
+    spec: FetchSpec
+    default_dtype: torch.dtype
+    collate_registry: dict[Any, Any]
 
+    @classmethod
+    def of(cls, spec: FetchSpec) -> "WorkerPayload":
+        return cls(spec, torch.get_default_dtype(), dict(torch_internals.collate_registry))
 
-def plain_index(index: Any) -> Any:
-    """An index as it appears in reports: itself if it is a number or text."""
-    try:
-        return index if isinstance(index, str) else operator.index(index)
-    except TypeError:
-        return repr(index)[:200]
-
-
-def name_samples(indices: Any, batched: bool, position: int) -> str:
-    """The sample at `position`, or all of the batch where that is not one."""
-    listed = list(indices) if batched else [indices]
-    if 0 <= position < len(listed) or len(listed) == 1:
-        return f"the sample at index {plain_index(listed[max(0, position)])!r}"
-    shown = ", ".join(repr(plain_index(index)) for index in listed[:32])
-    return f"the samples at indices [{shown}{', ...' if len(listed) > 32 else ''}]"
+    def adopt(self) -> FetchSpec:
+        torch.set_default_dtype(self.default_dtype)
+        torch_internals.collate_registry.clear()
+        torch_internals.collate_registry.update(self.collate_registry)
+        return self.spec

@@ -1,26 +1,49 @@
-"""The `Tensor` entry of torch's collate registry, as stoker has it. Any process."""
+"""Stacking samples straight into the batch's memory. Any process.
+
+In a worker, each big tensor is copied to its row as soon as it is read. It is then still in the
+processor's cache, and the next one reuses its memory. The default collate finds it stacked.
+"""
 
 import copy
 import ctypes
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate
 
 from stoker import torch_internals
-from stoker.fetch.rows import LEAST_BYTES, Allocator, Rows
-from stoker.transport.tensors import is_flat, is_plain
+from stoker.fetch.spec import FetchSpec
+from stoker.torch_internals import is_flat, is_plain, is_unreferenced, owns_storage_alone
+
+_BIG_BYTES = 128 << 10
+
+Empty = Callable[[Sequence[int], torch.dtype], torch.Tensor | None]
+"""Gives an empty tensor in a recycled buffer, or None where an ordinary one will do."""
+
+
+def stacks_by_default(spec: FetchSpec) -> bool:
+    """Whether the tensors in a sample's tuple, list or dict are stacked and nothing else."""
+    registry = torch_internals.collate_registry
+    stack = registry.get(torch.Tensor)
+    return (
+        spec.batched
+        and spec.collate_fn is default_collate
+        and (stack is torch_internals.collate_tensors or isinstance(stack, Stacker))
+        and not any(kind in registry for kind in (tuple, list, dict))
+    )
 
 
 class Stacker:
-    """Stacks contiguously, straight into a shared buffer where there is one.
+    """The `Tensor` entry of torch's collate registry. It stacks contiguously, into `empty`.
 
     Mixed dtypes are cast to the first sample's, as in torch's workers, or with `promotes` promoted,
     as in torch's trainer.
     """
 
-    def __init__(self, allocate: Allocator, *, promotes: bool) -> None:
-        self.allocate, self._promotes = allocate, promotes
-        self.rows: Rows | None = None
+    def __init__(self, empty: Empty, *, promotes: bool) -> None:
+        self.empty, self._promotes = empty, promotes
+        self.columns: Sequence[_Column] = ()
         """Those of the batch that is being collated."""
 
     def install(self) -> None:
@@ -42,8 +65,9 @@ class Stacker:
         return copy.copy, (torch_internals.collate_tensors,)
 
     def __call__(self, batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
-        if self.rows is not None and (stacked := self.rows.stacked(batch)) is not None:
-            return stacked
+        for column in self.columns:
+            if list(map(id, batch)) == list(map(id, column.rows)):
+                return column.stacked
         first = batch[0]
         if not is_plain(first):
             return torch_internals.collate_tensors(batch, collate_fn_map=collate_fn_map)
@@ -54,13 +78,13 @@ class Stacker:
         ):
             return torch.stack(batch).contiguous()
         shape = (len(batch), *first.shape)
-        out = self.allocate(shape, first.dtype)
+        out = self.empty(shape, first.dtype)
         if out is None:
             out = first.new_empty(shape)
         elif type(first) is not torch.Tensor:
             # The subclass decides what `new` returns, and with it the type of the batch.
             out = first.new(out.untyped_storage()).resize_(shape)
-        elif (size := first.nbytes) >= LEAST_BYTES and all(_is_like(x, first) for x in batch):
+        elif (size := first.nbytes) >= _BIG_BYTES and all(_is_like(x, first) for x in batch):
             for at, sample in enumerate(batch):
                 ctypes.memmove(out.data_ptr() + at * size, sample.data_ptr(), size)
             return out
@@ -70,3 +94,85 @@ class Stacker:
 def _is_like(sample: Any, first: torch.Tensor) -> bool:
     plain = type(sample) is torch.Tensor and is_plain(sample) and is_flat(sample)
     return plain and sample.dtype == first.dtype and sample.shape == first.shape
+
+
+class _Column:
+    def __init__(self, stacked: torch.Tensor) -> None:
+        self.stacked, self.rows = stacked, stacked.unbind()
+        self._form = stacked.dtype, stacked.shape[1:]
+        self._address, self._row_size = stacked.data_ptr(), self.rows[0].nbytes
+
+    def take(self, sample: Any, key: Any, position: int, *, shared: bool) -> Any:
+        """The sample with that field in its row, if it fits. Others may reach a `shared` one."""
+        value, row = sample if key is None else sample[key], self.rows[position]
+        if type(value) is not torch.Tensor or not is_plain(value):
+            return sample
+        if (value.dtype, value.shape) != self._form or (shared and not owns_storage_alone(value)):
+            return sample
+        if is_flat(value):
+            target = self._address + position * self._row_size
+            ctypes.memmove(target, value.data_ptr(), self._row_size)
+        elif value.requires_grad:
+            return sample
+        else:
+            row.copy_(value)
+        return _with_field(sample, key, row)
+
+
+class Allocator:
+    """The memory of one batch."""
+
+    def __init__(self, stacker: Stacker) -> None:
+        self.empty, self._stacker = stacker.empty, stacker
+        self._columns: dict[Any, _Column] | None = None
+
+    def place(self, samples: list[Any], position: int, size: int) -> bool:
+        """Move the big tensors of the last sample to their rows. False if there are none."""
+        if self._columns is None:
+            self._columns = self._plan(samples[-1], size)
+        for key, column in self._columns.items():
+            # Under torch, a tensor that the dataset can still reach is collated as it ends up.
+            if key in _fields(samples[-1]) and is_unreferenced(samples, key):
+                samples[-1] = column.take(samples[-1], key, position, shared=True)
+        return bool(self._columns)
+
+    def place_stolen(self, samples: list[Any], start: int) -> None:
+        """The same for another worker's samples, which no dataset can reach."""
+        for key, column in (self._columns or {}).items():
+            for at, sample in enumerate(samples):
+                if key in _fields(sample):
+                    samples[at] = column.take(sample, key, start + at, shared=False)
+
+    def _plan(self, sample: Any, size: int) -> dict[Any, _Column]:
+        columns = {}
+        for key, value in _fields(sample).items():
+            is_big = type(value) is torch.Tensor and is_plain(value) and value.nbytes >= _BIG_BYTES
+            if is_big and owns_storage_alone(value):
+                out = self.empty((size, *value.shape), value.dtype)
+                if out is not None:
+                    columns[key] = _Column(out)
+        return columns
+
+    def collate(self, collate_fn: Callable[[Any], Any], samples: list[Any]) -> Any:
+        self._stacker.columns, self._columns = [*(self._columns or {}).values()], None
+        try:
+            return collate_fn(samples)
+        finally:
+            self._stacker.columns = ()
+
+
+def _fields(sample: Any) -> dict[Any, Any]:
+    kind = type(sample)
+    if kind is tuple or kind is list:
+        return dict(enumerate(sample))
+    if kind is dict:
+        return {} if None in sample else sample
+    return {None: sample}
+
+
+def _with_field(sample: Any, key: Any, value: torch.Tensor) -> Any:
+    if key is None:
+        return value
+    if type(sample) is dict:
+        return sample | {key: value}
+    return type(sample)((*sample[:key], value, *sample[key + 1 :]))

@@ -1,16 +1,18 @@
-"""Batches of an `IterableDataset`. Any process."""
+"""The pipeline of an `IterableDataset`. Any process."""
 
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from stoker.fetch import cursors
-from stoker.fetch.meter import Meter, clock
+from stoker.fetch.interface import Batch, Samples, Task
 from stoker.fetch.progress import COLLATING, POSITION, STOP, WHOLE_BATCH, Progress, Stopped
-from stoker.fetch.spec import FetchSpec, Request
-from stoker.fetch.stream_digest import StreamOpening
+from stoker.fetch.spec import FetchSpec
+from stoker.fetch.stacking import Allocator
+from stoker.fetch.stream_digest import StreamDigest
 from stoker.introspect import generators, walk
+from stoker.metrics import Meter, clock
 from stoker.plan import plain
 from stoker.plan.state import Cursor
 from stoker.warn import StokerWarning, warn_user
@@ -53,17 +55,13 @@ class _ResumedPass:
             )
 
 
-class StreamFetcher:
-    """`fetch` raises `StopIteration` at the stream's end."""
-
+class StreamPipeline:
     def __init__(
         self, spec: FetchSpec, start: Cursor, progress: Progress, meter: Meter, *, just_seeded: bool
     ) -> None:
         """A process that was `just_seeded` gets its random states back by the same seeding."""
         self._spec, self._progress, self._meter = spec, progress, meter
-        self.after_first: Callable[[Any], None] | None = None
-        """Called once, with the first sample that is read."""
-        self.opening: StreamOpening | None = None
+        self.digest: StreamDigest | None = None
         """Shown every sample that is read."""
         self._ended, self._to_pass = start.ended, start.since
         state = None if start.ended else start.state
@@ -81,18 +79,20 @@ class StreamFetcher:
         self._samples = self._keeper.iterate(state)
         self._resumed = None if state is None else _ResumedPass(spec.dataset, state)
 
-    def fetch(self, request: Request) -> Any:
-        size = len(request.indices) if self._spec.batched else 1
-        self.catch_up(size)
-        started = clock()
-        samples = self._read(size)
-        read = clock()
-        batch = self._collate(samples)
-        self._meter.samples += len(samples)
-        self._meter.batches += 1
-        self._meter.read += read - started
-        self._meter.collate += clock() - read
-        return batch
+    def run(self, task: Task, allocator: Allocator | None) -> Batch:
+        whole = range(len(task.indices) if self._spec.batched else 1)
+        return self.collate(task, [self.read(task, whole, allocator)], allocator)
+
+    def read(self, task: Task, part: range, allocator: Allocator | None) -> Samples:
+        self.catch_up(len(task.indices) if self._spec.batched else 1)
+        started, samples = clock(), self._read(len(part))
+        self._meter.count(clock() - started, len(samples))
+        return Samples(samples, ())
+
+    def collate(self, task: Task, parts: Sequence[Samples], allocator: Allocator | None) -> Batch:
+        started, batch = clock(), self._collate([x for part in parts for x in part.values])
+        self._meter.count_batch(clock() - started)
+        return Batch(batch, cursor=self._cursor())
 
     def catch_up(self, size: int) -> None:
         """Pass over the batches that an earlier run delivered."""
@@ -103,34 +103,30 @@ class StreamFetcher:
                 self._collate(self._read(size))
 
     def _collate(self, samples: list[Any]) -> Any:
+        if self._ended and (not samples or self._spec.drop_last):
+            raise StopIteration
         self._progress[POSITION] = COLLATING
         return self._spec.collate_fn(samples if self._spec.batched else samples[0])
 
     def _read(self, size: int) -> list[Any]:
         if self._ended:
-            raise StopIteration
+            return []
         samples = []
         try:
             for _ in range(size):
                 if self._progress[STOP]:
                     raise Stopped
                 samples.append(next(self._samples))
-                if (callback := self.after_first) is not None:
-                    self.after_first = None
-                    callback(samples[0])
         except StopIteration:
             self._ended = True
             if self._resumed is not None:
                 self._resumed.forget_start()
-            if not samples or self._spec.drop_last:
-                raise
         finally:
-            if self.opening is not None:
-                self.opening.see(samples, ended=self._ended)
+            if self.digest is not None:
+                self.digest.see(samples, ended=self._ended)
         return samples
 
-    def cursor(self) -> Cursor | None:
-        """The place after the last batch, if it is more than one batch past the one before."""
+    def _cursor(self) -> Cursor | None:
         if self._ended:
             return Cursor(ended=True)
         state = self._keeper.take()
@@ -143,6 +139,9 @@ class StreamFetcher:
         if state is None and random is not None:
             return Cursor(since=1, random=plain.dumps(random))
         return None if state is None else Cursor(state)
+
+    def anticipate(self, tasks: Iterable[Task]) -> None:
+        pass
 
     def close(self) -> None:
         self._samples = iter(())

@@ -32,7 +32,7 @@ class _ByValue(pickle.Pickler):
         return tuple, ((str(value.dtype), tuple(value.shape), np.from_dlpack(raw)),)
 
 
-class StreamOpening:
+class StreamDigest:
     def __init__(self) -> None:
         self.done = False
         self._digests: list[int] = []

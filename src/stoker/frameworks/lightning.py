@@ -2,13 +2,14 @@
 
 Lightning saves and loads a loader's state unasked, and tells the loader nothing else: not that it
 has cut the epoch short, nor that it holds a batch back, nor which epoch `iter()` is for. All that
-is in its fit loop, which is on the stack at each of these calls.
+is in its fit loop, so the two methods that make these calls are wrapped.
 """
 
 import dataclasses
-import inspect
-import sys
+import functools
+import itertools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -21,10 +22,13 @@ from stoker.frameworks.wrapping import wrap_on_import
 from stoker.plan.state import State
 
 _MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
+_inside = {name: ContextVar[Any](name) for name in ("setup_data", "on_save_checkpoint")}
 
 
-def follow_rebuilds() -> None:
-    """Lightning and Fabric rebuild a loader from its public attributes, which lack `"auto"`."""
+def follow() -> None:
+    for module, method in itertools.product(_MODULES, _inside):
+        wrap_on_import(module, f"_FitLoop.{method}", functools.partial(_entered, method))
+    # Lightning and Fabric rebuild a loader from its public attributes, which lack "auto".
     for package in "lightning.fabric", "lightning_fabric":
         wrap_on_import(f"{package}.utilities.data", "_reinstantiate_wrapped_cls", _rebuild)
 
@@ -36,14 +40,17 @@ def _rebuild(build: Callable[..., Any], source: Any, /, *arguments: Any, **keywo
     return rebuilt
 
 
+def _entered(method: str, run: Callable[..., Any], loop: Any, /, *given: Any, **named: Any) -> Any:
+    token = _inside[method].set(loop)
+    try:
+        return run(loop, *given, **named)
+    finally:
+        _inside[method].reset(token)
+
+
 def _fit_loop(method: str) -> Any:
     """The fit loop, if this call comes from that method of it."""
-    frame = inspect.currentframe() if any(name in sys.modules for name in _MODULES) else None
-    while frame is not None:
-        if frame.f_code.co_name == method and frame.f_globals.get("__name__") in _MODULES:
-            return frame.f_locals["self"]
-        frame = frame.f_back
-    return None
+    return _inside[method].get(None)
 
 
 def state_to_save(loader: DataLoader[Any], run: EpochRun) -> State:
@@ -65,7 +72,7 @@ def state_to_load(state: State | None, context: LoaderContext) -> State | None:
         return dataclasses.replace(state, complete=True)
     if state.streams and ranks.rank_and_world()[1] > 1:
         # If the rank that saved went on alone, it would run out first and the others would hang.
-        context.notice(
+        context.notices.add(
             "Lightning saves the place of only one rank's IterableDataset, so every rank starts "
             "its stream afresh. Resume from an epoch's end to repeat no sample."
         )

@@ -12,7 +12,7 @@ Wrapper = Callable[..., Any]
 
 
 def wrap_on_import(module: str, name: str, wrapper: Wrapper) -> None:
-    """Now if the module is imported, and otherwise as soon as it is."""
+    """Now if the module is imported, and otherwise as soon as it is. `name` may be a method's."""
     _wrappers.setdefault(module, {})[name] = wrapper
     if module in sys.modules:
         _wrap_all(sys.modules[module])
@@ -21,25 +21,31 @@ def wrap_on_import(module: str, name: str, wrapper: Wrapper) -> None:
 
 
 def _wrap_all(module: ModuleType) -> None:
-    for name, wrapper in _wrappers.get(getattr(module, "__name__", ""), {}).items():
-        function = getattr(module, name, None)
-        if isinstance(function, FunctionType) and function.__code__ is not _redirect.__code__:
-            _wrap(module, name, function, wrapper)
+    for path, wrapper in _wrappers.get(getattr(module, "__name__", ""), {}).items():
+        kind, _, name = path.rpartition(".")
+        owner = getattr(module, kind, None) if kind else module
+        function = getattr(owner, name, None)
+        if isinstance(function, FunctionType) and function not in _wrapped:
+            _wrap(owner, name, function, wrapper)
+            _wrapped.add(getattr(owner, name))
 
 
-def _redirect(*arguments: Any, _wrapped: Wrapper, **keywords: Any) -> Any:
-    return _wrapped(*arguments, **keywords)
+def _redirect(*arguments: Any, _target: Wrapper, **keywords: Any) -> Any:
+    return _target(*arguments, **keywords)
 
 
-def _wrap(module: ModuleType, name: str, function: FunctionType, wrapper: Wrapper) -> None:
+def _wrap(owner: object, name: str, function: FunctionType, wrapper: Wrapper) -> None:
     """In place, since `from framework import function` may have run before stoker's import."""
-    if function.__closure__:  # someone has decorated it, and a closure fixes a function's code
-        setattr(module, name, functools.partial(wrapper, function))
+    if function.__closure__:  # a closure fixes a function's code
+        outer = functools.wraps(function)(
+            lambda *given, **named: wrapper(function, *given, **named)
+        )
+        setattr(owner, name, outer)
         return
     original = FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
     original.__annotations__ = function.__annotations__
-    function.__kwdefaults__ = {"_wrapped": functools.partial(wrapper, original)}
+    function.__kwdefaults__ = {"_target": functools.partial(wrapper, original)}
     function.__code__, function.__defaults__ = _redirect.__code__, None
     vars(function)["__wrapped__"] = original
 
@@ -75,4 +81,5 @@ class _Finder:
 
 
 _wrappers: dict[str, dict[str, Wrapper]] = {}
+_wrapped: set[object] = set()
 _finder = _Finder()

@@ -172,3 +172,21 @@ def _frame(value: Any, parts: list[tuple[Step, Any]]) -> object:
     keys = [step.key for step, _ in parts if not step.is_attribute]
     rest = [*keys, *columns.hidden(value)] if base is dict else columns.hidden(value)
     return kind, len(keys), [atom_fingerprint(x) if is_atom(type(x)) else Same(x) for x in rest]
+
+
+class ChangeDetector:
+    """Whether persistent workers still have the trainer's objects."""
+
+    def __init__(self, roots: dict[str, Any], excluded: Any) -> None:
+        self._seen = Fingerprint(roots, excluded)
+
+    def update(self, roots: dict[str, Any], excluded: Any) -> tuple[list[Patch], str | None]:
+        """The changes that live workers can follow, and the first that they cannot."""
+        before = self._seen
+        self._seen = Fingerprint(roots, excluded, before)
+        patches = []
+        for path in self._seen.changes(before):
+            if (patch := self._seen.patch(path, before)) is None:
+                return [], walk.spell(path)
+            patches.append(patch)
+        return patches, None

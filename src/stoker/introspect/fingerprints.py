@@ -29,7 +29,7 @@ from stoker.introspect import generators, walk
 from stoker.introspect.columns import is_pandas, memmap_under
 from stoker.system import host
 from stoker.system.memory import File, bytes_at
-from stoker.transport.tensors import is_plain
+from stoker.torch_internals import is_plain
 
 _LOOK_UP_BYTES = 256 << 20  # from this size on, it pays to ask whether the memory is a file
 _CHUNK_BYTES = 256 << 10  # a copy of this size stays in the processor's cache

@@ -29,6 +29,11 @@ def cut(size: int) -> list[tuple[int, int]]:
     return [(piece * size // count, (piece + 1) * size // count) for piece in range(count)]
 
 
+@functools.lru_cache(256)
+def bounds(size: int) -> tuple[int, ...]:
+    return (0, *(end for _, end in cut(size)))
+
+
 def piece_name(base_seed: int, batch: int, piece: int, first_index: Any) -> bytes:
     """The index tells data-parallel ranks apart, while ranks that load the same batch agree."""
     try:

@@ -39,10 +39,8 @@ class Restarts:
         return Verdict.SINGLY if repeats and position is None else Verdict.RETRY
 
     def delivered(self, batch: int) -> None:
-        if self.left < self.most:
-            self.left += 1
-        if self._deaths:
-            self._deaths.pop(batch, None)
+        self.left = min(self.most, self.left + 1)
+        self._deaths.pop(batch, None)
 
     def new_epoch(self) -> None:
         self._deaths.clear()

@@ -1,1 +1,56 @@
-"""Where work runs: workers, and the launcher that starts them."""
+"""Where work runs: workers, and the launcher that starts them. The engine enters here."""
+
+from typing import TYPE_CHECKING
+
+from stoker import ranks
+from stoker.fetch.spec import FetchSpec
+from stoker.pools.interface import Pool, PoolTraits
+from stoker.pools.process import fork_server, forked
+from stoker.pools.process.pool import ProcessPool
+from stoker.pools.process.session import finish_stopped
+
+if TYPE_CHECKING:
+    from stoker.pools.ray.actor_pool import ActorPool
+
+__all__ = ["Resources", "finish_stopped", "open_pool", "share_of_cores", "traits_of"]
+
+
+class Resources:
+    """What a loader keeps between its pools, until it is closed."""
+
+    def __init__(self) -> None:
+        self.actor_pool: ActorPool | None = None
+
+    def close(self) -> None:
+        finish_stopped(wait=lambda session: session.owner() is self)
+        if self.actor_pool is not None:
+            self.actor_pool.close()
+            self.actor_pool = None
+
+
+def open_pool(spec: FetchSpec, resources: Resources, *, remote: bool, fork: bool) -> Pool:
+    if not remote:
+        return ProcessPool((forked if fork else fork_server).open_session(spec, resources))
+    from stoker.pools.ray.actor_pool import ActorPool
+    from stoker.pools.ray.pool import RayPool
+
+    if resources.actor_pool is None or not resources.actor_pool.is_usable:
+        resources.actor_pool = ActorPool()
+    return RayPool(spec, resources.actor_pool)
+
+
+def traits_of(*, remote: bool) -> PoolTraits:
+    if not remote:
+        return ProcessPool.traits
+    from stoker.pools.ray.pool import RayPool
+
+    return RayPool.traits
+
+
+def share_of_cores(*, remote: bool) -> float:
+    """This rank's."""
+    if not remote:
+        return ranks.cores_for_rank()
+    from stoker.pools.ray import connection
+
+    return connection.cores_for_rank()

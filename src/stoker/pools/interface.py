@@ -1,11 +1,28 @@
 """What the engine asks of a pool of workers, wherever they run. Used in the trainer."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from stoker.fetch.progress import Progress
-from stoker.pools.process.session import Record
 from stoker.transport.codec import Serialized, SerializedBatch
+
+
+class PoolTraits(NamedTuple):
+    shares_memory: bool
+    """Its workers use this machine's memory, and their process ids mean something here."""
+    copies_batches: bool
+    """Whatever a worker sends is copied on its way, so stealing work does not pay."""
+    survives_crashes: bool
+
+
+@dataclass
+class Record:
+    """What is known of a worker's process."""
+
+    pid: int | None = None
+    exitcode: int | None = None
+    refusal: str | None = None
 
 
 class Died(NamedTuple):
@@ -15,7 +32,11 @@ class Died(NamedTuple):
 class Lost(NamedTuple):
     """An event: a remote worker went with its actor or node, and what it was doing is unknown."""
 
+    node: str
     reason: str
+    started_at: float
+    replay: Callable[[], None] | None
+    """Has a new worker do all that this one was asked to, and so reach the same state."""
 
 
 class Status(Protocol):
@@ -74,8 +95,9 @@ class WorkerHandle(Protocol):
 
 
 class Pool(Protocol):
-    """`local.ProcessPool` says what each method does. Only `wait` waits for a worker."""
+    """`ProcessPool` says what each method does. Only `wait` waits for a worker."""
 
+    traits: ClassVar[PoolTraits]
     waiting: bool
 
     @property
@@ -99,5 +121,8 @@ class Pool(Protocol):
     def return_buffers(self) -> None: ...
 
     def wait(self, seconds: float | None) -> Sequence[tuple[WorkerHandle, Any]]: ...
+
+    def explain(self, handle: WorkerHandle, stack: str) -> list[str]:
+        """What this kind of pool can tell of why a worker has not started, or is stuck."""
 
     def close(self) -> None: ...

@@ -3,16 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker import ranks
-from stoker.engine.context import LoaderContext
-from stoker.fetch.spec import FetchSpec
-from stoker.introspect import walk
-from stoker.introspect.weight import weigh
-from stoker.metrics import TRAINER, Fill, Metrics, Skip
-from stoker.system import limits
-from stoker.worker.footprint import Usage, usage_of
-
-_LONG_LIST = 10_000
+from stoker.metrics import TRAINER, Circumstances, Fill, Metrics, Skip, Usage
 
 
 @dataclass(frozen=True)
@@ -67,33 +58,8 @@ class Figures:
         return self.computing_seconds + self.io_seconds + self.core_wait_seconds
 
 
-@dataclass(frozen=True)
-class Circumstances:
-    """What else a verdict rests on."""
-
-    cores: float = 1.0
-    ranks: int = 1
-    world: int = 1
-    memory_limit: int = 1 << 60
-    stream: bool = False
-    dynamic: bool = False
-    auto: bool = False
-    fork: bool = True
-    persistent: bool = False
-    threads: int = 1
-    prefetch: int = 2
-    other_thread: bool = False
-    repeated_order: bool = False
-    saturated: bool = False
-    """More workers were tried, and gave no more."""
-    fastest_sample: float = 0.0
-    worker_growth: int = 0
-    big_list: tuple[str, int] | None = None
-    """The path and size of the dataset's biggest list of Python objects."""
-
-
-def figures_of(context: LoaderContext) -> Figures:
-    metrics, work = context.metrics, context.metrics.work
+def figures_of(metrics: Metrics, around: Circumstances) -> Figures:
+    work = metrics.work
     epochs, batches, samples = (max(1, n) for n in (metrics.epochs, metrics.batches, work.samples))
     # Collating and sending compute, so whatever else the clocks show belongs to the reads.
     idle = min(work.read, max(0.0, work.busy - work.cpu - work.queued))
@@ -103,7 +69,7 @@ def figures_of(context: LoaderContext) -> Figures:
     in_trainer = metrics.by_worker.get(TRAINER)
     handling -= in_trainer.busy if in_trainer else 0.0
     loaded = max(1, work.batches)
-    hits, misses = _cache_counts(context.spec)
+    hits, misses = around.cache_counts
     total = metrics.waited + metrics.stepped
     return Figures(
         epochs=metrics.epochs,
@@ -122,8 +88,8 @@ def figures_of(context: LoaderContext) -> Figures:
         transport_seconds=work.send / loaded + max(0.0, handling) / batches if work.send else 0.0,
         device_copy_seconds=metrics.device_copy / batches,
         slowest=sorted(metrics.slowest.items(), key=lambda pair: -pair[1]),
-        batch_bytes=context.batch_bytes,
-        worker_memory=_worker_memory(context),
+        batch_bytes=around.batch_bytes,
+        worker_memory={worker: usages[-1].pss for worker, usages in sorted(metrics.memory.items())},
         memory_trend=max(map(_trend, metrics.memory.values()), default=0.0),
         restarts=metrics.restarts,
         replaced_for=metrics.replaced_for,
@@ -134,67 +100,7 @@ def figures_of(context: LoaderContext) -> Figures:
     )
 
 
-def _worker_memory(context: LoaderContext) -> dict[int, int]:
-    """Live workers are measured now, and the others as they last reported."""
-    metrics = context.metrics
-    for iterator in list(context.iterators):
-        for process in iterator.live_workers():
-            if process.record.pid is not None and (usage := usage_of(process.record.pid)):
-                metrics.add_usage(process.worker, usage)
-    return {worker: history[-1].pss for worker, history in sorted(metrics.memory.items())}
-
-
 def _trend(history: list[Usage]) -> float:
     own = [usage for usage in history if usage.pid == history[-1].pid]
     first, last = own[(len(own) - 1) // 2], own[-1]  # the later half, when start-up is over
     return (last.private - first.private) / (last.time - first.time) if len(own) > 1 else 0.0
-
-
-def _cache_counts(spec: FetchSpec | None) -> tuple[int, int]:
-    counts = [
-        type(value)._stoker_counts(value)
-        for _, value in walk.walk(spec.roots() if spec else {})
-        if hasattr(type(value), "_stoker_counts")
-    ]
-    return sum(hits for hits, _ in counts), sum(misses for _, misses in counts)
-
-
-def _biggest_list(spec: FetchSpec) -> tuple[str, int] | None:
-    sizes = [
-        (walk.spell(path), weigh(value))
-        for path, value in walk.walk({"dataset": spec.dataset})
-        if (base := walk.container_type(value)) and base.__len__(value) >= _LONG_LIST
-    ]
-    return max(sizes, key=lambda pair: pair[1], default=None)
-
-
-def _more_did_not_help(metrics: Metrics) -> bool:
-    """From epochs at different counts: the highest delivers no more than a much lower one."""
-    rates = {n: max(1, n) * x.samples / x.busy for n, x in metrics.by_count.items() if x.busy}
-    most = max(rates, default=0)
-    return any(n <= most / 1.5 and rates[most] < 1.1 * rate for n, rate in rates.items() if most)
-
-
-def circumstances_of(context: LoaderContext) -> Circumstances:
-    spec, config, metrics = context.spec, context.config, context.metrics
-    if spec is None or config is None:
-        return Circumstances()
-    return Circumstances(
-        cores=(config.remote and context.cluster_cores) or ranks.cores_for_rank(),
-        ranks=ranks.local_ranks(),
-        world=ranks.rank_and_world()[1],
-        memory_limit=limits.memory()[0],
-        stream=spec.stream,
-        dynamic=spec.dynamic,
-        auto=config.auto,
-        fork=config.fork,
-        persistent=config.persistent,
-        threads=spec.threads,
-        prefetch=config.prefetch,
-        other_thread=metrics.other_thread,
-        repeated_order=metrics.repeated_order,
-        saturated=context.tuner.saturated if context.tuner else _more_did_not_help(metrics),
-        fastest_sample=metrics.fastest,
-        worker_growth=metrics.worker_growth,
-        big_list=_biggest_list(spec),
-    )

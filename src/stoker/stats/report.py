@@ -6,10 +6,10 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.engine.context import LoaderContext
+from stoker.metrics import Circumstances, Metrics
 from stoker.sizes import counted, format_size
 from stoker.sizes import format_seconds as time_
-from stoker.stats.figures import Figures, circumstances_of, figures_of
+from stoker.stats.figures import Figures, figures_of
 from stoker.stats.verdict import Cause, judge, notes_on
 
 _WIDTH, _LABEL = 100, 12
@@ -26,11 +26,8 @@ class Stats(Figures):
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, context: LoaderContext) -> "Stats":
-        for iterator in list(context.iterators):
-            iterator.settle()
-        figures = figures_of(context)
-        around = circumstances_of(context)
+    def of(cls, metrics: Metrics, around: Circumstances) -> "Stats":
+        figures = figures_of(metrics, around)
         return cls(**vars(figures), **vars(judge(figures, around)), notes=notes_on(around))
 
     def as_dict(self) -> dict[str, Any]:

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from stoker.metrics import Circumstances
 from stoker.sizes import counted, format_arguments, format_seconds, format_size
-from stoker.stats.figures import Circumstances, Figures
+from stoker.stats.figures import Figures
 
 Cause = Literal["model", "cpu", "io", "stragglers", "startup", "transport", "memory"]
 

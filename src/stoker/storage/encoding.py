@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from stoker.system.memory import bytes_at
+from stoker.torch_internals import is_plain
 from stoker.transport import tensors
 from stoker.transport.codec import aligned
 from stoker.transport.tensors import Layout
@@ -53,7 +54,7 @@ def _reduce_array(array: np.ndarray[Any, Any]) -> Any:
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    if not tensors.is_plain(tensor):
+    if not is_plain(tensor):
         return NotImplemented
     if type(tensor) is not torch.Tensor or vars(tensor) or not tensor.numel():
         if tensor.untyped_storage().nbytes() <= tensor.nbytes:

@@ -1,6 +1,6 @@
-"""A worker's recycled shared buffers. Runs in the worker; `borrowed.py` is the trainer's side.
+"""A worker's recycled shared buffers: its `BufferPool`, and the trainer's `MappedBuffers`.
 
-A buffer is in one state at a time: free, leased to a tensor in this worker, or lent to the trainer.
+A buffer is in one state at a time: free, leased to a tensor in the worker, or lent to the trainer.
 """
 
 import ctypes
@@ -11,17 +11,26 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from stoker.sizes import format_size
-from stoker.system import limits
+from stoker.system import forks, limits
 from stoker.system.errors import explained
 from stoker.system.memory import File, SharedMemory
 from stoker.transport.channel import message
-from stoker.transport.codec import SMALL_BYTES, Blob, Place, Serialized, SerializedBatch, aligned
-from stoker.transport.tensors import contiguous_over, lease
+from stoker.transport.codec import (
+    SMALL_BYTES,
+    Blob,
+    Place,
+    Serialized,
+    SerializedBatch,
+    aligned,
+    buffers_of,
+    deserialize,
+)
+from stoker.transport.tensors import CPU, contiguous_over, lease
 
 UNCACHED_BYTES = 1 << 20
 """A buffer this big has left the processor's cache by the time it is used again."""
@@ -32,6 +41,12 @@ _ROOMY_BYTES = 8 << 20  # up to here, a new buffer may be twice the size that is
 _CHECKED_BYTES = 256 << 20  # from here on, ask for room instead of meeting the OOM killer
 # A buffer that went unused for this many batches and this long is given back.
 _IDLE_BATCHES, _IDLE_SECONDS = 64, 2.0
+
+MOST_LEASES = 20_000
+"""Linux allows a process 65,530 mappings. Past this many, kept batches are copied to the heap."""
+
+_SPARE_BATCHES = 4
+_leased: set[int] = set()  # addresses, over all workers
 
 
 @message
@@ -206,3 +221,78 @@ class BufferPool:
                 del self._free[buffer]
                 self._mappings.pop(buffer).discard_pages()
                 self._tell(DroppedBuffer(buffer))
+
+
+class MappedBuffers:
+    def __init__(self) -> None:
+        self._mappings: dict[int, SharedMemory] = {}
+        # Finalizers append to these from any thread, and at any point of `returns()`.
+        self._reusable: deque[int] = deque()
+        self._retired: deque[int] = deque()
+        self._most_spare = 0
+        forks.register(self)
+
+    def add(self, new: NewBuffer) -> None:
+        with room_for_batch(new.size):
+            self._mappings[new.buffer] = SharedMemory(new.file, new.size)
+        new.file.close()
+
+    def drop(self, buffer: int) -> None:
+        del self._mappings[buffer]
+
+    def hold(self, batch: SerializedBatch, at_once: int = 0) -> dict[int, SharedMemory]:
+        """The batch's buffers, which then outlast their worker until the batch's turn."""
+        held = {buffer: self._mappings[buffer] for buffer in buffers_of(batch)}
+        self._most_spare = max(self._most_spare, (_SPARE_BATCHES + at_once) * len(held))
+        return held
+
+    def open(self, batch: SerializedBatch, held: dict[int, SharedMemory]) -> Any:
+        """Each buffer goes back when the last view of it has gone."""
+        return deserialize(batch, self.lease(held), shared=True)
+
+    def lease(self, held: dict[int, SharedMemory]) -> dict[int, Any]:
+        return {buffer: self._memory(buffer, held.pop(buffer)) for buffer in [*held]}
+
+    def discard(self, batch: SerializedBatch) -> None:
+        self._reusable.extend(buffers_of(batch))
+
+    def _memory(self, buffer: int, mapping: SharedMemory) -> Any:
+        if len(_leased) >= MOST_LEASES:
+            copy = torch.empty(mapping.size, dtype=torch.uint8, device=CPU).numpy()
+            copy.data[:] = mapping.view
+            self._reusable.append(buffer)
+            return copy
+        _leased.add(mapping.address)
+        return lease(
+            mapping, functools.partial(self._release, buffer, mapping.address, forks.count)
+        )
+
+    def _release(self, buffer: int, address: int, forks_before: int) -> None:
+        if _leased is None:  # the interpreter is shutting down
+            return
+        _leased.discard(address)
+        if forks.count != forks_before:
+            # A child forked meanwhile shares these pages and may still be reading the batch.
+            self._mappings.pop(buffer, None)
+            self._retired.append(buffer)
+        elif len(self._reusable) < self._most_spare:
+            self._reusable.append(buffer)
+        elif (mapping := self._mappings.pop(buffer, None)) is not None:
+            # Many kept batches are being dropped, and the next message may be an epoch away.
+            mapping.discard_pages()
+            self._retired.append(buffer)
+
+    def returns(self) -> Returned | None:
+        reusable, retired = self._reusable, self._retired
+        if not reusable and not retired:
+            return None
+        return Returned(
+            [reusable.popleft() for _ in range(len(reusable))],
+            [retired.popleft() for _ in range(len(retired))],
+        )
+
+    def close(self) -> None:
+        """Unmap what is idle. A leased buffer lasts as long as its lease."""
+        self._mappings.clear()
+
+    disown = close

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from stoker import torch_internals
+from stoker.torch_internals import is_plain
 from stoker.transport import slivers, tensors, tokens
 from stoker.transport.tensors import CPU, Layout
 
@@ -141,7 +142,7 @@ class Serializer(pickle.Pickler):
     def _swap(self, tensor: torch.Tensor) -> Any:
         """A stand-in, or the tensor itself where torch has to reduce it."""
         if (seen := self._seen.get(id(tensor))) is None:
-            plain = tensors.is_plain(tensor) and tensor.is_leaf and self.moves(tensor)
+            plain = is_plain(tensor) and tensor.is_leaf and self.moves(tensor)
             seen = self._seen[id(tensor)] = self._take_apart(tensor) if plain else tensor, tensor
         return seen[0]
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from stoker.system.memory import SharedMemory
+from stoker.torch_internals import is_flat, is_plain
 
 CPU = torch.device("cpu")
 
@@ -60,22 +61,6 @@ def lease_at(
 
 def lease(memory: SharedMemory, on_end: Callable[[], object] | None = None) -> np.ndarray[Any, Any]:
     return lease_at(memory.address, memory.size, memory, on_end)
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether a storage, an offset, a shape and strides say all there is about its values."""
-    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and is_dense(tensor)
-
-
-def is_flat(tensor: torch.Tensor) -> bool:
-    """Whether a copy of a plain tensor's bytes is all that there is to copying it."""
-    return tensor.is_contiguous() and not (
-        tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
-    )
 
 
 def layout_of(tensor: torch.Tensor, offset: int, storage_size: int, grad: bool) -> Layout:

@@ -31,6 +31,3 @@ class Claims:
         """For the trainer: this piece and those after it."""
         self._progress[self._taken] = self._tag | piece
         return self.begun() <= piece
-
-    def clear(self) -> None:
-        self._progress[self._taken] = 0

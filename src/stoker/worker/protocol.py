@@ -1,20 +1,25 @@
 """The messages between the trainer and its workers.
 
-The three about buffers are in `transport/buffers.py`, and a worker's reports are `Work` in
-`fetch/meter.py`, `ProbeReport` in `fetch/probe.py` and `Usage` in `footprint.py`.
+Only the three about buffers are elsewhere, in `transport/buffers.py`: the engine never sees them.
 """
 
-from typing import Any, NamedTuple
+import functools
+import itertools
+from typing import NamedTuple
 
-from stoker.fetch.reader import Skips
+from stoker.fetch.interface import Skips, Traits
+from stoker.fetch.probe import ProbeReport
 from stoker.introspect.changes import Patch
+from stoker.metrics import Usage, Work
 from stoker.plan.state import Cursor
 from stoker.transport.channel import message
 from stoker.transport.codec import Indices, SerializedBatch
 from stoker.transport.shared_blob import SharedBlob
 from stoker.worker.failure import Failure
 
-# Trainer and worker.
+# From a worker, at any time. It sends `Traits` if `worker_init_fn` may have changed them.
+for report in Work, Usage, ProbeReport, Traits:
+    message(report)
 
 
 @message
@@ -65,11 +70,17 @@ class Load(NamedTuple):
 
     batch: int
     indices: Indices
-    pieces: int
+    bounds: tuple[int, ...]
+    """Where each of the task's ranges starts, and where the last ends."""
     allowance: int
     """If the batch would be bigger than this, answer `TooBig` first. 0 sets no limit."""
     avoid: tuple[int, ...]
     singly: bool
+
+
+@functools.lru_cache(256)
+def ranges_between(bounds: tuple[int, ...]) -> tuple[range, ...]:
+    return tuple(itertools.starmap(range, itertools.pairwise(bounds)))
 
 
 @message
@@ -80,8 +91,8 @@ class Loaded(NamedTuple):
     batch: int
     content: SerializedBatch
     size: int
-    note: Any
-    """The samples that were skipped, or for a stream its cursor, if one was taken."""
+    skips: Skips
+    cursor: Cursor | None
 
 
 @message
@@ -125,20 +136,20 @@ class Proceed(NamedTuple):
     batch: int
 
 
-# Several workers on one batch. Workers have no channels between them, so the trainer relays.
+# Work stealing. Workers have no channels between them, so the trainer relays.
 
 
 @message
-class Help(NamedTuple):
-    """To a helper: load one piece of another worker's batch, and answer with `Helped`."""
+class LoadPiece(NamedTuple):
+    """To a thief: load one piece of another worker's batch, and answer with `PiecesLoaded`."""
 
-    task: Load
+    load: Load
     piece: int
 
 
 @message
-class Helped(NamedTuple):
-    """From a helper: the samples of pieces in a row, or None if loading or pickling failed."""
+class PiecesLoaded(NamedTuple):
+    """From a thief: the samples of pieces in a row, or None if loading or pickling failed."""
 
     epoch: int
     batch: int
@@ -149,7 +160,7 @@ class Helped(NamedTuple):
 
 @message
 class Relay(NamedTuple):
-    """To the owner: a helper's samples. Without them, it loads the pieces itself."""
+    """To the owner: a thief's samples. Without them, it loads the pieces itself."""
 
     batch: int
     pieces: list[int]

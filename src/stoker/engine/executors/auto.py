@@ -5,20 +5,17 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from stoker import ranks
-from stoker.compiler import stock
-from stoker.compiler.gather import can_gather
+from stoker import pools, ranks
 from stoker.engine.config import RuntimeConfig
 from stoker.engine.context import LoaderContext
 from stoker.engine.executors.inline import InlineExecutor, holds_gpu_tensors
 from stoker.engine.executors.pool import PoolExecutor
-from stoker.engine.placement import cores_for_workers
 from stoker.engine.sampling.epoch import EpochRun, length
 from stoker.engine.supervision.skips import SkipLog
-from stoker.fetch.meter import clock
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect.changes import Patch
-from stoker.metrics import Totals
+from stoker.metrics import Totals, clock
+from stoker.pipeline import private_copy, traits_of
 from stoker.plan.tuner import MOST_WORKERS, Reading, Tuner
 from stoker.pools.interface import WorkerHandle
 from stoker.system import limits
@@ -41,7 +38,8 @@ class AutoExecutor:
         self, spec: FetchSpec, config: RuntimeConfig, context: LoaderContext, run: EpochRun
     ) -> None:
         self._spec, self._config, self._context = spec, config, context
-        self._cores = cores_for_workers(config)
+        self._cores = pools.share_of_cores(remote=config.remote)
+        self._is_local = pools.traits_of(remote=config.remote).shares_memory
         self._inline: InlineExecutor | None = None
         self._workers: PoolExecutor | None = None
         self.handles: list[WorkerHandle] = []
@@ -49,21 +47,25 @@ class AutoExecutor:
         self._step = 0.0
         first = next(run.queue.peek(), ())
         self._batch_size = (length(first) if spec.batched else 1) or 1
-        needs_workers = spec.worker_init_fn or config.timeout or spec.exclude or config.remote
-        self._may_inline = not needs_workers and not context.unproved and stock.looks_provable(spec)
-        self._is_fixed = self._may_inline and can_gather(spec)
+        traits = context.profile.traits = traits_of(spec)
+        needs_workers = spec.worker_init_fn or config.timeout or spec.exclude or not self._is_local
+        self._may_inline = (
+            not needs_workers and not context.profile.unproved and traits.needs_worker is False
+        )
+        self._is_fixed = self._may_inline and traits.vectorized
         # Workers that are not told of changes keep the first epoch's dataset, which no copy has.
         self._may_inline &= self._is_fixed or config.tracks or not config.persistent
-        if context.tuner is None:
-            context.tuner = Tuner(self._cores, 0 if self._is_fixed else None)
-        self._tuner = context.tuner
+        if context.profile.tuner is None:
+            context.profile.tuner = Tuner(self._cores, 0 if self._is_fixed else None)
+        self._tuner = context.profile.tuner
         self._review_epoch()
         self._choose_place()
 
     def _choose_place(self) -> None:
         spec, config, context = self._spec, self._config, self._context
         wanted = self._may_inline and (self._is_fixed or not self._tuner.count)
-        if wanted and (private := stock.private_copy(spec)) is not None:
+        room = limits.free_memory() // 8 // ranks.local_ranks() if wanted else 0
+        if wanted and (private := private_copy(spec, room)) is not None:
             self._spec, self._tuner.count = private, 0
             # It draws nothing, so it is read unseeded and on any thread.
             self._inline = InlineExecutor(
@@ -71,14 +73,14 @@ class AutoExecutor:
             )
         elif config.fork and holds_gpu_tensors(spec):
             self._inline, self._is_fixed = InlineExecutor(spec, config, context), True
-            context.notice(
+            context.notices.add(
                 "The dataset holds CUDA tensors, which a forked worker cannot use, so it is loaded "
                 "in the trainer, as with num_workers=0: __getitem__ runs on the dataset itself, "
                 'not on a copy. Pass multiprocessing_context="spawn" to load it in workers.',
                 once="cuda tensors",
             )
         else:
-            context.unproved |= wanted
+            context.profile.unproved |= wanted
             self._may_inline, self._is_fixed = self._may_inline and not wanted, False
             if not self._tuner.count:
                 self._tuner.leave_trainer()
@@ -111,19 +113,13 @@ class AutoExecutor:
 
     def _review_epoch(self) -> None:
         """A short epoch is over before any reading, and starting workers is most of it."""
-        context, metrics = self._context, self._context.metrics
-        now = (
-            metrics.batches,
-            metrics.waited,
-            metrics.stepped,
-            dataclasses.replace(metrics.work),
-        )
-        before, context.epoch_mark = context.epoch_mark, now
-        if before is None or not self._tuner.count or not (batches := now[0] - before[0]):
+        profile, now = self._context.profile, self._context.metrics.snapshot()
+        before, profile.epoch_mark = profile.epoch_mark, now
+        if before is None or not self._tuner.count or not (batches := now.batches - before.batches):
             return
-        work, waited = now[3].since(before[3]), now[1] - before[1]
+        work, waited = now.work.since(before.work), now.waited - before.waited
         if work.samples and work.busy and waited < _SHORT_EPOCH_SECONDS:
-            self._step = (now[2] - before[2]) / batches
+            self._step = (now.stepped - before.stepped) / batches
             reading = self._per_batch(work, 0.0, waited / batches)
             self._tuner.enter_trainer(dataclasses.replace(reading, may_inline=self._may_inline))
 
@@ -143,7 +139,7 @@ class AutoExecutor:
     def _start_workers(self) -> None:
         self.close()
         self._workers = PoolExecutor(self._spec, self._config, self._context, self._tuner.count)
-        self._workers.group.handles = self.handles
+        self._workers.handles = self._workers.group.handles = self.handles
         self._workers.begin(self._run, self._skips)
 
     def next(self) -> Any:
@@ -158,10 +154,8 @@ class AutoExecutor:
         return self._workers.next(self._tune)
 
     def _restart_reading(self) -> None:
-        metrics, now = self._context.metrics, clock()
-        metrics.recent, metrics.recent_since = Totals(), now
-        self._since = now, metrics.batches, metrics.stepped
-        self._due_at = now + self._interval
+        self._since = self._context.metrics.snapshot()
+        self._due_at = self._since.time + self._interval
         self._settled = self._workers is None or self._workers.group.all_started
 
     def _tune(self) -> None:
@@ -186,12 +180,12 @@ class AutoExecutor:
         self._restart_reading()
 
     def _reading(self, count: int) -> Reading | None:
-        metrics, work = self._context.metrics, self._context.metrics.recent
-        since, batches_before, stepped_before = self._since
-        seconds, batches = clock() - since, metrics.batches - batches_before
+        metrics, since = self._context.metrics, self._since
+        work = metrics.warm_work_since(since)
+        seconds, batches = clock() - since.time, metrics.batches - since.batches
         if work.reports < max(1, count // 4) or not work.samples or not work.busy:
             return None
-        stepped = metrics.stepped - stepped_before
+        stepped = metrics.stepped - since.stepped
         if batches:
             self._step = stepped / batches
         elif count == 0:
@@ -207,12 +201,12 @@ class AutoExecutor:
 
     def _room(self, count: int, load: float) -> int:
         metrics, config = self._context.metrics, self._config
-        each = max(_LEAST_WORKER_BYTES, 0 if config.remote else metrics.worker_growth)
-        each += (config.prefetch + 1) * self._context.batch_bytes
+        each = max(_LEAST_WORKER_BYTES, metrics.worker_growth if self._is_local else 0)
+        each += (config.prefetch + 1) * self._context.profile.batch_bytes
         limit, free = limits.memory()
         spare = (free - 0.1 * limit) / 2 / ranks.local_ranks()
         bounds = [MOST_WORKERS, count + spare / each, limits.most_workers() / 2]
-        if config.remote:
+        if not self._is_local:
             bounds.append(_ACTORS_A_CORE * self._cores)
         if self._batches is not None:
             bounds.append(self._batches * (4 if self._spec.splits and self._batch_size > 3 else 1))
@@ -223,10 +217,6 @@ class AutoExecutor:
     @property
     def inline(self) -> InlineExecutor | None:
         return self._inline
-
-    def settle(self) -> None:
-        if self._inline is not None:
-            self._inline.settle()
 
     def close(self) -> None:
         for executor in (self._inline, self._workers):

@@ -2,21 +2,38 @@
 
 from typing import Any
 
-from stoker.compiler.effects.analysis import is_stateless
-from stoker.compiler.gather import can_gather
-from stoker.engine import dispatch
+import numpy as np
+import torch
+
 from stoker.engine.config import RuntimeConfig
 from stoker.engine.context import LoaderContext
-from stoker.engine.dispatch import Wanted
 from stoker.engine.executors.group import WorkerGroup
 from stoker.engine.sampling.epoch import EpochRun
+from stoker.fetch.interface import Task
 from stoker.fetch.spec import FetchSpec
 from stoker.plan import keys, pace
 from stoker.plan.dynamic import DynamicScheduler
-from stoker.plan.scheduler import Scheduler, TaskState
-from stoker.plan.static import StaticScheduler
+from stoker.plan.scheduler import (
+    Command,
+    HandBack,
+    Release,
+    Scheduler,
+    Send,
+    StaticScheduler,
+    Steal,
+    TaskState,
+)
 from stoker.sizes import format_size
 from stoker.transport.codec import pack_indices
+from stoker.worker.claims import Claims
+from stoker.worker.protocol import Load, LoadPiece, PiecesLoaded, Proceed, Relay, ranges_between
+
+_SEQUENCES = list, tuple, np.ndarray, torch.Tensor
+
+
+def _load(task: TaskState, allowance: int = 0) -> Load:
+    indices, bounds = task.message
+    return Load(task.number, indices, bounds, allowance, task.work.avoid, task.work.singly)
 
 
 class Dispatcher:
@@ -30,19 +47,23 @@ class Dispatcher:
         group: WorkerGroup,
         run: EpochRun,
     ):
-        self._config, self._context, self._group, self._order = config, context, group, run.queue
-        self._splits = spec.splits and not can_gather(spec)
-        self._batch_size = 1
+        self._config, self._context, self._group, self._queue = config, context, group, run.queue
+        traits = context.profile.traits
+        self._has_ranges = spec.reads_in_turn and not traits.vectorized
         # Idle workers may take part of a batch only if no sample relies on the one before it.
-        self._steals = self._splits and not config.remote and is_stateless(spec.dataset)
+        self._steals = spec.splits and self._has_ranges and bool(traits.stateless)
+        self._steals &= not group.pool.traits.copies_batches
+        self._batch_size = 1
         self.depth = 0
         """The batches in flight for a worker, where that is more than `prefetch_factor`."""
         self.sampler_error: Exception | None = None
         """Under the dynamic schedule, it waits until the batches before it are delivered."""
         shape = group.count, config.prefetch, config.in_order, config.budget
-        self.dynamic = DynamicScheduler(*shape, context.batch_bytes) if spec.dynamic else None
+        self.dynamic = (
+            DynamicScheduler(*shape, context.profile.batch_bytes) if spec.dynamic else None
+        )
         self.scheduler: Scheduler = self.dynamic or StaticScheduler(
-            *shape, context.batch_bytes, run.next_stream
+            *shape, context.profile.batch_bytes, run.next_stream
         )
 
     def start(self) -> None:
@@ -57,7 +78,7 @@ class Dispatcher:
         if self.dynamic is None:
             # torch's workers have loaded these, which advances their random streams.
             for task in self.scheduler.unsent():
-                self._group.pool.submit(task.worker, dispatch.load_message(task))
+                self._group.pool.submit(task.worker, _load(task))
 
     def resize(self, count: int) -> None:
         assert self.dynamic is not None
@@ -92,7 +113,8 @@ class Dispatcher:
             self.refill()
 
     def again(self, task: TaskState, indices: Any) -> None:
-        self.scheduler.again(task, self._wanted(indices))
+        work, task.message = self._task(task.number, indices, whole=True)
+        self.scheduler.again(task, work)
         self._dispatch()
 
     def steal(self, waited: float, most: float | None) -> float | None:
@@ -102,30 +124,61 @@ class Dispatcher:
             return most
         if waited < after:
             return after - waited if most is None else min(most, after - waited)
-        scheduler.steal(lambda task: dispatch.claims_of(self._group, task).begun())
+        scheduler.steal(lambda task: self._claims(task).begun())
         self._dispatch()
         return most
 
+    def relay(self, thief: int, answer: PiecesLoaded) -> None:
+        assert self.dynamic is not None
+        number = answer.batch
+        if wanted := [at for at in answer.pieces if self.dynamic.stolen(thief, number, at)]:
+            blob = answer.blob if wanted == answer.pieces else None
+            self._group.pool.submit(self.dynamic.tasks[number].worker, Relay(number, wanted, blob))
+            self._group.pool.flush()
+
+    def _claims(self, task: TaskState) -> Claims:
+        progress = self._group.pool.workers[task.worker].status_page.progress
+        return Claims(progress, self._group.epoch, task.number)
+
+    @property
+    def _may_steal(self) -> bool:
+        profile = self._context.profile
+        return (
+            self._steals
+            and self._group.count > 1
+            and not (profile.unsendable or profile.keeps_state)
+        )
+
     def _steal_after(self) -> float | None:
-        context = self._context
-        if not self._steals or context.unsendable or context.keeps_state or self._group.count < 2:
+        if not self._may_steal:
             return None
         work, size = self._context.metrics.work, self._batch_size
         seconds = work.read / work.samples * size if work.samples else None
         return pace.steal_after(seconds, self.scheduler.batch_bytes, keys.piece_count(size))
 
-    def _wanted(self, indices: Any) -> Wanted:
-        packed, pieces = pack_indices(indices, self._group.pool.serialize), 1
-        if self._splits:
-            self._batch_size = len(indices)
-            pieces = keys.piece_count(len(indices))
-        return Wanted(packed if type(packed) is list else indices, packed, pieces)
+    def _task(self, number: int, indices: Any, *, whole: bool = False) -> tuple[Task, Any]:
+        """With its indices and bounds as they are sent. The sampler may yet change its own list."""
+        packed = pack_indices(indices, self._group.pool.serialize)
+        bounds = self._bounds(indices) if self._has_ranges and not whole else ()
+        ranges = ranges_between(bounds) if bounds else ()
+        return Task(number, packed if type(packed) is list else indices, ranges), (packed, bounds)
+
+    def _bounds(self, indices: Any) -> tuple[int, ...]:
+        """A batch is read in parts that may be stolen, watched, or weighed before the rest."""
+        is_new = not self.scheduler.batch_bytes
+        if self.dynamic is None:
+            is_sequence = is_new and type(indices) in _SEQUENCES and getattr(indices, "ndim", 1) > 0
+            return (0, 1, len(indices)) if is_sequence and len(indices) > 1 else ()
+        size = self._batch_size = len(indices)
+        if size and (is_new or self._may_steal or not self._group.is_probed):
+            return keys.bounds(size)
+        return ()
 
     def _draw(self) -> None:
         scheduler = self.scheduler
         while scheduler.wants_more():
             try:
-                number, indices = self._order.draw()
+                number, indices = self._queue.draw()
             except StopIteration:
                 scheduler.sampler_ended()
                 continue
@@ -135,12 +188,16 @@ class Dispatcher:
                 self.sampler_error = error
                 scheduler.sampler_ended()
                 continue
-            wanted = self._wanted(indices)
-            scheduler.add(TaskState(number, wanted, wanted, wanted.pieces))
+            work, message = self._task(number, indices)
+            pieces = len(work.ranges) if self.dynamic and work.ranges else 1
+            scheduler.add(TaskState(number, work, work, pieces, message))
 
     def _dispatch(self) -> None:
         scheduler, group = self.scheduler, self._group
-        dispatch.carry_out(scheduler, group)
+        for command in scheduler.outbox:
+            self._carry_out(command)
+        scheduler.outbox.clear()
+        group.pool.flush()
         if scheduler.bound_bit:
             scheduler.bound_bit = False
             if not self.depth:
@@ -151,8 +208,23 @@ class Dispatcher:
                 if process.worker >= staying and self.dynamic.is_idle(process.worker):
                     group.remove(process)
 
+    def _carry_out(self, command: Command) -> None:
+        task, submit = command.task, self._group.pool.submit
+        match command:
+            case Send(_, allowance):
+                submit(task.worker, _load(task, allowance))
+            case Steal(_, piece, thief) if self._claims(task).take_from(piece):
+                submit(thief, LoadPiece(_load(task), piece))
+            case Steal(_, piece, thief) if self.dynamic is not None:
+                self.dynamic.stolen(thief, task.number, piece)
+                submit(task.worker, Relay(task.number, [piece], None))
+            case HandBack(_, piece):
+                submit(task.worker, Relay(task.number, [piece], None))
+            case Release():
+                submit(task.worker, Proceed(task.number))
+
     def _tell_of_bound(self) -> None:
-        self._context.notice(
+        self._context.notices.add(
             f"Batches of {format_size(self.scheduler.batch_bytes)} are held back to keep those in "
             f"flight within {format_size(self._config.budget)}, so fewer are prefetched than "
             "prefetch_factor asks for. The data is the same. prefetch_bytes sets the cap.",

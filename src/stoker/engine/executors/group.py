@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable
 
+from stoker import pools
 from stoker.engine.config import RuntimeConfig
 from stoker.engine.context import LoaderContext
-from stoker.engine.placement import open_pool
 from stoker.engine.sampling.epoch import EpochRun
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect.changes import Patch
 from stoker.introspect.walk import Path, spell
 from stoker.plan import keys
 from stoker.plan.state import Cursor
-from stoker.pools.interface import WorkerHandle
+from stoker.pools.interface import Pool, WorkerHandle
 from stoker.worker.protocol import Epoch, Patched, Setup
 
 SLOW_FORK_SECONDS = 0.5
@@ -21,7 +21,8 @@ class WorkerGroup:
     def __init__(
         self, spec: FetchSpec, config: RuntimeConfig, context: LoaderContext, count: int
     ) -> None:
-        self.pool = open_pool(spec, config, context)
+        self._spec, self._config, self._context = spec, config, context
+        self.pool = self._open_pool()
         self.count = count
         self.epoch = 0
         self.streams: list[Cursor] = []
@@ -31,18 +32,30 @@ class WorkerGroup:
         """The workers that have yet to say whether they took this epoch's patches."""
         self.stale: str | None = None
         """An attribute whose patch a worker cannot take."""
-        self._spec, self._config, self._context = spec, config, context
         self._patches: dict[Path, Patch] = {}  # all since the launcher's snapshot
         self._seed = self._base_seed = 0
-        seconds = self.pool.fork_seconds
-        context.metrics.forking += seconds
+
+    def _open_pool(self) -> Pool:
+        config, context = self._config, self._context
+        pool = pools.open_pool(
+            self._spec, context.resources, remote=config.remote, fork=config.fork
+        )
+        if not pool.traits.shares_memory:
+            context.profile.cluster_cores = pools.share_of_cores(remote=config.remote)
+        context.metrics.record_fork(seconds := pool.fork_seconds)
         if seconds > SLOW_FORK_SECONDS:
-            context.notice(
+            context.notices.add(
                 f"Forking this process took {seconds:.1f} s, because it holds much memory, and "
                 "exclude= cannot speed that up. Pass multiprocessing_context='forkserver': its "
                 "workers start equally fast whatever the trainer holds.",
                 once="slow fork",
             )
+        return pool
+
+    @property
+    def is_probed(self) -> bool:
+        """Whether a worker has watched the first reads of the dataset as it is now."""
+        return self._context.profile.probed_after == self._context.metrics.replacements
 
     def begin(self, run: EpochRun, patches: Iterable[Patch]) -> None:
         self.epoch += 1
@@ -64,10 +77,9 @@ class WorkerGroup:
 
     def start_afresh(self, run: EpochRun) -> None:
         """Replace every worker from a new snapshot, with the seeds that a new group would get."""
-        self._context.metrics.replaced_for, self._context.probed = self.stale, False
+        self._context.metrics.record_replacement(self.stale)
         self.pool.close()
-        self.pool = open_pool(self._spec, self._config, self._context)
-        self._context.metrics.forking += self.pool.fork_seconds
+        self.pool = self._open_pool()
         if (iterations := run.epoch_start.iterations) > 1:
             run.worker_seed = keys.derived_seed(run.worker_seed, "epoch", iterations)
         self._seed, self._patches = run.worker_seed, {}
@@ -75,11 +87,12 @@ class WorkerGroup:
 
     def _epoch_message(self, worker: int, patches: list[Patch]) -> Epoch:
         start = self.streams[worker] if self.streams else Cursor()
-        return Epoch(self.epoch, self._base_seed, patches, start, self._context.batch_bytes)
+        return Epoch(self.epoch, self._base_seed, patches, start, self._context.profile.batch_bytes)
 
     def resize(self, count: int, *, eager: bool = True) -> None:
         """Add the missing workers. Those past `count` stay until they are dismissed."""
-        self.count = self._context.metrics.workers = count
+        self.count = count
+        self._context.metrics.record_workers(count)
         for worker in range(count):
             if worker not in self.pool.workers:
                 self._add(worker, self._seed, eager=eager)
@@ -88,7 +101,7 @@ class WorkerGroup:
         process, dynamic = self.pool.add(worker), self._spec.dynamic
         # Only a second worker shows that a generator or a stream was copied.
         probing = (0,) if dynamic else (0, 1) if self._spec.stream else (1,)
-        unknown = not self._context.probed if dynamic else self._context.metrics.epochs <= 1
+        unknown = not self.is_probed if dynamic else self._context.metrics.epochs <= 1
         probes = unknown and worker in probing
         follows = self._config.persistent and self._config.tracks
         count, patches = max(self.count, worker + 1), tuple(self._patches.values())
@@ -107,7 +120,7 @@ class WorkerGroup:
 
     def replace(self, process: WorkerHandle) -> None:
         self.pool.remove(process)
-        self._context.metrics.restarts += 1
+        self._context.metrics.record_restart()
         # Under the static schedule the old seed would repeat the dead worker's augmentations.
         fresh = keys.derived_seed(self._seed, "restart", self._context.metrics.restarts)
         same = self._spec.dynamic or (self._spec.stream and self.streams[process.worker].since)

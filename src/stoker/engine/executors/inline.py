@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,16 +13,19 @@ from stoker.engine.device import stage_for
 from stoker.engine.executors import probes
 from stoker.engine.sampling.epoch import EpochRun
 from stoker.engine.supervision.skips import SkipLog
-from stoker.fetch.map_style import Emptied, MapFetcher
-from stoker.fetch.meter import Meter
+from stoker.fetch.interface import Batch, Emptied, Pipeline, Task, name_samples
 from stoker.fetch.native_threads import OneThread
 from stoker.fetch.probe import StateProbe
 from stoker.fetch.progress import POSITION, unwatched
-from stoker.fetch.spec import FetchSpec, Request, name_samples
+from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Stacker
-from stoker.fetch.stream import StreamFetcher
+from stoker.fetch.stream import StreamPipeline
 from stoker.introspect import generators, walk
-from stoker.metrics import TRAINER
+from stoker.introspect.changes import Patch
+from stoker.metrics import TRAINER, Meter
+from stoker.pipeline import build_pipeline, is_vectorized
+from stoker.pools.interface import WorkerHandle
+from stoker.system import host
 
 
 def holds_gpu_tensors(spec: FetchSpec) -> bool:
@@ -33,41 +37,45 @@ def holds_gpu_tensors(spec: FetchSpec) -> bool:
 
 class InlineExecutor:
     sound = True
+    _pipeline: Pipeline
 
     def __init__(self, spec: FetchSpec, config: RuntimeConfig, context: LoaderContext) -> None:
         self._spec, self._context = spec, context
         self.borrows_generators = False
         self._stage = stage_for(config, context.metrics, ahead=False)
         self._progress = unwatched()
-        self._meter = Meter(whole_process=False)
-        self._fetcher: Any = None
+        self._meter = Meter(host.seconds_queued, whole_process=False)
+        self.handles: list[WorkerHandle] = []
         self._probe: StateProbe | None = None
         self._timing = True
         self.finished = False
 
-    def begin(self, run: EpochRun, skips: SkipLog | None) -> None:
+    def begin(self, run: EpochRun, skips: SkipLog | None, patches: Iterable[Patch] = ()) -> None:
         spec, self._run, self._skips = self._spec, run, skips
         self.close()
         self.finished = False
-        self._context.metrics.workers = 0
+        self._context.metrics.record_workers(0)
         if spec.stream:
             start = run.streams[0]
             # A replay runs under the saved random states, and then the trainer has its own back.
             with generators.Preserved(generators.GLOBALS.values() if start.random else ()):
-                self._fetcher = StreamFetcher(
+                stream = self._pipeline = StreamPipeline(
                     spec, start, self._progress, self._meter, just_seeded=False
                 )
                 if start.since:
-                    self._fetcher.catch_up(len(next(run.queue.peek())) if spec.batched else 1)
+                    stream.catch_up(len(next(run.queue.peek())) if spec.batched else 1)
             self._load = InlineExecutor._load_stream  # not bound, which would make a cycle
             return
-        self._fetcher = MapFetcher(spec, run.epoch_start.base_seed, self._progress, self._meter)
+        self._pipeline = build_pipeline(
+            spec, run.epoch_start.base_seed, self._progress, self._meter
+        )
         self._load = InlineExecutor._load_map
-        self.borrows_generators = spec.dynamic and self._fetcher.gatherer is None
+        self.borrows_generators = spec.dynamic and not is_vectorized(spec)
         if self.borrows_generators:
-            self._kept = generators.Preserved(generators.with_globals(self._fetcher.owned).values())
+            owned = generators.find(spec.roots())
+            self._kept = generators.Preserved(generators.with_globals(owned).values())
             if self._context.metrics.batches == 0:
-                self._probe = StateProbe(spec, self._fetcher.owned)
+                self._probe = StateProbe(spec)
 
     def draw_unseeded(self) -> None:
         """Go on as torch does at 0 workers, drawing from the trainer's generators as they are."""
@@ -94,30 +102,33 @@ class InlineExecutor:
             meter.pause()
         self._timing = meter.due
         if self._timing:
-            self._context.metrics.add(TRAINER, meter.report())
+            self._context.metrics.record_work(TRAINER, meter.report())
         return batch if self._stage is None else self._stage.submit(batch)()
 
     def _load_stream(self, number: int, indices: Any) -> Any:
         try:
-            batch = self._fetcher.fetch(Request(number, indices))
+            batch = self._pipeline.run(Task(number, indices), None)
         except StopIteration:
             self.finished = self._run.finished = True
             raise
         except Exception:
             self._run.stream_advanced(0, None)
             raise
-        self._run.stream_advanced(0, self._fetcher.cursor())
-        return batch
+        self._run.stream_advanced(0, batch.cursor)
+        return batch.value
 
     def _load_map(self, number: int, indices: Any) -> Any:
-        fetcher = self._fetcher
         while True:
-            request = Request(number, indices)
+            task = Task(number, indices)
             try:
-                batch = (self._fetch_apart if self.borrows_generators else fetcher.fetch)(request)
-            except Emptied:
+                batch = (
+                    self._run_apart(task)
+                    if self.borrows_generators
+                    else self._pipeline.run(task, None)
+                )
+            except Emptied as emptied:
                 assert self._skips is not None
-                indices = self._skips.stand_ins(number, indices, fetcher.skips, ())
+                indices = self._skips.stand_ins(number, indices, emptied.skips, ())
                 continue
             except Exception as error:
                 with contextlib.suppress(Exception):
@@ -128,18 +139,18 @@ class InlineExecutor:
                     ]
                 raise
             if self._skips is not None:
-                self._skips.loaded(number, indices, fetcher.skips)
+                self._skips.loaded(number, indices, batch.skips)
                 self._skips.check()
-            return batch
+            return batch.value
 
-    def _fetch_apart(self, request: Request) -> Any:
+    def _run_apart(self, task: Task) -> Batch:
         """As a worker would, and leaving no trace on the trainer's generators."""
         threads, stacker = torch.get_num_threads(), Stacker(lambda *_: None, promotes=True)
         if threads != 1:
             torch.set_num_threads(1)  # float sums depend on it
         try:
             with stacker, self._kept, OneThread():
-                batch = self._fetcher.fetch(request)
+                batch = self._pipeline.run(task, None)
         finally:
             if threads != 1:
                 torch.set_num_threads(threads)
@@ -151,9 +162,9 @@ class InlineExecutor:
 
     def settle(self) -> None:
         if self._meter.samples:
-            self._context.metrics.add(TRAINER, self._meter.report())
+            self._context.metrics.record_work(TRAINER, self._meter.report())
 
     def close(self) -> None:
         self.settle()
-        if self._fetcher is not None:
-            self._fetcher.close()
+        if hasattr(self, "_pipeline"):
+            self._pipeline.close()

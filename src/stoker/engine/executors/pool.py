@@ -1,35 +1,73 @@
 """The wait loop: from the workers' messages to the next batch. Runs in the trainer."""
 
+import functools
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from stoker.engine import dispatch
-from stoker.engine.arrival import ReceivedBatch
 from stoker.engine.config import RuntimeConfig
 from stoker.engine.context import LoaderContext
-from stoker.engine.device import DEPTH, stage_for
+from stoker.engine.device import DEPTH, Stage, stage_for
 from stoker.engine.executors import probes
 from stoker.engine.executors.dispatcher import Dispatcher
 from stoker.engine.executors.group import WorkerGroup
-from stoker.engine.losses import Losses
 from stoker.engine.sampling.epoch import EpochRun, advanced
 from stoker.engine.supervision import deaths, hangs
 from stoker.engine.supervision.memory import MemoryWatch
 from stoker.engine.supervision.skips import SkipLog
-from stoker.fetch.meter import Work, clock
+from stoker.fetch.interface import Traits
 from stoker.fetch.probe import ProbeReport
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect.changes import Patch
-from stoker.plan.restarts import Restarts
-from stoker.plan.scheduler import Scheduler, TaskState
+from stoker.metrics import Usage, Work, clock
+from stoker.pipeline import traits_of
+from stoker.plan.scheduler import Scheduler, StaticScheduler, TaskState
 from stoker.plan.state import Cursor
-from stoker.plan.static import StaticScheduler
 from stoker.pools.interface import Died, Lost, WorkerHandle
-from stoker.worker.footprint import Usage
-from stoker.worker.protocol import AllSkipped, Failed, Helped, Loaded, Patched, StreamEnded, TooBig
+from stoker.worker.protocol import (
+    AllSkipped,
+    Failed,
+    Loaded,
+    Patched,
+    PiecesLoaded,
+    StreamEnded,
+    TooBig,
+)
 
 _LOOK_SECONDS = 0.001  # between looks at the workers, while batches are ready anyway
+
+
+@dataclass(slots=True)
+class ReceivedBatch:
+    """It lies in its worker's buffers, or is being made ready from there."""
+
+    process: WorkerHandle
+    message: Loaded
+    held: Any
+    finish: Callable[[], Any] | None = None
+
+    def make_ready(self, stage: Stage) -> None:
+        """An error waits for the batch's turn."""
+        if self.finish is None:
+            try:
+                self.finish = stage.submit(self._open())
+            except Exception as error:
+                self.finish = functools.partial(_raise, error)
+
+    def batch(self) -> Any:
+        return self._open() if self.finish is None else self.finish()
+
+    def discard(self) -> None:
+        if self.finish is None:
+            self.process.buffers.discard(self.message.content)
+
+    def _open(self) -> Any:
+        return self.process.buffers.open(self.message.content, self.held)
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 class PoolExecutor:
@@ -40,11 +78,9 @@ class PoolExecutor:
         self, spec: FetchSpec, config: RuntimeConfig, context: LoaderContext, count: int
     ) -> None:
         self.group = WorkerGroup(spec, config, context, count)
-        self.sound = True
-        """False once an error has left the workers unusable."""
+        self.handles, self.sound = self.group.handles, True
         self._spec, self._config, self._context = spec, config, context
-        self._restarts = Restarts(config.max_restarts, spec.skips)
-        self._losses = Losses(spec, config, context)
+        self._recovery = deaths.Recovery(spec, config, context, self.group)
         self._limit = hangs.WaitLimit(config.timeout)
         self._watch = MemoryWatch(context)
         self._stage = stage_for(config, context.metrics, ahead=True)
@@ -59,10 +95,12 @@ class PoolExecutor:
                 task.result.discard()
         if self.group.epoch:
             self._dispatcher.abandon()
+        if self.group.epoch or not self._config.auto:  # which has just asked
+            self._context.profile.traits = traits_of(self._spec)
         self._run, self._skips, self._has_delivered = run, skips, False
         self._dispatcher = Dispatcher(self._spec, self._config, self._context, self.group, run)
         self._scheduler = self._dispatcher.scheduler
-        self._restarts.new_epoch()
+        self._recovery.restarts.new_epoch()
         self.group.begin(run, patches)
         self._confirm_patches(run)
         self._dispatcher.start()
@@ -143,7 +181,7 @@ class PoolExecutor:
             pool.waiting = True
             time.sleep(seconds)
             pool.waiting = False
-            self._context.metrics.blocked += clock() - started
+            self._context.metrics.record_blocked(clock() - started)
             self._absorb(0)
 
     def _deliver(self, task: TaskState) -> Any:
@@ -151,9 +189,10 @@ class PoolExecutor:
         self._make_ready()
         scheduler.delivered(task)
         self._has_delivered = True
-        self._restarts.delivered(task.number)
+        if self._context.metrics.restarts:
+            self._recovery.restarts.delivered(task.number)
         if self._spec.stream:
-            cursor = result.message.note if type(result) is ReceivedBatch else None
+            cursor = result.message.cursor if type(result) is ReceivedBatch else None
             self._run.stream_advanced(task.worker, cursor)
         else:
             self._run.queue.deliver(task.number, task.original.indices)
@@ -162,13 +201,13 @@ class PoolExecutor:
             self._run.finished = self.finished
             self.group.pool.return_buffers()
         if clock() > self._watch.due_at:
-            here = 0 if self._config.remote else self.group.count
+            here = self.group.count if self.group.pool.traits.shares_memory else 0
             self._watch.look(here, scheduler.in_flight * scheduler.batch_bytes)
         if type(result) is Failed:
             raise result.failure.exception()
         batch = result.batch()
         if self._skips is not None:
-            self._skips.loaded(task.number, task.work.indices, result.message.note)
+            self._skips.loaded(task.number, task.work.indices, result.message.skips)
             self._skips.check()
         return batch
 
@@ -203,21 +242,22 @@ class PoolExecutor:
         started, metrics = clock(), self._context.metrics
         events = self.group.pool.wait(seconds)
         self._looked_at = clock()
-        metrics.blocked += self._looked_at - started
+        metrics.record_blocked(self._looked_at - started)
         for process, event in events:
             kind = type(event)
             if kind is Work:
-                metrics.add(process.worker, event)
+                metrics.record_work(process.worker, event)
                 self._dispatcher.keep_pace()
             elif kind is Usage:
-                metrics.add_usage(process.worker, event)
+                metrics.record_usage(process.worker, event)
             elif kind is ProbeReport:
                 probes.take_in(event, self._context)
+            elif kind is Traits:
+                self._context.profile.keeps_state |= not event.stateless
             elif kind is Died:
-                scheduler, restarts = self._scheduler, self._restarts
-                deaths.recover(process, self._spec, self.group, scheduler, restarts, self._context)
+                self._recovery.died(process, self._scheduler)
             elif kind is Lost:
-                self._losses.recover(process, event, self.group, self._scheduler)
+                self._recovery.lost(process, event, self._scheduler)
             elif event.epoch == self.group.epoch:
                 self._take(process, event)
             elif kind is Loaded:
@@ -227,20 +267,19 @@ class PoolExecutor:
         scheduler, group, worker = self._scheduler, self.group, process.worker
         if type(event) in (Loaded, Failed, AllSkipped):
             self._limit.arrived()
-            result, size, note = event, 0, None
+            result, size, cursor = event, 0, None
             if type(event) is Loaded:
                 held = process.buffers.hold(event.content, self._dispatcher.depth)
-                result, size, note = ReceivedBatch(process, event, held), event.size, event.note
+                result, size, cursor = ReceivedBatch(process, event, held), event.size, event.cursor
             scheduler.finished(event.batch, result, size)
-            self._context.batch_bytes = scheduler.batch_bytes
+            self._context.profile.batch_bytes = scheduler.batch_bytes
             if group.streams:
-                group.streams[worker] = advanced(group.streams[worker], note)
+                group.streams[worker] = advanced(group.streams[worker], cursor)
             return
         match event:
-            case Helped() if self._dispatcher.dynamic is not None:
-                self._context.unsendable |= event.unsendable
-                dispatch.relay(self._dispatcher.dynamic, group, worker, event)
-                group.pool.flush()
+            case PiecesLoaded():
+                self._context.profile.unsendable |= event.unsendable
+                self._dispatcher.relay(worker, event)
             case Patched():
                 group.confirm(worker, event)
             case TooBig(_, batch, size):

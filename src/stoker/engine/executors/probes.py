@@ -5,10 +5,10 @@ from stoker.fetch.probe import ProbeReport
 
 
 def take_in(report: ProbeReport, context: LoaderContext) -> None:
-    context.probed = True
+    context.profile.probed_after = context.metrics.replacements
     if report.changing is not None:
-        context.keeps_state = True
-        context.notice(
+        context.profile.keeps_state = True
+        context.notices.add(
             f"Loading samples changes {report.changing}. Each worker has its own copy, so if "
             "samples depend on it, the data depends on the worker count and on timing. For "
             "repeatable batches, make a sample depend only on its index and on random generators "
@@ -16,17 +16,18 @@ def take_in(report: ProbeReport, context: LoaderContext) -> None:
             once="changing",
         )
     if report.copied_generator is not None:
-        context.notice(
+        context.notices.add(
             f"Every worker has a copy of {report.copied_generator} in the same state and nothing "
             "reseeds it, so all workers draw the same numbers, as under torch. Reseed it in "
             "worker_init_fn, from get_worker_info().seed.",
             once="copied generator",
         )
-    if report.opening is not None:
-        worker, digest = report.opening
-        context.openings[worker] = digest
-        if context.openings.get(0) == context.openings.get(1):
-            context.notice(
+    if report.stream_digest is not None:
+        worker, digest = report.stream_digest
+        digests = context.profile.stream_digests
+        digests[worker] = digest
+        if digests.get(0) == digests.get(1):
+            context.notices.add(
                 "Workers 0 and 1 began with the same samples, so this IterableDataset most likely "
                 "gives every worker the whole stream, and an epoch holds each sample once for each "
                 "worker, as under torch. Have its __iter__ take a share by get_worker_info(), or "

@@ -11,8 +11,8 @@ from stoker import ranks, torch_internals
 from stoker.engine.sampling.index_queue import IndexQueue
 from stoker.engine.sampling.lookahead import read_in_blocks
 from stoker.engine.sampling.sampler import LoaderSampler
-from stoker.fetch.spec import plain_index
 from stoker.introspect.generators import states_of
+from stoker.metrics import plain_index
 from stoker.plan import plain
 from stoker.plan.state import Cursor, EpochStart, State
 

@@ -32,6 +32,20 @@ def _own_copy(indices: Any) -> Any:
     return indices.clone() if isinstance(indices, torch.Tensor) else indices
 
 
+def sliced(
+    sampler: Any, begin: Callable[[], tuple[Any, Callable[[], object]]], as_arrays: bool
+) -> Iterator[Any]:
+    """A `BatchSampler`'s batches. `begin` gives an array of all indices, and a call for its end."""
+    size, drop_last = sampler.batch_size, sampler.drop_last
+    (order, end), start = begin(), 0
+    while start + size <= len(order):
+        yield order[start : start + size] if as_arrays else order[start : start + size].tolist()
+        start, size = start + size, size if drop_last else sampler.batch_size
+    end()
+    if start < len(order) and not drop_last:
+        yield order[start:] if as_arrays else order[start:].tolist()
+
+
 class IndexQueue:
     """Without `isolation`, each `draw` is one `next()` on the sampler, as under torch."""
 

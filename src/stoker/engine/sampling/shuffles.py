@@ -6,12 +6,13 @@ same moments, and cuts the batches from the permutation itself.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
+from stoker.engine.sampling.index_queue import sliced
 from stoker.fetch.seeding import may_borrow_generators
 from stoker.sizes import format_size
 from stoker.system import limits
@@ -28,7 +29,12 @@ def applies(sampler: Any) -> bool:
 
 
 def batches(sampler: Any, *, as_arrays: bool = False) -> Iterator[Any]:
-    inner, size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
+    return sliced(sampler, functools.partial(_permutation, sampler), as_arrays)
+
+
+def _permutation(sampler: Any) -> tuple[Any, Callable[[], object]]:
+    """And the sampler's last draw, of which it uses nothing."""
+    inner = sampler.sampler
     count, generator = len(inner.data_source), inner.generator
     if count > _CHECKED_COUNT and 8 * count > (free := limits.free_memory()):
         raise MemoryError(
@@ -39,15 +45,8 @@ def batches(sampler: Any, *, as_arrays: bool = False) -> Iterator[Any]:
     if generator is None:
         seed = int(torch.empty((), dtype=torch.int64).random_())
         generator = torch.Generator().manual_seed(seed)
-    order = torch.randperm(count, generator=generator).cpu().numpy()
-    start = 0
-    while start + size <= count:
-        yield order[start : start + size] if as_arrays else order[start : start + size].tolist()
-        start, size = start + size, size if drop_last else sampler.batch_size
-    if inner.generator is not None:
-        torch.randperm(count, generator=generator)  # the sampler's last draw, of which it uses none
-    if start < count and not drop_last:
-        yield order[start:] if as_arrays else order[start:].tolist()
+    draw = functools.partial(torch.randperm, count, generator=generator)
+    return draw().cpu().numpy(), tuple if inner.generator is None else draw
 
 
 @functools.cache

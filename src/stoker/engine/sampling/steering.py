@@ -8,10 +8,10 @@ from typing import Any
 from torch.utils.data import BatchSampler, Dataset
 
 from stoker.compiler.effects import aliases
-from stoker.fetch.meter import clock
 from stoker.introspect import generators, walk
 from stoker.introspect.changes import Fingerprint
 from stoker.introspect.exclusion import Target
+from stoker.metrics import clock
 
 _FREE_SECONDS = 0.005  # a comparison this cheap is never left out
 _MOST_SHARE = 0.02  # of the time that may go into dearer ones

@@ -1,20 +1,15 @@
 """Explaining a wait that goes on too long. Runs in the trainer."""
 
-import linecache
 import logging
 import math
-import re
-
-import torch
 
 from stoker.engine.executors.group import WorkerGroup
 from stoker.fetch import progress as stages
-from stoker.fetch.meter import clock
-from stoker.fetch.spec import FetchSpec, name_samples
+from stoker.fetch.interface import name_samples
+from stoker.fetch.spec import FetchSpec
+from stoker.metrics import clock
 from stoker.plan.scheduler import Scheduler, Stage
 from stoker.pools.interface import WorkerHandle
-from stoker.pools.process.pool import ProcessPool
-from stoker.system import processes
 from stoker.system.posix import LONGEST_WAIT
 
 LEAST_SECONDS = 10.0
@@ -94,34 +89,9 @@ def explain(spec: FetchSpec, group: WorkerGroup, scheduler: Scheduler) -> str:
     lines = []
     for process in filter(None, map(group.pool.workers.get, awaited)):
         if process.record.pid is None:
-            local = isinstance(group.pool, ProcessPool)
-            cause = "the launcher is stuck" if local else "its Ray actor is not running yet"
-            lines.append(f"Worker {process.worker} has not been started: {cause}.")
+            lines += group.pool.explain(process, "")
             continue
         stack, where = process.stack(), position_of(process, spec, scheduler)
         lines.append(f"Worker {process.worker} (pid {process.record.pid}) is stuck {where}.")
-        lines += [*_traps(process, stack, group), stack or "It does not give its stack."]
+        lines += [*group.pool.explain(process, stack), stack or "It does not give its stack."]
     return "\n".join(lines)
-
-
-def _traps(process: WorkerHandle, stack: str, group: WorkerGroup) -> list[str]:
-    if not isinstance(group.pool, ProcessPool):
-        return []
-    found, session = [], group.pool.session
-    if processes.is_stopped(process.record.pid):
-        found.append("It has been stopped by a signal or a debugger; SIGCONT lets it go on.")
-    frames = re.findall(r'File "(.*)", line (\d+) in (.*)', stack.rpartition("Current thread")[2])
-    source = " ".join(f"{name} {linecache.getline(file, int(n))}" for file, n, name in frames[:1])
-    if session.fork_seconds and re.search("lock|acquire|mutex", source, re.IGNORECASE):
-        holders = ", ".join(session.threads_at_fork) or "the trainer itself"
-        found.append(
-            f"It seems to wait for a lock. A lock held at the fork (by {holders}) stays held in "
-            "the worker for ever. Make the lock in each worker, or pass "
-            "multiprocessing_context='forkserver'."
-        )
-    if session.fork_seconds and torch.cuda.is_initialized() and "cuda" in source.lower():
-        found.append(
-            "It seems to use CUDA, which cannot work after a fork. Keep the dataset on the CPU, "
-            "or pass multiprocessing_context='spawn'."
-        )
-    return found

@@ -1,8 +1,7 @@
 """Warning before memory runs out. Runs in the trainer."""
 
 from stoker.engine.context import LoaderContext
-from stoker.fetch.meter import clock
-from stoker.metrics import Metrics
+from stoker.metrics import Metrics, clock
 from stoker.sizes import format_size
 from stoker.system import limits
 
@@ -24,10 +23,9 @@ class MemoryWatch:
         low = free < _LOW * limit or (free < 3 * _LOW * limit and free < falling * _WARNING_SECONDS)
         self._last, self.due_at = (now, free), now + EVERY_SECONDS
         metrics = self._context.metrics
-        metrics.in_flight = in_flight
         ours = in_flight + workers * metrics.worker_growth
         if low and ours > free / 4:
-            self._context.notice(
+            self._context.notices.add(
                 f"Memory is running out: {format_size(free)} of {format_size(limit)} are left"
                 f"{breakdown(metrics, in_flight)}. For batches, lower prefetch_factor or "
                 "prefetch_bytes. Workers grow when they read big lists of Python objects (wrap "

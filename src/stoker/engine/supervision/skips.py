@@ -6,12 +6,11 @@ from typing import Any
 
 from stoker.engine.context import LoaderContext
 from stoker.engine.sampling.epoch import EpochRun
-from stoker.fetch.reader import Skips
-from stoker.fetch.spec import FetchSpec, plain_index
-from stoker.metrics import Fill, Skip
+from stoker.fetch.interface import Skips
+from stoker.fetch.spec import FetchSpec
+from stoker.metrics import Fill, Skip, plain_index
 
 _ENOUGH = 100
-_MOST_LISTED = 100_000
 
 
 class SkipLog:
@@ -27,18 +26,17 @@ class SkipLog:
         return list(indices) if self._spec.batched else [indices]
 
     def _record(self, number: int, indices: list[Any], skips: Skips) -> None:
-        skipped = self._context.metrics.skipped
+        metrics = self._context.metrics
         if number not in self._candidates:  # stand-ins are counted in their own batches
             self._seen += len(indices)
             self._failed += len(skips)
             for position, error in skips:
                 skip = Skip(plain_index(indices[position]), error)
-                if len(skipped) < _MOST_LISTED:
-                    skipped.append(skip)
-                self._context.notice(
+                metrics.record_skip(skip)
+                self._context.notices.add(
                     f"Skipped the sample at index {skip.index!r}: {error}. "
                     "loader.stats().skipped lists every such sample.",
-                    once=f"skip {len(str(len(skipped)))}",  # the 1st, the 10th, the 100th
+                    once=f"skip {len(str(len(metrics.skipped)))}",  # the 1st, the 10th, the 100th
                 )
         self._last_error = skips[-1][1] if skips else self._last_error
 
@@ -62,9 +60,8 @@ class SkipLog:
             stand_ins = good + stand_ins
         else:
             self._run.donor = good
-        filled = self._context.metrics.filled
-        if stand_ins and len(filled) < _MOST_LISTED:
-            filled.append(Fill(number, [plain_index(index) for index in stand_ins]))
+        if stand_ins:
+            self._context.metrics.record_fill(Fill(number, list(map(plain_index, stand_ins))))
 
     def stand_ins(self, number: int, indices: Any, skips: Skips, drawn: Iterable[Any]) -> Any:
         """Indices to load in place of an emptied batch.

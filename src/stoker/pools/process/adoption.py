@@ -9,8 +9,7 @@ from collections.abc import Iterable
 
 import torch
 
-from stoker.fetch.spec import FetchSpec
-from stoker.pools.process import worker_payload
+from stoker.fetch.spec import FetchSpec, WorkerPayload
 from stoker.pools.process.control import Environment, Payload
 from stoker.transport import packing
 
@@ -39,4 +38,4 @@ def adopt_spec(payload: Payload) -> FetchSpec:
         file.replace(descriptor)
     follow(payload.environment)
     multiprocessing.set_start_method(payload.environment.start_method, force=True)
-    return worker_payload.unpack(packing.unpack(payload.blob, payload.files))
+    return WorkerPayload.adopt(packing.unpack(payload.blob, payload.files))

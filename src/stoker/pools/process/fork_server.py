@@ -18,9 +18,9 @@ from typing import Any
 import torch
 
 from stoker import torch_internals
-from stoker.fetch.spec import FetchSpec
+from stoker.fetch.spec import FetchSpec, WorkerPayload
 from stoker.introspect import exclusion
-from stoker.pools.process import imported, script, worker_payload
+from stoker.pools.process import imported, script
 from stoker.pools.process.control import (
     Compare,
     Environment,
@@ -119,7 +119,7 @@ class _Launcher:
         names = self.main_names()
         excluded = exclusion.targets(spec.dataset, spec.exclude)
         roots = spec.roots() | {"worker_init_fn": spec.worker_init_fn}
-        package = packing.pack(worker_payload.of(spec), roots, excluded, names)
+        package = packing.pack(WorkerPayload.of(spec), roots, excluded, names)
         output = [File.duplicate(1), File.duplicate(2)]
         payload = Payload(_environment(), package.blob, package.files, output)
         while True:

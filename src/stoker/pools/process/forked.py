@@ -29,15 +29,19 @@ def open_session(spec: FetchSpec, owner: object) -> Session:
         exclusion.replace(excluded)
         return spec
 
-    return fork_launcher(adopt_spec, owner)
+    return fork_launcher(adopt_spec, owner, one_thread=spec.dynamic)
 
 
-def fork_launcher(adopt_spec: Callable[[], FetchSpec], owner: object) -> Session:
+def fork_launcher(
+    adopt_spec: Callable[[], FetchSpec], owner: object, *, one_thread: bool = False
+) -> Session:
     """Each of its workers calls `adopt_spec`."""
     trainer = os.getpid()
     ours, theirs = socket_pair()
 
     def prepare(process: launcher.Launcher) -> None:
+        if one_thread:
+            native_threads.limit_libraries()
         work = functools.partial(startup.run_worker, adopt_spec, trainer, os.getpid())
         process.groups.append(launcher.ForkingGroup(Channel(theirs), work=work))
 

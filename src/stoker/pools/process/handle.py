@@ -3,12 +3,13 @@
 import time
 
 from stoker.fetch.progress import STOP
+from stoker.pools.interface import Record
 from stoker.pools.process.control import Start, Terminate
-from stoker.pools.process.session import Record, Session
+from stoker.pools.process.session import Session
 from stoker.pools.process.status_page import StatusPage
 from stoker.system import signals
 from stoker.system.posix import socket_pair
-from stoker.transport.borrowed import MappedBuffers
+from stoker.transport.buffers import MappedBuffers
 from stoker.transport.channel import Channel
 
 _STACK_SECONDS = 0.5
@@ -26,22 +27,22 @@ class WorkerProcess:
         self.record = Record()
         self.ended_by_user = False
         self._session = session
-        self._start: Start | None = Start(serial, theirs, page_file)
+        self.request: Start | None = Start(serial, theirs, page_file)
 
     def post(self, message: object) -> None:
         self.channel.post(message)
 
     def start(self) -> None:
         """Ask for the fork. Work can be posted before it has happened."""
-        if self._start is not None and not self._session.stopped:
+        if self.request is not None and not self._session.stopped:
             self._session.records[self.serial] = self.record
-            self._session.control.post(self._start)
-            self._start = None
+            self._session.control.post(self.request)
+            self.request = None
             self._session.control.flush()
 
     @property
     def is_starting(self) -> bool:
-        return self._start is None and self.record.pid is None and self.record.exitcode is None
+        return self.request is None and self.record.pid is None and self.record.exitcode is None
 
     def stack(self) -> str:
         """Where its Python code stands now, or stood when it crashed. Empty if it does not say."""
@@ -62,8 +63,8 @@ class WorkerProcess:
         if not self._session.inherited:
             self.status_page.progress[STOP] = 1
             self.channel.stop_sending()
-        if self._start is not None:
-            self._start, self.record.exitcode = None, 0
+        if self.request is not None:
+            self.request, self.record.exitcode = None, 0
         self.channel.close()
         self.buffers.close()
 

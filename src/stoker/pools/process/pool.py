@@ -2,11 +2,12 @@
 
 import atexit
 import weakref
-from typing import Any
+from typing import Any, ClassVar
 
-from stoker.pools.interface import Died, WorkerHandle
+from stoker.pools.interface import Died, PoolTraits, WorkerHandle
 from stoker.pools.process.handle import WorkerProcess
 from stoker.pools.process.session import Session, finish_stopped
+from stoker.pools.process.traps import likely_causes
 from stoker.system.posix import Poller, Waitable
 from stoker.transport.buffers import DroppedBuffer, NewBuffer
 from stoker.transport.codec import Serialized
@@ -27,6 +28,8 @@ Event = tuple[WorkerProcess, Any]
 
 
 class ProcessPool:
+    traits: ClassVar = PoolTraits(shares_memory=True, copies_batches=False, survives_crashes=True)
+
     def __init__(self, session: Session) -> None:
         self.session, self.fork_seconds = session, session.fork_seconds
         self.workers: dict[int, WorkerProcess] = {}
@@ -70,7 +73,8 @@ class ProcessPool:
     def submit(self, worker: int, message: object) -> None:
         """Queue a message for `flush`, and see that the worker runs."""
         process = self.workers[worker]
-        process.start()
+        if process.request is not None:
+            process.start()
         process.channel.post(message)
         self._unflushed.add(process)
 
@@ -131,6 +135,11 @@ class ProcessPool:
                 events.append((process, message))
         if process.channel.ended:
             self._unwatch(process)
+
+    def explain(self, handle: WorkerHandle, stack: str) -> list[str]:
+        if handle.record.pid is None:
+            return [f"Worker {handle.worker} has not been started: the launcher is stuck."]
+        return likely_causes(self.session, handle.record.pid, stack)
 
     def close(self) -> None:
         """End the workers, without waiting for them. Safe to repeat, and from a finalizer."""

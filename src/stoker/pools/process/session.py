@@ -1,12 +1,12 @@
-"""The trainer's line to a launcher, about one group of workers. Runs in the trainer."""
+"""The trainer's channel to a launcher, about one group of workers. Runs in the trainer."""
 
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from stoker.pools.interface import Record
 from stoker.pools.process.control import Exited, NotStarted, Started
 from stoker.pools.process.launcher import FINISH_SECONDS, UNWIND_SECONDS
 from stoker.system import forks, processes, signals
@@ -16,15 +16,6 @@ from stoker.transport.codec import Serialized, serialize
 _PATIENCE_SECONDS = FINISH_SECONDS + UNWIND_SECONDS + 5
 _running: weakref.WeakSet["Session"] = weakref.WeakSet()
 _unfinished: set["Session"] = set()
-
-
-@dataclass
-class Record:
-    """What the launcher has said about one worker."""
-
-    pid: int | None = None
-    exitcode: int | None = None
-    refusal: str | None = None
 
 
 class Session:

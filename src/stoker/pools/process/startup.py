@@ -11,7 +11,6 @@ from stoker.pools.process.status_page import StatusPage
 from stoker.system import forks, host, processes, signals
 from stoker.transport.channel import Channel
 from stoker.worker.loop import Worker
-from stoker.worker.stealing import SharingWorker
 
 
 def run_worker(
@@ -44,7 +43,4 @@ def serve(adopt_spec: Callable[[], FetchSpec], channel: Channel, progress: Progr
             return
         channel.wait(None)
     setup, *rest = messages
-    worker = (SharingWorker if setup.dynamic else Worker)(setup, channel, progress)
-    worker.take(rest)
-    worker.prepare(adopt_spec)
-    worker.run()
+    Worker(setup, channel, progress).run(adopt_spec, rest)

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from stoker.fetch.meter import clock
+from stoker.metrics import clock
 from stoker.pools.ray import connection
 from stoker.pools.ray.actor import THREADS, StokerWorker
 from stoker.system import forks

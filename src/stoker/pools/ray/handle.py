@@ -12,18 +12,16 @@ from typing import Any
 import ray
 from ray.exceptions import ActorUnschedulableError, RayError
 
-from stoker.fetch.meter import Work, clock
 from stoker.fetch.progress import BATCH, POSITION, UNKNOWN, Progress, unwatched
-from stoker.pools.interface import Died, Lost
+from stoker.metrics import Usage, Work, clock
+from stoker.pools.interface import Died, Lost, Record
 from stoker.pools.process.control import Started
-from stoker.pools.process.session import Record
 from stoker.pools.ray.actor import RECEIVES
 from stoker.pools.ray.actor_pool import Actor, ActorPool
 from stoker.pools.ray.messages import Answer, Begin, WorkerStatus
 from stoker.pools.ray.proxy import RESULTS
 from stoker.system import signals
 from stoker.transport.receiving import ReceivedMemory
-from stoker.worker.footprint import Usage
 from stoker.worker.protocol import Load, Loaded
 
 MOST_HISTORY = 2000
@@ -159,14 +157,15 @@ class RemoteWorker:
             return []
         self.record.exitcode = signals.KILLED
         lines = str(getattr(error, "cause", None) or error).strip().splitlines()
-        return [Lost(f"{type(error).__name__}: {lines[-1].strip().rstrip('.') if lines else ''}")]
+        reason = f"{type(error).__name__}: {lines[-1].strip().rstrip('.') if lines else ''}"
+        replay = self.replay if self.can_replay else None
+        return [Lost(calls.actor.node, reason, calls.opened_at, replay)]
 
     @property
     def can_replay(self) -> bool:
         return self._history is not None
 
     def replay(self) -> None:
-        """Have a new worker do all that this one was asked to, and so reach the same state."""
         assert self._history is not None
         history = self._history
         self.release()

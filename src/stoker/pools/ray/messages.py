@@ -5,7 +5,7 @@ A proxy is the life of one worker. An actor serves one proxy after another.
 
 from typing import Any, NamedTuple
 
-from stoker.pools.process.session import Record
+from stoker.pools.interface import Record
 from stoker.transport.receiving import Bytes
 
 

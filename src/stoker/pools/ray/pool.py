@@ -4,13 +4,12 @@ import contextlib
 import functools
 import queue
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, ClassVar
 
-from stoker.fetch.meter import clock
-from stoker.fetch.spec import FetchSpec
+from stoker.fetch.spec import FetchSpec, WorkerPayload
 from stoker.introspect import exclusion
-from stoker.pools.interface import WorkerHandle
-from stoker.pools.process import worker_payload
+from stoker.metrics import clock
+from stoker.pools.interface import PoolTraits, WorkerHandle
 from stoker.pools.ray.actor_pool import ActorPool
 from stoker.pools.ray.handle import Calls, RemoteWorker
 from stoker.transport import packing, shipping
@@ -25,12 +24,13 @@ def _report(results: _Results, worker: int, calls: Calls, future: Future[Any]) -
 
 
 class RayPool:
+    traits: ClassVar = PoolTraits(shares_memory=False, copies_batches=True, survives_crashes=True)
     fork_seconds = 0.0
 
     def __init__(self, spec: FetchSpec, actor_pool: ActorPool) -> None:
         roots = spec.roots() | {"worker_init_fn": spec.worker_init_fn}
         excluded = exclusion.targets(spec.dataset, spec.exclude)
-        payload, self._kept = shipping.ship(worker_payload.of(spec), roots, excluded)
+        payload, self._kept = shipping.ship(WorkerPayload.of(spec), roots, excluded)
         self._spec, self._actor_pool = actor_pool.store(payload), actor_pool
         # A stream may read from something that has moved on, such as a queue.
         self._replays = not spec.dynamic and not spec.stream
@@ -100,6 +100,13 @@ class RayPool:
                 "This iterator's workers went with its connection to Ray, most likely at "
                 "ray.shutdown(). Call iter() on the loader again for new workers."
             )
+
+    def explain(self, handle: WorkerHandle, stack: str) -> list[str]:
+        if handle.record.pid is None:
+            return [
+                f"Worker {handle.worker} has not been started: its Ray actor is not running yet."
+            ]
+        return []
 
     def close(self) -> None:
         """End the workers, without waiting for them. Safe to repeat, and from a finalizer."""

@@ -15,10 +15,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from stoker.fetch.meter import clock
 from stoker.fetch.progress import BATCH, POSITION
+from stoker.fetch.spec import WorkerPayload
+from stoker.metrics import clock
 from stoker.pools.interface import Died
-from stoker.pools.process import forked, worker_payload
+from stoker.pools.process import forked
 from stoker.pools.process.control import Started
 from stoker.pools.process.handle import WorkerProcess
 from stoker.pools.process.pool import ProcessPool
@@ -131,7 +132,7 @@ class WorkerProxy:
         try:
             _prepare(begin, payload)
             pool = ProcessPool(
-                forked.fork_launcher(lambda: worker_payload.unpack(unship(payload)), self)
+                forked.fork_launcher(lambda: WorkerPayload.adopt(unship(payload)), self)
             )
             try:
                 self._serve(pool, begin)

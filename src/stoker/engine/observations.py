@@ -1,0 +1,71 @@
+"""What `stats()` needs to know of a loader besides its metrics. Runs in the trainer."""
+
+from stoker import ranks
+from stoker.engine.context import LoaderContext
+from stoker.fetch.spec import FetchSpec
+from stoker.introspect import walk
+from stoker.introspect.weight import weigh
+from stoker.metrics import Circumstances, Metrics
+from stoker.system import limits
+from stoker.worker.footprint import usage_of
+
+_LONG_LIST = 10_000
+
+
+def observe(context: LoaderContext) -> tuple[Metrics, Circumstances]:
+    """Live workers are measured now, and the others count as they last reported."""
+    metrics, profile = context.metrics, context.profile
+    for iterator in list(context.iterators):
+        iterator.settle()
+        for process in iterator.live_workers():
+            if process.record.pid is not None and (usage := usage_of(process.record.pid)):
+                metrics.record_usage(process.worker, usage)
+    spec, config = context.checkpoint.spec, context.checkpoint.config
+    if spec is None or config is None:
+        return metrics, Circumstances()
+    return metrics, Circumstances(
+        cores=(config.remote and profile.cluster_cores) or ranks.cores_for_rank(),
+        ranks=ranks.local_ranks(),
+        world=ranks.rank_and_world()[1],
+        memory_limit=limits.memory()[0],
+        stream=spec.stream,
+        dynamic=spec.dynamic,
+        auto=config.auto,
+        fork=config.fork,
+        persistent=config.persistent,
+        threads=spec.threads,
+        prefetch=config.prefetch,
+        other_thread=metrics.other_thread,
+        repeated_order=metrics.repeated_order,
+        saturated=profile.tuner.saturated if profile.tuner else _more_did_not_help(metrics),
+        fastest_sample=metrics.fastest,
+        worker_growth=metrics.worker_growth,
+        big_list=_biggest_list(spec),
+        batch_bytes=profile.batch_bytes,
+        cache_counts=_cache_counts(spec),
+    )
+
+
+def _cache_counts(spec: FetchSpec) -> tuple[int, int]:
+    counts = [
+        type(value)._stoker_counts(value)
+        for _, value in walk.walk(spec.roots())
+        if hasattr(type(value), "_stoker_counts")
+    ]
+    return sum(hits for hits, _ in counts), sum(misses for _, misses in counts)
+
+
+def _biggest_list(spec: FetchSpec) -> tuple[str, int] | None:
+    sizes = [
+        (walk.spell(path), weigh(value))
+        for path, value in walk.walk({"dataset": spec.dataset})
+        if (base := walk.container_type(value)) and base.__len__(value) >= _LONG_LIST
+    ]
+    return max(sizes, key=lambda pair: pair[1], default=None)
+
+
+def _more_did_not_help(metrics: Metrics) -> bool:
+    """From epochs at different counts: the highest delivers no more than a much lower one."""
+    rates = {n: max(1, n) * x.samples / x.busy for n, x in metrics.by_count.items() if x.busy}
+    most = max(rates, default=0)
+    return any(n <= most / 1.5 and rates[most] < 1.1 * rate for n, rate in rates.items() if most)

@@ -1,0 +1,55 @@
+"""The pipeline of a dataset that reads a whole batch in `__getitems__`. Any process."""
+
+import operator
+from typing import Any
+
+from stoker.fetch.interface import Samples, Task
+from stoker.fetch.map_style import MapPipeline, summary
+from stoker.fetch.progress import POSITION, WHOLE_BATCH
+from stoker.fetch.stacking import Allocator
+from stoker.metrics import clock
+
+
+class GetitemsPipeline(MapPipeline):
+    """Where a read has skips, its values are the indices that did not fail."""
+
+    def _read_all(self, task: Task, indices: Any, allocator: Allocator | None) -> Samples:
+        # After a crash this shows which index caused it. If none does, the batch comes as usual.
+        if task.singly and (tried := self._try_each(task)).skips and self._spec.skips:
+            return tried
+        self._progress[POSITION], started = WHOLE_BATCH, clock()
+        try:
+            samples = self._spec.dataset.__getitems__(indices)
+        except Exception:
+            if not self._spec.skips:
+                raise
+            tried = self._try_each(task)
+            return tried if tried.skips else Samples(self._read_again(tried.values), [])
+        self._meter.count(clock() - started, operator.length_hint(indices))
+        return Samples(samples, [])
+
+    def _try_each(self, task: Task) -> Samples:
+        def try_index(index: Any) -> Any:
+            self._spec.dataset.__getitems__([index])
+            return index
+
+        task = task._replace(indices=list(task.indices))
+        return self._read_each(try_index, task, task.indices, 0, None, may_skip=True)
+
+    def _complete(self, task: Task, read: Samples) -> Any:
+        """How many samples `__getitems__` returns is its own business."""
+        if not read.skips:
+            return read.values
+        return self._read_again(super()._complete(task, read))
+
+    def _read_again(self, indices: list[Any]) -> Any:
+        """A batch's good indices in one call, since only the dataset knows how to join them."""
+        self._progress[POSITION] = WHOLE_BATCH
+        try:
+            return self._spec.dataset.__getitems__(indices)
+        except Exception as error:
+            raise RuntimeError(
+                "__getitems__ fails for these indices together, though it reads each by itself, so "
+                f"on_error='skip' has no sample to leave out: {summary(error)}. Catch the error "
+                "inside __getitems__, or remove that method so that samples are read one by one."
+            ) from error
