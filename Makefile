@@ -28,10 +28,11 @@ test-wheel:
 PYTHON_VERSION ?= 3.10
 TORCH_VERSION ?= 2.6
 PAIR = .venv-python$(PYTHON_VERSION)-torch$(TORCH_VERSION)
-CORE_TESTS = parity fork_server changes dynamic resume thread_limits same_stream
+CORE_TESTS = loader/parity pools/fork_server introspect/changes engine/dynamic engine/resume \
+	fetch/thread_limits fetch/same_stream
 
 test-python: $(PAIR)/ready
-	$(PAIR)/bin/python -m pytest $(CORE_TESTS:%=tests/test_%.py)
+	$(PAIR)/bin/python -m pytest $(foreach x,$(CORE_TESTS),tests/$(dir $x)test_$(notdir $x).py)
 
 $(PAIR)/ready: pyproject.toml
 	rm -rf $(PAIR)

@@ -1,6 +1,6 @@
 """Inference with a new dataset and a new loader for each request.
 
-The clean launcher starts the workers, so a request costs the same whatever this process holds.
+The fork server starts the workers, so a request costs the same whatever this process holds.
 """
 
 import io

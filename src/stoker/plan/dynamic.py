@@ -69,9 +69,9 @@ class DynamicScheduler(Scheduler):
             self._steal(first, others[turn % len(others)])
         idle = [worker for worker in reversed(others) if self.is_idle(worker)]
         for done, task in enumerate(later):
-            team = min(task.pieces, 1 + -(-len(idle) // (len(later) - done)))
-            for thief in [idle.pop() for _ in range(team - 1)]:
-                for _ in range(task.pieces // team):
+            loaders = min(task.pieces, 1 + -(-len(idle) // (len(later) - done)))
+            for thief in [idle.pop() for _ in range(loaders - 1)]:
+                for _ in range(task.pieces // loaders):
                     self._steal(task, thief)
 
     def steal(self, begun: Callable[[TaskState], int]) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from support import FORK, PATIENCE, Calls, Shards, assert_same, seed_all, trainer_draws
-from test_data_share import assorted
+from test_share import assorted
 from torch.utils.data import Subset
 
 import stoker

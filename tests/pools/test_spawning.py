@@ -1,4 +1,4 @@
-"""When the clean launcher must spawn, and what its kept interpreters carry."""
+"""When the fork server must spawn, and what its kept interpreters carry."""
 
 import errno
 import os

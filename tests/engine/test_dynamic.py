@@ -1,4 +1,4 @@
-"""The dynamic schedule: shared batches, and the same data at any worker count."""
+"""The dynamic schedule: work stealing, and the same data at any worker count."""
 
 import collections
 import os

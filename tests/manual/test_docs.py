@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import run_script
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = {
     f"{page.stem}-{number}": code

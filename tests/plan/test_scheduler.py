@@ -72,7 +72,7 @@ class Simulation:
                     self.missing[number].remove(piece)
             case "die" if rng.random() < 0.3:
                 worker = rng.randrange(self.workers)
-                self.stolen = [favour for favour in self.stolen if favour[0] != worker]
+                self.stolen = [one for one in self.stolen if one[0] != worker]
                 scheduler.worker_lost(worker)
             case "resize" if self.dynamic:
                 scheduler.resize(rng.randint(1, self.workers))
