@@ -32,7 +32,7 @@ def epoch(loader, after=None, act=None):
 
 
 def kill_actor(workers):
-    ray.kill(workers[0].line.actor.handle)
+    ray.kill(workers[0].calls.actor.handle)
     workers[0].join()
 
 
@@ -56,7 +56,7 @@ def test_a_node_removed_in_mid_epoch_loses_nothing(nodes, doomed, schedule):
 
     def remove_node(workers):
         assert all(worker.pid for worker in workers)
-        victims.extend(x for x in workers if x.line.actor.node == doomed.node_id)
+        victims.extend(x for x in workers if x.calls.actor.node == doomed.node_id)
         nodes.remove_node(doomed, allow_graceful=False)
 
     dataset, options = Calls(heavy, 160), {"num_workers": 3, "schedule": schedule}
