@@ -7,18 +7,20 @@ from typing import Any, Literal, TypeVar
 
 import torch.utils.data
 
-from stoker.engine.config import why_torchs_engine
+from stoker.compiler.survey import Explanation, refused
+from stoker.engine.config import spec_of, why_torchs_engine
 from stoker.engine.context import LoaderContext
 from stoker.engine.iterator import LoaderIterator
 from stoker.engine.observations import observe
 from stoker.options import OpenPrefetch, Options, WorkerCount, worker_count
+from stoker.pipeline import explain
 from stoker.sizes import format_arguments
 from stoker.stats.report import Stats
 
 T_co = TypeVar("T_co", covariant=True)
 Loader = TypeVar("Loader", bound="BaseLoader[Any]")
 
-_TORCHS_WAY = {"schedule": "static", "track_changes": False, "max_restarts": 0}
+_TORCHS_WAY = {"schedule": "static", "track_changes": False, "max_restarts": 0, "compile": False}
 
 observers: list[Callable[[torch.utils.data.DataLoader[Any]], None]] = []
 """Each is shown a loader of stoker's, or a patched one, before that makes an iterator."""
@@ -130,6 +132,12 @@ class BaseLoader(torch.utils.data.DataLoader[T_co]):
     def stats(self) -> Stats:
         """What the loop has waited for so far, and what to change. It prints as a report."""
         return Stats.of(*observe(context_of(self)))
+
+    def explain(self) -> Explanation:
+        """Whether the dataset is compiled, and if not, the file, line, reason and cure."""
+        if (reason := why_torchs_engine(self)) is not None:
+            return refused(f"torch's own iterator runs {reason}")
+        return explain(spec_of(self, self._options()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_stoker_context"}

@@ -66,6 +66,7 @@ class DataLoader(BaseLoader[T_co]):
         device: torch.device | str | int | None = None,
         device_transform: Callable[[Any], Any] | None = None,
         cluster: Cluster | None = None,
+        compile: bool = True,
     ) -> None:
         options = Options(
             schedule=schedule,
@@ -78,6 +79,7 @@ class DataLoader(BaseLoader[T_co]):
             device=device,
             device_transform=device_transform,
             cluster=cluster,
+            compile=compile,
         )
         count = worker_count(num_workers)
         if prefetch_factor is None and options.is_auto(count):

@@ -353,5 +353,6 @@ class Circumstances:
     big_list: tuple[str, int] | None = None
     """The path and size of the dataset's biggest list of Python objects."""
     batch_bytes: int = 0
+    compiled: str = ""
     cache_counts: tuple[int, int] = (0, 0)
     """Hits and misses."""

@@ -38,6 +38,7 @@ class Options:
     device: Any = None
     device_transform: Callable[[Any], Any] | None = None
     cluster: Cluster | None = None
+    compile: bool = True
     auto: bool = False
     """Whether `num_workers` was `"auto"`. The loader's attribute is a plain count."""
     open_prefetch: bool = False
@@ -62,6 +63,8 @@ class Options:
             _refuse("exclude", self.exclude, 'a list of attribute names, such as ["db", "a.b"]')
         if not isinstance(self.track_changes, bool):
             _refuse("track_changes", self.track_changes, "True or False")
+        if not isinstance(self.compile, bool):
+            _refuse("compile", self.compile, "True or False")
         if self.on_error not in ("raise", "skip"):
             _refuse("on_error", self.on_error, '"raise" or "skip"')
         if self.max_restarts is not None and not _is_count(self.max_restarts, 0):

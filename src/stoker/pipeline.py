@@ -1,7 +1,13 @@
 """Builds the pipeline. It is the only chooser of fast paths. Runs wherever the loading does."""
 
-from stoker.compiler import gather, stock
+import dataclasses
+from collections.abc import Callable
+
+from stoker.compiler import gather, stock, survey
+from stoker.compiler.compiled import CompiledPipeline
 from stoker.compiler.effects.analysis import is_stateless
+from stoker.compiler.snapshot import Snapshot, SnapshotPipeline, take_snapshot
+from stoker.compiler.survey import Explanation, refused
 from stoker.fetch.concurrency import ConcurrentPipeline
 from stoker.fetch.getitems import GetitemsPipeline
 from stoker.fetch.interface import Traits
@@ -11,29 +17,73 @@ from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.spec import FetchSpec
 from stoker.metrics import Meter
 
-is_vectorized = gather.can_gather
-private_copy = stock.private_copy
+
+def is_gathered(spec: FetchSpec) -> bool:
+    """Then no code of the user's runs, nothing is drawn, and the indices may be an array."""
+    return spec.compiles and gather.can_gather(spec)
+
+
+def _refusal(spec: FetchSpec) -> Explanation | None:
+    if not spec.compiles:
+        return refused("compiling is turned off", "leave out compile=False and STOKER_COMPILE=0")
+    if spec.stream:
+        return refused("an IterableDataset has no indices", "make it a map-style dataset")
+    if not spec.batched:
+        return refused("there are no batches", "pass a batch_size")
+    if spec.reads_whole:
+        return refused("its own __getitems__ reads a whole batch already")
+    if not spec.reads_in_turn:
+        return refused("its samples are read on threads or an event loop", "leave out threads=")
+    return None
 
 
 def build_pipeline(
-    spec: FetchSpec, base_seed: int, progress: Progress, meter: Meter
+    spec: FetchSpec, base_seed: int, progress: Progress, meter: Meter, warn: Callable[[str], None]
 ) -> MapPipeline:
     """For one epoch of a map-style dataset, after `worker_init_fn`. A stream has no fast path."""
-    if is_vectorized(spec):
+    if type(spec.dataset) is Snapshot:
+        return SnapshotPipeline(spec.dataset, base_seed, progress, meter)
+    if is_gathered(spec):
         return gather.GatherPipeline(spec, progress, meter)
+    seeder = PieceSeeder(spec, base_seed) if spec.dynamic else None
+    if _refusal(spec) is None:
+        return CompiledPipeline(spec, seeder, progress, meter, warn)
     kind: type[MapPipeline] = MapPipeline
     if spec.reads_whole:
         kind = GetitemsPipeline
     elif spec.is_async or spec.threads > 1:
         kind = ConcurrentPipeline
-    return kind(spec, PieceSeeder(spec, base_seed) if spec.dynamic else None, progress, meter)
+    return kind(spec, seeder, progress, meter)
 
 
 def traits_of(spec: FetchSpec) -> Traits:
     """Those of the pipeline that would be built now. Only the dynamic schedule needs proofs."""
-    traits = gather.TRAITS if is_vectorized(spec) else Traits()
+    traits = Traits()
+    if is_gathered(spec):
+        traits = gather.TRAITS
+    elif _refusal(spec) is None:
+        traits = survey.traits_of(spec)
     if spec.dynamic and stock.looks_provable(spec):
         traits = traits._replace(needs_worker=False)
-    if spec.splits and traits.stateless is None:
+    if spec.splits and traits.stateless is None and not traits.vectorized:
         traits = traits._replace(stateless=is_stateless(spec.dataset) or None)
     return traits
+
+
+def private_copy(spec: FetchSpec, room: int) -> FetchSpec | None:
+    """A spec that the trainer can read in place of workers, if that is proved to give the same."""
+    if stock.looks_provable(spec):
+        return stock.private_copy(spec, room)
+    snapshot = None if _refusal(spec) else take_snapshot(spec, min(room, stock.MOST_BYTES))
+    return None if snapshot is None else dataclasses.replace(spec, dataset=snapshot)
+
+
+def suits_workers(spec: FetchSpec) -> bool:
+    """Whether workers can take over from the trainer, on a `private_copy`."""
+    return type(spec.dataset) is not Snapshot
+
+
+def explain(spec: FetchSpec) -> Explanation:
+    if is_gathered(spec):
+        return Explanation(True, ["one gather for each tensor"])
+    return _refusal(spec) or survey.explain(spec)

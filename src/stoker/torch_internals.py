@@ -17,10 +17,12 @@ from torch.utils.data._utils import collate, pin_memory, worker
 BaseIterator = dataloader._BaseDataLoaderIter
 collate_registry: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
 collate_tensors: Callable[..., torch.Tensor] = collate.collate_tensor_fn
+collate_by: Callable[..., Any] = collate.collate
 pin: Callable[[Any], Any] = pin_memory.pin_memory
 profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 unquoted_key: Callable[[str], str] = KeyErrorMessage
 process_reducers: dict[type, Callable[[Any], Any]] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+MODULE_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 
 def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
@@ -51,6 +53,19 @@ def has_stock_collate() -> bool:
     functions = collate.collate, *collate_registry.values()
     stock = all(getattr(function, "__globals__", None) is vars(collate) for function in functions)
     return stock and collate_registry.get(torch.Tensor) is collate_tensors
+
+
+def has_stock_entries() -> bool:
+    """The same, but the entry for tensors may be another."""
+    entries = [x for kind, x in collate_registry.items() if kind is not torch.Tensor]
+    return all(
+        getattr(x, "__globals__", None) is vars(collate) for x in (collate.collate, *entries)
+    )
+
+
+def has_modes() -> bool:
+    """Whether this thread has a mode that sees, and may change, each operation on tensors."""
+    return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
 
 
 def reported_length(loader: DataLoader[Any]) -> int | None:

@@ -1,9 +1,22 @@
 """The syntax tree of a function that is running. Any process."""
 
+import __future__
+
 import ast
+import contextlib
+import copy
 import functools
+import inspect
 import linecache
+import operator
+import re
+import sys
+import tokenize
 import types
+from collections.abc import Iterable
+from typing import Any
+
+from stoker.compiler.errors import Unsupported
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -39,3 +52,74 @@ def _definitions(code: types.CodeType, file: str) -> list[Definition]:
 def definitions(function: types.FunctionType) -> list[Definition]:
     """Empty where there is no source. Lambdas that share a line may not be told apart."""
     return _definitions(function.__code__, function.__code__.co_filename)
+
+
+def exact_definition(code: types.CodeType) -> Definition:
+    """A tree of the caller's own, which compiles to just that code."""
+    lines = linecache.getlines(code.co_filename)
+    with contextlib.suppress(SyntaxError, ValueError, tokenize.TokenError):
+        for node in _candidates(code, lines):
+            if any(
+                _is_same(_compiled(node, code, names), code) for names in _imported("".join(lines))
+            ):
+                return node
+    if not lines:
+        raise Unsupported("its source cannot be found", "define it in a file or a notebook")
+    raise Unsupported("its source differs from the code that is running", "import it afresh")
+
+
+def _candidates(code: types.CodeType, lines: list[str]) -> list[Definition]:
+    if code.co_name == "<lambda>":
+        return [copy.deepcopy(node) for node in _definitions(code, code.co_filename)]
+    # Only its own lines are parsed, since a library's whole file takes tens of milliseconds.
+    text = "".join(inspect.getblock(lines[code.co_firstlineno - 1 :]))
+    is_indented = text[:1].isspace()
+    tree = ast.parse("if 1:\n" * is_indented + text)
+    ast.increment_lineno(tree, code.co_firstlineno - 1 - is_indented)
+    return [node for node in ast.walk(tree) if isinstance(node, Definition)][:1]
+
+
+@functools.lru_cache(16)
+def _imported(text: str) -> list[set[str]]:
+    """Guesses at the names that the module imports. Python compiles calls on those otherwise."""
+    found = re.findall(r"\n([ \t]*)(?:from \S+ )?import (\([^)]*\)|.*)", f"\n{text}")
+
+    def names(lists: Iterable[str]) -> set[str]:
+        parts = (x.split() for one in lists for x in re.sub(r"#.*|[()]", "", one).split(","))
+        return {words[-1].partition(".")[0] for words in parts if words}
+
+    return [names(x for _, x in found), names(x for indent, x in found if not indent), set()]
+
+
+def _compiled(node: Definition, code: types.CodeType, imported: set[str]) -> types.CodeType:
+    private = (re.fullmatch(r"_([^_]\w*?)__\w*[^_]_?", name) for name in code.co_names)
+    owner = next((match[1] for match in private if match), "_")
+    free = ", ".join(name for name in code.co_freevars if name != "__class__")
+    imports = "".join(f"import {name}\n" for name in imported if name.isidentifier())
+    module: Any = ast.parse(f"{imports}def outer({free}):\n class {owner}: pass")
+    statement = ast.copy_location(ast.Expr(node), node) if isinstance(node, ast.Lambda) else node
+    module.body[-1].body[0].body = [statement]
+    flags = code.co_flags & __future__.annotations.compiler_flag
+    found: types.CodeType = compile(module, code.co_filename, "exec", flags, dont_inherit=True)
+    for _ in range(3):  # defaults and decorators come before the function itself
+        found = [one for one in found.co_consts if isinstance(one, types.CodeType)][-1]
+    return found
+
+
+def _is_same(left: Any, right: Any) -> bool:
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, types.CodeType):
+        return _is_same(_ESSENCE(left), _ESSENCE(right))
+    if isinstance(left, tuple):
+        return len(left) == len(right) and all(map(_is_same, left, right))
+    if isinstance(left, str) and ".<locals>." in left:  # Python 3.10's name of an inner function
+        return bool(left.rpartition(".")[2] == right.rpartition(".")[2])
+    return bool(left == right and (isinstance(left, frozenset) or repr(left) == repr(right)))
+
+
+_ESSENCE = operator.attrgetter(
+    *(f"co_{name}" for name in ("code", "consts", "names", "varnames", "freevars", "cellvars")),
+    *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount"),
+    *(["co_exceptiontable"] if sys.version_info >= (3, 11) else []),
+)

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import multiprocessing.context
+import os
 import sys
 from dataclasses import dataclass, replace
 from typing import Any
@@ -55,6 +56,7 @@ def spec_of(loader: DataLoader[Any], options: Options) -> FetchSpec:
         dynamic=options.is_dynamic(loader.num_workers) and not stream,
         threads=options.threads,
         skips=options.on_error == "skip",
+        compiles=options.compile and os.environ.get("STOKER_COMPILE") != "0",
     )
 
 

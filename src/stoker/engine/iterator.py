@@ -26,7 +26,7 @@ from stoker.introspect import exclusion
 from stoker.introspect.changes import ChangeDetector, Patch
 from stoker.metrics import clock
 from stoker.options import Options
-from stoker.pipeline import is_vectorized
+from stoker.pipeline import is_gathered
 from stoker.plan import keys
 from stoker.plan.state import EpochStart
 from stoker.pools.interface import WorkerHandle
@@ -84,7 +84,7 @@ class LoaderIterator(torch_internals.BaseIterator):
             if not state.complete and (run := self._resume(loader, state, streams)):
                 return run
         in_trainer = config.auto or not config.workers
-        sampling = LoaderSampler(loader, as_arrays=in_trainer and is_vectorized(spec))
+        sampling = LoaderSampler(loader, as_arrays=in_trainer and is_gathered(spec))
         epoch_start = EpochStart(
             random="",
             sampler_epoch=sampling.epoch,

@@ -6,6 +6,7 @@ from stoker.fetch.spec import FetchSpec
 from stoker.introspect import walk
 from stoker.introspect.weight import weigh
 from stoker.metrics import Circumstances, Metrics
+from stoker.pipeline import explain
 from stoker.system import limits
 from stoker.worker.footprint import usage_of
 
@@ -42,6 +43,7 @@ def observe(context: LoaderContext) -> tuple[Metrics, Circumstances]:
         worker_growth=metrics.worker_growth,
         big_list=_biggest_list(spec),
         batch_bytes=profile.batch_bytes,
+        compiled=explain(spec).summary,
         cache_counts=_cache_counts(spec),
     )
 

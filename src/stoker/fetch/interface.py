@@ -49,7 +49,7 @@ class Traits(NamedTuple):
     draws_globally: Answer = None
     thread_safe: Answer = None
     vectorized: bool = False
-    """It loads a batch in a few calls, so it is best given all the indices, as an array."""
+    """It loads a batch in a few calls, so it is best given all the indices at once."""
 
 
 class Emptied(Exception):

@@ -24,6 +24,7 @@ class ProbeReport(NamedTuple):
     copied_generator: str | None = None
     stream_digest: tuple[int, str] | None = None
     """A worker, and a digest of the first samples of its stream."""
+    compiler_fault: str | None = None
 
 
 def _is_scratch(roots: dict[str, Any], path: walk.Path) -> bool:

@@ -57,8 +57,18 @@ class PieceSeeder:
             for path, generator in zip(leaders, owned.values(), strict=True)
         ]
 
+    def name(self, batch: int, piece: int, first_index: Any) -> bytes:
+        return keys.piece_name(self._base_seed, batch, piece, first_index)
+
     def seed(self, batch: int, piece: int, first_index: Any) -> None:
-        name = keys.piece_name(self._base_seed, batch, piece, first_index)
-        seed_globals(name)
+        seed_globals(name := self.name(batch, piece, first_index))
         for path, salt, generator in self._owned:
             generators.reseed(generator, keys.owned_key(name, path) ^ salt)
+
+    def key_for(self, name: bytes, generator: Any) -> int | None:
+        """What `seed` gives that generator, if anything."""
+        for one, key in zip(generators.GLOBALS.values(), keys.global_keys(name), strict=True):
+            if one is generator:
+                return key
+        owned = (keys.owned_key(name, x) ^ salt for x, salt, one in self._owned if one is generator)
+        return next(owned, None)

@@ -28,6 +28,7 @@ class FetchSpec:
     dynamic: bool = False
     threads: int = 1
     skips: bool = False
+    compiles: bool = True
     salts: Mapping[str, int] = field(default_factory=dict)
     """By path, what the user's seed of each owned generator adds to its keys."""
 

@@ -48,6 +48,8 @@ class Figures:
     filled: list[Fill] = field(default_factory=list)
     cache_hits: int = 0
     cache_misses: int = 0
+    compiled: str = ""
+    """What `explain()` says, in a line."""
 
     @property
     def batch_size(self) -> float:
@@ -97,6 +99,7 @@ def figures_of(metrics: Metrics, around: Circumstances) -> Figures:
         filled=list(metrics.filled),
         cache_hits=hits,
         cache_misses=misses,
+        compiled=around.compiled,
     )
 
 

@@ -45,7 +45,7 @@ class Stats(Figures):
         rows = [("verdict", self.verdict or "none yet"), ("evidence", self.evidence)]
         rows.append(("change", self.advice))
         if self.batches:
-            rows += self._timings()
+            rows += [*self._timings(), ("compiled", self.compiled or "not known")]
         rows += self._events()
         return rows + [("note", note) for note in self.notes]
 

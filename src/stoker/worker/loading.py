@@ -17,7 +17,7 @@ from stoker.fetch.stream_digest import StreamDigest
 from stoker.introspect import walk
 from stoker.introspect.patching import Baseline
 from stoker.metrics import Meter
-from stoker.pipeline import build_pipeline, is_vectorized, traits_of
+from stoker.pipeline import build_pipeline, is_gathered, traits_of
 from stoker.plan.state import Cursor
 from stoker.worker.failure import Failure, advice_for
 from stoker.worker.protocol import Epoch, Patched, Setup
@@ -90,15 +90,18 @@ class Loading:
                 stream = StreamPipeline(spec, start, progress, meter, just_seeded=just_seeded)
                 stream.digest, self.pipeline, self._is_fresh = self._digest, stream, False
             else:
-                self.pipeline = build_pipeline(spec, epoch.base_seed, progress, meter)
+                self.pipeline = build_pipeline(spec, epoch.base_seed, progress, meter, self._warn)
         except Exception as error:
             self.failure = Failure.of(error, self.where, advice_for(error))
             return
         self._state_probe = None
-        if self._probes and spec.dynamic and not is_vectorized(spec):
+        if self._probes and spec.dynamic and not is_gathered(spec):
             with contextlib.suppress(Exception):
                 self._state_probe = StateProbe(spec)
         self.is_probing = bool(self._state_probe or self._generator_probe or self._digest)
+
+    def _warn(self, text: str) -> None:
+        self._send(ProbeReport(compiler_fault=text))
 
     def probe(self, *, collated: bool) -> None:
         """After a part was read, or a batch collated."""

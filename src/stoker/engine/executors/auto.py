@@ -15,7 +15,7 @@ from stoker.engine.supervision.skips import SkipLog
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect.changes import Patch
 from stoker.metrics import Totals, clock
-from stoker.pipeline import private_copy, traits_of
+from stoker.pipeline import is_gathered, private_copy, suits_workers, traits_of
 from stoker.plan.tuner import MOST_WORKERS, Reading, Tuner
 from stoker.pools.interface import WorkerHandle
 from stoker.system import limits
@@ -52,11 +52,13 @@ class AutoExecutor:
         self._may_inline = (
             not needs_workers and not context.profile.unproved and traits.needs_worker is False
         )
-        self._is_fixed = self._may_inline and traits.vectorized
+        self._is_fixed = self._may_inline and is_gathered(spec)
         # Workers that are not told of changes keep the first epoch's dataset, which no copy has.
         self._may_inline &= self._is_fixed or config.tracks or not config.persistent
         if context.profile.tuner is None:
-            context.profile.tuner = Tuner(self._cores, 0 if self._is_fixed else None)
+            context.profile.tuner = Tuner(
+                self._cores, 0 if self._may_inline and traits.vectorized else None
+            )
         self._tuner = context.profile.tuner
         self._review_epoch()
         self._choose_place()
@@ -145,7 +147,7 @@ class AutoExecutor:
     def next(self) -> Any:
         if not self._is_fixed:
             self._tune()
-            if self._workers is None and self._tuner.count:
+            if self._workers is None and self._tuner.count and suits_workers(self._spec):
                 self._start_workers()
                 self._restart_reading()
         if self._inline is not None:
@@ -165,8 +167,8 @@ class AutoExecutor:
             if workers is not None and workers.group.all_started:
                 self._restart_reading()
             return
-        if clock() < self._due_at or (workers is not None and not count):
-            return  # with a count of 0, the workers stay as they are until the epoch ends
+        if clock() < self._due_at or (workers is not None) != (count > 0):
+            return  # a move that the tuner has asked for waits for the next epoch
         if (reading := self._reading(count)) is None:
             return
         if not self._tuner.observe(reading) and not self._may_inline:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,7 +24,7 @@ from stoker.fetch.stream import StreamPipeline
 from stoker.introspect import generators, walk
 from stoker.introspect.changes import Patch
 from stoker.metrics import TRAINER, Meter
-from stoker.pipeline import build_pipeline, is_vectorized
+from stoker.pipeline import build_pipeline, is_gathered
 from stoker.pools.interface import WorkerHandle
 from stoker.system import host
 
@@ -66,11 +67,12 @@ class InlineExecutor:
                     stream.catch_up(len(next(run.queue.peek())) if spec.batched else 1)
             self._load = InlineExecutor._load_stream  # not bound, which would make a cycle
             return
+        warn = functools.partial(self._context.notices.add, once="compiler")
         self._pipeline = build_pipeline(
-            spec, run.epoch_start.base_seed, self._progress, self._meter
+            spec, run.epoch_start.base_seed, self._progress, self._meter, warn
         )
         self._load = InlineExecutor._load_map
-        self.borrows_generators = spec.dynamic and not is_vectorized(spec)
+        self.borrows_generators = spec.dynamic and not is_gathered(spec)
         if self.borrows_generators:
             owned = generators.find(spec.roots())
             self._kept = generators.Preserved(generators.with_globals(owned).values())

@@ -5,6 +5,9 @@ from stoker.fetch.probe import ProbeReport
 
 
 def take_in(report: ProbeReport, context: LoaderContext) -> None:
+    if report.compiler_fault is not None:
+        context.notices.add(report.compiler_fault, once="compiler")
+        return
     context.profile.probed_after = context.metrics.replacements
     if report.changing is not None:
         context.profile.keeps_state = True

@@ -1,0 +1,167 @@
+"""A batch's random draws, made first and in the order of the code as written. Any process.
+
+That order is sample by sample, while a run meets one draw for all samples at a time. So a run is
+given the draws of a plan, and checks that it asks for just those. If it asks for others, it goes on
+with made-up values to find the new plan, and is then run again.
+"""
+
+import copy
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from stoker.compiler.columns import Column
+from stoker.compiler.errors import Unsupported
+from stoker.compiler.forms import Array, Form, form_of, view_of
+from stoker.fetch.seeding import PieceSeeder
+from stoker.introspect import generators
+from stoker.plan import keys
+
+_GENERATORS = random.Random, np.random.RandomState, np.random.Generator
+_GLOBAL_IDS = {id(one): at for at, one in enumerate(generators.GLOBALS.values())}
+_PRIVATE = random.Random, np.random.RandomState, torch.Generator
+
+
+def generator_behind(method: Any) -> tuple[Any, Any] | None:
+    """The function and the generator of a method that is written in C, such as `random.random`."""
+    owner = method.__self__
+    return (
+        (getattr(type(owner), method.__name__, None), owner) if type(owner) in _GENERATORS else None
+    )
+
+
+class Draw(NamedTuple):
+    key: Any
+    """Equal for equal draws."""
+    generator: Any
+    make: Callable[[Any], Any]
+    """One sample's value, from a generator like that one."""
+    bulk: Callable[[Any, int], torch.Tensor] | None = None
+    """So many values in one call, for a draw of torch's that takes one word for one number."""
+
+
+class Draws:
+    def __init__(self, seeder: PieceSeeder | None) -> None:
+        self.plan: list[Draw] = []
+        self.cursor = 0
+        self.asked: list[Draw] = []
+        """What this run has asked for so far."""
+        self.is_off_plan = False
+        self._seeder = seeder
+        self._forms: list[Form | None] = []
+        self._columns: list[Column] = []
+        self._private: dict[int, Any] = {}
+        self._before: list[tuple[Any, Any]] = []
+
+    def take(self, draw: Draw, size: int, positions: Array | None) -> Column:
+        at, self.cursor = self.cursor, self.cursor + 1
+        if at == len(self.asked):
+            self.asked.append(draw)
+        elif self.asked[at].key != draw.key:
+            raise Unsupported(
+                "samples draw different random numbers", "draw them all before the condition"
+            )
+        self.is_off_plan |= at >= len(self._columns) or self.plan[at].key != draw.key
+        if self.is_off_plan:
+            scratch = _scratch(draw.generator)
+            column = Column.of([draw.make(scratch) for _ in range(size)])
+        else:
+            column = self._columns[at] if positions is None else self._columns[at].take(positions)
+        if column.values is None or column.pack() is not None:
+            # Another column over the same array, which a write to it then leaves as it is.
+            column = Column.over(column.array(), column.form)
+            column.memory = object()
+        return column
+
+    def settle(self) -> bool:
+        """Whether the run had the right draws. If not, the plan is now what it asked for."""
+        if not self.is_off_plan and len(self.asked) == len(self.plan):
+            return True
+        self.undo()
+        self.plan = self.asked
+        self._forms = [form_of(draw.make(_scratch(draw.generator))) for draw in self.plan]
+        return False
+
+    def reset(self) -> None:
+        """Begin a run that gets only made-up values."""
+        self.cursor, self.asked, self.is_off_plan, self._columns, self._before = (
+            0,
+            [],
+            False,
+            [],
+            [],
+        )
+
+    def begin(self, number: int, indices: Sequence[Any]) -> None:
+        self.reset()
+        if not self.plan:
+            return
+        sources = {id(draw.generator): draw.generator for draw in self.plan}
+        used = {key: self.in_use(generator) for key, generator in sources.items()}
+        self._before = [(x, generators.state_of(x)) for key, x in sources.items() if used[key] is x]
+        spans = [(0, len(indices))] if self._seeder is None else keys.cut(len(indices))
+        is_bulk = len(used) == 1 and all(draw.bulk for draw in self.plan) and all(self._forms)
+        parts: list[Any] = []
+        for piece, (start, stop) in enumerate(spans):
+            self.seed(sources.values(), number, piece, indices[start])
+            if is_bulk:
+                parts.append(self._in_bulk(next(iter(used.values())), stop - start))
+            else:
+                makers = [(draw.make, used[id(draw.generator)]) for draw in self.plan]
+                parts += [[make(one) for make, one in makers] for _ in range(start, stop)]
+        if is_bulk:
+            self._columns = self._bulk_columns(parts, len(indices))
+        else:
+            self._columns = [Column.of(list(values)) for values in zip(*parts, strict=True)]
+
+    def in_use(self, generator: Any) -> Any:
+        """Where each piece is seeded, the global generators are left alone and others stand in."""
+        if self._seeder is None or (at := _GLOBAL_IDS.get(id(generator))) is None:
+            return generator
+        if at not in self._private:
+            self._private[at] = _PRIVATE[at]()
+        return self._private[at]
+
+    def seed(
+        self, sources: Any, number: int, piece: int, first_index: Any, *, real: bool = False
+    ) -> None:
+        """With `real`, the global generators themselves."""
+        if self._seeder is not None:
+            name = self._seeder.name(number, piece, first_index)
+            for source in sources:
+                if (key := self._seeder.key_for(name, source)) is not None:
+                    generators.reseed(source if real else self.in_use(source), key)
+
+    def _in_bulk(self, generator: torch.Generator, count: int) -> dict[Any, torch.Tensor]:
+        """Each kind of draw reads all the words, and keeps those at its own places."""
+        kinds = {draw.key: draw.bulk for draw in self.plan if draw.bulk}
+        state = generator.get_state() if len(kinds) > 1 else None
+        drawn: dict[Any, torch.Tensor] = {}
+        for key, bulk in kinds.items():
+            if drawn and state is not None:
+                generator.set_state(state)
+            drawn[key] = bulk(generator, count * len(self.plan))
+        return drawn
+
+    def _bulk_columns(self, parts: list[dict[Any, torch.Tensor]], size: int) -> list[Column]:
+        whole = {
+            key: view_of(torch.cat([part[key] for part in parts]) if parts[1:] else parts[0][key])
+            for key in parts[0]
+        }
+        return [
+            Column.over(whole[draw.key][at :: len(self.plan)].reshape(size, *form.shape), form)
+            for at, (draw, form) in enumerate(zip(self.plan, self._forms, strict=True))
+            if form is not None
+        ]
+
+    def undo(self) -> None:
+        """Put the generators back as they were at `begin`."""
+        for generator, state in self._before:
+            generators.restore(generator, state)
+
+
+def _scratch(generator: Any) -> Any:
+    return torch.Generator() if isinstance(generator, torch.Generator) else copy.deepcopy(generator)

@@ -1,0 +1,50 @@
+"""Reading the user's objects, classes and functions, without running their code. Any process."""
+
+import types
+from typing import Any
+
+from stoker.compiler.rewrite import rewritten
+
+MISSING: Any = object()
+
+
+class Lookup:
+    """It reads afresh each time, so that a change is seen when torch would see it."""
+
+    def member(self, kind: type, name: str) -> Any:
+        for base in kind.__mro__:
+            if name in (space := base.__dict__):
+                return space[name]
+        return MISSING
+
+    def field(self, owner: Any, name: str) -> Any:
+        """From the dictionary of an instance or a module."""
+        return _dictionary(owner).get(name, MISSING)
+
+    def builtin(self, owner: Any, name: str) -> Any:
+        """An attribute that one of Python's own types keeps outside a dictionary."""
+        return getattr(owner, name)
+
+    def root(self, dataset: Any) -> Any:
+        return dataset
+
+    def is_uniform(self, container: Any) -> bool:
+        """Whether its items are known to be of one immutable type."""
+        return False
+
+    def function(self, function: types.FunctionType) -> types.FunctionType:
+        """Its rewritten twin."""
+        original, cells = function.__code__, function.__closure__
+        code = rewritten(original)
+        if cells is not None:
+            cells = tuple([cells[original.co_freevars.index(x)] for x in code.co_freevars])
+        twin = types.FunctionType(code, function.__globals__, None, function.__defaults__, cells)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        return twin
+
+
+def _dictionary(owner: Any) -> dict[str, Any]:
+    try:
+        return object.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}

@@ -1,0 +1,1 @@
+"""The rules, one module for each library. Each is imported once the user has imported that."""

@@ -1,0 +1,139 @@
+"""Rules for random draws. Any process."""
+
+import functools
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.compiler.arguments import signature
+from stoker.compiler.columns import MOST_SAMPLE_BYTES, Column, too_big
+from stoker.compiler.draws import Draw
+from stoker.compiler.errors import Unsupported
+from stoker.compiler.forms import KINDS, array_of, form_of
+from stoker.compiler.run import Run
+from stoker.compiler.table import Rule, define
+from stoker.introspect import generators
+
+_STOCK = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
+_ONE_WORD = 1 << 24  # torch takes two for a wider range, from a limit that depends on its version
+_ONE_NUMBER = (), (1,), [1]
+
+
+def _agreed(run: Run, value: Any) -> Any:
+    """The plan is made before the run, so a draw's arguments cannot differ between samples."""
+    if type(value) in (tuple, list):
+        return type(value)(_agreed(run, item) for item in value)
+    if type(value) is Column:
+        raise Unsupported(
+            "the arguments of a random draw differ between samples",
+            "draw from a fixed range, and scale the result",
+        )
+    return value
+
+
+def _draw(
+    run: Run, rule: Rule, generator: Any, call: Any, bulk: Any, *given: Any, **named: Any
+) -> Any:
+    if type(generator) not in _STOCK or any(
+        map(callable, getattr(generator, "__dict__", {}).values())
+    ):
+        raise Unsupported(f"{rule.name} draws from a generator of a kind that has no rule")
+    if run.is_scalar:
+        return call(run.draws.in_use(generator))
+    if named.keys() & {"out", "device", "pin_memory", "requires_grad"}:
+        raise Unsupported(f"{rule.name} has no rule for those arguments")
+    arguments = _agreed(run, (given, tuple(named.items())))
+    key = rule, id(generator), run.default_dtype, signature(arguments, []), _contents(arguments)
+    run.note(rule)
+    if run.survey is not None:
+        run.survey.draws_owned |= generators.is_owned(generator)
+    column = run.draws.take(Draw(key, generator, call, bulk), run.size, run.positions)
+    if column.form is not None and column.form.nbytes > MOST_SAMPLE_BYTES:
+        raise too_big()
+    return column
+
+
+def _contents(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return tuple(map(_contents, value))
+    if type(value) not in KINDS:
+        return None
+    if (form := form_of(value)) is None or form.nbytes > MOST_SAMPLE_BYTES:
+        raise too_big()
+    return array_of(value).tobytes()
+
+
+def _method(run: Run, rule: Rule, generator: Any, /, *given: Any, **named: Any) -> Any:
+    given = _agreed(run, given)  # a copy of each list, which the code may change later
+    if rule.function.__name__ in ("choice", "permutation") and not (
+        given and type(given[0]) is int
+    ):
+        if rule.function.__name__ == "permutation" or given[1:] or named or not given:
+            raise Unsupported(f"{rule.name} has a rule only for a number, or a single item")
+        count = run.call(len, given[0])
+        return run.getitem(given[0], run.call(int, _method(run, rule, generator, count)))
+    return _draw(
+        run, rule, generator, lambda one: rule.function(one, *given, **named), None, *given, **named
+    )
+
+
+def _choice(run: Run, rule: Rule, generator: Any, items: Any) -> Any:
+    places = range(_agreed(run, run.call(len, items)))
+    at = _draw(run, rule, generator, lambda one: rule.function(one, places), None, places)
+    return run.getitem(items, at)
+
+
+def _torch(run: Run, rule: Rule, *given: Any, generator: Any = None, **named: Any) -> Any:
+    given = _agreed(run, given)
+    call = functools.partial(rule.function, *given, **named)
+    source = torch.default_generator if generator is None else generator
+    bulk = _bulk(run, rule.function, given, named)
+    return _draw(run, rule, source, lambda one: call(generator=one), bulk, *given, **named)
+
+
+def _bulk(run: Run, function: Any, given: Any, named: Any) -> Any:
+    if not named.keys() <= {"size"}:
+        return None
+    *bounds, size = (*given, *named.values()) or (None,)
+    if not (type(size) in (int, tuple, list) and (size == 1 or size in _ONE_NUMBER)):
+        return None
+    if function.__name__ == "rand" and not bounds and run.default_dtype is torch.float32:
+        return lambda generator, count: function(count, generator=generator)
+    is_small = set(map(type, bounds)) == {int} and 0 < bounds[-1] - sum(bounds[:-1]) <= _ONE_WORD
+    if function.__name__ == "randint" and is_small:
+        return lambda generator, count: function(*bounds, (count,), generator=generator)
+    return None
+
+
+def _like(run: Run, rule: Rule, value: Any) -> Any:
+    if type(value) is not Column or value.pack() is None:
+        form = form_of(value) if type(value) is torch.Tensor else None
+    else:
+        form = value.form
+        run.rely_on_form(value)
+    if (
+        form is None
+        or form.kind is not torch.Tensor
+        or form.strides != torch.empty(form.shape, device="meta").stride()
+    ):
+        raise Unsupported(f"{rule.name} has a rule only for a contiguous tensor")
+    function = getattr(torch, rule.function.__name__.removesuffix("_like"))
+    return run.call(function, form.shape, dtype=run.attribute(value, "dtype"))
+
+
+_DISTRIBUTIONS = (
+    "normal uniform standard_normal beta binomial poisson exponential choice permutation"
+)
+define(random.Random, "random uniform randint randrange gauss normalvariate", _method, mode="draw")
+define(random.Random, "choice", _choice, mode="draw")
+define(
+    np.random.RandomState,
+    f"rand randn randint random random_sample {_DISTRIBUTIONS}",
+    _method,
+    mode="draw",
+)
+define(np.random.Generator, f"random integers {_DISTRIBUTIONS}", _method, mode="draw")
+define(torch, "rand randn randint randperm", _torch, mode="draw")
+define(torch, "rand_like randn_like", _like, mode="draw")

@@ -1,0 +1,300 @@
+"""Rules for pandas. Any process.
+
+pandas itself gives the first sample's row in each batch. That decides dtypes, labels and errors,
+and the other rows' values are then taken from the frame at once.
+"""
+
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from stoker.compiler import kernels
+from stoker.compiler.arguments import ATOMS, columns_in, require_plain
+from stoker.compiler.columns import Column
+from stoker.compiler.errors import Mismatch, Unsupported
+from stoker.compiler.forms import NUMPY_SCALARS, Array, form_of, same
+from stoker.compiler.objects import CUSTOM, Custom, Internal, Local
+from stoker.compiler.rules.indexing import integers
+from stoker.compiler.run import Run
+from stoker.compiler.snapshot import COPIERS
+from stoker.compiler.steps import step
+from stoker.compiler.table import Rule, Watch
+
+_INDEXERS = "iloc", "loc", "iat", "at"
+_NO_RULE = "convert the frame to arrays in __init__"
+_WATCH = Watch(
+    (kind, name)
+    for kind in (pd.DataFrame, pd.Series)
+    for name in ("__getitem__", "to_numpy", "astype", "take")
+)
+_ROWS = Rule("rows of a frame", None, step)
+_CELLS = Rule("cells of a frame", None, step)
+
+
+class Indexer(Internal):
+    __slots__ = ("name", "owner")
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.owner, self.name = owner, name
+
+
+class Rows(Internal):
+    """For each sample, a row of a frame or some of that row."""
+
+    __slots__ = ("block", "example", "frame", "places", "rows")
+
+    def __init__(self, frame: Any, rows: Array, example: Any, places: Array, block: list[Any]):
+        self.frame, self.rows, self.places = frame, rows, places
+        self.example = example
+        """The first sample's: a series, or its array of objects."""
+        self.block = block
+        """The rows as one array, once that is made. All parts of a row share the list."""
+
+    def part(self, example: Any, places: Array) -> "Rows":
+        return Rows(self.frame, self.rows, example, places, self.block)
+
+    def numbers(self) -> Array:
+        """As the row has them, or as float64 if it is of objects."""
+        dtype = self.example.dtype
+        if dtype.kind == "O" and isinstance(dtype, np.dtype):
+            frame = self.frame.iloc[self.rows, self.places]
+            if not all(map(_is_numeric, frame.dtypes)):
+                raise Unsupported("a row's values are not all numbers", _NO_RULE)
+            return frame.to_numpy(np.float64)  # type: ignore[no-any-return]
+        if not _is_numeric(dtype):
+            raise Unsupported(f"there is no rule for a row of {dtype}", _NO_RULE)
+        if not self.block:
+            self.block.append(self.frame.take(self.rows).to_numpy(dtype))
+        return self.block[0][:, self.places]  # type: ignore[no-any-return]
+
+
+def _is_numeric(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.type in NUMPY_SCALARS
+
+
+def _checked(run: Run, data: Array, example: Any, rule: Rule) -> Column:
+    if (form := form_of(example)) is None or not kernels.can_cast(
+        data.dtype, form.dtype, lambda: data
+    ):
+        raise Unsupported("there is no rule for those values of a frame", _NO_RULE)
+    data = data.astype(form.dtype, copy=False)
+    if data.shape[1:] != form.shape or data[0].tobytes() != np.asarray(example).tobytes():
+        raise Mismatch(f"the rule for {rule.name} differs from pandas")
+    run.note(rule)
+    return Column.over(data, form)
+
+
+def _cells(run: Run, series: Any, rows: Array, example: Any) -> Column:
+    if _is_numeric(series.dtype):
+        return _checked(run, series.to_numpy()[rows], example, _CELLS)
+    if series.dtype != object and not isinstance(series.dtype, pd.StringDtype):
+        raise Unsupported(f"there is no rule for a column of {series.dtype}", _NO_RULE)
+    cells = Column.of(list(series.array.take(rows)))
+    if not same(cells.samples()[0], example):
+        raise Mismatch("the rule for cells of a frame differs from pandas")
+    run.note(_CELLS)
+    cells.is_varied = True
+    return cells
+
+
+def _require_basic(key: Any) -> None:
+    parts = (key.start, key.stop, key.step) if type(key) is slice else (key,)
+    if next(columns_in(key), None) is not None:
+        raise Unsupported("a frame is indexed in a way that has no rule", _NO_RULE)
+    require_plain(() if type(key) is pd.Index else parts)
+
+
+def _by_label(index: Any, key: Column) -> Array:
+    labels = key.samples()
+    if (
+        not index.is_unique
+        or index.nlevels > 1
+        or not (key.kinds() == {str} or integers(key) is not None)
+    ):
+        raise Unsupported("a frame's labels repeat, or are neither numbers nor text", _NO_RULE)
+    if (index.dtype.kind in "iu") == (key.kinds() == {str}) or index.dtype.kind not in "iuO":
+        raise Unsupported("a frame's labels are of another type than its keys", "use iloc")
+    rows = index.get_indexer(labels if key.form is None else key.array())
+    if rows.min() < 0:
+        raise KeyError(labels[rows.argmin()])
+    return rows  # type: ignore[no-any-return]
+
+
+def _select(run: Run, indexer: Indexer, key: Any) -> Any:
+    owner, name = indexer.owner, indexer.name
+    if type(owner) is Rows:
+        return _of_row(run, owner, key, name)
+    if not _WATCH.holds():
+        raise Unsupported("a method of pandas has been replaced")
+    real = getattr(owner, name) if name else owner
+    row_key, *rest = key if type(key) is tuple and key else (key,)
+    for part in rest:
+        _require_basic(part)
+    if type(row_key) is not Column:
+        _require_basic(row_key)
+        return real[key]
+    if not name and type(owner) is pd.DataFrame:
+        return _select(run, indexer, (run.agreed(row_key), *rest) if rest else run.agreed(row_key))
+    rows = integers(row_key) if name.startswith("i") else _by_label(owner.index, row_key)
+    if rows is None or row_key.kinds() & {np.ndarray, torch.Tensor}:
+        raise Unsupported("a frame is indexed by something else than numbers", "pass int(index)")
+    first = row_key.samples()[0]
+    example = real[(first, *rest)] if rest else real[first]
+    if type(owner) is pd.Series:
+        return _cells(run, owner, rows, example)
+    places = _places(
+        owner.columns, np.arange(owner.shape[1]), rest[0] if rest else slice(None), name
+    )
+    if not places.ndim:
+        return _cells(run, owner.iloc[:, int(places)], rows, example)
+    if rest and example.dtype != object:
+        # The dtype may be that of the whole row or of these columns, so they are taken apart.
+        part = owner.iloc[rows, places]
+        return Rows(part, np.arange(len(rows)), example, np.arange(len(places)), [])
+    return Rows(owner, rows, example, places, [])
+
+
+def _places(labels: Any, places: Array, key: Any, name: str) -> Array:
+    """The columns that a key picks, as pandas would."""
+    if name.startswith("i") or (type(key) is slice and key == slice(None)):
+        return np.asarray(places[key])
+    if type(key) is str and labels.is_unique and labels.nlevels == 1:
+        return np.asarray(places[labels.get_loc(key)])
+    numbered = pd.Series(places, labels)
+    return np.asarray((getattr(numbered, name) if name else numbered)[key])
+
+
+def _of_row(run: Run, row: Rows, key: Any, name: str = "") -> Any:
+    _require_basic(key)
+    if type(row.example) is np.ndarray:
+        example, name = row.example[key], "iloc"
+    else:
+        example = (getattr(row.example, name) if name else row.example)[key]
+    places = _places(getattr(row.example, "index", None), row.places, key, name)
+    if places.ndim:
+        return row.part(example, places)
+    if row.example.dtype == object or not _is_numeric(row.example.dtype):
+        return _cells(run, row.frame.iloc[:, int(places)], row.rows, example)
+    return _checked(run, row.part(row.example, places).numbers(), example, _ROWS)
+
+
+def _converted(run: Run, row: Rows, function: Any, *given: Any, **named: Any) -> Any:
+    require_plain([*given, *named.values()])
+    if not named.keys() <= {"dtype", "copy"}:
+        raise Unsupported("there is no rule for converting a row with those arguments", _NO_RULE)
+    example = function(row.example, *given, **named)
+    if type(example) is np.ndarray and example.dtype == object:
+        return row.part(example, row.places)
+    is_float = (
+        example.dtype.is_floating_point
+        if type(example) is torch.Tensor
+        else example.dtype.kind == "f"
+    )
+    data = row.numbers()
+    if row.example.dtype == object and not is_float and np.abs(data).max() >= 1 << 53:
+        raise Unsupported("a row has numbers that a float cannot hold", _NO_RULE)
+    if type(example) is pd.Series:
+        if example.dtype == object or not _is_numeric(example.dtype):
+            raise Unsupported(f"there is no rule for a row of {example.dtype}", _NO_RULE)
+        data = _checked(run, data, example.to_numpy(), _ROWS).array()
+        return Rows(None, row.rows, example, np.arange(len(row.places)), [data])
+    column = _checked(run, data, example, _ROWS)
+    if type(example) is np.ndarray and example.flags.owndata and example.dtype != row.example.dtype:
+        column.memory = object()
+    return column
+
+
+def _row_attribute(run: Run, row: Rows, name: str) -> Any:
+    example = row.example
+    is_series = type(example) is pd.Series
+    if name == "__array__":
+        return lambda rule, *given, **named: _converted(run, row, rule.function, *given, **named)
+    if name in ("__len__", "__class__"):
+        return len(example) if name == "__len__" else type(example)
+    if name in _INDEXERS and is_series:
+        return Indexer(row, name)
+    if name == "values":
+        return _converted(run, row, operator.attrgetter(name))
+    if name in ("to_numpy", "astype"):
+        return Local(functools.partial(_converted, run, row, getattr(type(example), name)))
+    if name == "drop" and is_series:
+        return Local(functools.partial(_dropped, row))
+    if name in ("shape", "dtype"):
+        return getattr(example, name)
+    if is_series and not hasattr(pd.Series, name) and name in example.index:
+        return _of_row(run, row, name)
+    raise Unsupported(f"there is no rule for .{name} of a frame's row", _NO_RULE)
+
+
+def _dropped(row: Rows, labels: Any) -> Rows:
+    require_plain([labels])
+    places = pd.Series(row.places, row.example.index).drop(labels).to_numpy()
+    return row.part(row.example.drop(labels), places)
+
+
+def _attribute(run: Run, owner: Any, name: str) -> Any:
+    kind = type(owner)
+    if name in _INDEXERS:
+        return Indexer(owner, name)
+    if name == "__len__":
+        return len(owner)
+    if name == "__array__":
+        return lambda rule, *given, **named: (
+            rule.function(owner, *given, **named)
+            if run.is_scalar
+            else run.refuse("a whole frame is converted for each sample")
+        )
+    if name in ("shape", "columns", "index", "dtype") or (
+        name == "values" and (kind is not pd.DataFrame or run.is_scalar)
+    ):
+        return getattr(owner, name)
+    if kind is pd.DataFrame and not hasattr(kind, name) and name in owner.columns:
+        return owner[name]
+    if run.is_scalar:
+        return getattr(owner, name)
+    raise Unsupported(
+        f"there is no rule for .{name} of a whole {kind.__name__}", "do that once, in __init__"
+    )
+
+
+def _of_index(run: Run, index: Any, key: Any) -> Any:
+    if type(key) is not Column:
+        _require_basic(key)
+        return index[key]
+    require_plain(key.samples())
+    labels = Column.of([index[at] for at in key.samples()])
+    labels.is_varied = True
+    return labels
+
+
+def _copier(value: Any) -> Any:
+    """A deep copy leaves the objects in its cells shared, so those have to be immutable."""
+    columns = (
+        [value]
+        if type(value) is pd.Series
+        else [x for _, x in value.items() if x.dtype == object]
+        if object in set(value.dtypes)
+        else []
+    )
+    if any(x.dtype == object and not set(map(type, x.to_numpy())) <= ATOMS for x in columns):
+        return None
+    return 8 * value.size, value.copy
+
+
+def _refuse_attribute(_run: Run, _owner: Any, name: str) -> Any:
+    raise Unsupported(f"there is no rule for .{name} of a frame's indexer")
+
+
+CUSTOM[Indexer] = Custom(_refuse_attribute, _select)
+CUSTOM[Rows] = Custom(_row_attribute, _of_row)
+for _kind in pd.Index, pd.RangeIndex:
+    CUSTOM[_kind] = Custom(_attribute, _of_index)
+for _kind in pd.DataFrame, pd.Series:
+    CUSTOM[_kind] = Custom(
+        _attribute, lambda run, owner, key: _select(run, Indexer(owner, ""), key)
+    )
+    COPIERS[_kind] = _copier

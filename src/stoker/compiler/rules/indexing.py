@@ -1,0 +1,175 @@
+"""Rules for subscripts: gathers, windows and slices. Any process."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import as_strided
+
+from stoker.compiler import kernels
+from stoker.compiler.columns import Column
+from stoker.compiler.forms import ARRAYS, Array, Form, array_of, form_of, make_form
+from stoker.compiler.kernels import Values
+from stoker.compiler.rules.python import getitem_of_object, getitem_of_objects, setitem_of_object
+from stoker.compiler.run import OPERATORS, Run
+from stoker.compiler.steps import step, write_to
+from stoker.compiler.table import Rule, Watch, define
+
+_INDEXED = {*ARRAYS, torch.Tensor}
+_BASIC = {int, type(None), type(...)}
+
+
+def integers(value: Any) -> Array | None:
+    """A column of single whole numbers, as an index takes them."""
+    form = value.pack() if type(value) is Column else None
+    if form is None or form.shape or form.dtype.kind not in "iu" or form.dtype == np.uint64:
+        return None
+    if form.kind is torch.Tensor and form.dtype == np.uint8:
+        return None  # a mask
+    return value.array().astype(np.int64, copy=False)  # type: ignore[no-any-return]
+
+
+def _is_basic(part: Any) -> bool:
+    if type(part) is slice:
+        return {type(part.start), type(part.stop), type(part.step)} <= {int, type(None)}
+    return type(part) in _BASIC
+
+
+def _varying(key: Any) -> tuple[tuple[Any, ...], int] | None:
+    """The key's parts, and the place of the only one that is not basic."""
+    parts = key if type(key) is tuple else (key,)
+    odd = [at for at, part in enumerate(parts) if not _is_basic(part)]
+    return (parts, odd[0]) if len(odd) == 1 else None
+
+
+def _along(base: Any, parts: tuple[Any, ...], at: int) -> tuple[Array, int] | None:
+    """The base with all other parts applied, and the axis that the one at that place is for."""
+    if any(part is ... for part in parts[:at]):
+        return None
+    data = array_of(base)
+    if len(parts) > 1:
+        data = data[(*parts[:at], slice(None), *parts[at + 1 :])]
+    return data, sum(type(part) is not int for part in parts[:at])
+
+
+def _gather(_run: Run, form: Form, base: Any, key: Any) -> Values:
+    if type(base) is Column:
+        return _within(base, key)
+    if (found := _varying(key)) is None or (rows := integers(found[0][found[1]])) is None:
+        return None
+    if (view := _along(base, *found)) is None:
+        return None
+    data = np.moveaxis(view[0], view[1], 0) if view[1] else view[0]
+    # `take` is quicker, but would first copy all of an array that is not contiguous.
+    return data.take(rows, 0) if data.flags.c_contiguous else data[rows]
+
+
+def _within(column: Column, key: Any) -> Array | None:
+    assert column.form is not None
+    if column.form.kind not in _INDEXED:
+        return None
+    parts = key if type(key) is tuple else (key,)
+    if all(map(_is_basic, parts)):
+        return column.array()[(slice(None), *parts)]
+    if (rows := integers(parts[0])) is not None and all(map(_is_basic, parts[1:])):
+        return column.array()[(slice(None), slice(None), *parts[1:])][np.arange(column.size), rows]
+    is_list = type(key) is list and set(map(type, key)) == {int}
+    if is_list or (type(key) in _INDEXED and key.ndim == 1 and array_of(key).dtype == np.int64):
+        return column.array()[:, key if is_list else array_of(key)]
+    return None
+
+
+def _window(base: Any, parts: tuple[Any, ...], at: int, start: int, length: int) -> Any:
+    window = slice(start, start + length, parts[at].step)
+    return base[(*parts[:at], window, *parts[at + 1 :])]
+
+
+def _windows(
+    _run: Run, _form: Form, base: Any, parts: Any, at: int, start: Column, length: int
+) -> Values:
+    starts, view = integers(start), _along(base, parts, at)
+    if starts is None or view is None:
+        return None
+    data, axis = view
+    shape = (data.shape[axis] - length + 1, *data.shape[:axis], length, *data.shape[axis + 1 :])
+    every = as_strided(data, shape, (data.strides[axis], *data.strides), writeable=False)
+    return every[(*[slice(None)] * (axis + 1), slice(None, None, parts[at].step))][starts]
+
+
+def _as_window(base: Any, key: Any) -> tuple[Any, ...] | None:
+    """The arguments of `_window`, if the key has a slice of one length, inside the base."""
+    if (found := _varying(key)) is None or type(cut := found[0][found[1]]) is not slice:
+        return None
+    parts, at = found
+    starts, stops = integers(cut.start), integers(cut.stop)
+    if (
+        starts is None
+        or stops is None
+        or not (cut.step is None or (type(cut.step) is int and cut.step > 0))
+    ):
+        return None
+    if form_of(base) is None or (view := _along(base, parts, at)) is None:
+        return None
+    lengths = stops - starts
+    length, size = int(lengths[0]), view[0].shape[view[1]]
+    if length <= 0 or (lengths != length).any() or starts.min() < 0 or stops.max() > size:
+        return None
+    parts = (*parts[:at], slice(None, None, cut.step), *parts[at + 1 :])
+    return base, parts, at, Column.over(starts, make_form(int, starts.dtype)), length
+
+
+_WATCH = Watch([(torch.Tensor, "__getitem__"), (torch.Tensor, "__setitem__")])
+_GATHER = Rule("indexing an array", operator.getitem, step, kernel=_gather, watch=_WATCH)
+_WINDOW = Rule("a window of an array", _window, step, kernel=_windows, watch=_WATCH)
+
+
+def _getitem(run: Run, owner: Any, key: Any) -> Any:
+    kind = type(owner)
+    if kind in _INDEXED:
+        run.has_memory_map |= kind is np.memmap
+        if type(key) is not Column and (window := _as_window(owner, key)) is not None:
+            return step(run, _WINDOW, *window)
+        return step(run, _GATHER, owner, key)
+    if kind is Column:
+        if not owner.kinds() <= _INDEXED:
+            return getitem_of_objects(run, owner, key)
+        return step(run, _GATHER, owner, key)
+    return getitem_of_object(run, owner, key)
+
+
+def _assign(run: Run, form: Form, target: Column, key: Any, value: Any) -> Values:
+    parts = key if type(key) is tuple else (key,)
+    rows = kernels.rows_of(run, value, form.dtype)
+    if rows is None or (
+        form.kind is torch.Tensor and type(value) is Column and value.kinds() == {np.ndarray}
+    ):
+        return None
+    data, at = target.array().copy(), integers(parts[0])
+    if all(map(_is_basic, parts)):
+        place = (slice(None), *parts)
+    elif at is not None and len(parts) == 1:
+        place = (np.arange(target.size), at)
+    else:
+        return None
+    missing = data[place].ndim - rows.ndim
+    if missing < 0:
+        return None
+    data[place] = rows.reshape(len(rows), *[1] * missing, *rows.shape[1:])
+    return data
+
+
+_ASSIGN = Rule("assigning into an array", operator.setitem, write_to, kernel=_assign, watch=_WATCH)
+
+
+def _setitem(run: Run, owner: Any, key: Any, value: Any) -> None:
+    kinds = owner.kinds() if type(owner) is Column else {type(owner)}
+    if kinds <= _INDEXED:
+        write_to(run, _ASSIGN, owner, key, value)
+    else:
+        setitem_of_object(run, owner, key, value)
+
+
+OPERATORS["getitem"], OPERATORS["setitem"] = _getitem, _setitem
+for _kind in _INDEXED:
+    define(_kind, "__getitem__", lambda run, _rule, owner, key: _getitem(run, owner, key))

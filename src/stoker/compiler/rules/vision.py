@@ -1,0 +1,221 @@
+"""Rules for torchvision's functions on small images. Its transforms are followed to these."""
+
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torchvision
+from numpy.lib.stride_tricks import as_strided
+from PIL import Image
+from torchvision.transforms import functional
+
+from stoker.compiler import kernels
+from stoker.compiler.columns import Column
+from stoker.compiler.errors import Unsupported
+from stoker.compiler.forms import Array, Form
+from stoker.compiler.kernels import Values
+from stoker.compiler.rules.indexing import integers
+from stoker.compiler.rules.pillow import from_array
+from stoker.compiler.run import Run
+from stoker.compiler.steps import describe, step
+from stoker.compiler.table import Rule, Watch, define, package_of
+
+_MODES = "constant", "edge", "reflect", "symmetric"
+
+
+def _reached(function: Any, seen: set[Any]) -> Iterator[tuple[Any, str]]:
+    """The places of the functions that it may call."""
+    if type(function) is not types.FunctionType or function in seen:
+        return
+    seen.add(function)
+    if package_of(function) == "torchvision":
+        names, space = function.__code__.co_names, function.__globals__
+        modules = [x for x in map(space.get, names) if type(x) is types.ModuleType]
+        for owner in (sys.modules[space["__name__"]], *modules, Image.Image, torch.Tensor):
+            for name in names:
+                if callable(
+                    found := getattr(owner, name, None)
+                    if isinstance(owner, type)
+                    else vars(owner).get(name)
+                ):
+                    yield owner, name
+                    yield from _reached(found, seen)
+
+
+class Callees(Watch):
+    """They are looked for at a rule's first use, since most rules are never used."""
+
+    def __init__(self, *functions: Any) -> None:
+        self._functions = functions
+
+    def holds(self) -> bool:
+        if self._functions:
+            seen: set[Any] = set()
+            super().__init__(
+                dict.fromkeys(x for one in self._functions for x in _reached(one, seen))
+            )
+            self._functions = ()
+        return super().holds()
+
+
+def planes(image: Any) -> Array | None:
+    """An image column's values, with the height and the width last."""
+    form = image.form if type(image) is Column else None
+    if form is None or len(form.shape) < 2:
+        return None
+    if form.kind is Image.Image:
+        return image.array().transpose(0, 3, 1, 2) if len(form.shape) == 3 else image.array()  # type: ignore[no-any-return]
+    return image.array() if issubclass(form.kind, torch.Tensor) else None
+
+
+def _geometric(kernel: Callable[..., Array | None]) -> Callable[..., Values]:
+    def on_planes(_run: Run, form: Form, image: Any = None, /, *given: Any, **named: Any) -> Values:
+        data = planes(image)
+        result = None if data is None else kernel(data, *given, **named)
+        if result is not None and form.kind is Image.Image and result.ndim == 4:
+            return result.transpose(0, 2, 3, 1)
+        return result
+
+    return on_planes
+
+
+@_geometric
+def pad(data: Array, padding: Any, fill: Any = 0, padding_mode: Any = "constant") -> Array | None:
+    sides = [padding] if type(padding) is int else padding
+    if (
+        type(sides) not in (list, tuple)
+        or len(sides) not in (1, 2, 4)
+        or type(padding_mode) is not str
+    ):
+        return None
+    if set(map(type, sides)) != {int} or min(sides) < 0 or padding_mode not in _MODES:
+        return None
+    (left, top, right, bottom), (height, width) = [*sides] * (4 // len(sides)), data.shape[-2:]
+    if padding_mode != "constant":
+        widths = [(0, 0)] * (data.ndim - 2) + [(top, bottom), (left, right)]
+        return np.pad(data, widths, padding_mode) if max(sides) < min(height, width) else None  # type: ignore[call-overload]
+    if fill is not None and (type(fill) not in (int, float) or not 0 <= fill <= 127 or fill % 1):
+        return None
+    shape = *data.shape[:-2], top + height + bottom, left + width + right
+    out = np.full(shape, fill or 0, data.dtype)
+    _rows(out[..., top : top + height, left : left + width])[...] = _rows(data)
+    return out
+
+
+def _rows(data: Array) -> Array:
+    """Each row of pixels as one item, which NumPy copies in one go."""
+    if data.strides[-1] != data.itemsize:
+        data = np.ascontiguousarray(data)
+    return data.view(f"V{data.shape[-1] * data.itemsize}")
+
+
+@_geometric
+def crop(data: Array, top: Any, left: Any, height: Any, width: Any) -> Array | None:
+    tops, lefts = (np.array([x]) if type(x) is int else integers(x) for x in (top, left))
+    if tops is None or lefts is None or type(height) is not int or type(width) is not int:
+        return None
+    spare = data.shape[-2] - height, data.shape[-1] - width
+    if min(tops.min(), lefts.min()) < 0 or tops.max() > spare[0] or lefts.max() > spare[1]:
+        return None
+    if data.strides[-1] != data.itemsize:
+        data = np.ascontiguousarray(data)
+    shape = len(data), spare[0] + 1, spare[1] + 1, *data.shape[1:-2], height, width
+    strides = data.strides[0], *data.strides[-2:], *data.strides[1:]
+    every = _rows(as_strided(data, shape, strides, writeable=False))
+    return every[np.arange(len(data)), tops, lefts].view(data.dtype)  # type: ignore[no-any-return]
+
+
+@_geometric
+def center_crop(data: Array, output_size: Any) -> Array | None:
+    size = [output_size] if type(output_size) is int else output_size
+    if type(size) not in (list, tuple) or set(map(type, size)) != {int}:
+        return None
+    height, width = size[0], size[-1]
+    top, left = round((data.shape[-2] - height) / 2), round((data.shape[-1] - width) / 2)
+    fits = height <= data.shape[-2] and width <= data.shape[-1]
+    return data[..., top : top + height, left : left + width] if fits else None
+
+
+@_geometric
+def hflip(data: Array) -> Array:
+    if data.itemsize == 1 and data.shape[-1] % 4 == 0 and data.strides[-1] == 1:
+        words = data.view(np.uint32 if data.shape[-1] % 8 else np.uint64)
+        return words[..., ::-1].astype(words.dtype.newbyteorder(), "C").view(data.dtype)
+    return data[..., ::-1]
+
+
+@_geometric
+def vflip(data: Array) -> Array:
+    return data[..., ::-1, :]
+
+
+def channels_first(_run: Run, form: Form, image: Any = None, /, **_named: Any) -> Values:
+    source = image.form if type(image) is Column else None
+    if source is None or len(source.shape) not in (2, 3):
+        return None
+    data = image.array()
+    if issubclass(source.kind, torch.Tensor):
+        return data.reshape(len(data), *form.shape)  # type: ignore[no-any-return]
+    return data[:, None] if data.ndim == 3 else data.transpose(0, 3, 1, 2)  # type: ignore[no-any-return]
+
+
+def to_tensor(run: Run, form: Form, image: Any = None, /, **_named: Any) -> Values:
+    data = channels_first(run, form, image)
+    if type(data) is not np.ndarray or data.dtype != np.uint8:
+        return data
+    if form.dtype.itemsize < 4:
+        return None
+    pixels = kernels.writer_of(run, Column.over(data, None), form.dtype)
+    return kernels.then(pixels, np.true_divide, np.array([255], form.dtype))
+
+
+def normalize(
+    run: Run, form: Form, image: Any, mean: Any, std: Any, inplace: Any = False
+) -> Values:
+    if type(image) is not Column or inplace is not False or form.dtype.itemsize < 4:
+        return None
+    if not all(type(x) in (list, tuple) and set(map(type, x)) <= {int, float} for x in (mean, std)):
+        return None
+    shift, scale = (
+        np.array(x, np.float64).astype(form.dtype).reshape(1, -1, 1, 1) for x in (mean, std)
+    )
+    if image.form is None or image.form.shape != form.shape or len(form.shape) != 3:
+        return None
+    shifted = kernels.then(kernels.writer_of(run, image, form.dtype), np.subtract, shift)
+    return kernels.then(shifted, np.true_divide, scale)
+
+
+def without_inplace(run: Run, rule: Rule, *given: Any, **named: Any) -> Any:
+    if len(given) > 3 and given[3] is not False and not run.is_scalar:
+        raise Unsupported(f"{rule.name} has no rule for inplace=", "leave that argument out")
+    return step(run, rule, *given, **named)
+
+
+def add_rules(module: Any, names: str, handler: Any = step, **details: Any) -> None:
+    for rule in define(module, names, handler, **details):
+        rule.watch = Callees(rule.function)
+        rule.name = rule.name.replace("torchvision.transforms.", "")
+
+
+LOOPED = (
+    "resize resized_crop rotate affine rgb_to_grayscale invert posterize solarize gaussian_blur"
+)
+LOOPED += " adjust_brightness adjust_contrast adjust_saturation adjust_hue to_pil_image"
+
+add_rules(torchvision.utils, "_Image_fromarray", kernel=from_array)
+add_rules(functional, "to_tensor", kernel=to_tensor)
+add_rules(functional, "pil_to_tensor", kernel=channels_first)
+add_rules(functional, "normalize", without_inplace, kernel=normalize, is_fresh=True)
+for _kernel, _name in (
+    (pad, "pad"),
+    (crop, "crop"),
+    (center_crop, "center_crop"),
+    (hflip, "hflip"),
+    (vflip, "vflip"),
+):
+    add_rules(functional, _name, kernel=_kernel)
+add_rules(functional, "get_dimensions get_image_size get_image_num_channels", describe)
+add_rules(functional, f"{LOOPED} convert_image_dtype", mode="loop")

@@ -1,0 +1,137 @@
+"""Rules for the second version of torchvision's transforms, on one image. Any process.
+
+Each transform's own `make_params` and `transform` are followed. The rules here stand for the code
+around those, which looks for images in a sample of any structure.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+from torchvision.transforms.v2 import _transform, _utils, functional
+
+from stoker.compiler import kernels
+from stoker.compiler.columns import Column
+from stoker.compiler.errors import Unsupported
+from stoker.compiler.forms import KINDS, Form, Kind, make_form, tensor_form, view_of
+from stoker.compiler.rules import vision
+from stoker.compiler.run import Run
+from stoker.compiler.steps import describe
+from stoker.compiler.table import RULES, Rule, define, is_stock
+
+_IMAGES = {Image.Image, tv_tensors.Image, torch.Tensor, np.ndarray}
+_NEW = hasattr(v2.Transform, "make_params")
+_CHECK, _PARAMS, _APPLY = (
+    ("check_inputs", "make_params", "transform")
+    if _NEW
+    else ("_check_inputs", "_get_params", "_transform")
+)
+
+
+def _plain(image: Any) -> torch.Tensor:
+    return image.as_subclass(torch.Tensor)  # type: ignore[no-any-return]
+
+
+def _form_of(image: Any) -> Form | None:
+    form = tensor_form(_plain(image)) if not image.__dict__ else None
+    return form and make_form(tv_tensors.Image, form.dtype, form.shape, form.strides)
+
+
+KINDS[tv_tensors.Image] = Kind(
+    _form_of,
+    lambda image: view_of(_plain(image)),
+    lambda data: torch.from_numpy(data).as_subclass(tv_tensors.Image),
+)
+
+
+def _kind_of(run: Run, image: Any) -> type:
+    kind: type = run.call(type, image)
+    if kind not in _IMAGES:
+        raise Unsupported("a transform is given more than one image", "transform the image alone")
+    return kind
+
+
+def _is(run: Run, image: Any, kinds: Any) -> bool:
+    """What `check_type` says."""
+    checks = (
+        run.call(isinstance, image, x) if isinstance(x, type) else run.call(x, image) for x in kinds
+    )
+    return any(map(run.truth, checks))
+
+
+def _forward(run: Run, rule: Rule, transform: Any, *inputs: Any) -> Any:
+    image = inputs[0] if len(inputs) == 1 else inputs
+    _kind_of(run, image)
+    if not is_stock(run.attribute(transform, "_needs_transform_list")):
+        raise Unsupported("a transform decides for itself what it applies to")
+    run.call(run.attribute(transform, _CHECK), [image])
+    if rule.function is not v2.Transform.forward:
+        drawn = run.call(torch.rand, 1)
+        if run.truth(run.operate("ge", drawn, run.attribute(transform, "p"))):
+            return image
+    applies = _is(run, image, run.attribute(transform, "_transformed_types"))
+    params = run.call(run.attribute(transform, _PARAMS), run.new([image] * applies))
+    return run.call(run.attribute(transform, _APPLY), image, params) if applies else image
+
+
+def _call_kernel(
+    run: Run, _rule: Rule, _transform: Any, function: Any, image: Any, *given: Any, **named: Any
+) -> Any:
+    """A kind of input that the function has no kernel for is passed through."""
+    if id(function) not in RULES:
+        return run.refuse(f"there is no rule for {function.__name__}")
+    try:
+        functional._utils._get_kernel(function, _kind_of(run, image))
+    except TypeError:
+        return image
+    return run.call(function, image, *given, **named)
+
+
+def _get_fill(run: Run, _rule: Rule, fills: Any, kind: type) -> Any:
+    return fills[kind] if kind in fills else fills["others"]
+
+
+def _to_dtype(
+    run: Run, form: Form, image: Any, dtype: Any = None, scale: Any = False
+) -> kernels.Values:
+    if type(image) is not Column or image.form is None or type(scale) is not bool:
+        return None
+    source = image.form.dtype
+    if not scale or source.kind == form.dtype.kind == "f":
+        return kernels.cast(run, form, image)
+    if source != np.uint8 or form.dtype.kind != "f" or form.dtype.itemsize < 4:
+        return None
+    pixels = kernels.writer_of(run, image, form.dtype)
+    return kernels.then(pixels, np.multiply, np.array([1 / 255], form.dtype))
+
+
+def _size(run: Run, _rule: Rule, images: Any) -> Any:
+    if len(images) != 1:
+        raise Unsupported("a transform is given no image")
+    return tuple(run.call(functional.get_size, images[0]))
+
+
+define(v2.Transform, "forward", _forward)
+define(_transform._RandomApplyTransform, "forward", _forward)
+define(v2.Transform, "_call_kernel", _call_kernel)
+define(_utils, "_get_fill", _get_fill)
+define(_utils, "query_size", _size)
+define(
+    _utils, "has_any", lambda run, _rule, images, *kinds: any(_is(run, x, kinds) for x in images)
+)
+define(_utils, "is_pure_tensor", lambda run, _rule, image: _kind_of(run, image) is torch.Tensor)
+vision.add_rules(functional, "get_size get_dimensions get_num_channels", describe)
+vision.add_rules(functional, "to_image", kernel=vision.channels_first)
+vision.add_rules(functional, "to_dtype", kernel=_to_dtype)
+vision.add_rules(
+    functional, "normalize", vision.without_inplace, kernel=vision.normalize, is_fresh=True
+)
+vision.add_rules(functional, "pad", kernel=vision.pad)
+vision.add_rules(functional, "crop", kernel=vision.crop)
+vision.add_rules(functional, "center_crop", kernel=vision.center_crop)
+vision.add_rules(functional, "horizontal_flip", kernel=vision.hflip)
+vision.add_rules(functional, "vertical_flip", kernel=vision.vflip)
+vision.add_rules(functional, vision.LOOPED.replace("to_pil_image", ""), mode="loop")

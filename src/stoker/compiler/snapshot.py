@@ -1,0 +1,210 @@
+"""A compiled dataset as it was at `iter()`, for loading in the trainer. Runs in the trainer.
+
+Every way through the code is run once, and all that it reads is kept: data as copies, and the rest
+by name. Later runs read only what was kept, so they neither see a change nor run the user's code.
+"""
+
+import collections
+import dataclasses
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.compiler.arguments import ATOMS
+from stoker.compiler.compiled import compare
+from stoker.compiler.errors import Mismatch, Unsupported
+from stoker.compiler.forms import KINDS
+from stoker.compiler.lookup import Lookup
+from stoker.compiler.program import Program
+from stoker.compiler.run import Survey
+from stoker.compiler.survey import INDICES, try_every_way, try_once
+from stoker.fetch.interface import Batch, Task
+from stoker.fetch.map_style import MapPipeline
+from stoker.fetch.progress import Progress
+from stoker.fetch.seeding import PieceSeeder, may_borrow_generators
+from stoker.fetch.spec import FetchSpec
+from stoker.fetch.stacking import Allocator
+from stoker.introspect import generators
+from stoker.introspect.columns import memmap_under
+from stoker.metrics import Meter, clock
+
+_OBJECT_BYTES = 1000  # what could be copied in the time that one object takes
+
+COPIERS: dict[type, Callable[[Any], tuple[int, Callable[[], Any]] | None]] = {}
+"""For a library's type: the size of a value and a call that copies it, or None if it cannot be."""
+
+
+class FrozenLookup(Lookup):
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self._read: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+        self._copies: dict[int, tuple[Any, Any]] = {}
+        self._uniform: set[int] = set()
+
+    def _once(self, read: Callable[..., Any], owner: Any, name: Any) -> Any:
+        key = read, id(owner), name
+        if (kept := self._read.get(key)) is None:
+            kept = self._read[key] = self._copy(read(_LIVE, owner, name)), owner
+        return kept[0]
+
+    def member(self, kind: type, name: str) -> Any:
+        return self._once(Lookup.member, kind, name)
+
+    def field(self, owner: Any, name: str) -> Any:
+        return self._once(Lookup.field, owner, name)
+
+    def builtin(self, owner: Any, name: str) -> Any:
+        return self._once(Lookup.builtin, owner, name)
+
+    def root(self, dataset: Any) -> Any:
+        return self._copy(dataset)
+
+    def is_uniform(self, container: Any) -> bool:
+        return id(container) in self._uniform
+
+    def function(self, function: types.FunctionType) -> types.FunctionType:
+        key = (id(function),)
+        if (kept := self._read.get(key)) is None:
+            kept = self._read[key] = self._frozen(super().function(function)), function
+        return kept[0]
+
+    def _frozen(self, twin: types.FunctionType) -> types.FunctionType:
+        live = twin.__globals__
+        names = _names_in(twin.__code__) | {"__name__"}
+        space = {name: self._copy(live[name]) for name in names if name in live}
+        space["__builtins__"] = dict(twin.__builtins__)  # type: ignore[attr-defined]
+        cells = tuple(types.CellType(self._copy(x.cell_contents)) for x in twin.__closure__ or ())
+        frozen = types.FunctionType(
+            twin.__code__, space, None, self._copy(twin.__defaults__), cells
+        )
+        frozen.__kwdefaults__ = self._copy(twin.__kwdefaults__)
+        return frozen
+
+    def _take(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0:
+            raise Unsupported("it is too big to copy")
+
+    def _copy(self, value: Any) -> Any:
+        """Other objects stay themselves, since they are read only through this lookup."""
+        kind = type(value)
+        if kind in ATOMS or not (kind in _COPIED or kind in KINDS or kind in COPIERS):
+            return value
+        if (kept := self._copies.get(id(value))) is None:
+            self._take(_OBJECT_BYTES)
+            kept = self._copies[id(value)] = self._copied(value, kind), value
+            self._copies[id(kept[0])] = kept
+        return kept[0]
+
+    def _copied(self, value: Any, kind: type) -> Any:
+        if kind in _COPIED:
+            self._take(8 * len(value))
+            twin = kind(value)
+            items = twin.values() if isinstance(twin, dict) else twin
+            if len(kinds := set(map(type, items))) == 1 and kinds <= ATOMS:
+                self._uniform.add(id(twin))
+            if kinds <= ATOMS or kind is set:
+                return twin
+            copies = map(self._copy, items)
+            return kind(zip(twin, copies, strict=True) if isinstance(twin, dict) else copies)
+        if isinstance(value, np.ndarray):
+            if (mapped := memmap_under(value)) is not None and mapped.mode != "c":
+                return value.view()  # workers would share the file too
+            if value.dtype.hasobject or min(value.strides, default=0) < 0:
+                raise Unsupported("an array cannot be copied as it is")
+            self._take(value.nbytes)
+            twin = value.copy("K")
+            twin.flags.writeable = value.flags.writeable
+            return twin
+        if kind is torch.Tensor and value.is_cpu and not value.requires_grad:
+            if value.is_shared():
+                return value.detach()
+            self._take(value.nbytes)
+            return value.clone()
+        if kind not in COPIERS or (found := COPIERS[kind](value)) is None:
+            raise Unsupported("it cannot be copied")
+        self._take(found[0])
+        return found[1]()
+
+
+_LIVE = Lookup()
+_COPIED = {list, tuple, dict, set, collections.OrderedDict}
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (_names_in(one) for one in code.co_consts if isinstance(one, types.CodeType))
+    return set(code.co_names).union(*inner)
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """It stands in a spec for the dataset. No worker can be given it."""
+
+    spec: FetchSpec
+    lookup: FrozenLookup
+
+
+def take_snapshot(spec: FetchSpec, room: int) -> Snapshot | None:
+    """None unless every sample is proved to come from steps that have batch rules."""
+    live, survey = Program(spec, None, Lookup()), Survey()
+    if not live.collates or try_once(live, survey) is not None or survey.loops:
+        return None
+    sources = [draw.generator for draw in live.draws.asked]
+    if any(map(generators.is_owned, sources)) or (sources and not may_borrow_generators()):
+        return None
+    program, survey = Program(spec, None, FrozenLookup(room)), Survey()
+    for stop in try_every_way(program, survey):
+        if not (isinstance(stop, AssertionError) or getattr(stop, "is_the_codes_own", False)):
+            return None
+    if survey.loops or not survey.is_closed or survey.draws_owned:
+        return None
+    try:
+        compare(live, INDICES)
+    except (Unsupported, Mismatch, Exception):
+        return None
+    assert isinstance(program.lookup, FrozenLookup)
+    return Snapshot(spec, program.lookup)
+
+
+class _Samples:
+    def __init__(self, program: Program) -> None:
+        self.__getitem__ = program.one
+
+
+class _PrivateSeeder(PieceSeeder):
+    """Seeds the generators that stand in for the global ones."""
+
+    program: Program
+
+    def seed(self, batch: int, piece: int, first_index: Any) -> None:
+        self.program.draws.seed(generators.GLOBALS.values(), batch, piece, first_index)
+
+
+class SnapshotPipeline(MapPipeline):
+    """A batch that fails is read sample by sample, for its error. That reads the snapshot too."""
+
+    def __init__(
+        self, snapshot: Snapshot, base_seed: int, progress: Progress, meter: Meter
+    ) -> None:
+        bare = dataclasses.replace(snapshot.spec, dataset=None)
+        self._program = Program(snapshot.spec, PieceSeeder(bare, base_seed), snapshot.lookup)
+        seeder = _PrivateSeeder(bare, base_seed)
+        seeder.program = self._program
+        spec = dataclasses.replace(
+            bare, dataset=_Samples(self._program), collate_fn=self._program.collate
+        )
+        super().__init__(spec, seeder, progress, meter)
+
+    def run(self, task: Task, allocator: Allocator | None) -> Batch:
+        started, empty = clock(), allocator.empty if allocator is not None else None
+        try:
+            batch = self._program.run(task.number, task.indices, empty, collates=True)
+        except (Unsupported, Mismatch, Exception):
+            pass
+        else:
+            self._meter.count(clock() - started, len(task.indices), batches=1)
+            return Batch(batch)
+        return super().run(task, None)

@@ -1,0 +1,241 @@
+"""Running one pure function on columns. Any process.
+
+The first time that a function meets arguments of some forms, the library itself runs on a few
+samples. That gives the result's form, the errors, and whether the result is a view, so a kernel has
+only to compute the values. Those are compared too. Without a kernel, the step loops.
+"""
+
+import enum
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from stoker.compiler.arguments import is_constant, per_sample, require_plain, signature
+from stoker.compiler.columns import MOST_SAMPLE_BYTES, Column, too_big
+from stoker.compiler.errors import Mismatch, Unsupported
+from stoker.compiler.forms import KINDS, Form, array_of, form_of
+from stoker.compiler.table import Rule
+
+if TYPE_CHECKING:
+    from stoker.compiler.run import Run
+
+_COMPARED = 3
+_MOST_OUTCOMES = 4096
+_NOT_PURE = {"out", "inplace", "pin_memory", "requires_grad", "device", "overwrite_input", "where"}
+
+
+class Relation(enum.Enum):
+    FRESH = enum.auto()
+    VIEW = enum.auto()
+    """Of the first argument."""
+    SAME = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+class Outcome(NamedTuple):
+    form: Form | None
+    relation: Relation
+
+
+_outcomes: dict[Any, Outcome] = {}
+
+
+def _check(rule: Rule, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    if rule.watch is not None and not rule.watch.holds():
+        raise Unsupported(f"a function that {rule.name} calls has been replaced")
+    if len(arguments) > rule.most_arguments:
+        raise Unsupported(f"{rule.name} has no rule for so many arguments", "pass them by name")
+    for name in _NOT_PURE.intersection(keywords) if keywords else ():
+        value = keywords[name]
+        if not (value is None or value is False or (is_constant(value) and str(value) == "cpu")):
+            raise Unsupported(f"{rule.name} has no rule for {name}=", "leave that argument out")
+
+
+def step(run: "Run", rule: Rule, *arguments: Any, **keywords: Any) -> Any:
+    if run.is_scalar:
+        return rule.function(*arguments, **keywords)
+    _check(rule, arguments, keywords)
+    columns: list[Column] = []
+    key = [rule, run.default_dtype, *[signature(value, columns) for value in arguments]]
+    if keywords:
+        key.append(signature(keywords, columns))
+    if not columns:
+        with np.errstate(**run.numpy_errors):
+            result = rule.function(*arguments, **keywords)
+        return run.new(result) if rule.is_fresh and type(result) in (list, dict) else result
+    if rule.kernel is not None:
+        forms = [column.form or column.pack(lists=rule.takes_lists) for column in columns]
+        if None not in forms:
+            result = _batched(run, rule, (*key, *forms), columns, arguments, keywords)
+            if result is not None:
+                return result
+    return _looped(run, rule, columns, arguments, keywords)
+
+
+def _batched(
+    run: "Run", rule: Rule, key: Any, columns: list[Column], arguments: Any, keywords: Any
+) -> Column | None:
+    expected = None
+    if (outcome := _outcomes.get(key)) is None:
+        outcome, expected = _learn(run, rule, arguments, keywords)
+    form, relation = outcome
+    if form is None or rule.kernel is None:
+        _remember(key, outcome)
+        return None
+    if form.nbytes > MOST_SAMPLE_BYTES:
+        raise too_big()
+    if relation is Relation.SAME and type(arguments[0]) is Column:
+        _remember(key, outcome)
+        return arguments[0]
+    run.note(rule)
+    if (values := rule.kernel(run, form, *arguments, **keywords)) is None:
+        return None
+    result = Column(run.size, form)
+    if type(values) is np.ndarray:
+        if values.shape[1:] != form.shape or values.dtype != form.dtype:
+            return None
+        result.data = values
+    else:
+        result.writer = values
+        run.put_off[values] = result
+    if expected is not None:
+        _compare(rule, result, expected)
+        _remember(key, outcome)
+    for column in columns:
+        result.is_varied |= column.is_varied
+    if relation is Relation.FRESH:
+        result.memory = object()
+    elif relation is Relation.VIEW and type(arguments[0]) is Column:
+        result.memory = arguments[0].memory
+        run.alias(result, arguments[:1])
+    else:
+        run.alias(result, columns)
+    return result
+
+
+def _remember(key: Any, outcome: Outcome) -> None:
+    if len(_outcomes) > _MOST_OUTCOMES:
+        _outcomes.clear()
+    _outcomes[key] = outcome
+
+
+def _learn(run: "Run", rule: Rule, arguments: Any, keywords: Any) -> tuple[Outcome, list[Any]]:
+    count, run.has_learnt = min(_COMPARED, run.size), True
+    calls = per_sample((arguments, keywords), count, lambda column: column.first(count))
+    with np.errstate(**run.numpy_errors):
+        results = [rule.function(*given, **named) for given, named in calls]
+    form = form_of(results[0])
+    if any(form_of(result) is not form for result in results):
+        form = None
+    given = [*calls[0][0], *calls[0][1].values()]
+    return Outcome(form, _relation(results[0], given) if form else Relation.UNKNOWN), results
+
+
+def _relation(result: Any, given: list[Any]) -> Relation:
+    if type(result) not in KINDS:
+        return Relation.FRESH
+    if result is given[0]:
+        return Relation.SAME
+    memory = array_of(result)
+    shared = [
+        type(x) in KINDS and bool(form_of(x)) and np.may_share_memory(memory, array_of(x))
+        for x in given
+    ]
+    if any(shared[1:]) or getattr(result, "readonly", False):  # Pillow's may be over an array
+        return Relation.UNKNOWN
+    return Relation.VIEW if shared[0] else Relation.FRESH
+
+
+def _compare(rule: Rule, result: Column, expected: list[Any]) -> None:
+    for row, sample in zip(result.array(), expected, strict=False):
+        if row.tobytes() != array_of(sample).tobytes():
+            rule.kernel = None
+            raise Mismatch(f"the rule for {rule.name} differs from the installed library")
+
+
+def _looped(run: "Run", rule: Rule, columns: list[Column], arguments: Any, keywords: Any) -> Column:
+    run.note(rule, looped=True)
+    for column in columns:
+        if column.form is None:
+            require_plain(column.samples())
+    calls = per_sample((arguments, keywords), run.size, Column.samples)
+    function, values = rule.function, []
+    with np.errstate(**run.numpy_errors):
+        for given, named in calls:
+            values.append(value := function(*given, **named))
+            if len(values) == 1 and (form := form_of(value)) and form.nbytes > MOST_SAMPLE_BYTES:
+                raise too_big()
+    result = Column.of(values)
+    result.is_varied = True
+    if rule.is_fresh:
+        result.memory = object()
+    else:
+        result.is_real = all(x.is_real or (x.form and x.form.is_scalar) for x in columns)
+        result.is_real &= not any(type(x) in KINDS or id(x) in run.made for x in arguments[1:])
+        result.is_real &= type(arguments[0]) is Column
+        run.alias(result, columns)
+    return result
+
+
+def describe(run: "Run", rule: Rule, value: Any, *arguments: Any, **keywords: Any) -> Any:
+    """For a function whose result follows from its first argument's form."""
+    columns: list[Column] = []
+    if type(value) is not Column:
+        return step(run, rule, value, *arguments, **keywords)
+    key = rule, signature((arguments, keywords), columns), value.form
+    run.rely_on_form(value)
+    if columns or value.form is None:
+        return run.agreed(step(run, rule, value, *arguments, **keywords))
+    _check(rule, arguments, keywords)
+    if key not in _descriptions:
+        if len(_descriptions) > _MOST_OUTCOMES:
+            _descriptions.clear()
+        _descriptions[key] = rule.function(value.first(1)[0], *arguments, **keywords)
+    result = _descriptions[key]
+    return run.new(result.copy()) if type(result) is list else result
+
+
+_descriptions: dict[Any, Any] = {}
+
+
+def write_to(run: "Run", rule: Rule, target: Any, *arguments: Any, **keywords: Any) -> Any:
+    """For a function that changes its first argument."""
+    if run.is_scalar:
+        return rule.function(target, *arguments, **keywords)
+    if type(target) is not Column or target.memory is None:
+        raise Unsupported(
+            "it changes an array in place that may be the dataset's own",
+            "copy the array first, or compute a new one",
+        )
+    _check(rule, arguments, keywords)
+    columns = [target]
+    key = rule, signature((arguments, keywords), columns)
+    run.writes += 1
+    result = None
+    if rule.kernel is not None and None not in (forms := [column.pack() for column in columns]):
+        # The function is tried on copies, and would return the same object.
+        pure = _pure_twins.setdefault(rule, _pure_twin(rule))
+        result = _batched(run, pure, (key, *forms), columns, (target, *arguments), keywords)
+    if result is None or result.form is None or target.form is None:
+        if any(column.memory is target.memory for column in columns[1:]):
+            raise Unsupported("an array is written to from a view of itself")
+        _looped(run, rule, columns, (target, *arguments), keywords)
+        target.form = target.data = target.writer = None
+        target.is_varied = True
+    else:
+        target.data, target.writer, target.values = result.data, result.writer, None
+        target.is_real = False
+    run.expire_aliases(target)
+    return target
+
+
+_pure_twins: dict[Rule, Rule] = {}
+
+
+def _pure_twin(rule: Rule) -> Rule:
+    def on_a_copy(target: Any, *arguments: Any, **keywords: Any) -> Any:
+        twin = target.copy() if type(target) is np.ndarray else target.clone()
+        rule.function(twin, *arguments, **keywords)
+        return twin
+
+    return Rule(rule.name, on_a_copy, step, kernel=rule.kernel)
