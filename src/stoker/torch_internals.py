@@ -1,6 +1,7 @@
 """What stoker relies on inside torch and Python, with every private name. Any process."""
 
 import contextlib
+import functools
 import multiprocessing.process
 import multiprocessing.resource_tracker
 import subprocess
@@ -22,6 +23,7 @@ pin: Callable[[Any], Any] = pin_memory.pin_memory
 profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 unquoted_key: Callable[[str], str] = KeyErrorMessage
 process_reducers: dict[type, Callable[[Any], Any]] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+module_call: Callable[..., Any] = torch.nn.Module._call_impl
 MODULE_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 
@@ -58,9 +60,12 @@ def has_stock_collate() -> bool:
 def has_stock_entries() -> bool:
     """The same, but the entry for tensors may be another."""
     entries = [x for kind, x in collate_registry.items() if kind is not torch.Tensor]
-    return all(
-        getattr(x, "__globals__", None) is vars(collate) for x in (collate.collate, *entries)
-    )
+    return _are_collates_own(collate.collate, *entries)
+
+
+@functools.lru_cache(8)
+def _are_collates_own(*functions: Any) -> bool:
+    return all(getattr(one, "__globals__", None) is vars(collate) for one in functions)
 
 
 def has_modes() -> bool:

@@ -29,7 +29,6 @@ ATOMS: set[type] = {
     *(torch.Size, torch.dtype, torch.memory_format),
 }
 """Types whose values cannot change."""
-_LONG = 64
 
 
 def name_of(value: Any) -> str:
@@ -89,8 +88,8 @@ def signature(value: Any, columns: list[Column]) -> Any:
     if kind is slice:
         return kind, signature((value.start, value.stop, value.step), columns)
     if kind is tuple or kind is list:
-        if len(value) > _LONG and len(kinds := set(map(type, value))) == 1 and kinds <= ATOMS:
-            return kind, tuple(value)
+        if ATOMS.issuperset(kinds := tuple(map(type, value))):
+            return kind, kinds, tuple(value)
         return kind, *[signature(item, columns) for item in value]
     if kind is dict:
         return kind, signature(list(value.items()), columns)

@@ -43,7 +43,17 @@ class Column:
     Only `form` says how a sample is laid out. No array is written to once a column has it.
     """
 
-    __slots__ = ("data", "form", "is_real", "is_varied", "memory", "size", "values", "writer")
+    __slots__ = (
+        "data",
+        "form",
+        "is_real",
+        "is_varied",
+        "memory",
+        "size",
+        "span",
+        "values",
+        "writer",
+    )
 
     def __init__(self, size: int, form: Form | None = None) -> None:
         self.size, self.form = size, form
@@ -54,6 +64,8 @@ class Column:
         """Stands for a sample's memory, if this run made it. Its views have the same one."""
         self.is_real = False
         """Whether `values` are the very objects that the code as written would have."""
+        self.span: tuple[int, int] | None = None
+        """Bounds on a column of Python's integers."""
         self.is_varied = False
         """Whether samples of other batches may have another type or shape."""
 
@@ -102,6 +114,12 @@ class Column:
         return (
             self.samples()[:count] if self.form is None else build(self.form, self.array()[:count])
         )
+
+    def bounds(self) -> tuple[int, int]:
+        """For a column of whole numbers."""
+        if self.span is None:
+            self.span = int(self.array().min()), int(self.array().max())
+        return self.span
 
     def kinds(self) -> set[type]:
         return set(map(type, self.samples())) if self.form is None else {self.form.kind}

@@ -15,7 +15,7 @@ import torch
 
 from stoker.compiler.columns import Column
 from stoker.compiler.errors import Unsupported
-from stoker.compiler.forms import Array, Form, form_of, view_of
+from stoker.compiler.forms import Array, Form, form_of
 from stoker.fetch.seeding import PieceSeeder
 from stoker.introspect import generators
 from stoker.plan import keys
@@ -39,8 +39,8 @@ class Draw(NamedTuple):
     generator: Any
     make: Callable[[Any], Any]
     """One sample's value, from a generator like that one."""
-    bulk: Callable[[Any, int], torch.Tensor] | None = None
-    """So many values in one call, for a draw of torch's that takes one word for one number."""
+    of_words: Callable[[Array], Array] | None = None
+    """For a draw of torch's that takes one 32-bit word for one number, the words' numbers."""
 
 
 class Draws:
@@ -87,13 +87,8 @@ class Draws:
 
     def reset(self) -> None:
         """Begin a run that gets only made-up values."""
-        self.cursor, self.asked, self.is_off_plan, self._columns, self._before = (
-            0,
-            [],
-            False,
-            [],
-            [],
-        )
+        self.cursor, self.is_off_plan = 0, False
+        self.asked, self._columns, self._before = [], [], []
 
     def begin(self, number: int, indices: Sequence[Any]) -> None:
         self.reset()
@@ -103,17 +98,19 @@ class Draws:
         used = {key: self.in_use(generator) for key, generator in sources.items()}
         self._before = [(x, generators.state_of(x)) for key, x in sources.items() if used[key] is x]
         spans = [(0, len(indices))] if self._seeder is None else keys.cut(len(indices))
-        is_bulk = len(used) == 1 and all(draw.bulk for draw in self.plan) and all(self._forms)
+        is_bulk = len(used) == 1 and all(draw.of_words for draw in self.plan) and all(self._forms)
         parts: list[Any] = []
         for piece, (start, stop) in enumerate(spans):
             self.seed(sources.values(), number, piece, indices[start])
             if is_bulk:
-                parts.append(self._in_bulk(next(iter(used.values())), stop - start))
+                parts.append(
+                    self._words(next(iter(used.values())), (stop - start) * len(self.plan))
+                )
             else:
                 makers = [(draw.make, used[id(draw.generator)]) for draw in self.plan]
                 parts += [[make(one) for make, one in makers] for _ in range(start, stop)]
         if is_bulk:
-            self._columns = self._bulk_columns(parts, len(indices))
+            self._columns = self._of_words(parts, spans, len(indices))
         else:
             self._columns = [Column.of(list(values)) for values in zip(*parts, strict=True)]
 
@@ -135,26 +132,28 @@ class Draws:
                 if (key := self._seeder.key_for(name, source)) is not None:
                     generators.reseed(source if real else self.in_use(source), key)
 
-    def _in_bulk(self, generator: torch.Generator, count: int) -> dict[Any, torch.Tensor]:
-        """Each kind of draw reads all the words, and keeps those at its own places."""
-        kinds = {draw.key: draw.bulk for draw in self.plan if draw.bulk}
-        state = generator.get_state() if len(kinds) > 1 else None
-        drawn: dict[Any, torch.Tensor] = {}
-        for key, bulk in kinds.items():
-            if drawn and state is not None:
-                generator.set_state(state)
-            drawn[key] = bulk(generator, count * len(self.plan))
-        return drawn
+    def _words(self, generator: torch.Generator, count: int) -> torch.Tensor:
+        """Its next words, two in each number. torch has no call for all 32 bits of one."""
+        state = generator.get_state() if count % 2 else None
+        pairs = torch.empty((count + 1) // 2, dtype=torch.int64)
+        pairs.random_(-(1 << 63), None, generator=generator)
+        if state is not None:
+            generator.set_state(state)
+            torch.empty(count, dtype=torch.int32).random_(generator=generator)
+        return pairs
 
-    def _bulk_columns(self, parts: list[dict[Any, torch.Tensor]], size: int) -> list[Column]:
-        whole = {
-            key: view_of(torch.cat([part[key] for part in parts]) if parts[1:] else parts[0][key])
-            for key in parts[0]
-        }
+    def _of_words(self, parts: list[torch.Tensor], spans: Any, size: int) -> list[Column]:
+        pairs = (torch.cat(parts) if parts[1:] else parts[0]).numpy()
+        words, count = pairs.astype(">i8").view(">u4").astype(np.int64), len(self.plan)
+        if len(words) > size * count:
+            ends = np.cumsum([2 * len(part) for part in parts])
+            words = np.delete(
+                words, ends[[(stop - start) * count % 2 == 1 for start, stop in spans]] - 1
+            )
         return [
-            Column.over(whole[draw.key][at :: len(self.plan)].reshape(size, *form.shape), form)
+            Column.over(draw.of_words(words[at::count]).reshape(size, *form.shape), form)
             for at, (draw, form) in enumerate(zip(self.plan, self._forms, strict=True))
-            if form is not None
+            if form is not None and draw.of_words is not None
         ]
 
     def undo(self) -> None:

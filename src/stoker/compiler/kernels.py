@@ -152,6 +152,27 @@ def arithmetic(ufunc: np.ufunc) -> Callable[..., Values]:
     return kernel
 
 
+def on_indices(operation: Callable[..., Any], left: Any, right: Any) -> Column | None:
+    """Adding, subtracting or multiplying Python's integers, where 64 bits are enough."""
+    spans = []
+    for value in left, right:
+        if type(value) is int:
+            spans.append((value, value))
+        elif type(value) is Column and value.form is not None and value.form.kind is int:
+            spans.append(value.bounds())
+        else:
+            return None
+    ends = [operation(one, other) for one in spans[0] for other in spans[1]]
+    if max(map(abs, (*ends, *spans[0], *spans[1]))) >= 1 << 62:
+        return None
+    column = left if type(left) is Column else right
+    data = operation(*[x.array() if type(x) is Column else x for x in (left, right)])
+    result = Column.over(data, column.form)
+    result.span = min(ends), max(ends)
+    result.is_varied = column.is_varied or (type(right) is Column and right.is_varied)
+    return result
+
+
 def then(before: Writer, ufunc: np.ufunc, operand: Array) -> Writer:
     is_shared = len(operand) == 1
 

@@ -11,6 +11,9 @@ MISSING: Any = object()
 class Lookup:
     """It reads afresh each time, so that a change is seen when torch would see it."""
 
+    def __init__(self) -> None:
+        self._twins: dict[types.FunctionType, tuple[types.CodeType, types.FunctionType]] = {}
+
     def member(self, kind: type, name: str) -> Any:
         for base in kind.__mro__:
             if name in (space := base.__dict__):
@@ -20,6 +23,10 @@ class Lookup:
     def field(self, owner: Any, name: str) -> Any:
         """From the dictionary of an instance or a module."""
         return _dictionary(owner).get(name, MISSING)
+
+    def has_any(self, owner: Any, names: tuple[str, ...]) -> bool:
+        """Whether one of those fields, each a container of Python's or None, holds anything."""
+        return any(map(_dictionary(owner).get, names))
 
     def builtin(self, owner: Any, name: str) -> Any:
         """An attribute that one of Python's own types keeps outside a dictionary."""
@@ -34,12 +41,15 @@ class Lookup:
 
     def function(self, function: types.FunctionType) -> types.FunctionType:
         """Its rewritten twin."""
-        original, cells = function.__code__, function.__closure__
-        code = rewritten(original)
-        if cells is not None:
-            cells = tuple([cells[original.co_freevars.index(x)] for x in code.co_freevars])
-        twin = types.FunctionType(code, function.__globals__, None, function.__defaults__, cells)
-        twin.__kwdefaults__ = function.__kwdefaults__
+        original, twin = self._twins.get(function, (None, function))
+        if original is not function.__code__:
+            original, cells = function.__code__, function.__closure__
+            code = rewritten(original)
+            if cells is not None:
+                cells = tuple([cells[original.co_freevars.index(x)] for x in code.co_freevars])
+            twin = types.FunctionType(code, function.__globals__, None, None, cells)
+            self._twins[function] = original, twin
+        twin.__defaults__, twin.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
         return twin
 
 

@@ -22,7 +22,7 @@ from stoker.compiler.errors import Diverged, Unsupported
 from stoker.compiler.forms import KINDS
 from stoker.compiler.lookup import MISSING, Lookup
 from stoker.compiler.objects import Bound, Internal, Lazy, Local, is_data
-from stoker.compiler.table import RULES, Rule, package_of
+from stoker.compiler.table import RULES, Rule
 
 _FOLLOWED = "torch.utils.data.dataset", "torch.nn.modules.container", "torch.nn.modules.linear"
 _UNFOLLOWED = {"numpy", "torch", "pandas", "PIL"} | sys.stdlib_module_names
@@ -104,7 +104,8 @@ class Run:
         self.put_off: dict[Writer, Column] = {}
         self.writes = self.loops = self.splits = 0
         self.has_learnt = self.has_memory_map = False
-        self._aliases: list[list[Column]] = []
+        self.checked: set[Any] = set()
+        self.aliases: list[list[Column]] = []
 
     def note(self, rule: Rule, *, looped: bool = False) -> None:
         self.loops += looped
@@ -142,12 +143,12 @@ class Run:
 
     def alias(self, view: Column, others: Sequence[Column]) -> None:
         """The samples of `view` may share memory with theirs."""
-        self._aliases.append([view, *others])
+        self.aliases.append([view, *others])
 
     def expire_aliases(self, changed: Column) -> None:
         found, size = {id(changed): changed}, 0
         while size != (size := len(found)):
-            for group in self._aliases:
+            for group in self.aliases:
                 if any(id(column) in found for column in group):
                     found |= {id(column): column for column in group}
         for column in found.values():
@@ -167,7 +168,7 @@ class Run:
         if (rule := RULES.get(id(function))) is not None:
             return rule.handler(self, rule, *arguments, **keywords)
         kind = type(function)
-        if kind is types.FunctionType and _is_followed(function):
+        if kind is types.FunctionType and _is_followed(function.__globals__.get("__name__")):
             return self._follow(function, arguments, keywords)
         if kind is functools.partial:
             given, named = (self.lookup.builtin(function, x) for x in ("args", "keywords"))
@@ -327,5 +328,6 @@ class Run:
 _DO_IT_ONCE = "do that step once, in __init__, or on the whole batch"
 
 
-def _is_followed(function: types.FunctionType) -> bool:
-    return package_of(function) not in _UNFOLLOWED or function.__globals__["__name__"] in _FOLLOWED
+@functools.cache
+def _is_followed(module: Any) -> bool:
+    return str(module).partition(".")[0] not in _UNFOLLOWED or module in _FOLLOWED

@@ -6,6 +6,7 @@ by name. Later runs read only what was kept, so they neither see a change nor ru
 
 import collections
 import dataclasses
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -14,12 +15,14 @@ import numpy as np
 import torch
 
 from stoker.compiler.arguments import ATOMS
+from stoker.compiler.columns import Column
 from stoker.compiler.compiled import compare
 from stoker.compiler.errors import Mismatch, Unsupported
 from stoker.compiler.forms import KINDS
 from stoker.compiler.lookup import Lookup
+from stoker.compiler.objects import CUSTOM, Custom, Internal
 from stoker.compiler.program import Program
-from stoker.compiler.run import Survey
+from stoker.compiler.run import Run, Survey
 from stoker.compiler.survey import INDICES, try_every_way, try_once
 from stoker.fetch.interface import Batch, Task
 from stoker.fetch.map_style import MapPipeline
@@ -31,14 +34,45 @@ from stoker.introspect import generators
 from stoker.introspect.columns import memmap_under
 from stoker.metrics import Meter, clock
 
+_MANY_ROWS = 64
 _OBJECT_BYTES = 1000  # what could be copied in the time that one object takes
 
 COPIERS: dict[type, Callable[[Any], tuple[int, Callable[[], Any]] | None]] = {}
 """For a library's type: the size of a value and a call that copies it, or None if it cannot be."""
 
 
+class _Table(Internal):
+    """A long list of equally long lists of numbers. As an array it is far quicker to copy."""
+
+    __slots__ = ("rows",)
+
+    def __init__(self, rows: Column) -> None:
+        self.rows = rows
+
+    def attribute(self, run: Run, name: str) -> Any:
+        known = {"__len__": self.rows.size, "__class__": list}
+        return known[name] if name in known else run.refuse("a table is used as a whole")
+
+    def getitem(self, run: Run, key: Any) -> Any:
+        form, data = self.rows.form, self.rows.array()
+        if type(key) is Column and key.pack() is not None and key.kinds() <= {int, np.int64}:
+            return Column.over(data.take(key.array(), 0), form)
+        if form is None or not (run.is_scalar or type(key) is int):
+            raise Unsupported("a table is indexed by something else than a number")
+        if not -len(data) <= (at := operator.index(key)) < len(data):
+            raise IndexError("list index out of range")
+        return form.kind(data[at].tolist())
+
+
+CUSTOM[_Table] = Custom(
+    lambda run, table, name: table.attribute(run, name),
+    lambda run, table, key: table.getitem(run, key),
+)
+
+
 class FrozenLookup(Lookup):
     def __init__(self, room: int) -> None:
+        super().__init__()
         self._room = room
         self._read: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         self._copies: dict[int, tuple[Any, Any]] = {}
@@ -47,7 +81,7 @@ class FrozenLookup(Lookup):
     def _once(self, read: Callable[..., Any], owner: Any, name: Any) -> Any:
         key = read, id(owner), name
         if (kept := self._read.get(key)) is None:
-            kept = self._read[key] = self._copy(read(_LIVE, owner, name)), owner
+            kept = self._read[key] = self._copy(read(self, owner, name)), owner
         return kept[0]
 
     def member(self, kind: type, name: str) -> Any:
@@ -55,6 +89,9 @@ class FrozenLookup(Lookup):
 
     def field(self, owner: Any, name: str) -> Any:
         return self._once(Lookup.field, owner, name)
+
+    def has_any(self, owner: Any, names: tuple[str, ...]) -> bool:
+        return bool(self._once(Lookup.has_any, owner, names))
 
     def builtin(self, owner: Any, name: str) -> Any:
         return self._once(Lookup.builtin, owner, name)
@@ -100,6 +137,10 @@ class FrozenLookup(Lookup):
         return kept[0]
 
     def _copied(self, value: Any, kind: type) -> Any:
+        if kind is list and len(value) > _MANY_ROWS and type(value[0]) in (list, tuple):
+            self._take(8 * len(value) * len(value[0]))
+            if (rows := Column.of(value.copy())).pack(lists=True) is not None:
+                return _Table(Column.over(rows.array(), rows.form))
         if kind in _COPIED:
             self._take(8 * len(value))
             twin = kind(value)
@@ -130,7 +171,6 @@ class FrozenLookup(Lookup):
         return found[1]()
 
 
-_LIVE = Lookup()
 _COPIED = {list, tuple, dict, set, collections.OrderedDict}
 
 

@@ -32,17 +32,23 @@ class Relation(enum.Enum):
     UNKNOWN = enum.auto()
 
 
+_FRESH, _VIEW, _SAME = Relation.FRESH, Relation.VIEW, Relation.SAME  # an enum's lookup is slow
+
+
 class Outcome(NamedTuple):
     form: Form | None
     relation: Relation
+    is_compared: bool = False
 
 
 _outcomes: dict[Any, Outcome] = {}
 
 
-def _check(rule: Rule, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-    if rule.watch is not None and not rule.watch.holds():
-        raise Unsupported(f"a function that {rule.name} calls has been replaced")
+def _check(run: "Run", rule: Rule, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    if (watch := rule.watch) is not None and watch not in run.checked:
+        if not watch.holds():
+            raise Unsupported(f"a function that {rule.name} calls has been replaced")
+        run.checked.add(watch)
     if len(arguments) > rule.most_arguments:
         raise Unsupported(f"{rule.name} has no rule for so many arguments", "pass them by name")
     for name in _NOT_PURE.intersection(keywords) if keywords else ():
@@ -54,9 +60,16 @@ def _check(rule: Rule, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> 
 def step(run: "Run", rule: Rule, *arguments: Any, **keywords: Any) -> Any:
     if run.is_scalar:
         return rule.function(*arguments, **keywords)
-    _check(rule, arguments, keywords)
+    if keywords or rule.watch is not None or len(arguments) > rule.most_arguments:
+        _check(run, rule, arguments, keywords)
     columns: list[Column] = []
-    key = [rule, run.default_dtype, *[signature(value, columns) for value in arguments]]
+    key: list[Any] = [rule, run.default_dtype]
+    for value in arguments:
+        if type(value) is Column:
+            columns.append(value)
+            key.append(Column)
+        else:
+            key.append(signature(value, columns))
     if keywords:
         key.append(signature(keywords, columns))
     if not columns:
@@ -64,10 +77,14 @@ def step(run: "Run", rule: Rule, *arguments: Any, **keywords: Any) -> Any:
             result = rule.function(*arguments, **keywords)
         return run.new(result) if rule.is_fresh and type(result) in (list, dict) else result
     if rule.kernel is not None:
-        forms = [column.form or column.pack(lists=rule.takes_lists) for column in columns]
-        if None not in forms:
-            result = _batched(run, rule, (*key, *forms), columns, arguments, keywords)
-            if result is not None:
+        for column in columns:
+            if (form := column.form or column.pack(lists=rule.takes_lists)) is None:
+                break
+            key.append(form)
+        else:
+            if (
+                result := _batched(run, rule, tuple(key), columns, arguments, keywords)
+            ) is not None:
                 return result
     return _looped(run, rule, columns, arguments, keywords)
 
@@ -75,19 +92,15 @@ def step(run: "Run", rule: Rule, *arguments: Any, **keywords: Any) -> Any:
 def _batched(
     run: "Run", rule: Rule, key: Any, columns: list[Column], arguments: Any, keywords: Any
 ) -> Column | None:
-    expected = None
     if (outcome := _outcomes.get(key)) is None:
-        outcome, expected = _learn(run, rule, arguments, keywords)
-    form, relation = outcome
+        _remember(key, outcome := _learn(run, rule, arguments, keywords)[0])
+    (form, relation, is_compared), first = outcome, arguments[0] if arguments else None
     if form is None or rule.kernel is None:
-        _remember(key, outcome)
         return None
     if form.nbytes > MOST_SAMPLE_BYTES:
         raise too_big()
-    if relation is Relation.SAME and type(arguments[0]) is Column:
-        _remember(key, outcome)
-        return arguments[0]
-    run.note(rule)
+    if relation is _SAME:
+        return first if type(first) is Column and len(columns) == 1 else None
     if (values := rule.kernel(run, form, *arguments, **keywords)) is None:
         return None
     result = Column(run.size, form)
@@ -98,18 +111,21 @@ def _batched(
     else:
         result.writer = values
         run.put_off[values] = result
-    if expected is not None:
-        _compare(rule, result, expected)
-        _remember(key, outcome)
+    if not is_compared:
+        _compare(rule, result, _learn(run, rule, arguments, keywords)[1])
+        _remember(key, outcome._replace(is_compared=True))
+        run.has_learnt = True
+    if run.survey is not None:
+        run.note(rule)
     for column in columns:
         result.is_varied |= column.is_varied
-    if relation is Relation.FRESH:
+    if relation is _FRESH:
         result.memory = object()
-    elif relation is Relation.VIEW and type(arguments[0]) is Column:
-        result.memory = arguments[0].memory
-        run.alias(result, arguments[:1])
+    elif relation is _VIEW and type(first) is Column:
+        result.memory = first.memory
+        run.aliases.append([result, first])
     else:
-        run.alias(result, columns)
+        run.aliases.append([result, *columns])
     return result
 
 
@@ -120,7 +136,7 @@ def _remember(key: Any, outcome: Outcome) -> None:
 
 
 def _learn(run: "Run", rule: Rule, arguments: Any, keywords: Any) -> tuple[Outcome, list[Any]]:
-    count, run.has_learnt = min(_COMPARED, run.size), True
+    count = min(_COMPARED, run.size)
     calls = per_sample((arguments, keywords), count, lambda column: column.first(count))
     with np.errstate(**run.numpy_errors):
         results = [rule.function(*given, **named) for given, named in calls]
@@ -186,7 +202,7 @@ def describe(run: "Run", rule: Rule, value: Any, *arguments: Any, **keywords: An
     run.rely_on_form(value)
     if columns or value.form is None:
         return run.agreed(step(run, rule, value, *arguments, **keywords))
-    _check(rule, arguments, keywords)
+    _check(run, rule, arguments, keywords)
     if key not in _descriptions:
         if len(_descriptions) > _MOST_OUTCOMES:
             _descriptions.clear()
@@ -207,7 +223,7 @@ def write_to(run: "Run", rule: Rule, target: Any, *arguments: Any, **keywords: A
             "it changes an array in place that may be the dataset's own",
             "copy the array first, or compute a new one",
         )
-    _check(rule, arguments, keywords)
+    _check(run, rule, arguments, keywords)
     columns = [target]
     key = rule, signature((arguments, keywords), columns)
     run.writes += 1

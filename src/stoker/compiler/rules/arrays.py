@@ -18,7 +18,6 @@ from stoker.compiler.columns import MOST_SAMPLE_BYTES, Column, too_big
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.forms import ARRAYS, NUMPY_SCALARS, Array, Form, array_of, form_of
 from stoker.compiler.kernels import NUMERIC, Values
-from stoker.compiler.lookup import MISSING
 from stoker.compiler.objects import CUSTOM, PROPERTIES
 from stoker.compiler.run import OPERATORS, Run
 from stoker.compiler.steps import describe, step, write_to
@@ -28,6 +27,7 @@ _UFUNCS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.
 _UFUNCS |= {"floordiv": np.floor_divide, "mod": np.remainder}
 _COMPARISONS = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
 _COMPARISONS |= {"gt": np.greater, "ge": np.greater_equal}
+_EXACT = "add", "sub", "mul"
 _SEQUENCES = list, tuple
 _owner: Any
 
@@ -42,6 +42,11 @@ def _operator(name: str, kernel: Any) -> Callable[..., Any]:
     def operate(run: Run, left: Any, *right: Any) -> Any:
         if type(left) is int and right and type(right[0]) is int:
             return rule.function(left, *right)
+        if (
+            name in _EXACT
+            and (result := kernels.on_indices(rule.function, left, *right)) is not None
+        ):
+            return result
         if type(left) in _SEQUENCES and (
             (name == "mul" and type(right[0]) is int)
             or (name == "add" and type(right[0]) in _SEQUENCES)
@@ -374,17 +379,13 @@ _property("T", step, kernel=_permute)
 
 def _call_module(run: Run, _rule: Rule, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
     look = run.lookup
-    hooks = [look.field(module, name) for name in torch_internals.MODULE_HOOKS]
-    hooks += [
-        look.field(torch.nn.modules.module, f"_global{x}") for x in torch_internals.MODULE_HOOKS
-    ]
-    is_replaced = look.member(type(module), "_call_impl") is not _CALL or look.field(
-        module, "_compiled_call_impl"
-    ) not in (None, MISSING)
-    if is_replaced or any(hooks):
+    has_hooks = look.has_any(module, _OWN_HOOKS) or look.has_any(_MODULE, _GLOBAL_HOOKS)
+    if has_hooks or look.member(type(module), "_call_impl") is not _CALL:
         raise Unsupported(f"{type(module).__name__} has hooks, or is compiled by torch")
     return run.call(run.attribute(module, "forward"), *arguments, **keywords)
 
 
-_CALL = torch.nn.Module._call_impl
+_CALL, _MODULE = torch_internals.module_call, torch.nn.modules.module
+_OWN_HOOKS = *torch_internals.MODULE_HOOKS, "_compiled_call_impl", "_call_impl"
+_GLOBAL_HOOKS = tuple(f"_global{name}" for name in torch_internals.MODULE_HOOKS)
 define(torch.nn.Module, "__call__", _call_module)

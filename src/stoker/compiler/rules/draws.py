@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.compiler.arguments import signature
+from stoker.compiler.arguments import ATOMS, signature
 from stoker.compiler.columns import MOST_SAMPLE_BYTES, Column, too_big
 from stoker.compiler.draws import Draw
 from stoker.compiler.errors import Unsupported
@@ -21,20 +21,21 @@ _ONE_WORD = 1 << 24  # torch takes two for a wider range, from a limit that depe
 _ONE_NUMBER = (), (1,), [1]
 
 
-def _agreed(run: Run, value: Any) -> Any:
-    """The plan is made before the run, so a draw's arguments cannot differ between samples."""
-    if type(value) in (tuple, list):
-        return type(value)(_agreed(run, item) for item in value)
-    if type(value) is Column:
-        raise Unsupported(
-            "the arguments of a random draw differ between samples",
-            "draw from a fixed range, and scale the result",
-        )
-    return value
+def _varying() -> Unsupported:
+    """The draws are made before the run, when such arguments are not known."""
+    return Unsupported(
+        "the arguments of a random draw differ between samples",
+        "draw from a fixed range, and scale the result",
+    )
+
+
+def _kept(value: Any) -> Any:
+    """With a copy of each list, which the code may change after the draw is planned."""
+    return type(value)(map(_kept, value)) if type(value) in (tuple, list) else value
 
 
 def _draw(
-    run: Run, rule: Rule, generator: Any, call: Any, bulk: Any, *given: Any, **named: Any
+    run: Run, rule: Rule, generator: Any, call: Any, of_words: Any, *given: Any, **named: Any
 ) -> Any:
     if type(generator) not in _STOCK or any(
         map(callable, getattr(generator, "__dict__", {}).values())
@@ -44,29 +45,32 @@ def _draw(
         return call(run.draws.in_use(generator))
     if named.keys() & {"out", "device", "pin_memory", "requires_grad"}:
         raise Unsupported(f"{rule.name} has no rule for those arguments")
-    arguments = _agreed(run, (given, tuple(named.items())))
-    key = rule, id(generator), run.default_dtype, signature(arguments, []), _contents(arguments)
+    key = rule, id(generator), run.default_dtype, _key((*given, *named, *named.values()))
     run.note(rule)
     if run.survey is not None:
         run.survey.draws_owned |= generators.is_owned(generator)
-    column = run.draws.take(Draw(key, generator, call, bulk), run.size, run.positions)
+    column = run.draws.take(Draw(key, generator, call, of_words), run.size, run.positions)
     if column.form is not None and column.form.nbytes > MOST_SAMPLE_BYTES:
         raise too_big()
     return column
 
 
-def _contents(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return tuple(map(_contents, value))
-    if type(value) not in KINDS:
-        return None
+def _key(value: Any) -> Any:
+    if (kind := type(value)) in ATOMS:
+        return kind, value
+    if kind in (tuple, list):
+        return kind, *map(_key, value)
+    if kind is Column:
+        raise _varying()
+    if kind not in KINDS:
+        return signature(value, [])
     if (form := form_of(value)) is None or form.nbytes > MOST_SAMPLE_BYTES:
         raise too_big()
-    return array_of(value).tobytes()
+    return form, array_of(value).tobytes()
 
 
 def _method(run: Run, rule: Rule, generator: Any, /, *given: Any, **named: Any) -> Any:
-    given = _agreed(run, given)  # a copy of each list, which the code may change later
+    given = _kept(given)
     if rule.function.__name__ in ("choice", "permutation") and not (
         given and type(given[0]) is int
     ):
@@ -80,30 +84,33 @@ def _method(run: Run, rule: Rule, generator: Any, /, *given: Any, **named: Any) 
 
 
 def _choice(run: Run, rule: Rule, generator: Any, items: Any) -> Any:
-    places = range(_agreed(run, run.call(len, items)))
+    if type(count := run.call(len, items)) is Column:
+        raise _varying()
+    places = range(count)
     at = _draw(run, rule, generator, lambda one: rule.function(one, places), None, places)
     return run.getitem(items, at)
 
 
 def _torch(run: Run, rule: Rule, *given: Any, generator: Any = None, **named: Any) -> Any:
-    given = _agreed(run, given)
+    given = _kept(given)
     call = functools.partial(rule.function, *given, **named)
     source = torch.default_generator if generator is None else generator
-    bulk = _bulk(run, rule.function, given, named)
-    return _draw(run, rule, source, lambda one: call(generator=one), bulk, *given, **named)
+    of_words = _of_words(run, rule.function, given, named)
+    return _draw(run, rule, source, lambda one: call(generator=one), of_words, *given, **named)
 
 
-def _bulk(run: Run, function: Any, given: Any, named: Any) -> Any:
+def _of_words(run: Run, function: Any, given: Any, named: Any) -> Any:
     if not named.keys() <= {"size"}:
         return None
     *bounds, size = (*given, *named.values()) or (None,)
     if not (type(size) in (int, tuple, list) and (size == 1 or size in _ONE_NUMBER)):
         return None
     if function.__name__ == "rand" and not bounds and run.default_dtype is torch.float32:
-        return lambda generator, count: function(count, generator=generator)
+        return lambda words: (words & 0xFFFFFF).astype(np.float32) * np.float32(2**-24)
     is_small = set(map(type, bounds)) == {int} and 0 < bounds[-1] - sum(bounds[:-1]) <= _ONE_WORD
     if function.__name__ == "randint" and is_small:
-        return lambda generator, count: function(*bounds, (count,), generator=generator)
+        low = sum(bounds[:-1])
+        return lambda words: words % (bounds[-1] - low) + low
     return None
 
 

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from stoker.compiler import kernels
 from stoker.compiler.columns import Column
-from stoker.compiler.forms import ARRAYS, Array, Form, array_of, form_of, make_form
+from stoker.compiler.forms import ARRAYS, Array, Form, array_of, make_form
 from stoker.compiler.kernels import Values
 from stoker.compiler.rules.python import getitem_of_object, getitem_of_objects, setitem_of_object
 from stoker.compiler.run import OPERATORS, Run
@@ -56,11 +56,16 @@ def _along(base: Any, parts: tuple[Any, ...], at: int) -> tuple[Array, int] | No
 def _gather(_run: Run, form: Form, base: Any, key: Any) -> Values:
     if type(base) is Column:
         return _within(base, key)
+    if type(key) is Column and (rows := integers(key)) is not None:
+        return _rows(array_of(base), rows)
     if (found := _varying(key)) is None or (rows := integers(found[0][found[1]])) is None:
         return None
     if (view := _along(base, *found)) is None:
         return None
-    data = np.moveaxis(view[0], view[1], 0) if view[1] else view[0]
+    return _rows(np.moveaxis(view[0], view[1], 0) if view[1] else view[0], rows)
+
+
+def _rows(data: Array, rows: Array) -> Array:
     # `take` is quicker, but would first copy all of an array that is not contiguous.
     return data.take(rows, 0) if data.flags.c_contiguous else data[rows]
 
@@ -80,43 +85,51 @@ def _within(column: Column, key: Any) -> Array | None:
     return None
 
 
-def _window(base: Any, parts: tuple[Any, ...], at: int, start: int, length: int) -> Any:
-    window = slice(start, start + length, parts[at].step)
-    return base[(*parts[:at], window, *parts[at + 1 :])]
+def _window(base: Any, start: int, length: int, step: Any, before: Any, after: Any) -> Any:
+    return base[(*before, slice(start, start + length, step), *after)]
 
 
 def _windows(
-    _run: Run, _form: Form, base: Any, parts: Any, at: int, start: Column, length: int
+    _run: Run,
+    _form: Form,
+    base: Any,
+    start: Column,
+    length: int,
+    step: Any,
+    before: Any,
+    after: Any,
 ) -> Values:
-    starts, view = integers(start), _along(base, parts, at)
-    if starts is None or view is None:
+    if (view := _along(base, (*before, 0, *after), len(before))) is None:
         return None
-    data, axis = view
-    shape = (data.shape[axis] - length + 1, *data.shape[:axis], length, *data.shape[axis + 1 :])
-    every = as_strided(data, shape, (data.strides[axis], *data.strides), writeable=False)
-    return every[(*[slice(None)] * (axis + 1), slice(None, None, parts[at].step))][starts]
+    (data, axis), (low, high) = view, start.bounds()
+    count = data.shape[axis] - length + 1
+    if (low < 0 or high >= count) and not 0 <= start.array().min() <= start.array().max() < count:
+        return None
+    shape = count, *data.shape[:axis], length, *data.shape[axis + 1 :]
+    strides = data.strides[axis], *data.strides
+    if data.flags.c_contiguous:
+        every = np.ndarray(shape, data.dtype, data, 0, strides)
+    else:
+        every = as_strided(data, shape, strides, writeable=False)
+    if step is not None:
+        every = every[(*[slice(None)] * (axis + 1), slice(None, None, step))]
+    return every[start.array()]
 
 
-def _as_window(base: Any, key: Any) -> tuple[Any, ...] | None:
-    """The arguments of `_window`, if the key has a slice of one length, inside the base."""
+def _as_window(key: Any) -> tuple[Any, ...] | None:
+    """The arguments of `_window`, if the key has a slice of one length at several places."""
     if (found := _varying(key)) is None or type(cut := found[0][found[1]]) is not slice:
         return None
-    parts, at = found
-    starts, stops = integers(cut.start), integers(cut.stop)
-    if (
-        starts is None
-        or stops is None
-        or not (cut.step is None or (type(cut.step) is int and cut.step > 0))
-    ):
-        return None
-    if form_of(base) is None or (view := _along(base, parts, at)) is None:
+    (parts, at), starts, stops = found, integers(cut.start), integers(cut.stop)
+    if starts is None or stops is None or not (cut.step is None or type(cut.step) is int):
         return None
     lengths = stops - starts
-    length, size = int(lengths[0]), view[0].shape[view[1]]
-    if length <= 0 or (lengths != length).any() or starts.min() < 0 or stops.max() > size:
+    length = int(lengths[0])
+    if min(length, cut.step or 1) <= 0 or np.count_nonzero(lengths - length):
         return None
-    parts = (*parts[:at], slice(None, None, cut.step), *parts[at + 1 :])
-    return base, parts, at, Column.over(starts, make_form(int, starts.dtype)), length
+    start = Column.over(starts, make_form(int, starts.dtype))
+    start.span = cut.start.span
+    return start, length, cut.step, parts[:at], parts[at + 1 :]
 
 
 _WATCH = Watch([(torch.Tensor, "__getitem__"), (torch.Tensor, "__setitem__")])
@@ -128,8 +141,8 @@ def _getitem(run: Run, owner: Any, key: Any) -> Any:
     kind = type(owner)
     if kind in _INDEXED:
         run.has_memory_map |= kind is np.memmap
-        if type(key) is not Column and (window := _as_window(owner, key)) is not None:
-            return step(run, _WINDOW, *window)
+        if type(key) is not Column and (window := _as_window(key)) is not None:
+            return step(run, _WINDOW, owner, *window)
         return step(run, _GATHER, owner, key)
     if kind is Column:
         if not owner.kinds() <= _INDEXED:

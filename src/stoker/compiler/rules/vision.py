@@ -172,6 +172,10 @@ def to_tensor(run: Run, form: Form, image: Any = None, /, **_named: Any) -> Valu
     return kernels.then(pixels, np.true_divide, np.array([255], form.dtype))
 
 
+def _by_channel(dtype: np.dtype[Any], *values: float) -> Array:
+    return np.array(values, np.float64).astype(dtype).reshape(1, -1, 1, 1)
+
+
 def normalize(
     run: Run, form: Form, image: Any, mean: Any, std: Any, inplace: Any = False
 ) -> Values:
@@ -179,9 +183,7 @@ def normalize(
         return None
     if not all(type(x) in (list, tuple) and set(map(type, x)) <= {int, float} for x in (mean, std)):
         return None
-    shift, scale = (
-        np.array(x, np.float64).astype(form.dtype).reshape(1, -1, 1, 1) for x in (mean, std)
-    )
+    shift, scale = _by_channel(form.dtype, *mean), _by_channel(form.dtype, *std)
     if image.form is None or image.form.shape != form.shape or len(form.shape) != 3:
         return None
     shifted = kernels.then(kernels.writer_of(run, image, form.dtype), np.subtract, shift)
