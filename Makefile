@@ -17,9 +17,11 @@ soak: .venv/ready
 
 .PHONY: test-frameworks test-wheel test-python
 
+VISION_TESTS = tests/frameworks/test_torchvision.py tests/frameworks/test_vision_rules.py
+
 test-frameworks: .venv-frameworks/ready .venv-vision/ready
-	.venv-frameworks/bin/pytest tests/frameworks --ignore tests/frameworks/test_torchvision.py
-	.venv-vision/bin/pytest tests/frameworks/test_torchvision.py
+	.venv-frameworks/bin/pytest tests/frameworks $(VISION_TESTS:%=--ignore %)
+	.venv-vision/bin/pytest $(VISION_TESTS)
 
 test-wheel:
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" tests/installed.sh

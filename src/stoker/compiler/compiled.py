@@ -101,14 +101,17 @@ class CompiledPipeline(MapPipeline):
     def _compiled(self, task: Task, allocator: Allocator | None, collates: bool) -> Any:
         program, indices = self._program, task.indices
         empty = allocator.empty if allocator is not None else None
-        if self._is_compared:
-            result = program.run(task.number, indices, empty, collates)
-            if not program.has_learnt:
-                return result
-            program.draws.undo()
-        compare(program, indices[:COMPARED])
+        result = program.run(task.number, indices, empty, collates)
+        if self._is_compared and not program.has_learnt:
+            return result
+        program.draws.undo()
+        has_drawn = bool(program.draws.plan)
+        try:
+            compare(program, indices[:COMPARED])
+        except Exception:
+            raise Unsupported("its first samples do not make a batch by themselves") from None
         self._is_compared = True
-        return program.run(task.number, indices, empty, collates)
+        return program.run(task.number, indices, empty, collates) if has_drawn else result
 
     def _race(self, task: Task, allocator: Allocator | None) -> Batch:
         """Both ways give the same data, so the quicker one may be chosen by the clock."""

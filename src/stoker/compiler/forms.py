@@ -18,7 +18,7 @@ NUMBERS[int] = np.dtype(np.int64)
 _NAMES = "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"
 FROM_TORCH = {getattr(torch, name): np.dtype(name) for name in _NAMES}
 TO_TORCH = {dtype: name for name, dtype in FROM_TORCH.items()}
-NUMPY_SCALARS = {np.dtype(code).type for code in "?bBhHiIlLqQefd"}
+NUMPY_SCALARS = {np.dtype(name).type for name in (*_NAMES, "uint16", "uint32", "uint64")}
 ARRAYS = np.ndarray, np.memmap
 
 

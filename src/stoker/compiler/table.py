@@ -30,6 +30,8 @@ def package_of(function: Any) -> str:
     """A wrapper can copy `__module__`, but not the globals that its code runs in."""
     if type(function) is types.FunctionType:
         name = function.__globals__.get("__name__")
+    elif type(function).__name__ == "cython_function_or_method":
+        name = function.__module__
     else:
         name = (function if isinstance(function, type) else type(function)).__module__
     return str(name).partition(".")[0]

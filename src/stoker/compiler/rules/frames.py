@@ -134,6 +134,8 @@ def _select(run: Run, indexer: Indexer, key: Any) -> Any:
     row_key, *rest = key if type(key) is tuple and key else (key,)
     for part in rest:
         _require_basic(part)
+    if type(row_key) is slice and name == "iloc" and type(row_key.start) is Column:
+        return _windows(run, owner, row_key, rest)
     if type(row_key) is not Column:
         _require_basic(row_key)
         return real[key]
@@ -156,6 +158,56 @@ def _select(run: Run, indexer: Indexer, key: Any) -> Any:
         part = owner.iloc[rows, places]
         return Rows(part, np.arange(len(rows)), example, np.arange(len(places)), [])
     return Rows(owner, rows, example, places, [])
+
+
+class Windows(Internal):
+    """For each sample, a run of rows of a frame or a series."""
+
+    __slots__ = ("example", "part")
+
+    def __init__(self, part: Any, example: Any) -> None:
+        self.part, self.example = part, example
+        """All the samples' rows one after another, and the first sample's alone."""
+
+
+def _windows(run: Run, owner: Any, cut: slice, rest: list[Any]) -> Windows:
+    starts, stops = integers(cut.start), integers(cut.stop)
+    if starts is None or stops is None or cut.step is not None or np.ptp(stops - starts):
+        raise Unsupported("the windows of a frame differ in length", _NO_RULE)
+    if starts.min() < 0 or stops.max() > len(owner) or stops[0] <= starts[0]:
+        raise Unsupported("a window does not lie inside the frame")
+    rows, first = (
+        (starts[:, None] + np.arange(stops[0] - starts[0])).ravel(),
+        slice(starts[0], stops[0]),
+    )
+    return Windows(*(owner.iloc[(x, *rest) if rest else x] for x in (rows, first)))
+
+
+def _window_attribute(run: Run, windows: Windows, name: str) -> Any:
+    def convert(function: Any, *given: Any, **named: Any) -> Column:
+        require_plain([*given, *named.values()])
+        example, data = (function(x, *given, **named) for x in (windows.example, windows.part))
+        if type(example) is not np.ndarray or not _is_numeric(example.dtype):
+            raise Unsupported("a window's values are not all numbers", _NO_RULE)
+        return _checked(run, data.reshape(run.size, *example.shape), example, _ROWS)
+
+    if name == "values":
+        return convert(operator.attrgetter(name))
+    if name == "to_numpy":
+        return Local(functools.partial(convert, type(windows.example).to_numpy))
+    if name == "__array__":
+        return lambda rule, *given, **named: convert(rule.function, *given, **named)
+    if name == "__len__":
+        return len(windows.example)
+    raise Unsupported(f"there is no rule for .{name} of a frame's window", _NO_RULE)
+
+
+def _of_windows(_run: Run, windows: Windows, key: Any) -> Windows:
+    if type(windows.example) is not pd.DataFrame or not set(
+        map(type, key if type(key) is list else [key])
+    ) <= {str}:
+        raise Unsupported("a frame's window is indexed by something else than names", _NO_RULE)
+    return Windows(windows.part[key], windows.example[key])
 
 
 def _places(labels: Any, places: Array, key: Any, name: str) -> Array:
@@ -215,6 +267,10 @@ def _row_attribute(run: Run, row: Rows, name: str) -> Any:
         return lambda rule, *given, **named: _converted(run, row, rule.function, *given, **named)
     if name in ("__len__", "__class__"):
         return len(example) if name == "__len__" else type(example)
+    if name == "__iter__":
+        items = [_of_row(run, row, at, "iloc") for at in range(len(example))]
+        # A series of numbers gives Python's own.
+        return [x if example.dtype == object else run.call(run.attribute(x, "item")) for x in items]
     if name in _INDEXERS and is_series:
         return Indexer(row, name)
     if name == "values":
@@ -242,6 +298,8 @@ def _attribute(run: Run, owner: Any, name: str) -> Any:
         return Indexer(owner, name)
     if name == "__len__":
         return len(owner)
+    if name == "__iter__":
+        return list(owner)
     if name == "__array__":
         return lambda rule, *given, **named: (
             rule.function(owner, *given, **named)
@@ -290,6 +348,7 @@ def _refuse_attribute(_run: Run, _owner: Any, name: str) -> Any:
 
 
 CUSTOM[Indexer] = Custom(_refuse_attribute, _select)
+CUSTOM[Windows] = Custom(_window_attribute, _of_windows)
 CUSTOM[Rows] = Custom(_row_attribute, _of_row)
 for _kind in pd.Index, pd.RangeIndex:
     CUSTOM[_kind] = Custom(_attribute, _of_index)

@@ -60,7 +60,7 @@ def _iterate(run: Run, value: Any) -> Iterator[Any]:
         require_plain([value] if kind in KINDS else ())
         return iter(value)  # type: ignore[no-any-return]
     if kind in CUSTOM:
-        return iter(_split(run, value))
+        return iter(CUSTOM[kind].attribute(run, value, "__iter__"))  # type: ignore[no-any-return]
     return _iterate(run, run.special(value, "__iter__"))
 
 

@@ -1,0 +1,172 @@
+"""Comparing a compiled dataset with the same one under torch's loader."""
+
+import functools
+import itertools
+import linecache
+import random
+import warnings
+
+import numpy as np
+import torch
+from support import seed_all
+
+import stoker
+from stoker.compiler.compiled import CompiledPipeline
+from stoker.compiler.snapshot import take_snapshot
+from stoker.engine.config import spec_of
+from stoker.fetch.map_style import MapPipeline
+from stoker.options import Options
+
+_files = itertools.count()
+
+
+def defined(source, **names):
+    """The names that the source defines, as from a notebook's cell."""
+    file = f"<cell {next(_files)}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    space = {"__name__": "cell", "np": np, "torch": torch, "random": random, **names}
+    exec(compile(source, file, "exec"), space)
+    return space
+
+
+def dataset_of(body, size=24, **attributes):
+    """One whose `__getitem__(self, i)` has those lines, or returns that expression."""
+    lines = body.strip().splitlines() if "return" in body else [f"return {body}"]
+    source = "class Data:\n def __len__(self): return self.size\n def __getitem__(self, i):\n"
+    modules = {name: attributes.pop(name) for name in ("F", "T", "Image") if name in attributes}
+    dataset = defined(source + "".join(f"  {line}\n" for line in lines), **modules)["Data"]()
+    vars(dataset).update(attributes, size=size)
+    return dataset
+
+
+def described(value):
+    """Equal for values that are equal in type, layout and every bit."""
+    kind = type(value)
+    if isinstance(value, torch.Tensor):
+        steps = [x for x, size in zip(value.stride(), value.shape, strict=True) if size > 1]
+        data = value.detach().clone(memory_format=torch.contiguous_format).reshape(-1)
+        return kind, value.dtype, tuple(value.shape), steps, bytes(data.view(torch.uint8).tolist())
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        steps = [x for x, size in zip(value.strides, value.shape, strict=True) if size > 1]
+        return kind, value.dtype, value.shape, steps, value.flags.writeable, value.tobytes()
+    if isinstance(value, (list, tuple, np.ndarray)):
+        return kind, [described(item) for item in value]
+    if isinstance(value, dict):
+        return kind, [(key, described(item)) for key, item in value.items()]
+    if isinstance(value, random.Random):
+        return value.getstate()
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    if hasattr(value, "getbands"):
+        return value.mode, value.size, value.tobytes()
+    if hasattr(value, "to_csv"):
+        return value.to_csv()
+    if kind.__module__ == "cell" and not callable(value):
+        return kind.__name__, described(vars(value))
+    is_opaque = callable(value) or kind.__module__.startswith("torchvision.datasets")
+    return None if is_opaque else (kind, repr(value))
+
+
+def epochs(kind, dataset, count=1, batch_size=8, **options):
+    """Each batch or error, and then the dataset and the generators."""
+    seed_all(7)
+    loader, seen = kind(dataset, batch_size, **options), []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", "The dataset runs as written")
+        for _ in range(count):
+            batches = iter(loader)
+            for _ in range(len(loader)):
+                try:
+                    seen.append(described(next(batches)))
+                except stoker.StokerWarning:
+                    raise
+                except Exception as error:
+                    seen.append((type(error), str(error)))
+    return seen, described(dataset), random.random(), np.random.random(), torch.rand(1).item()
+
+
+def compare(make, **options):
+    """Assert that it gives what the code as written does. Returns the share of compiled batches."""
+    reference = torch.utils.data.DataLoader
+    if "schedule" in options:
+        reference = functools.partial(stoker.DataLoader, compile=False)
+    counts = {CompiledPipeline: 0, MapPipeline: 0}
+    originals = {kind: kind.run for kind in counts}
+
+    def counting(kind):
+        def run(*arguments):
+            counts[kind] += 1
+            return originals[kind](*arguments)
+
+        return run
+
+    expected, race = epochs(reference, make(), **options), CompiledPipeline._race
+    try:
+        for kind in counts:
+            kind.run = counting(kind)
+        CompiledPipeline._race = _without_the_clock
+        got = epochs(stoker.DataLoader, make(), **options)
+    finally:
+        CompiledPipeline._race = race
+        for kind in counts:
+            kind.run = originals[kind]
+    assert got == expected
+    return 1 - counts[MapPipeline] / max(1, counts[CompiledPipeline])
+
+
+def _without_the_clock(pipeline, task, allocator):
+    pipeline._to_beat = None
+    return pipeline.run(task, allocator)
+
+
+def compare_in_trainer(make, **options):
+    """The same under "auto", if that would load it in the trainer. Returns whether it would."""
+    spec = spec_of(stoker.DataLoader(make(), 8), Options(auto=True))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if take_snapshot(spec, 1 << 30) is None:
+            return False
+    expected = epochs(stoker.DataLoader, make(), schedule="dynamic", compile=False, **options)
+    assert epochs(stoker.DataLoader, make(), num_workers="auto", **options) == expected
+    return True
+
+
+def is_batched(dataset):
+    """Whether it compiles, with no step that loops."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        explanation = stoker.DataLoader(dataset, 8).explain()
+    return explanation.compiled and not explanation.obstacles
+
+
+DTYPES = "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"
+_ODD = [np.nan, np.inf, -np.inf, -0.0, 1e-41, 3e38, 255.5, -1.5]
+
+
+def numbers(rng, shape, dtype=None):
+    """An array in any dtype and layout. Some have NaN and the ends of their range."""
+    dtype, draw = np.dtype(dtype or rng.choice(DTYPES)), np.random.default_rng(rng.getrandbits(32))
+    roomy = [2 * size for size in shape]
+    with np.errstate(all="ignore"):
+        if dtype.kind == "f":
+            data = (draw.normal(size=roomy) * rng.choice([1, 50])).astype(dtype)
+            odd = np.array(_ODD).astype(dtype)
+        else:
+            data = draw.integers(rng.choice([1, 1, -9]), 100, roomy).astype(dtype)
+            odd = np.array([0, 1] if dtype.kind == "b" else [0, *_ends(dtype)], dtype)
+    if rng.random() < 0.2:
+        data.flat[draw.integers(data.size, size=1 + data.size // 30)] = draw.choice(odd)
+    layout = rng.choice(["dense"] * 4 + ["fortran", "gaps", "reversed"])
+    if layout == "gaps":
+        return data[(slice(None, None, 2),) * len(shape)]
+    data = data[tuple(map(slice, shape))].copy("F" if layout == "fortran" else "C")
+    return data[..., ::-1] if layout == "reversed" else data
+
+
+def _ends(dtype):
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+def tensor_of(array):
+    return torch.from_numpy(array if min(array.strides) > 0 else array.copy())
