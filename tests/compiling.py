@@ -1,17 +1,19 @@
 """Comparing a compiled dataset with the same one under torch's loader."""
 
+import contextlib
 import functools
 import itertools
 import linecache
 import random
 import warnings
+from collections import Counter
 
 import numpy as np
+import pytest
 import torch
 from support import seed_all
 
 import stoker
-from stoker.compiler.compiled import CompiledPipeline
 from stoker.compiler.snapshot import take_snapshot
 from stoker.engine.config import spec_of
 from stoker.fetch.map_style import MapPipeline
@@ -45,7 +47,13 @@ def described(value):
     if isinstance(value, torch.Tensor):
         steps = [x for x, size in zip(value.stride(), value.shape, strict=True) if size > 1]
         data = value.detach().clone(memory_format=torch.contiguous_format).reshape(-1)
-        return kind, value.dtype, tuple(value.shape), steps, bytes(data.view(torch.uint8).tolist())
+        return (
+            kind,
+            value.dtype,
+            tuple(value.shape),
+            steps,
+            data.view(torch.uint8).numpy().tobytes(),
+        )
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         steps = [x for x, size in zip(value.strides, value.shape, strict=True) if size > 1]
         return kind, value.dtype, value.shape, steps, value.flags.writeable, value.tobytes()
@@ -57,6 +65,8 @@ def described(value):
         return value.getstate()
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
+    if isinstance(value, torch.Generator):
+        return described(value.get_state())
     if hasattr(value, "getbands"):
         return value.mode, value.size, value.tobytes()
     if hasattr(value, "to_csv"):
@@ -91,33 +101,30 @@ def compare(make, **options):
     reference = torch.utils.data.DataLoader
     if "schedule" in options:
         reference = functools.partial(stoker.DataLoader, compile=False)
-    counts = {CompiledPipeline: 0, MapPipeline: 0}
-    originals = {kind: kind.run for kind in counts}
+    expected = epochs(reference, make(), **options)
+    with counted() as counts:
+        got = epochs(stoker.DataLoader, make(), **options)
+    assert got == expected
+    return 1 - counts["run_as_written"] / max(1, counts["run"])
 
-    def counting(kind):
+
+@contextlib.contextmanager
+def counted():
+    """The batches of this process. Meanwhile no clock chooses against the compiled path."""
+    counts = Counter()
+
+    def counting(method):
         def run(*arguments):
-            counts[kind] += 1
-            return originals[kind](*arguments)
+            counts[method.__name__] += 1
+            return method(*arguments)
 
         return run
 
-    expected, race = epochs(reference, make(), **options), CompiledPipeline._race
-    try:
-        for kind in counts:
-            kind.run = counting(kind)
-        CompiledPipeline._race = _without_the_clock
-        got = epochs(stoker.DataLoader, make(), **options)
-    finally:
-        CompiledPipeline._race = race
-        for kind in counts:
-            kind.run = originals[kind]
-    assert got == expected
-    return 1 - counts[MapPipeline] / max(1, counts[CompiledPipeline])
-
-
-def _without_the_clock(pipeline, task, allocator):
-    pipeline._to_beat = None
-    return pipeline.run(task, allocator)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("stoker.compiler.compiled._TIMED_RUN", 0)
+        for method in MapPipeline.run, MapPipeline.run_as_written:
+            patch.setattr(MapPipeline, method.__name__, counting(method))
+        yield counts
 
 
 def compare_in_trainer(make, **options):

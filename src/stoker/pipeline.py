@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from stoker.compiler import gather, stock, survey
-from stoker.compiler.compiled import CompiledPipeline
+from stoker.compiler.compiled import Compiled
 from stoker.compiler.effects.analysis import is_stateless
 from stoker.compiler.snapshot import Snapshot, SnapshotPipeline, take_snapshot
 from stoker.compiler.survey import Explanation, refused
@@ -12,6 +12,7 @@ from stoker.fetch.concurrency import ConcurrentPipeline
 from stoker.fetch.getitems import GetitemsPipeline
 from stoker.fetch.interface import Traits
 from stoker.fetch.map_style import MapPipeline
+from stoker.fetch.probe import ProbeReport
 from stoker.fetch.progress import Progress
 from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.spec import FetchSpec
@@ -30,15 +31,23 @@ def _refusal(spec: FetchSpec) -> Explanation | None:
         return refused("an IterableDataset has no indices", "make it a map-style dataset")
     if not spec.batched:
         return refused("there are no batches", "pass a batch_size")
-    if spec.reads_whole:
+    if spec.reads_whole and not stock.reads_one_by_one(spec.dataset):
         return refused("its own __getitems__ reads a whole batch already")
-    if not spec.reads_in_turn:
+    if spec.threads > 1 or spec.is_async:
         return refused("its samples are read on threads or an event loop", "leave out threads=")
     return None
 
 
+def _is_tried(spec: FetchSpec) -> bool:
+    return spec.may_gain and _refusal(spec) is None
+
+
 def build_pipeline(
-    spec: FetchSpec, base_seed: int, progress: Progress, meter: Meter, warn: Callable[[str], None]
+    spec: FetchSpec,
+    base_seed: int,
+    progress: Progress,
+    meter: Meter,
+    report: Callable[[ProbeReport], None],
 ) -> MapPipeline:
     """For one epoch of a map-style dataset, after `worker_init_fn`. A stream has no fast path."""
     if type(spec.dataset) is Snapshot:
@@ -46,14 +55,15 @@ def build_pipeline(
     if is_gathered(spec):
         return gather.GatherPipeline(spec, progress, meter)
     seeder = PieceSeeder(spec, base_seed) if spec.dynamic else None
-    if _refusal(spec) is None:
-        return CompiledPipeline(spec, seeder, progress, meter, warn)
     kind: type[MapPipeline] = MapPipeline
     if spec.reads_whole:
         kind = GetitemsPipeline
     elif spec.is_async or spec.threads > 1:
         kind = ConcurrentPipeline
-    return kind(spec, seeder, progress, meter)
+    pipeline = kind(spec, seeder, progress, meter)
+    if _is_tried(spec):
+        pipeline.fast_path = Compiled(spec, seeder, progress, meter, report)
+    return pipeline
 
 
 def traits_of(spec: FetchSpec) -> Traits:
@@ -61,7 +71,7 @@ def traits_of(spec: FetchSpec) -> Traits:
     traits = Traits()
     if is_gathered(spec):
         traits = gather.TRAITS
-    elif _refusal(spec) is None:
+    elif _is_tried(spec):
         traits = survey.traits_of(spec)
     if spec.dynamic and stock.looks_provable(spec):
         traits = traits._replace(needs_worker=False)
@@ -74,7 +84,7 @@ def private_copy(spec: FetchSpec, room: int) -> FetchSpec | None:
     """A spec that the trainer can read in place of workers, if that is proved to give the same."""
     if stock.looks_provable(spec):
         return stock.private_copy(spec, room)
-    snapshot = None if _refusal(spec) else take_snapshot(spec, min(room, stock.MOST_BYTES))
+    snapshot = take_snapshot(spec, min(room, stock.MOST_BYTES)) if _is_tried(spec) else None
     return None if snapshot is None else dataclasses.replace(spec, dataset=snapshot)
 
 

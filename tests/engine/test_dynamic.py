@@ -354,7 +354,7 @@ def test_a_batch_that_lacks_samples_raises(monkeypatch):
     read = MapPipeline._read_all
     monkeypatch.setattr(MapPipeline, "_read_all", lambda *x: Samples(read(*x).values[1:], []))
     with pytest.raises(RuntimeError, match="has 8 indices, but 7 samples"):
-        list(stoker.DataLoader(Calls(lambda i: (i, str(i))), 8, collate_fn=list))
+        list(stoker.DataLoader(Calls(lambda i: (i, str(i))), 8, collate_fn=list, compile=False))
 
 
 class Named(Calls):

@@ -346,7 +346,9 @@ def fixture_loaders():
 
 def test_states_of_format_1_open_in_a_new_process(tmp_path):
     source = f"""
-        import json, test_resume
+        import json, sys
+        sys.path.append({str(Path(__file__).parent)!r})
+        import test_resume
         saved = json.load(open({str(FIXTURES / "state-format-1.json")!r}))
         for name, loader in test_resume.fixture_loaders().items():
             loader.load_state_dict(saved[name]["state"])

@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+import rule_table
 import torch
 from compiling import compare, compare_in_trainer, dataset_of, is_batched
 from PIL import Image
@@ -121,3 +122,7 @@ def test_a_hook_or_a_replaced_function_is_run(monkeypatch):
     )
     next(batches)
     assert calls == ["hook"] * 4 + ["pad"] * 4
+
+
+def test_the_manual_lists_the_rules():
+    assert rule_table.PAGE.read_text() == rule_table.page()

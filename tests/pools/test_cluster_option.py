@@ -24,9 +24,9 @@ def test_a_bad_value_lists_what_is_allowed(build):
         build(cluster="dask")
 
 
-def test_it_is_the_last_option_and_keyword_only():
-    *_, last = inspect.signature(stoker.DataLoader).parameters.values()
-    assert (last.name, last.kind, last.default) == ("cluster", last.KEYWORD_ONLY, None)
+def test_it_is_keyword_only():
+    option = inspect.signature(stoker.DataLoader).parameters["cluster"]
+    assert (option.kind, option.default) == (option.KEYWORD_ONLY, None)
 
 
 def test_local_workers_import_nothing_for_it(tmp_path):

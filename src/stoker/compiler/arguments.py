@@ -37,10 +37,14 @@ def name_of(value: Any) -> str:
         if isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType))
         else type(value)
     )
-    if isinstance(value, (types.MethodDescriptorType, np.ufunc)):
-        return getattr(value, "__qualname__", value.__name__)
+    if isinstance(value, np.ufunc) or (named is not value and "method" in type(value).__name__):
+        return str(getattr(value, "__qualname__", value.__name__)).replace("TensorBase", "Tensor")
     module = (getattr(named, "__module__", None) or "builtins").lstrip("_")
-    return f"{module}.{named.__qualname__}".removeprefix("builtins.").removeprefix("main__.")
+    return (
+        f"{module}.{named.__qualname__}".removeprefix("builtins.")
+        .removeprefix("main__.")
+        .replace("._VariableFunctionsClass", "")
+    )
 
 
 def is_constant(value: Any) -> bool:

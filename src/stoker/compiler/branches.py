@@ -15,6 +15,8 @@ from stoker.compiler.objects import Internal
 if TYPE_CHECKING:
     from stoker.compiler.run import Run
 
+_MOST_SPLITS = 24
+
 
 def each_way(
     run: "Run", mask: Array, call: Callable[[Any, Any], Any], arguments: Any, keywords: Any
@@ -25,6 +27,8 @@ def each_way(
     parts = [_part(run, (arguments, keywords), way, mask) for way in ways]
     results, cursors, writes = [], set(), run.writes
     run.splits += 1
+    if run.splits > _MOST_SPLITS:
+        raise Unsupported("the samples of a batch go too many different ways")
     try:
         for way, (given, named) in zip(ways, parts, strict=True):
             run.size, run.positions = len(way), way if outer is None else outer[way]

@@ -1,5 +1,6 @@
-"""The pipeline that runs a dataset's code once a batch, or else as written. Any process."""
+"""The fast path that runs a dataset's code once a batch, or else as written. Any process."""
 
+import math
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from stoker.compiler.lookup import Lookup
 from stoker.compiler.program import Program
 from stoker.fetch.interface import Batch, Samples, Task
 from stoker.fetch.map_style import MapPipeline
+from stoker.fetch.probe import ProbeReport
 from stoker.fetch.progress import POSITION, WHOLE_BATCH, Progress
 from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.spec import FetchSpec
@@ -23,13 +25,14 @@ from stoker.plan import keys
 
 COMPARED = 3
 """Samples that are also read as written: at an epoch's start, and after anything new."""
-_SMALL_BATCH = 16
 _TIMED_RUN = 2  # the first is slow, as it reads the source
+_CLEAR_GAIN = 3  # over a sample as written, whose time from `compare` is only rough
+_PAUSES = 1, 7, 63, 511  # batches, after so many refusals in a row
 _SEQUENCES = list, tuple, np.ndarray, torch.Tensor
 
 
-def compare(program: Program, indices: Sequence[Any]) -> None:
-    """Raises `Mismatch`. The code as written runs only after it has proved pure for these."""
+def compare(program: Program, indices: Sequence[Any]) -> float:
+    """The least that a sample took as written, or `Mismatch`. They have proved pure by then."""
     collates, draws, dataset = program.collates, program.draws, program.spec.dataset
     got = program.run(0, indices, None, collates)
     try:
@@ -38,95 +41,98 @@ def compare(program: Program, indices: Sequence[Any]) -> None:
     finally:
         draws.undo()
     with generators.Preserved(sources):
-        expected: Any = []
+        expected, seconds = [], math.inf
         for piece, (start, stop) in enumerate(keys.cut(len(indices))):
             draws.seed(sources, 0, piece, indices[start], real=True)
+            started = clock()
             expected += [dataset[index] for index in indices[start:stop]]
+            seconds = min(seconds, (clock() - started) / (stop - start))
         is_same = same(after, [generators.state_of(source) for source in sources])
     if not is_same or not same(got, program.collate(expected) if collates else expected):
         raise Mismatch("its first samples differ from those of the code as written")
+    return seconds
 
 
-class CompiledPipeline(MapPipeline):
+class Compiled:
+    """One epoch's. It reports when it has given up."""
+
     def __init__(
         self,
         spec: FetchSpec,
         seeder: PieceSeeder | None,
         progress: Progress,
         meter: Meter,
-        warn: Callable[[str], None],
+        report: Callable[[ProbeReport], None],
     ) -> None:
-        super().__init__(spec, seeder, progress, meter)
-        self._program, self._warn = Program(spec, seeder, Lookup()), warn
-        self._is_compared = False
-        self._pause: float = 0
-        """The batches to run as written before the next try."""
-        self._refusals = self._runs = 0
+        self._program = Program(spec, seeder, Lookup())
+        self._progress, self._meter, self._report = progress, meter, report
+        self._as_written: float | None = None
+        self._pause = self._refusals = self._runs = 0
         self._to_beat: float | None = None
 
-    def run(self, task: Task, allocator: Allocator | None) -> Batch:
+    def __call__(self, reference: MapPipeline, task: Task, allocator: Allocator | None) -> Batch:
         indices = task.indices
         if self._pause > 0 or task.singly or task.avoid or not _is_sequence(indices):
             self._pause -= 1
-            return super().run(task, allocator)
+            return reference.run_as_written(task, allocator)
         if self._to_beat is not None:
-            return self._race(task, allocator)
-        started, fault, program = clock(), None, self._program
-        self._progress[POSITION], collates = WHOLE_BATCH, program.collates
+            return self._race(reference, task, allocator)
+        started, fault, collates = clock(), None, self._program.collates
+        self._progress[POSITION] = WHOLE_BATCH
         try:
             result = self._compiled(task, allocator, collates)
-        except Unsupported:
+        except (Unsupported, FloatingPointError):
+            self._pause = _PAUSES[min(self._refusals, len(_PAUSES) - 1)]
             self._refusals += 1
-            self._pause = 8**self._refusals - 1
-        except FloatingPointError:
-            self._refusals += 1
-            self._pause = 2**self._refusals - 2
+            # The first try may have met a file that is opened on first use.
+            if self._refusals == 2 and not self._runs:
+                self._give_up(reference, "it has a step without a rule")
         except Mismatch as mismatch:
-            self._give_up(str(mismatch))
+            self._give_up(reference, str(mismatch), is_fault=True)
         except Exception as error:
             fault = traceback.format_exception_only(error)[0].strip()
         else:
             self._meter.count(clock() - started, len(indices), batches=collates)
-            batch = Batch(result) if collates else self.collate(task, [Samples(result, ())], None)
+            if not collates:
+                result = reference.collate(task, [Samples(result, ())], None).value
             self._runs, self._refusals = self._runs + 1, 0
-            if self._runs == _TIMED_RUN and (program.is_laborious or len(indices) < _SMALL_BATCH):
-                self._to_beat = (clock() - started) / len(indices)
-            return batch
-        # If the error is the dataset's own, this raises it too.
-        batch = super().run(task, allocator)
+            if self._runs == _TIMED_RUN:
+                seconds = (clock() - started) / len(indices)
+                is_clear = _CLEAR_GAIN * seconds < (self._as_written or 0.0)
+                self._to_beat = None if is_clear else seconds
+            return Batch(result)
+        batch = reference.run_as_written(task, allocator)  # which raises the dataset's own error
         if fault is not None and not batch.skips:
-            self._give_up(f"it raised an error that the code as written does not ({fault})")
+            reason = f"it raised an error that the code as written does not ({fault})"
+            self._give_up(reference, reason, is_fault=True)
         return batch
 
     def _compiled(self, task: Task, allocator: Allocator | None, collates: bool) -> Any:
-        program, indices = self._program, task.indices
-        empty = allocator.empty if allocator is not None else None
-        result = program.run(task.number, indices, empty, collates)
-        if self._is_compared and not program.has_learnt:
-            return result
-        program.draws.undo()
-        has_drawn = bool(program.draws.plan)
+        program, empty = self._program, allocator.empty if allocator is not None else None
+        if self._as_written is not None:
+            result = program.run(task.number, task.indices, empty, collates)
+            if not program.has_learnt:
+                return result
+            program.draws.undo()
         try:
-            compare(program, indices[:COMPARED])
+            self._as_written = compare(program, task.indices[:COMPARED])
         except Exception:
+            program.run(task.number, task.indices, empty, collates)  # for the batch's own error
+            program.draws.undo()
             raise Unsupported("its first samples do not make a batch by themselves") from None
-        self._is_compared = True
-        return program.run(task.number, indices, empty, collates) if has_drawn else result
+        return program.run(task.number, task.indices, empty, collates)
 
-    def _race(self, task: Task, allocator: Allocator | None) -> Batch:
+    def _race(self, reference: MapPipeline, task: Task, allocator: Allocator | None) -> Batch:
         """Both ways give the same data, so the quicker one may be chosen by the clock."""
         started, to_beat, self._to_beat = clock(), self._to_beat or 0.0, None
-        batch = super().run(task, allocator)
+        batch = reference.run_as_written(task, allocator)
         if (clock() - started) / len(task.indices) < to_beat:
-            self._pause = float("inf")
+            self._give_up(reference, "it measured quicker as written")
         return batch
 
-    def _give_up(self, reason: str) -> None:
-        self._pause = float("inf")
-        self._warn(
-            f"The dataset runs as written, because in its compiled form {reason}. The data is "
-            "right. This is a fault in stoker: please report it. compile=False silences this."
-        )
+    def _give_up(self, reference: MapPipeline, reason: str, *, is_fault: bool = False) -> None:
+        reference.fast_path = None
+        self._report(ProbeReport(uncompiled=reason, is_fault=is_fault))
 
 
 def _is_sequence(indices: Any) -> bool:

@@ -5,7 +5,6 @@ given the draws of a plan, and checks that it asks for just those. If it asks fo
 with made-up values to find the new plan, and is then run again.
 """
 
-import copy
 import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +20,13 @@ from stoker.introspect import generators
 from stoker.plan import keys
 
 _GENERATORS = random.Random, np.random.RandomState, np.random.Generator
+_MOST_DRAWS = 64
+_SCRATCH: dict[type, Callable[[], Any]] = {
+    random.Random: lambda: random.Random(0),
+    np.random.RandomState: lambda: np.random.RandomState(0),
+    np.random.Generator: lambda: np.random.default_rng(0),
+    torch.Generator: torch.Generator,
+}
 _GLOBAL_IDS = {id(one): at for at, one in enumerate(generators.GLOBALS.values())}
 _PRIVATE = random.Random, np.random.RandomState, torch.Generator
 
@@ -54,6 +60,7 @@ class Draws:
         self._forms: list[Form | None] = []
         self._columns: list[Column] = []
         self._private: dict[int, Any] = {}
+        self._scratch: dict[type, Any] = {}
         self._before: list[tuple[Any, Any]] = []
 
     def take(self, draw: Draw, size: int, positions: Array | None) -> Column:
@@ -66,8 +73,9 @@ class Draws:
             )
         self.is_off_plan |= at >= len(self._columns) or self.plan[at].key != draw.key
         if self.is_off_plan:
-            scratch = _scratch(draw.generator)
-            column = Column.of([draw.make(scratch) for _ in range(size)])
+            if at >= _MOST_DRAWS:
+                raise Unsupported("a sample makes too many draws", "draw them as one array")
+            column = Column.of([self._made_up(draw)] * size)
         else:
             column = self._columns[at] if positions is None else self._columns[at].take(positions)
         if column.values is None or column.pack() is not None:
@@ -76,13 +84,18 @@ class Draws:
             column.memory = object()
         return column
 
+    def _made_up(self, draw: Draw) -> Any:
+        if (kind := type(draw.generator)) not in self._scratch:
+            self._scratch[kind] = _SCRATCH[kind]()
+        return draw.make(self._scratch[kind])
+
     def settle(self) -> bool:
         """Whether the run had the right draws. If not, the plan is now what it asked for."""
         if not self.is_off_plan and len(self.asked) == len(self.plan):
             return True
         self.undo()
         self.plan = self.asked
-        self._forms = [form_of(draw.make(_scratch(draw.generator))) for draw in self.plan]
+        self._forms = [form_of(self._made_up(draw)) for draw in self.plan]
         return False
 
     def reset(self) -> None:
@@ -160,7 +173,3 @@ class Draws:
         """Put the generators back as they were at `begin`."""
         for generator, state in self._before:
             generators.restore(generator, state)
-
-
-def _scratch(generator: Any) -> Any:
-    return torch.Generator() if isinstance(generator, torch.Generator) else copy.deepcopy(generator)

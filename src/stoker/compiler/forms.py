@@ -18,7 +18,7 @@ NUMBERS[int] = np.dtype(np.int64)
 _NAMES = "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"
 FROM_TORCH = {getattr(torch, name): np.dtype(name) for name in _NAMES}
 TO_TORCH = {dtype: name for name, dtype in FROM_TORCH.items()}
-NUMPY_SCALARS = {np.dtype(name).type for name in (*_NAMES, "uint16", "uint32", "uint64")}
+NUMPY_SCALARS = {np.dtype(code).type for code in "?bBhHiIlLqQefd"}
 ARRAYS = np.ndarray, np.memmap
 
 
@@ -47,8 +47,9 @@ def make_form(
     shape: tuple[int, ...] = (),
     strides: tuple[int, ...] = (),
     writeable: bool = True,
+    _code: str = "",
 ) -> Form | None:
-    """None for what is empty, or overlaps itself."""
+    """None for what is empty, or overlaps itself. Equal dtypes can differ in their `_code`."""
     narrowed, extent, real_extent, is_dense = list(strides), 1, 1, True
     for axis in sorted(range(len(strides)), key=lambda at: abs(strides[at])):
         if shape[axis] > 1:
@@ -107,7 +108,7 @@ def _array_form(array: Array) -> Form | None:
     if dtype.type not in NUMPY_SCALARS or not dtype.isnative or not flags.aligned:
         return None
     strides = tuple([stride // dtype.itemsize for stride in array.strides])
-    return make_form(np.ndarray, dtype, array.shape, strides, flags.writeable)
+    return make_form(np.ndarray, dtype, array.shape, strides, flags.writeable, dtype.char)
 
 
 KINDS: dict[type, Kind] = {

@@ -32,6 +32,10 @@ class Lookup:
         """An attribute that one of Python's own types keeps outside a dictionary."""
         return getattr(owner, name)
 
+    def checked(self) -> set[Any]:
+        """Where a run notes the watches that hold."""
+        return set()
+
     def root(self, dataset: Any) -> Any:
         return dataset
 

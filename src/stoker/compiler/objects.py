@@ -166,7 +166,7 @@ PROPERTIES: dict[str, Callable[["Run", Any], Any]] = {}
 
 
 def _of_data(run: "Run", owner: Any, kind: type, name: str) -> Any:
-    member = getattr(kind, name, MISSING)
+    member = run.lookup.member(kind, name)
     if id(member) in RULES or type(member) in _METHODS:
         return Bound(member, owner)
     if name in PROPERTIES and (member is MISSING or is_stock(getattr(member, "fget", member))):

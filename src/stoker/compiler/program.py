@@ -17,12 +17,13 @@ from stoker.compiler.errors import Diverged, Unsupported
 from stoker.compiler.forms import NUMBERS, make_form
 from stoker.compiler.lookup import Lookup
 from stoker.compiler.run import Run, Survey
-from stoker.compiler.table import load_rules
+from stoker.compiler.table import Watch, load_rules
 from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Empty, Stacker, stacks_by_default
 
 _INTEGER = make_form(int, NUMBERS[int])
+_COLLATE_CALLS = Watch((torch, name) for name in ("stack", "tensor", "as_tensor"))
 _promoting = Stacker(lambda *_: None, promotes=True)
 
 
@@ -50,15 +51,14 @@ class Program:
     def __init__(self, spec: FetchSpec, seeder: PieceSeeder | None, lookup: Lookup) -> None:
         load_rules()
         self.spec, self.lookup, self.draws = spec, lookup, Draws(seeder)
-        self.is_laborious = False
-        """Whether the last run looped or parted, so that it may have gained nothing."""
         self.has_learnt = False
         """Whether it met a rule's arguments of a kind that this process had not."""
         self.collate = _collate_as_in_a_worker if spec.dynamic else torch.utils.data.default_collate
 
     @property
     def collates(self) -> bool:
-        return stacks_by_default(self.spec) and torch_internals.has_stock_entries()
+        is_stock = torch_internals.has_stock_entries() and _COLLATE_CALLS.holds()
+        return is_stock and stacks_by_default(self.spec)
 
     def run(self, number: int, indices: Sequence[Any], empty: Empty | None, collates: bool) -> Any:
         """The batch, or else its samples. On an error, the generators are as before."""
@@ -88,6 +88,8 @@ class Program:
         # Whether such a case warns, raises or passes depends on the library, so it runs as written.
         with np.errstate(all="raise"):
             value = self._samples(run, (indices,), {})
+            if self.draws.asked and self.spec.reads_whole:
+                raise Unsupported("a StackDataset draws for one of its parts after another")
             if collates:
                 result = collate.collated(run, value, self.collate, empty)
             else:
@@ -95,7 +97,6 @@ class Program:
             for column in list(run.put_off.values()):
                 if column.writer is not None:
                     column.array()  # for its errors
-        self.is_laborious = bool(run.loops or run.splits > 2 or not collates)
         self.has_learnt = run.has_learnt
         return result
 

@@ -55,6 +55,7 @@ class Survey:
         self.decisions: list[bool] | None = None
         """The answers to give to conditions that differ between samples."""
         self.decided = 0
+        self.has_conditions = False
         self.draws_owned = False
 
 
@@ -102,13 +103,12 @@ class Run:
         self.made: dict[int, Any] = {}
         """The containers that this run has made, and so may change."""
         self.put_off: dict[Writer, Column] = {}
-        self.writes = self.loops = self.splits = 0
+        self.writes = self.splits = 0
         self.has_learnt = self.has_memory_map = False
-        self.checked: set[Any] = set()
+        self.checked = lookup.checked()
         self.aliases: list[list[Column]] = []
 
     def note(self, rule: Rule, *, looped: bool = False) -> None:
-        self.loops += looped
         if self.survey is not None:
             if looped:
                 self.survey.loops[rule.name, place_in(traceback.walk_stack(None))] = None
@@ -260,7 +260,9 @@ class Run:
 
     def _truth_of_column(self, column: Column) -> bool:
         mask = OPERATORS["truth"](self, column)
-        if (survey := self.survey) is not None and survey.decisions is not None:
+        if (survey := self.survey) is not None:
+            survey.has_conditions = True
+        if survey is not None and survey.decisions is not None:
             if survey.decided == _MOST_DECISIONS:
                 raise Unsupported("too many conditions depend on the sample")
             survey.decided += 1

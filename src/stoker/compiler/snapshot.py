@@ -73,7 +73,7 @@ CUSTOM[_Table] = Custom(
 class FrozenLookup(Lookup):
     def __init__(self, room: int) -> None:
         super().__init__()
-        self._room = room
+        self._room, self._checked = room, set[Any]()
         self._read: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._uniform: set[int] = set()
@@ -95,6 +95,9 @@ class FrozenLookup(Lookup):
 
     def builtin(self, owner: Any, name: str) -> Any:
         return self._once(Lookup.builtin, owner, name)
+
+    def checked(self) -> set[Any]:
+        return self._checked
 
     def root(self, dataset: Any) -> Any:
         return self._copy(dataset)

@@ -120,6 +120,15 @@ def _copied(spec: FetchSpec, room: int, *, copies: bool) -> FetchSpec | None:
     return None
 
 
+def reads_one_by_one(dataset: Any) -> bool:
+    """Whether each `__getitems__` in it is torch's own, which gives what `__getitem__` does."""
+    if (kind := type(dataset)) is not Subset and kind is not StackDataset:
+        return not getattr(dataset, "__getitems__", None)
+    parts: Any = [dataset.dataset] if kind is Subset else dataset.datasets
+    is_stock = torch_internals.is_unpatched(kind) and "__getitems__" not in vars(dataset)
+    return is_stock and all(map(reads_one_by_one, parts.values() if type(parts) is dict else parts))
+
+
 def looks_provable(spec: FetchSpec) -> bool:
     """A quick guess at whether `private_copy` would succeed."""
     return _copied(spec, MOST_BYTES, copies=False) is not None

@@ -81,9 +81,13 @@ def try_once(program: Program, survey: Survey) -> BaseException | None:
 
 
 def traits_of(spec: FetchSpec) -> Traits:
-    """From one way through the code. This also reads the source before any worker is forked."""
+    """From every way through the code. This also reads the source before any worker is forked."""
     program, survey = Program(spec, None, Lookup()), Survey()
     if try_once(program, survey) is not None:
+        return Traits()
+    if survey.has_conditions and any(
+        isinstance(x, Unsupported) for x in try_every_way(program, survey)
+    ):
         return Traits()
     looks_closed = (
         survey.is_closed and program.collates and not (survey.loops or survey.draws_owned)
@@ -95,9 +99,10 @@ def try_every_way(program: Program, survey: Survey) -> list[BaseException]:
     """Force each condition that differs between samples both ways. Returns what stopped a way."""
     stops, survey.decisions = [], []
     for _ in range(_MOST_WAYS):
-        survey.decided = 0
+        survey.decided, loops = 0, dict(survey.loops)
         if (stop := try_once(program, survey)) is not None:
             stops.append(stop)
+            survey.loops = loops  # such as those that word an error
         del survey.decisions[survey.decided :]
         while survey.decisions and survey.decisions[-1]:
             survey.decisions.pop()

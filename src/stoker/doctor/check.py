@@ -76,7 +76,7 @@ def compare(name: str, loader: Stock[Any], count: int, *, auto: bool) -> dict[st
     ways = [Way(engine, int(loader.num_workers)) for engine in ("torch", "stoker")]
     if auto and not torch_internals.is_stream(loader):
         counts = 1, max(2, round(ranks.cores_for_rank()))
-        ways = [Way("stoker", workers, dynamic=True) for workers in counts]
+        ways = [Way("stoker", workers, dynamic=True, compiles=workers > 1) for workers in counts]
     result: dict[str, Any] = {"name": name, "equal": False, "batches": 0, "batches_per_second": {}}
     if reason := why_torchs_engine(loader):
         return result | {"text": f"Nothing to compare: torch's own iterator runs {reason}."}

@@ -29,6 +29,7 @@ class Way(NamedTuple):
     """Either "torch" or "stoker"."""
     workers: int | str
     dynamic: bool = False
+    compiles: bool = True
 
     def __str__(self) -> str:
         count = counted(self.workers, "worker") if isinstance(self.workers, int) else '"auto"'
@@ -48,6 +49,7 @@ def iterate(loader: Stock[Any], way: Way) -> Iterator[Any]:
         own,
         auto=way.workers == "auto",
         schedule="dynamic" if way.dynamic else None,
+        compile=own.compile and way.compiles,
         device=None,  # CUDA does not survive the fork
         device_transform=None,
     )

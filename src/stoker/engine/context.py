@@ -50,6 +50,10 @@ class Profile:
     """Whether it looked fit for loading in the trainer, and on a full look was not."""
     unsendable: bool = False
     """Whether its samples were found not to pickle, so that they cannot be stolen."""
+    uncompiled: str = ""
+    """Why the compiler last gave up."""
+    compile_again_at: int = 0
+    """The next epoch in which that is tried."""
     stream_digests: dict[int, str] = field(default_factory=dict)
 
 

@@ -43,9 +43,16 @@ def observe(context: LoaderContext) -> tuple[Metrics, Circumstances]:
         worker_growth=metrics.worker_growth,
         big_list=_biggest_list(spec),
         batch_bytes=profile.batch_bytes,
-        compiled=explain(spec).summary,
+        compiled=_compiled(spec, context),
         cache_counts=_cache_counts(spec),
     )
+
+
+def _compiled(spec: FetchSpec, context: LoaderContext) -> str:
+    explanation, profile = explain(spec), context.profile
+    if explanation.compiled and context.metrics.epochs < profile.compile_again_at:
+        return f"no: {profile.uncompiled}"
+    return explanation.summary
 
 
 def _cache_counts(spec: FetchSpec) -> tuple[int, int]:

@@ -30,8 +30,15 @@ class MapPipeline:
     ) -> None:
         self._spec, self._seeder, self._progress, self._meter = spec, seeder, progress, meter
         self._places_early = stacks_by_default(spec) and not spec.skips
+        self.fast_path: Callable[[MapPipeline, Task, Allocator | None], Batch] | None = None
+        """It is offered each whole batch, until it removes itself."""
 
     def run(self, task: Task, allocator: Allocator | None) -> Batch:
+        if self.fast_path is not None:
+            return self.fast_path(self, task, allocator)
+        return self.run_as_written(task, allocator)
+
+    def run_as_written(self, task: Task, allocator: Allocator | None) -> Batch:
         if self._spec.splits and len(task.indices):
             samples = self.read(task, range(len(task.indices)), allocator)
         else:

@@ -24,7 +24,9 @@ class ProbeReport(NamedTuple):
     copied_generator: str | None = None
     stream_digest: tuple[int, str] | None = None
     """A worker, and a digest of the first samples of its stream."""
-    compiler_fault: str | None = None
+    uncompiled: str | None = None
+    """From any process: why it has gone back to the code as written."""
+    is_fault: bool = False
 
 
 def _is_scratch(roots: dict[str, Any], path: walk.Path) -> bool:

@@ -29,6 +29,8 @@ class FetchSpec:
     threads: int = 1
     skips: bool = False
     compiles: bool = True
+    may_gain: bool = True
+    """False while the compiler is known to gain nothing here."""
     salts: Mapping[str, int] = field(default_factory=dict)
     """By path, what the user's seed of each owned generator adds to its keys."""
 

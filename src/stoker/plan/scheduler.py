@@ -79,6 +79,7 @@ class Scheduler:
         self.batch_bytes = batch_bytes
         """The size of the biggest recent batch, or 0 before the first."""
         self.bound_bit = False
+        self._sized_by = -1
         self._in_order, self._budget = in_order, budget
         self._held: deque[TaskState] = deque()
         self._paused: list[TaskState] = []
@@ -135,7 +136,7 @@ class Scheduler:
         self.outbox.append(Release(task))
 
     def too_big(self, number: int, size: int) -> None:
-        self.batch_bytes = max(self.batch_bytes, size)
+        self.batch_bytes, self._sized_by = max(self.batch_bytes, size), max(self._sized_by, number)
         task = self.tasks[number]
         task.stage = Stage.PAUSED
         self._paused.append(task)
@@ -145,8 +146,10 @@ class Scheduler:
         if task.stage is Stage.PAUSED:
             self._paused.remove(task)
         task.stage, task.result = Stage.DONE, result
-        if size:
+        # An earlier batch that arrives late does not show that batches have shrunk again.
+        if size >= self.batch_bytes or (size and number > self._sized_by):
             self.batch_bytes = max(size, self.batch_bytes - self.batch_bytes // 16)
+            self._sized_by = number
         if not self._in_order:
             self._arrived.append(task)
 

@@ -90,7 +90,9 @@ class Loading:
                 stream = StreamPipeline(spec, start, progress, meter, just_seeded=just_seeded)
                 stream.digest, self.pipeline, self._is_fresh = self._digest, stream, False
             else:
-                self.pipeline = build_pipeline(spec, epoch.base_seed, progress, meter, self._warn)
+                self.pipeline = build_pipeline(
+                    spec, epoch.base_seed, progress, meter, self._gave_up
+                )
         except Exception as error:
             self.failure = Failure.of(error, self.where, advice_for(error))
             return
@@ -100,8 +102,8 @@ class Loading:
                 self._state_probe = StateProbe(spec)
         self.is_probing = bool(self._state_probe or self._generator_probe or self._digest)
 
-    def _warn(self, text: str) -> None:
-        self._send(ProbeReport(compiler_fault=text))
+    def _gave_up(self, report: ProbeReport) -> None:
+        self._send(report)
 
     def probe(self, *, collated: bool) -> None:
         """After a part was read, or a batch collated."""

@@ -157,7 +157,7 @@ define(Tensor, "float double half long int short char byte bool", step, kernel=k
 define(Tensor, "clone contiguous detach cpu numpy item", step, kernel=kernels.cast)
 define(Tensor, "to type", _on_cpu, kernel=kernels.cast)
 define(Tensor, "type_as", step, kernel=kernels.cast)
-for _owner in ndarray, np.generic, *NUMPY_SCALARS:
+for _owner in *NUMPY_SCALARS, np.generic, ndarray:
     define(_owner, "astype copy", step, kernel=kernels.cast)
     define(
         _owner,
@@ -347,6 +347,7 @@ for _owner in Tensor, torch:
     )
     define(_owner, "maximum minimum where index_select gather repeat_interleave", step, **_LOOP)
     define(_owner, "split chunk unbind narrow", step, mode="loop")
+define(Tensor, "expand expand_as", step, mode="loop")
 define(Tensor, "repeat", step, **_LOOP)
 define(torch, "abs add sub mul div arange eye linspace full_like hstack vstack", step, **_LOOP)
 define(torch.nn.functional, "pad one_hot", step, **_LOOP)

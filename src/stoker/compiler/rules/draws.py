@@ -76,7 +76,8 @@ def _method(run: Run, rule: Rule, generator: Any, /, *given: Any, **named: Any) 
     ):
         if rule.function.__name__ == "permutation" or given[1:] or named or not given:
             raise Unsupported(f"{rule.name} has a rule only for a number, or a single item")
-        count = run.call(len, given[0])
+        if type(count := run.call(len, given[0])) is Column:
+            raise _varying()
         return run.getitem(given[0], run.call(int, _method(run, rule, generator, count)))
     return _draw(
         run, rule, generator, lambda one: rule.function(one, *given, **named), None, *given, **named

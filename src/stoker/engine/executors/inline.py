@@ -67,9 +67,9 @@ class InlineExecutor:
                     stream.catch_up(len(next(run.queue.peek())) if spec.batched else 1)
             self._load = InlineExecutor._load_stream  # not bound, which would make a cycle
             return
-        warn = functools.partial(self._context.notices.add, once="compiler")
+        report = functools.partial(probes.take_in, context=self._context)
         self._pipeline = build_pipeline(
-            spec, run.epoch_start.base_seed, self._progress, self._meter, warn
+            spec, run.epoch_start.base_seed, self._progress, self._meter, report
         )
         self._load = InlineExecutor._load_map
         self.borrows_generators = spec.dynamic and not is_gathered(spec)

@@ -3,10 +3,20 @@
 from stoker.engine.context import LoaderContext
 from stoker.fetch.probe import ProbeReport
 
+_RETRY_FACTOR = 8  # the dataset may have changed by then
+
 
 def take_in(report: ProbeReport, context: LoaderContext) -> None:
-    if report.compiler_fault is not None:
-        context.notices.add(report.compiler_fault, once="compiler")
+    if report.uncompiled is not None:
+        context.profile.uncompiled = report.uncompiled
+        context.profile.compile_again_at = _RETRY_FACTOR * context.metrics.epochs
+        if report.is_fault:
+            context.notices.add(
+                f"The dataset runs as written, because in its compiled form {report.uncompiled}. "
+                "The data is right. This is a fault in stoker: please report it. compile=False "
+                "silences this.",
+                once="compiler",
+            )
         return
     context.profile.probed_after = context.metrics.replacements
     if report.changing is not None:
