@@ -29,9 +29,11 @@ test-wheel:
 # The core tests under another Python and torch, from conda-forge. By default, the oldest pair.
 PYTHON_VERSION ?= 3.10
 TORCH_VERSION ?= 2.6
+LIBRARIES ?= $(if $(filter 2.6,$(TORCH_VERSION)),numpy=1.26 pandas=2.0,numpy pandas)
 PAIR = .venv-python$(PYTHON_VERSION)-torch$(TORCH_VERSION)
 CORE_TESTS = loader/parity pools/fork_server introspect/changes engine/dynamic engine/resume \
-	fetch/thread_limits fetch/same_stream
+	fetch/thread_limits fetch/same_stream compiler/compiled compiler/rules compiler/frames \
+	compiler/programs frameworks/vision_rules
 
 test-python: $(PAIR)/ready
 	$(PAIR)/bin/python -m pytest $(foreach x,$(CORE_TESTS),tests/$(dir $x)test_$(notdir $x).py)
@@ -39,7 +41,7 @@ test-python: $(PAIR)/ready
 $(PAIR)/ready: pyproject.toml
 	rm -rf $(PAIR)
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(PAIR)" --channel conda-forge \
-		python=$(PYTHON_VERSION) pytorch-cpu=$(TORCH_VERSION) numpy pip
+		python=$(PYTHON_VERSION) pytorch-cpu=$(TORCH_VERSION) $(LIBRARIES) torchvision pip
 	$(PAIR)/bin/python -m pip install --quiet --editable ".[test]"
 	touch $@
 

@@ -9,6 +9,7 @@ from stoker.compiler.forms import NUMPY_SCALARS
 
 PAGE = Path(__file__).parents[1] / "docs" / "compiler.md"
 HEADER = "| Of | Once a batch | Once a sample, inside the compiled batch | Random draws |\n"
+SPELT = {"": "builtins", "posixpath": "os.path", "functional": "transforms.functional"}
 
 
 def rows():
@@ -19,8 +20,8 @@ def rows():
     names = defaultdict(lambda: defaultdict(set))
     for rule in table.RULES.values():
         owner, _, name = rule.name.replace(" ", ".").rpartition(".")
-        if owner not in inherited and not name.startswith("_") and "._" not in owner:
-            names[owner.replace("posixpath", "os.path") or "builtins"][rule.mode].add(name)
+        if owner not in inherited and not name.startswith("_") and "Transform" not in owner:
+            names[SPELT.get(owner, owner)][rule.mode].add(name)
     for owner, by_mode in sorted(names.items(), key=lambda pair: pair[0].lower()):
         cells = (", ".join(sorted(by_mode[mode])) for mode in ("batch", "loop", "draw"))
         yield f"| `{owner}` | {' | '.join(cells)} |\n"

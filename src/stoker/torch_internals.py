@@ -87,6 +87,10 @@ def set_worker_info(worker_id: int, count: int, seed: int, dataset: Any) -> None
     worker._worker_info = info
 
 
+def clear_worker_info() -> None:
+    worker._worker_info = None
+
+
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
     return storage._untyped_storage
 

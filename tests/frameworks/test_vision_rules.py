@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import rule_table
 import torch
+import torchvision
 from compiling import compare, compare_in_trainer, dataset_of, is_batched
 from PIL import Image
 from torchvision import datasets, transforms
@@ -124,5 +125,6 @@ def test_a_hook_or_a_replaced_function_is_run(monkeypatch):
     assert calls == ["hook"] * 4 + ["pad"] * 4
 
 
+@pytest.mark.skipif(not torchvision.__version__.startswith("0.29"), reason="the page is for 0.29")
 def test_the_manual_lists_the_rules():
     assert rule_table.PAGE.read_text() == rule_table.page()

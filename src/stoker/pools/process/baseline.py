@@ -23,7 +23,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import _utils
 
 from stoker import torch_internals
 from stoker.introspect import generators, walk
@@ -70,7 +69,7 @@ class Baseline:
         keys = collections.defaultdict[str, int](lambda: secrets.randbits(64))
         for digest, generator, state in self._generators:
             _reset(generator, state, None if digest in seeded else keys[digest])
-        _utils.worker._worker_info = None
+        torch_internals.clear_worker_info()
         tokens.adopted.clear()
         released = packing.release()
         gc.collect()
