@@ -98,9 +98,8 @@ def signature(value: Any, columns: list[Column]) -> Any:
     if kind is dict:
         return kind, signature(list(value.items()), columns)
     if kind in KINDS and (form := form_of(value)) is not None:
-        # A tensor of one number can stand for a size or an axis.
-        is_number = form.nbytes == form.dtype.itemsize
-        return form, array_of(value).tobytes() if is_number else None
+        # A small array can stand for sizes or axes.
+        return form, array_of(value).tobytes() if form.nbytes <= 64 else None
     require_plain([value])
     return value if is_constant(value) else object()
 

@@ -8,6 +8,7 @@ import torch
 
 from stoker import torch_internals
 from stoker.compiler.arguments import ATOMS, name_of, require_plain
+from stoker.compiler.branches import require_whole
 from stoker.compiler.columns import Column
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.forms import FROM_TORCH, KINDS, TO_TORCH, Form, build, view_of
@@ -25,6 +26,7 @@ def collated(
     """What `default_collate` gives. `outer` is the type of sequence that it is handed."""
     kind = type(value)
     if kind is Column:
+        require_whole(value.size, run.size)
         return _stacked(run, value, collate, empty, outer)
     if kind is dict and set(map(type, value)) <= ATOMS:
         return {key: collated(run, item, collate, empty) for key, item in value.items()}
@@ -79,6 +81,7 @@ def samples(run: Run, value: Any) -> list[Any]:
 def _each(run: Run, value: Any, seen: set[Any]) -> list[Any]:
     kind = type(value)
     if kind is Column:
+        require_whole(value.size, run.size)
         return _own_samples(run, value, seen)
     if id(value) not in run.made:
         if kind not in ATOMS:
@@ -104,13 +107,17 @@ def _each(run: Run, value: Any, seen: set[Any]) -> list[Any]:
 
 def _own_samples(run: Run, column: Column, seen: set[Any]) -> list[Any]:
     form = column.form
-    if column.is_real or (form.is_scalar if form else column.kinds() <= ATOMS):
+    if form.is_scalar if form else column.kinds() <= ATOMS:
         return column.samples()
-    if column.memory is None or column.memory in seen or run.has_memory_map:
+    aliases = run.aliases_of(column).keys()
+    is_apart = seen.isdisjoint(aliases)
+    seen.add(id(column))
+    if column.is_real and is_apart:
+        return column.samples()
+    if column.memory is None or not is_apart or run.has_memory_map:
         raise _not_its_own("a sample may be a view of the dataset, or of another of its parts")
     if form is not None and not form.is_dense:
         raise _not_its_own("a sample is a view with gaps")
-    seen.add(column.memory)
     if form is not None and form.kind is torch.Tensor:
         # Unlike tensors over arrays, these can be resized.
         rows = torch.from_numpy(column.array().copy()).unbind()

@@ -22,3 +22,8 @@ class Diverged(BaseException):
 
     def __init__(self, mask: Any) -> None:
         self.mask = mask
+
+
+def is_from_binding(error: TypeError) -> bool:
+    """Whether the frame that caught it called a function with arguments that do not fit."""
+    return error.__traceback__ is not None and error.__traceback__.tb_next is None

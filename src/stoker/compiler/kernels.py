@@ -136,6 +136,8 @@ def arithmetic(ufunc: np.ufunc) -> Callable[..., Values]:
             return None
         if (other := rows_of(run, right, dtype)) is None:
             return None
+        if form.kind is float and ufunc is np.true_divide and not other.all():
+            return None  # Python raises for infinity and NaN too
         other = _aligned(other, form)
         if (
             type(left) is Column

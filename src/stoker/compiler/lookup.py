@@ -39,6 +39,10 @@ class Lookup:
     def root(self, dataset: Any) -> Any:
         return dataset
 
+    def is_frozen(self, container: Any) -> bool:
+        """False if a snapshot has had to leave some of its items as they are."""
+        return True
+
     def is_uniform(self, container: Any) -> bool:
         """Whether its items are known to be of one immutable type."""
         return False

@@ -71,7 +71,9 @@ CUSTOM: dict[type, Custom] = {}
 CONTAINERS = {list, tuple, dict, set, frozenset, collections.OrderedDict}
 _METHODS = {types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType}
 _SLOTS = {types.MemberDescriptorType, type(collections.namedtuple("Pair", "a b").a)}  # type: ignore[attr-defined]
-_GETTERS: set[Any] = {kind.__getattribute__ for kind in (object, tuple, list, dict)}
+_GETTERS: set[Any] = {
+    kind.__getattribute__ for kind in (object, tuple, list, dict, types.SimpleNamespace)
+}
 _MODULE_STORES = "_parameters", "_buffers", "_modules"
 
 
@@ -106,11 +108,16 @@ def attribute(run: "Run", owner: Any, name: str) -> Any:
 
 def _of_instance(run: "Run", owner: Any, kind: type, name: str) -> Any:
     lookup = run.lookup
-    if kind.__getattribute__ not in _GETTERS and not is_stock(kind.__getattribute__):
+    if kind.__getattribute__ not in _GETTERS:
         raise Unsupported(f"{name_of(kind)} has a __getattribute__ of its own")
     member = lookup.member(kind, name)
     if member is not MISSING and hasattr(type(member), "__set__"):
-        return _bound(run, member, owner, name)
+        try:
+            return _bound(run, member, owner, name)
+        except AttributeError:
+            if lookup.member(kind, "__getattr__") is MISSING:
+                raise
+            raise Unsupported(f"the property {name} falls back on __getattr__") from None
     if (value := lookup.field(owner, name)) is not MISSING:
         return value
     if member is not MISSING:
@@ -169,10 +176,15 @@ def _of_data(run: "Run", owner: Any, kind: type, name: str) -> Any:
     member = run.lookup.member(kind, name)
     if id(member) in RULES or type(member) in _METHODS:
         return Bound(member, owner)
-    if name in PROPERTIES and (member is MISSING or is_stock(getattr(member, "fget", member))):
+    is_field = member is MISSING and kind in KINDS
+    if name in PROPERTIES and (
+        is_field or (member is not MISSING and is_stock(getattr(member, "fget", member)))
+    ):
         return PROPERTIES[name](run, owner)
-    if run.is_scalar or (member is MISSING and kind not in KINDS):
+    if run.is_scalar:
         return getattr(owner, name)
+    if member is MISSING and kind not in KINDS:
+        raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
     raise Unsupported(f"there is no rule for {name_of(kind)}.{name}")
 
 

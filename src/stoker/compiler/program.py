@@ -67,8 +67,10 @@ class Program:
             try:
                 draws.begin(number, indices)
                 result = self._run(indices, empty, collates, None)
-            except BaseException:
+            except BaseException as error:
                 draws.undo()
+                if draws.is_off_plan and isinstance(error, Exception):
+                    raise Unsupported("it fails for some draws") from None
                 raise
             if draws.settle():
                 return result

@@ -18,7 +18,7 @@ from stoker.compiler.arguments import ATOMS, is_constant, name_of, require_plain
 from stoker.compiler.branches import each_way
 from stoker.compiler.columns import Column, Writer
 from stoker.compiler.draws import Draws, generator_behind
-from stoker.compiler.errors import Diverged, Unsupported
+from stoker.compiler.errors import Diverged, Unsupported, is_from_binding
 from stoker.compiler.forms import KINDS
 from stoker.compiler.lookup import MISSING, Lookup
 from stoker.compiler.objects import Bound, Internal, Lazy, Local, is_data
@@ -145,13 +145,16 @@ class Run:
         """The samples of `view` may share memory with theirs."""
         self.aliases.append([view, *others])
 
-    def expire_aliases(self, changed: Column) -> None:
+    def aliases_of(self, changed: Column) -> dict[int, Column]:
         found, size = {id(changed): changed}, 0
         while size != (size := len(found)):
             for group in self.aliases:
                 if any(id(column) in found for column in group):
                     found |= {id(column): column for column in group}
-        for column in found.values():
+        return found
+
+    def expire_aliases(self, changed: Column) -> None:
+        for column in self.aliases_of(changed).values():
             if column is not changed and not (column.form and column.form.is_scalar):
                 column.expire()
 
@@ -162,11 +165,21 @@ class Run:
         elif kind is types.MethodType:
             function, arguments = function.__func__, (function.__self__, *arguments)
         elif kind is Local:
-            return function.function(*arguments, **keywords)
+            try:
+                return function.function(*arguments, **keywords)
+            except TypeError as error:
+                if is_from_binding(error) and type(function.function) is functools.partial:
+                    raise Unsupported("a method has no rule for those arguments") from None
+                raise
         elif kind is types.BuiltinMethodType and (found := generator_behind(function)):
             function, arguments = found[0], (found[1], *arguments)
         if (rule := RULES.get(id(function))) is not None:
-            return rule.handler(self, rule, *arguments, **keywords)
+            try:
+                return rule.handler(self, rule, *arguments, **keywords)
+            except TypeError as error:
+                if is_from_binding(error):
+                    raise Unsupported(f"{rule.name} has no rule for those arguments") from None
+                raise
         kind = type(function)
         if kind is types.FunctionType and _is_followed(function.__globals__.get("__name__")):
             return self._follow(function, arguments, keywords)
@@ -220,9 +233,13 @@ class Run:
         item = self.getitem(owner, key)
         if type(item) is Column and type(owner) is Column:
             # The same values as in place, without a view that the write would outdate.
-            result = self.operate(name, item, value())
-            if item.pack() is None or result.pack() is None or result.form.dtype != item.form.dtype:  # type: ignore[union-attr]
-                raise Unsupported("an item is changed in place to another dtype")
+            other = value()
+            result = self.operate(name, item, other)
+            before, after = item.pack(), result.pack()
+            if not (before and after) or (before.dtype, before.shape) != (after.dtype, after.shape):
+                raise Unsupported("an item is changed in place to another dtype or shape")
+            if type(other) is Column and id(other) in self.aliases_of(owner):
+                raise Unsupported("an array is written to from a view of itself")
         else:
             result = self.augment(name, item, value())
         OPERATORS["setitem"](self, owner, key, result)

@@ -6,6 +6,7 @@ by name. Later runs read only what was kept, so they neither see a change nor ru
 
 import collections
 import dataclasses
+import functools
 import operator
 import types
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from stoker.compiler.arguments import ATOMS
 from stoker.compiler.columns import Column
 from stoker.compiler.compiled import compare
 from stoker.compiler.errors import Mismatch, Unsupported
-from stoker.compiler.forms import KINDS
+from stoker.compiler.forms import KINDS, array_of, build, form_of
 from stoker.compiler.lookup import Lookup
 from stoker.compiler.objects import CUSTOM, Custom, Internal
 from stoker.compiler.program import Program
@@ -77,6 +78,7 @@ class FrozenLookup(Lookup):
         self._read: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._uniform: set[int] = set()
+        self._unfrozen: set[int] = set()
 
     def _once(self, read: Callable[..., Any], owner: Any, name: Any) -> Any:
         key = read, id(owner), name
@@ -101,6 +103,9 @@ class FrozenLookup(Lookup):
 
     def root(self, dataset: Any) -> Any:
         return self._copy(dataset)
+
+    def is_frozen(self, container: Any) -> bool:
+        return id(container) not in self._unfrozen
 
     def is_uniform(self, container: Any) -> bool:
         return id(container) in self._uniform
@@ -131,7 +136,7 @@ class FrozenLookup(Lookup):
     def _copy(self, value: Any) -> Any:
         """Other objects stay themselves, since they are read only through this lookup."""
         kind = type(value)
-        if kind in ATOMS or not (kind in _COPIED or kind in KINDS or kind in COPIERS):
+        if kind in ATOMS or not _is_copied(value):
             return value
         if (kept := self._copies.get(id(value))) is None:
             self._take(_OBJECT_BYTES)
@@ -139,35 +144,44 @@ class FrozenLookup(Lookup):
             self._copies[id(kept[0])] = kept
         return kept[0]
 
-    def _copied(self, value: Any, kind: type) -> Any:
+    def _copied(self, value: Any, kind: Any) -> Any:
         if kind is list and len(value) > _MANY_ROWS and type(value[0]) in (list, tuple):
             self._take(8 * len(value) * len(value[0]))
             if (rows := Column.of(value.copy())).pack(lists=True) is not None:
                 return _Table(Column.over(rows.array(), rows.form))
-        if kind in _COPIED:
+        if kind in _COPIED or issubclass(kind, tuple):
             self._take(8 * len(value))
-            twin = kind(value)
+            make: Any = kind if kind in _COPIED else functools.partial(tuple.__new__, kind)
+            twin = make(value)
             items = twin.values() if isinstance(twin, dict) else twin
             if len(kinds := set(map(type, items))) == 1 and kinds <= ATOMS:
                 self._uniform.add(id(twin))
             if kinds <= ATOMS or kind is set:
                 return twin
-            copies = map(self._copy, items)
-            return kind(zip(twin, copies, strict=True) if isinstance(twin, dict) else copies)
+            copies = list(map(self._copy, items))
+            twin = make(zip(twin, copies, strict=True) if isinstance(twin, dict) else copies)
+            if not all(
+                type(x) in ATOMS or (id(x) in self._copies and self.is_frozen(x)) for x in copies
+            ):
+                self._unfrozen.add(id(twin))
+            return twin
+        form = form_of(value) if kind in (np.ndarray, torch.Tensor) else None
         if isinstance(value, np.ndarray):
             if (mapped := memmap_under(value)) is not None and mapped.mode != "c":
                 return value.view()  # workers would share the file too
-            if value.dtype.hasobject or min(value.strides, default=0) < 0:
+            if form is None and (value.dtype.hasobject or not value.flags.c_contiguous):
                 raise Unsupported("an array cannot be copied as it is")
             self._take(value.nbytes)
+            if form is not None and not form.is_dense:
+                return build(form, value[None])[0]  # with its gaps, which `view` and others notice
             twin = value.copy("K")
             twin.flags.writeable = value.flags.writeable
             return twin
-        if kind is torch.Tensor and value.is_cpu and not value.requires_grad:
+        if kind is torch.Tensor and form is not None:
             if value.is_shared():
                 return value.detach()
             self._take(value.nbytes)
-            return value.clone()
+            return value.clone() if form.is_dense else build(form, array_of(value)[None])[0]
         if kind not in COPIERS or (found := COPIERS[kind](value)) is None:
             raise Unsupported("it cannot be copied")
         self._take(found[0])
@@ -175,6 +189,14 @@ class FrozenLookup(Lookup):
 
 
 _COPIED = {list, tuple, dict, set, collections.OrderedDict}
+
+
+def _is_copied(value: Any) -> bool:
+    kind = type(value)
+    is_named_tuple = (
+        issubclass(kind, tuple) and hasattr(kind, "_fields") and not getattr(value, "__dict__", 0)
+    )
+    return kind in _COPIED or kind in KINDS or kind in COPIERS or is_named_tuple
 
 
 def _names_in(code: types.CodeType) -> set[str]:
@@ -188,12 +210,17 @@ class Snapshot:
 
     spec: FetchSpec
     lookup: FrozenLookup
+    default_dtype: torch.dtype
 
 
 def take_snapshot(spec: FetchSpec, room: int) -> Snapshot | None:
     """None unless every sample is proved to come from steps that have batch rules."""
     live, survey = Program(spec, None, Lookup()), Survey()
-    if not live.collates or try_once(live, survey) is not None or survey.loops:
+    if (
+        not (live.collates and spec.has_integer_indices)
+        or try_once(live, survey) is not None
+        or survey.loops
+    ):
         return None
     sources = [draw.generator for draw in live.draws.asked]
     if any(map(generators.is_owned, sources)) or (sources and not may_borrow_generators()):
@@ -209,12 +236,15 @@ def take_snapshot(spec: FetchSpec, room: int) -> Snapshot | None:
     except (Unsupported, Mismatch, Exception):
         return None
     assert isinstance(program.lookup, FrozenLookup)
-    return Snapshot(spec, program.lookup)
+    return Snapshot(spec, program.lookup, torch.get_default_dtype())
 
 
 class _Samples:
     def __init__(self, program: Program) -> None:
-        self.__getitem__ = program.one
+        self._program = program
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._program.one(index)
 
 
 class _PrivateSeeder(PieceSeeder):
@@ -240,8 +270,15 @@ class SnapshotPipeline(MapPipeline):
             bare, dataset=_Samples(self._program), collate_fn=self._program.collate
         )
         super().__init__(spec, seeder, progress, meter)
+        self._default_dtype = snapshot.default_dtype
 
     def run(self, task: Task, allocator: Allocator | None) -> Batch:
+        if (dtype := torch.get_default_dtype()) is not self._default_dtype:
+            torch.set_default_dtype(self._default_dtype)
+            try:
+                return self.run(task, allocator)
+            finally:
+                torch.set_default_dtype(dtype)
         started, empty = clock(), allocator.empty if allocator is not None else None
         try:
             batch = self._program.run(task.number, task.indices, empty, collates=True)

@@ -12,7 +12,7 @@ import numpy as np
 
 from stoker.compiler.arguments import is_constant, per_sample, require_plain, signature
 from stoker.compiler.columns import MOST_SAMPLE_BYTES, Column, too_big
-from stoker.compiler.errors import Mismatch, Unsupported
+from stoker.compiler.errors import Mismatch, Unsupported, is_from_binding
 from stoker.compiler.forms import KINDS, Form, array_of, form_of
 from stoker.compiler.table import Rule
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from stoker.compiler.run import Run
 
 _COMPARED = 3
+_SEQUENCES = list, tuple, dict
 _MOST_OUTCOMES = 4096
 _NOT_PURE = {"out", "inplace", "pin_memory", "requires_grad", "device", "overwrite_input", "where"}
 
@@ -101,7 +102,13 @@ def _batched(
         raise too_big()
     if relation is _SAME:
         return first if type(first) is Column and len(columns) == 1 else None
-    if (values := rule.kernel(run, form, *arguments, **keywords)) is None:
+    try:
+        values = rule.kernel(run, form, *arguments, **keywords)
+    except TypeError as error:
+        if not is_from_binding(error):
+            raise
+        values = None
+    if values is None:
         return None
     result = Column(run.size, form)
     if type(values) is np.ndarray:
@@ -183,14 +190,20 @@ def _looped(run: "Run", rule: Rule, columns: list[Column], arguments: Any, keywo
                 raise too_big()
     result = Column.of(values)
     result.is_varied = True
-    if rule.is_fresh:
+    # A new container may hold what its arguments held.
+    if rule.is_fresh and (not isinstance(values[0], _SEQUENCES) or all(map(_is_flat, arguments))):
         result.memory = object()
     else:
         result.is_real = all(x.is_real or (x.form and x.form.is_scalar) for x in columns)
         result.is_real &= not any(type(x) in KINDS or id(x) in run.made for x in arguments[1:])
-        result.is_real &= type(arguments[0]) is Column
+        result.is_real &= bool(arguments) and type(arguments[0]) is Column
         run.alias(result, columns)
     return result
+
+
+def _is_flat(value: Any) -> bool:
+    kinds = value.kinds() if type(value) is Column else {type(value)}
+    return not any(issubclass(kind, _SEQUENCES) for kind in kinds)
 
 
 def describe(run: "Run", rule: Rule, value: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -226,6 +239,8 @@ def write_to(run: "Run", rule: Rule, target: Any, *arguments: Any, **keywords: A
     _check(run, rule, arguments, keywords)
     columns = [target]
     key = rule, signature((arguments, keywords), columns)
+    if not run.aliases_of(target).keys().isdisjoint(id(x) for x in columns[1:] if x is not target):
+        raise Unsupported("an array is written to from a view of itself")
     run.writes += 1
     result = None
     if rule.kernel is not None and None not in (forms := [column.pack() for column in columns]):
@@ -233,8 +248,6 @@ def write_to(run: "Run", rule: Rule, target: Any, *arguments: Any, **keywords: A
         pure = _pure_twins.setdefault(rule, _pure_twin(rule))
         result = _batched(run, pure, (key, *forms), columns, (target, *arguments), keywords)
     if result is None or result.form is None or target.form is None:
-        if any(column.memory is target.memory for column in columns[1:]):
-            raise Unsupported("an array is written to from a view of itself")
         _looped(run, rule, columns, (target, *arguments), keywords)
         target.form = target.data = target.writer = None
         target.is_varied = True

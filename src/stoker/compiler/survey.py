@@ -90,7 +90,10 @@ def traits_of(spec: FetchSpec) -> Traits:
     ):
         return Traits()
     looks_closed = (
-        survey.is_closed and program.collates and not (survey.loops or survey.draws_owned)
+        survey.is_closed
+        and program.collates
+        and spec.has_integer_indices
+        and not (survey.loops or survey.draws_owned)
     )
     return Traits(needs_worker=False if looks_closed else None, vectorized=True)
 

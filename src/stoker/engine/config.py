@@ -43,6 +43,13 @@ def why_torchs_engine(loader: DataLoader[Any]) -> str | None:
     return None
 
 
+def _gives_integers(batch_sampler: Any) -> bool:
+    data = torch.utils.data
+    kinds = data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler
+    is_stock = type(batch_sampler) is data.BatchSampler
+    return is_stock and type(batch_sampler.sampler) in (*kinds, data.DistributedSampler)
+
+
 def spec_of(loader: DataLoader[Any], options: Options) -> FetchSpec:
     stream = torch_internals.is_stream(loader)
     return FetchSpec(
@@ -56,6 +63,7 @@ def spec_of(loader: DataLoader[Any], options: Options) -> FetchSpec:
         dynamic=options.is_dynamic(loader.num_workers) and not stream,
         threads=options.threads,
         skips=options.on_error == "skip",
+        has_integer_indices=_gives_integers(loader.batch_sampler),
         compiles=options.compile and os.environ.get("STOKER_COMPILE") != "0",
     )
 

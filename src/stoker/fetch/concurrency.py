@@ -5,6 +5,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import operator
 import os
 import threading
 from collections.abc import Iterable
@@ -25,7 +26,7 @@ ASYNC_READS = 64
 
 class Threads:
     def __init__(self, dataset: Any, count: int) -> None:
-        self._read = dataset.__getitem__
+        self._read = functools.partial(operator.getitem, dataset)
         self._pool = ThreadPoolExecutor(count, "stoker-read")
 
     def submit(self, index: Any) -> Future[Any]:

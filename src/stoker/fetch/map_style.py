@@ -1,6 +1,8 @@
 """The reference pipeline of a map-style dataset: seed, read, skip, collate. Any process."""
 
+import functools
 import itertools
+import operator
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
@@ -29,6 +31,7 @@ class MapPipeline:
         self, spec: FetchSpec, seeder: PieceSeeder | None, progress: Progress, meter: Meter
     ) -> None:
         self._spec, self._seeder, self._progress, self._meter = spec, seeder, progress, meter
+        self._getitem = functools.partial(operator.getitem, spec.dataset)
         self._places_early = stacks_by_default(spec) and not spec.skips
         self.fast_path: Callable[[MapPipeline, Task, Allocator | None], Batch] | None = None
         """It is offered each whole batch, until it removes itself."""
@@ -49,7 +52,7 @@ class MapPipeline:
         return self.collate(task, [samples], allocator)
 
     def read(self, task: Task, part: range, allocator: Allocator | None) -> Samples:
-        fetch, indices = self._spec.dataset.__getitem__, self._seeded(task, part)
+        fetch, indices = self._getitem, self._seeded(task, part)
         return self._read_each(fetch, task, indices, part.start, allocator, self._spec.skips)
 
     def _seeded(self, task: Task, part: range) -> Iterator[Any]:
@@ -64,7 +67,7 @@ class MapPipeline:
                 yield from task.indices[max(start, part.start) : min(stop, part.stop)]
 
     def _read_all(self, task: Task, indices: Any, allocator: Allocator | None) -> Samples:
-        fetch = self._spec.dataset.__getitem__
+        fetch = self._getitem
         return self._read_each(fetch, task, indices, 0, allocator, self._spec.skips)
 
     def _read_each(

@@ -29,6 +29,8 @@ class FetchSpec:
     threads: int = 1
     skips: bool = False
     compiles: bool = True
+    has_integer_indices: bool = False
+    """Whether the sampler is of a class that gives only Python's integers."""
     may_gain: bool = True
     """False while the compiler is known to gain nothing here."""
     salts: Mapping[str, int] = field(default_factory=dict)

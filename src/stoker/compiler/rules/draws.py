@@ -72,13 +72,16 @@ def _key(value: Any) -> Any:
 def _method(run: Run, rule: Rule, generator: Any, /, *given: Any, **named: Any) -> Any:
     given = _kept(given)
     if rule.function.__name__ in ("choice", "permutation") and not (
-        given and type(given[0]) is int
+        given and isinstance(given[0], (int, np.integer))
     ):
         if rule.function.__name__ == "permutation" or given[1:] or named or not given:
             raise Unsupported(f"{rule.name} has a rule only for a number, or a single item")
-        if type(count := run.call(len, given[0])) is Column:
+        items = run.call(np.asarray, given[0])
+        if run.attribute(items, "ndim") != 1:
+            raise Unsupported(f"{rule.name} has a rule only for a flat array")
+        if type(count := run.call(len, items)) is Column:
             raise _varying()
-        return run.getitem(given[0], run.call(int, _method(run, rule, generator, count)))
+        return run.getitem(items, run.call(int, _method(run, rule, generator, count)))
     return _draw(
         run, rule, generator, lambda one: rule.function(one, *given, **named), None, *given, **named
     )

@@ -186,6 +186,8 @@ def _windows(run: Run, owner: Any, cut: slice, rest: list[Any]) -> Windows:
 def _window_attribute(run: Run, windows: Windows, name: str) -> Any:
     def convert(function: Any, *given: Any, **named: Any) -> Column:
         require_plain([*given, *named.values()])
+        if not all(map(_is_numeric, _dtypes(windows.example))):
+            raise Unsupported("a window's columns are not all of NumPy's numbers", _NO_RULE)
         example, data = (function(x, *given, **named) for x in (windows.example, windows.part))
         if type(example) is not np.ndarray or not _is_numeric(example.dtype):
             raise Unsupported("a window's values are not all numbers", _NO_RULE)
@@ -200,6 +202,10 @@ def _window_attribute(run: Run, windows: Windows, name: str) -> Any:
     if name == "__len__":
         return len(windows.example)
     raise Unsupported(f"there is no rule for .{name} of a frame's window", _NO_RULE)
+
+
+def _dtypes(part: Any) -> list[Any]:
+    return list(part.dtypes) if type(part) is pd.DataFrame else [part.dtype]
 
 
 def _of_windows(_run: Run, windows: Windows, key: Any) -> Windows:

@@ -58,7 +58,7 @@ def _iterate(run: Run, value: Any) -> Iterator[Any]:
         return value.items  # type: ignore[no-any-return]
     if is_data(kind) or kind in _VIEWS or _is_named_tuple(kind):
         require_plain([value] if kind in KINDS else ())
-        return iter(value)  # type: ignore[no-any-return]
+        return map(run.new, value) if kind is type({}.items()) else iter(value)
     if kind in CUSTOM:
         return iter(CUSTOM[kind].attribute(run, value, "__iter__"))  # type: ignore[no-any-return]
     return _iterate(run, run.special(value, "__iter__"))
@@ -131,7 +131,13 @@ def _from_container(run: Run, container: Any, key: Any) -> Any:
         list(operator.itemgetter(*keys)(container)) if keys[1:] else [container[keys[0]]]
     )
     picked.is_varied = not run.lookup.is_uniform(container)
+    _rely_on_items(run, container)
     return picked
+
+
+def _rely_on_items(run: Run, container: Any) -> None:
+    if run.survey is not None and not run.lookup.is_frozen(container):
+        run.doubt()
 
 
 def _items(container: Any) -> Any:
@@ -146,6 +152,7 @@ def _each_part(run: Run, container: Any, key: Any) -> Any:
     require_plain([(x.start, x.stop, x.step) for x in keys] if type(key) is slice else keys)
     run.note(_PICK)
     picked = Column.of([container[one] for one in keys])
+    _rely_on_items(run, container)
     picked.is_varied = True
     return picked
 
@@ -359,6 +366,8 @@ def _map(run: Run, rule: Rule, function: Any, *iterables: Any) -> Lazy:
 
 
 def _reversed(run: Run, _rule: Rule, items: Any) -> Lazy:
+    if not _kinds(run, items) <= {list, tuple, range, str}:
+        raise Unsupported("reversed has a rule only for Python's sequences")
     return Lazy(run.iterate(run.getitem(items, slice(None, None, -1))))
 
 
@@ -380,7 +389,13 @@ def _of_dict(run: Run, rule: Rule, owner: Any) -> Any:
 
 def _get(run: Run, rule: Rule, owner: Any, key: Any, default: Any = None) -> Any:
     if type(owner) is not Column and type(key) is not Column:
-        return owner.get(run.key(key), default)
+        if type(owner) not in _DICTS:
+            run.doubt()  # a snapshot has no copy of its items
+        return dict.get(owner, run.key(key), default)
+    if not (owner.kinds() if type(owner) is Column else {type(owner)}) <= {*_DICTS}:
+        raise Unsupported("a subclass of dict is asked for a sample's key", "use a plain dict")
+    if type(owner) is not Column:
+        _rely_on_items(run, owner)
     if type(default) not in ATOMS or id(owner) in run.made:
         return run.getitem(owner, key) if run.truth(_contains(run, key, owner)) else default
     keys = per_sample(key, run.size, Column.samples)

@@ -67,7 +67,7 @@ def _forward(run: Run, rule: Rule, transform: Any, *inputs: Any) -> Any:
     _kind_of(run, image)
     if not is_stock(run.attribute(transform, "_needs_transform_list")):
         raise Unsupported("a transform decides for itself what it applies to")
-    run.call(run.attribute(transform, _CHECK), [image])
+    run.call(run.attribute(transform, _CHECK), run.new([image]))
     if rule.function is not v2.Transform.forward:
         drawn = run.call(torch.rand, 1)
         if run.truth(run.operate("ge", drawn, run.attribute(transform, "p"))):
