@@ -53,9 +53,10 @@ $(PAIR)/ready: pyproject.toml
 .venv-vision/ready: pyproject.toml
 	$(call environment,.venv-vision,$(PYTHON),test-vision)
 
-bench: .venv-bench/ready
+bench: .venv-bench/ready .venv-vision/ready
 	mkdir -p build
 	.venv-bench/bin/python benchmarks/throughput.py --chart build/throughput.png
+	.venv-vision/bin/python benchmarks/compiled.py
 	.venv-bench/bin/python benchmarks/waits.py
 	.venv-bench/bin/python benchmarks/scale.py
 	.venv-bench/bin/python benchmarks/verdicts.py

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from stoker import torch_internals
@@ -44,6 +45,8 @@ def _stacked(run: Run, column: Column, collate: Collate, empty: Empty | None, ou
     if (form := column.form) is None or (dtype := _dtype_for(form, column, collate)) is None:
         require_plain(column.samples())
         return collate(outer(column.samples()))
+    if not form.shape:
+        return torch.tensor(np.ascontiguousarray(column.array()))  # for a few numbers, in one call
     shape = column.size, *form.shape
     out = empty(shape, dtype) if empty is not None else None
     if out is None:

@@ -1,0 +1,113 @@
+"""Samples a second of ordinary datasets, under torch and compiled. Needs torchvision."""
+
+import statistics
+import time
+
+import numpy as np
+import pandas as pd
+import torch
+from measuring import apart, table
+from torch.utils.data import Dataset
+from torchvision import datasets, transforms
+
+import stoker
+
+RNG = np.random.default_rng(0)
+
+
+def stock(kind, data, targets, *steps):
+    """One of torchvision's classes, over noise instead of its download."""
+    dataset = object.__new__(kind)
+    normalize = transforms.Normalize([0.5], [0.25])
+    dataset.transform = transforms.Compose([*steps, transforms.ToTensor(), normalize])
+    dataset.data, dataset.targets, dataset.target_transform = data, targets, None
+    return dataset
+
+
+def mnist():
+    pixels = torch.from_numpy(RNG.integers(256, size=(20_000, 28, 28), dtype=np.uint8))
+    return stock(datasets.MNIST, pixels, torch.arange(20_000) % 10)
+
+
+def cifar():
+    pixels = RNG.integers(256, size=(12_800, 3, 32, 32), dtype=np.uint8).transpose(0, 2, 3, 1)
+    steps = transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()
+    return stock(datasets.CIFAR10, pixels, [at % 10 for at in range(len(pixels))], *steps)
+
+
+class Sized(Dataset):
+    def __init__(self, size, data):
+        self.size, self.data = size, data
+
+    def __len__(self):
+        return self.size
+
+
+class Table(Sized):
+    def __getitem__(self, index):
+        row = self.data[index]
+        return torch.tensor(row[1:], dtype=torch.float32), torch.tensor(row[0])
+
+
+class Frame(Sized):
+    def __getitem__(self, index):
+        row = self.data.iloc[index]
+        return torch.tensor(row.iloc[1:].to_numpy(np.float32)), torch.tensor(row["c0"])
+
+
+class Series(Sized):
+    def __getitem__(self, index):
+        return self.data[index : index + 96], self.data[index + 96 : index + 120]
+
+
+class Tokenized(Sized):
+    def __getitem__(self, index):
+        return [torch.tensor(rows[index]) for rows in self.data.values()]
+
+
+def tokenized():
+    ids, mask = (RNG.integers(most, size=(16_000, 128)).tolist() for most in (30_000, 2))
+    return Tokenized(16_000, {"ids": ids, "mask": mask})
+
+
+def frame():
+    return Frame(16_000, pd.DataFrame(RNG.random((16_000, 33))).add_prefix("c"))
+
+
+JOBS = {
+    "MNIST, normalised": (mnist, 64),
+    "CIFAR-10 with crop and flip": (cifar, 128),
+    "Rows of a NumPy array": (lambda: Table(100_000, RNG.random((100_000, 65))), 256),
+    "Rows of a pandas frame": (frame, 256),
+    "Windows of a series": (lambda: Series(60_000, RNG.random((60_120, 7), np.float32)), 128),
+    "Lists of tokens": (tokenized, 32),
+}
+
+
+def rate(name, engine, workers):
+    """The median of three epochs after the first."""
+    make, batch_size = JOBS[name]
+    dataset, kind = make(), stoker.DataLoader if engine == "stoker" else torch.utils.data.DataLoader
+    loader = kind(dataset, batch_size, True, num_workers=workers, persistent_workers=workers != 0)
+    seconds = []
+    for _ in range(4):
+        started = time.perf_counter()
+        for batch in loader:
+            for tensor in batch:
+                tensor.numpy().reshape(-1)[:: 4096 // tensor.element_size()].sum()
+        seconds.append(time.perf_counter() - started)
+    return len(dataset) / statistics.median(seconds[1:])
+
+
+def main():
+    rows = []
+    for name in JOBS:
+        torchs, ours = (max(apart(rate, name, x, n) for n in (0, 2)) for x in ("torch", "stoker"))
+        rates = torchs, ours, apart(rate, name, "stoker", "auto")
+        cells = [f"{one:,.0f} ({one / torchs:.1f}x)" for one in rates[1:]]
+        rows.append([name, JOBS[name][1], f"{torchs:,.0f}", *cells])
+    table(["Samples a second", "Batch", "torch", "stoker", '`"auto"`'], rows)
+
+
+if __name__ == "__main__":
+    main()
