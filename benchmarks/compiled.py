@@ -106,7 +106,7 @@ def main():
         rates = torchs, ours, apart(rate, name, "stoker", "auto")
         cells = [f"{one:,.0f} ({one / torchs:.1f}x)" for one in rates[1:]]
         rows.append([name, JOBS[name][1], f"{torchs:,.0f}", *cells])
-    table(["Samples a second", "Batch", "torch", "stoker", '`"auto"`'], rows)
+    print(table(["Samples a second", "Batch", "torch", "stoker", '`"auto"`'], rows))
 
 
 if __name__ == "__main__":

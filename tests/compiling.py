@@ -122,6 +122,7 @@ def counted():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("stoker.compiler.compiled._TIMED_RUN", 0)
+        patch.setattr("stoker.compiler.compiled._COLD_SECONDS", 0)
         for method in MapPipeline.run, MapPipeline.run_as_written:
             patch.setattr(MapPipeline, method.__name__, counting(method))
         yield counts

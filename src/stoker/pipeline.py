@@ -48,6 +48,8 @@ def build_pipeline(
     progress: Progress,
     meter: Meter,
     report: Callable[[ProbeReport], None],
+    *,
+    is_cold: bool = False,
 ) -> MapPipeline:
     """For one epoch of a map-style dataset, after `worker_init_fn`. A stream has no fast path."""
     if type(spec.dataset) is Snapshot:
@@ -62,7 +64,7 @@ def build_pipeline(
         kind = ConcurrentPipeline
     pipeline = kind(spec, seeder, progress, meter)
     if _is_tried(spec):
-        pipeline.fast_path = Compiled(spec, seeder, progress, meter, report)
+        pipeline.fast_path = Compiled(spec, seeder, progress, meter, report, is_cold)
     return pipeline
 
 

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 from compiling import compare, counted, dataset_of, defined, is_batched
-from support import assert_parity, assert_same, own_processes, run_script, seed_all
+from support import FORK, assert_parity, assert_same, own_processes, run_script, seed_all
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset, random_split
 
 import stoker
 from stoker.compiler import table
+from stoker.fetch.map_style import MapPipeline
 
 SCALE = 1.0
 
@@ -70,6 +71,19 @@ def test_helpers_parents_and_wrappers_are_followed(make, counts):
     assert is_batched(make())
     assert_parity(lambda kind: kind(make(), 8, shuffle=True))
     assert counts["run_as_written"] == 0 < counts["run"]
+
+
+def test_a_new_worker_compiles_once_it_has_worked_a_while(monkeypatch):
+    monkeypatch.setattr("stoker.compiler.compiled._COLD_SECONDS", 1e-9)
+    reads, read = FORK.Value("i"), MapPipeline.run_as_written
+
+    def counting(*arguments):
+        reads.value += 1
+        return read(*arguments)
+
+    monkeypatch.setattr(MapPipeline, "run_as_written", counting)
+    assert_parity(lambda kind: kind(Noisy(), 8, num_workers=1, multiprocessing_context="fork"), 1)
+    assert 1 <= reads.value <= 2
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])

@@ -78,3 +78,15 @@ def test_the_loader_works_again_after_an_interrupt(notebook, context):
         notebook.run(waiting, lambda _: notebook.kernel.interrupt_kernel()) == "KeyboardInterrupt"
     )
     assert notebook.run("go.set(); print(list(loader))") == "[0, 1, 2, 3]"
+
+
+def test_a_class_of_the_notebook_is_compiled(notebook):
+    cell = """
+        import numpy as np, stoker
+        class Data:
+            def __len__(self): return 4
+            def __getitem__(self, i): return np.float32(i) * 2
+        loader = stoker.DataLoader(Data(), 2)
+        print(loader.explain().compiled, [batch.tolist() for batch in loader])
+    """
+    assert notebook.run(cell) == "True [[0.0, 2.0], [4.0, 6.0]]"

@@ -1,5 +1,6 @@
 """The fast path that runs a dataset's code once a batch, or else as written. Any process."""
 
+import functools
 import math
 import traceback
 from collections.abc import Callable, Sequence
@@ -27,6 +28,7 @@ COMPARED = 3
 """Samples that are also read as written: at an epoch's start, and after anything new."""
 _TIMED_RUN = 2  # the first is slow, as it reads the source
 _CLEAR_GAIN = 3  # over a sample as written, whose time from `compare` is only rough
+_COLD_SECONDS = 0.01  # about what a new worker's first try costs, so a short epoch does without
 _PAUSES = 1, 7, 63, 511  # batches, after so many refusals in a row
 _SEQUENCES = list, tuple, np.ndarray, torch.Tensor
 
@@ -63,18 +65,28 @@ class Compiled:
         progress: Progress,
         meter: Meter,
         report: Callable[[ProbeReport], None],
+        is_cold: bool,
     ) -> None:
-        self._program = Program(spec, seeder, Lookup())
+        self._spec, self._seeder = spec, seeder
+        self._patience = _COLD_SECONDS if is_cold else 0.0
         self._progress, self._meter, self._report = progress, meter, report
         self._as_written: float | None = None
         self._pause = self._refusals = self._runs = 0
         self._to_beat: float | None = None
+
+    @functools.cached_property
+    def _program(self) -> Program:
+        return Program(self._spec, self._seeder, Lookup())
 
     def __call__(self, reference: MapPipeline, task: Task, allocator: Allocator | None) -> Batch:
         indices = task.indices
         if self._pause > 0 or task.singly or task.avoid or not _is_sequence(indices):
             self._pause -= 1
             return reference.run_as_written(task, allocator)
+        if self._patience > 0:
+            started, batch = clock(), reference.run_as_written(task, allocator)
+            self._patience -= clock() - started
+            return batch
         if self._to_beat is not None:
             return self._race(reference, task, allocator)
         started, fault, collates = clock(), None, self._program.collates

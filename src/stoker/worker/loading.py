@@ -91,7 +91,7 @@ class Loading:
                 stream.digest, self.pipeline, self._is_fresh = self._digest, stream, False
             else:
                 self.pipeline = build_pipeline(
-                    spec, epoch.base_seed, progress, meter, self._gave_up
+                    spec, epoch.base_seed, progress, meter, self._send, is_cold=earlier is None
                 )
         except Exception as error:
             self.failure = Failure.of(error, self.where, advice_for(error))
@@ -101,9 +101,6 @@ class Loading:
             with contextlib.suppress(Exception):
                 self._state_probe = StateProbe(spec)
         self.is_probing = bool(self._state_probe or self._generator_probe or self._digest)
-
-    def _gave_up(self, report: ProbeReport) -> None:
-        self._send(report)
 
     def probe(self, *, collated: bool) -> None:
         """After a part was read, or a batch collated."""

@@ -77,6 +77,8 @@ class PoolExecutor:
     def __init__(
         self, spec: FetchSpec, config: RuntimeConfig, context: LoaderContext, count: int
     ) -> None:
+        if not config.auto:  # which has just asked. Forked workers inherit what this compiles.
+            context.profile.traits = traits_of(spec)
         self.group = WorkerGroup(spec, config, context, count)
         self.handles, self.sound = self.group.handles, True
         self._spec, self._config, self._context = spec, config, context
@@ -95,7 +97,7 @@ class PoolExecutor:
                 task.result.discard()
         if self.group.epoch:
             self._dispatcher.abandon()
-        if self.group.epoch or not self._config.auto:  # which has just asked
+        if self.group.epoch:
             self._context.profile.traits = traits_of(self._spec)
         self._run, self._skips, self._has_delivered = run, skips, False
         self._dispatcher = Dispatcher(self._spec, self._config, self._context, self.group, run)
