@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import tensor
 
 from stoker import torch_internals
 from stoker.compiler.arguments import ATOMS, name_of, require_plain
@@ -46,7 +47,7 @@ def _stacked(run: Run, column: Column, collate: Collate, empty: Empty | None, ou
         require_plain(column.samples())
         return collate(outer(column.samples()))
     if not form.shape:
-        return torch.tensor(np.ascontiguousarray(column.array()))  # for a few numbers, in one call
+        return tensor(np.ascontiguousarray(column.array()))  # for a few numbers, in one call
     shape = column.size, *form.shape
     out = empty(shape, dtype) if empty is not None else None
     if out is None:
