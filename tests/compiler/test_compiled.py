@@ -258,3 +258,9 @@ def test_it_imports_no_library_that_the_user_has_not(tmp_path):
         print(loader.explain().compiled, {"pandas", "PIL", "torchvision"} & sys.modules.keys())
     """
     assert run_script(tmp_path, source) == "True set()\n"
+
+
+def test_trying_a_dataset_leaves_no_traceback_on_an_error_that_it_keeps():
+    data = dataset_of("if i == 9:\n raise self.error\nreturn i", error=ValueError())
+    assert "an error that it keeps" in str(stoker.DataLoader(data, 8).explain())
+    assert data.error.__traceback__ is None

@@ -268,6 +268,11 @@ class _Rewriter(ast.NodeTransformer):
             return ast.Expr(_ask("augment_item", name, *place, _later(value)))
         return ast.Assign([self.visit(target)], ast.Constant(None))  # which is refused
 
+    def visit_Raise(self, node: ast.Raise) -> Any:
+        self.generic_visit(node)
+        node.exc = _ask("raised", node.exc)
+        return node
+
     def visit_Try(self, node: Any) -> Any:
         """A handler is never run here: an error has the batch run as written."""
         refusal = ast.Expr(_ask("refuse", "it handles an error"))

@@ -127,6 +127,11 @@ class Run:
     def refuse(self, reason: str) -> NoReturn:
         raise Unsupported(reason)
 
+    def raised(self, error: Any) -> Any:
+        """Raising one that the user keeps would give it a traceback."""
+        error = self.call(error) if isinstance(error, type) else error
+        return error if id(error) in self.made else self.refuse("it raises an error that it keeps")
+
     def errors(self) -> Any:
         return () if self.is_scalar else Exception
 

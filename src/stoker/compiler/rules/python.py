@@ -1,7 +1,6 @@
 """Rules for Python's own containers, builtins and operators. Any process."""
 
 import abc
-import bisect
 import builtins
 import collections
 import copy
@@ -229,7 +228,7 @@ def _construct(run: Run, kind: type, /, *arguments: Any, **keywords: Any) -> Any
     if issubclass(kind, Exception) and kind.__module__ == "builtins":
         error = kind(*arguments) if run.is_scalar else kind()
         vars(error).update({} if run.is_scalar else {"is_the_codes_own": True})
-        return error
+        return run.new(error)
     is_plain = type(kind) in _PLAIN_METACLASSES
     if is_plain and _is_named_tuple(kind) and kind.__init__ is object.__init__:  # type: ignore[misc]
         if getattr(kind.__new__, "__globals__", {}).get("__name__", "").startswith("namedtuple_"):
@@ -491,4 +490,3 @@ define(
     math, "floor ceil sqrt exp log log2 log10 log1p sin cos pow isnan radians", step, mode="loop"
 )
 define(os.path, "join basename dirname splitext", step, mode="loop")
-define(bisect, "bisect_left bisect_right", step, mode="loop")
