@@ -403,7 +403,8 @@ def test_a_steered_sampler_is_reported(at):
                 sampler.hardest = 7
 
 
-def test_loading_on_another_thread_never_touches_the_global_generators():
+def test_loading_on_another_thread_never_touches_the_global_generators(monkeypatch):
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda **_: "fork")  # for the events
     reading, drawn = FORK.Event(), FORK.Event()
 
     def read(index):

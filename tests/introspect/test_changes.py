@@ -368,6 +368,10 @@ def test_a_glance_passes_over_what_raises_at_any_use():
 
 def test_the_comparison_leaves_an_array_resizable():
     dataset = Holder([np.zeros(3) for _ in range(99)])
+    try:
+        dataset.value[4].resize(9)
+    except ValueError:
+        pytest.skip("this NumPy resizes no array that a list holds")
     before = Fingerprint({"dataset": dataset})
     dataset.value[5].resize(9)
     assert Fingerprint({"dataset": dataset}, (), before).changes(before)
