@@ -120,7 +120,7 @@ class FrozenLookup(Lookup):
         live = twin.__globals__
         names = _names_in(twin.__code__) | {"__name__"}
         space = {name: self._copy(live[name]) for name in names if name in live}
-        space["__builtins__"] = dict(twin.__builtins__)  # type: ignore[attr-defined]
+        space["__builtins__"] = dict(twin.__builtins__)
         cells = tuple(types.CellType(self._copy(x.cell_contents)) for x in twin.__closure__ or ())
         frozen = types.FunctionType(
             twin.__code__, space, None, self._copy(twin.__defaults__), cells
