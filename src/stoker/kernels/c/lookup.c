@@ -1,0 +1,41 @@
+/* Bytes through a table for each channel, from any layout to any other. */
+#include <string.h>
+
+#include "kernels.h"
+
+static inline void lookup_items(const uint8_t *source, ptrdiff_t step, const uint8_t *table,
+                                uint8_t *target, ptrdiff_t target_step, ptrdiff_t count, int size) {
+    for (ptrdiff_t at = 0; at < count; at++)
+        memcpy(target + at * target_step, table + size * source[at * step], size);
+}
+
+static void lookup_row(const Version *version, const uint8_t *source, ptrdiff_t step,
+                       const uint8_t *table, uint8_t *target, ptrdiff_t target_step,
+                       ptrdiff_t count, int size) {
+    if (size == 4 && target_step == 4 && ((uintptr_t)target | (uintptr_t)table) % 4 == 0)
+        version->lookup(source, step, (const uint32_t *)table, (uint32_t *)target, count);
+    else if (size == 1) lookup_items(source, step, table, target, target_step, count, 1);
+    else if (size == 2) lookup_items(source, step, table, target, target_step, count, 2);
+    else if (size == 4) lookup_items(source, step, table, target, target_step, count, 4);
+    else lookup_items(source, step, table, target, target_step, count, 8);
+}
+
+static uint8_t *row_of(Planes planes, ptrdiff_t image, ptrdiff_t channel, ptrdiff_t row) {
+    return planes.data + image * planes.strides[0] + channel * planes.strides[1] +
+           row * planes.strides[2];
+}
+
+#define SHORT_ROW 128
+
+void lookup(const Version *version, Planes source, const uint8_t *table, int size, Planes target) {
+    ptrdiff_t rows = source.shape[2], count = source.shape[3];
+    ptrdiff_t step = source.strides[3], target_step = target.strides[3];
+    int is_unbroken = source.strides[2] == count * step && target.strides[2] == count * target_step;
+    if (is_unbroken && count < SHORT_ROW) count *= rows, rows = 1;
+    for (ptrdiff_t image = 0; image < source.shape[0]; image++)
+        for (ptrdiff_t row = 0; row < rows; row++)
+            for (ptrdiff_t channel = 0; channel < source.shape[1]; channel++)
+                lookup_row(version, row_of(source, image, channel, row), step,
+                           table + channel * 256 * size, row_of(target, image, channel, row),
+                           target_step, count, size);
+}

@@ -1,0 +1,268 @@
+/* stoker.kernels._native: checks each argument, releases the GIL and calls a kernel. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <math.h>
+#include <string.h>
+
+#include "jpeg.h"
+
+#define LONGEST_SIDE (1 << 20)
+
+static const Version *versions[2];
+
+static PyObject *refuse(const char *message) {
+    PyErr_SetString(PyExc_ValueError, message);
+    return NULL;
+}
+
+/* The converters below are for "O&". Those that hold a buffer are called again to release it if
+ * a later argument is refused. */
+
+static int as_version(PyObject *name, const Version **version) {
+    for (int at = 0; at < 2 && versions[at] && PyUnicode_Check(name); at++)
+        if (!PyUnicode_CompareWithASCIIString(name, (*version = versions[at])->name)) return 1;
+    return refuse("this processor has no such version") != NULL;
+}
+
+static int as_buffer(PyObject *object, Py_buffer *view, int flags, int (*fits)(const Py_buffer *)) {
+    if (object && PyObject_GetBuffer(object, view, flags)) return 0;
+    if (object && fits(view)) return Py_CLEANUP_SUPPORTED;
+    PyBuffer_Release(view);
+    return object && refuse("an array has the wrong shape, layout or item size");
+}
+
+static int is_side(Py_ssize_t length) { return length > 0 && length <= LONGEST_SIDE; }
+
+static int is_pixels(const Py_buffer *view) {
+    return view->ndim == 3 && view->itemsize == 1 && view->shape[2] == 4 &&
+           is_side(view->shape[0]) && is_side(view->shape[1]) && view->strides[2] == 1 &&
+           (view->strides[1] == 4 || view->shape[1] == 1);
+}
+
+static int is_planes(const Py_buffer *view) { return view->ndim == 4; }
+
+static int is_table(const Py_buffer *view) {
+    Py_ssize_t size = view->itemsize;
+    return view->ndim == 2 && view->shape[1] == 256 &&
+           (size == 1 || size == 2 || size == 4 || size == 8);
+}
+
+#define CONVERTER(name, flags, fits) \
+    static int name(PyObject *object, Py_buffer *view) { return as_buffer(object, view, flags, fits); }
+
+CONVERTER(as_source, PyBUF_STRIDES, is_pixels)
+CONVERTER(as_target, PyBUF_STRIDES | PyBUF_WRITABLE, is_pixels)
+CONVERTER(as_source_planes, PyBUF_STRIDES, is_planes)
+CONVERTER(as_target_planes, PyBUF_STRIDES | PyBUF_WRITABLE, is_planes)
+CONVERTER(as_table, PyBUF_C_CONTIGUOUS, is_table)
+
+static Pixels pixels(const Py_buffer *view) {
+    return (Pixels){view->buf, view->strides[0], (int)view->shape[1], (int)view->shape[0]};
+}
+
+static Planes planes(const Py_buffer *view) {
+    Planes result = {.data = view->buf};
+    for (int at = 0; at < 4; at++)
+        result.shape[at] = view->shape[at], result.strides[at] = view->strides[at];
+    return result;
+}
+
+/* None, or the error. */
+static PyObject *finish(Py_buffer *source, Py_buffer *target, const char *error) {
+    PyBuffer_Release(source);
+    PyBuffer_Release(target);
+    return error ? refuse(error) : Py_NewRef(Py_None);
+}
+
+static int is_part(int filter, int before, int after, int start, int count) {
+    return filter >= NEAREST && filter <= BICUBIC && is_side(before) && is_side(after) &&
+           start >= 0 && count > 0 && start <= after - count;
+}
+
+static int is_axis(int filter, Axis axis, int source, int target) {
+    return is_part(filter, axis.before, axis.after, axis.target_start, target) &&
+           axis.source_start >= 0 && axis.source_start <= axis.before - source;
+}
+
+static PyObject *py_window(PyObject *Py_UNUSED(module), PyObject *args) {
+    int filter, before, after, start, count, first, end;
+    if (!PyArg_ParseTuple(args, "iiiii", &filter, &before, &after, &start, &count)) return NULL;
+    if (!is_part(filter, before, after, start, count)) return refuse("no such filter or part");
+    resize_window(filter, before, after, start, start + count, &first, &end);
+    return Py_BuildValue("ii", first, end);
+}
+
+static PyObject *py_resize(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Version *version;
+    Py_buffer from, to;
+    Axis x, y;
+    int filter, vertical_first, outcome;
+    if (!PyArg_ParseTuple(args, "O&O&O&i(iiii)(iiii)p", as_version, &version, as_source, &from,
+                          as_target, &to, &filter, &x.before, &x.after, &x.source_start,
+                          &x.target_start, &y.before, &y.after, &y.source_start, &y.target_start,
+                          &vertical_first))
+        return NULL;
+    Pixels source = pixels(&from), target = pixels(&to);
+    if (!is_axis(filter, x, source.width, target.width) ||
+        !is_axis(filter, y, source.height, target.height))
+        return finish(&from, &to, "no such filter or part");
+    Py_BEGIN_ALLOW_THREADS
+    outcome = resize(version, source, target, filter, x, y, vertical_first);
+    Py_END_ALLOW_THREADS
+    if (outcome != NO_MEMORY) return finish(&from, &to, outcome ? "the source is too small" : NULL);
+    PyBuffer_Release(&from);
+    PyBuffer_Release(&to);
+    return PyErr_NoMemory();
+}
+
+typedef enum { GREY, SATURATE, SHIFT_HUE } Step;
+
+static PyObject *recolour(Step step, const char *format, PyObject *args) {
+    const Version *version;
+    Py_buffer from, to;
+    int number = 0;
+    float factor = 0;
+    if (!PyArg_ParseTuple(args, format, as_version, &version, as_source, &from, as_target, &to,
+                          &number, &factor))
+        return NULL;
+    Pixels source = pixels(&from), target = pixels(&to);
+    if (source.width != target.width || source.height != target.height)
+        return finish(&from, &to, "the sizes differ");
+    if (number < 0 || number > 255 || !(fabsf(factor) <= 1e6f))
+        return finish(&from, &to, "the amount is out of range");
+    Py_BEGIN_ALLOW_THREADS
+    for (int y = 0; y < source.height; y++) {
+        const uint8_t *in = source.data + y * source.stride;
+        uint8_t *out = target.data + y * target.stride;
+        if (step == GREY) version->grey(in, out, source.width);
+        else if (step == SATURATE) version->saturate(in, out, source.width, factor, number);
+        else version->shift_hue(in, out, source.width, number);
+    }
+    Py_END_ALLOW_THREADS
+    return finish(&from, &to, NULL);
+}
+
+static PyObject *py_grey(PyObject *Py_UNUSED(module), PyObject *args) {
+    return recolour(GREY, "O&O&O&", args);
+}
+
+static PyObject *py_saturate(PyObject *Py_UNUSED(module), PyObject *args) {
+    return recolour(SATURATE, "O&O&O&pf", args);
+}
+
+static PyObject *py_shift_hue(PyObject *Py_UNUSED(module), PyObject *args) {
+    return recolour(SHIFT_HUE, "O&O&O&i", args);
+}
+
+static PyObject *py_luma_sum(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Version *version;
+    Py_buffer from;
+    unsigned long long sum = 0;
+    if (!PyArg_ParseTuple(args, "O&O&", as_version, &version, as_source, &from)) return NULL;
+    Pixels source = pixels(&from);
+    Py_BEGIN_ALLOW_THREADS
+    for (int y = 0; y < source.height; y++)
+        sum += version->luma_sum(source.data + y * source.stride, source.width);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&from);
+    return PyLong_FromUnsignedLongLong(sum);
+}
+
+static PyObject *py_lookup(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Version *version;
+    Py_buffer from, table, to;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&", as_version, &version, as_source_planes, &from,
+                          as_table, &table, as_target_planes, &to))
+        return NULL;
+    int fits = from.itemsize == 1 && to.itemsize == table.itemsize &&
+               table.shape[0] == from.shape[1] && !memcmp(from.shape, to.shape, 4 * sizeof *to.shape);
+    Py_BEGIN_ALLOW_THREADS
+    if (fits && to.len) lookup(version, planes(&from), table.buf, (int)table.itemsize, planes(&to));
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&table);
+    return finish(&from, &to, fits ? NULL : "the shapes or item sizes differ");
+}
+
+#define LIBRARY "stoker.kernels.libjpeg"
+
+static void free_library(PyObject *capsule) { PyMem_Free(PyCapsule_GetPointer(capsule, LIBRARY)); }
+
+static int as_library(PyObject *capsule, const Library **library) {
+    return (*library = PyCapsule_GetPointer(capsule, LIBRARY)) != NULL;
+}
+
+static PyObject *py_jpeg_library(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *addresses;
+    Py_ssize_t length;
+    Library made;
+    if (!PyArg_ParseTuple(args, "y#ii", &addresses, &length, &made.version, &made.size))
+        return NULL;
+    if (length != offsetof(Library, version) || made.size < 0 || made.size > DECODER_BYTES)
+        return refuse("no such interface");
+    memcpy(&made, addresses, length);
+    Library *kept = PyMem_Malloc(sizeof made);
+    if (!kept) return PyErr_NoMemory();
+    *kept = made;
+    PyObject *capsule = PyCapsule_New(kept, LIBRARY, free_library);
+    if (!capsule) PyMem_Free(kept);
+    return capsule;
+}
+
+static PyObject *py_jpeg_is_sound(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Library *library;
+    const char *file;
+    Py_ssize_t length;
+    int width, height, is_sound;
+    if (!PyArg_ParseTuple(args, "O&y#ii", as_library, &library, &file, &length, &width, &height))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    is_sound = jpeg_is_sound(library, (const uint8_t *)file, length, width, height);
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(is_sound);
+}
+
+static PyObject *py_jpeg_decode(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Library *library;
+    const char *file;
+    Py_ssize_t length;
+    Py_buffer to;
+    int left, top, width, column = -1;
+    if (!PyArg_ParseTuple(args, "O&y#iiiO&", as_library, &library, &file, &length, &left, &top,
+                          &width, as_target, &to))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    if (left >= 0 && left < LONGEST_SIDE && top >= 0 && top < LONGEST_SIDE && is_side(width))
+        column = jpeg_decode(library, (const uint8_t *)file, length, left, top, width, pixels(&to));
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&to);
+    return PyLong_FromLong(column);
+}
+
+#define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
+
+static PyMethodDef methods[] = {
+    METHOD(window),       METHOD(resize),        METHOD(grey),        METHOD(saturate),
+    METHOD(shift_hue),    METHOD(luma_sum),      METHOD(lookup),      METHOD(jpeg_library),
+    METHOD(jpeg_is_sound), METHOD(jpeg_decode),  {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "stoker.kernels._native", .m_size = -1, .m_methods = methods,
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    const uint16_t one = 1;
+    if (!*(const uint8_t *)&one) {
+        PyErr_SetString(PyExc_ImportError, "the kernels are for little-endian processors");
+        return NULL;
+    }
+    versions[0] = &PORTABLE, versions[1] = vector_version();
+    PyObject *module = PyModule_Create(&definition);
+    PyObject *names = versions[1] ? Py_BuildValue("(ss)", versions[0]->name, versions[1]->name)
+                                  : Py_BuildValue("(s)", versions[0]->name);
+    if (!module || PyModule_AddObjectRef(module, "VERSIONS", names) ||
+        PyModule_AddIntMacro(module, SPARE_COLUMNS) || PyModule_AddIntMacro(module, LONGEST_SIDE))
+        Py_CLEAR(module);
+    Py_XDECREF(names);
+    return module;
+}

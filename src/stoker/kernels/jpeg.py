@@ -1,0 +1,38 @@
+"""Decoding a region of a JPEG file, with a libjpeg-turbo that is already loaded. Any process."""
+
+import ctypes
+import struct
+
+from stoker.kernels import pixels
+from stoker.kernels.pixels import Array, native
+
+_FUNCTIONS = (
+    "std_error CreateDecompress mem_src read_header start_decompress crop_scanline skip_scanlines "
+    "read_scanlines destroy_decompress"
+)
+_DECODER_BYTES = {62: 632, 80: 656}
+"""For each version of the interface, with 64-bit pointers. The library refuses a wrong size."""
+
+
+class Decoder:
+    """It uses the library that `module` is linked to, and raises `LookupError` if it cannot."""
+
+    def __init__(self, module: str, interface: int) -> None:
+        try:
+            library = ctypes.CDLL(module)
+            functions = [library[f"jpeg_{name}"] for name in _FUNCTIONS.split()]
+        except (OSError, AttributeError) as error:
+            raise LookupError(str(error)) from None
+        addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+        table = struct.pack(f"{len(addresses)}P", *addresses)
+        self._library = native.jpeg_library(table, interface, _DECODER_BYTES[interface])
+
+    def is_sound(self, file: bytes, size: tuple[int, int]) -> bool:
+        """Whether it is a usual file of that size, whose decoding cannot end in an error."""
+        return native.jpeg_is_sound(self._library, file, *size)  # type: ignore[no-any-return]
+
+    def decode(self, file: bytes, left: int, top: int, width: int, height: int) -> Array | None:
+        """None if the library has any complaint about the rows up to the region's last."""
+        target = pixels.empty(width + native.SPARE_COLUMNS, height)
+        column = native.jpeg_decode(self._library, file, left, top, width, target)
+        return None if column < 0 else target[:, column : column + width]

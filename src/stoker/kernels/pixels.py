@@ -1,0 +1,101 @@
+"""The kernels, on NumPy arrays. Any process.
+
+An image is an array of rows, columns and four bytes: red, green, blue and one that means nothing.
+It may be any view of another, and no kernel changes it.
+"""
+
+import importlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+try:
+    native: Any = importlib.import_module("stoker.kernels._native")
+except ImportError:
+    native = None
+
+VERSION: str = native.VERSIONS[-1] if native else ""
+"""The quickest that this processor can run. It is empty without the extension."""
+LONGEST_SIDE: int = native.LONGEST_SIDE if native else 0
+
+
+class Axis(NamedTuple):
+    """The whole image goes from `before` to `after` pixels. The arrays begin further in."""
+
+    before: int
+    after: int
+    source_start: int
+    target_start: int
+
+
+def empty(width: int, height: int) -> Array:
+    return np.empty((height, width, 4), np.uint8)
+
+
+def words(image: Array) -> Array:
+    """With one item for each pixel."""
+    return image.view(np.uint32)[..., 0]
+
+
+def from_words(pixels: Array) -> Array:
+    return pixels[..., None].view(np.uint8)
+
+
+def packed(image: Array) -> Array:
+    """With each row's pixels next to each other, from left to right."""
+    return image if image.strides[1] == 4 else from_words(np.ascontiguousarray(words(image)))
+
+
+def window(method: int, before: int, after: int, start: int, count: int) -> tuple[int, int]:
+    """The inputs of a resize that those outputs depend on. `method` is Pillow's number."""
+    return native.window(method, before, after, start, count)  # type: ignore[no-any-return]
+
+
+def resize(
+    image: Array, size: tuple[int, int], method: int, x: Axis, y: Axis, vertical_first: bool
+) -> Array:
+    target = empty(*size)
+    native.resize(VERSION, packed(image), target, method, x, y, vertical_first)
+    return target
+
+
+def _recolour(kernel: Any, image: Array, *amounts: float) -> Array:
+    if image.strides[1] < 0:
+        return _recolour(kernel, image[:, ::-1], *amounts)[:, ::-1]
+    target = np.empty(image.shape, np.uint8)
+    kernel(VERSION, packed(image), target, *amounts)
+    return target
+
+
+def grey(image: Array) -> Array:
+    return _recolour(native.grey, image)
+
+
+def saturate(image: Array, factor: float, fused: bool) -> Array:
+    return _recolour(native.saturate, image, fused, factor)
+
+
+def shift_hue(image: Array, shift: int) -> Array:
+    return _recolour(native.shift_hue, image, shift)
+
+
+def luma_sum(image: Array) -> int:
+    forwards = image[:, ::-1] if image.strides[1] < 0 else image
+    return native.luma_sum(VERSION, packed(forwards))  # type: ignore[no-any-return]
+
+
+def lookup(planes: Array, table: Array, target: Array) -> None:
+    """Bytes by image, channel, row and column, through 256 items for each channel."""
+    native.lookup(VERSION, planes, table, target)
+
+
+def planes_of(image: Array, channels: int) -> Array:
+    return image.transpose(2, 0, 1)[None, :channels]
+
+
+def remap(image: Array, table: Array) -> Array:
+    target = np.empty(image.shape, np.uint8)
+    lookup(planes_of(image, 3), table, planes_of(target, 3))
+    return target
