@@ -11,9 +11,8 @@ from stoker.compiler.survey import Explanation, refused
 from stoker.engine.config import spec_of, why_torchs_engine
 from stoker.engine.context import LoaderContext
 from stoker.engine.iterator import LoaderIterator
-from stoker.engine.observations import observe
+from stoker.engine.observations import explanation_of, observe
 from stoker.options import OpenPrefetch, Options, WorkerCount, worker_count
-from stoker.pipeline import explain
 from stoker.sizes import format_arguments
 from stoker.stats.report import Stats
 
@@ -137,7 +136,7 @@ class BaseLoader(torch.utils.data.DataLoader[T_co]):
         """Whether the dataset is compiled, and if not, the file, line, reason and cure."""
         if (reason := why_torchs_engine(self)) is not None:
             return refused(f"torch's own iterator runs {reason}")
-        return explain(spec_of(self, self._options()))
+        return explanation_of(spec_of(self, self._options()), context_of(self))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_stoker_context"}

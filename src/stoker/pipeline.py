@@ -1,13 +1,17 @@
 """Builds the pipeline. It is the only chooser of fast paths. Runs wherever the loading does."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 
 from stoker.compiler import gather, stock, survey
 from stoker.compiler.compiled import Compiled
+from stoker.compiler.deferred import explanation
+from stoker.compiler.deferred.pipeline import DeferredPipeline, can_defer
 from stoker.compiler.effects.analysis import is_stateless
 from stoker.compiler.snapshot import Snapshot, SnapshotPipeline, take_snapshot
-from stoker.compiler.survey import Explanation, refused
+from stoker.compiler.survey import Explanation as Explanation
+from stoker.compiler.survey import refused
 from stoker.fetch.concurrency import ConcurrentPipeline
 from stoker.fetch.getitems import GetitemsPipeline
 from stoker.fetch.interface import Traits
@@ -42,6 +46,10 @@ def _is_tried(spec: FetchSpec) -> bool:
     return spec.may_gain and _refusal(spec) is None
 
 
+def _may_defer(spec: FetchSpec) -> bool:
+    return spec.may_defer and not spec.reads_whole and _refusal(spec) is None and can_defer()
+
+
 def build_pipeline(
     spec: FetchSpec,
     base_seed: int,
@@ -57,11 +65,13 @@ def build_pipeline(
     if is_gathered(spec):
         return gather.GatherPipeline(spec, progress, meter)
     seeder = PieceSeeder(spec, base_seed) if spec.dynamic else None
-    kind: type[MapPipeline] = MapPipeline
+    kind: Callable[..., MapPipeline] = MapPipeline
     if spec.reads_whole:
         kind = GetitemsPipeline
     elif spec.is_async or spec.threads > 1:
         kind = ConcurrentPipeline
+    elif _may_defer(spec):
+        kind = functools.partial(DeferredPipeline, report=report)
     pipeline = kind(spec, seeder, progress, meter)
     if _is_tried(spec):
         pipeline.fast_path = Compiled(spec, seeder, progress, meter, report, is_cold)
@@ -95,7 +105,15 @@ def suits_workers(spec: FetchSpec) -> bool:
     return type(spec.dataset) is not Snapshot
 
 
-def explain(spec: FetchSpec) -> Explanation:
+def explain(
+    spec: FetchSpec, undeferred: str = "", real_at: Iterable[tuple[str, int, str]] = ()
+) -> Explanation:
+    """The last two are from the `ProbeReport`s so far."""
     if is_gathered(spec):
         return Explanation(True, ["one gather for each tensor"])
-    return _refusal(spec) or survey.explain(spec)
+    if (refusal := _refusal(spec)) is not None:
+        return refusal
+    found = survey.explain(spec)
+    if found.compiled or spec.reads_whole:
+        return found
+    return explanation.explain(spec.dataset, found, undeferred, real_at)

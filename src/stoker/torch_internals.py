@@ -24,7 +24,17 @@ profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 unquoted_key: Callable[[str], str] = KeyErrorMessage
 process_reducers: dict[type, Callable[[Any], Any]] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 module_call: Callable[..., Any] = torch.nn.Module._call_impl
-MODULE_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+OWN_HOOKS = *_HOOKS, "_compiled_call_impl", "_call_impl"
+GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
+
+
+def only_forwards(module: torch.nn.Module) -> bool:
+    """Whether calling it does nothing but call its `forward`."""
+    return type(module)._call_impl is module_call and not (
+        any(map(vars(module).get, OWN_HOOKS))
+        or any(map(vars(torch.nn.modules.module).get, GLOBAL_HOOKS))
+    )
 
 
 def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:

@@ -27,6 +27,11 @@ _COLLATE_CALLS = Watch((torch, name) for name in ("stack", "tensor", "as_tensor"
 _promoting = Stacker(lambda *_: None, promotes=True)
 
 
+def has_stock_collate() -> bool:
+    """Whether `default_collate`, and what it calls, are torch's own."""
+    return torch_internals.has_stock_entries() and _COLLATE_CALLS.holds()
+
+
 def _collate_as_in_a_worker(samples: Any) -> Any:
     registry = torch_internals.collate_registry | {torch.Tensor: _promoting}
     return torch_internals.collate_by(samples, collate_fn_map=registry)
@@ -57,8 +62,7 @@ class Program:
 
     @property
     def collates(self) -> bool:
-        is_stock = torch_internals.has_stock_entries() and _COLLATE_CALLS.holds()
-        return is_stock and stacks_by_default(self.spec)
+        return has_stock_collate() and stacks_by_default(self.spec)
 
     def run(self, number: int, indices: Sequence[Any], empty: Empty | None, collates: bool) -> Any:
         """The batch, or else its samples. On an error, the generators are as before."""

@@ -91,6 +91,11 @@ def _imported(text: str) -> list[set[str]]:
     return [names(x for _, x in found), names(x for indent, x in found if not indent), set()]
 
 
+def compile_like(node: Definition, code: types.CodeType) -> types.CodeType:
+    """With the closure and the private names that `code` has."""
+    return _compiled(node, code, set())
+
+
 def _compiled(node: Definition, code: types.CodeType, imported: set[str]) -> types.CodeType:
     private = (re.fullmatch(r"_([^_]\w*?)__\w*[^_]_?", name) for name in code.co_names)
     owner = next((match[1] for match in private if match), "_")

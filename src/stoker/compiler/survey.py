@@ -38,24 +38,25 @@ class Explanation:
 
     compiled: bool
     steps: list[str] = field(default_factory=list)
-    """Those that run once a batch."""
+    """Those that run once a batch, or that are put off."""
     obstacles: list[Obstacle] = field(default_factory=list)
     """What keeps the dataset from being compiled, or makes some of it slow."""
+    deferred: bool = False
+    """Whether it runs once a sample with its image steps put off, and not once a batch."""
 
     @property
     def summary(self) -> str:
         if self.compiled:
-            return "once a batch" + f", but for {len(self.obstacles)}" * bool(self.obstacles)
+            mode = "image steps fused" if self.deferred else "once a batch"
+            return mode + f", but for {len(self.obstacles)}" * bool(self.obstacles)
         first = self.obstacles[0]
         return f"no: {first.reason}" + f" ({first.file}:{first.line})" * (first.file is not None)
 
     def __repr__(self) -> str:
         if not self.compiled:
             return "\n".join(["The dataset runs as written.", *map(str, self.obstacles)])
-        lines = [
-            "The dataset is compiled, and runs once a batch.",
-            f"Steps: {', '.join(self.steps)}",
-        ]
+        mode = "its image steps are fused" if self.deferred else "runs once a batch"
+        lines = [f"The dataset is compiled, and {mode}.", f"Steps: {', '.join(self.steps)}"]
         return "\n".join([*lines, *map(str, self.obstacles)])
 
 

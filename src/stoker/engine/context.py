@@ -54,6 +54,11 @@ class Profile:
     """Why the compiler last gave up."""
     compile_again_at: int = 0
     """The next epoch in which that is tried."""
+    undeferred: str = ""
+    defer_again_at: int = 0
+    """The same for putting off image steps."""
+    real_at: set[tuple[str, int, str]] = field(default_factory=set)
+    """The file, line and transform of each place that needed a real image."""
     stream_digests: dict[int, str] = field(default_factory=dict)
 
 

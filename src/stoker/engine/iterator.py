@@ -118,6 +118,8 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._spec = spec_of(loader, self._options).salted()
         if self._context.metrics.epochs < self._context.profile.compile_again_at:
             self._spec = dataclasses.replace(self._spec, may_gain=False)
+        if self._context.metrics.epochs < self._context.profile.defer_again_at:
+            self._spec = dataclasses.replace(self._spec, may_defer=False)
         if isinstance(self._executor, AutoExecutor) and not self._executor.suits_next_epoch():
             self._shutdown_workers()
         if self._executor is None or self._detector is None:

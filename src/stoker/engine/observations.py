@@ -6,7 +6,7 @@ from stoker.fetch.spec import FetchSpec
 from stoker.introspect import walk
 from stoker.introspect.weight import weigh
 from stoker.metrics import Circumstances, Metrics
-from stoker.pipeline import explain
+from stoker.pipeline import Explanation, explain
 from stoker.system import limits
 from stoker.worker.footprint import usage_of
 
@@ -48,9 +48,17 @@ def observe(context: LoaderContext) -> tuple[Metrics, Circumstances]:
     )
 
 
+def explanation_of(spec: FetchSpec, context: LoaderContext) -> Explanation:
+    """With what loading has shown so far."""
+    profile = context.profile
+    is_off = context.metrics.epochs < profile.defer_again_at
+    return explain(spec, profile.undeferred if is_off else "", profile.real_at)
+
+
 def _compiled(spec: FetchSpec, context: LoaderContext) -> str:
-    explanation, profile = explain(spec), context.profile
-    if explanation.compiled and context.metrics.epochs < profile.compile_again_at:
+    explanation, profile = explanation_of(spec, context), context.profile
+    is_off = context.metrics.epochs < profile.compile_again_at
+    if is_off and explanation.compiled and not explanation.deferred:
         return f"no: {profile.uncompiled}"
     return explanation.summary
 

@@ -26,7 +26,11 @@ class ProbeReport(NamedTuple):
     """A worker, and a digest of the first samples of its stream."""
     uncompiled: str | None = None
     """From any process: why it has gone back to the code as written."""
+    undeferred: str | None = None
+    """From any process: why it no longer puts off image steps."""
     is_fault: bool = False
+    real_at: tuple[tuple[str, int, str], ...] = ()
+    """The file, line and transform of each place that needed a real image."""
 
 
 def _is_scratch(roots: dict[str, Any], path: walk.Path) -> bool:

@@ -32,7 +32,9 @@ class FetchSpec:
     has_integer_indices: bool = False
     """Whether the sampler is of a class that gives only Python's integers."""
     may_gain: bool = True
-    """False while the compiler is known to gain nothing here."""
+    """False while running once a batch is known to gain nothing here."""
+    may_defer: bool = True
+    """The same for putting off image steps."""
     salts: Mapping[str, int] = field(default_factory=dict)
     """By path, what the user's seed of each owned generator adds to its keys."""
 

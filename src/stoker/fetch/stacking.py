@@ -66,7 +66,7 @@ class Stacker:
 
     def __call__(self, batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
         for column in self.columns:
-            if list(map(id, batch)) == list(map(id, column.rows)):
+            if column.complete(batch):
                 return column.stacked
         first = batch[0]
         if not is_plain(first):
@@ -101,13 +101,32 @@ class _Column:
         self.stacked, self.rows = stacked, stacked.unbind()
         self._form = stacked.dtype, stacked.shape[1:]
         self._address, self._row_size = stacked.data_ptr(), self.rows[0].nbytes
+        self.kinds: set[type] = {torch.Tensor}
+        """Those that are known to stack into a plain tensor."""
+
+    def fits(self, shape: Sequence[int], dtype: torch.dtype) -> bool:
+        return (dtype, shape) == self._form
+
+    def complete(self, batch: Sequence[Any]) -> bool:
+        """Whether it now holds that batch. If some samples are its rows, the rest are copied."""
+        others = [(x, row) for x, row in zip(batch, self.rows, strict=False) if x is not row]
+        if len(batch) != len(self.rows) or len(others) == len(batch):
+            return False
+        for value, _ in others:
+            if type(value) not in self.kinds or not is_plain(value) or value.requires_grad:
+                return False
+            if not self.fits(value.shape, value.dtype):
+                return False
+        for value, row in others:
+            row.copy_(value)
+        return True
 
     def take(self, sample: Any, key: Any, position: int, *, shared: bool) -> Any:
         """The sample with that field in its row, if it fits. Others may reach a `shared` one."""
         value, row = sample if key is None else sample[key], self.rows[position]
         if type(value) is not torch.Tensor or not is_plain(value):
             return sample
-        if (value.dtype, value.shape) != self._form or (shared and not owns_storage_alone(value)):
+        if not self.fits(value.shape, value.dtype) or (shared and not owns_storage_alone(value)):
             return sample
         if is_flat(value):
             target = self._address + position * self._row_size
@@ -124,12 +143,25 @@ class Allocator:
 
     def __init__(self, stacker: Stacker) -> None:
         self.empty, self._stacker = stacker.empty, stacker
-        self._columns: dict[Any, _Column] | None = None
+        self._columns: dict[Any, _Column] = {}
+        self._is_planned = False
+
+    def row(
+        self, key: Any, like: torch.Tensor, shape: Sequence[int], position: int, size: int
+    ) -> torch.Tensor | None:
+        """Where to make that field of a sample, with the dtype of `like`, if there is a place."""
+        if key not in self._columns:
+            if (out := self.empty((size, *shape), like.dtype)) is None:
+                return None
+            self._columns[key] = _Column(out)
+        column = self._columns[key]
+        column.kinds.add(type(like))
+        return column.rows[position] if column.fits(shape, like.dtype) else None
 
     def place(self, samples: list[Any], position: int, size: int) -> bool:
         """Move the big tensors of the last sample to their rows. False if there are none."""
-        if self._columns is None:
-            self._columns = self._plan(samples[-1], size)
+        if not self._is_planned:
+            self._plan(samples[-1], size)
         for key, column in self._columns.items():
             # Under torch, a tensor that the dataset can still reach is collated as it ends up.
             if key in _fields(samples[-1]) and is_unreferenced(samples, key):
@@ -138,23 +170,22 @@ class Allocator:
 
     def place_stolen(self, samples: list[Any], start: int) -> None:
         """The same for another worker's samples, which no dataset can reach."""
-        for key, column in (self._columns or {}).items():
+        for key, column in self._columns.items():
             for at, sample in enumerate(samples):
                 if key in _fields(sample):
                     samples[at] = column.take(sample, key, start + at, shared=False)
 
-    def _plan(self, sample: Any, size: int) -> dict[Any, _Column]:
-        columns = {}
+    def _plan(self, sample: Any, size: int) -> None:
+        self._is_planned = True
         for key, value in _fields(sample).items():
             is_big = type(value) is torch.Tensor and is_plain(value) and value.nbytes >= _BIG_BYTES
-            if is_big and owns_storage_alone(value):
+            if is_big and key not in self._columns and owns_storage_alone(value):
                 out = self.empty((size, *value.shape), value.dtype)
                 if out is not None:
-                    columns[key] = _Column(out)
-        return columns
+                    self._columns[key] = _Column(out)
 
     def collate(self, collate_fn: Callable[[Any], Any], samples: list[Any]) -> Any:
-        self._stacker.columns, self._columns = [*(self._columns or {}).values()], None
+        self._stacker.columns, self._columns = [*self._columns.values()], {}
         try:
             return collate_fn(samples)
         finally:

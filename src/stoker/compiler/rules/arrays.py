@@ -387,6 +387,5 @@ def _call_module(run: Run, _rule: Rule, module: Any, /, *arguments: Any, **keywo
 
 
 _CALL, _MODULE = torch_internals.module_call, torch.nn.modules.module
-_OWN_HOOKS = *torch_internals.MODULE_HOOKS, "_compiled_call_impl", "_call_impl"
-_GLOBAL_HOOKS = tuple(f"_global{name}" for name in torch_internals.MODULE_HOOKS)
+_OWN_HOOKS, _GLOBAL_HOOKS = torch_internals.OWN_HOOKS, torch_internals.GLOBAL_HOOKS
 define(torch.nn.Module, "__call__", _call_module)

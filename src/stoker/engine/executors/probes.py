@@ -6,17 +6,25 @@ from stoker.fetch.probe import ProbeReport
 _RETRY_FACTOR = 8  # the dataset may have changed by then
 
 
-def take_in(report: ProbeReport, context: LoaderContext) -> None:
+def _take_in_from_compiler(report: ProbeReport, context: LoaderContext) -> None:
+    profile, again_at = context.profile, _RETRY_FACTOR * context.metrics.epochs
+    profile.real_at.update(report.real_at)
     if report.uncompiled is not None:
-        context.profile.uncompiled = report.uncompiled
-        context.profile.compile_again_at = _RETRY_FACTOR * context.metrics.epochs
-        if report.is_fault:
-            context.notices.add(
-                f"The dataset runs as written, because in its compiled form {report.uncompiled}. "
-                "The data is right. This is a fault in stoker: please report it. compile=False "
-                "silences this.",
-                once="compiler",
-            )
+        profile.uncompiled, profile.compile_again_at = report.uncompiled, again_at
+    if report.undeferred is not None:
+        profile.undeferred, profile.defer_again_at = report.undeferred, again_at
+    if report.is_fault:
+        context.notices.add(
+            "The dataset runs as written, because in its compiled form "
+            f"{report.uncompiled or report.undeferred}. The data is right. This is a fault in "
+            "stoker: please report it. compile=False silences this.",
+            once="compiler",
+        )
+
+
+def take_in(report: ProbeReport, context: LoaderContext) -> None:
+    if report.uncompiled or report.undeferred or report.real_at:
+        _take_in_from_compiler(report, context)
         return
     context.profile.probed_after = context.metrics.replacements
     if report.changing is not None:

@@ -1,0 +1,152 @@
+"""What rewritten functions call: it applies a rule, follows a call, or makes its arguments real.
+
+Any process.
+"""
+
+import functools
+import sys
+import types
+from typing import Any
+
+from stoker.compiler.deferred import scope
+from stoker.compiler.deferred.log import LOG
+from stoker.compiler.deferred.rewrite import rewritten
+from stoker.compiler.deferred.table import RULES, Prepared
+from stoker.compiler.deferred.values import INVOLVED, LAZY, Held, hold, is_pending, real, spread
+from stoker.compiler.errors import Unsupported, is_from_binding
+
+__all__ = ["call", "field", "hold", "item", "manager", "method", "real", "spread", "store"]
+
+_FRUITLESS_CALLS = 16
+_MOST_FUNCTIONS = 4096
+_PLAIN = {list, tuple, dict, str}
+_HEAP_TYPE = 1 << 9
+_Function, _Method, _partial = types.FunctionType, types.MethodType, functools.partial
+
+
+class _Twin:
+    """What is known about a function's code."""
+
+    def __init__(self, function: types.FunctionType) -> None:
+        self.original = function.__code__
+        self.takes_images = scope.may_take_images(function)
+        self.tries = _FRUITLESS_CALLS if scope.may_open_images(function) else 0
+        """How many more calls without an image are followed. It is negative once one has paid."""
+
+    @functools.cached_property
+    def code(self) -> types.CodeType | None:
+        LOG.one_offs += 1
+        try:
+            return rewritten(self.original, sys.modules[__name__])
+        except (Unsupported, RecursionError):
+            return None
+
+    def on_trial(self, prepared: Prepared) -> Any:
+        steps = LOG.steps
+        try:
+            return prepared()
+        finally:
+            if self.tries > 0:
+                self.tries = self.tries - 1 if LOG.steps == steps else -1
+
+
+_twins: dict[int, _Twin] = {}
+
+
+def _followed(function: Any, arguments: Any, keywords: Any, is_involved: bool) -> Prepared | None:
+    twin = _twins.get(id(function.__code__))
+    if twin is None:
+        if len(_twins) >= _MOST_FUNCTIONS:
+            _twins.clear()
+        twin = _twins[id(function.__code__)] = _Twin(function)
+    if not (twin.takes_images if is_involved else twin.tries) or (code := twin.code) is None:
+        return None
+    copy = _Function(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
+    prepared = _partial(copy, *arguments, **keywords)
+    return prepared if is_involved or twin.tries < 0 else _partial(twin.on_trial, prepared)
+
+
+def forget_trials() -> None:
+    """Another dataset may get images from a function that gave none so far."""
+    for twin in list(_twins.values()):
+        if twin.tries == 0 and twin.__dict__.get("code") is not None:
+            twin.tries = _FRUITLESS_CALLS
+
+
+def _special(kind: type, name: str) -> Any:
+    """A method of Python's own making, found as an operator finds it."""
+    if kind.__flags__ & _HEAP_TYPE:
+        for base in kind.__mro__:
+            if name in (space := base.__dict__):
+                return space[name] if type(space[name]) is _Function else None
+    return None
+
+
+def call(function: Any, /, *arguments: Any, **keywords: Any) -> Prepared:
+    kind = type(function)
+    if kind is _Method:
+        function, arguments = function.__func__, (function.__self__, *arguments)
+    elif kind is _partial:
+        return call(function.func, *function.args, *arguments, **function.keywords | keywords)
+    elif kind is not _Function and (special := _special(kind, "__call__")) is not None:
+        function, arguments = special, (function, *arguments)
+    is_involved = not INVOLVED.isdisjoint(map(type, arguments))
+    if keywords and not is_involved:
+        is_involved = not INVOLVED.isdisjoint(map(type, keywords.values()))
+    rule = RULES.get(id(function))
+    if rule is not None and (is_involved or not rule.needs_image):
+        try:
+            if (prepared := rule.handler(*arguments, **keywords)) is not None:
+                return prepared
+        except TypeError as error:
+            if not is_from_binding(error):
+                raise
+    if type(function) is _Function:
+        if (prepared := _followed(function, arguments, keywords, is_involved)) is not None:
+            return prepared
+    elif not callable(function):
+        return function  # type: ignore[no-any-return]
+    if is_involved:
+        arguments, keywords = (*map(real, arguments),), {k: real(v) for k, v in keywords.items()}
+    return _partial(function, *arguments, **keywords)
+
+
+def method(owner: Any, name: str) -> Any:
+    """It goes straight to `call`."""
+    if is_pending(owner) and id(function := getattr(owner.kind, name, None)) in RULES:
+        return _Method(function, owner)  # type: ignore[arg-type]
+    return getattr(real(owner), name)
+
+
+def field(owner: Any, name: str) -> Any:
+    if type(owner) in LAZY and not (name in owner.fields and owner.is_pending):
+        owner = real(owner)
+    return getattr(owner, name)
+
+
+def manager(value: Any) -> Any:
+    return value if is_pending(value) and hasattr(value, "__enter__") else real(value)
+
+
+def _items_of(owner: Any, key: Any) -> Any:
+    is_open = type(owner) is Held and owner.value is None
+    return owner.items if is_open and (owner.kind is dict or type(key) is int) else None
+
+
+def item(owner: Any, key: Any) -> Any:
+    if type(owner) in _PLAIN:
+        return owner[key]
+    if (items := _items_of(owner, key)) is not None:
+        return items[key]
+    owner = real(owner)
+    if (special := _special(type(owner), "__getitem__")) is not None:
+        return (_followed(special, (owner, key), {}, False) or _partial(special, owner, key))()
+    return owner[key]
+
+
+def store(value: Any, owner: Any, key: Any) -> None:
+    if (items := _items_of(owner, key)) is not None:
+        items[key] = value
+    else:
+        real(owner)[key] = real(value)

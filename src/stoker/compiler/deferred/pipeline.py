@@ -1,0 +1,144 @@
+"""The pipeline that reads each sample with its image steps put off. Any process."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Sized
+from typing import Any
+
+from stoker import torch_internals
+from stoker.compiler.deferred import calls, survey
+from stoker.compiler.deferred.log import LOG, Place
+from stoker.compiler.deferred.rows import LocalAllocator, Rows
+from stoker.compiler.deferred.table import rules_hold
+from stoker.compiler.deferred.values import real
+from stoker.fetch.interface import Batch, Samples, Task
+from stoker.fetch.map_style import MapPipeline
+from stoker.fetch.probe import ProbeReport
+from stoker.fetch.progress import POSITION, Progress
+from stoker.fetch.seeding import PieceSeeder
+from stoker.fetch.spec import FetchSpec
+from stoker.fetch.stacking import Allocator
+from stoker.kernels import pixels
+from stoker.metrics import Meter, clock
+
+_WATCHED = 16
+"""Samples. If none of them has a step put off, the rest run as written."""
+_FEWEST_PAIRS, _MOST_PAIRS = 3, 32
+_CLEAR_GAIN, _CLEAR_LOSS = 0.75, 1.03
+
+
+def can_defer() -> bool:
+    return bool(pixels.VERSION) and "PIL.Image" in sys.modules
+
+
+class Race:
+    """Both ways give the same data, so they take turns until the clock shows the quicker one."""
+
+    def __init__(self) -> None:
+        self._deferred: list[float] = []
+        self._as_written: list[float] = []
+
+    @property
+    def defers(self) -> bool:
+        return len(self._deferred) == len(self._as_written)
+
+    def record(self, seconds: float) -> bool | None:
+        """Whether to go on deferring, once that is known."""
+        (self._deferred if self.defers else self._as_written).append(seconds)
+        pairs = len(self._as_written)
+        if not self.defers or pairs < _FEWEST_PAIRS:
+            return None
+        ratios = sorted(
+            a / max(b, 1e-9) for a, b in zip(self._deferred, self._as_written, strict=True)
+        )
+        if ratios[pairs // 2] < _CLEAR_GAIN:
+            return True
+        return ratios[pairs // 2] < _CLEAR_LOSS if pairs == _MOST_PAIRS else None
+
+
+class DeferredPipeline(MapPipeline):
+    def __init__(
+        self,
+        spec: FetchSpec,
+        seeder: PieceSeeder | None,
+        progress: Progress,
+        meter: Meter,
+        report: Callable[[ProbeReport], None],
+    ) -> None:
+        super().__init__(spec, seeder, progress, meter)
+        self._report = report
+        self._is_on = survey.opens_images(spec.dataset)
+        self._is_decided = self._is_on
+        self._race: Race | None = Race()
+        self._watched = self._steps = 0
+        self._places: set[Place] = set()
+        calls.forget_trials()
+
+    def _defers(self) -> bool:
+        """Images that are in memory may run once a batch, which is quicker still."""
+        if not self._is_decided and self.fast_path is None:
+            self._is_decided, self._is_on = True, bool(survey.steps_of(self._spec.dataset))
+        return self._is_on
+
+    def run_as_written(self, task: Task, allocator: Allocator | None) -> Batch:
+        if allocator is not None or not (self._defers() and self._places_early):
+            return super().run_as_written(task, allocator)
+        with LocalAllocator() as local:
+            return super().run_as_written(task, local)
+
+    def _read_each(
+        self,
+        fetch: Callable[[Any], Any],
+        task: Task,
+        indices: Iterable[Any],
+        start: int,
+        allocator: Allocator | None,
+        may_skip: bool,
+    ) -> Samples:
+        if self._defers() and not task.singly and not torch_internals.has_modes() and rules_hold():
+            rows = None
+            if allocator is not None and self._places_early and isinstance(task.indices, Sized):
+                rows = Rows.of(allocator, len(task.indices))
+            fetch = functools.partial(self._sample, rows)
+        return super()._read_each(fetch, task, indices, start, allocator, may_skip)
+
+    def _deferred(self, rows: Rows | None, index: Any) -> Any:
+        sample = calls.item(self._spec.dataset, index)
+        return real(sample) if rows is None else rows.finish(sample, self._progress[POSITION])
+
+    def _sample(self, rows: Rows | None, index: Any) -> Any:
+        if self._is_on and LOG.fault is not None:
+            self._give_up(LOG.fault, is_fault=True)
+        if not self._is_on:
+            return self._getitem(index)
+        if self._race is None and self._watched >= _WATCHED:
+            return self._deferred(rows, index)
+        started, one_offs = clock(), LOG.one_offs
+        if self._race is None or self._race.defers:
+            sample = self._watching(rows, index)
+        else:
+            sample = self._getitem(index)
+        if self._is_on and self._race is not None and LOG.one_offs == one_offs:
+            verdict = self._race.record(clock() - started)
+            self._race = self._race if verdict is None else None
+            if verdict is False:
+                self._give_up("it measured quicker as written")
+        return sample
+
+    def _watching(self, rows: Rows | None, index: Any) -> Any:
+        steps, LOG.places = LOG.steps, set()
+        try:
+            sample = self._deferred(rows, index)
+        finally:
+            places, LOG.places = LOG.places or set(), None
+        if not places <= self._places:
+            self._places |= places
+            self._report(ProbeReport(real_at=tuple(places)))
+        self._watched, self._steps = self._watched + 1, self._steps + LOG.steps - steps
+        if self._watched == _WATCHED and not self._steps:
+            self._give_up("its first samples had no image step that has a rule")
+        return sample
+
+    def _give_up(self, reason: str, *, is_fault: bool = False) -> None:
+        self._is_on = False
+        self._report(ProbeReport(undeferred=reason, is_fault=is_fault))

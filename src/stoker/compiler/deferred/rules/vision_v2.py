@@ -1,0 +1,140 @@
+"""Rules for the second version of torchvision's transforms. Any process.
+
+Each transform's own methods are followed. The rule for `forward` stands for the code around
+those, which takes a sample apart and puts it together again.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+from torchvision.transforms.v2 import _transform, _utils, functional
+
+from stoker.compiler.deferred import tensors
+from stoker.compiler.deferred.calls import call
+from stoker.compiler.deferred.images import is_image
+from stoker.compiler.deferred.rules import vision
+from stoker.compiler.deferred.table import RULES, WATCHES, Prepared, Rule, define, given
+from stoker.compiler.deferred.tensors import LazyTensor
+from stoker.compiler.deferred.values import Held, hold, is_pending, kind_of, real, spread
+from stoker.compiler.rules.vision import Callees
+from stoker.compiler.rules.vision_v2 import APPLY, CHECK, PARAMS
+from stoker.compiler.table import Watch, is_stock
+
+_CONTAINERS = tuple, list, dict
+_LEAVES = torch.Tensor, Image.Image, np.ndarray, np.generic, int, float, str, bytes, type(None)
+_KNOWN_NAMES = {CHECK, PARAMS, APPLY, "_needs_transform_list", "tree_flatten", "tree_unflatten"}
+_KNOWN_NAMES |= {"len", "zip", "torch", "rand", "p"}
+_choose = v2.Transform._needs_transform_list
+_is_pure_tensor, _has_any = _utils.is_pure_tensor, _utils.has_any
+_chosen: dict[Any, list[bool]] = {}
+
+
+def _leaves(tree: Any) -> list[Any]:
+    if kind_of(tree) not in _CONTAINERS:
+        return [tree]
+    items = spread(tree)
+    return [x for item in (items.values() if type(items) is dict else items) for x in _leaves(item)]
+
+
+def _rebuilt(tree: Any, leaves: Iterator[Any]) -> Any:
+    if (kind := kind_of(tree)) not in _CONTAINERS:
+        return next(leaves)
+    if kind is dict:
+        return hold({key: _rebuilt(item, leaves) for key, item in spread(tree).items()})
+    return hold(kind([_rebuilt(item, leaves) for item in spread(tree)]))
+
+
+def _skeleton(tree: Any) -> Any:
+    """Its containers as they are now. A transform may change the originals."""
+    return _rebuilt(tree, iter(lambda: 0, 1))
+
+
+def _examples(values: Any) -> list[Any]:
+    return [x.example() if is_pending(x) else real(x) for x in values]
+
+
+def _go_by_class(checks: Any) -> bool:
+    return type(checks) is tuple and all(x is _is_pure_tensor or _is_class(x) for x in checks)
+
+
+def _is_class(check: Any) -> bool:
+    return isinstance(check, type) and type(check).__instancecheck__ is type.__instancecheck__
+
+
+def _choices(transform: Any, leaves: list[Any]) -> list[bool]:
+    """Which leaves it applies to, by its own method."""
+    choose, checks = transform._needs_transform_list, transform._transformed_types
+    if getattr(choose, "__func__", None) is not _choose or not _go_by_class(checks):
+        return real(call(choose, hold(leaves))())  # type: ignore[no-any-return]
+    key = checks, *map(kind_of, leaves)
+    if key not in _chosen:
+        _chosen[key] = choose(_examples(leaves))
+    return _chosen[key]
+
+
+def _run(transform: Any, tree: Any, flat: Any, is_random: bool) -> Any:
+    skeleton = _skeleton(tree)
+    call(getattr(transform, CHECK), flat)()
+    if is_random and torch.rand(1) >= transform.p:
+        return tree
+    leaves = list(spread(flat))
+    pairs = list(zip(leaves, _choices(transform, leaves), strict=False))
+    params = call(getattr(transform, PARAMS), hold([x for x, applies in pairs if applies]))()
+    results = [
+        call(getattr(transform, APPLY), x, params)() if applies else x for x, applies in pairs
+    ]
+    return _rebuilt(skeleton, iter(results))
+
+
+def _forward(is_random: bool, transform: Any, /, *inputs: Any) -> Prepared | None:
+    if not inputs or is_pending(transform):
+        return None
+    tree = inputs[0] if len(inputs) == 1 else hold(inputs)
+    leaves = _leaves(tree)
+    if not all(issubclass(kind_of(x), _LEAVES) for x in leaves):
+        return None
+    return functools.partial(_run, transform, tree, hold(leaves), is_random)
+
+
+def _any_is(values: Any, /, *checks: Any) -> Prepared | None:
+    if not is_pending(values, Held) or values.kind is not list or not _go_by_class(checks):
+        return None
+    return given(_has_any(_examples(values.items), *checks))
+
+
+def _to_image(function: Any, data: Any, /) -> Prepared | None:
+    if is_pending(data, LazyTensor):
+        return tensors.pointwise(function, data)
+    return tensors.from_image(function, data)
+
+
+def _size(inpt: Any) -> Prepared | None:
+    return given([inpt.height, inpt.width]) if is_image(inpt) else None
+
+
+def _add_kernels(dispatcher: Any, handler: Any) -> None:
+    """Those that it has for images. A kernel that the user registers is another function."""
+    for kind in torch.Tensor, tv_tensors.Image:
+        if is_stock(kernel := functional._utils._get_kernel(dispatcher, kind)):
+            RULES[id(kernel)] = Rule(kernel, functools.partial(handler, kernel))
+            WATCHES.append(Callees(kernel, getattr(kernel, "__wrapped__", kernel)))
+
+
+for _owner in v2.Transform, _transform._RandomApplyTransform:
+    if _KNOWN_NAMES.issuperset(_owner.forward.__code__.co_names):
+        define(_owner, "forward", functools.partial(_forward, _owner is not v2.Transform))
+define(_utils, "has_any", _any_is)
+define(functional._meta, "_get_size_image_pil", _size)
+WATCHES.append(Callees(_choose, _has_any))
+WATCHES.append(Watch([(_transform, "tree_flatten"), (_transform, "tree_unflatten")]))
+WATCHES.append(Watch([(tv_tensors.Image, "__new__"), (tv_tensors.Image, "__init__")]))
+vision.add_rules(functional, "to_image", _to_image)
+vision.add_rules(tv_tensors, "Image", _to_image)
+_add_kernels(functional.normalize, vision.normalize)
+_add_kernels(functional.to_dtype, tensors.pointwise)
