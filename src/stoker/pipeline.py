@@ -8,6 +8,7 @@ from stoker.compiler import gather, stock, survey
 from stoker.compiler.compiled import Compiled
 from stoker.compiler.deferred import explanation
 from stoker.compiler.deferred.pipeline import DeferredPipeline, can_defer
+from stoker.compiler.deferred.survey import opens_images
 from stoker.compiler.effects.analysis import is_stateless
 from stoker.compiler.snapshot import Snapshot, SnapshotPipeline, take_snapshot
 from stoker.compiler.survey import Explanation as Explanation
@@ -83,7 +84,7 @@ def traits_of(spec: FetchSpec) -> Traits:
     traits = Traits()
     if is_gathered(spec):
         traits = gather.TRAITS
-    elif _is_tried(spec):
+    elif _is_tried(spec) and not (_may_defer(spec) and opens_images(spec.dataset)):
         traits = survey.traits_of(spec)
     if spec.dynamic and stock.looks_provable(spec):
         traits = traits._replace(needs_worker=False)

@@ -116,7 +116,7 @@ class FrozenLookup(Lookup):
             kept = self._read[key] = self._frozen(super().function(function)), function
         return kept[0]
 
-    def _frozen(self, twin: types.FunctionType) -> types.FunctionType:
+    def _frozen(self, twin: Any) -> types.FunctionType:
         live = twin.__globals__
         names = _names_in(twin.__code__) | {"__name__"}
         space = {name: self._copy(live[name]) for name in names if name in live}

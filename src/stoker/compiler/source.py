@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import itertools
 import linecache
 import operator
 import re
@@ -74,9 +75,10 @@ def _candidates(code: types.CodeType, lines: list[str]) -> list[Definition]:
     # Only its own lines are parsed, since a library's whole file takes tens of milliseconds.
     text = "".join(inspect.getblock(lines[code.co_firstlineno - 1 :]))
     is_indented = text[:1].isspace()
-    tree = ast.parse("if 1:\n" * is_indented + text)
-    ast.increment_lineno(tree, code.co_firstlineno - 1 - is_indented)
-    return [node for node in ast.walk(tree) if isinstance(node, Definition)][:1]
+    tree = ast.parse(
+        "\n" * (code.co_firstlineno - 1 - is_indented) + "if 1:\n" * is_indented + text
+    )
+    return [*itertools.islice((x for x in ast.walk(tree) if isinstance(x, Definition)), 1)]
 
 
 @functools.lru_cache(16)

@@ -97,8 +97,13 @@ class MapPipeline:
             if allocator and not allocator.place(samples, progress[POSITION], len(task.indices)):
                 allocator = None
             stamps.append(clock())
+        stamps = self._finish_reading(stamps, start)
         self._meter.count_each(stamps, task.indices if self._spec.batched else indices, start)
         return Samples(samples, skips)
+
+    def _finish_reading(self, stamps: list[float], start: int) -> list[float]:
+        """For a pipeline that has work left over. It gives the times as if each sample had none."""
+        return stamps
 
     def collate(self, task: Task, parts: Sequence[Samples], allocator: Allocator | None) -> Batch:
         spec, started = self._spec, clock()

@@ -28,7 +28,7 @@ class _Twin:
     """What is known about a function's code."""
 
     def __init__(self, function: types.FunctionType) -> None:
-        self.original = function.__code__
+        self.original, self._globals = function.__code__, function.__globals__
         self.takes_images = scope.may_take_images(function)
         self.tries = _FRUITLESS_CALLS if scope.may_open_images(function) else 0
         """How many more calls without an image are followed. It is negative once one has paid."""
@@ -37,7 +37,8 @@ class _Twin:
     def code(self) -> types.CodeType | None:
         LOG.one_offs += 1
         try:
-            return rewritten(self.original, sys.modules[__name__])
+            closed = scope.closed_names(self.original, self._globals)
+            return rewritten(self.original, sys.modules[__name__], closed)
         except (Unsupported, RecursionError):
             return None
 

@@ -126,6 +126,7 @@ class Opened(Lazy):
 
 
 def opened(image: Any) -> Any:
+    LOG.files += 1
     is_usual = type(image) is Opened.kind and image.mode in MODES and is_size(*image.size)
     return Opened(image) if is_usual and decoder() is not None else image
 

@@ -19,6 +19,8 @@ class Log:
     def __init__(self) -> None:
         self.steps = 0
         """How many have been put off."""
+        self.files = 0
+        """How many have been opened."""
         self.one_offs = 0
         """How often something was done that is slow and done only once."""
         self.places: set[Place] | None = None

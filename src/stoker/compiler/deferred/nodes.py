@@ -49,6 +49,9 @@ class Node:
     is_cheap_in_pillow = False
     """Whether Pillow has no more to do for it than the kernels have."""
 
+    held_bytes = 0
+    """Of the file or the pixels that it starts from."""
+
     def __init__(self, size: Size, mode: str) -> None:
         self.size, self.mode, self.whole = size, mode, Box(0, 0, *size)
         self.users = 0
@@ -85,6 +88,7 @@ class Stored(Node):
     def __init__(self, image: Image.Image) -> None:
         super().__init__(image.size, image.mode)
         self._pixels = from_pillow(image)
+        self.held_bytes = self._pixels.nbytes
 
     def compute(self, box: Box) -> Part:
         return box.of(self._pixels), None
@@ -100,7 +104,7 @@ class Jpeg(Node):
 
     def __init__(self, decoder: jpeg.Decoder, file: bytes, size: Size, mode: str) -> None:
         super().__init__(size, mode)
-        self._decoder, self.file = decoder, file
+        self._decoder, self.file, self.held_bytes = decoder, file, len(file)
 
     def compute(self, box: Box) -> Part:
         image = self._decoder.decode(self.file, *box)
@@ -113,7 +117,7 @@ class Jpeg(Node):
 class Step(Node):
     def __init__(self, source: Node, size: Size | None = None, mode: str | None = None) -> None:
         super().__init__(size or source.size, mode or source.mode)
-        self.source = source
+        self.source, self.held_bytes = source, source.held_bytes
         self.depth: int = getattr(source, "depth", 0) + 1
         source.users += 1
 

@@ -1,6 +1,5 @@
 """The pipeline that reads each sample with its image steps put off. Any process."""
 
-import functools
 import sys
 from collections.abc import Callable, Iterable, Sized
 from typing import Any
@@ -68,7 +67,8 @@ class DeferredPipeline(MapPipeline):
         super().__init__(spec, seeder, progress, meter)
         self._report = report
         self._is_on = survey.opens_images(spec.dataset)
-        self._is_decided = self._is_on
+        self._is_decided = self._is_first = self._is_on
+        self._rows: Rows | None = None
         self._race: Race | None = Race()
         self._watched = self._steps = 0
         self._places: set[Place] = set()
@@ -79,6 +79,12 @@ class DeferredPipeline(MapPipeline):
         if not self._is_decided and self.fast_path is None:
             self._is_decided, self._is_on = True, bool(survey.steps_of(self._spec.dataset))
         return self._is_on
+
+    def run(self, task: Task, allocator: Allocator | None) -> Batch:
+        if self._is_first:
+            self._is_first = False
+            return self.run_as_written(task, allocator)
+        return super().run(task, allocator)
 
     def run_as_written(self, task: Task, allocator: Allocator | None) -> Batch:
         if allocator is not None or not (self._defers() and self._places_early):
@@ -96,26 +102,33 @@ class DeferredPipeline(MapPipeline):
         may_skip: bool,
     ) -> Samples:
         if self._defers() and not task.singly and not torch_internals.has_modes() and rules_hold():
-            rows = None
+            fetch = self._sample
             if allocator is not None and self._places_early and isinstance(task.indices, Sized):
-                rows = Rows.of(allocator, len(task.indices))
-            fetch = functools.partial(self._sample, rows)
-        return super()._read_each(fetch, task, indices, start, allocator, may_skip)
+                self._rows = Rows.of(allocator, len(task.indices))
+        try:
+            return super()._read_each(fetch, task, indices, start, allocator, may_skip)
+        finally:
+            self._rows = None
 
-    def _deferred(self, rows: Rows | None, index: Any) -> Any:
+    def _finish_reading(self, stamps: list[float], start: int) -> list[float]:
+        return stamps if self._rows is None else self._rows.render_all(stamps, start)
+
+    def _deferred(self, index: Any, *, is_timed: bool) -> Any:
         sample = calls.item(self._spec.dataset, index)
-        return real(sample) if rows is None else rows.finish(sample, self._progress[POSITION])
+        if self._rows is None:
+            return real(sample)
+        return self._rows.add(sample, self._progress[POSITION], at_once=is_timed)
 
-    def _sample(self, rows: Rows | None, index: Any) -> Any:
+    def _sample(self, index: Any) -> Any:
         if self._is_on and LOG.fault is not None:
             self._give_up(LOG.fault, is_fault=True)
         if not self._is_on:
             return self._getitem(index)
         if self._race is None and self._watched >= _WATCHED:
-            return self._deferred(rows, index)
+            return self._deferred(index, is_timed=False)
         started, one_offs = clock(), LOG.one_offs
         if self._race is None or self._race.defers:
-            sample = self._watching(rows, index)
+            sample = self._watching(index)
         else:
             sample = self._getitem(index)
         if self._is_on and self._race is not None and LOG.one_offs == one_offs:
@@ -125,12 +138,14 @@ class DeferredPipeline(MapPipeline):
                 self._give_up("it measured quicker as written")
         return sample
 
-    def _watching(self, rows: Rows | None, index: Any) -> Any:
-        steps, LOG.places = LOG.steps, set()
+    def _watching(self, index: Any) -> Any:
+        steps, files, LOG.places = LOG.steps, LOG.files, set()
         try:
-            sample = self._deferred(rows, index)
+            sample = self._deferred(index, is_timed=True)
         finally:
             places, LOG.places = LOG.places or set(), None
+        if LOG.files > files:
+            self.fast_path = None  # a file has no rule there
         if not places <= self._places:
             self._places |= places
             self._report(ProbeReport(real_at=tuple(places)))

@@ -56,8 +56,8 @@ def _loose_names(node: Definition, code: types.CodeType) -> set[str]:
 class _Rewriter(ast.NodeTransformer):
     """`visit` gives the strict form."""
 
-    def __init__(self, names: set[str]) -> None:
-        self._names = names
+    def __init__(self, names: set[str], closed: set[str]) -> None:
+        self._names, self._closed = names, closed
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, _LEFT_ALONE):
@@ -91,10 +91,12 @@ class _Rewriter(ast.NodeTransformer):
     def _loose_Starred(self, node: ast.Starred) -> tuple[ast.expr, bool]:
         return ast.Starred(self._spread(node.value), ast.Load()), True
 
-    def _loose_Call(self, node: ast.Call) -> tuple[ast.expr, bool]:
-        function = node.func
-        if isinstance(function, ast.Name) and function.id == "super" and not node.args:
-            return node, False
+    def _loose_Call(self, node: ast.Call) -> tuple[Any, bool]:
+        function = root = node.func
+        while isinstance(root, ast.Attribute):
+            root = root.value
+        if isinstance(root, ast.Name) and root.id in self._closed | {"super"}:
+            return self.generic_visit(node), False
         if isinstance(function, ast.Attribute) and function.attr in METHODS:
             function = self._member("method", function)
         else:
@@ -217,14 +219,17 @@ def _finished(code: types.CodeType, helpers: Any, names: tuple[str, str]) -> typ
     return code.replace(co_consts=tuple(map(constant, code.co_consts)))
 
 
-def rewritten(code: types.CodeType, helpers: types.ModuleType) -> types.CodeType:
-    """It raises `Unsupported` for a function that has to run as it is."""
+def rewritten(code: types.CodeType, helpers: types.ModuleType, closed: set[str]) -> types.CodeType:
+    """It raises `Unsupported` for a function that has to run as it is.
+
+    Calls through the `closed` globals stay as they are, with real arguments.
+    """
     if code.co_flags & _SUSPENDS or not _SEES_VARIABLES.isdisjoint(code.co_names):
         raise Unsupported("it is a generator, or can look at its own variables")
     node = exact_definition(code)
     names = _loose_names(node, code)
     body: Any = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
-    block: Any = _Rewriter(names).generic_visit(ast.Module(body, []))
+    block: Any = _Rewriter(names, closed - names).generic_visit(ast.Module(body, []))
     twin: Any = ast.parse("def twin(): pass").body[0]
     twin.args, twin.body = node.args, _prologue(node.args, names) + block.body
     new = compile_like(ast.fix_missing_locations(ast.copy_location(twin, node)), code)

@@ -1,6 +1,9 @@
 """Rendering a sample's tensors straight into their rows of the batch. Any process."""
 
+import collections
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -8,13 +11,14 @@ from typing import Any
 import torch
 
 from stoker import torch_internals
-from stoker.compiler.deferred.log import LOG
 from stoker.compiler.deferred.values import Held, is_pending, keys_of, real
 from stoker.compiler.program import has_stock_collate
 from stoker.fetch.stacking import Allocator, Stacker
+from stoker.metrics import clock
 
 _NESTED = object()
-_THREADED_PIXELS = 128 * 128
+_THREADED_ITEMS = 3 * 128 * 128
+_MOST_HELD = 4 << 20
 Writer = Callable[[], None]
 
 
@@ -33,7 +37,7 @@ class LocalAllocator(Allocator):
         super().__init__(
             Stacker(lambda shape, dtype: torch.empty(shape, dtype=dtype), promotes=True)
         )
-        self._threads = torch.get_num_threads()
+        self.threads = torch.get_num_threads()
         self._pool: ThreadPoolExecutor | None = None
         self._renders: list[Future[None]] = []
 
@@ -44,14 +48,11 @@ class LocalAllocator(Allocator):
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
 
-    def render(self, writers: Sequence[Writer]) -> None:
-        if self._threads == 1:
-            return _write_all(writers)
-        self._pool = self._pool or ThreadPoolExecutor(self._threads, "stoker-render")
+    def submit(self, writers: Sequence[Writer]) -> None:
+        self._pool = self._pool or ThreadPoolExecutor(self.threads, "stoker-render")
         self._renders.append(self._pool.submit(_write_all, writers))
-        if len(self._renders) > 4 * self._threads:  # each holds a file, or a whole image
+        if len(self._renders) > 4 * self.threads:  # each holds a file, or a whole image
             self._renders.pop(0).result()
-        return None
 
     def place(self, samples: list[Any], position: int, size: int) -> bool:
         return False  # outside a worker, the samples' strides may decide those of the batch
@@ -79,6 +80,9 @@ class Rows:
     def __init__(self, allocator: Allocator, size: int) -> None:
         self._allocator, self._size = allocator, size
         self._is_plain = functools.cache(self._stacks_plainly)
+        self._waiting: collections.deque[tuple[int, list[Writer]]] = collections.deque()
+        self._held = 0
+        self._shifts: dict[int, float] = collections.defaultdict(float)
 
     @classmethod
     def of(cls, allocator: Allocator, size: int) -> "Rows | None":
@@ -92,18 +96,43 @@ class Rows:
         batch = torch.stack([probe.tensor, probe.tensor])
         return type(batch) is torch.Tensor and batch.is_contiguous()
 
-    def finish(self, sample: Any, position: int) -> Any:
-        """The sample for the default collate, which is all that will see it."""
+    def add(self, sample: Any, position: int, *, at_once: bool) -> Any:
+        """The sample for the default collate, which is all that will see it.
+
+        Its rows are filled later, with those of other samples. Python runs much quicker while no
+        pixels push it out of the processor's caches.
+        """
         _make_the_rest(sample, 0)
         tensors: list[tuple[Any, torch.Tensor]] = []
         sample = self._placed(sample, (), position, tensors)
         writers = [tensor.writer(row) for tensor, row in tensors]
-        is_big = any(x.node.size[0] * x.node.size[1] >= _THREADED_PIXELS for x, _ in tensors)
-        if is_big and LOG.places is None and isinstance(self._allocator, LocalAllocator):
-            self._allocator.render(writers)
-        else:
+        is_big = any(row.numel() >= _THREADED_ITEMS for _, row in tensors)
+        if at_once:
             _write_all(writers)
+        elif is_big and isinstance(self._allocator, LocalAllocator) and self._allocator.threads > 1:
+            self._allocator.submit(writers)
+        else:
+            self._waiting.append((position, writers))
+            self._held += sum(tensor.node.held_bytes for tensor, _ in tensors)
+            if self._held > _MOST_HELD:
+                self._shifts[position] -= self._render()
         return sample
+
+    def _render(self) -> float:
+        began = started = clock()
+        while self._waiting:
+            position, writers = self._waiting.popleft()
+            _write_all(writers)
+            self._shifts[position] += (ended := clock()) - started
+            started = ended
+        self._held = 0
+        return started - began
+
+    def render_all(self, stamps: list[float], start: int) -> list[float]:
+        """`stamps` are the times between samples. They come back with each one's rendering in."""
+        self._render()
+        shifts = itertools.accumulate(self._shifts[start + at] for at in range(len(stamps) - 1))
+        return [stamps[0], *map(operator.add, stamps[1:], shifts)]
 
     def _placed(self, value: Any, path: tuple[Any, ...], position: int, tensors: list[Any]) -> Any:
         if is_pending(value, Held):

@@ -1,11 +1,24 @@
 """Which functions are worth rewriting. Leaving one out loses only time. Any process."""
 
+import builtins
 import sys
 import types
+from typing import Any
 
 _CLOSED = {"numpy", "torch", "pandas", "PIL", "stoker"} | sys.stdlib_module_names
 _OPEN = "PIL.ImageOps", "torch.utils.data.dataset"
 _READERS = "torchvision.datasets.", "timm.data.dataset", "torch.utils.data.dataset"
+_BUILTINS_WITH_RULES = {"isinstance", "type", "hasattr", "len"}
+
+
+def closed_names(code: types.CodeType, space: dict[str, Any]) -> set[str]:
+    """The globals that lead to no rule, and to nothing worth following."""
+    modules = {x: space[x] for x in code.co_names if type(space.get(x)) is types.ModuleType}
+    closed = {
+        x for x, one in modules.items() if one.__name__.partition(".")[0] in _CLOSED - {"PIL"}
+    }
+    built_in = {x for x in code.co_names if x not in space and hasattr(builtins, x)}
+    return closed | (built_in - _BUILTINS_WITH_RULES)
 
 
 def _module_of(function: types.FunctionType) -> str:

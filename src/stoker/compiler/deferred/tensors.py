@@ -30,7 +30,8 @@ _ATOMS = {int, float, bool, type(None), torch.dtype}
 
 
 def _bits(tensor: torch.Tensor) -> pixels.Array:
-    return tensor.as_subclass(torch.Tensor).view(_BITS[tensor.element_size()]).numpy()
+    plain = tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)
+    return plain.view(_BITS[tensor.element_size()]).numpy()
 
 
 class Probe:

@@ -1,8 +1,6 @@
 """Rules for torchvision's functions on small images. Its transforms are followed to these."""
 
-import sys
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,44 +19,10 @@ from stoker.compiler.rules.indexing import integers
 from stoker.compiler.rules.pillow import from_array
 from stoker.compiler.run import Run
 from stoker.compiler.steps import describe, step
-from stoker.compiler.table import Rule, Watch, define, package_of
+from stoker.compiler.table import Rule, define
+from stoker.compiler.torchvision_internals import Callees
 
 _MODES = "constant", "edge", "reflect", "symmetric"
-
-
-def _reached(function: Any, seen: set[Any]) -> Iterator[tuple[Any, str]]:
-    """The places of the functions that it may call."""
-    if type(function) is not types.FunctionType or function in seen:
-        return
-    seen.add(function)
-    if package_of(function) == "torchvision":
-        names, space = function.__code__.co_names, function.__globals__
-        modules = [x for x in map(space.get, names) if type(x) is types.ModuleType]
-        for owner in (sys.modules[space["__name__"]], *modules, Image.Image, torch.Tensor):
-            for name in names:
-                if callable(
-                    found := getattr(owner, name, None)
-                    if isinstance(owner, type)
-                    else vars(owner).get(name)
-                ):
-                    yield owner, name
-                    yield from _reached(found, seen)
-
-
-class Callees(Watch):
-    """They are looked for at a rule's first use, since most rules are never used."""
-
-    def __init__(self, *functions: Any) -> None:
-        self._functions = functions
-
-    def holds(self) -> bool:
-        if self._functions:
-            seen: set[Any] = set()
-            super().__init__(
-                dict.fromkeys(x for one in self._functions for x in _reached(one, seen))
-            )
-            self._functions = ()
-        return super().holds()
 
 
 def planes(image: Any) -> Array | None:

@@ -21,14 +21,10 @@ from stoker.compiler.rules import vision
 from stoker.compiler.run import Run
 from stoker.compiler.steps import describe
 from stoker.compiler.table import RULES, Rule, define, is_stock
+from stoker.compiler.torchvision_internals import v2_methods
 
 _IMAGES = {Image.Image, tv_tensors.Image, torch.Tensor, np.ndarray}
-_NEW = hasattr(v2.Transform, "make_params")
-CHECK, PARAMS, APPLY = (
-    ("check_inputs", "make_params", "transform")
-    if _NEW
-    else ("_check_inputs", "_get_params", "_transform")
-)
+_CHECK, _PARAMS, _APPLY = v2_methods(v2.Transform)
 
 
 def _plain(image: Any) -> torch.Tensor:
@@ -67,14 +63,14 @@ def _forward(run: Run, rule: Rule, transform: Any, *inputs: Any) -> Any:
     _kind_of(run, image)
     if not is_stock(run.attribute(transform, "_needs_transform_list")):
         raise Unsupported("a transform decides for itself what it applies to")
-    run.call(run.attribute(transform, CHECK), run.new([image]))
+    run.call(run.attribute(transform, _CHECK), run.new([image]))
     if rule.function is not v2.Transform.forward:
         drawn = run.call(torch.rand, 1)
         if run.truth(run.operate("ge", drawn, run.attribute(transform, "p"))):
             return image
     applies = _is(run, image, run.attribute(transform, "_transformed_types"))
-    params = run.call(run.attribute(transform, PARAMS), run.new([image] * applies))
-    return run.call(run.attribute(transform, APPLY), image, params) if applies else image
+    params = run.call(run.attribute(transform, _PARAMS), run.new([image] * applies))
+    return run.call(run.attribute(transform, _APPLY), image, params) if applies else image
 
 
 def _call_kernel(

@@ -15,6 +15,12 @@
 
 #include "colour.h"
 
+#ifdef _MSC_VER
+#define ALWAYS_INLINE static __forceinline
+#else
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+#endif
+
 static inline __m256i weight_pair(const int16_t *weights) {
     int32_t pair;
     memcpy(&pair, weights, 4);
@@ -44,7 +50,7 @@ static inline __m256i to_bytes(Sum a, Sum b, Sum c, Sum d) {
 }
 
 /* Output `x` of two rows, one in each half. */
-static inline Sum convolve(const uint8_t *upper, const uint8_t *lower, Weights weights, int x,
+ALWAYS_INLINE Sum convolve(const uint8_t *upper, const uint8_t *lower, Weights weights, int x,
                            int taps) {
     const __m256i first = _mm256_broadcastsi128_si256(
         _mm_setr_epi8(0, -1, 4, -1, 1, -1, 5, -1, 2, -1, 6, -1, 3, -1, 7, -1));
@@ -72,7 +78,7 @@ static inline Sum convolve(const uint8_t *upper, const uint8_t *lower, Weights w
 }
 
 /* A last row or last pixels that are left over are done together with some done before. */
-static inline void horizontal_by(Pixels source, Pixels target, Weights weights, int taps) {
+ALWAYS_INLINE void horizontal_by(Pixels source, Pixels target, Weights weights, int taps) {
     for (int y = 0; y < target.height; y += 2) {
         int next = least(y + 1, target.height - 1);
         const uint8_t *upper = source.data + y * source.stride;

@@ -15,7 +15,7 @@ from stoker.compiler.deferred.rules.pillow import is_factor
 from stoker.compiler.deferred.table import WATCHES, Prepared, define, given
 from stoker.compiler.deferred.tensors import LazyTensor
 from stoker.compiler.deferred.values import is_pending, real
-from stoker.compiler.rules.vision import Callees
+from stoker.compiler.torchvision_internals import Callees
 
 _adjust_hue = _functional_pil.adjust_hue
 
@@ -77,6 +77,7 @@ def add_rules(owner: Any, names: str, handler: Any) -> None:
 
 
 define(_functional_pil, "adjust_hue", _hue)
+define(_functional_pil, "_is_pil_image", lambda img: given(True) if is_image(img) else None)
 define(functional, "get_dimensions", _dimensions)
 define(torch.Tensor, "size", _size)
 WATCHES.append(Callees(_adjust_hue, functional.get_dimensions))

@@ -22,13 +22,13 @@ from stoker.compiler.deferred.rules import vision
 from stoker.compiler.deferred.table import RULES, WATCHES, Prepared, Rule, define, given
 from stoker.compiler.deferred.tensors import LazyTensor
 from stoker.compiler.deferred.values import Held, hold, is_pending, kind_of, real, spread
-from stoker.compiler.rules.vision import Callees
-from stoker.compiler.rules.vision_v2 import APPLY, CHECK, PARAMS
 from stoker.compiler.table import Watch, is_stock
+from stoker.compiler.torchvision_internals import Callees, v2_methods
 
+_CHECK, _PARAMS, _APPLY = v2_methods(v2.Transform)
 _CONTAINERS = tuple, list, dict
 _LEAVES = torch.Tensor, Image.Image, np.ndarray, np.generic, int, float, str, bytes, type(None)
-_KNOWN_NAMES = {CHECK, PARAMS, APPLY, "_needs_transform_list", "tree_flatten", "tree_unflatten"}
+_KNOWN_NAMES = {_CHECK, _PARAMS, _APPLY, "_needs_transform_list", "tree_flatten", "tree_unflatten"}
 _KNOWN_NAMES |= {"len", "zip", "torch", "rand", "p"}
 _choose = v2.Transform._needs_transform_list
 _is_pure_tensor, _has_any = _utils.is_pure_tensor, _utils.has_any
@@ -80,14 +80,14 @@ def _choices(transform: Any, leaves: list[Any]) -> list[bool]:
 
 def _run(transform: Any, tree: Any, flat: Any, is_random: bool) -> Any:
     skeleton = _skeleton(tree)
-    call(getattr(transform, CHECK), flat)()
+    call(getattr(transform, _CHECK), flat)()
     if is_random and torch.rand(1) >= transform.p:
         return tree
     leaves = list(spread(flat))
     pairs = list(zip(leaves, _choices(transform, leaves), strict=False))
-    params = call(getattr(transform, PARAMS), hold([x for x, applies in pairs if applies]))()
+    params = call(getattr(transform, _PARAMS), hold([x for x, applies in pairs if applies]))()
     results = [
-        call(getattr(transform, APPLY), x, params)() if applies else x for x, applies in pairs
+        call(getattr(transform, _APPLY), x, params)() if applies else x for x, applies in pairs
     ]
     return _rebuilt(skeleton, iter(results))
 
