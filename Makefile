@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# An environment builds the extension, so it is out of date when that is.
+PROJECT = pyproject.toml setup.py $(wildcard src/stoker/kernels/c/*)
 TORCH ?= torch==2.13.0
 
 .PHONY: demo test test-ray lint soak bench
@@ -15,9 +17,12 @@ test-ray: .venv-ray/ready
 soak: .venv/ready
 	.venv/bin/python tests/chaos.py 1000
 
-.PHONY: test-frameworks test-wheel test-python
+.PHONY: test-kernels test-frameworks test-wheel test-python
 
-VISION_TESTS = tests/frameworks/test_torchvision.py tests/frameworks/test_vision_rules.py
+test-kernels: .venv/ready
+	tests/kernels/other_builds.sh .venv/bin/python
+
+VISION_TESTS = $(foreach x,torchvision vision_rules deferred_vision,tests/frameworks/test_$x.py)
 
 test-frameworks: .venv-frameworks/ready .venv-vision/ready
 	.venv-frameworks/bin/pytest tests/frameworks $(VISION_TESTS:%=--ignore %)
@@ -29,28 +34,29 @@ test-wheel:
 # The core tests under another Python and torch, from conda-forge. By default, the oldest pair.
 PYTHON_VERSION ?= 3.10
 TORCH_VERSION ?= 2.6
-LIBRARIES ?= $(if $(filter 2.6,$(TORCH_VERSION)),numpy=1.26 pandas=2.0,numpy pandas)
+LIBRARIES ?= $(if $(filter 2.6,$(TORCH_VERSION)),numpy=1.26 pandas=2.0 pillow=10.4,numpy pandas)
 PAIR = .venv-python$(PYTHON_VERSION)-torch$(TORCH_VERSION)
 CORE_TESTS = loader/parity pools/fork_server introspect/changes engine/dynamic engine/resume \
 	fetch/thread_limits fetch/same_stream compiler/compiled compiler/rules compiler/frames \
-	compiler/programs frameworks/vision_rules
+	compiler/programs frameworks/vision_rules kernels/kernels compiler/deferred \
+	compiler/deferred_pillow compiler/dirty_files frameworks/deferred_vision
 
 test-python: $(PAIR)/ready
 	$(PAIR)/bin/python -m pytest $(foreach x,$(CORE_TESTS),tests/$(dir $x)test_$(notdir $x).py)
 
-$(PAIR)/ready: pyproject.toml
+$(PAIR)/ready: $(PROJECT)
 	rm -rf $(PAIR)
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(PAIR)" --channel conda-forge \
 		python=$(PYTHON_VERSION) pytorch-cpu=$(TORCH_VERSION) $(LIBRARIES) torchvision pip
 	$(PAIR)/bin/python -m pip install --quiet --editable ".[test]"
 	touch $@
 
-.venv-frameworks/ready: pyproject.toml
+.venv-frameworks/ready: $(PROJECT)
 	$(call environment,.venv-frameworks,$(PYTHON),test-frameworks)
 
 # torchvision works only beside the torch that it was built for.
 .venv-vision/ready: override TORCH = torch==2.14.1
-.venv-vision/ready: pyproject.toml
+.venv-vision/ready: $(PROJECT)
 	$(call environment,.venv-vision,$(PYTHON),test-vision)
 
 bench: .venv-bench/ready .venv-vision/ready
@@ -75,14 +81,14 @@ define environment
 	touch $(1)/ready
 endef
 
-.venv/ready: pyproject.toml
+.venv/ready: $(PROJECT)
 	$(call environment,.venv,$(PYTHON),dev)
 
-.venv-ray/ready: pyproject.toml
+.venv-ray/ready: $(PROJECT)
 	$(call environment,.venv-ray,$(PYTHON),test-ray)
 
-.venv-bench/ready: pyproject.toml
+.venv-bench/ready: $(PROJECT)
 	$(call environment,.venv-bench,$(PYTHON),bench)
 
-.venv-demo/ready: pyproject.toml
+.venv-demo/ready: $(PROJECT)
 	$(call environment,.venv-demo,$(PYTHON),demo)

@@ -33,8 +33,8 @@ enum { APP0 = 0xE0, COM = 0xFE };
 /* Grey, or luma at up to twice the chroma's resolution each way, in 8 bits. */
 static int is_usual_frame(const uint8_t *frame, size_t length) {
     if (length < 9 || frame[0] != 8) return 0;
-    if (frame[5] == 1) return frame[7] == 0x11 || frame[7] == 0x22;
-    if (frame[5] != 3 || length < 15 || frame[10] != 0x11 || frame[13] != 0x11) return 0;
+    if (frame[5] != 1 && (frame[5] != 3 || length < 15 || frame[10] != 0x11 || frame[13] != 0x11))
+        return 0;
     return frame[7] == 0x11 || frame[7] == 0x21 || frame[7] == 0x12 || frame[7] == 0x22;
 }
 

@@ -1,0 +1,279 @@
+"""Checks each version of each kernel against the installed Pillow on seeded input, and times it.
+
+    python tests/kernels/harness.py [--extension FILE | --emulated COMMAND] [--fuzz N] [--time]
+
+It loads the extension by its path and imports no torch, so that it starts quickly under ASan.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import importlib.util
+import io
+import shlex
+import struct
+import subprocess
+import timeit
+from pathlib import Path
+
+import numpy as np
+import PIL
+from PIL import Image, ImageEnhance, _imaging
+
+FILTERS = {"nearest": 0, "bilinear": 2, "bicubic": 3, "Lanczos": 1}
+IS_FUSED = Image.blend(Image.new("L", (1, 1), 2), Image.new("L", (1, 1), 12), -0.1).tobytes() == b"\0"
+
+
+def load(path=None):
+    path = path or next((Path(__file__).parents[2] / "src/stoker/kernels").glob("_native*"))
+    return importlib.util.module_from_spec(importlib.util.spec_from_file_location("_native", path))
+
+
+class Emulated:
+    """The extension's kernels, through `driver.c` in a process of another architecture."""
+
+    def __init__(self, command):
+        self._command = shlex.split(command)
+        self.VERSIONS = self._run("versions", "-", [], b"").decode().split()
+
+    def _run(self, kernel, version, numbers, data):
+        command = [*self._command, kernel, version, *(repr(float(x)) for x in numbers)]
+        return subprocess.run(command, input=data, stdout=subprocess.PIPE, check=True).stdout
+
+    def _apply(self, kernel, version, source, target, *numbers, table=b""):
+        numbers = *source.shape[1::-1], *target.shape[1::-1], *numbers
+        out = self._run(kernel, version, numbers, source.tobytes() + table)
+        target[...] = np.frombuffer(out, target.dtype).reshape(target.shape)
+
+    def window(self, _method, before, *_part):
+        return 0, before
+
+    def resize(self, version, source, target, method, x, y, vertical_first):
+        self._apply("resize", version, source, target, method, *x, *y, vertical_first)
+
+    def __getattr__(self, kernel):
+        return lambda *arguments: self._apply(kernel, *arguments)
+
+    def luma_sum(self, version, source):
+        self._apply("luma_sum", version, source, target := np.empty((1, 2, 4), np.uint8))
+        return int(target.reshape(-1).view(np.uint64)[0])
+
+    def lookup(self, version, source, table, target):
+        for image, channel in np.ndindex(source.shape[:2]):
+            plane, out = source[image, channel], target[image, channel]
+            if table.itemsize == 4:
+                wide = np.repeat(plane[..., None], 4, 2)
+                self._apply("lookup", version, wide, out, table=table[channel].tobytes())
+            else:  # which all versions do by the same code
+                out[...] = table[channel][plane]
+
+
+def noise(rng, width, height):
+    """Sometimes black and white, which overshoots most."""
+    pixels = rng.integers(0, 256, (height, width, 4), np.uint8)
+    return pixels if rng.random() < 0.7 else (pixels >> 7) * np.uint8(255)
+
+
+def image_of(pixels):
+    return Image.fromarray(pixels[..., :3].copy())
+
+
+def assert_equal(got, expected, *case):
+    assert np.array_equal(got[..., :3], np.asarray(expected)), case
+
+
+def part_of(rng, length):
+    start = int(rng.integers(length)) * int(rng.random() < 0.6)
+    return start, length - start if rng.random() < 0.4 else int(rng.integers(length - start)) + 1
+
+
+def is_vertical_first(old, new):
+    shrinks = old[0] - new[0], old[1] - new[1]
+    return int(PIL.__version__.split(".")[0]) >= 13 and shrinks[1] > max(0, 2 * shrinks[0])
+
+
+def check_resize(native, version, rng):
+    old, new = (tuple(rng.integers(1, rng.choice([6, 40, 100]), 2).tolist()) for _ in range(2))
+    new = tuple(a if rng.random() < 0.1 else b for a, b in zip(old, new, strict=True))
+    pixels, method = noise(rng, *old), int(rng.integers(4))
+    (x, width), (y, height) = part_of(rng, new[0]), part_of(rng, new[1])
+    left, right = native.window(method, old[0], new[0], x, width)
+    top, bottom = native.window(method, old[1], new[1], y, height)
+    source, target = pixels[top:bottom, left:right].copy(), np.empty((height, width, 4), np.uint8)
+    across, down = (old[0], new[0], left, x), (old[1], new[1], top, y)
+    native.resize(version, source, target, method, across, down, is_vertical_first(old, new))
+    expected = image_of(pixels).resize(new, method).crop((x, y, x + width, y + height))
+    assert_equal(target, expected, version, method, across, down)
+
+
+def with_hue_shifted(image, shift):
+    hue, saturation, value = image.convert("HSV").split()
+    hue = hue.point(lambda level: (level + shift) % 256)
+    return Image.merge("HSV", (hue, saturation, value)).convert("RGB")
+
+
+def check_colours(native, version, rng, pixels=None):
+    pixels = noise(rng, *rng.integers(1, 70, 2)) if pixels is None else pixels
+    image, target = image_of(pixels), np.empty_like(pixels)
+    factor, shift = float(rng.choice([0, 1, 1.1, rng.uniform(-1, 3)])), int(rng.integers(256))
+    native.grey(version, pixels, target)
+    assert_equal(target, image.convert("L").convert("RGB"), version)
+    assert native.luma_sum(version, pixels) == np.asarray(image.convert("L")).sum()
+    native.saturate(version, pixels, target, IS_FUSED, factor)
+    assert_equal(target, ImageEnhance.Color(image).enhance(factor), version, factor)
+    native.shift_hue(version, pixels, target, shift)
+    assert_equal(target, with_hue_shifted(image, shift), version, shift)
+
+
+def check_every_colour(native, version, rng):
+    every = np.arange(1 << 24, dtype="<u4").view(np.uint8).reshape(4096, 4096, 4)
+    check_colours(native, version, rng, every)
+
+
+def scrambled(rng, array):
+    """The same values, in memory of any order and direction."""
+    order = rng.permutation(4) if rng.random() < 0.5 else np.arange(4)
+    steps = tuple(slice(None, None, int(rng.choice([1, 1, -1]))) for _ in range(4))
+    return array[steps].transpose(order).copy().transpose(np.argsort(order))[steps]
+
+
+def check_lookup(native, version, rng):
+    shape = *rng.integers(1, 4, 3), rng.integers(1, 200)
+    source = scrambled(rng, rng.integers(0, 256, shape, np.uint8))
+    table = rng.integers(0, 256, (shape[1], 256)).astype(rng.choice(["u1", "f2", "f4", "f4", "f8"]))
+    target = scrambled(rng, np.empty(shape, table.dtype))
+    native.lookup(version, source, table, target)
+    assert np.array_equal(target, table[np.arange(shape[1])[:, None, None], source]), version
+
+
+def library_of(native):
+    names = "std_error CreateDecompress mem_src read_header start_decompress crop_scanline"
+    names += " skip_scanlines read_scanlines destroy_decompress"
+    functions = (ctypes.CDLL(_imaging.__file__)[f"jpeg_{name}"] for name in names.split())
+    table = struct.pack("9P", *(ctypes.cast(x, ctypes.c_void_p).value for x in functions))
+    interface = int(_imaging.jpeglib_version.replace(".", ""))
+    return native.jpeg_library(table, interface, {62: 632, 80: 656}[interface])
+
+
+def jpeg_of(rng):
+    image = image_of(noise(rng, *rng.integers(1, rng.choice([8, 40, 150]), 2)))
+    options = {"quality": int(rng.integers(5, 101)), "subsampling": int(rng.integers(3))}
+    options |= {"optimize": rng.random() < 0.3, "restart_marker_blocks": int(rng.choice([0, 0, 3]))}
+    image.convert(rng.choice(["RGB", "RGB", "L"])).save(file := io.BytesIO(), "JPEG", **options)
+    return file.getvalue(), image.size
+
+
+def damaged(rng, file):
+    file = bytearray(file)
+    for _ in range(rng.integers(1, 4)):
+        at = int(rng.integers(len(file)))
+        file[at : at + rng.integers(3)] = rng.choice([rng.bytes(1), b"\xff", b"\xff\xd0", b"\x11"])
+    return bytes(file)
+
+
+def check_jpeg(native, library, rng, *, damages=False):
+    """A file that is found sound never fails in Pillow, and a region has Pillow's pixels."""
+    file, size = jpeg_of(rng)
+    file = damaged(rng, file) if damages else file
+    is_sound = native.jpeg_is_sound(library, file, *size)
+    (left, width), (top, height) = part_of(rng, size[0]), part_of(rng, size[1])
+    target = np.empty((height, width + native.SPARE_COLUMNS, 4), np.uint8)
+    column = native.jpeg_decode(library, file, left, top, width, target)
+    assert damages or (is_sound and column >= 0)
+    if is_sound:
+        try:
+            image = Image.open(io.BytesIO(file))
+        except OSError:
+            return  # and so the file never gets as far as the decoder
+        expected = image.convert("RGB").crop((left, top, left + width, top + height))
+        if column >= 0:
+            assert_equal(target[:, column : column + width], expected, size, left, top, file)
+
+
+def fuzz(native, library, rng):
+    """Arguments that are nearly right. Each call must be refused, or stay inside its arrays."""
+
+    def number():
+        return int(rng.choice([*range(-1, 12), *range(12), 40, 1 << 20, 2**31 - 1, -(2**31)]))
+
+    def array(*shape):
+        shape = [x if rng.random() < 0.95 else int(rng.integers(5)) for x in shape]
+        made = np.zeros(shape, np.uint8 if rng.random() < 0.9 else np.float32)
+        return made[tuple(slice(None, None, int(rng.choice([1] * 12 + [-1, 2]))) for _ in shape)]
+
+    version, size = rng.choice([*native.VERSIONS * 9, "other"]), rng.integers(1, 10, 2).tolist()
+    source, target, method = array(*size, 4), array(*size, 4), int(rng.integers(-1, 5))
+    axes = [(number(), number(), *rng.integers(-1, 3, 2).tolist()) for _ in range(2)]
+    calls = [
+        (native.window, method, number(), number(), number(), number()),
+        (native.resize, version, source, target, method, *axes, number()),
+        (native.grey, version, source, target),
+        (native.luma_sum, version, source),
+        (native.saturate, version, source, target, number(), rng.choice([number(), np.nan])),
+        (native.shift_hue, version, source, target, number()),
+        (native.lookup, version, array(2, 3, *size), array(3, 256), array(2, 3, *size)),
+        (native.jpeg_decode, library, jpeg_of(rng)[0], number(), number(), number(), target),
+        (native.jpeg_is_sound, library, jpeg_of(rng)[0][: abs(number())], number(), number()),
+    ]
+    for function, *arguments in calls:
+        with contextlib.suppress(ValueError):
+            function(*arguments)
+    check_jpeg(native, library, rng, damages=True)
+
+
+def report_times(native):
+    rng = np.random.default_rng(0)
+    big, small = noise(rng, 500, 375), noise(rng, 224, 224)
+    photo, crop, out = image_of(big), image_of(small), np.empty_like(small)
+    table, planes = np.zeros((3, 256), "f4"), np.empty((1, 3, 224, 224), "f4")
+    axes, rows = ((500, 224, 0, 0), (375, 224, 0, 0), False), {}
+    for name, x in FILTERS.items():
+        rows[f"resize, {name}"] = (
+            lambda x=x: photo.resize((224, 224), x),
+            lambda v, x=x: native.resize(v, big, out, x, *axes),
+        )
+    rows["grey"] = lambda: crop.convert("L"), lambda v: native.grey(v, small, out)
+    rows["saturation"] = (
+        lambda: ImageEnhance.Color(crop).enhance(1.2),
+        lambda v: native.saturate(v, small, out, IS_FUSED, 1.2),
+    )
+    rows["contrast's mean"] = (
+        lambda: crop.convert("L").histogram(),
+        lambda v: native.luma_sum(v, small),
+    )
+    rows["hue"] = lambda: with_hue_shifted(crop, 9), lambda v: native.shift_hue(v, small, out, 9)
+    rows["lookup to float planes"] = (
+        lambda: [band.point(table[0].tolist(), "F") for band in crop.split()],
+        lambda v: native.lookup(v, small.transpose(2, 0, 1)[None, :3], table, planes),
+    )
+    print(f"| Microseconds | Pillow {PIL.__version__} | {' | '.join(native.VERSIONS)} |")
+    for name, (theirs, ours) in rows.items():
+        steps = [theirs, *(lambda v=v, ours=ours: ours(v) for v in native.VERSIONS)]
+        times = (min(timeit.repeat(step, number=1, repeat=200)) for step in steps)
+        print(f"| {name} | {' | '.join(f'{x * 1e6:,.0f}' for x in times)} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--extension")
+    parser.add_argument("--emulated")
+    parser.add_argument("--cases", type=int, default=200)
+    parser.add_argument("--fuzz", type=int, default=0)
+    parser.add_argument("--time", action="store_true")
+    args = parser.parse_args()
+    native = Emulated(args.emulated) if args.emulated else load(args.extension)
+    rng = np.random.default_rng(0)
+    for version in native.VERSIONS[bool(args.emulated) :]:
+        for check in [check_resize, check_resize, check_colours, check_lookup] * args.cases:
+            check(native, version, rng)
+        check_every_colour(native, version, rng)
+        print(f"{version}: equal to Pillow {PIL.__version__}")
+    for _ in range(args.fuzz):
+        check_jpeg(native, library := library_of(native), rng)
+        fuzz(native, library, rng)
+    if args.time:
+        report_times(native)
+
+
+if __name__ == "__main__":
+    main()
