@@ -21,7 +21,9 @@ import PIL
 from PIL import Image, ImageEnhance, _imaging
 
 FILTERS = {"nearest": 0, "bilinear": 2, "bicubic": 3, "Lanczos": 1}
-IS_FUSED = Image.blend(Image.new("L", (1, 1), 2), Image.new("L", (1, 1), 12), -0.1).tobytes() == b"\0"
+IS_FUSED = (
+    Image.blend(Image.new("L", (1, 1), 2), Image.new("L", (1, 1), 12), -0.1).tobytes() == b"\0"
+)
 
 
 def load(path=None):

@@ -11,11 +11,11 @@ from typing import Any
 from stoker.compiler.deferred import scope
 from stoker.compiler.deferred.log import LOG
 from stoker.compiler.deferred.rewrite import rewritten
-from stoker.compiler.deferred.table import RULES, Prepared
+from stoker.compiler.deferred.table import RULES, Prepared, given
 from stoker.compiler.deferred.values import INVOLVED, LAZY, Held, hold, is_pending, real, spread
 from stoker.compiler.errors import Unsupported, is_from_binding
 
-__all__ = ["call", "field", "hold", "item", "manager", "method", "real", "spread", "store"]
+__all__ = ["call", "field", "hold", "item", "load", "manager", "method", "real", "spread", "store"]
 
 _FRUITLESS_CALLS = 16
 _MOST_FUNCTIONS = 4096
@@ -118,6 +118,12 @@ def method(owner: Any, name: str) -> Any:
     if is_pending(owner) and id(function := getattr(owner.kind, name, None)) in RULES:
         return _Method(function, owner)  # type: ignore[arg-type]
     return getattr(real(owner), name)
+
+
+def load(owner: Any) -> Prepared:
+    """For `owner.load()` as a statement. Its result would give access to the pixels."""
+    is_done = is_pending(owner) and owner.counts_as_loaded()
+    return given(None) if is_done else call(real(owner).load)
 
 
 def field(owner: Any, name: str) -> Any:

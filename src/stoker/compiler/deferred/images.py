@@ -2,7 +2,6 @@
 
 import functools
 import io
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -66,6 +65,9 @@ class LazyImage(Lazy):
     def example(self) -> Image.Image:
         return checks.noise()
 
+    def counts_as_loaded(self) -> bool:
+        return True
+
 
 def image_of(node: Node) -> Image.Image:
     if node.is_cheap_in_pillow and node.is_used_once:
@@ -87,7 +89,6 @@ class Opened(Lazy):
     def __init__(self, image: JpegImagePlugin.JpegImageFile) -> None:
         self.image, self.info, self.mode, self.format = image, image.info, image.mode, image.format
         self.size = self.width, self.height = image.size
-        self.accessors: weakref.WeakSet[Lazy] = weakref.WeakSet()
         self._node: Jpeg | None = None
 
     def __enter__(self) -> "Opened":
@@ -123,6 +124,9 @@ class Opened(Lazy):
 
     def example(self) -> Image.Image:
         return self.image
+
+    def counts_as_loaded(self) -> bool:
+        return self.load() is not None
 
 
 def opened(image: Any) -> Any:

@@ -160,7 +160,13 @@ class _Rewriter(ast.NodeTransformer):
         node.value = node.value and self.loose(node.value)
         return node
 
-    visit_Expr = visit_Return
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        match node.value:
+            case ast.Call(ast.Attribute(owner, "load"), [], []):
+                return ast.copy_location(
+                    ast.Expr(ast.Call(_help("load", self.loose(owner)), [], [])), node
+                )
+        return self.visit_Return(node)
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         target = node.targets[0] if len(node.targets) == 1 else None

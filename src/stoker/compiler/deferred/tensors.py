@@ -86,6 +86,7 @@ class LazyTensor(Lazy):
     def __init__(self, node: Node, probe: Probe) -> None:
         self.node, self.probe, self.kind, self.dtype = node, probe, probe.kind, probe.dtype
         self.shape = torch.Size((len(probe.table), node.size[1], node.size[0]))
+        self._is_inference = torch.is_inference_mode_enabled()
 
     def write(self, target: pixels.Array) -> None:
         """Into integers of its item size."""
@@ -98,9 +99,10 @@ class LazyTensor(Lazy):
 
     def make(self) -> torch.Tensor:
         strides = self.probe.strides_for(*self.shape[1:])
-        tensor = torch.empty_strided(self.shape, strides, dtype=self.dtype, device=self.device)
-        self.writer(tensor)()
-        return tensor if self.kind is torch.Tensor else tensor.as_subclass(self.kind)
+        with torch.inference_mode(self._is_inference):
+            tensor = torch.empty_strided(self.shape, strides, dtype=self.dtype, device=self.device)
+            self.writer(tensor)()
+            return tensor if self.kind is torch.Tensor else tensor.as_subclass(self.kind)
 
     def example(self) -> torch.Tensor:
         return self.probe.tensor

@@ -15,7 +15,7 @@ INVOLVED: set[type] = set()
 FIELDS = {"size", "width", "height", "mode", "format", "info", "shape", "ndim", "dtype", "device"}
 """The attributes that some stand-in has before it is made."""
 METHODS = {
-    *("convert", "copy", "crop", "resize", "transpose", "point", "load", "close", "enhance"),
+    *("convert", "copy", "crop", "resize", "transpose", "point", "close", "enhance"),
     *("getbands", "getexif", "size", "dim", "is_floating_point", "float", "half", "double", "to"),
     *("contiguous", "add", "sub", "mul", "div", "append"),
 }
@@ -42,6 +42,10 @@ class Lazy:
     def example(self) -> Any:
         """A real object of its class."""
         return real(self)
+
+    def counts_as_loaded(self) -> bool:
+        """In place of an image's `load()`."""
+        return False
 
 
 def real(value: Any) -> Any:

@@ -176,31 +176,8 @@ def _enhance(enhancer: Any, factor: Any) -> Prepared | None:
     return put_off(step(node, float(factor)), {} if is_contrast else enhancer.info)
 
 
-class Accessor(Lazy):
-    """What `load` returns, and callers seldom use."""
-
-    def __init__(self, image: Any) -> None:
-        self._image = image
-
-    @property
-    def is_pending(self) -> bool:
-        return False  # so nothing is answered for it
-
-    def make(self) -> Any:
-        return real(self._image).load()
-
-
-def _load(image: Any) -> Prepared | None:
-    if node_of(image) is None:
-        return None
-    accessor = Accessor(image)
-    if type(image) is Opened:
-        image.accessors.add(accessor)
-    return given(accessor)
-
-
 def _close(image: Any) -> Prepared | None:
-    if not is_pending(image, Opened) or image.accessors:
+    if not is_pending(image, Opened):
         return None
     image.value = image.image
     return image.image.close  # type: ignore[no-any-return]
@@ -231,8 +208,6 @@ define(Image.Image, "transpose", _transpose)
 define(Image.Image, "point", _point)
 define(Image.Image, "getexif", _getexif)
 define(Image.Image, "getbands", _getbands)
-define(Image.Image, "load", _load)
-define(ImageFile.ImageFile, "load", _load)
 define(ImageFile.ImageFile, "close", _close)
 define(ImageOps, "expand", _expand)
 define(ImageEnhance.Color, "enhance", _enhance)

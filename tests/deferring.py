@@ -1,0 +1,107 @@
+"""Comparing a dataset whose image steps are put off with the same one under torch's loader."""
+
+import contextlib
+import copy
+import io
+import re
+import warnings
+from unittest import mock
+
+import numpy as np
+import torch
+from compiling import dataset_of, described
+from PIL import Image, ImageEnhance, ImageOps
+from support import seed_all, trainer_draws
+
+import stoker
+from stoker.compiler.deferred import pipeline
+from stoker.compiler.deferred.log import LOG
+
+
+def picture(seed, size=None):
+    """Smooth, with some noise."""
+    rng = np.random.default_rng(seed)
+    size = size or tuple(rng.integers(40, 90, 2).tolist())
+    base = Image.fromarray(rng.integers(0, 256, (4, 4, 3), np.uint8)).resize(size)
+    grain = rng.integers(-20, 20, (size[1], size[0], 3))
+    return Image.fromarray((np.asarray(base) + grain).clip(0, 255).astype(np.uint8))
+
+
+def encoded(image, kind="JPEG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def write_photos(folder, count=8):
+    """JPEGs of each usual kind, and a PNG."""
+    paths = [folder / f"class{at % 2}" / f"{at}.jpg" for at in range(count)]
+    for at, path in enumerate(paths):
+        image = picture(at).convert("L" if at % 8 == 3 else "RGB")
+        path.parent.mkdir(exist_ok=True)
+        options = {"subsampling": at % 3, "dpi": (72, 72)}
+        path.write_bytes(encoded(image, "PNG") if at % 8 == 6 else encoded(image, **options))
+    return list(map(str, paths))
+
+
+def reading(paths, body, **attributes):
+    """A dataset whose `__getitem__` has those lines, with `path` set."""
+    body = body.strip() if "return" in body else f"return {body}"
+    dataset = dataset_of(f"path = self.paths[i]\n{body}", len(paths), paths=paths, **attributes)
+    modules = {"Image": Image, "ImageOps": ImageOps, "ImageEnhance": ImageEnhance, "io": io}
+    type(dataset).__getitem__.__globals__.update(modules)
+    return dataset
+
+
+def plain(value):
+    """With each image as all that can be seen of it."""
+    if isinstance(value, Image.Image):
+        try:
+            pixels = value.tobytes()
+        except Exception as error:
+            pixels = repr(error)
+        return repr((type(value), value.mode, value.size, value.format, value.info)), pixels
+    if isinstance(value, type):
+        return repr(value)
+    if type(value) in (tuple, list):
+        return type(value)(map(plain, value))
+    return {key: plain(x) for key, x in value.items()} if type(value) is dict else value
+
+
+@contextlib.contextmanager
+def always_deferring():
+    """The clock decides nothing."""
+    with mock.patch.object(pipeline.Race, "record", return_value=True):
+        yield
+
+
+def outcomes(loader):
+    """For each batch, its value or its error, its warnings, and the trainer's next draws."""
+    seed_all(3)
+    seen, batches = [], iter(loader)
+    for _ in range(len(loader)):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            warnings.simplefilter("ignore", ResourceWarning)
+            try:
+                result = described(plain(next(batches)))
+            except Exception as error:
+                result = type(error), re.sub("0x[0-9a-f]+", "", str(error))
+        seen.append((result, [(x.category, str(x.message)) for x in caught], trainer_draws()))
+    return seen
+
+
+def compare(dataset, batch_size=4, *, fails=False, **options):
+    """Asserts that both loaders give the same. Returns how many steps were put off."""
+    ours, theirs = copy.deepcopy(dataset), copy.deepcopy(dataset)
+    expected = outcomes(torch.utils.data.DataLoader(theirs, batch_size, **options))
+    steps = LOG.steps
+    with always_deferring():
+        got = outcomes(stoker.DataLoader(ours, batch_size, **options))
+    assert LOG.fault is None
+    for at, (left, right) in enumerate(zip(got, expected, strict=True)):
+        if left != right:  # pytest would take minutes over the difference
+            raise AssertionError(f"batch {at}:\n{str(left)[:600]}\n{str(right)[:600]}")
+    errors = [x for x, *_ in expected if issubclass(x[0], Exception)]
+    assert fails is None or bool(errors) == fails, errors
+    assert plain(getattr(ours, "seen", None)) == plain(getattr(theirs, "seen", None))
+    return LOG.steps - steps

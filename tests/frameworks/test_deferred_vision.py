@@ -1,0 +1,215 @@
+"""torchvision's and timm's transforms on image files, put off and as written."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from deferring import always_deferring, compare, picture, reading, write_photos
+from PIL import Image
+from support import FORK, assert_parity
+from torchvision import datasets, transforms, tv_tensors
+from torchvision.transforms import functional, v2
+
+import stoker
+from stoker.compiler.deferred import rows, tensors
+
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+OPEN = "image = Image.open(path).convert('RGB').resize((30, 20))\n"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    write_photos(folder := tmp_path_factory.mktemp("photos"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def paths(folder):
+    return sorted(folder.glob("*/*"))
+
+
+def ending(kit):
+    if kit is transforms:
+        return [kit.ToTensor(), kit.Normalize(MEAN, STD)]
+    return [kit.ToImage(), kit.ToDtype(torch.float32, scale=True), kit.Normalize(MEAN, STD)]
+
+
+def any_transform(rng, kit):
+    mode = rng.choice([*kit.InterpolationMode][:1] + [*kit.InterpolationMode][2:])
+    return rng.choice(
+        [
+            kit.RandomResizedCrop(rng.randint(20, 60), interpolation=mode),
+            kit.Resize(rng.randint(20, 90), mode),
+            kit.CenterCrop(rng.randint(20, 70)),
+            kit.RandomCrop(32, rng.choice([None, 4]), pad_if_needed=True, fill=rng.choice([0, 9])),
+            kit.Pad((1, 2), padding_mode=rng.choice(["constant", "reflect"])),
+            kit.RandomHorizontalFlip(),
+            kit.RandomVerticalFlip(),
+            kit.ColorJitter(0.4, 0.4, 0.4, 0.2),
+            kit.RandomApply([kit.ColorJitter(hue=0.5)]),
+            kit.RandomChoice(
+                [kit.RandomGrayscale(0.5), kit.RandomSolarize(99), kit.RandomInvert()]
+            ),
+            kit.RandAugment(),
+            kit.RandomRotation(20),
+            kit.Lambda(lambda image: image.transpose(Image.ROTATE_90)),
+        ]
+    )
+
+
+@pytest.mark.parametrize("kit", [transforms, v2])
+@pytest.mark.parametrize("seed", range(4))
+def test_any_chain_gives_torchs_batches(folder, kit, seed):
+    rng = random.Random(seed)
+    for _ in range(20):
+        steps = [any_transform(rng, kit) for _ in range(rng.randint(1, 4))]
+        steps += [kit.Resize((24, 28)), *ending(kit), *[kit.RandomErasing()] * rng.randrange(2)]
+        print(steps)
+        dataset = datasets.ImageFolder(folder, kit.Compose(steps))
+        assert compare(dataset, collate_fn=rng.choice([None, None, list]))
+
+
+@pytest.mark.parametrize("kit", [transforms, v2])
+def test_the_usual_chain_makes_no_image_and_no_tensor_but_the_batch(folder, kit, monkeypatch):
+    steps = [kit.RandomResizedCrop(24), kit.RandomHorizontalFlip(), kit.ColorJitter(*[0.2] * 4)]
+    dataset = datasets.ImageFolder(folder, kit.Compose(steps + ending(kit)))
+    monkeypatch.setattr(tensors.LazyTensor, "make", None)
+    loader = stoker.DataLoader(dataset, 4)
+    with always_deferring():
+        assert [images.shape for images, _ in loader] == [(4, 3, 24, 24)] * 2
+    explanation = loader.explain()
+    assert explanation.obstacles == []
+    assert {"open", "crop", "resize", "flip", "hue", "normalise"} <= {*explanation.steps}
+
+
+TENSORS = [
+    "F.pil_to_tensor(image), F.to_tensor(image.convert('L')), F.pil_to_tensor(image.convert('L'))",
+    "F.to_tensor(image.crop((0, 0, 1, 5))), F.pil_to_tensor(image.crop((0, 0, 5, 1)))",
+    "F.pil_to_tensor(image).float().div(255).sub(0.5).mul(2).contiguous().half()",
+    "F.convert_image_dtype(F.pil_to_tensor(image), torch.bfloat16), F.to_tensor(image).double()",
+    "F.normalize(F.to_tensor(image), torch.tensor([0.1, 0.2, 0.3]), np.array([1.0, 2, 3]))",
+    "F.normalize(F.to_tensor(image), [i], [i + 1.0]), F.normalize(F.to_tensor(image), 1, 2, True)",
+    "F.normalize(F.to_tensor(image), torch.rand(3, 20, 30), 1)",
+    "T.functional.normalize(F.to_tensor(image.convert('L')), [0, 1, 2], [1, 2, 3])",
+    "T.functional.to_image(image), T.functional.to_dtype(T.ToImage()(image), torch.int16, True)",
+    "t = F.pil_to_tensor(image)\nview = T.ToImage()(t)\nt += 1\nreturn view, view.shape",
+    "t = F.pil_to_tensor(image)\nview = T.ToImage()(t)\nview += 1\nreturn t",
+    "t = F.to_tensor(image)\nsame = t.float()\nlater = t.mul(2)\nt.zero_()\nreturn same, later",
+    "t = F.to_tensor(image)\nreturn t, t, {'a': [t, (t, i)]}, t.size(), t.dim(), t.ndim",
+    "t = F.to_tensor(image)\nreturn t.double() if i % 3 == 1 else t",
+    "t = F.to_tensor(image)\nreturn t + 1 if i % 4 == 0 else t",
+    "torch.stack([F.to_tensor(x) for x in F.five_crop(image, 9)])",
+    "crop = T.Compose([T.RandomResizedCrop(9), T.ToImage()])\nreturn [crop(image) for _ in 'abc']",
+    "with torch.device('meta'):\n  t = F.to_tensor(image)\nreturn t",
+    "t = F.to_tensor(image)\nwith torch.inference_mode():\n  u = F.to_tensor(image)\n  t.sum()\n"
+    "return t.is_inference(), u.is_inference()",
+    "F.adjust_hue(image.convert('L'), 0.1).size, F.to_tensor(F.adjust_hue(image, -0.5))",
+]
+
+
+@pytest.mark.parametrize("collate", [None, list])
+@pytest.mark.parametrize("body", TENSORS)
+def test_tensors_have_the_same_values_layout_and_sharing(paths, body, collate):
+    body = OPEN + (body if "return" in body else f"return {body}")
+    assert compare(reading(paths, body, F=functional, T=v2), collate_fn=collate)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "F.normalize(F.to_tensor(image), 0, 0)",
+        "F.normalize(F.pil_to_tensor(image), 0, 1)",
+        "F.normalize(image, 0, 1)",
+        "T.Normalize([0], [1])(image)",
+        "F.to_tensor(F.to_tensor(image))",
+        "F.adjust_hue(image, 0.7)",
+        "T.RandomCrop(99)(image)",
+        "T.RandomCrop(9)(image, image.resize((25, 25)))",
+        "F.to_tensor(image.resize((9, 9 + i)))",
+    ],
+)
+def test_an_error_is_the_librarys_own(paths, body):
+    assert compare(reading(paths, f"{OPEN}return {body}", F=functional, T=v2), fails=True)
+
+
+def test_a_change_to_the_mean_or_the_default_dtype_is_seen(folder):
+    normalize = transforms.Normalize(list(MEAN), torch.tensor(STD))
+    steps = [transforms.Resize((9, 9)), transforms.ToTensor(), normalize]
+    dataset = datasets.ImageFolder(folder, transforms.Compose(steps))
+    try:
+        for change in range(4):
+            assert compare(dataset)
+            normalize.mean[0] += change == 0
+            normalize.std[1] += change == 1
+            torch.set_default_dtype(torch.float64 if change == 2 else torch.float32)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("returns", ["Tensor", "TVTensor"])
+@pytest.mark.parametrize(
+    "sample",
+    [
+        "image, mask",
+        "{'image': image, 'more': [self.tv.Mask(mask), 'text', None, i]}",
+        "image, image.copy(), torch.zeros(3, 20, 30)",
+    ],
+)
+def test_an_image_and_its_mask_stay_together(paths, sample, returns):
+    steps = [v2.RandomResizedCrop(12), v2.RandomHorizontalFlip(), v2.ToImage()]
+    steps.append(v2.ToDtype(torch.float32, scale=True))
+    body = f"{OPEN}mask = image.convert('L').convert('P')\nreturn self.steps({sample})"
+    dataset = reading(paths, body, steps=v2.Compose(steps), tv=Kinds())
+    with tv_tensors.set_return_type(returns):
+        assert compare(dataset, collate_fn=list if "None" in sample else None)
+
+
+class Kinds:
+    Mask = tv_tensors.Mask
+
+
+def test_images_in_memory_gain_where_they_do_not_run_once_a_batch():
+    images = [np.asarray(picture(at, (40, 40))) for at in range(32)]
+    steps = transforms.Compose([transforms.RandomResizedCrop(50), *ending(transforms)])
+    assert compare(reading(images, "self.steps(Image.fromarray(path))", steps=steps), 2)
+
+
+@pytest.mark.parametrize(("kit", "workers"), itertools.product([transforms, v2], [0, 2]))
+def test_big_rows_are_filled_in_workers_and_on_threads(folder, kit, workers, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(rows, "_MOST_HELD", 5000)
+    steps = [kit.RandomResizedCrop(160), *ending(kit), kit.RandomErasing(0.2)]
+    dataset = torch.utils.data.ConcatDataset([datasets.ImageFolder(folder, kit.Compose(steps))] * 9)
+    options = {"num_workers": workers, "multiprocessing_context": FORK if workers else None}
+    with always_deferring():
+        assert_parity(lambda kind: kind(dataset, 20, shuffle=True, **options))
+
+
+def test_auto_gives_the_same_with_and_without_it(folder):
+    steps = transforms.Compose([transforms.RandomResizedCrop(160), *ending(transforms)])
+    dataset = torch.utils.data.ConcatDataset([datasets.ImageFolder(folder, steps)] * 12)
+    options = {"num_workers": "auto", "shuffle": True}
+    assert_parity(
+        lambda kind: stoker.DataLoader(dataset, 32, compile=kind is stoker.DataLoader, **options)
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"crop_mode": "border"},
+        {"crop_mode": "squash", "normalize": False},
+        {"is_training": True, "interpolation": "random", "re_prob": 0.5},
+        {"is_training": True, "auto_augment": "rand-m9-mstd0.5-inc1"},
+        {"is_training": True, "use_prefetcher": True, "grayscale_prob": 0.5},
+    ],
+)
+def test_timms_dataset_and_transforms(folder, options):
+    data = pytest.importorskip("timm.data")
+    dataset = data.ImageDataset(str(folder), transform=data.create_transform(32, **options))
+    assert compare(dataset) >= 3 * (len(dataset) - 1)
+    assert stoker.DataLoader(dataset, 4).explain().deferred
