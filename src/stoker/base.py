@@ -13,13 +13,16 @@ from stoker.engine.context import LoaderContext
 from stoker.engine.iterator import LoaderIterator
 from stoker.engine.observations import explanation_of, observe
 from stoker.options import OpenPrefetch, Options, WorkerCount, worker_count
+from stoker.pipeline import reads_files
 from stoker.sizes import format_arguments
+from stoker.stats.caching import describe_use, gain_from_more
 from stoker.stats.report import Stats
 
 T_co = TypeVar("T_co", covariant=True)
 Loader = TypeVar("Loader", bound="BaseLoader[Any]")
 
 _TORCHS_WAY = {"schedule": "static", "track_changes": False, "max_restarts": 0, "compile": False}
+_TORCHS_WAY |= {"cache_bytes": 0}
 
 observers: list[Callable[[torch.utils.data.DataLoader[Any]], None]] = []
 """Each is shown a loader of stoker's, or a patched one, before that makes an iterator."""
@@ -121,6 +124,7 @@ class BaseLoader(torch.utils.data.DataLoader[T_co]):
             iterator.close()
         self._iterator = None
         context.resources.close()
+        context.caching.close()
 
     def __enter__(self: Loader) -> Loader:
         return self
@@ -136,7 +140,16 @@ class BaseLoader(torch.utils.data.DataLoader[T_co]):
         """Whether the dataset is compiled, and if not, the file, line, reason and cure."""
         if (reason := why_torchs_engine(self)) is not None:
             return refused(f"torch's own iterator runs {reason}")
-        return explanation_of(spec_of(self, self._options()), context_of(self))
+        spec, context = spec_of(self, self._options()), context_of(self)
+        explanation, use = explanation_of(spec, context), context.caching.use()
+        if not reads_files(spec):
+            return explanation
+        if use is None and self._options().has_cache(self.num_workers):
+            return dataclasses.replace(
+                explanation, cache="It is on, and fills from the next iter()."
+            )
+        texts = describe_use(use), gain_from_more(use, context.metrics.epochs)
+        return dataclasses.replace(explanation, cache=" ".join(filter(None, texts)))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_stoker_context"}

@@ -1,5 +1,6 @@
 """The class: its options and its lifetime. Runs in the trainer."""
 
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -34,6 +35,9 @@ class DataLoader(BaseLoader[T_co]):
         device: batches arrive on this device, copied while the step before runs.
         device_transform: applied to each batch after that copy.
         cluster: "ray" runs the workers on a Ray cluster.
+        compile: whether the dataset's code may be run in a quicker way that gives the same bytes.
+        cache_bytes: memory for decoded files. None is a safe share under "auto", and else none.
+        cache_dir: a local folder that keeps them across runs, up to `cache_dir_bytes`.
     """
 
     def __init__(
@@ -67,6 +71,9 @@ class DataLoader(BaseLoader[T_co]):
         device_transform: Callable[[Any], Any] | None = None,
         cluster: Cluster | None = None,
         compile: bool = True,
+        cache_bytes: int | float | str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_dir_bytes: int | float | str | None = None,
     ) -> None:
         options = Options(
             schedule=schedule,
@@ -80,6 +87,9 @@ class DataLoader(BaseLoader[T_co]):
             device_transform=device_transform,
             cluster=cluster,
             compile=compile,
+            cache_bytes=cache_bytes,
+            cache_dir=cache_dir,
+            cache_dir_bytes=cache_dir_bytes,
         )
         count = worker_count(num_workers)
         if prefetch_factor is None and options.is_auto(count):

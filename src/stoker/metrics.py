@@ -329,6 +329,18 @@ class Metrics:
         return totals
 
 
+class CacheUse(NamedTuple):
+    """Of a loader's cache of files. Sizes are in bytes."""
+
+    hits: int
+    misses: int
+    memory: int
+    most_memory: int
+    folder: int
+    most_folder: int
+    is_paused: bool
+
+
 @dataclass(frozen=True)
 class Circumstances:
     """What a report rests on besides the metrics."""
@@ -355,4 +367,7 @@ class Circumstances:
     batch_bytes: int = 0
     compiled: str = ""
     cache_counts: tuple[int, int] = (0, 0)
-    """Hits and misses."""
+    """Hits and misses, of `stoker.cache`."""
+    file_cache: CacheUse | None = None
+    reads_files: bool = False
+    """Whether a cache of files could serve it."""

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import operator
+import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
@@ -39,6 +40,9 @@ class Options:
     device_transform: Callable[[Any], Any] | None = None
     cluster: Cluster | None = None
     compile: bool = True
+    cache_bytes: int | float | str | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+    cache_dir_bytes: int | float | str | None = None
     auto: bool = False
     """Whether `num_workers` was `"auto"`. The loader's attribute is a plain count."""
     open_prefetch: bool = False
@@ -65,6 +69,16 @@ class Options:
             _refuse("track_changes", self.track_changes, "True or False")
         if not isinstance(self.compile, bool):
             _refuse("compile", self.compile, "True or False")
+        if self.cache_bytes is not None and not (
+            _is_count(self.cache_bytes, 0) and not self.cache_bytes
+        ):
+            parse_size(self.cache_bytes, "cache_bytes")
+        if self.cache_dir is not None and not (
+            isinstance(self.cache_dir, (str, os.PathLike)) and os.fspath(self.cache_dir)
+        ):
+            _refuse("cache_dir", self.cache_dir, "the path of a local folder, or None")
+        if self.cache_dir_bytes is not None:
+            parse_size(self.cache_dir_bytes, "cache_dir_bytes")
         if self.on_error not in ("raise", "skip"):
             _refuse("on_error", self.on_error, '"raise" or "skip"')
         if self.max_restarts is not None and not _is_count(self.max_restarts, 0):
@@ -91,6 +105,12 @@ class Options:
 
     def is_dynamic(self, count: int) -> bool:
         return self.schedule == "dynamic" or self.is_auto(count)
+
+    def caches_in_memory(self, count: int) -> bool:
+        return self.is_auto(count) if self.cache_bytes is None else self.cache_bytes != 0
+
+    def has_cache(self, count: int) -> bool:
+        return self.caches_in_memory(count) or self.cache_dir is not None
 
     def given(self) -> dict[str, Any]:
         """The options that differ from their defaults."""

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from stoker.compiler import gather, stock, survey
 from stoker.compiler.compiled import Compiled
 from stoker.compiler.deferred import explanation
-from stoker.compiler.deferred.pipeline import DeferredPipeline, can_defer
-from stoker.compiler.deferred.survey import opens_images
+from stoker.compiler.deferred import survey as deferred_survey
+from stoker.compiler.deferred.pipeline import DeferredPipeline
 from stoker.compiler.effects.analysis import is_stateless
 from stoker.compiler.snapshot import Snapshot, SnapshotPipeline, take_snapshot
 from stoker.compiler.survey import Explanation as Explanation
@@ -21,7 +21,9 @@ from stoker.fetch.probe import ProbeReport
 from stoker.fetch.progress import Progress
 from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.spec import FetchSpec
+from stoker.kernels import pixels
 from stoker.metrics import Meter
+from stoker.storage.read_ahead import ReadAhead
 
 
 def is_gathered(spec: FetchSpec) -> bool:
@@ -48,7 +50,14 @@ def _is_tried(spec: FetchSpec) -> bool:
 
 
 def _may_defer(spec: FetchSpec) -> bool:
-    return spec.may_defer and not spec.reads_whole and _refusal(spec) is None and can_defer()
+    return (
+        spec.may_defer and not spec.reads_whole and _refusal(spec) is None and bool(pixels.VERSION)
+    )
+
+
+def reads_files(spec: FetchSpec) -> bool:
+    """Whether it seems to, in a way that the cache and reading ahead can serve."""
+    return _may_defer(spec) and deferred_survey.reads_files(spec.dataset)
 
 
 def build_pipeline(
@@ -71,8 +80,8 @@ def build_pipeline(
         kind = GetitemsPipeline
     elif spec.is_async or spec.threads > 1:
         kind = ConcurrentPipeline
-    elif _may_defer(spec):
-        kind = functools.partial(DeferredPipeline, report=report)
+    elif _may_defer(spec) and deferred_survey.may_apply(spec.dataset):
+        kind = functools.partial(DeferredPipeline, report=report, readers=ReadAhead)
     pipeline = kind(spec, seeder, progress, meter)
     if _is_tried(spec):
         pipeline.fast_path = Compiled(spec, seeder, progress, meter, report, is_cold)
@@ -84,7 +93,7 @@ def traits_of(spec: FetchSpec) -> Traits:
     traits = Traits()
     if is_gathered(spec):
         traits = gather.TRAITS
-    elif _is_tried(spec) and not (_may_defer(spec) and opens_images(spec.dataset)):
+    elif _is_tried(spec) and not (_may_defer(spec) and deferred_survey.opens_images(spec.dataset)):
         traits = survey.traits_of(spec)
     if spec.dynamic and stock.looks_provable(spec):
         traits = traits._replace(needs_worker=False)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import multiprocessing.process
 import multiprocessing.resource_tracker
+import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -81,6 +82,15 @@ def _are_collates_own(*functions: Any) -> bool:
 def has_modes() -> bool:
     """Whether this thread has a mode that sees, and may change, each operation on tensors."""
     return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
+
+
+def loads_specially() -> bool:
+    """Whether `torch.load` has been told to allow more classes, to map files or the like."""
+    config = sys.modules.get("torch.utils.serialization.config")  # torch 2.6 has none
+    is_forced = any(f"TORCH_FORCE_{x}WEIGHTS_ONLY_LOAD" in os.environ for x in ("", "NO_"))
+    classes = (x[0] if type(x) is tuple else x for x in torch.serialization.get_safe_globals())
+    has_more = any(not str(getattr(x, "__module__", "")).startswith("torch") for x in classes)
+    return is_forced or has_more or bool(config and config.load.mmap)
 
 
 def reported_length(loader: DataLoader[Any]) -> int | None:

@@ -154,6 +154,29 @@ def test_code_that_looks_at_its_variables_runs_as_written(paths):
     assert not compare(reading(paths, OPEN + "return locals()['image']"), collate_fn=list)
 
 
+def test_pandas_can_name_an_image_in_a_query(paths):
+    frame = pytest.importorskip("pandas").DataFrame({"a": [1, 999]})
+    body = OPEN + "return len(self.frame.query('a < @image.getbbox()[2]'))"
+    assert not compare(reading(paths, body, frame=frame))
+
+
+def test_warnings_are_neither_repeated_nor_moved(paths):
+    source = "import warnings\ndef old(i):\n  warnings.warn('old', stacklevel=2)\n  return i is 1"
+    with pytest.warns(SyntaxWarning):
+        dataset = reading(paths, OPEN + "return self.old(i)", old=defined(source)["old"])
+    with always_deferring(), pytest.warns(UserWarning, match="old") as caught:
+        list(stoker.DataLoader(dataset, 4))
+    own = {(x.category, x.filename) for x in caught if x.category is not ResourceWarning}
+    assert own == {(UserWarning, type(dataset).__getitem__.__code__.co_filename)}
+
+
+def test_passing_over_bad_files_takes_no_more_of_the_stack(paths):
+    body = (
+        "try:\n  return Image.open(path).convert('RGB').size\nexcept OSError:\n  return self[i + 1]"
+    )
+    assert compare(reading(["missing"] * 600 + paths, body), sampler=[601, 0])
+
+
 def test_a_file_is_read_when_pillow_would_read_it(paths, tmp_path):
     body = """
 with open(path, 'rb') as source, open(self.scratch, 'wb') as target:

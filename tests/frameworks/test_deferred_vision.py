@@ -6,9 +6,10 @@ import random
 import numpy as np
 import pytest
 import torch
+import torchvision
 from deferring import always_deferring, compare, picture, reading, write_photos
 from PIL import Image
-from support import FORK, assert_parity
+from support import FORK, assert_parity, assert_same
 from torchvision import datasets, transforms, tv_tensors
 from torchvision.transforms import functional, v2
 
@@ -213,3 +214,29 @@ def test_timms_dataset_and_transforms(folder, options):
     dataset = data.ImageDataset(str(folder), transform=data.create_transform(32, **options))
     assert compare(dataset) >= 3 * (len(dataset) - 1)
     assert stoker.DataLoader(dataset, 4).explain().deferred
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        "self.io.read_image(str(path))",
+        "self.io.decode_image(path, 'RGB')",
+        "self.io.decode_image(self.io.read_file(str(path)))",
+    ],
+)
+def test_torchvisions_readers_are_cached(paths, read):
+    dataset = reading(paths, f"x = {read}\nx += 1\nreturn x", io=torchvision.io)
+    loader = stoker.DataLoader(dataset, 8, collate_fn=list, cache_bytes="1MB")
+    for _ in range(3):
+        assert_same(next(iter(loader)), [dataset[i] for i in range(8)])
+    assert loader.stats().cache_hits == 16
+
+
+@pytest.mark.parametrize("kit", [transforms, v2])
+@pytest.mark.parametrize("is_random", [False, True])
+def test_cached_epochs_equal_torchs(folder, kit, is_random):
+    crop = kit.RandomCrop(24) if is_random else kit.CenterCrop(24)
+    dataset = datasets.ImageFolder(folder, kit.Compose([kit.Resize(30), crop, *ending(kit)]))
+    cached = stoker.DataLoader(dataset, 4, cache_bytes="1MB")
+    assert_parity(lambda kind: cached if kind is stoker.DataLoader else kind(dataset, 4), 3)
+    assert cached.stats().cache_hits == 16

@@ -1,30 +1,19 @@
-"""OpenCV's threads under each schedule."""
-
 import cv2
-import numpy as np
 import pytest
-from support import Calls
+from deferring import reading, write_photos
+from support import assert_same
 
 import stoker
 
 
-def blur(_index):
-    cv2.GaussianBlur(np.zeros((1024, 1024, 3), np.uint8), (9, 9), 2)
-    return cv2.getNumThreads()
-
-
-@pytest.mark.parametrize(("workers", "context"), [(0, None), (2, "fork"), (2, "forkserver")])
-def test_one_thread_under_the_dynamic_schedule(workers, context):
-    cv2.setNumThreads(3)
-    blur(0)  # so that the trainer has a pool, whose threads a fork lacks
-    options = {"num_workers": workers, "multiprocessing_context": context}
-    assert list(stoker.DataLoader(Calls(blur, 4), None, schedule="dynamic", **options)) == [1] * 4
-    assert blur(0) == 3
-
-
-def test_the_static_schedule_leaves_it_alone():
-    cv2.setNumThreads(3)
-    dataset = Calls(lambda _: cv2.getNumThreads(), 1)
-    assert list(
-        stoker.DataLoader(dataset, None, num_workers=1, multiprocessing_context="fork")
-    ) == [3]
+@pytest.mark.parametrize("flags", ["", ", self.cv2.IMREAD_UNCHANGED", ", flags=0"])
+def test_imread_is_cached_and_its_result_is_the_users_own(tmp_path, flags):
+    paths = write_photos(tmp_path)
+    with open(paths[0], "r+b") as file:
+        file.truncate(900)
+    body = f"x = self.cv2.imread(path{flags})\nif x is not None: x += 1\nreturn x"
+    dataset = reading([*paths, "missing.jpg"], body, cv2=cv2)
+    loader = stoker.DataLoader(dataset, 9, collate_fn=list, cache_bytes="1MB")
+    for _ in range(3):
+        assert_same(next(iter(loader)), [dataset[i] for i in range(9)])
+    assert loader.stats().cache_hits == 14

@@ -211,6 +211,8 @@ def fuzz(native, library, rng):
         (native.resize, version, source, target, method, *axes, number()),
         (native.grey, version, source, target),
         (native.luma_sum, version, source),
+        (native.repack, source, array(*size, rng.integers(5))),
+        (native.repack, array(*size, rng.integers(5)), target),
         (native.saturate, version, source, target, number(), rng.choice([number(), np.nan])),
         (native.shift_hue, version, source, target, number()),
         (native.lookup, version, array(2, 3, *size), array(3, 256), array(2, 3, *size)),

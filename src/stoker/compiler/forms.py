@@ -169,6 +169,6 @@ def same(left: Any, right: Any) -> bool:
             right.shape,
             right.tobytes(),
         )
-    return repr(left) == repr(right) or same(
-        getattr(left, "__dict__", 0), getattr(right, "__dict__", 1)
+    return repr(left) == repr(right) or (
+        hasattr(left, "__dict__") and same(vars(left), vars(right))
     )

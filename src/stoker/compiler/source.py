@@ -14,6 +14,7 @@ import re
 import sys
 import tokenize
 import types
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,10 +23,21 @@ from stoker.compiler.errors import Unsupported
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
+def _compile(source: Any, file: str, flags: int) -> Any:
+    """Python has given its warnings about this text already, when it was imported."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return compile(source, file, "exec", flags, dont_inherit=True)
+
+
+def _parse(text: str) -> ast.Module:
+    return _compile(text, "<source>", ast.PyCF_ONLY_AST)  # type: ignore[no-any-return]
+
+
 @functools.lru_cache(64)
 def _by_first_line(text: str) -> dict[int, list[Definition]]:
     found: dict[int, list[Definition]] = {}
-    for node in ast.walk(ast.parse(text)):
+    for node in ast.walk(_parse(text)):
         if isinstance(node, Definition):
             first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
             found.setdefault(first, []).append(node)
@@ -75,9 +87,7 @@ def _candidates(code: types.CodeType, lines: list[str]) -> list[Definition]:
     # Only its own lines are parsed, since a library's whole file takes tens of milliseconds.
     text = "".join(inspect.getblock(lines[code.co_firstlineno - 1 :]))
     is_indented = text[:1].isspace()
-    tree = ast.parse(
-        "\n" * (code.co_firstlineno - 1 - is_indented) + "if 1:\n" * is_indented + text
-    )
+    tree = _parse("\n" * (code.co_firstlineno - 1 - is_indented) + "if 1:\n" * is_indented + text)
     return [*itertools.islice((x for x in ast.walk(tree) if isinstance(x, Definition)), 1)]
 
 
@@ -107,7 +117,7 @@ def _compiled(node: Definition, code: types.CodeType, imported: set[str]) -> typ
     statement = ast.copy_location(ast.Expr(node), node) if isinstance(node, ast.Lambda) else node
     module.body[-1].body[0].body = [statement]
     flags = code.co_flags & __future__.annotations.compiler_flag
-    found: types.CodeType = compile(module, code.co_filename, "exec", flags, dont_inherit=True)
+    found: types.CodeType = _compile(module, code.co_filename, flags)
     for _ in range(3):  # defaults and decorators come before the function itself
         found = [one for one in found.co_consts if isinstance(one, types.CodeType)][-1]
     return found

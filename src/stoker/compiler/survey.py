@@ -43,6 +43,8 @@ class Explanation:
     """What keeps the dataset from being compiled, or makes some of it slow."""
     deferred: bool = False
     """Whether it runs once a sample with its image steps put off, and not once a batch."""
+    cache: str = ""
+    """For a dataset that reads files: what the cache holds, and what more of it would gain."""
 
     @property
     def summary(self) -> str:
@@ -53,11 +55,12 @@ class Explanation:
         return f"no: {first.reason}" + f" ({first.file}:{first.line})" * (first.file is not None)
 
     def __repr__(self) -> str:
+        rest = [*map(str, self.obstacles), *[f"Cache: {self.cache}"] * bool(self.cache)]
         if not self.compiled:
-            return "\n".join(["The dataset runs as written.", *map(str, self.obstacles)])
+            return "\n".join(["The dataset runs as written.", *rest])
         mode = "its image steps are fused" if self.deferred else "runs once a batch"
         lines = [f"The dataset is compiled, and {mode}.", f"Steps: {', '.join(self.steps)}"]
-        return "\n".join([*lines, *map(str, self.obstacles)])
+        return "\n".join([*lines, *rest])
 
 
 def refused(reason: str, cure: str = "") -> Explanation:

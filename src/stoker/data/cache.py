@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, overload
 from torch.utils.data import Dataset, IterableDataset
 
 from stoker.data.decorated import rename_if_replaced
-from stoker.data.home import Request, find_home
 from stoker.data.keys import key_of, key_of_call
 from stoker.data.preload import preload
 from stoker.data.randomness import Watch
@@ -19,6 +18,7 @@ from stoker.fetch.spec import has_getitems, look_through
 from stoker.sizes import format_size, parse_size
 from stoker.storage import compression
 from stoker.storage.encoding import pack, unpack
+from stoker.storage.home import Request, find_home
 from stoker.storage.store import SMALLEST
 
 C = TypeVar("C", bound="Cache")

@@ -7,6 +7,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+from stoker.engine.caching import Caching
 from stoker.engine.config import RuntimeConfig
 from stoker.engine.sampling.epoch import EpochRun
 from stoker.fetch.interface import Traits
@@ -87,6 +88,7 @@ class LoaderContext:
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.checkpoint, self.profile, self.resources = Checkpoint(), Profile(), Resources()
         self.metrics, self.notices = Metrics(), Notices()
+        self.caching = Caching()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled or copied loader starts without one."""

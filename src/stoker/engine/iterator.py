@@ -120,6 +120,8 @@ class LoaderIterator(torch_internals.BaseIterator):
             self._spec = dataclasses.replace(self._spec, may_gain=False)
         if self._context.metrics.epochs < self._context.profile.defer_again_at:
             self._spec = dataclasses.replace(self._spec, may_defer=False)
+        if cache := self._context.caching.cache_for(self._spec, self._options, loader.num_workers):
+            self._spec = dataclasses.replace(self._spec, cache=cache)
         if isinstance(self._executor, AutoExecutor) and not self._executor.suits_next_epoch():
             self._shutdown_workers()
         if self._executor is None or self._detector is None:
@@ -220,6 +222,8 @@ class LoaderIterator(torch_internals.BaseIterator):
             )
         if batch is _NOTHING_LEFT:
             return self._start_over(loader)
+        if self._spec.cache is not None:
+            context.caching.record_batch(self._returned_at - started, stepped)
         self._num_yielded += 1
         if self._num_yielded == 1:
             self._note_first_batch(self._returned_at - started)

@@ -6,7 +6,7 @@ from stoker.fetch.spec import FetchSpec
 from stoker.introspect import walk
 from stoker.introspect.weight import weigh
 from stoker.metrics import Circumstances, Metrics
-from stoker.pipeline import Explanation, explain
+from stoker.pipeline import Explanation, explain, reads_files
 from stoker.system import limits
 from stoker.worker.footprint import usage_of
 
@@ -45,6 +45,8 @@ def observe(context: LoaderContext) -> tuple[Metrics, Circumstances]:
         batch_bytes=profile.batch_bytes,
         compiled=_compiled(spec, context),
         cache_counts=_cache_counts(spec),
+        file_cache=context.caching.use(),
+        reads_files=reads_files(spec),
     )
 
 

@@ -35,6 +35,8 @@ class FetchSpec:
     """False while running once a batch is known to gain nothing here."""
     may_defer: bool = True
     """The same for putting off image steps."""
+    cache: Any = None
+    """The loader's `FileCache`."""
     salts: Mapping[str, int] = field(default_factory=dict)
     """By path, what the user's seed of each owned generator adds to its keys."""
 

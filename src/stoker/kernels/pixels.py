@@ -92,10 +92,29 @@ def lookup(planes: Array, table: Array, target: Array) -> None:
 
 
 def planes_of(image: Array, channels: int) -> Array:
-    return image.transpose(2, 0, 1)[None, :channels]
+    """The image may have one byte a pixel, or three."""
+    planes = image.transpose(2, 0, 1)[None, :channels]
+    return planes if planes.shape[1] == channels else planes.repeat(channels, 1)
+
+
+def _repacked(image: Array, channels: int) -> Array:
+    if image.strides[1] != image.shape[2]:
+        image = np.ascontiguousarray(image)
+    target = np.empty((*image.shape[:2], channels), np.uint8)
+    native.repack(image, target)
+    return target
+
+
+def widened(image: Array) -> Array:
+    """From one byte a pixel, or three."""
+    return image if image.shape[2] == 4 else _repacked(image, 4)
+
+
+def narrowed(image: Array, channels: int) -> Array:
+    return _repacked(image, channels)
 
 
 def remap(image: Array, table: Array) -> Array:
-    target = np.empty(image.shape, np.uint8)
+    target = np.empty((*image.shape[:2], 4), np.uint8)
     lookup(planes_of(image, 3), table, planes_of(target, 3))
     return target

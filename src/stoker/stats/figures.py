@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.metrics import TRAINER, Circumstances, Fill, Metrics, Skip, Usage
+from stoker.metrics import TRAINER, CacheUse, Circumstances, Fill, Metrics, Skip, Usage
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,10 @@ class Figures:
     filled: list[Fill] = field(default_factory=list)
     cache_hits: int = 0
     cache_misses: int = 0
+    """Both count the loader's cache of files, and each `stoker.cache` in the dataset."""
+    cache_bytes: int = 0
+    cache_dir_bytes: int = 0
+    """What the cache of files holds in memory, and in its folder."""
     compiled: str = ""
     """What `explain()` says, in a line."""
 
@@ -71,6 +75,7 @@ def figures_of(metrics: Metrics, around: Circumstances) -> Figures:
     in_trainer = metrics.by_worker.get(TRAINER)
     handling -= in_trainer.busy if in_trainer else 0.0
     loaded = max(1, work.batches)
+    use = around.file_cache or CacheUse(0, 0, 0, 0, 0, 0, False)
     hits, misses = around.cache_counts
     total = metrics.waited + metrics.stepped
     return Figures(
@@ -97,8 +102,10 @@ def figures_of(metrics: Metrics, around: Circumstances) -> Figures:
         replaced_for=metrics.replaced_for,
         skipped=list(metrics.skipped),
         filled=list(metrics.filled),
-        cache_hits=hits,
-        cache_misses=misses,
+        cache_hits=hits + use.hits,
+        cache_misses=misses + use.misses,
+        cache_bytes=use.memory,
+        cache_dir_bytes=use.folder,
         compiled=around.compiled,
     )
 

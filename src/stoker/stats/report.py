@@ -9,6 +9,7 @@ from typing import Any
 from stoker.metrics import Circumstances, Metrics
 from stoker.sizes import counted, format_size
 from stoker.sizes import format_seconds as time_
+from stoker.stats.caching import gain_from_more
 from stoker.stats.figures import Figures, figures_of
 from stoker.stats.verdict import Cause, judge, notes_on
 
@@ -28,7 +29,10 @@ class Stats(Figures):
     @classmethod
     def of(cls, metrics: Metrics, around: Circumstances) -> "Stats":
         figures = figures_of(metrics, around)
-        return cls(**vars(figures), **vars(judge(figures, around)), notes=notes_on(around))
+        notes = notes_on(around)
+        if around.reads_files and (gain := gain_from_more(around.file_cache, metrics.epochs)):
+            notes.insert(0, gain)
+        return cls(**vars(figures), **vars(judge(figures, around)), notes=notes)
 
     def as_dict(self) -> dict[str, Any]:
         """Plain data, for a logger or for JSON."""
@@ -93,7 +97,10 @@ class Stats(Figures):
                 )
             )
         if reads := self.cache_hits + self.cache_misses:
-            rows.append(("cache", f"{self.cache_hits / reads:.0%} hits in {reads:,} reads"))
+            held = {"in memory": self.cache_bytes, "in cache_dir": self.cache_dir_bytes}
+            parts = [f"{self.cache_hits / reads:.0%} hits in {reads:,} reads"]
+            parts += [f"{format_size(size)} {where}" for where, size in held.items() if size]
+            rows.append(("cache", ", ".join(parts)))
         return rows
 
     def __repr__(self) -> str:

@@ -183,6 +183,8 @@ class _Case:
                 "Read less: dataset = stoker.cache(dataset) reads each sample once, and "
                 "stoker.ChunkSampler keeps reads nearly sequential."
             )
+            if c.reads_files:
+                advice = "Read less: cache_bytes= and cache_dir= keep what was read from each file."
             return Verdict("io", evidence, advice)
         filling = round(self.cores * (1 + f.io_seconds / max(f.computing_seconds, 1e-9)))
         if f.workers * c.threads >= filling:
@@ -211,6 +213,10 @@ class _Case:
             "Make a sample cheaper: `stoker doctor` names its hottest lines, stoker.cache() keeps "
             'decoded samples, device_transform= augments on the GPU, and cluster="ray" adds cores.'
         )
+        if self.c.reads_files:
+            advice = advice.replace(
+                "stoker.cache() keeps decoded samples", "cache_bytes= keeps decoded files"
+            )
         return Verdict("cpu", evidence, advice)
 
     def _more_workers(self, cause: Cause, evidence: str, most: int) -> Verdict:

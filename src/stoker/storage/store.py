@@ -36,7 +36,7 @@ _HALF = (1 << 64) - 1
 _MAX_DEPTH = 64
 
 _HEADER_WORDS = 8
-_GENERATION, _NEXT_NODE, _RECORDS, _LEAST_SIZE, _KEEP_FREE, _LABEL, _WARNED = range(7)
+_GENERATION, _NEXT_NODE, _RECORDS, _LEAST_SIZE, _KEEP_FREE, _LABEL, _WARNED, _PAUSED = range(8)
 
 _WRITER_BYTE = 0
 _CHECK_MEMORY_EVERY = 16 << 20
@@ -92,6 +92,18 @@ class Store:
         """Whether even the smallest record so far would not fit."""
         return self._room() < _NODE_WORDS * _WORD + self._words[_LEAST_SIZE]
 
+    @property
+    def paused(self) -> bool:
+        """A flag for its users to share."""
+        return bool(self._words[_PAUSED])
+
+    @paused.setter
+    def paused(self, value: bool) -> None:
+        self._words[_PAUSED] = value
+
+    def has_room(self, size: int) -> bool:
+        return self._room() >= _NODE_WORDS * _WORD + size
+
     def _room(self) -> int:
         return self._words[_RECORDS] - self._words[_NEXT_NODE] * _WORD
 
@@ -114,8 +126,8 @@ class Store:
                 link, key = node + _CHILDREN + (key & 3), key >> 2
         return link, 0
 
-    def get(self, key: int) -> memoryview | None:
-        """A private copy of the record."""
+    def get(self, key: int, start: int = 0, stop: int | None = None) -> memoryview | None:
+        """A private copy of that part of the record."""
         words = self._words
         generation = words[_GENERATION]
         if not (node := self._find(key)[1]):
@@ -125,8 +137,8 @@ class Store:
         # the generation is seen unchanged is intact: first the size, then the record.
         if words[_GENERATION] != generation:
             return None
-        record = aligned_bytes(size).data
-        self.block.read_into(record, place)
+        record = aligned_bytes(len(range(size)[start:stop])).data
+        self.block.read_into(record, place + start)
         return record if words[_GENERATION] == generation else None
 
     def put(self, key: int, parts: Sequence[Any], generation: int) -> bool:

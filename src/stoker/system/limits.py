@@ -86,9 +86,13 @@ def _ulimit(name: str) -> int:
     return _NO_LIMIT if limit < 0 else min(limit, _NO_LIMIT)
 
 
+def most_descriptors() -> int:
+    return _ulimit("RLIMIT_NOFILE")
+
+
 def most_workers() -> int:
     """A launcher holds two descriptors for each worker, and a few of its own."""
-    return max(1, (_ulimit("RLIMIT_NOFILE") - 16) // 2)
+    return max(1, (most_descriptors() - 16) // 2)
 
 
 def most_mapped() -> int:

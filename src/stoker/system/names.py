@@ -101,16 +101,23 @@ def _open(address: str) -> Block | None:
     return block if _identity(block.descriptor) == identity else None
 
 
-def _private_folder() -> Path:
-    folder = Path(tempfile.gettempdir()) / f"stoker-{os.geteuid()}"
+def user() -> int:
+    return os.geteuid()
+
+
+def make_private(folder: Path, needer: str, remedy: str) -> None:
     with contextlib.suppress(FileExistsError):
         folder.mkdir(0o700)
     status = folder.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o077:
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != user() or status.st_mode & 0o077:
         raise PermissionError(
-            f"A named cache needs {folder} to be a folder that you own and nobody else can use. "
-            "Remove it, or set TMPDIR to another place."
+            f"{needer} needs {folder} to be a folder that you own and nobody else can use. {remedy}"
         )
+
+
+def _private_folder() -> Path:
+    folder = Path(tempfile.gettempdir()) / f"stoker-{user()}"
+    make_private(folder, "A named cache", "Remove it, or set TMPDIR to another place.")
     return folder
 
 

@@ -4,8 +4,10 @@ Any process.
 """
 
 import functools
+import io
 import sys
 import types
+from operator import getitem
 from typing import Any
 
 from stoker.compiler.deferred import scope
@@ -42,16 +44,19 @@ class _Twin:
         except (Unsupported, RecursionError):
             return None
 
-    def on_trial(self, prepared: Prepared) -> Any:
-        steps = LOG.steps
-        try:
-            return prepared()
-        finally:
-            if self.tries > 0:
-                self.tries = self.tries - 1 if LOG.steps == steps else -1
-
 
 _twins: dict[int, _Twin] = {}
+_on_trial: dict[int, _Twin] = {}
+"""By the id of their new code, those that have been entered since a rule last applied."""
+
+
+def _credit_callers() -> None:
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None:
+        if (twin := _on_trial.get(id(frame.f_code))) is not None:
+            twin.tries = -1
+        frame = frame.f_back
+    _on_trial.clear()
 
 
 def _followed(function: Any, arguments: Any, keywords: Any, is_involved: bool) -> Prepared | None:
@@ -64,8 +69,9 @@ def _followed(function: Any, arguments: Any, keywords: Any, is_involved: bool) -
         return None
     copy = _Function(code, function.__globals__, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
-    prepared = _partial(copy, *arguments, **keywords)
-    return prepared if is_involved or twin.tries < 0 else _partial(twin.on_trial, prepared)
+    if not is_involved and twin.tries > 0:
+        twin.tries, _on_trial[id(code)] = twin.tries - 1, twin
+    return _partial(copy, *arguments, **keywords)
 
 
 def forget_trials() -> None:
@@ -99,6 +105,8 @@ def call(function: Any, /, *arguments: Any, **keywords: Any) -> Prepared:
     if rule is not None and (is_involved or not rule.needs_image):
         try:
             if (prepared := rule.handler(*arguments, **keywords)) is not None:
+                if _on_trial:
+                    _credit_callers()
                 return prepared
         except TypeError as error:
             if not is_from_binding(error):
@@ -117,6 +125,8 @@ def method(owner: Any, name: str) -> Any:
     """It goes straight to `call`."""
     if is_pending(owner) and id(function := getattr(owner.kind, name, None)) in RULES:
         return _Method(function, owner)  # type: ignore[arg-type]
+    if type(owner) is io.BufferedReader and name == "read" and name not in vars(owner):
+        return _Method(io.BufferedReader.read, owner)
     return getattr(real(owner), name)
 
 
@@ -141,15 +151,14 @@ def _items_of(owner: Any, key: Any) -> Any:
     return owner.items if is_open and (owner.kind is dict or type(key) is int) else None
 
 
-def item(owner: Any, key: Any) -> Any:
-    if type(owner) in _PLAIN:
-        return owner[key]
-    if (items := _items_of(owner, key)) is not None:
-        return items[key]
-    owner = real(owner)
-    if (special := _special(type(owner), "__getitem__")) is not None:
-        return (_followed(special, (owner, key), {}, False) or _partial(special, owner, key))()
-    return owner[key]
+def item(owner: Any, key: Any) -> Prepared:
+    if type(owner) not in _PLAIN:
+        items = _items_of(owner, key)
+        owner = real(owner) if items is None else items
+        special = _special(type(owner), "__getitem__")
+        if special and (prepared := _followed(special, (owner, key), {}, False)) is not None:
+            return prepared
+    return _partial(getitem, owner, key)
 
 
 def store(value: Any, owner: Any, key: Any) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from PIL import Image
 
+from stoker.compiler.deferred import slots
 from stoker.compiler.deferred.log import LOG
 from stoker.compiler.deferred.nodes import Box, Node, Part, Stored, applied, from_pillow
 
@@ -40,10 +41,13 @@ def passes(name: str, trials: Callable[[Node], Iterable[Node]]) -> bool:
 
 def rendered(node: Node) -> Part:
     global _compared
-    part = node.part(node.whole)
     if _compared < _REAL_IMAGES:
         _compared += 1
         LOG.one_offs += 1
-        if not _is_right(node, node.whole, part):
+        # On a copy, so that nothing gets into the cache before it has been compared.
+        if not _is_right(trial := node.afresh(), node.whole, trial.part(node.whole)):
             LOG.fault = "an image has other pixels than the installed Pillow gives"
-    return part if LOG.fault is None else (from_pillow(node.by_pillow()), None)
+    if LOG.fault is not None:
+        return from_pillow(node.by_pillow()), None
+    slots.assign(node)
+    return node.part(node.whole)

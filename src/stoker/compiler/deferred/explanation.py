@@ -17,10 +17,10 @@ _NO_EXTENSION = Obstacle(
 
 
 def _limits(steps: list[str]) -> Iterator[Obstacle]:
-    from stoker.compiler.deferred import images
+    from stoker.compiler.deferred import opened
     from stoker.compiler.deferred.rules import pillow
 
-    if "open" in steps and images.decoder() is None:
+    if "open" in steps and opened.decoder() is None:
         reason = "files are decoded whole, since this Pillow's libjpeg-turbo cannot be reached"
         yield Obstacle(reason, "on Linux and macOS, install Pillow's own wheel")
     if not pillow.RESIZES:

@@ -29,7 +29,7 @@ class Log:
         """A difference from the installed library. Nothing is put off after one."""
 
     def note_place(self) -> None:
-        if self.places is None:
+        if (places := self.places) is None:
             return
         frame, mark, twins = sys._getframe(), sys.modules[TWIN_MARK], []
         while frame := frame.f_back:  # type: ignore[assignment]
@@ -40,7 +40,7 @@ class Log:
             x[-2] for x in names if len(x) > 1 and x[-1] in ("forward", "__call__", "transform")
         )
         if twins:
-            self.places.add(Place(twins[0].f_code.co_filename, twins[0].f_lineno, next(owners, "")))
+            places.add(Place(twins[0].f_code.co_filename, twins[0].f_lineno, next(owners, "")))
 
 
 LOG = Log()

@@ -1,22 +1,33 @@
 """Grey and RGB images as recipes. Each computes only the part that is asked for. Any process."""
 
+import copy
 import functools
+import io
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageEnhance, ImageFile
 
+from stoker.compiler.deferred.keeping import Keeper, Kinds
+from stoker.compiler.deferred.sources import Source
 from stoker.kernels import jpeg, pixels
 from stoker.kernels.pixels import Array, Axis
 
 Size = tuple[int, int]
 Part = tuple[Array, Array | None]
-"""Pixels, and a table for each channel that they have still to go through."""
+"""Pixels of one, three or four bytes, and a table for each channel that is still to be applied."""
 
+MODES = "L", "RGB"
+_MOST_PIXELS = 1 << 27  # beyond that, memory may well run out, which is a way to fail
 PILLOW = tuple(map(int, PIL.__version__.split(".")[:2]))
 RAMP = Image.frombytes("L", (256, 1), bytes(range(256)))
+
+
+def is_size(width: int, height: int) -> bool:
+    longest = pixels.LONGEST_SIDE
+    return 0 < width <= longest and 0 < height <= longest and width * height <= _MOST_PIXELS
 
 
 class Box(NamedTuple):
@@ -38,9 +49,8 @@ def to_pillow(image: Array, mode: str) -> Image.Image:
     size = image.shape[1], image.shape[0]
     if mode == "L":
         return Image.frombytes("L", size, image[..., 0].tobytes())
-    return Image.frombytes(
-        "RGB", size, np.ascontiguousarray(pixels.words(image)).data, "raw", "RGBX"
-    )
+    words = np.bitwise_or(pixels.words(image), np.uint32(0xFF000000), order="C")  # the spare byte
+    return Image.frombytes("RGB", size, words.data, "raw", "RGBX")
 
 
 class Node:
@@ -51,9 +61,16 @@ class Node:
 
     held_bytes = 0
     """Of the file or the pixels that it starts from."""
+    file: "File | None" = None
+    depth, is_fixed = 0, True
+    kinds: Kinds = ()
+    through: "Callable[[Node, Box], Part] | None" = None
+    """In place of `compute`, where it is the step that the cache keeps."""
 
     def __init__(self, size: Size, mode: str) -> None:
         self.size, self.mode, self.whole = size, mode, Box(0, 0, *size)
+        self.channels = len(mode)
+        """How many may differ."""
         self.users = 0
         self._was_read = False
         self._kept: Array | None = None
@@ -69,19 +86,34 @@ class Node:
         """The same image, by the library's own functions all the way."""
         raise NotImplementedError
 
+    def recipe(self) -> str:
+        """All that its pixels depend on, besides its file."""
+        raise NotImplementedError
+
+    def afresh(self) -> "Node":
+        """A copy that has computed nothing, and that goes past the cache."""
+        node = copy.copy(self)
+        node.users, node._was_read, node._kept, node.through = 0, False, None, None
+        if isinstance(node, Step):
+            node.source = node.source.afresh()
+        return node
+
+    def _compute(self, box: Box) -> Part:
+        return self.compute(box) if self.through is None else self.through(self, box)
+
     def part(self, box: Box) -> Part:
         """One that is needed more than once is computed whole, and kept."""
         if self._kept is None and (self.users > 1 or self._was_read):
-            self._kept = applied(*self.compute(self.whole))
+            self._kept = applied(*self._compute(self.whole))
         self._was_read = True
-        return self.compute(box) if self._kept is None else (box.of(self._kept), None)
+        return self._compute(box) if self._kept is None else (box.of(self._kept), None)
 
     def read(self, box: Box) -> Array:
         return applied(*self.part(box))
 
 
 def applied(image: Array, table: Array | None) -> Array:
-    return image if table is None else pixels.remap(image, table)
+    return pixels.widened(image) if table is None else pixels.remap(image, table)
 
 
 class Stored(Node):
@@ -97,29 +129,85 @@ class Stored(Node):
         return to_pillow(self._pixels, self.mode)
 
 
-class Jpeg(Node):
-    """A file that the decoder has found sound."""
-
+class File(Node):
     is_cheap_in_pillow = True
+    keeper: Keeper | None = None
 
-    def __init__(self, decoder: jpeg.Decoder, file: bytes, size: Size, mode: str) -> None:
+    def __init__(self, contents: Source, size: Size, mode: str) -> None:
         super().__init__(size, mode)
-        self._decoder, self.file, self.held_bytes = decoder, file, len(file)
+        self.contents, self.held_bytes = contents, len(contents.data or b"")
+        self._is_counted = False
+
+    @property
+    def file(self) -> "File":  # type: ignore[override]
+        return self
+
+    def recipe(self) -> str:
+        return self.mode
+
+    def count(self, *, is_hit: bool) -> None:
+        """Once, however many views it has."""
+        if self.keeper is not None and not self._is_counted:
+            self.keeper.cache.count(is_hit)
+        self._is_counted = True
+
+
+class Jpeg(File):
+    """One that the decoder has found sound."""
+
+    def __init__(self, contents: Source, size: Size, mode: str, decoder: jpeg.Decoder) -> None:
+        super().__init__(contents, size, mode)
+        self._decoder = decoder
 
     def compute(self, box: Box) -> Part:
-        image = self._decoder.decode(self.file, *box)
+        image = self._decoder.decode(self.contents.contents(), *box)
         return box.of(from_pillow(self.by_pillow())) if image is None else image, None
 
     def by_pillow(self) -> Image.Image:
-        return Image.frombytes(self.mode, self.size, self.file, "jpeg", self.mode, "")
+        data = self.contents.contents()
+        return Image.frombytes(self.mode, self.size, data, "jpeg", self.mode, "")
+
+
+class Decoded(File):
+    """One that Pillow has decoded before, now or in an earlier epoch."""
+
+    def __init__(self, contents: Source, size: Size, mode: str, kind: Any) -> None:
+        super().__init__(contents, size, mode)
+        self._kind, self.held_bytes = kind, 4 * size[0] * size[1]
+        self._may_be_cut = bool(ImageFile.LOAD_TRUNCATED_IMAGES)
+        self.image: Image.Image | None = None
+
+    def recipe(self) -> str:
+        return f"{self.mode} {self._may_be_cut}"
+
+    def compute(self, box: Box) -> Part:
+        return box.of(from_pillow(self.image or self.by_pillow())), None
+
+    def by_pillow(self) -> Image.Image:
+        image: Image.Image = self._kind(io.BytesIO(self.contents.contents()))
+        image.load()
+        return image
 
 
 class Step(Node):
     def __init__(self, source: Node, size: Size | None = None, mode: str | None = None) -> None:
         super().__init__(size or source.size, mode or source.mode)
         self.source, self.held_bytes = source, source.held_bytes
-        self.depth: int = getattr(source, "depth", 0) + 1
+        self.file, self.depth = source.file, source.depth + 1
+        self.channels = min(self.channels, source.channels)
         source.users += 1
+        if self.file is not None and self.file.keeper is not None:
+            # Only some files need a conversion, so it is not what tells one step from another.
+            self.kinds = source.kinds + (type(self),) * (type(self) is not Converted)
+            self.is_fixed = source.is_fixed and self.file.keeper.is_fixed(self.kinds)
+
+    def details(self) -> object:
+        return ""
+
+    def recipe(self) -> str:
+        return (
+            f"{self.source.recipe()} {type(self).__name__} {self.mode} {self.size} {self.details()}"
+        )
 
     @property
     def is_used_once(self) -> bool:
@@ -146,6 +234,10 @@ class Framed(Step):
     def __init__(self, source: Node, frame: Box, fill: tuple[int, ...] = (0, 0, 0)) -> None:
         super().__init__(source, (frame.width, frame.height))
         self._frame, self._fill = frame, fill
+        self.channels = 3 if len(set(fill)) > 1 else self.channels
+
+    def details(self) -> object:
+        return tuple(self._frame), self._fill
 
     def compute(self, box: Box) -> Part:
         x, y = self._frame.left + box.left, self._frame.top + box.top
@@ -182,6 +274,9 @@ class Turned(Step):
         super().__init__(source, source.size[::-1] if _TURNS[method][0] else None)
         self._method = method
 
+    def details(self) -> object:
+        return int(self._method)
+
     def compute(self, box: Box) -> Part:
         (swaps, across, down), (left, top, width, height) = _TURNS[self._method], box
         left = self.size[0] - left - width if across else left
@@ -199,6 +294,9 @@ class Resized(Step):
     def __init__(self, source: Node, size: Size, method: int) -> None:
         super().__init__(source, size)
         self._method = method
+
+    def details(self) -> object:
+        return int(self._method)
 
     def compute(self, box: Box) -> Part:
         (old_width, old_height), (width, height) = self.source.size, self.size
@@ -219,6 +317,10 @@ class Mapped(Step):
     def __init__(self, source: Node, table: Array) -> None:
         super().__init__(source)
         self._table = table
+        self.channels = len(self.mode)
+
+    def details(self) -> object:
+        return self._table.tobytes().hex()
 
     def compute(self, box: Box) -> Part:
         image, before = self.source.part(box)
@@ -246,6 +348,9 @@ class Contrasted(Step):
         super().__init__(source)
         self._factor = factor
 
+    def details(self) -> object:
+        return self._factor
+
     def compute(self, box: Box) -> Part:
         image = self.source.read(self.whole)
         mean = pixels.luma_sum(image) / (self.size[0] * self.size[1])
@@ -266,6 +371,9 @@ class Saturated(Step):
         super().__init__(source)
         self._factor = factor
 
+    def details(self) -> object:
+        return self._factor
+
     def compute(self, box: Box) -> Part:
         return pixels.saturate(self.source.read(box), self._factor, _blend_is_fused()), None
 
@@ -277,6 +385,9 @@ class HueShifted(Step):
     def __init__(self, source: Node, shift: int, by_library: Callable[..., Image.Image]) -> None:
         super().__init__(source)
         self._shift, self._by_library = shift, by_library
+
+    def details(self) -> object:
+        return self._shift
 
     def compute(self, box: Box) -> Part:
         return pixels.shift_hue(self.source.read(box), self._shift), None

@@ -1,11 +1,12 @@
 """The pipeline that reads each sample with its image steps put off. Any process."""
 
-import sys
+import functools
 from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
 from stoker import torch_internals
 from stoker.compiler.deferred import calls, survey
+from stoker.compiler.deferred.files import CURRENT, Files, Readers
 from stoker.compiler.deferred.log import LOG, Place
 from stoker.compiler.deferred.rows import LocalAllocator, Rows
 from stoker.compiler.deferred.table import rules_hold
@@ -17,17 +18,12 @@ from stoker.fetch.progress import POSITION, Progress
 from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Allocator
-from stoker.kernels import pixels
 from stoker.metrics import Meter, clock
 
 _WATCHED = 16
 """Samples. If none of them has a step put off, the rest run as written."""
 _FEWEST_PAIRS, _MOST_PAIRS = 3, 32
 _CLEAR_GAIN, _CLEAR_LOSS = 0.75, 1.03
-
-
-def can_defer() -> bool:
-    return bool(pixels.VERSION) and "PIL.Image" in sys.modules
 
 
 class Race:
@@ -63,10 +59,12 @@ class DeferredPipeline(MapPipeline):
         progress: Progress,
         meter: Meter,
         report: Callable[[ProbeReport], None],
+        readers: Readers,
     ) -> None:
         super().__init__(spec, seeder, progress, meter)
         self._report = report
-        self._is_on = survey.opens_images(spec.dataset)
+        self._is_on = survey.reads_files(spec.dataset)
+        self._files = Files(spec.dataset, spec.cache, readers)
         self._is_decided = self._is_first = self._is_on
         self._rows: Rows | None = None
         self._race: Race | None = Race()
@@ -102,28 +100,39 @@ class DeferredPipeline(MapPipeline):
         may_skip: bool,
     ) -> Samples:
         if self._defers() and not task.singly and not torch_internals.has_modes() and rules_hold():
-            fetch = self._sample
+            fetch = functools.partial(self._sample, task)
             if allocator is not None and self._places_early and isinstance(task.indices, Sized):
                 self._rows = Rows.of(allocator, len(task.indices))
+        outer, CURRENT.files = CURRENT.files, self._files
         try:
             return super()._read_each(fetch, task, indices, start, allocator, may_skip)
         finally:
-            self._rows = None
+            self._rows, CURRENT.files = None, outer
+
+    def anticipate(self, tasks: Iterable[Task]) -> None:
+        if self._files.is_slow:
+            self._files.expect(tasks)
+
+    def close(self) -> None:
+        self._files.close()
 
     def _finish_reading(self, stamps: list[float], start: int) -> list[float]:
         return stamps if self._rows is None else self._rows.render_all(stamps, start)
 
     def _deferred(self, index: Any, *, is_timed: bool) -> Any:
-        sample = calls.item(self._spec.dataset, index)
+        sample = calls.item(self._spec.dataset, index)()
         if self._rows is None:
             return real(sample)
         return self._rows.add(sample, self._progress[POSITION], at_once=is_timed)
 
-    def _sample(self, index: Any) -> Any:
+    def _sample(self, task: Task, index: Any) -> Any:
         if self._is_on and LOG.fault is not None:
             self._give_up(LOG.fault, is_fault=True)
         if not self._is_on:
             return self._getitem(index)
+        self._files.begin_sample(task, self._progress[POSITION])
+        if self._files.matters:
+            self._race = None  # the gain comes later
         if self._race is None and self._watched >= _WATCHED:
             return self._deferred(index, is_timed=False)
         started, one_offs = clock(), LOG.one_offs
@@ -140,9 +149,14 @@ class DeferredPipeline(MapPipeline):
 
     def _watching(self, index: Any) -> Any:
         steps, files, LOG.places = LOG.steps, LOG.files, set()
+        keeper = self._files.keeper
         try:
+            if keeper is not None:
+                keeper.watch(True)
             sample = self._deferred(index, is_timed=True)
         finally:
+            if keeper is not None:
+                keeper.watch(False)
             places, LOG.places = LOG.places or set(), None
         if LOG.files > files:
             self.fast_path = None  # a file has no rule there
@@ -151,9 +165,10 @@ class DeferredPipeline(MapPipeline):
             self._report(ProbeReport(real_at=tuple(places)))
         self._watched, self._steps = self._watched + 1, self._steps + LOG.steps - steps
         if self._watched == _WATCHED and not self._steps:
-            self._give_up("its first samples had no image step that has a rule")
+            self._give_up("its first samples had no image step that has a rule, and no slow file")
         return sample
 
     def _give_up(self, reason: str, *, is_fault: bool = False) -> None:
         self._is_on = False
+        self._files.close()
         self._report(ProbeReport(undeferred=reason, is_fault=is_fault))

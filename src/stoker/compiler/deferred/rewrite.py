@@ -17,7 +17,7 @@ from stoker.compiler.source import Definition, compile_like, exact_definition
 
 _PLACEHOLDER = "\0the helpers"
 _SEES_VARIABLES = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "set_trace"}
-_SEES_VARIABLES |= {"_getframe", "currentframe"}
+_SEES_VARIABLES |= {"_getframe", "currentframe", "f_locals", "evaluate"}
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _LEFT_ALONE = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Match
 _ALWAYS_REAL = {"self", "cls"}  # which saves a check at each use
@@ -93,9 +93,10 @@ class _Rewriter(ast.NodeTransformer):
 
     def _loose_Call(self, node: ast.Call) -> tuple[Any, bool]:
         function = root = node.func
+        is_reader = getattr(function, "attr", "") in ("load", "open")
         while isinstance(root, ast.Attribute):
             root = root.value
-        if isinstance(root, ast.Name) and root.id in self._closed | {"super"}:
+        if isinstance(root, ast.Name) and root.id in self._closed | {"super"} and not is_reader:
             return self.generic_visit(node), False
         if isinstance(function, ast.Attribute) and function.attr in METHODS:
             function = self._member("method", function)
@@ -121,7 +122,8 @@ class _Rewriter(ast.NodeTransformer):
     def _loose_Subscript(self, node: ast.Subscript) -> tuple[Any, bool]:
         if _has_slice(node.slice):
             return self.generic_visit(node), False
-        return _help("item", self.loose(node.value), self.visit(node.slice)), True
+        prepared = _help("item", self.loose(node.value), self.visit(node.slice))
+        return ast.Call(prepared, [], []), True
 
     def _loose_IfExp(self, node: ast.IfExp) -> tuple[ast.expr, bool]:
         (body, first), (orelse, second) = self._either(node.body), self._either(node.orelse)
@@ -230,7 +232,10 @@ def rewritten(code: types.CodeType, helpers: types.ModuleType, closed: set[str])
 
     Calls through the `closed` globals stay as they are, with real arguments.
     """
-    if code.co_flags & _SUSPENDS or not _SEES_VARIABLES.isdisjoint(code.co_names):
+    asks_pandas = "query" in code.co_names and any(
+        "@" in x for x in code.co_consts if type(x) is str
+    )
+    if code.co_flags & _SUSPENDS or asks_pandas or not _SEES_VARIABLES.isdisjoint(code.co_names):
         raise Unsupported("it is a generator, or can look at its own variables")
     node = exact_definition(code)
     names = _loose_names(node, code)

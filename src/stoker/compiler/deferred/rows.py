@@ -50,7 +50,10 @@ class LocalAllocator(Allocator):
 
     def submit(self, writers: Sequence[Writer]) -> None:
         self._pool = self._pool or ThreadPoolExecutor(self.threads, "stoker-render")
-        self._renders.append(self._pool.submit(_write_all, writers))
+        try:
+            self._renders.append(self._pool.submit(_write_all, writers))
+        except RuntimeError:  # no thread can be had, as after the main one has ended
+            _write_all(writers)
         if len(self._renders) > 4 * self.threads:  # each holds a file, or a whole image
             self._renders.pop(0).result()
 

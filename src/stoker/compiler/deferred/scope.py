@@ -8,7 +8,7 @@ from typing import Any
 _CLOSED = {"numpy", "torch", "pandas", "PIL", "stoker"} | sys.stdlib_module_names
 _OPEN = "PIL.ImageOps", "torch.utils.data.dataset"
 _READERS = "torchvision.datasets.", "timm.data.dataset", "torch.utils.data.dataset"
-_BUILTINS_WITH_RULES = {"isinstance", "type", "hasattr", "len"}
+_BUILTINS_WITH_RULES = {"isinstance", "type", "hasattr", "len", "open"}
 
 
 def closed_names(code: types.CodeType, space: dict[str, Any]) -> set[str]:

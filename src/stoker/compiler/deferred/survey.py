@@ -17,6 +17,8 @@ from stoker.compiler.lookup import MISSING, Lookup
 _MOST_VISITS = 2000
 _MOST_ITEMS = 32
 _SKIPPED = {int, float, str, bytes, bool, type(None)}
+_READING = [{"open", "read"}, {"open", "load"}, {"imread"}, {"read_image"}, {"read_file"}]
+_READING += [{"decode_image"}, *({module, "load"} for module in ("np", "numpy", "torch"))]
 _STEPS = {
     "open": "open",
     "convert": "convert",
@@ -47,7 +49,7 @@ def _used_by(function: types.FunctionType, owner: Any) -> Iterator[tuple[Any, An
     """What it names, each with the object whose method it would be."""
     names = list(dict.fromkeys(_names(function.__code__)))
     if "Image" in names and "open" in names:  # also where the function itself imports it
-        yield sys.modules["PIL.Image"].open, None
+        yield getattr(sys.modules.get("PIL.Image"), "open", None), None
     for name in names if owner is not None else ():
         yield _lookup.field(owner, name), None
         yield from ((vars(base).get(name), owner) for base in type(owner).__mro__)
@@ -98,8 +100,18 @@ def _reached(dataset: Any, enters_transforms: bool) -> Iterator[Any]:
 
 def opens_images(dataset: Any) -> bool:
     """It is quick, since it looks into no library's transforms."""
-    function = sys.modules["PIL.Image"].open
+    function = getattr(sys.modules.get("PIL.Image"), "open", MISSING)
     return any(value is function for value in _reached(dataset, False))
+
+
+def reads_files(dataset: Any) -> bool:
+    functions = (x for x in _reached(dataset, False) if type(x) is types.FunctionType)
+    uses = ({*x.__code__.co_names} for x in functions if scope.may_open_images(x))
+    return any(words <= names for names in uses for words in _READING) or opens_images(dataset)
+
+
+def may_apply(dataset: Any) -> bool:
+    return "torchvision" in sys.modules or reads_files(dataset)
 
 
 def steps_of(dataset: Any) -> list[str]:

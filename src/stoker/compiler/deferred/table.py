@@ -13,6 +13,9 @@ Prepared = Callable[[], Any]
 
 _waiting = {
     "builtins": "python",
+    "numpy": "readers",
+    "cv2": "opencv",
+    "torchvision.io": "vision_io",
     "PIL.Image": "pillow",
     "torchvision.transforms.functional": "vision",
     "torchvision.transforms.v2": "vision_v2",

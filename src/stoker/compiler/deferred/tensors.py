@@ -130,7 +130,7 @@ def _ramp(mode: str) -> Image.Image:
     return Image.frombytes("L", (_WIDTH, _HEIGHT), bytes(range(256))).convert(mode)
 
 
-def from_image(function: Callable[[Any], Any], image: Any) -> Prepared | None:
+def from_image(function: Callable[[Any], Any], image: Any, /) -> Prepared | None:
     """For a function that gives an image's channels first."""
     if torch_internals.has_modes() or (found := images.node_or_copy_of(image)) is None:
         return None

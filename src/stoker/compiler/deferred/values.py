@@ -17,7 +17,7 @@ FIELDS = {"size", "width", "height", "mode", "format", "info", "shape", "ndim", 
 METHODS = {
     *("convert", "copy", "crop", "resize", "transpose", "point", "close", "enhance"),
     *("getbands", "getexif", "size", "dim", "is_floating_point", "float", "half", "double", "to"),
-    *("contiguous", "add", "sub", "mul", "div", "append"),
+    *("contiguous", "add", "sub", "mul", "div", "append", "read"),
 }
 """The methods that some stand-in has a rule for."""
 

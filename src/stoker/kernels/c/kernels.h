@@ -72,4 +72,8 @@ typedef struct {
 /* `table` has 256 items of `size` bytes for each channel. */
 void lookup(const Version *version, Planes source, const uint8_t *table, int size, Planes target);
 
+/* One row, between four bytes a pixel and one or three. */
+void widen(const uint8_t *source, int channels, uint8_t *target, int count);
+void narrow_row(const uint8_t *source, uint8_t *target, int channels, int count);
+
 #endif

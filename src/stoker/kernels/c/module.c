@@ -33,11 +33,13 @@ static int as_buffer(PyObject *object, Py_buffer *view, int flags, int (*fits)(c
 
 static int is_side(Py_ssize_t length) { return length > 0 && length <= LONGEST_SIDE; }
 
-static int is_pixels(const Py_buffer *view) {
-    return view->ndim == 3 && view->itemsize == 1 && view->shape[2] == 4 &&
-           is_side(view->shape[0]) && is_side(view->shape[1]) && view->strides[2] == 1 &&
-           (view->strides[1] == 4 || view->shape[1] == 1);
+static int is_rows(const Py_buffer *view) {
+    return view->ndim == 3 && view->itemsize == 1 && is_side(view->shape[0]) &&
+           is_side(view->shape[1]) && (view->strides[2] == 1 || view->shape[2] == 1) &&
+           (view->strides[1] == view->shape[2] || view->shape[1] == 1);
 }
+
+static int is_pixels(const Py_buffer *view) { return is_rows(view) && view->shape[2] == 4; }
 
 static int is_planes(const Py_buffer *view) { return view->ndim == 4; }
 
@@ -52,6 +54,8 @@ static int is_table(const Py_buffer *view) {
 
 CONVERTER(as_source, PyBUF_STRIDES, is_pixels)
 CONVERTER(as_target, PyBUF_STRIDES | PyBUF_WRITABLE, is_pixels)
+CONVERTER(as_source_rows, PyBUF_STRIDES, is_rows)
+CONVERTER(as_target_rows, PyBUF_STRIDES | PyBUF_WRITABLE, is_rows)
 CONVERTER(as_source_planes, PyBUF_STRIDES, is_planes)
 CONVERTER(as_target_planes, PyBUF_STRIDES | PyBUF_WRITABLE, is_planes)
 CONVERTER(as_table, PyBUF_C_CONTIGUOUS, is_table)
@@ -183,6 +187,25 @@ static PyObject *py_lookup(PyObject *Py_UNUSED(module), PyObject *args) {
     return finish(&from, &to, fits ? NULL : "the shapes or item sizes differ");
 }
 
+static PyObject *py_repack(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer from, to;
+    if (!PyArg_ParseTuple(args, "O&O&", as_source_rows, &from, as_target_rows, &to)) return NULL;
+    Pixels source = pixels(&from), target = pixels(&to);
+    int widens = to.shape[2] == 4;
+    Py_ssize_t few = (widens ? from : to).shape[2];
+    if (source.width != target.width || source.height != target.height || (few != 1 && few != 3) ||
+        (!widens && from.shape[2] != 4))
+        return finish(&from, &to, "the sizes differ");
+    Py_BEGIN_ALLOW_THREADS
+    for (int y = 0; y < source.height; y++) {
+        uint8_t *in = source.data + y * source.stride, *out = target.data + y * target.stride;
+        if (widens) widen(in, (int)few, out, source.width);
+        else narrow_row(in, out, (int)few, source.width);
+    }
+    Py_END_ALLOW_THREADS
+    return finish(&from, &to, NULL);
+}
+
 #define LIBRARY "stoker.kernels.libjpeg"
 
 static void free_library(PyObject *capsule) { PyMem_Free(PyCapsule_GetPointer(capsule, LIBRARY)); }
@@ -242,8 +265,8 @@ static PyObject *py_jpeg_decode(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyMethodDef methods[] = {
     METHOD(window),       METHOD(resize),        METHOD(grey),        METHOD(saturate),
-    METHOD(shift_hue),    METHOD(luma_sum),      METHOD(lookup),      METHOD(jpeg_library),
-    METHOD(jpeg_is_sound), METHOD(jpeg_decode),  {NULL, NULL, 0, NULL},
+    METHOD(shift_hue),    METHOD(luma_sum),      METHOD(lookup),      METHOD(repack),
+    METHOD(jpeg_library), METHOD(jpeg_is_sound), METHOD(jpeg_decode), {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef definition = {

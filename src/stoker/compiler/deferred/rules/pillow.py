@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 import PIL
-from PIL import Image, ImageEnhance, ImageFile, ImageOps, ImageStat, JpegImagePlugin
+from PIL import Image, ImageEnhance, ImageFile, ImageOps, ImageStat, JpegImagePlugin, PngImagePlugin
 
 from stoker.compiler.deferred import checks, images, nodes
-from stoker.compiler.deferred.images import MODES, Opened, is_image, is_size, node_of, put_off
-from stoker.compiler.deferred.nodes import Box, Node
+from stoker.compiler.deferred.images import is_image, node_of, put_off
+from stoker.compiler.deferred.nodes import MODES, Box, Node, is_size
+from stoker.compiler.deferred.opened import Opened, open_image
 from stoker.compiler.deferred.table import REFRESHERS, WATCHES, Prepared, define, given
 from stoker.compiler.deferred.values import INVOLVED, Lazy, is_pending, real
 from stoker.compiler.table import Watch
@@ -22,7 +23,6 @@ RESIZES = nodes.PILLOW[0] <= NEWEST and "post" not in PIL.__version__  # which i
 _INTEGERS = {int, np.int32, np.int64}
 _NUMBERS = {*_INTEGERS, float, np.float64}
 _FILTERS = {0: "nearest", 1: "Lanczos", 2: "bilinear", 3: "bicubic"}
-_open_file = Image.open
 
 
 def _are(values: Any, count: int, kinds: set[Any]) -> bool:
@@ -39,7 +39,7 @@ def is_factor(value: Any) -> bool:
 
 def _open(*arguments: Any, **keywords: Any) -> Prepared:
     named = {name: real(value) for name, value in keywords.items()}
-    return lambda: images.opened(_open_file(*map(real, arguments), **named))
+    return lambda: open_image(*map(real, arguments), **named)
 
 
 def _copy(image: Any) -> Prepared | None:
@@ -179,12 +179,14 @@ def _enhance(enhancer: Any, factor: Any) -> Prepared | None:
 def _close(image: Any) -> Prepared | None:
     if not is_pending(image, Opened):
         return None
-    image.value = image.image
-    return image.image.close  # type: ignore[no-any-return]
+    image.value = image.unloaded()
+    return image.value.close  # type: ignore[no-any-return]
 
 
 def _getexif(image: Any) -> Prepared | None:
-    return image.image.getexif if is_pending(image, Opened) else None
+    return (
+        image.unloaded().getexif if is_pending(image, Opened) and image.format == "JPEG" else None
+    )
 
 
 def _getbands(image: Any) -> Prepared | None:
@@ -220,6 +222,7 @@ _CALLEES = {
     Image: "new blend merge frombytes fromarray _getdecoder _decompression_bomb_check",
     Image.Image: _METHODS,
     JpegImagePlugin.JpegImageFile: f"{_METHODS} load_prepare load_read load_seek load_end",
+    PngImagePlugin.PngImageFile: f"{_METHODS} load_prepare load_read load_seek load_end",
     ImageStat: "Stat",
     ImageEnhance.Brightness: "__init__ enhance",
     ImageEnhance.Contrast: "__init__ enhance",

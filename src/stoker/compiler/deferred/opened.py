@@ -1,0 +1,241 @@
+"""Stand-ins for image files that have been opened. Any process."""
+
+import ast
+import contextlib
+import functools
+import io
+import os
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin, _imaging
+
+from stoker.compiler.deferred import checks, slots
+from stoker.compiler.deferred.files import Files, current
+from stoker.compiler.deferred.log import LOG
+from stoker.compiler.deferred.nodes import MODES, Decoded, File, Jpeg, Node, Size, is_size
+from stoker.compiler.deferred.paths import is_path
+from stoker.compiler.deferred.sources import Source, link_key_of
+from stoker.compiler.deferred.values import Lazy
+from stoker.kernels import jpeg
+
+_Jpeg, _Png = JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile
+_FILES = io.BufferedReader, io.BytesIO
+_SIGNATURES = b"\xff\xd8\xff", b"\x89PNG"
+_QUIET_INFO = {"jfif", "jfif_version", "jfif_unit", "jfif_density", "dpi", "comment"}
+_QUIET_INFO |= {"adobe", "adobe_transform"}
+"""Reading a header that has only these gives no warning."""
+_SOUND, _DECODES = b"S", b"D"
+_open_image = Image.open
+_RESOLVES_NAMES = "realpath" in getattr(getattr(_open_image, "__code__", None), "co_names", ())
+
+
+@functools.cache
+def decoder() -> jpeg.Decoder | None:
+    """Pillow's own libjpeg-turbo. Before version 2.1, it had faults in skipping rows."""
+    core: Any = _imaging
+    turbo = getattr(core, "libjpeg_turbo_version", None) or "0.0"
+    if tuple(map(int, turbo.split(".")[:2])) < (2, 1):
+        return None
+    try:
+        return jpeg.Decoder(core.__file__, int(core.jpeglib_version.replace(".", "")))
+    except LookupError:
+        return None
+
+
+def _trials(found: jpeg.Decoder, _noise: Node) -> Iterator[Node]:
+    for subsampling in 0, 2:
+        checks.noise().save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
+        yield Jpeg(Source(file.getvalue()), checks.noise().size, "RGB", found)
+
+
+def _checked_decoder() -> jpeg.Decoder | None:
+    found = decoder()
+    return found if found and checks.passes("decoding", lambda x: _trials(found, x)) else None
+
+
+def _reader() -> str:
+    """All that a note depends on, besides the file."""
+    return f"Pillow {slots.VERSIONS} {bool(ImageFile.LOAD_TRUNCATED_IMAGES)}"
+
+
+class Header(NamedTuple):
+    size: Size
+    mode: str
+    info: dict[Any, Any]
+
+
+@functools.lru_cache(1024)
+def _header_in(note: bytes) -> Header | None:
+    return Header(*ast.literal_eval(note[1:].decode())) if note[1:] else None
+
+
+def _note_for(header: Header) -> bytes:
+    """Python's own notation, where it is short and gives just the same back."""
+    text = ascii(tuple(header))
+    with contextlib.suppress(ValueError, SyntaxError):
+        if header.info.keys() <= _QUIET_INFO and len(text) < 400:
+            return _SOUND + text.encode() * (
+                repr(_header_in(_SOUND + text.encode())) == repr(header)
+            )
+    return _SOUND
+
+
+class Opened(Lazy):
+    """Where Pillow would decode it, its bytes are read, or found to be known."""
+
+    fields = frozenset({"size", "width", "height", "mode", "info", "format"})
+
+    def __init__(self, kind: Any, header: Header, file: Any, files: Files) -> None:
+        self.kind, self.format, self.file, self._files = kind, kind.format, file, files
+        self.size, self.mode, self.info = header
+        self.width, self.height = self.size
+        self.parsed: Any = None
+        """Pillow's object, unless the header came from the cache."""
+        self.owns_file, self.filename = False, ""
+        self.source: Source | None = None
+        self._header = header._replace(info=dict(self.info))
+        self._node: File | None = None
+
+    def __enter__(self) -> "Opened":
+        return self
+
+    def __exit__(self, *_error: Any) -> None:
+        if self.owns_file and self.file is not None:
+            self.file.close()
+        self.file = None
+
+    def load(self) -> Node | None:
+        """None, with nothing changed, unless Pillow would be sure to succeed."""
+        if self._node is None and type(self.file) in _FILES and "jpeg" not in Image.DECODERS:
+            with contextlib.suppress(OSError, ValueError):
+                self._node = self._loaded()
+            if self._node is not None:
+                self._node.keeper = self._files.keeper
+                self.__exit__()
+        return self._node
+
+    def _loaded(self) -> File | None:
+        files, reader, source = self._files, _reader(), self.source
+        if source is None or source.link != link_key_of(self.file, reader):
+            is_trusted = files.keeper is not None and files.keeper.trusts_links
+            source = (is_trusted and files.recall(self.file, reader)) or files.read(
+                self.file, reader
+            )
+        found = _checked_decoder() if self.kind is _Jpeg else None
+        if found and not source.note and found.is_sound(source.contents(), self.size):
+            source.note = _SOUND if source.cache is None else _note_for(self._header)
+        if found and source.note.startswith(_SOUND):
+            return Jpeg(source, self.size, self.mode, found)
+        return None if source.cache is None else self._decoded(source, source.key(reader))
+
+    def _decoded(self, source: Source, proof: int) -> File | None:
+        """Of any other file, only an earlier decoding of the same bytes proves that it can be."""
+        assert source.cache is not None
+        node = Decoded(source, self.size, self.mode, self.kind)
+        if source.note == _DECODES or source.cache.get(proof) is not None:
+            source.note = _DECODES
+            return node
+        if not source.cache.wants(self.width * self.height):
+            source.cache.count(is_hit=False)
+            return None
+        try:
+            image = node.by_pillow()
+        except Exception:
+            return None
+        if Header(image.size, image.mode, image.info) != self._header:
+            return None  # a PNG can have more to say after its pixels
+        source.note, node.image = _DECODES, image
+        source.cache.put(proof, [_DECODES])
+        return node
+
+    def unloaded(self) -> Any:
+        """Pillow's object, as it is after `open`, but for its file."""
+        if self.parsed is None:
+            assert self.source is not None
+            self.parsed = self.kind(io.BytesIO(self.source.contents()), self.filename)
+            self.parsed.info, self.parsed._exclusive_fp = self.info, self.owns_file
+        self.parsed.fp = self.file
+        return self.parsed
+
+    def make(self) -> Image.Image:
+        LOG.note_place()
+        image = self.unloaded()
+        if self._node is not None:
+            image.fp = io.BytesIO(self._node.contents.contents())
+            if self.kind is _Png:
+                image.png.fp = image._fp = image.fp
+            image.load()
+        return image  # type: ignore[no-any-return]
+
+    def example(self) -> Image.Image:
+        return object.__new__(self.kind)
+
+    def counts_as_loaded(self) -> bool:
+        return self.load() is not None
+
+
+def _standing_for(image: Any, files: Files) -> Any:
+    kind = type(image)
+    has_rule = kind is _Jpeg and decoder() is not None
+    has_rule |= files.cache is not None and (
+        kind is _Jpeg or (kind is _Png and not image.is_animated)
+    )
+    if not has_rule or image.mode not in MODES or not is_size(*image.size):
+        return image
+    opened = Opened(kind, Header(image.size, image.mode, image.info), image.fp, files)
+    opened.parsed, opened.owns_file = image, image._exclusive_fp
+    return opened
+
+
+def _recalled(file: IO[bytes], files: Files) -> Opened | None:
+    """Without Pillow, for a file whose header it has read before."""
+    if files.keeper is None or not files.keeper.trusts_links or file.closed:
+        return None
+    source = files.recall(file, _reader())
+    if source is None or (header := _header_in(source.note)) is None:
+        return None
+    limit, factory = Image.MAX_IMAGE_PIXELS, Image.OPEN.get("JPEG", [None])[0]
+    if limit is not None and header.size[0] * header.size[1] > limit:
+        return None
+    if factory is not JpegImagePlugin.jpeg_factory or "JPEG" not in Image.ID or not decoder():
+        return None
+    opened = Opened(_Jpeg, header._replace(info=dict(header.info)), file, files)
+    opened.source = source
+    return opened
+
+
+def _from_path(path: Any, files: Files) -> Any:
+    """None where Pillow is to open it, as for its own error."""
+    try:
+        file = files.open(path, "rb")
+    except (OSError, ValueError):
+        return None
+    name = os.path.realpath(path) if _RESOLVES_NAMES else os.fspath(path)
+    if (opened := _recalled(file, files)) is not None:
+        opened.owns_file, opened.filename = True, name
+        return opened
+    with contextlib.ExitStack() as stack, contextlib.suppress(Exception):
+        stack.callback(file.close)
+        if file.peek(4).startswith(_SIGNATURES):
+            image: Any = _open_image(file)
+            image.filename, image._exclusive_fp = name, True
+            stack.pop_all()
+            return _standing_for(image, files)
+    return None
+
+
+def open_image(*arguments: Any, **keywords: Any) -> Any:
+    """In place of `Image.open`."""
+    files, LOG.files = current(), LOG.files + 1
+    if len(arguments) == 1 and not keywords:
+        if type(given := arguments[0]) is io.BufferedReader:
+            found = _recalled(given, files)
+        else:
+            is_ours = is_path(given) and (
+                files.has_fetched(given) or (files.cache and os.path.isfile(given))
+            )
+            found = _from_path(given, files) if is_ours else None
+        if found is not None:
+            return found
+    return _standing_for(files.timed(lambda: _open_image(*arguments, **keywords)), files)

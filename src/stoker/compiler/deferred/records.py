@@ -1,0 +1,86 @@
+"""Arrays and tensors as records: a line of JSON that describes them, and then their bytes.
+
+Any process.
+"""
+
+import json
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker import torch_internals
+
+_ATOMS = {int, float, str, bool, type(None)}
+_SEQUENCES = {"list": list, "tuple": tuple}
+
+
+def _described(value: Any, parts: list[Any], seen: set[int]) -> Any:
+    """It raises `ValueError` for what would not come back just as it is."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    is_tensor = kind is torch.Tensor and torch_internals.is_plain(value) and value.numel()
+    address = value.untyped_storage().data_ptr() if is_tensor else id(value)
+    if address in seen:
+        raise ValueError("two of its parts are one")
+    seen.add(address)
+    if kind is list or kind is tuple:
+        return [kind.__name__, [_described(x, parts, seen) for x in value]]
+    if kind is dict and _ATOMS.issuperset(map(type, value)):
+        return ["dict", [[key, _described(x, parts, seen)] for key, x in value.items()]]
+    if kind is np.ndarray and value.dtype.kind in "biufc" and value.flags.forc and value.size:
+        order = "C" if value.flags.c_contiguous else "F"
+        parts.append(value.reshape(-1, order=order).view(np.uint8).data)
+        return ["array", [value.dtype.str, value.shape, order]]
+    if is_tensor and not (vars(value) or value.requires_grad or value.is_conj() or value.is_neg()):
+        storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(value.untyped_storage())
+        parts.append(storage.clone().numpy().data)
+        layout = value.storage_offset(), value.shape, value.stride()
+        return ["tensor", [str(value.dtype).removeprefix("torch."), len(storage), *layout]]
+    raise ValueError("it is not plain")
+
+
+def encode(value: Any) -> list[Any] | None:
+    parts: list[Any] = []
+    try:
+        return [json.dumps(_described(value, parts, set())).encode() + b"\n", *parts]
+    except (ValueError, RecursionError):
+        return None
+
+
+class _Reader:
+    def __init__(self, data: memoryview) -> None:
+        self._bytes = np.frombuffer(data, np.uint8)
+
+    def _fill(self, target: np.ndarray[Any, Any]) -> None:
+        target[:], self._bytes = self._bytes[: len(target)], self._bytes[len(target) :]
+
+    def value(self, description: Any) -> Any:
+        if type(description) is not list:
+            return description
+        kind, details = description
+        if kind in _SEQUENCES:
+            return _SEQUENCES[kind](map(self.value, details))
+        if kind == "dict":
+            return {key: self.value(x) for key, x in details}
+        if kind == "array":
+            array = np.empty(details[1], details[0], details[2])
+            self._fill(array.reshape(-1, order=details[2]).view(np.uint8))
+            return array
+        dtype, size, *layout = details
+        storage = torch.empty(size, dtype=torch.uint8, device="cpu")
+        # Not through `numpy()`, after which a storage can no longer be resized.
+        storage.copy_(torch.from_numpy(self._bytes[:size].copy()))
+        self._bytes = self._bytes[size:]
+        return torch.empty(0, dtype=getattr(torch, dtype), device="cpu").set_(
+            storage.untyped_storage(), *layout
+        )
+
+
+def decode(record: memoryview) -> Any:
+    """A value that shares no memory with anything."""
+    end = 256
+    while (length := bytes(record[:end]).find(b"\n")) < 0 and end < len(record):
+        end *= 16
+    return _Reader(record[length + 1 :]).value(json.loads(bytes(record[:length])))

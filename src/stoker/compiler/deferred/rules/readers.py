@@ -1,0 +1,134 @@
+"""Rules for reading whole files with Python, NumPy and torch. Any process.
+
+A reader's result is a function of the file's bytes, so it is made from those, or found by them.
+"""
+
+import builtins
+import io
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker import torch_internals
+from stoker.compiler.deferred import records
+from stoker.compiler.deferred.files import Files, current
+from stoker.compiler.deferred.log import LOG
+from stoker.compiler.deferred.paths import is_path
+from stoker.compiler.deferred.sources import Source
+from stoker.compiler.deferred.table import Prepared, define, given
+from stoker.compiler.deferred.values import real
+
+_MODES = "rb", "r", "rt"
+_MOST_BYTES = 256 << 20
+_np_load, _torch_load = np.load, torch.load
+
+
+def _open(file: Any, mode: Any = "r", *rest: Any, **keywords: Any) -> Prepared | None:
+    if not is_path(file) or type(mode) is not str or mode not in _MODES:
+        return None
+    if len(rest) > 4 or "opener" in keywords or "closefd" in keywords:
+        return None
+    named = {name: real(value) for name, value in keywords.items()}
+    return lambda: current().open(file, mode, *map(real, rest), **named)
+
+
+def _read(file: Any, /) -> Prepared | None:
+    files = current()
+    if type(file) is not io.BufferedReader or type(file.raw) is not io.FileIO or file.closed:
+        return None
+    if files.cache is None or not file.seekable() or file.tell():
+        return lambda: files.timed(file.read)
+    LOG.steps, LOG.files = LOG.steps + 1, LOG.files + 1
+    source = files.recall(file, "bytes")
+    if is_hit := source is not None and source.has_kept_bytes():
+        file.seek(0, os.SEEK_END)
+    else:
+        source = files.read(file, "bytes")
+        if source.link is not None and files.cache.wants(len(source.contents())):
+            source.keep_bytes()
+    files.cache.count(is_hit)
+    assert source is not None
+    return given(source.contents())
+
+
+def _kept(source: Source | None, reader: str) -> memoryview | None:
+    return None if source is None or source.cache is None else source.cache.get(source.key(reader))
+
+
+def _value_of(files: Files, file: Any, reader: str, decode: Callable[[bytes], Any]) -> Any:
+    if (record := _kept(source := files.recall(file, reader), reader)) is None:
+        record = _kept(source := files.read(file, reader), reader)
+    assert source is not None
+    if record is not None:
+        value = records.decode(record)
+    elif (value := decode(source.contents())) is None:
+        return None
+    if (cache := files.cache) is not None:
+        cache.count(record is not None)
+        is_wanted = record is None and cache.wants(len(source.contents()))
+        parts = records.encode(value) if is_wanted else None
+        if record is not None or (parts and cache.put(source.key(reader), parts)):
+            source.remember()
+    return value
+
+
+def read_whole(
+    path: Any, reader: str, decode: Callable[[bytes], Any], as_written: Prepared
+) -> Prepared | None:
+    """`reader` is all that the result depends on besides the file. `decode` may give None.
+
+    Whatever goes wrong, the library's own function is called, and gives its own error.
+    """
+    files = current()
+    if not is_path(path) or torch_internals.has_modes():
+        return None
+    LOG.files += 1
+    if files.cache is not None or files.has_fetched(path):
+        try:
+            if os.path.isfile(path) and os.path.getsize(path) <= _MOST_BYTES:
+                with files.open(path, "rb") as file:
+                    value = _value_of(files, file, reader, decode)
+                if value is not None:
+                    LOG.steps += 1
+                    return given(value)
+        except Exception:
+            return as_written
+    return lambda: files.timed(as_written)
+
+
+def _load_array(file: Any, mmap_mode: Any = None, allow_pickle: Any = False) -> Prepared | None:
+    def decode(data: bytes) -> Any:
+        return _np_load(io.BytesIO(data)) if data.startswith(b"\x93NUMPY") else None
+
+    if mmap_mode is not None or type(allow_pickle) is not bool or not is_path(file):
+        return None
+    if os.fspath(file).endswith(".npz"):  # which is read lazily
+        return None
+    reader = f"np.load {np.__version__}"
+    return read_whole(file, reader, decode, lambda: _np_load(file, allow_pickle=allow_pickle))
+
+
+def _load_tensors(f: Any, map_location: Any = None, **keywords: Any) -> Prepared | None:
+    def decode(data: bytes) -> Any:
+        # With no class allowed, a pickle runs none of the user's code.
+        return _torch_load(io.BytesIO(data), map_location, weights_only=True)
+
+    if map_location is not None and (type(map_location) is not str or map_location != "cpu"):
+        return None
+    if keywords.keys() - {"weights_only"} or not is_path(f) or torch_internals.loads_specially():
+        return None
+    if type(keywords.get("weights_only")) not in (bool, type(None)) or os.fspath(f).endswith(
+        ".safetensors"
+    ):
+        return None
+    reader = f"torch.load {torch.__version__} {map_location}"
+    return read_whole(f, reader, decode, lambda: _torch_load(f, map_location, **keywords))
+
+
+define(builtins, "open", _open, needs_image=False)
+define(io.BufferedReader, "read", _read, needs_image=False)
+define(np, "load", _load_array, needs_image=False)
+define(torch, "load", _load_tensors, needs_image=False)

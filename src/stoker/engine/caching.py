@@ -1,0 +1,137 @@
+"""A loader's cache of files: making it, and telling it when to fill. Runs in the trainer."""
+
+import itertools
+import logging
+import os
+from pathlib import Path, PurePath
+from typing import Any
+
+from stoker import ranks
+from stoker.fetch.spec import FetchSpec
+from stoker.introspect import walk
+from stoker.metrics import CacheUse
+from stoker.options import Options
+from stoker.pipeline import reads_files
+from stoker.sizes import format_size, parse_size
+from stoker.storage.file_cache import FileCache
+from stoker.storage.folder import Folder
+from stoker.storage.home import Request, find_home
+from stoker.system import limits
+
+_COUNTS_ONLY = 1 << 16
+_WINDOW = 8
+"""Batches, over which the loop's waiting is judged."""
+_NO_WAIT = 0.02
+_MOST_OBJECTS = 64
+_TABLES = "ndarray", "DataFrame", "Series", "Shared"
+
+logger = logging.getLogger("stoker")
+
+
+def _outline(dataset: Any) -> tuple[str, int]:
+    """What the datasets of ranks that read the same files have in common, and how many files.
+
+    A wrong guess at either costs only hits, since records are found by the files' contents.
+    """
+    words, longest = [], 0
+    for _, value in itertools.islice(walk.walk({"dataset": dataset}), _MOST_OBJECTS):
+        kind = type(value)
+        words.append(str(value) if issubclass(kind, PurePath) else kind.__qualname__)
+        if base := walk.container_type(value):
+            longest = max(longest, base.__len__(value))
+        elif kind.__qualname__ in _TABLES and getattr(value, "ndim", True):
+            longest = max(longest, len(value))
+        else:
+            words += [x for _, x in walk.parts(value) if type(x) is str and len(x) < 1000]
+    return " ".join([*words, str(longest)]), longest
+
+
+class Caching:
+    """What a loader has of it, from one iterator to the next."""
+
+    def __init__(self) -> None:
+        self._cache: FileCache | None = None
+        self._has_said = False
+        self._waited = self._stepped = 0.0
+        self._batches = 0
+
+    def cache_for(self, spec: FetchSpec, options: Options, count: int) -> FileCache | None:
+        if self._cache is None and options.has_cache(count) and reads_files(spec):
+            self._cache = self._open(spec, options, options.caches_in_memory(count))
+        return self._cache
+
+    def _open(self, spec: FetchSpec, options: Options, in_memory: bool) -> FileCache | None:
+        folder, (limit, free) = None, limits.memory()
+        if options.cache_dir is not None:
+            most = options.cache_dir_bytes and parse_size(
+                options.cache_dir_bytes, "cache_dir_bytes"
+            )
+            try:
+                folder = Folder(Path(options.cache_dir).expanduser().absolute(), most or None)
+            except OSError as error:
+                raise type(error)(
+                    f"cache_dir={os.fspath(options.cache_dir)!r} cannot be used: {error}. Give a "
+                    "local folder that you can write to."
+                ) from None
+        if not in_memory:
+            size, keep_free = _COUNTS_ONLY, 0
+        elif options.cache_bytes is None:
+            size, keep_free = min(free // 2, limits.most_mapped()), max(free // 2, limit // 8)
+        else:
+            size, keep_free = (
+                parse_size(options.cache_bytes, "cache_bytes"),
+                min(free // 4, limit // 8),
+            )
+        outline, files = _outline(spec.dataset)
+        is_shared = in_memory and (ranks.local_ranks() > 1 or options.cluster)
+        name = f"files {options.cache_bytes} {outline}" if is_shared else None
+        try:
+            home = find_home(Request(name, None, None, (max(size, _COUNTS_ONLY), keep_free)))
+        except OSError:
+            if options.cache_bytes is None and folder is None:
+                return None  # nobody asked for it
+            raise
+        cache = FileCache(home, in_memory, folder, files)
+        if not self._has_said and home.store.first_to_warn():
+            self._say(cache, home.store.size, is_asked=options.cache_bytes is not None)
+        return cache
+
+    def _say(self, cache: FileCache, size: int, *, is_asked: bool) -> None:
+        self._has_said = True
+        places = [f"up to {format_size(size)} of memory"] * cache.in_memory
+        if cache.folder is not None:
+            places.append(f"up to {format_size(cache.folder.size)} in {cache.folder.path}")
+        is_news = cache.in_memory and not is_asked
+        text = f"stoker keeps decoded files in {', and '.join(places)}."
+        logger.log(
+            logging.WARNING if is_news else logging.INFO,
+            text + " cache_bytes= sets that, and 0 turns it off." * is_news,
+        )
+
+    def record_batch(self, waited: float, stepped: float) -> None:
+        """Memory is not filled while the loop does not wait."""
+        if self._cache is None or self._cache.home is None or not stepped:
+            return
+        self._waited, self._stepped = self._waited + waited, self._stepped + stepped
+        self._batches += 1
+        if self._batches >= _WINDOW or waited > _WINDOW * _NO_WAIT * stepped:
+            self._cache.home.store.paused = self._waited < _NO_WAIT * self._stepped
+            self._waited = self._stepped = self._batches = 0
+
+    def use(self) -> CacheUse | None:
+        if (cache := self._cache) is None or cache.home is None:
+            return None
+        store, folder = cache.home.store, cache.folder
+        return CacheUse(
+            *store.counts(),
+            memory=store.used if cache.in_memory and len(store) else 0,
+            most_memory=store.size * cache.in_memory,
+            folder=folder.used if folder else 0,
+            most_folder=folder.size if folder else 0,
+            is_paused=store.paused,
+        )
+
+    def close(self) -> None:
+        if self._cache is not None:
+            self._cache.close()
+        self._cache = None
