@@ -141,9 +141,12 @@ def scrambled(rng, array):
 
 def check_lookup(native, version, rng):
     shape = *rng.integers(1, 4, 3), rng.integers(1, 200)
+    shape = shape if rng.random() < 0.9 else (1, 3, 224, 224)
     source = scrambled(rng, rng.integers(0, 256, shape, np.uint8))
     table = rng.integers(0, 256, (shape[1], 256)).astype(rng.choice(["u1", "f2", "f4", "f4", "f8"]))
-    target = scrambled(rng, np.empty(shape, table.dtype))
+    spare = np.empty(np.prod(shape) + 64, table.dtype)
+    aligned = spare[-spare.ctypes.data % 64 // table.itemsize :][: np.prod(shape)].reshape(shape)
+    target = aligned if rng.random() < 0.3 else scrambled(rng, aligned)
     native.lookup(version, source, table, target)
     assert np.array_equal(target, table[np.arange(shape[1])[:, None, None], source]), version
 

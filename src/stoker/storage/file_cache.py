@@ -33,7 +33,10 @@ class FileCache:
         """A private copy of that part of the record."""
         if (home := self.home) is None:
             return None
-        if self.in_memory and (record := home.store.get(key, start, stop)) is not None:
+        if (
+            self.in_memory
+            and (record := home.store.get(key, start, stop, is_aligned=False)) is not None
+        ):
             return record
         started = monotonic()
         if self.folder is None or (record := self.folder.get(key)) is None:

@@ -20,6 +20,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from stoker.system import limits
 from stoker.system.block import Block
 from stoker.system.locks import FileLock
@@ -126,7 +128,9 @@ class Store:
                 link, key = node + _CHILDREN + (key & 3), key >> 2
         return link, 0
 
-    def get(self, key: int, start: int = 0, stop: int | None = None) -> memoryview | None:
+    def get(
+        self, key: int, start: int = 0, stop: int | None = None, *, is_aligned: bool = True
+    ) -> memoryview | None:
         """A private copy of that part of the record."""
         words = self._words
         generation = words[_GENERATION]
@@ -137,7 +141,8 @@ class Store:
         # the generation is seen unchanged is intact: first the size, then the record.
         if words[_GENERATION] != generation:
             return None
-        record = aligned_bytes(len(range(size)[start:stop])).data
+        size = len(range(size)[start:stop])
+        record = aligned_bytes(size).data if is_aligned else np.empty(size, np.uint8).data
         self.block.read_into(record, place + start)
         return record if words[_GENERATION] == generation else None
 

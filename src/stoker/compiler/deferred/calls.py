@@ -17,13 +17,27 @@ from stoker.compiler.deferred.table import RULES, Prepared, given
 from stoker.compiler.deferred.values import INVOLVED, LAZY, Held, hold, is_pending, real, spread
 from stoker.compiler.errors import Unsupported, is_from_binding
 
-__all__ = ["call", "field", "hold", "item", "load", "manager", "method", "real", "spread", "store"]
+__all__ = [
+    "call",
+    "field",
+    "hold",
+    "is_instance",
+    "item",
+    "load",
+    "manager",
+    "method",
+    "real",
+    "spread",
+    "store",
+]
 
 _FRUITLESS_CALLS = 16
 _MOST_FUNCTIONS = 4096
 _PLAIN = {list, tuple, dict, str}
 _HEAP_TYPE = 1 << 9
+_NEEDS_NAME = sys.version_info < (3, 11)  # later, the code has its qualified name
 _Function, _Method, _partial = types.FunctionType, types.MethodType, functools.partial
+_DIRECT = {_Function, types.BuiltinFunctionType, type}
 
 
 class _Twin:
@@ -68,7 +82,8 @@ def _followed(function: Any, arguments: Any, keywords: Any, is_involved: bool) -
     if not (twin.takes_images if is_involved else twin.tries) or (code := twin.code) is None:
         return None
     copy = _Function(code, function.__globals__, None, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
+    if code.co_kwonlyargcount or _NEEDS_NAME:
+        copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
     if not is_involved and twin.tries > 0:
         twin.tries, _on_trial[id(code)] = twin.tries - 1, twin
     return _partial(copy, *arguments, **keywords)
@@ -96,7 +111,7 @@ def call(function: Any, /, *arguments: Any, **keywords: Any) -> Prepared:
         function, arguments = function.__func__, (function.__self__, *arguments)
     elif kind is _partial:
         return call(function.func, *function.args, *arguments, **function.keywords | keywords)
-    elif kind is not _Function and (special := _special(kind, "__call__")) is not None:
+    elif kind not in _DIRECT and (special := _special(kind, "__call__")) is not None:
         function, arguments = special, (function, *arguments)
     is_involved = not INVOLVED.isdisjoint(map(type, arguments))
     if keywords and not is_involved:
@@ -119,6 +134,13 @@ def call(function: Any, /, *arguments: Any, **keywords: Any) -> Prepared:
     if is_involved:
         arguments, keywords = (*map(real, arguments),), {k: real(v) for k, v in keywords.items()}
     return _partial(function, *arguments, **keywords)
+
+
+def is_instance(function: Any, value: Any, kinds: Any) -> Any:
+    """The commonest call, by a shorter way."""
+    if function is isinstance and type(value) not in LAZY:
+        return isinstance(value, kinds)
+    return real(call(function, value, kinds)())
 
 
 def method(owner: Any, name: str) -> Any:

@@ -98,6 +98,11 @@ class _Rewriter(ast.NodeTransformer):
             root = root.value
         if isinstance(root, ast.Name) and root.id in self._closed | {"super"} and not is_reader:
             return self.generic_visit(node), False
+        match node:
+            case ast.Call(ast.Name("isinstance"), [ast.Name() as value, kinds], []) if (
+                not isinstance(kinds, ast.Starred)
+            ):
+                return _help("is_instance", self.visit(function), value, self.visit(kinds)), False
         if isinstance(function, ast.Attribute) and function.attr in METHODS:
             function = self._member("method", function)
         else:

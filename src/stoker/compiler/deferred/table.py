@@ -1,6 +1,5 @@
 """The rules of the deferred mode, each for one function object. Any process."""
 
-import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -37,12 +36,8 @@ WATCHES: list[Watch] = []
 REFRESHERS: list[Callable[[], None]] = []
 
 
-def _itself(value: Any) -> Any:
-    return value
-
-
 def given(value: Any) -> Prepared:
-    return functools.partial(_itself, value)
+    return [value].pop
 
 
 def define(

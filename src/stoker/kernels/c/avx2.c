@@ -149,17 +149,28 @@ static inline __m256i four_items(const uint32_t *table, const uint8_t *in, ptrdi
 }
 
 /* The gather instruction takes three times as long as this on many of Intel's processors. */
+static inline __m256i eight_items(const uint32_t *table, const uint8_t *in, ptrdiff_t step) {
+    return _mm256_blend_epi32(four_items(table, in, step), four_items(table, in + 4 * step, step),
+                              0xF0);
+}
+
 static void lookup_words(const uint8_t *source, ptrdiff_t step, const uint32_t *table,
                          uint32_t *target, ptrdiff_t count) {
     ptrdiff_t at = 0;
-    for (; at + 8 <= count; at += 8) {
-        const uint8_t *in = source + at * step;
-        _mm256_storeu_si256((void *)(target + at),
-                            _mm256_blend_epi32(four_items(table, in, step),
-                                               four_items(table, in + 4 * step, step), 0xF0));
-    }
+    for (; at + 8 <= count; at += 8)
+        _mm256_storeu_si256((void *)(target + at), eight_items(table, source + at * step, step));
     for (; at < count; at++) target[at] = table[source[at * step]];
 }
+
+static void lookup_far(const uint8_t *source, ptrdiff_t step, const uint32_t *table,
+                       uint32_t *target, ptrdiff_t count) {
+    ptrdiff_t at = 0;
+    for (; (uintptr_t)target % 64 == 0 && count % 16 == 0 && at < count; at += 8)
+        _mm256_stream_si256((void *)(target + at), eight_items(table, source + at * step, step));
+    if (!at) lookup_words(source, step, table, target, count);
+}
+
+static void fence(void) { _mm_sfence(); }
 
 #if defined(__clang__)
 #pragma clang attribute pop
@@ -169,6 +180,7 @@ static void lookup_words(const uint8_t *source, ptrdiff_t step, const uint32_t *
 
 static const Version AVX2 = {
     "avx2", horizontal, vertical, grey, luma_sum, saturate, shift_hue, lookup_words,
+    lookup_far, fence,
 };
 
 #ifdef _MSC_VER

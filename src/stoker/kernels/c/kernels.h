@@ -42,6 +42,10 @@ typedef struct {
     /* Into adjacent items of four bytes. */
     void (*lookup)(const uint8_t *source, ptrdiff_t step, const uint32_t *table, uint32_t *target,
                    ptrdiff_t count);
+    /* The same past the caches, for a target too big for them, and what must follow it. Or NULL. */
+    void (*lookup_far)(const uint8_t *source, ptrdiff_t step, const uint32_t *table,
+                       uint32_t *target, ptrdiff_t count);
+    void (*fence)(void);
 } Version;
 
 extern const Version PORTABLE;

@@ -26,16 +26,21 @@ static uint8_t *row_of(Planes planes, ptrdiff_t image, ptrdiff_t channel, ptrdif
 }
 
 #define SHORT_ROW 128
+#define FAR_BYTES (512 << 10)
 
 void lookup(const Version *version, Planes source, const uint8_t *table, int size, Planes target) {
     ptrdiff_t rows = source.shape[2], count = source.shape[3];
     ptrdiff_t step = source.strides[3], target_step = target.strides[3];
     int is_unbroken = source.strides[2] == count * step && target.strides[2] == count * target_step;
     if (is_unbroken && count < SHORT_ROW) count *= rows, rows = 1;
+    Version chosen = *version;
+    int is_far = chosen.lookup_far && source.shape[1] * rows * count * size >= FAR_BYTES;
+    if (is_far) chosen.lookup = chosen.lookup_far;
     for (ptrdiff_t image = 0; image < source.shape[0]; image++)
         for (ptrdiff_t row = 0; row < rows; row++)
             for (ptrdiff_t channel = 0; channel < source.shape[1]; channel++)
-                lookup_row(version, row_of(source, image, channel, row), step,
+                lookup_row(&chosen, row_of(source, image, channel, row), step,
                            table + channel * 256 * size, row_of(target, image, channel, row),
                            target_step, count, size);
+    if (is_far) chosen.fence();
 }

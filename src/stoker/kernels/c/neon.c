@@ -89,7 +89,7 @@ static void lookup_words(const uint8_t *source, ptrdiff_t step, const uint32_t *
 }
 
 static const Version NEON = {
-    "neon", horizontal, vertical, grey, luma_sum, saturate, shift_hue, lookup_words,
+    "neon", horizontal, vertical, grey, luma_sum, saturate, shift_hue, lookup_words, NULL, NULL,
 };
 
 const Version *vector_version(void) { return &NEON; }

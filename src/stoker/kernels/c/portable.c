@@ -53,7 +53,7 @@ static void lookup_words(const uint8_t *source, ptrdiff_t step, const uint32_t *
 }
 
 const Version PORTABLE = {
-    "portable", horizontal, vertical, grey, luma_sum, saturate, shift_hue, lookup_words,
+    "portable", horizontal, vertical, grey, luma_sum, saturate, shift_hue, lookup_words, NULL, NULL,
 };
 
 #if !defined(HAS_AVX2) && !defined(HAS_NEON)

@@ -21,7 +21,7 @@ def _goes_by_class(kinds: Any) -> bool:
 
 
 def _isinstance(value: Any, kinds: Any, /) -> Prepared | None:
-    is_known = is_pending(value) and _goes_by_class(kinds)
+    is_known = is_pending(value) and (type(kinds) is type or _goes_by_class(kinds))
     return given(issubclass(value.kind, kinds)) if is_known else None
 
 
