@@ -13,6 +13,7 @@ import torch
 
 from stoker.compiler.columns import Column, Writer
 from stoker.compiler.forms import ARRAYS, NUMBERS, NUMPY_SCALARS, Array, Form, array_of, form_of
+from stoker.kernels import pixels
 
 if TYPE_CHECKING:
     from stoker.compiler.run import Run
@@ -175,8 +176,38 @@ def on_indices(operation: Callable[..., Any], left: Any, right: Any) -> Column |
     return result
 
 
+class Tabled:
+    """A writer of images whose values depend only on a byte and its channel."""
+
+    def __init__(self, planes: Array, table: Array) -> None:
+        self.planes, self.table = planes, table
+
+    def __call__(self, out: Array, rows: slice) -> None:
+        planes = self.planes[rows]
+        fits = (out.shape, out.dtype) == (planes.shape, self.table.dtype)
+        target = out if fits else np.empty(planes.shape, self.table.dtype)
+        pixels.lookup(planes, self.table, target)
+        if not fits:
+            np.copyto(out, target, casting="unsafe")
+
+
+def image_writer(run: "Run", column: Column, dtype: np.dtype[Any]) -> Writer:
+    """`writer_of`, for images of bytes that arithmetic is to follow."""
+    planes = column.array()
+    if not pixels.VERSION or planes.ndim != 4 or planes.dtype != np.uint8:
+        return writer_of(run, column, dtype)
+    return Tabled(planes, np.arange(256, dtype=dtype)[None].repeat(planes.shape[1], 0))
+
+
 def then(before: Writer, ufunc: np.ufunc, operand: Array) -> Writer:
     is_shared = len(operand) == 1
+    if (
+        type(before) is Tabled
+        and is_shared
+        and (operand.size == 1 or operand.shape[1:] == (len(before.table), 1, 1))
+    ):
+        table = np.empty_like(before.table)
+        return Tabled(before.planes, ufunc(before.table, operand.reshape(-1, 1), out=table))
 
     def write(out: Array, rows: slice) -> None:
         before(out, rows)

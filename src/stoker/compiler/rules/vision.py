@@ -132,7 +132,7 @@ def to_tensor(run: Run, form: Form, image: Any = None, /, **_named: Any) -> Valu
         return data
     if form.dtype.itemsize < 4:
         return None
-    pixels = kernels.writer_of(run, Column.over(data, None), form.dtype)
+    pixels = kernels.image_writer(run, Column.over(data, None), form.dtype)
     return kernels.then(pixels, np.true_divide, np.array([255], form.dtype))
 
 

@@ -100,7 +100,7 @@ def _to_dtype(
         return kernels.cast(run, form, image)
     if source != np.uint8 or form.dtype.kind != "f" or form.dtype.itemsize < 4:
         return None
-    pixels = kernels.writer_of(run, image, form.dtype)
+    pixels = kernels.image_writer(run, image, form.dtype)
     return kernels.then(pixels, np.multiply, np.array([1 / 255], form.dtype))
 
 
