@@ -108,6 +108,11 @@ HABITS = [
     "enhancer = ImageEnhance.Contrast(image)\nimage.paste(0, (0, 0, 20, 20))\n"
     "return enhancer.enhance(0.5)",
     "enhancer = ImageEnhance.Color(image)\nreturn enhancer.enhance(0.5), enhancer.degenerate",
+    "a = np.array(image)\nt = torch.from_numpy(a).permute(2, 0, 1)\na += 1\nreturn t",
+    "a = np.array(image)\nt = torch.from_numpy(a)\nt.permute((2, 0, 1)).add_(1)\nreturn a, t",
+    "t = torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous().float()\n"
+    "u = t.mul(2)\nreturn t.div_(255).sub_(0.45) is t, t, u",
+    "a = np.array(image.transpose(0))\nreturn a.shape, a.dtype.str, a.size, a.flags.owndata, a",
     "for _ in range(1200):\n  image = image.transpose(0)\nreturn image",
 ]
 
@@ -141,6 +146,7 @@ def test_python_cannot_tell(paths, body):
         "isinstance(image, 3)",
         "image.crop(1, 2, 3)",
         "image.enhance(1)",
+        "torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous().div_(2)",
         "with [image]: pass",
         "with open(path, 'rb') as f:\n  file = Image.open(f)\nfile.convert('RGB')",
         "with Image.open(path) as file:\n  pass\nfile.resize((3, 3))",

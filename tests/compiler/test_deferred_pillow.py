@@ -25,6 +25,7 @@ def any_step(rng, x):
             f"{x}.crop({box})",
             f"{x}.resize({side(), side()}, {rng.choice([None, 0, 1, 2, 3, 4])})",
             f"{x}.resize(({x}.width, {side()}), Image.BILINEAR)",
+            f"{x}.resize({side(), side()}, 2, (0.5, 0, {x}.width * 0.8 + 0.2, {x}.height))",
             f"{x}.transpose({rng.randrange(7)})",
             f"ImageOps.expand({x}, {border}, {fill})",
             f"ImageEnhance.{enhancer}({x}).enhance({rng.choice([factor, factor, 0, 1])})",

@@ -107,6 +107,7 @@ TENSORS = [
     "with torch.device('meta'):\n  t = F.to_tensor(image)\nreturn t",
     "t = F.to_tensor(image)\nwith torch.inference_mode():\n  u = F.to_tensor(image)\n  t.sum()\n"
     "return t.is_inference(), u.is_inference()",
+    "F.normalize(F.to_tensor(np.array(image)), 0.5, 2), T.ToImage()(np.array(image))",
     "F.adjust_hue(image.convert('L'), 0.1).size, F.to_tensor(F.adjust_hue(image, -0.5))",
 ]
 

@@ -11,7 +11,7 @@ int main(int count, char **words) {
     if (!strcmp(kernel, "versions"))
         return printf("%s %s\n", PORTABLE.name, vector_version()->name) < 0;
     const Version *version = strcmp(words[2], PORTABLE.name) ? vector_version() : &PORTABLE;
-    int n[16] = {0};
+    int n[24] = {0};
     for (int at = 3; at < count; at++) n[at - 3] = (int)atof(words[at]);
     Pixels source = {calloc(n[0] * n[1], 4), 4 * n[0], n[0], n[1]};
     Pixels target = {calloc(n[2] * n[3], 4), 4 * n[2], n[2], n[3]};
@@ -19,10 +19,11 @@ int main(int count, char **words) {
     uint64_t sum = 0;
     if (!fread(source.data, source.stride * source.height, 1, stdin)) return 1;
     if (!strcmp(kernel, "lookup") && !fread(table, sizeof table, 1, stdin)) return 1;
-    if (!strcmp(kernel, "resize") && resize(version, source, target, n[4],
-                                            (Axis){n[5], n[6], n[7], n[8]},
-                                            (Axis){n[9], n[10], n[11], n[12]}, n[13]))
-        return 1;
+    if (!strcmp(kernel, "resize")) {
+        Axis x = {n[5], n[6], n[7], n[8], atof(words[12]), atof(words[13])};
+        Axis y = {n[11], n[12], n[13], n[14], atof(words[18]), atof(words[19])};
+        if (resize(version, source, target, n[4], x, y, n[17])) return 1;
+    }
     for (int y = 0; y < source.height; y++) {
         uint8_t *in = source.data + y * source.stride;
         uint8_t *out = target.data + (y < target.height ? y : 0) * target.stride;

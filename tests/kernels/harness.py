@@ -47,8 +47,8 @@ class Emulated:
         out = self._run(kernel, version, numbers, source.tobytes() + table)
         target[...] = np.frombuffer(out, target.dtype).reshape(target.shape)
 
-    def window(self, _method, before, *_part):
-        return 0, before
+    def window(self, _method, axis, _count):
+        return 0, axis[0]
 
     def resize(self, version, source, target, method, x, y, vertical_first):
         self._apply("resize", version, source, target, method, *x, *y, vertical_first)
@@ -99,12 +99,16 @@ def check_resize(native, version, rng):
     new = tuple(a if rng.random() < 0.1 else b for a, b in zip(old, new, strict=True))
     pixels, method = noise(rng, *old), int(rng.integers(4))
     (x, width), (y, height) = part_of(rng, new[0]), part_of(rng, new[1])
-    left, right = native.window(method, old[0], new[0], x, width)
-    top, bottom = native.window(method, old[1], new[1], y, height)
+    box = (0, 0, *old)
+    if method and rng.random() < 0.3:
+        (a, b), (c, d) = part_of(rng, old[0]), part_of(rng, old[1])
+        box = a + rng.choice([0, 0.3]), c, a + b, c + d - rng.choice([0, 0.1])
+    left, right = native.window(method, (old[0], new[0], 0, x, *box[::2]), width)
+    top, bottom = native.window(method, (old[1], new[1], 0, y, *box[1::2]), height)
     source, target = pixels[top:bottom, left:right].copy(), np.empty((height, width, 4), np.uint8)
-    across, down = (old[0], new[0], left, x), (old[1], new[1], top, y)
+    across, down = (old[0], new[0], left, x, *box[::2]), (old[1], new[1], top, y, *box[1::2])
     native.resize(version, source, target, method, across, down, is_vertical_first(old, new))
-    expected = image_of(pixels).resize(new, method).crop((x, y, x + width, y + height))
+    expected = image_of(pixels).resize(new, method, box).crop((x, y, x + width, y + height))
     assert_equal(target, expected, version, method, across, down)
 
 
@@ -208,9 +212,18 @@ def fuzz(native, library, rng):
 
     version, size = rng.choice([*native.VERSIONS * 9, "other"]), rng.integers(1, 10, 2).tolist()
     source, target, method = array(*size, 4), array(*size, 4), int(rng.integers(-1, 5))
-    axes = [(number(), number(), *rng.integers(-1, 3, 2).tolist()) for _ in range(2)]
+    axes = [
+        (
+            side,
+            number(),
+            *rng.integers(-1, 3, 2).tolist(),
+            rng.choice([0, 0, 0.5, -1, np.nan]),
+            rng.choice([side, side, 0.6, number()]),
+        )
+        for side in (number(), number())
+    ]
     calls = [
-        (native.window, method, number(), number(), number(), number()),
+        (native.window, method, axes[0], number()),
         (native.resize, version, source, target, method, *axes, number()),
         (native.grey, version, source, target),
         (native.luma_sum, version, source),
@@ -233,7 +246,7 @@ def report_times(native):
     big, small = noise(rng, 500, 375), noise(rng, 224, 224)
     photo, crop, out = image_of(big), image_of(small), np.empty_like(small)
     table, planes = np.zeros((3, 256), "f4"), np.empty((1, 3, 224, 224), "f4")
-    axes, rows = ((500, 224, 0, 0), (375, 224, 0, 0), False), {}
+    axes, rows = ((500, 224, 0, 0, 0, 500), (375, 224, 0, 0, 0, 375), False), {}
     for name, x in FILTERS.items():
         rows[f"resize, {name}"] = (
             lambda x=x: photo.resize((224, 224), x),

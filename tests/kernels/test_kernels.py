@@ -30,6 +30,7 @@ def test_a_region_of_a_jpeg_has_pillows_pixels(damages):
 
 
 PIXELS = np.zeros((4, 4, 4), np.uint8)
+SAME = 4, 4, 0, 0, 0, 4
 
 
 @pytest.mark.parametrize(
@@ -38,8 +39,8 @@ PIXELS = np.zeros((4, 4, 4), np.uint8)
         ("grey", (PIXELS, PIXELS[:3].copy()), "sizes differ"),
         ("grey", (PIXELS[:, ::2], PIXELS[:, :2].copy()), "wrong shape"),
         ("shift_hue", (PIXELS, PIXELS.copy(), 256), "out of range"),
-        ("resize", (PIXELS, PIXELS.copy(), 2, (9, 4, 0, 0), (4, 4, 0, 0), 0), "too small"),
-        ("resize", (PIXELS, PIXELS.copy(), 2, (4, 4, 0, 1), (4, 4, 0, 0), 0), "no such"),
+        ("resize", (PIXELS, PIXELS.copy(), 2, (9, 4, 0, 0, 0, 9), SAME, 0), "too small"),
+        ("resize", (PIXELS, PIXELS.copy(), 2, (4, 4, 0, 1, 0, 4), SAME, 0), "no such"),
         ("lookup", (PIXELS[None], np.zeros((3, 256), "u1"), PIXELS[None].copy()), "differ"),
     ],
 )

@@ -22,12 +22,14 @@ LONGEST_SIDE: int = native.LONGEST_SIDE if native else 0
 
 
 class Axis(NamedTuple):
-    """The whole image goes from `before` to `after` pixels. The arrays begin further in."""
+    """Of `before` pixels, `low` to `high` become `after`. The arrays begin further in."""
 
     before: int
     after: int
     source_start: int
     target_start: int
+    low: float
+    high: float
 
 
 def empty(width: int, height: int) -> Array:
@@ -48,9 +50,9 @@ def packed(image: Array) -> Array:
     return image if image.strides[1] == 4 else from_words(np.ascontiguousarray(words(image)))
 
 
-def window(method: int, before: int, after: int, start: int, count: int) -> tuple[int, int]:
-    """The inputs of a resize that those outputs depend on. `method` is Pillow's number."""
-    return native.window(method, before, after, start, count)  # type: ignore[no-any-return]
+def window(method: int, axis: Axis, count: int) -> tuple[int, int]:
+    """The inputs of a resize that `count` outputs depend on. `method` is Pillow's number."""
+    return native.window(method, axis, count)  # type: ignore[no-any-return]
 
 
 def resize(

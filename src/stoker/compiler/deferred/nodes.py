@@ -16,6 +16,7 @@ from stoker.kernels import jpeg, pixels
 from stoker.kernels.pixels import Array, Axis
 
 Size = tuple[int, int]
+Area = tuple[float, float, float, float]
 Part = tuple[Array, Array | None]
 """Pixels of one, three or four bytes, and a table for each channel that is still to be applied."""
 
@@ -291,24 +292,29 @@ class Turned(Step):
 
 
 class Resized(Step):
-    def __init__(self, source: Node, size: Size, method: int) -> None:
+    def __init__(self, source: Node, size: Size, method: int, area: Area | None = None) -> None:
         super().__init__(source, size)
-        self._method = method
+        self._method, self._area = method, area or (0, 0, *source.size)
 
     def details(self) -> object:
-        return int(self._method)
+        return int(self._method), self._area
 
     def compute(self, box: Box) -> Part:
-        (old_width, old_height), (width, height) = self.source.size, self.size
-        left, right = pixels.window(self._method, old_width, width, box.left, box.width)
-        top, bottom = pixels.window(self._method, old_height, height, box.top, box.height)
+        (old_width, old_height), (width, height), area = self.source.size, self.size, self._area
+        left, right = pixels.window(
+            self._method, Axis(old_width, width, 0, box.left, *area[::2]), box.width
+        )
+        top, bottom = pixels.window(
+            self._method, Axis(old_height, height, 0, box.top, *area[1::2]), box.height
+        )
         image = self.source.read(Box(left, top, right - left, bottom - top))
-        x, y = Axis(old_width, width, left, box.left), Axis(old_height, height, top, box.top)
+        x = Axis(old_width, width, left, box.left, *area[::2])
+        y = Axis(old_height, height, top, box.top, *area[1::2])
         vertical_first = PILLOW >= (13,) and old_height - height > max(0, 2 * (old_width - width))
         return pixels.resize(image, box[2:], self._method, x, y, vertical_first), None
 
     def by_pillow(self) -> Image.Image:
-        return self.source.by_pillow().resize(self.size, self._method)
+        return self.source.by_pillow().resize(self.size, self._method, self._area)
 
 
 class Mapped(Step):

@@ -93,10 +93,10 @@ class _Rewriter(ast.NodeTransformer):
 
     def _loose_Call(self, node: ast.Call) -> tuple[Any, bool]:
         function = root = node.func
-        is_reader = getattr(function, "attr", "") in ("load", "open")
+        has_rule = getattr(function, "attr", "") in ("load", "open", "array", "from_numpy")
         while isinstance(root, ast.Attribute):
             root = root.value
-        if isinstance(root, ast.Name) and root.id in self._closed | {"super"} and not is_reader:
+        if isinstance(root, ast.Name) and root.id in self._closed | {"super"} and not has_rule:
             return self.generic_visit(node), False
         match node:
             case ast.Call(ast.Name("isinstance"), [ast.Name() as value, kinds], []) if (

@@ -152,7 +152,7 @@ class Rows:
 
 
 def _is_tensor(value: Any) -> bool:
-    return is_pending(value) and issubclass(value.kind, torch.Tensor)
+    return is_pending(value) and hasattr(value, "probe")
 
 
 def _make_the_rest(value: Any, depth: int) -> None:

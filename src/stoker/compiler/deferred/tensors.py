@@ -82,11 +82,13 @@ def _key_of(value: Any) -> str | None:
 class LazyTensor(Lazy):
     fields = frozenset({"shape", "ndim", "dtype", "device"})
     ndim, device = 3, torch.device("cpu")
+    is_shared = False
+    """Whether another stand-in has its memory."""
 
     def __init__(self, node: Node, probe: Probe) -> None:
         self.node, self.probe, self.kind, self.dtype = node, probe, probe.kind, probe.dtype
         self.shape = torch.Size((len(probe.table), node.size[1], node.size[0]))
-        self._is_inference = torch.is_inference_mode_enabled()
+        self.is_inference = torch.is_inference_mode_enabled()
 
     def write(self, target: pixels.Array) -> None:
         """Into integers of its item size."""
@@ -99,7 +101,7 @@ class LazyTensor(Lazy):
 
     def make(self) -> torch.Tensor:
         strides = self.probe.strides_for(*self.shape[1:])
-        with torch.inference_mode(self._is_inference):
+        with torch.inference_mode(self.is_inference):
             tensor = torch.empty_strided(self.shape, strides, dtype=self.dtype, device=self.device)
             self.writer(tensor)()
             return tensor if self.kind is torch.Tensor else tensor.as_subclass(self.kind)
@@ -111,13 +113,14 @@ class LazyTensor(Lazy):
 class Alias(LazyTensor):
     """Another object over the same memory, so that making one of them makes both."""
 
-    def __init__(self, base: LazyTensor, probe: Probe, step: Callable[[Any], Any]) -> None:
+    def __init__(self, base: Any, probe: Probe, step: Callable[[Any], Any]) -> None:
         super().__init__(base.node, probe)
         self._base, self._step = base, step
+        self.is_shared = base.is_shared = True
 
     @property
     def is_pending(self) -> bool:
-        return self._base.is_pending
+        return is_pending(self._base)
 
     def make(self) -> torch.Tensor:
         return self._step(real(self._base))  # type: ignore[no-any-return]
@@ -130,17 +133,24 @@ def _ramp(mode: str) -> Image.Image:
     return Image.frombytes("L", (_WIDTH, _HEIGHT), bytes(range(256))).convert(mode)
 
 
-def from_image(function: Callable[[Any], Any], image: Any, /) -> Prepared | None:
-    """For a function that gives an image's channels first."""
-    if torch_internals.has_modes() or (found := images.node_or_copy_of(image)) is None:
+def first_probe(function: Any, node: Node, prepare: Callable[[Any], Any]) -> Probe | None:
+    """For a function that gives an image's channels first, from what `prepare` makes of it."""
+    if torch_internals.has_modes() or 1 in node.size:  # such a side has a stride of no rule
         return None
-    node = found[0]
-    key = function, node.mode, torch.get_default_dtype()
-    probe = _probed(_first_probes, key, len(node.mode), lambda: function(_ramp(node.mode)))
-    if probe is None or 1 in node.size:  # such a side has a stride of no rule
+    key = function, prepare, node.mode, torch.get_default_dtype()
+    return _probed(_first_probes, key, len(node.mode), lambda: function(prepare(_ramp(node.mode))))
+
+
+def from_node(function: Any, node: Node, prepare: Callable[[Any], Any] = real) -> Prepared | None:
+    if (probe := first_probe(function, node, prepare)) is None:
         return None
     LOG.steps += 1
     return given(LazyTensor(node, probe))
+
+
+def from_image(function: Any, image: Any, /) -> Prepared | None:
+    found = images.node_or_copy_of(image)
+    return None if found is None else from_node(function, found[0])
 
 
 def pointwise(function: Any, tensor: Any, /, *arguments: Any, **keywords: Any) -> Prepared | None:
@@ -164,3 +174,35 @@ def pointwise(function: Any, tensor: Any, /, *arguments: Any, **keywords: Any) -
     return given(
         Alias(tensor, new, step) if new.address == old.address else LazyTensor(tensor.node, new)
     )
+
+
+def method(
+    function: Any, tensor: Any, /, *arguments: Any, in_place: bool = False
+) -> Prepared | None:
+    """With one number or dtype at most: `alpha=` is rounded in more than one way."""
+    if not is_pending(tensor, LazyTensor) or tensor.kind is not torch.Tensor or len(arguments) > 1:
+        return None
+    kinds = {torch.dtype} if function is torch.Tensor.to else {int, float}
+    if not kinds.issuperset(map(type, arguments)):
+        return None
+    if not in_place:
+        return pointwise(function, tensor, *arguments)
+    if tensor.is_shared or tensor.is_inference != torch.is_inference_mode_enabled():
+        return None
+    if (changed := pointwise(_on_a_copy(function), tensor, *arguments)) is None:
+        return None
+    tensor.probe = changed().probe
+    return given(tensor)
+
+
+@functools.cache
+def _on_a_copy(function: Any) -> Any:
+    return lambda tensor, *arguments: function(tensor.clone(), *arguments)
+
+
+def describe(function: Any, tensor: Any, /) -> Prepared | None:
+    return given(function(tensor.example())) if is_pending(tensor, LazyTensor) else None
+
+
+def size(tensor: Any, /) -> Prepared | None:
+    return given(tensor.shape) if is_pending(tensor, LazyTensor) else None

@@ -18,6 +18,7 @@ METHODS = {
     *("convert", "copy", "crop", "resize", "transpose", "point", "close", "enhance"),
     *("getbands", "getexif", "size", "dim", "is_floating_point", "float", "half", "double", "to"),
     *("contiguous", "add", "sub", "mul", "div", "append", "read"),
+    *("permute", "add_", "sub_", "mul_", "div_"),
 }
 """The methods that some stand-in has a rule for."""
 

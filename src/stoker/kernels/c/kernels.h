@@ -55,15 +55,16 @@ const Version *vector_version(void);
 /* Pillow's numbers. */
 enum { NEAREST = 0, LANCZOS = 1, BILINEAR = 2, BICUBIC = 3 };
 
-/* The whole image goes from `before` to `after` pixels. The buffers begin further in. */
+/* Of `before` pixels, those from `low` to `high` become `after`. The buffers begin further in. */
 typedef struct {
     int before, after, source_start, target_start;
+    float low, high;
 } Axis;
 
 enum { DONE, NO_MEMORY, SOURCE_TOO_SMALL };
 
-/* The inputs that outputs `start` to `stop` depend on. */
-void resize_window(int filter, int before, int after, int start, int stop, int *first, int *end);
+/* The inputs that the target's first `count` outputs depend on. */
+void resize_window(int filter, Axis axis, int count, int *first, int *end);
 int resize(const Version *version, Pixels source, Pixels target, int filter, Axis x, Axis y,
            int vertical_first);
 

@@ -78,21 +78,30 @@ static PyObject *finish(Py_buffer *source, Py_buffer *target, const char *error)
     return error ? refuse(error) : Py_NewRef(Py_None);
 }
 
-static int is_part(int filter, int before, int after, int start, int count) {
-    return filter >= NEAREST && filter <= BICUBIC && is_side(before) && is_side(after) &&
-           start >= 0 && count > 0 && start <= after - count;
+static int as_axis(PyObject *numbers, Axis *axis) {
+    return PyArg_Parse(numbers, "(iiiiff)", &axis->before, &axis->after, &axis->source_start,
+                       &axis->target_start, &axis->low, &axis->high);
+}
+
+static int is_part(int filter, Axis axis, int count) {
+    int is_whole = axis.low == 0 && axis.high == (float)axis.before;
+    return filter >= NEAREST && filter <= BICUBIC && (is_whole || filter != NEAREST) &&
+           is_side(axis.before) && is_side(axis.after) && axis.low >= 0 && axis.low < axis.high &&
+           axis.high <= (float)axis.before && axis.target_start >= 0 && count > 0 &&
+           axis.target_start <= axis.after - count;
 }
 
 static int is_axis(int filter, Axis axis, int source, int target) {
-    return is_part(filter, axis.before, axis.after, axis.target_start, target) &&
-           axis.source_start >= 0 && axis.source_start <= axis.before - source;
+    return is_part(filter, axis, target) && axis.source_start >= 0 &&
+           axis.source_start <= axis.before - source;
 }
 
 static PyObject *py_window(PyObject *Py_UNUSED(module), PyObject *args) {
-    int filter, before, after, start, count, first, end;
-    if (!PyArg_ParseTuple(args, "iiiii", &filter, &before, &after, &start, &count)) return NULL;
-    if (!is_part(filter, before, after, start, count)) return refuse("no such filter or part");
-    resize_window(filter, before, after, start, start + count, &first, &end);
+    Axis axis;
+    int filter, count, first, end;
+    if (!PyArg_ParseTuple(args, "iO&i", &filter, as_axis, &axis, &count)) return NULL;
+    if (!is_part(filter, axis, count)) return refuse("no such filter or part");
+    resize_window(filter, axis, count, &first, &end);
     return Py_BuildValue("ii", first, end);
 }
 
@@ -101,10 +110,8 @@ static PyObject *py_resize(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer from, to;
     Axis x, y;
     int filter, vertical_first, outcome;
-    if (!PyArg_ParseTuple(args, "O&O&O&i(iiii)(iiii)p", as_version, &version, as_source, &from,
-                          as_target, &to, &filter, &x.before, &x.after, &x.source_start,
-                          &x.target_start, &y.before, &y.after, &y.source_start, &y.target_start,
-                          &vertical_first))
+    if (!PyArg_ParseTuple(args, "O&O&O&iO&O&p", as_version, &version, as_source, &from, as_target,
+                          &to, &filter, as_axis, &x, as_axis, &y, &vertical_first))
         return NULL;
     Pixels source = pixels(&from), target = pixels(&to);
     if (!is_axis(filter, x, source.width, target.width) ||

@@ -21,13 +21,17 @@ static double response(int filter, double offset) {
 
 typedef struct {
     int before;
-    double scale, stretch, reach;
+    double low, scale, stretch, reach;
 } Geometry;
 
-static Geometry geometry(int filter, int before, int after) {
-    double scale = (double)before / after, stretch = scale > 1 ? scale : 1;
+static int stays(Axis axis) {
+    return axis.before == axis.after && axis.low == 0 && axis.high == (float)axis.after;
+}
+
+static Geometry geometry(int filter, Axis axis) {
+    double scale = (double)(axis.high - axis.low) / axis.after, stretch = scale > 1 ? scale : 1;
     double reach = filter == BILINEAR ? 1 : filter == BICUBIC ? 2 : 3;
-    return (Geometry){before, scale, stretch, reach * stretch};
+    return (Geometry){axis.before, axis.low, scale, stretch, reach * stretch};
 }
 
 typedef struct {
@@ -36,7 +40,7 @@ typedef struct {
 } Span;
 
 static Span span(Geometry g, int output) {
-    double centre = (output + 0.5) * g.scale;
+    double centre = g.low + (output + 0.5) * g.scale;
     int first = (int)(centre - g.reach + 0.5), end = (int)(centre + g.reach + 0.5);
     return (Span){centre, first > 0 ? first : 0, end < g.before ? end : g.before};
 }
@@ -48,9 +52,10 @@ static double nearest_place(double scale, int output) {
     return place;
 }
 
-void resize_window(int filter, int before, int after, int start, int stop, int *first, int *end) {
-    Geometry g = geometry(filter, before, after);
-    if (before == after) {
+void resize_window(int filter, Axis axis, int count, int *first, int *end) {
+    Geometry g = geometry(filter, axis);
+    int start = axis.target_start, stop = start + count;
+    if (stays(axis)) {
         *first = start, *end = stop;
     } else if (filter == NEAREST) {
         *first = (int)nearest_place(g.scale, start);
@@ -62,7 +67,7 @@ void resize_window(int filter, int before, int after, int start, int stop, int *
 
 /* For `count` outputs, from a source of `extent` inputs. The caller frees `starts`. */
 static int make_weights(Weights *made, int filter, Axis axis, int count, int extent) {
-    Geometry g = geometry(filter, axis.before, axis.after);
+    Geometry g = geometry(filter, axis);
     int taps = 0;
     for (int at = 0; at < count; at++) {
         Span s = span(g, axis.target_start + at);
@@ -126,8 +131,7 @@ static int nearest(Pixels source, Pixels target, Axis x, Axis y) {
 /* Narrows one side of a source to what is needed. False if it does not hold that. */
 static int narrow(int filter, Axis *axis, int count, uint8_t **data, int *extent, ptrdiff_t step) {
     int first, end;
-    resize_window(filter, axis->before, axis->after, axis->target_start,
-                  axis->target_start + count, &first, &end);
+    resize_window(filter, *axis, count, &first, &end);
     if (first < axis->source_start || end > axis->source_start + *extent) return 0;
     *data += (first - axis->source_start) * step;
     *extent = end - first, axis->source_start = first;
@@ -139,10 +143,9 @@ int resize(const Version *version, Pixels source, Pixels target, int filter, Axi
     if (!narrow(filter, &x, target.width, &source.data, &source.width, 4) ||
         !narrow(filter, &y, target.height, &source.data, &source.height, source.stride))
         return SOURCE_TOO_SMALL;
-    if (filter == NEAREST || (x.before == x.after && y.before == y.after))
-        return nearest(source, target, x, y);
-    if (x.before == x.after) return pass(version, 1, source, target, filter, y);
-    if (y.before == y.after) return pass(version, 0, source, target, filter, x);
+    if (filter == NEAREST || (stays(x) && stays(y))) return nearest(source, target, x, y);
+    if (stays(x)) return pass(version, 1, source, target, filter, y);
+    if (stays(y)) return pass(version, 0, source, target, filter, x);
 
     int width = vertical_first ? source.width : target.width;
     int height = vertical_first ? target.height : source.height;

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 import PIL
+import torch
 from PIL import Image, ImageEnhance, ImageFile, ImageOps, ImageStat, JpegImagePlugin, PngImagePlugin
 
-from stoker.compiler.deferred import checks, images, nodes
+from stoker.compiler.deferred import arrays, checks, images, nodes, tensors
 from stoker.compiler.deferred.images import is_image, node_of, put_off
 from stoker.compiler.deferred.nodes import MODES, Box, Node, is_size
 from stoker.compiler.deferred.opened import Opened, open_image
@@ -103,33 +104,41 @@ def _transpose(image: Any, method: Any) -> Prepared | None:
     )
 
 
+def _is_area(box: Any, size: nodes.Size) -> bool:
+    """At least a pixel of the image, so that it is still that after its rounding to floats."""
+    if not _are(box, 4, {int, float}):
+        return False
+    return all(0 <= box[at] <= box[at + 2] - 1 <= size[at] - 1 for at in (0, 1))
+
+
 def _resize(
     image: Any, size: Any, resample: Any = None, box: Any = None, reducing_gap: Any = None
 ) -> Prepared | None:
     method = Image.Resampling.BICUBIC if resample is None else resample
     if type(method) not in (int, Image.Resampling) or method not in _FILTERS or not RESIZES:
         return None
-    if (
-        box is not None
-        or reducing_gap is not None
-        or not _are(size, 2, {int})
-        or not is_size(*size)
-    ):
+    if reducing_gap is not None or not _are(size, 2, {int}) or not is_size(*size):
+        return None
+    if box is not None and not (method and is_image(image) and _is_area(box, image.size)):
         return None
     if method == Image.Resampling.NEAREST and not is_image(image):
         return None
-    sizes = (31, 17), (45, 13), (61, 47)
+    trials = [
+        ((31, 17), None),
+        ((45, 13), None),
+        ((61, 47), (1.5, 2, 40, 33.3) if method else None),
+    ]
     name = f"{_FILTERS[method]} resizing"
-    if not checks.passes(name, lambda x: [nodes.Resized(x, one, method) for one in sizes]):
+    if not checks.passes(name, lambda x: [nodes.Resized(x, to, method, of) for to, of in trials]):
         return None
     if (found := images.node_or_copy_of(image)) is None:
         return None
     node, info = found
-    if node.size == tuple(size):
+    if node.size == tuple(size) and box is None:
         return put_off(node, info)
     if node.size[1] > 100 * node.size[0]:  # Pillow 12 treats such a strip otherwise
         return None
-    return put_off(nodes.Resized(node, (size[0], size[1]), int(method)), info)
+    return put_off(nodes.Resized(node, (size[0], size[1]), int(method), box and (*box,)), info)
 
 
 def _point(image: Any, lut: Any, mode: Any = None) -> Prepared | None:
@@ -202,6 +211,17 @@ def _note_classes() -> None:
 
 
 define(Image, "open", _open, needs_image=False)
+define(np, "array", arrays.from_image)
+define(torch, "from_numpy", arrays.to_tensor)
+define(torch.Tensor, "permute", arrays.permute)
+define(torch.Tensor, "size", tensors.size)
+for _names, _handler in (
+    ("float half double to contiguous add sub mul div", tensors.method),
+    ("add_ sub_ mul_ div_", functools.partial(tensors.method, in_place=True)),
+    ("dim is_floating_point", tensors.describe),
+):
+    for _name in _names.split():
+        define(torch.Tensor, _name, functools.partial(_handler, getattr(torch.Tensor, _name)))
 define(Image.Image, "convert", _convert)
 define(Image.Image, "copy", _copy)
 define(Image.Image, "crop", _crop)
@@ -217,7 +237,7 @@ for _name in "Brightness", "Contrast", "Color":
     define(ImageEnhance, _name, functools.partial(_enhancer, getattr(ImageEnhance, _name)))
 
 _METHODS = "load copy _new convert crop _crop resize transpose point paste split histogram"
-_METHODS += " tobytes frombytes getbands __enter__ __exit__"
+_METHODS += " __array_interface__ tobytes frombytes getbands __enter__ __exit__"
 _CALLEES = {
     Image: "new blend merge frombytes fromarray _getdecoder _decompression_bomb_check",
     Image.Image: _METHODS,

@@ -6,10 +6,10 @@ Any process.
 import functools
 from typing import Any
 
-import torch
+import numpy as np
 from torchvision.transforms import _functional_pil, functional
 
-from stoker.compiler.deferred import checks, images, nodes, tensors
+from stoker.compiler.deferred import arrays, checks, images, nodes, tensors
 from stoker.compiler.deferred.images import is_image
 from stoker.compiler.deferred.rules.pillow import is_factor
 from stoker.compiler.deferred.table import WATCHES, Prepared, define, given
@@ -46,26 +46,10 @@ def normalize(function: Any, tensor: Any, mean: Any, std: Any, inplace: Any = Fa
     return tensors.pointwise(function, tensor, mean, std) if inplace is False else None
 
 
-def _method(function: Any, tensor: Any, /, *arguments: Any) -> Prepared | None:
-    """With one number or dtype at most: `alpha=` is rounded in more than one way."""
-    is_plain = is_pending(tensor, LazyTensor) and tensor.kind is torch.Tensor
-    if (
-        not is_plain
-        or len(arguments) > 1
-        or not {int, float, torch.dtype}.issuperset(map(type, arguments))
-    ):
-        return None
-    if function is torch.Tensor.to and arguments and type(arguments[0]) is not torch.dtype:
-        return None
-    return tensors.pointwise(function, tensor, *arguments)
-
-
-def _describe(function: Any, tensor: Any, /) -> Prepared | None:
-    return given(function(tensor.example())) if is_pending(tensor, LazyTensor) else None
-
-
-def _size(tensor: Any, /) -> Prepared | None:
-    return given(tensor.shape) if is_pending(tensor, LazyTensor) else None
+def _to_tensor(function: Any, picture: Any, /) -> Prepared | None:
+    if is_pending(picture, arrays.LazyArray):
+        return tensors.from_node(function, picture.node, np.array)
+    return tensors.from_image(function, picture)
 
 
 def add_rules(owner: Any, names: str, handler: Any) -> None:
@@ -79,10 +63,8 @@ def add_rules(owner: Any, names: str, handler: Any) -> None:
 define(_functional_pil, "adjust_hue", _hue)
 define(_functional_pil, "_is_pil_image", lambda img: given(True) if is_image(img) else None)
 define(functional, "get_dimensions", _dimensions)
-define(torch.Tensor, "size", _size)
 WATCHES.append(Callees(_adjust_hue, functional.get_dimensions))
-add_rules(functional, "to_tensor pil_to_tensor", tensors.from_image)
+add_rules(functional, "to_tensor", _to_tensor)
+add_rules(functional, "pil_to_tensor", tensors.from_image)
 add_rules(functional, "normalize", normalize)
 add_rules(functional, "convert_image_dtype", tensors.pointwise)
-add_rules(torch.Tensor, "float half double to contiguous add sub mul div", _method)
-add_rules(torch.Tensor, "dim is_floating_point", _describe)
