@@ -63,6 +63,8 @@ bench: .venv-bench/ready .venv-vision/ready
 	mkdir -p build
 	.venv-bench/bin/python benchmarks/throughput.py --chart build/throughput.png
 	.venv-vision/bin/python benchmarks/compiled.py
+	.venv-vision/bin/python benchmarks/images.py
+	.venv-vision/bin/python tests/kernels/harness.py --time
 	.venv-bench/bin/python benchmarks/waits.py
 	.venv-bench/bin/python benchmarks/scale.py
 	.venv-bench/bin/python benchmarks/verdicts.py
