@@ -16,7 +16,7 @@ import psutil
 import torch
 
 import stoker
-from stoker.system.posix import Connection
+from stoker.system.connections import Connection
 
 SIZE, BATCH = 240, 8
 CLEAR_ERRORS = ("exited unexpectedly",)

@@ -9,9 +9,11 @@ from support import own_descriptors, own_processes
 
 from stoker.engine.executors import group
 from stoker.pools.process.session import finish_stopped
+from stoker.system.memory import SharedMemory
 
 # Where forkserver is the default, each of torch's own workers would otherwise import torch.
-multiprocessing.set_forkserver_preload(["torch"])
+if "forkserver" in multiprocessing.get_all_start_methods():
+    multiprocessing.set_forkserver_preload(["torch"])
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,6 +38,7 @@ def nothing_left_behind():
     _, alive = psutil.wait_procs(own_processes(), timeout=10)
     assert not alive
     assert own_descriptors() <= before
+    assert not SharedMemory.addresses
     if os.path.exists("/proc/self/maps"):
         with open("/proc/self/maps") as maps:
             assert [line for line in maps if "memfd:stoker" in line] == []

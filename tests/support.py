@@ -21,7 +21,7 @@ from stoker.pools.process import fork_server
 from stoker.system.memory import File
 from stoker.transport.channel import Channel
 
-FORK = multiprocessing.get_context("fork")
+FORK = multiprocessing.get_context("fork") if hasattr(os, "fork") else None
 SPAWN = multiprocessing.get_context("spawn")
 PATIENCE = 60
 
@@ -181,7 +181,7 @@ def shared_bytes(process=None):
 
 def script_command(folder, source, name="script.py"):
     path = Path(folder) / name
-    path.write_text(textwrap.dedent(source))
+    path.write_text(textwrap.dedent(source), encoding="utf-8")
     return [sys.executable, str(path)]
 
 

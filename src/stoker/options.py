@@ -69,16 +69,16 @@ class Options:
             _refuse("track_changes", self.track_changes, "True or False")
         if not isinstance(self.compile, bool):
             _refuse("compile", self.compile, "True or False")
-        if self.cache_bytes is not None and not (
-            _is_count(self.cache_bytes, 0) and not self.cache_bytes
-        ):
-            parse_size(self.cache_bytes, "cache_bytes")
+        if self.cache_bytes is not None and (self.cache_bytes != 0 or self.cache_bytes is False):
+            parse_size(self.cache_bytes, "cache_bytes, unless it is 0 to turn the cache off,")
         if self.cache_dir is not None and not (
             isinstance(self.cache_dir, (str, os.PathLike)) and os.fspath(self.cache_dir)
         ):
             _refuse("cache_dir", self.cache_dir, "the path of a local folder, or None")
         if self.cache_dir_bytes is not None:
             parse_size(self.cache_dir_bytes, "cache_dir_bytes")
+            if self.cache_dir is None:
+                raise ValueError("cache_dir_bytes caps a folder, so pass cache_dir= too.")
         if self.on_error not in ("raise", "skip"):
             _refuse("on_error", self.on_error, '"raise" or "skip"')
         if self.max_restarts is not None and not _is_count(self.max_restarts, 0):

@@ -1,6 +1,5 @@
 """Sizes, times, counts and arguments, as people write and read them. Any process."""
 
-import math
 import numbers
 import re
 from collections.abc import Mapping
@@ -17,7 +16,7 @@ def parse_size(value: object, name: str) -> int:
         number, prefix, binary = match.groups()
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
         size = float(number) * (1024 if binary else 1000) ** power
-    if not math.isfinite(size) or size < 1:
+    if not 1 <= size < 2**62:
         raise ValueError(
             f'{name} must be a positive number of bytes or a size such as "512MB" or "8GiB", '
             f"not {value!r}."

@@ -4,9 +4,11 @@ import contextlib
 import functools
 import multiprocessing.process
 import multiprocessing.resource_tracker
+import multiprocessing.spawn
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -89,7 +91,8 @@ def loads_specially() -> bool:
     config = sys.modules.get("torch.utils.serialization.config")  # torch 2.6 has none
     is_forced = any(f"TORCH_FORCE_{x}WEIGHTS_ONLY_LOAD" in os.environ for x in ("", "NO_"))
     classes = (x[0] if type(x) is tuple else x for x in torch.serialization.get_safe_globals())
-    has_more = any(not str(getattr(x, "__module__", "")).startswith("torch") for x in classes)
+    packages = {str(getattr(x, "__module__", "")).partition(".")[0] for x in classes}
+    has_more = not sys.stdlib_module_names.issuperset(packages - {"torch", "torchvision"})
     return is_forced or has_more or bool(config and config.load.mmap)
 
 
@@ -183,6 +186,9 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    if tensor.layout is torch.jagged:
+        jagged: Any = tensor
+        return [x for x in (jagged.offsets(), jagged.lengths(), jagged.values()) if x is not None]
     return [tensor.values()] if tensor.is_nested else [tensor]
 
 
@@ -231,3 +237,30 @@ def allow_children() -> None:
     """Let a bare fork start processes, even if it came from a daemon that has some of its own."""
     multiprocessing.current_process()._config.pop("daemon", None)  # type: ignore[attr-defined]
     multiprocessing.process._children = set()  # type: ignore[attr-defined]
+
+
+_spawning = threading.Lock()
+
+
+def spawn_apart(process: Any, *, imports_main: bool) -> None:
+    """Start it as multiprocessing does, but leave its end to the caller, and the script perhaps.
+
+    multiprocessing offers no way to leave out the script, which may have no `__main__` guard.
+    """
+    thread = threading.get_ident()
+
+    def prepare(name: str) -> dict[str, Any]:
+        data = stock(name)
+        if not imports_main and threading.get_ident() == thread:
+            return {key: x for key, x in data.items() if not key.startswith("init_main")}
+        return data
+
+    with _spawning:
+        stock = multiprocessing.spawn.get_preparation_data
+        multiprocessing.spawn.get_preparation_data = prepare
+        try:
+            process._popen = process._Popen(process)
+        finally:
+            multiprocessing.spawn.get_preparation_data = stock
+    process._sentinel = process._popen.sentinel
+    del process._target, process._args, process._kwargs

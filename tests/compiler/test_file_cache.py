@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import tempfile
 import time
 
 import numpy as np
@@ -90,6 +91,7 @@ def test_a_hit_neither_reads_nor_decodes(tmp_path, monkeypatch):
         OPEN + "return ImageOps.expand(image, 2, (1, 2, 3)), image.convert('L').transpose(5)",
         OPEN + "return ImageEnhance.Color(image.resize((20, 20))).enhance(i / 9).resize((9, 8))",
         "return Image.open(io.BytesIO(open(path, 'rb').read())).resize((9, 9))",
+        "f = open(path, 'rb')\nfile = Image.open(f)\nreturn f.tell(), file.resize((7, 7))",
     ],
 )
 def test_code_cannot_tell_a_hit(paths, body):
@@ -273,7 +275,7 @@ def write_arrays(folder):
         torch.tensor(1),
     ]
     tensors += [
-        {"x": pair, "y": [1.5, (None, "a")]},
+        {"x": pair, "y": [1.5, (None, "a\n\ud83d\ude00é")]},
         (pair, pair[1:]),
         torch.ones(2, requires_grad=True),
     ]
@@ -291,6 +293,8 @@ EDITS = "try:\n  x = {}\nexcept Exception as error:\n  return repr(error)\n{}\nr
     [
         ("*.npy", "np.load(path)", "x += x.dtype.type(i) if x.dtype.kind in 'fi' else x", 4),
         ("*.npy", "np.load(str(path), allow_pickle=True)", "", 4),
+        ("[0-3].npy", "np.load(path).flags.owndata", "", 4),
+        ("[0-3].pt", "torch.load(path).untyped_storage().resizable()", "", 4),
         ("*.npy", "np.load(path, mmap_mode='r').tolist()", "", 0),
         ("*.pt", "torch.load(path)", "if type(x) is tuple: x[0].add_(1)\nif i < 4: x += 1", 5),
         ("*.pt", "torch.load(path, 'cpu', weights_only=False)", "", 5),
@@ -309,13 +313,43 @@ def test_other_readers_give_values_of_their_own(tmp_path, monkeypatch, pattern, 
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"cache_bytes": -1}, ValueError, "cache_bytes must be"),
-        ({"cache_bytes": True}, ValueError, "cache_bytes must be"),
+        ({"cache_bytes": -1}, ValueError, "cache_bytes.* must be"),
+        ({"cache_bytes": True}, ValueError, "cache_bytes.* must be"),
         ({"cache_dir": ""}, ValueError, "cache_dir must be"),
         ({"cache_dir_bytes": "lots"}, ValueError, "cache_dir_bytes must be"),
+        ({"cache_dir_bytes": "1GB"}, ValueError, "pass cache_dir="),
+        ({"cache_bytes": 1e30}, ValueError, "cache_bytes.* must be"),
         ({"cache_dir": __file__}, OSError, "Give a local folder"),
     ],
 )
 def test_a_bad_option_is_named(options, error, message):
     with pytest.raises(error, match=message):
         iter(stoker.DataLoader(reading(["a"], FIXED), **options))
+
+
+@pytest.mark.parametrize("parent", [None, "/dev/shm"])
+def test_a_write_through_a_memory_map_is_seen(monkeypatch, parent):
+    if parent and not os.path.isdir(parent):
+        pytest.skip("needs tmpfs")
+    later = time.time_ns() + (3600 if parent else 10) * 10**9
+    monkeypatch.setattr(sources.time, "time_ns", lambda: later)
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        np.save(path := f"{folder}/0.npy", np.zeros(4))
+        mapped = np.load(path, mmap_mode="r+")
+        loader = stoker.DataLoader(reading([path], "return np.load(path)"), 1, cache_bytes="1MB")
+        for value in range(1, 4):
+            mapped += 1
+            assert next(iter(loader)).tolist() == [[value] * 4]
+
+
+def test_a_cut_file_loads_as_the_flag_stood_when_the_dataset_loaded_it(tmp_path):
+    (path := tmp_path / "0.jpg").write_bytes(encoded(picture(0, (90, 90)))[:-200])
+    body = (
+        "from PIL import ImageFile\nImageFile.LOAD_TRUNCATED_IMAGES = True\n"
+        f"{OPEN}ImageFile.LOAD_TRUNCATED_IMAGES = False\n"
+        "return np.array(image.resize((SIDE, 9)))"
+    )
+    for side in "89":
+        dataset = reading([path], body.replace("SIDE", side))
+        loader, got = epochs(dataset, 2, cache_dir=tmp_path / "cache")
+        assert got == epochs(dataset, 2, compile=False)[1] and counts(loader)[0]

@@ -82,7 +82,7 @@ def test_many_files_are_in_flight_at_no_workers(photos, body, monkeypatch):
     before = len(os.listdir("/dev/fd"))
     assert compare(reading(photos[:19], body), 19)
     assert len(os.listdir("/dev/fd")) == before
-    assert not [x for x in threading.enumerate() if x.name.startswith("stoker")]
+    assert not [x for x in threading.enumerate() if x.name.startswith("stoker-read-ahead")]
 
 
 @pytest.mark.parametrize("options", [{}, {"schedule": "dynamic"}, {"cache_bytes": "1MB"}])

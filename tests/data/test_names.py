@@ -10,7 +10,7 @@ import pytest
 from support import FORK, PATIENCE, started_script
 
 import stoker
-from stoker.system import host, limits, names
+from stoker.system import host, limits, posix_names
 
 
 @pytest.fixture(params=["proc", "file"])
@@ -135,7 +135,7 @@ def test_a_folder_that_others_can_use_is_refused(folder):
 def test_a_holder_out_of_reach_is_reported(folder, monkeypatch):
     rank = Rank()
     rank.ask("key")
-    monkeypatch.setattr(names, "_leads_to_block", lambda _address: False)
+    monkeypatch.setattr(posix_names, "_leads_to_block", lambda _address: False)
     with pytest.warns(UserWarning, match="cannot reach it"):
         assert stoker.cache(len, name="data")("key") == 3
     rank.end()

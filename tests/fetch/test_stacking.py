@@ -10,7 +10,8 @@ from support import Calls, assert_parity, assert_same, seed_all
 from torch.utils.data import default_collate
 
 import stoker
-from stoker.system.memory import HUGE_PAGE, File, SharedMemory
+from stoker.system.libc import HUGE_PAGE
+from stoker.system.memory import File, SharedMemory
 
 FORKED = {"num_workers": 1, "multiprocessing_context": "fork"}
 counts_users = pytest.mark.skipif(

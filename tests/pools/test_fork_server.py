@@ -280,40 +280,6 @@ def test_an_import_that_starts_a_thread_gets_real_spawns(tmp_path):
     assert run_script(tmp_path, source) == "[2.0, 3.0]\n"
 
 
-def test_what_macos_would_use(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import mmap, os\n"
-        "for module, name in (os, 'memfd_create'), (os, 'pidfd_open'), (mmap, 'MADV_REMOVE'),"
-        " (mmap, 'MAP_POPULATE'), (os, 'sched_getaffinity'), (os, 'sched_setscheduler'):\n"
-        "    vars(module).pop(name, None)\n"
-    )
-    source = f"""
-        import os, sys
-        os.environ["PYTHONPATH"] += os.pathsep + {str(tmp_path)!r}
-        import runpy; runpy.run_path({str(tmp_path / "sitecustomize.py")!r})
-        import signal, torch, stoker
-        from support import Calls, big
-        torch.multiprocessing.set_sharing_strategy("file_system")
-        shared, private = torch.zeros(1).share_memory_(), torch.ones(50_000)
-        def read(i):
-            shared.add_(private[0])
-            return big(i), hasattr(os, "memfd_create")
-        options = dict(num_workers=1, multiprocessing_context="spawn")
-        for _ in range(3):
-            batches = list(stoker.DataLoader(Calls(read, 4), 2, **options))
-        print(shared.item(), batches[1][0].mean().item(), batches[1][1].any().item())
-        stuck = iter(stoker.DataLoader(Calls(lambda _: signal.pause()), **options))
-        print(stuck._workers[0].pid, flush=True)
-        input()
-    """
-    with started_script(tmp_path, source) as trainer:
-        assert trainer.stdout.readline() == "12.0 2.5 False\n", trainer.stderr.read()
-        worker = psutil.Process(int(trainer.stdout.readline()))
-        family = [worker, worker.parent()]
-        trainer.kill()
-        assert_gone(family, 5)
-
-
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="fork is the default")
 def test_the_default_start_method_gets_the_fork_server():
     assert (

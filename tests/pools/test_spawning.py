@@ -5,11 +5,20 @@ import os
 import signal
 import subprocess
 import sys
+import textwrap
 import types
 
 import psutil
 import pytest
-from support import PATIENCE, Calls, assert_gone, own_processes, run_script, started_script
+from support import (
+    PATIENCE,
+    Calls,
+    assert_gone,
+    own_processes,
+    run_script,
+    script_environment,
+    started_script,
+)
 
 import stoker
 from stoker.pools.process import fork_safety, fork_server, imported
@@ -247,3 +256,27 @@ def test_close_ends_a_launcher_that_only_a_traceback_holds(monkeypatch):
         iter(loader)
     loader.close()
     assert own_processes() == []
+
+
+def test_a_frozen_program_starts_no_fork_server(tmp_path):
+    source = """
+        import multiprocessing, os, sys, stoker
+        from multiprocessing import resource_tracker, spawn
+        from support import Calls
+        resource_tracker.ensure_running()  # which a freezer's own hook starts
+        sys.frozen, sys.executable = True, __file__
+        spawn.freeze_support()
+        if __name__ == "__main__":
+            assert sys.argv[1:] == []
+            parents = Calls(lambda _: os.getppid(), 2)
+            options = dict(num_workers=1, multiprocessing_context="spawn")
+            loader = stoker.DataLoader(parents, None, **options)
+            spawn.set_executable(__file__)
+            print(list(loader) == [os.getpid()] * 2)
+    """
+    (program := tmp_path / "program").write_text(f"#!{sys.executable}\n{textwrap.dedent(source)}")
+    program.chmod(0o700)
+    done = subprocess.run(
+        [program], capture_output=True, env=script_environment(), timeout=PATIENCE
+    )
+    assert (done.stdout, done.stderr) == (b"True\n", b"")

@@ -99,7 +99,6 @@ def _run(arguments: argparse.Namespace, to: Destinations) -> NoReturn:
     if not arguments.module and not os.path.exists(script[0]):
         fail(f"there is no script {script[0]}. For a module, use: stoker run -m NAME")
     orders = {
-        "root": os.getpid(),
         "folder": os.path.join(tempfile.gettempdir(), f"stoker-run-{secrets.token_hex(16)}"),
         "auto": arguments.auto,
         "check": arguments.check,

@@ -17,7 +17,7 @@ from stoker import ranks, torch_internals
 from stoker.base import context_of
 from stoker.doctor import hotlines, output
 from stoker.doctor.summary import summarise
-from stoker.doctor.trials import TrialFailed, Way, apart, iterate
+from stoker.doctor.trials import SPAWN_SECONDS, TrialFailed, Way, apart, iterate
 from stoker.frameworks.patching import Stock
 from stoker.metrics import clock
 from stoker.sizes import format_arguments
@@ -102,7 +102,10 @@ def steady_rate(times: list[float], workers: int) -> float:
 def _trial(loader: Stock[Any], way: Way, seconds: float, step: float) -> dict[str, Any]:
     """Short epochs start within the measured time, as they would in training."""
     sys.stdout = sys.stderr
-    times, batches = [clock()], _epochs(loader, way)
+    batches = _epochs(loader, way)
+    if SPAWN_SECONDS:  # the first spawn would be the whole trial
+        next(batches)
+    times = [clock()]
     for _ in batches:
         if step:
             time.sleep(step)
@@ -174,6 +177,8 @@ def examine(
                 f"loading a batch from {target} failed: {error}"
                 + ". Raise --budget, or lower the batch size." * str(error).startswith("no answer")
             ) from None
+        if SPAWN_SECONDS:
+            deadline = clock() + 0.9 * budget
         ways = _ways(loader, profile["summary"]["stats"])
         least = _WAVES * (profile["summary"]["stats"]["seconds"] / profile["batches"] + step)
         for done, way in enumerate(ways):
@@ -189,6 +194,8 @@ def examine(
                 )
             except TrialFailed as error:
                 failures.append(f"{way} failed: {error}")
+            if SPAWN_SECONDS:  # only the measured time counts against the budget
+                deadline = clock() + left - seconds
     if not any(way.engine == "stoker" for way in results):
         results[Way("stoker", 0)] = profile
     best = _choose(results)

@@ -1,8 +1,10 @@
-"""Running a loader in a fork, so that every trial starts from the same state and leaves none."""
+"""Running a loader in a process of its own, so that all trials start from the same state."""
 
 import dataclasses
-import multiprocessing
+import functools
+import multiprocessing.connection
 import random
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,9 +17,14 @@ from stoker import torch_internals
 from stoker.base import BaseLoader, engine_iterator
 from stoker.frameworks.patching import Stock, options_for, stock_iterator
 from stoker.options import Options
+from stoker.pools.process import script
 from stoker.pools.process.pool import close_all
 from stoker.sizes import counted
-from stoker.system import processes
+from stoker.system import host, processes
+from stoker.transport import packing
+
+SPAWN_SECONDS = 0 if host.FORKS_SAFELY else 120
+"""What a trial may take beyond its time, where its workers have to be spawned."""
 
 
 class TrialFailed(Exception):
@@ -37,7 +44,7 @@ class Way(NamedTuple):
 
 
 def iterate(loader: Stock[Any], way: Way) -> Iterator[Any]:
-    """Changes the loader, so it is for a fork."""
+    """Changes the loader, so it is for `apart`."""
     count = 1 if way.workers == "auto" else int(way.workers)
     prefetch = (loader.prefetch_factor or 2) if count else None
     vars(loader).update(num_workers=count, prefetch_factor=prefetch, pin_memory=False)
@@ -57,33 +64,63 @@ def iterate(loader: Stock[Any], way: Way) -> Iterator[Any]:
 
 
 def apart(function: Callable[[], Any], seconds: float | None = None) -> Any:
-    """The function's result, from a fork in which the three global generators have one seed."""
+    """The function's result, from a process in which the three global generators have one seed."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
-
-    def run() -> None:
-        theirs.send(_outcome(function))
-        close_all()
-        for child in multiprocessing.active_children():
-            child.kill()
-
-    pid = processes.fork(run)
+    end = _fork(function, theirs) if host.FORKS_SAFELY else _spawn(function, theirs)
     theirs.close()
     patience = 0.0
     try:
-        if not ours.poll(seconds):
+        ours.recv()  # that it has started
+        if not ours.poll(seconds and seconds + SPAWN_SECONDS):
             raise TrialFailed(f"no answer in {seconds:.0f} s")
         succeeded, value = ours.recv()
         patience = 2.0
-    except EOFError:
+    except (EOFError, BrokenPipeError):
         raise TrialFailed("its process died") from None
     finally:
         if patience:
-            ours.poll(patience)  # readable at its exit
+            multiprocessing.connection.wait([ours], patience)  # readable at its exit
         ours.close()
-        processes.reap(pid, kill=True)
+        end()
     if not succeeded:
         raise TrialFailed(value)
     return value
+
+
+def _fork(function: Callable[[], Any], answers: Any) -> Callable[[], object]:
+    pid = processes.fork(functools.partial(_answer, function, answers))
+    return functools.partial(processes.reap, pid, kill=True)
+
+
+def _spawn(function: Callable[[], Any], answers: Any) -> Callable[[], object]:
+    main = script.importable_main()
+    try:
+        package = packing.pack(function, {}, [], vars(sys.modules["__main__"]) if main else ())
+    except packing.Unsendable as error:
+        raise TrialFailed(f"it cannot be sent to another process: {error.__cause__}") from None
+    load = functools.partial(_call_packed, package.blob, package.files)
+    process = multiprocessing.get_context("spawn").Process(target=_answer, args=(load, answers))
+    torch_internals.spawn_apart(process, imports_main=bool(main))
+    host.take_along(process.sentinel)
+
+    def end() -> None:
+        process.kill()
+        process.join()
+        package.kept.clear()
+
+    return end
+
+
+def _call_packed(*parts: Any) -> Any:
+    return packing.unpack(*parts)()
+
+
+def _answer(function: Callable[[], Any], answers: Any) -> None:
+    answers.send(None)
+    answers.send(_outcome(function))
+    close_all()
+    for child in multiprocessing.active_children():
+        child.kill()
 
 
 def _outcome(function: Callable[[], Any]) -> tuple[bool, Any]:

@@ -4,7 +4,6 @@ import contextlib
 import multiprocessing
 import multiprocessing.context
 import os
-import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,8 +33,6 @@ def start_method(loader: DataLoader[Any]) -> str | None:
 
 
 def why_torchs_engine(loader: DataLoader[Any]) -> str | None:
-    if sys.platform == "win32":
-        return "on Windows"
     if torch_internals.is_datapipe(loader.dataset):
         return "for a DataPipe"
     if loader.num_workers and start_method(loader) is None:

@@ -43,8 +43,12 @@ class Pinner:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
 
-def _prepare_pinning(device: int) -> None:
+def _use_one_core() -> None:
     torch.set_num_threads(1)
+
+
+def _prepare_pinning(device: int) -> None:
+    _use_one_core()
     torch.accelerator.set_device_index(device)
 
 
@@ -65,19 +69,31 @@ def map_tensors(batch: Any, function: Callable[[torch.Tensor], torch.Tensor]) ->
     return copy.deepcopy(batch, replacements)
 
 
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for the process, since the allocator reuses a block only on its own stream."""
+    return torch.cuda.Stream(device)
+
+
+def can_pin(tensor: torch.Tensor) -> bool:
+    """`pin_memory` refuses an expanded tensor, and may lose a subclass's attributes."""
+    is_dense = type(tensor) is torch.Tensor and torch_internals.is_dense(tensor)
+    return is_dense and 0 not in tensor.stride()
+
+
 class CudaCopier:
     """A side stream. Everything that touches CUDA is here, so the rest runs without a GPU."""
 
     def __init__(self, device: torch.device) -> None:
         index = torch.cuda.current_device() if device.index is None else device.index
         self._device = torch.device("cuda", index)
-        self._stream = torch.cuda.Stream(self._device)
+        self._stream = _side_stream(self._device)
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_cpu:
             return tensor  # see `claim`
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            locked = tensor.pin_memory() if tensor.layout is torch.strided else tensor
+            locked = tensor.pin_memory() if can_pin(tensor) else tensor
             return locked.to(self._device, non_blocking=True)
 
     def wait(self) -> None:
@@ -110,13 +126,18 @@ class PlainCopier:
         pass
 
     def claim(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._device.type == "mps" and tensor.dtype in (torch.float64, torch.complex128):
+            raise TypeError(
+                f"device='mps' cannot hold the batch's {tensor.dtype} tensor. default_collate "
+                "makes those from Python's and NumPy's floats: return float32 instead."
+            )
         return tensor.to(self._device)
 
 
 class DevicePrefetcher:
     def __init__(self, copier: CudaCopier | PlainCopier, metrics: Metrics, *, ahead: bool) -> None:
         self._copier, self._metrics = copier, metrics
-        self._thread = ThreadPoolExecutor(1, "stoker-copy") if ahead else None
+        self._thread = ThreadPoolExecutor(1, "stoker-copy", _use_one_core) if ahead else None
 
     def submit(self, batch: Any) -> Callable[[], Any]:
         if self._thread is None:

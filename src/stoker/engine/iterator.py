@@ -214,7 +214,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         finally:
             if not executor.sound:
                 self.close("lost its workers to an earlier error")
-            elif executor.finished and not self._config.persistent:
+            elif executor.finished and self._may_end_workers(batch):
                 self._shutdown_workers()
             self._returned_at = clock()
             context.metrics.record_wait(
@@ -236,6 +236,11 @@ class LoaderIterator(torch_internals.BaseIterator):
             context.notices.warn()
             self._kept_back = []
         return batch
+
+    def _may_end_workers(self, last: Any) -> bool:
+        """One that has made a CUDA tensor must outlive the step that uses it."""
+        is_in_use = last is not _NOTHING_LEFT and torch.cuda.is_initialized()
+        return not (self._config.persistent or is_in_use)
 
     def _start_over(self, loader: Any) -> Any:
         """The state was taken after a stream's last batch, which could not be known then."""

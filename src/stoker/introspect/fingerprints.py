@@ -79,10 +79,7 @@ def _digest(chunks: Iterable[Any]) -> bytes:
 
 def _is_a_file(address: int, size: int) -> bool:
     """Hashing a mapped file would read all of it from the disk."""
-    return size >= _LOOK_UP_BYTES and any(
-        start <= address < end and is_file and not name.startswith(("/memfd:", "/dev/"))
-        for start, end, _, is_file, name in host.regions()
-    )
+    return size >= _LOOK_UP_BYTES and host.is_mapped_file(address)
 
 
 @walk.remembered
@@ -106,7 +103,7 @@ class Contents:
 
     @functools.cached_property
     def _scratch(self) -> File:
-        return File.unnamed(_CHUNK_BYTES)
+        return File.unnamed(_CHUNK_BYTES, as_file=True)
 
     def array(self, value: Any) -> object:
         dtype, flags, size = value.dtype, value.flags, value.nbytes

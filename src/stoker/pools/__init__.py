@@ -28,9 +28,14 @@ class Resources:
             self.actor_pool = None
 
 
-def open_pool(spec: FetchSpec, resources: Resources, *, remote: bool, fork: bool) -> Pool:
+def open_pool(
+    spec: FetchSpec, resources: Resources, workers: int, *, remote: bool, fork: bool
+) -> Pool:
+    """`workers` is how many it will have at first."""
+    if not remote and fork:
+        return ProcessPool(forked.open_session(spec, resources))
     if not remote:
-        return ProcessPool((forked if fork else fork_server).open_session(spec, resources))
+        return ProcessPool(fork_server.open_session(spec, resources, workers))
     from stoker.pools.ray.actor_pool import ActorPool
     from stoker.pools.ray.pool import RayPool
 

@@ -1,14 +1,15 @@
 """Where a loader keeps what it has made of files: in memory, and in a folder. Any process."""
 
+import os
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
 from stoker.storage.folder import Folder
 from stoker.storage.home import Home
+from stoker.system import times
 
 _REST_SECONDS = 2.0
-_SLOW_DISK_SECONDS = 0.005
 _SPARE = 4096
 """Kept back from big records, for the small ones that lead to them."""
 
@@ -38,13 +39,8 @@ class FileCache:
             and (record := home.store.get(key, start, stop, is_aligned=False)) is not None
         ):
             return record
-        started = monotonic()
-        if self.folder is None or (record := self.folder.get(key)) is None:
-            return None
-        # From a quick disk, a copy would only double what the system's own cache holds.
-        if monotonic() - started > _SLOW_DISK_SECONDS and self._memory_wants(len(record)):
-            home.store.put(key, [record], home.store.generation)
-        return record[start:stop]
+        record = None if self.folder is None else self.folder.get(key)
+        return None if record is None else record[start:stop]
 
     def _memory_wants(self, size: int) -> bool:
         if (home := self.home) is None or not self.in_memory or home.store.paused:
@@ -72,6 +68,9 @@ class FileCache:
     def count(self, is_hit: bool) -> None:
         if (home := self.home) is not None:
             home.store.count(is_hit, not is_hit)
+
+    def times_follow_writes(self, status: os.stat_result) -> bool:
+        return times.follow_writes(status.st_dev)
 
     def close(self) -> None:
         self.home = None

@@ -10,7 +10,7 @@ import shutil
 import struct
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +41,8 @@ class Folder:
         self._prepare()
         used = self.used
         if used + (1 << 20) > (most_bytes or _MOST_BY_DEFAULT) or not used:
-            used = self._recount()
-        room = used + shutil.disk_usage(self.path).free
+            self._recount()
+        room = self.used + shutil.disk_usage(self.path).free
         self.size = most_bytes or min(_MOST_BY_DEFAULT, room // 2)
 
     def _prepare(self) -> None:
@@ -59,32 +59,31 @@ class Folder:
             return int(_COUNT.unpack((self.path / "used").read_bytes())[0])
         return 0
 
-    def _change_count(self, change: int, *, start: int | None = None) -> bool:
-        """False, with nothing changed, if a growth would pass the cap."""
-        block = Block(os.open(self.path / "used", os.O_RDWR | os.O_CREAT, 0o600))
-        with FileLock.turn, FileLock(block).holding(0):
+    def _change_count(self, change: int, only_if: Callable[[int], bool] = lambda _: True) -> bool:
+        """Whether `only_if` let it, going by the count so far."""
+        with FileLock.turn, FileLock(block := Block.open(self.path / "used")).holding(0):
             count = memoryview(bytearray(_COUNT.size))
             block.read_into(count, 0)
-            used = max(0, (_COUNT.unpack(count)[0] if start is None else start) + change)
-            if change > 0 and used > self.size:
+            if not only_if(used := _COUNT.unpack(count)[0]):
                 return False
-            block.write(_COUNT.pack(used), 0)
+            block.write(_COUNT.pack(max(0, used + change)), 0)
         return True
 
-    def _recount(self) -> int:
-        """The count is too high after a kill or a deletion, which matters once it seems full."""
-        used = 0
-        for folder in self.path.glob("??"):
-            with contextlib.suppress(OSError):
+    def _recount(self) -> None:
+        """The count is too high after a kill or a deletion, which matters once it seems full.
+
+        Whatever is counted is on the disk already, so beside writers this errs on the high side.
+        """
+        counted, found = self.used, 0
+        with contextlib.suppress(OSError):
+            for folder in self.path.glob("??"):
                 for entry in list(os.scandir(folder)):
                     status = entry.stat()
                     if "." in entry.name and time.time() - status.st_mtime > _ABANDONED_SECONDS:
                         os.unlink(entry)
                     else:
-                        used += _on_disk(status.st_size)
-        with contextlib.suppress(OSError):
-            self._change_count(0, start=used)
-        return used
+                        found += _on_disk(status.st_size)
+            self._change_count(found - counted, lambda used: used == counted)
 
     def get(self, key: int) -> memoryview | None:
         try:
@@ -102,30 +101,27 @@ class Folder:
 
     def put(self, key: int, parts: Sequence[Any]) -> bool:
         """False if there is no room."""
-        path, size = self._file(key), _on_disk(_HEADER.size + sum(map(len, parts)))
+        path, length = self._file(key), _HEADER.size + sum(map(len, parts))
         if os.path.exists(path):
             return True
-        try:
+        draft, size, is_counted = f"{path}.{uuid.uuid4().hex}", _on_disk(length), False
+        with contextlib.suppress(OSError):
             self._prepare()
             disk = shutil.disk_usage(self.path)
-            if disk.free - size < min(_KEEP_FREE * disk.total, 1e10) or not self._change_count(
-                size
-            ):
+            if disk.free - size < min(_KEEP_FREE * disk.total, 1e10):
                 return False
-        except OSError:
-            return False
-        draft = f"{path}.{uuid.uuid4().hex}"
-        try:
             Path(path).parent.mkdir(0o700, exist_ok=True)
             with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.writelines([_header(key, parts), *parts])
-            os.replace(draft, path)
-        except OSError:
-            with contextlib.suppress(OSError):
-                Path(draft).unlink(missing_ok=True)
-                self._change_count(-size)
-            return False
-        return True
+                file.truncate(length)
+                if is_counted := self._change_count(size, lambda used: used + size <= self.size):
+                    file.writelines([_header(key, parts), *parts])
+            if is_counted:
+                os.replace(draft, path)
+                return True
+        with contextlib.suppress(OSError):
+            Path(draft).unlink(missing_ok=True)
+            self._change_count(-size * is_counted)
+        return False
 
 
 def _header(key: int, parts: Sequence[Any]) -> bytes:

@@ -6,11 +6,12 @@ the file as it is then, and a wrong guess costs only a read.
 
 import os
 import stat
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any
 
-from stoker.system import limits
+from stoker.system import files, limits
 
 _THREADS = 16
 _MOST_FILES = 64
@@ -44,6 +45,9 @@ class ReadAhead:
         except OSError:
             file.close()
             return None
+        if sys.platform == "win32":  # where nobody could replace or delete it meanwhile
+            file.close()
+            return None
         return file
 
     def begin(self, path: Any) -> Future[IO[bytes] | None]:
@@ -61,7 +65,7 @@ class ReadAhead:
         with file:
             try:
                 is_same = identity(os.stat(path)) == identity(os.fstat(file.fileno()))
-                return os.dup(file.fileno()) if is_same else None
+                return files.to_python(file.fileno()) if is_same else None
             except OSError:
                 return None
 

@@ -24,7 +24,7 @@ import numpy as np
 
 from stoker.system import limits
 from stoker.system.block import Block
-from stoker.system.locks import FileLock
+from stoker.system.locks import FileLock, fence
 from stoker.transport.codec import aligned_bytes
 from stoker.transport.tensors import lease
 
@@ -139,11 +139,13 @@ class Store:
         place, size = words[node + _PLACE : node + _CHILDREN]
         # `clear` changes the generation before any space is reused. So whatever was read before
         # the generation is seen unchanged is intact: first the size, then the record.
+        fence()
         if words[_GENERATION] != generation:
             return None
         size = len(range(size)[start:stop])
         record = aligned_bytes(size).data if is_aligned else np.empty(size, np.uint8).data
         self.block.read_into(record, place + start)
+        fence()
         return record if words[_GENERATION] == generation else None
 
     def put(self, key: int, parts: Sequence[Any], generation: int) -> bool:
@@ -169,6 +171,7 @@ class Store:
                 raise
             words[_LEAST_SIZE] = min(words[_LEAST_SIZE] or size, size)
             words[_RECORDS], words[_NEXT_NODE] = place, node + _NODE_WORDS
+            fence()
             words[link] = node
         return True
 
@@ -185,6 +188,7 @@ class Store:
             for root in range(self._roots, self._nodes):
                 words[root] = 0
             words[_GENERATION] += 1
+            fence()
             words[_NEXT_NODE], words[_RECORDS], words[_LEAST_SIZE] = self._nodes, self.size, 0
             self._mapping.discard_pages(self._nodes * _WORD)
 

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable
-from multiprocessing import context, reduction
+from multiprocessing import context
 from typing import Any, Protocol
 
-from stoker.system.memory import File, SharedMemory, write_at
+from stoker.system import files
+from stoker.system.memory import File, SharedMemory
 
 
 class Ticket(Protocol):
@@ -24,34 +25,35 @@ class Block:
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        os.set_inheritable(descriptor, False)
+        files.keep_from_children(descriptor)
 
     @classmethod
     def unnamed(cls, size: int) -> "Block":
-        block = cls(File.unnamed(size).detach())
-        os.fchmod(block.descriptor, 0o600)
-        return block
+        return cls(File.unnamed(size, as_file=True).detach())
+
+    @classmethod
+    def open(cls, path: os.PathLike[str]) -> "Block":
+        return cls(files.open_path(os.fspath(path)))
 
     def resize(self, size: int) -> None:
-        os.ftruncate(self.descriptor, size)
+        files.resize(self.descriptor, size)
 
     def ticket(self) -> Ticket:
-        return reduction.DupFd(self.descriptor)
+        return files.ticket(self.descriptor)  # type: ignore[no-any-return]
 
     def map(self, *, touch: bool = False) -> SharedMemory:
         file = File(self.descriptor)
         try:
-            return SharedMemory(file, os.fstat(self.descriptor).st_size, touch=touch)
+            return SharedMemory(file, files.size_of(self.descriptor), touch=touch)
         finally:
             file.detach()
 
     def write(self, data: Any, offset: int) -> None:
         """Where there is no room this raises, whereas a write to a mapping would be SIGBUS."""
-        write_at(self.descriptor, memoryview(data).cast("B"), offset)
+        files.write(self.descriptor, memoryview(data).cast("B"), offset)
 
     def read_into(self, view: memoryview, offset: int) -> None:
-        while view and (count := os.preadv(self.descriptor, [view], offset)):
-            view, offset = view[count:], offset + count
+        files.read_into(self.descriptor, view, offset)
 
-    def __del__(self, _close: Callable[[int], None] = os.close) -> None:
+    def __del__(self, _close: Callable[[int], None] = files.close) -> None:
         _close(self.descriptor)

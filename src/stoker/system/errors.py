@@ -8,7 +8,9 @@ from collections.abc import Iterator
 _DISK = "Free some space in the temporary folder, or set TMPDIR to a folder that has room."
 _REMEDIES: dict[int | None, str] = {
     errno.EFBIG: "Raise `ulimit -f`, which caps shared memory as it does files.",
-    errno.ENOMEM: "Raise `ulimit -v` if it is set, or free some memory.",
+    errno.ENOMEM: "Free some memory, or let the paging file grow."
+    if os.name == "nt"
+    else "Raise `ulimit -v` if it is set, or free some memory.",
     errno.EMFILE: "Raise `ulimit -n`, or close files that this process no longer needs.",
     errno.ENOSPC: _DISK,
     errno.EDQUOT: _DISK,

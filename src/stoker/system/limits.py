@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+LONGEST_WAIT = 86_400.0
+"""In seconds. `poll` overflows at 25 days, so a longer wait is made of several."""
 _NO_LIMIT = 1 << 60
 
 

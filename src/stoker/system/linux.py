@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stoker.system.libc import HUGE_PAGE, MAP_FAILED, Region, libc
 
+FORKS_SAFELY = True
 _MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
 _MFD_CLOEXEC = _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -53,6 +54,14 @@ def regions() -> list[Region]:
             start, end = (int(edge, 16) for edge in span.split("-"))
             found.append(Region(start, end, access, inode != "0", " ".join(name)))
     return found
+
+
+def is_mapped_file(address: int) -> bool:
+    """Not counting shared memory."""
+    return any(
+        start <= address < end and is_file and not name.startswith(("/memfd:", "/dev/"))
+        for start, end, _, is_file, name in regions()
+    )
 
 
 def keep_big_blocks() -> None:
@@ -127,8 +136,12 @@ def exit_descriptor(pid: int) -> int:
 
 
 def die_with_parent() -> None:
-    """The signal comes when the thread that forked ends, so that must be the main one."""
+    """The signal comes when the thread that forked ends, so that one must last."""
     libc().prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def take_along(_sentinel: int) -> None:
+    """The parent's side of `die_with_parent`, which only Windows has."""
 
 
 def handles_sigterm(pid: int) -> bool:

@@ -1,51 +1,22 @@
-"""Locks that the kernel releases when their process dies. Any process."""
+"""Locks that the system releases when their process dies. Any process."""
 
-import contextlib
-import os
 import sys
 import threading
-from collections.abc import Iterator
 
-from stoker.system.block import Block
+if sys.platform == "win32":
+    from stoker.system.windows_locks import FileLock
+else:
+    from stoker.system.posix_locks import FileLock
 
-if sys.platform != "win32":
-    import fcntl
+__all__ = ["FileLock", "fence"]
 
 
-class FileLock:
-    """On single bytes of a block.
+def fence() -> None:
+    """Other processors see this thread's reads and writes before it first, and then those after.
 
-    A POSIX lock belongs to a process, so its threads take turns first. One turn serves every
-    block: threads that held the locks of two at once would look like a deadlock to the kernel.
+    A release orders what came before, an acquisition what comes after, and the two stay in order.
     """
-
-    turn = threading.RLock()
-
-    def __init__(self, block: Block) -> None:
-        self._block = block
-
-    @contextlib.contextmanager
-    def holding(self, byte: int) -> Iterator[None]:
-        with self.turn:
-            try:
-                fcntl.lockf(self._block.descriptor, fcntl.LOCK_EX, 1, byte)
-                yield
-            finally:
-                fcntl.lockf(self._block.descriptor, fcntl.LOCK_UN, 1, byte)
-
-    def claim(self, byte: int) -> bool:
-        """For as long as this process lives, unless another has it."""
-        try:
-            fcntl.lockf(self._block.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
-
-    def close_duplicate(self, descriptor: int) -> None:
-        """Closing any descriptor of a file drops this process's locks on it, claims included."""
-        with self.turn:
-            os.close(descriptor)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(FileLock, "turn", threading.RLock()))
+    lock = threading.Lock()
+    lock.acquire()
+    lock.release()
+    lock.acquire()

@@ -1,15 +1,21 @@
 """The functions of `linux.py` on macOS, which lacks most of what they use. Any process."""
 
 import contextlib
+import ctypes
 import mmap
 import multiprocessing
 import os
 import select
+import struct
 import threading
 
-from stoker.system.libc import Region, libc
+from stoker.system.libc import libc
 
+FORKS_SAFELY = False
+"""Objective-C aborts in the fork of a process that had threads, and MPS refuses to work there."""
 _F_GETPATH = 50
+_REGION_AND_PATH = 8
+_REGION = struct.Struct("80xQQ152x1024s")  # its start, its size, and its file's path
 
 
 def _nothing(*_arguments: object) -> None:
@@ -17,7 +23,7 @@ def _nothing(*_arguments: object) -> None:
 
 
 populate = discard_pages = keep_big_blocks = trim_heap = use_huge_pages = _nothing
-yield_to_waker = descriptor_folder = _nothing
+yield_to_waker = descriptor_folder = take_along = _nothing
 
 
 def memory_file() -> int:
@@ -28,8 +34,16 @@ def map_file(descriptor: int, size: int, flags: int) -> int:
     return int(libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0))
 
 
-def regions() -> list[Region]:
-    return []
+def is_mapped_file(address: int) -> bool:
+    """Shared memory is a file too, but no folder lists it."""
+    answer = ctypes.create_string_buffer(_REGION.size)
+    where = ctypes.c_uint64(address)
+    if libc().proc_pidinfo(os.getpid(), _REGION_AND_PATH, where, answer, len(answer)) != len(
+        answer
+    ):
+        return False
+    start, size, path = _REGION.unpack(answer.raw)
+    return bool(start <= address < start + size) and os.path.isfile(path.partition(b"\0")[0])
 
 
 def path_of(descriptor: int) -> str:
@@ -37,14 +51,6 @@ def path_of(descriptor: int) -> str:
 
     name = fcntl.fcntl(descriptor, _F_GETPATH, bytes(1024))
     return os.fsdecode(name.partition(b"\0")[0])
-
-
-def has_gpu_open() -> bool:
-    return False
-
-
-def thread_names() -> list[str]:
-    return []
 
 
 def seconds_queued() -> float:

@@ -4,15 +4,13 @@ import contextlib
 import ctypes
 import mmap
 import os
-import tempfile
 from collections.abc import Callable
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, ClassVar
 
 from stoker.sizes import format_size
-from stoker.system import forks, host
+from stoker.system import files, forks, host
 from stoker.system.errors import explained
-from stoker.system.libc import HUGE_PAGE, MAP_FAILED, libc
 
 _PYBUF_WRITE = 0x200
 _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
@@ -25,15 +23,6 @@ def bytes_at(address: int, size: int) -> memoryview:
     return _view_of(address, size, _PYBUF_WRITE) if size else memoryview(bytearray())
 
 
-def _disk_file(size: int) -> int:
-    """Its blocks are taken now, since on a full disk a write to a mapped hole is SIGBUS."""
-    with tempfile.TemporaryFile() as file:
-        for start in range(0, size, HUGE_PAGE):
-            file.write(bytes(min(HUGE_PAGE, size - start)))
-        file.seek(0)
-        return os.dup(file.fileno())
-
-
 class File:
     """A descriptor that is closed with its last reference, and that a connection can carry."""
 
@@ -42,41 +31,51 @@ class File:
         forks.register(self)
 
     @classmethod
-    def unnamed(cls, size: int) -> "File":
-        """A file that no folder lists, so a crash leaves nothing and /dev/shm sets no limit."""
+    def unnamed(cls, size: int, *, as_file: bool = False) -> "File":
+        """A crash leaves nothing of it, and /dev/shm sets no limit.
+
+        With `as_file` it can also be read, and written as a stream.
+        """
         with explained(f"get {format_size(size)} of shared memory"):
-            descriptor = host.memory_file()
-            file = cls(descriptor if descriptor >= 0 else _disk_file(size))
-            os.ftruncate(file.descriptor, size)
-        return file
+            return cls(files.create(size, as_file=as_file))
 
     @classmethod
     def duplicate(cls, descriptor: int) -> "File":
-        return cls(os.dup(descriptor))
+        return cls(files.duplicate(descriptor))
+
+    @classmethod
+    def output(cls, number: int) -> "File":
+        """Where standard output (1) or standard error (2) leads now."""
+        try:
+            return cls(files.from_python(number))
+        except OSError:  # a program without a console has neither
+            return cls(files.open_path(os.devnull))
 
     @classmethod
     def inherited(cls, descriptor: int) -> "File":
         """One that this program was started with, and that its own children are not to get."""
-        os.set_inheritable(descriptor, False)
+        files.keep_from_children(descriptor)
         return cls(descriptor)
 
-    def replace(self, descriptor: int) -> None:
-        """Have that descriptor lead to this file."""
-        os.dup2(self.descriptor, descriptor)
+    def become_output(self, number: int) -> None:
+        if (stream := files.to_python(self.descriptor)) != number:
+            os.dup2(stream, number)
+            os.close(stream)
 
     def write(self, address: int, size: int, offset: int) -> None:
         """Copy memory into the file. Unlike a copy into a mapping, this faults no page in."""
         with explained(f"fill {format_size(size)} of shared memory"):
-            write_at(self.descriptor, bytes_at(address, size), offset)
+            files.write(self.descriptor, bytes_at(address, size), offset)
 
-    def read(self, size: int) -> bytes:
-        return os.pread(self.descriptor, size, 0)
+    def read(self, size: int) -> bytearray:
+        files.read_into(self.descriptor, memoryview(data := bytearray(size)), 0)
+        return data
 
     def detach(self) -> int:
         descriptor, self.descriptor = self.descriptor, -1
         return descriptor
 
-    def close(self, _close: Callable[[int], None] = os.close) -> None:
+    def close(self, _close: Callable[[int], None] = files.close) -> None:
         if (descriptor := self.detach()) >= 0:
             _close(descriptor)
 
@@ -91,13 +90,7 @@ def _spawned_file(ticket: Any) -> File:
     return File.inherited(ticket.detach())
 
 
-reduction.register(File, lambda file: (_spawned_file, (reduction.DupFd(file.descriptor),)))
-
-
-def write_at(descriptor: int, view: memoryview, offset: int) -> None:
-    while view:
-        written = os.pwrite(descriptor, view, offset)
-        view, offset = view[written:], offset + written
+reduction.register(File, lambda file: (_spawned_file, (files.ticket(file.descriptor),)))
 
 
 class SharedMemory:
@@ -107,18 +100,14 @@ class SharedMemory:
     """
 
     size = 0
+    addresses: ClassVar[set[int]] = set()
+    """Of all that this process has."""
 
     def __init__(self, file: File, size: int, *, private: bool = False, touch: bool = False):
-        flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
-        if touch:
-            flags |= getattr(mmap, "MAP_POPULATE", 0)
-        self._unmap = libc().munmap
-        self.address = host.map_file(file.descriptor, size, flags)
-        if self.address == MAP_FAILED:
-            code = ctypes.get_errno()
-            with explained(f"map {format_size(size)} of shared memory"):
-                raise OSError(code, os.strerror(code))
+        with explained(f"map {format_size(size)} of shared memory"):
+            self.address = files.map_pages(file.descriptor, size, private=private, touch=touch)
         self.size = size
+        self.addresses.add(self.address)
         self.view = bytes_at(self.address, size)
 
     def populate(self, size: int) -> None:
@@ -130,6 +119,7 @@ class SharedMemory:
         if (start := -(-start // mmap.PAGESIZE) * mmap.PAGESIZE) < self.size:
             host.discard_pages(self.address + start, self.size - start)
 
-    def __del__(self) -> None:
+    def __del__(self, _unmap: Callable[[int, int], None] = files.unmap) -> None:
         if self.size:
-            self._unmap(self.address, self.size)
+            self.addresses.discard(self.address)
+            _unmap(self.address, self.size)

@@ -1,19 +1,22 @@
 """Starting, ending and measuring processes. Any process."""
 
 import contextlib
+import ctypes
 import errno
 import functools
 import os
 import signal
+import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import psutil
 
 from stoker.system import forks, host, signals
 from stoker.system.memory import File
+from stoker.system.termination import Terminated
 
 _REMEDIES = {
     errno.EAGAIN: "A limit on processes and threads is reached. Raise `ulimit -u` or the "
@@ -71,15 +74,25 @@ def reap(child: int, *, kill: bool) -> bool:
 
 
 def become(command: list[str], environment: dict[str, str]) -> NoReturn:
-    os.execve(command[0], command, environment)
+    """On Windows, where a process cannot, this waits for the command and ends as it did."""
+    if sys.platform != "win32":
+        os.execve(command[0], command, environment)
+    with subprocess.Popen(command, env=environment) as program:
+        signals.set_for_idle_worker()
+    sys.exit(ctypes.c_int(program.returncode).value)
+
+
+def can_fork_afresh() -> bool:
+    """Whether a new interpreter can be started for the purpose, and its forks trusted."""
+    return host.FORKS_SAFELY and not getattr(sys, "frozen", False)
 
 
 @functools.cache
 def die_with(parent: int) -> None:
-    """For a process that its parent's main thread started."""
+    """For a process that was started by a thread which lasts as long as its parent."""
     host.die_with_parent()
-    if os.getppid() != parent:
-        raise signals.Terminated
+    if sys.platform != "win32" and os.getppid() != parent:
+        raise Terminated
 
 
 def memory_of(pid: int | None = None) -> tuple[int, int, int] | None:
@@ -105,15 +118,11 @@ def thread_count() -> int:
 def present_settings() -> list[Callable[[], object]]:
     """The calls that bring back this process's environment, output, signals and affinity."""
     call = functools.partial
-    undo: list[Callable[[], object]] = [
-        call(_set_environment, dict(os.environ)),
-        call(signal.setitimer, signal.ITIMER_REAL, 0),
-    ]
-    for descriptor, name in enumerate(("stdout", "stderr"), 1):
+    undo = signals.present_handlers()
+    undo.append(call(_set_environment, dict(os.environ)))
+    for number, name in enumerate(("stdout", "stderr"), 1):
         undo.append(call(setattr, sys, name, getattr(sys, name)))
-        undo.append(call(File.duplicate(descriptor).replace, descriptor))
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-        undo.append(call(_set_handler, number, signal.getsignal(number)))
+        undo.append(call(File.output(number).become_output, number))
     if hasattr(os, "sched_getaffinity"):
         undo.append(call(os.sched_setaffinity, 0, os.sched_getaffinity(0)))
     return undo
@@ -125,6 +134,21 @@ def _set_environment(saved: dict[str, str]) -> None:
     os.environ.update(saved.items() - os.environ.items())
 
 
-def _set_handler(number: int, handler: Any) -> None:
-    if signal.getsignal(number) is not handler:
-        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+class ProcessWatch:
+    """Tells when this process's parent has ended.
+
+    The parent-death signal would not do: it fires when the thread that forked ends.
+    """
+
+    BLIND_SECONDS = 0.5
+    """How often to ask, where there is no `event` to wait for."""
+
+    def __init__(self, parent: int) -> None:
+        self._parent = parent
+        self.event: File | None = None
+        with contextlib.suppress(AttributeError, KeyError, OSError):
+            self.event = File(host.exit_descriptor(parent))
+
+    @property
+    def has_ended(self) -> bool:
+        return os.getppid() != self._parent

@@ -1,42 +1,32 @@
-"""Which signals the launcher and the workers obey, and when the trainer does. Any process."""
+"""Signals, exit codes and stacks, on every platform. Any process."""
 
-import _signal  # type: ignore[import-not-found]
 import contextlib
 import faulthandler
+import functools
 import os
 import signal
+import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from stoker.system import host
+from stoker.system import files
 from stoker.system.memory import File
+
+if sys.platform == "win32":
+    from stoker.system import windows_signals as _platform
+else:
+    from stoker.system import posix_signals as _platform
 
 KILLED = -getattr(signal, "SIGKILL", 9)
 """The exit code of a process that was killed."""
 ENDED_ON_PURPOSE = -signal.SIGTERM, -signal.SIGINT
-_ALL = signal.valid_signals()
-_STACK_SIGNAL = getattr(signal, "SIGURG", 0)  # does nothing until a worker listens for it
-# Without the public one's enum for each signal, which takes a millisecond in a fresh fork.
-mask_signals: Callable[[int, Iterable[int]], set[int]] = getattr(_signal, "pthread_sigmask", ...)  # type: ignore[arg-type]
 
+held, ticking, ask_for_stack = _platform.held, _platform.ticking, _platform.ask_for_stack
+set_for_launcher, set_for_worker = _platform.set_for_launcher, _platform.set_for_worker
+set_for_idle_worker = _platform.set_for_idle_worker
 
-class Terminated(BaseException):
-    """SIGTERM, as an exception, so that the dataset's `finally` blocks release their locks."""
-
-
-def overlook(_number: int, _frame: FrameType | None) -> None:
-    """Unlike `SIG_IGN`, a handler is not inherited by the programs that a dataset runs."""
-
-
-@contextlib.contextmanager
-def held() -> Iterator[None]:
-    """Hold signals across a fork, or the child could run its parent's handler."""
-    before = mask_signals(signal.SIG_BLOCK, _ALL)
-    try:
-        yield
-    finally:
-        mask_signals(signal.SIG_SETMASK, before)
+_streams: list[int] = []
 
 
 @contextlib.contextmanager
@@ -59,79 +49,38 @@ def uninterrupted() -> Iterator[None]:
             handler(signal.SIGINT, None)
 
 
-def set_for_launcher(wakeup: File) -> None:
-    """The launcher goes when the trainer does, so it outlives whatever the trainer may handle."""
-    # Timers are not inherited, so a worker only gets these signals from a timer that it set itself.
-    for number in _ALL - {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}:
-        if callable(signal.getsignal(number)):
-            signal.signal(number, overlook)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
-        signal.signal(number, overlook)
-    signal.set_wakeup_fd(wakeup.descriptor, warn_on_full_buffer=False)
-    mask_signals(signal.SIG_SETMASK, ())
-
-
-def set_for_worker(is_dismissed: Callable[[], object], trainer: int) -> None:
-    worker = os.getpid()
-
-    def on_sigterm(_number: int, _frame: FrameType | None) -> None:
-        if os.getpid() != worker:
-            die_of_sigterm()
-        # A job scheduler signals every process. A trainer that handles that may need more batches
-        # to finish its step.
-        if is_dismissed() or not host.handles_sigterm(trainer):
-            raise Terminated
-
-    signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, overlook)
-    signal.signal(signal.SIGTERM, on_sigterm)
-    mask_signals(signal.SIG_SETMASK, ())
-
-
-def set_for_idle_worker() -> None:
-    signal.signal(signal.SIGINT, overlook)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    mask_signals(signal.SIG_SETMASK, ())
-
-
-def obey_sigterm() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def die_of_sigterm() -> None:
-    obey_sigterm()
-    signal.raise_signal(signal.SIGTERM)
-
-
-def name_of(exitcode: int) -> str:
-    """The signal that a negative exit code stands for."""
-    return {-number: number.name for number in signal.Signals}.get(exitcode, str(-exitcode))
+def cause_of(exitcode: int) -> str:
+    """Programs match on the words for a signal, which are torch's."""
+    if exitcode < 0:
+        names = {-number: number.name for number in signal.Signals}
+        return f"is killed by signal: {names.get(exitcode, -exitcode)}"
+    crash = _platform.CRASHES.get(exitcode)
+    return f"crashed ({crash})" if crash else f"ended with exit code {exitcode}"
 
 
 def record_stacks(file: File, offset: int) -> None:
     """Write Python's stack there at a crash, and at `ask_for_stack`."""
-    os.lseek(file.descriptor, offset, os.SEEK_SET)
-    faulthandler.enable(file.descriptor)
-    faulthandler.register(_STACK_SIGNAL, file.descriptor)
+    _streams.append(stream := files.to_python(file.descriptor))
+    os.lseek(stream, offset, os.SEEK_SET)
+    faulthandler.enable(stream)
+    _platform.start_recording_stacks(stream)
 
 
 def stop_recording_stacks() -> None:
     faulthandler.disable()
-    faulthandler.unregister(_STACK_SIGNAL)
+    _platform.stop_answering()
+    while _streams:
+        os.close(_streams.pop())
 
 
-def ask_for_stack(pid: int) -> None:
-    with contextlib.suppress(OSError):
-        os.kill(pid, _STACK_SIGNAL)
+def present_handlers() -> list[Callable[[], object]]:
+    """The calls that bring them back."""
+    return [
+        _platform.stop_timers,
+        *(functools.partial(_set_handler, x, signal.getsignal(x)) for x in signal.valid_signals()),
+    ]
 
 
-@contextlib.contextmanager
-def ticking(seconds: float, on_tick: Callable[[FrameType | None], None]) -> Iterator[None]:
-    """Interrupt the main thread that often."""
-    signal.signal(signal.SIGALRM, lambda _number, frame: on_tick(frame))
-    signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+def _set_handler(number: int, handler: Any) -> None:
+    if signal.getsignal(number) is not handler:
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -12,8 +12,8 @@ from collections import deque
 from typing import Any, TypeVar
 
 from stoker.system import forks
+from stoker.system.connections import MOST_FILES, Connection, Poller
 from stoker.system.memory import File
-from stoker.system.posix import MOST_FILES, Connection, Poller
 
 _HEADER = struct.Struct("Q")
 

@@ -7,6 +7,7 @@ for a spawn, so what is shared stays shared, and code that cannot be imported go
 import collections
 import functools
 import io
+import operator
 import os
 import pickle
 import pkgutil
@@ -14,7 +15,7 @@ import sys
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from multiprocessing import context
+from multiprocessing import context, reduction
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -60,17 +61,31 @@ class _Descriptor(NamedTuple):
         return File.duplicate(_files[self.place].descriptor).detach()
 
 
+class _Handle(NamedTuple):
+    """Loads as the descriptor itself, which is what the reducers expect on Windows."""
+
+    ticket: _Descriptor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Descriptor.detach, (self.ticket,)
+
+
 class _Spawning:
     """Stands in for the `Popen` that multiprocessing's reducers expect during a spawn."""
 
-    DupFd = _Descriptor
+    DupFd = operator.attrgetter("ticket")
 
     def __init__(self) -> None:
         self.files: list[File] = []
 
-    def duplicate_for_child(self, descriptor: int) -> int:
+    def duplicate_for_child(self, descriptor: int) -> _Handle:
         self.files.append(File.duplicate(descriptor))
-        return len(self.files) - 1
+        return _Handle(_Descriptor(len(self.files) - 1))
+
+
+def _ticket(descriptor: int) -> _Descriptor:
+    spawning: Any = context.get_spawning_popen()
+    return spawning.duplicate_for_child(descriptor).ticket  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -208,6 +223,9 @@ class SpecSerializer(CodeSerializer):
             return reduced
         elif kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
             raise TypeError("cannot pickle an open file")  # cloudpickle would send its text
+        elif kind is getattr(reduction, "DupHandle", None):  # which only one process could load
+            file = File(value.detach())
+            return _Descriptor, tuple(_ticket(file.descriptor))
         elif str(kind.__module__).startswith("multiprocessing"):
             self.kept.append(value)
         return super().reducer_override(value)
@@ -222,8 +240,7 @@ def _reduce_shared(storage: torch.UntypedStorage) -> Any:
     descriptor, size = torch_internals.shared_descriptor(storage)
     if descriptor < 0:
         return None
-    spawning: Any = context.get_spawning_popen()
-    return _open_shared, (_Descriptor(spawning.duplicate_for_child(descriptor)), size)
+    return _open_shared, (_ticket(descriptor), size)
 
 
 def _open_named(manager: bytes, name: bytes, size: int) -> torch.UntypedStorage:

@@ -13,8 +13,8 @@ import torch
 from xxhash import xxh3_128
 
 from stoker.introspect.exclusion import Target
+from stoker.system.connections import is_socket
 from stoker.system.memory import bytes_at
-from stoker.system.posix import is_socket
 from stoker.transport import codec, packing
 from stoker.transport.codec import SMALL_BYTES, Place, SerializedBatch, aligned_bytes
 from stoker.transport.receiving import Bytes

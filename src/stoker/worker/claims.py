@@ -6,6 +6,7 @@ twice. If both step back, the trainer hands the piece to the owner again.
 """
 
 from stoker.fetch.progress import CLAIMS, SLOTS, Progress
+from stoker.system.locks import fence
 
 
 class Claims:
@@ -22,6 +23,7 @@ class Claims:
     def begin(self, piece: int) -> bool:
         """For the owner."""
         self._progress[self._begun] = self._tag | piece + 1
+        fence()
         return piece < self._read(self._taken, 15)
 
     def begun(self) -> int:
@@ -30,4 +32,5 @@ class Claims:
     def take_from(self, piece: int) -> bool:
         """For the trainer: this piece and those after it."""
         self._progress[self._taken] = self._tag | piece
+        fence()
         return self.begun() <= piece

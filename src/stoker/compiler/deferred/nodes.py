@@ -152,6 +152,10 @@ class File(Node):
             self.keeper.cache.count(is_hit)
         self._is_counted = True
 
+    def load(self, image: Image.Image) -> None:
+        """Have Pillow's object for this file decode it."""
+        image.load()
+
 
 class Jpeg(File):
     """One that the decoder has found sound."""
@@ -186,8 +190,18 @@ class Decoded(File):
 
     def by_pillow(self) -> Image.Image:
         image: Image.Image = self._kind(io.BytesIO(self.contents.contents()))
-        image.load()
+        self.load(image)
         return image
+
+    def load(self, image: Image.Image) -> None:
+        if not self._may_be_cut or ImageFile.LOAD_TRUNCATED_IMAGES:
+            return super().load(image)
+        # The dataset sets it only around its own loading, for which this stands.
+        ImageFile.LOAD_TRUNCATED_IMAGES = True
+        try:
+            return super().load(image)
+        finally:
+            ImageFile.LOAD_TRUNCATED_IMAGES = False
 
 
 class Step(Node):

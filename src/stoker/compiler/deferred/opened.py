@@ -15,13 +15,12 @@ from stoker.compiler.deferred.files import Files, current
 from stoker.compiler.deferred.log import LOG
 from stoker.compiler.deferred.nodes import MODES, Decoded, File, Jpeg, Node, Size, is_size
 from stoker.compiler.deferred.paths import is_path
-from stoker.compiler.deferred.sources import Source, link_key_of
+from stoker.compiler.deferred.sources import IMAGE_SIGNATURES, Source, link_key_of
 from stoker.compiler.deferred.values import Lazy
 from stoker.kernels import jpeg
 
 _Jpeg, _Png = JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile
 _FILES = io.BufferedReader, io.BytesIO
-_SIGNATURES = b"\xff\xd8\xff", b"\x89PNG"
 _QUIET_INFO = {"jfif", "jfif_version", "jfif_unit", "jfif_density", "dpi", "comment"}
 _QUIET_INFO |= {"adobe", "adobe_transform"}
 """Reading a header that has only these gives no warning."""
@@ -63,6 +62,8 @@ class Header(NamedTuple):
     size: Size
     mode: str
     info: dict[Any, Any]
+    end: int = 0
+    """Where Pillow leaves a JPEG file that it has opened."""
 
 
 @functools.lru_cache(1024)
@@ -88,13 +89,13 @@ class Opened(Lazy):
 
     def __init__(self, kind: Any, header: Header, file: Any, files: Files) -> None:
         self.kind, self.format, self.file, self._files = kind, kind.format, file, files
-        self.size, self.mode, self.info = header
+        self.size, self.mode, self.info, _ = header
         self.width, self.height = self.size
         self.parsed: Any = None
         """Pillow's object, unless the header came from the cache."""
         self.owns_file, self.filename = False, ""
         self.source: Source | None = None
-        self._header = header._replace(info=dict(self.info))
+        self.header = header._replace(info=dict(self.info))
         self._node: File | None = None
 
     def __enter__(self) -> "Opened":
@@ -112,6 +113,8 @@ class Opened(Lazy):
                 self._node = self._loaded()
             if self._node is not None:
                 self._node.keeper = self._files.keeper
+                if not self.owns_file:
+                    self.file.seek(0, os.SEEK_END)
                 self.__exit__()
         return self._node
 
@@ -124,7 +127,7 @@ class Opened(Lazy):
             )
         found = _checked_decoder() if self.kind is _Jpeg else None
         if found and not source.note and found.is_sound(source.contents(), self.size):
-            source.note = _SOUND if source.cache is None else _note_for(self._header)
+            source.note = _SOUND if source.cache is None else _note_for(self.header)
         if found and source.note.startswith(_SOUND):
             return Jpeg(source, self.size, self.mode, found)
         return None if source.cache is None else self._decoded(source, source.key(reader))
@@ -143,7 +146,7 @@ class Opened(Lazy):
             image = node.by_pillow()
         except Exception:
             return None
-        if Header(image.size, image.mode, image.info) != self._header:
+        if (image.size, image.mode, image.info) != self.header[:3]:
             return None  # a PNG can have more to say after its pixels
         source.note, node.image = _DECODES, image
         source.cache.put(proof, [_DECODES])
@@ -165,7 +168,7 @@ class Opened(Lazy):
             image.fp = io.BytesIO(self._node.contents.contents())
             if self.kind is _Png:
                 image.png.fp = image._fp = image.fp
-            image.load()
+            self._node.load(image)
         return image  # type: ignore[no-any-return]
 
     def example(self) -> Image.Image:
@@ -183,7 +186,8 @@ def _standing_for(image: Any, files: Files) -> Any:
     )
     if not has_rule or image.mode not in MODES or not is_size(*image.size):
         return image
-    opened = Opened(kind, Header(image.size, image.mode, image.info), image.fp, files)
+    end = image.fp.tell() if files.cache is not None and type(image.fp) in _FILES else 0
+    opened = Opened(kind, Header(image.size, image.mode, image.info, end), image.fp, files)
     opened.parsed, opened.owns_file = image, image._exclusive_fp
     return opened
 
@@ -217,7 +221,7 @@ def _from_path(path: Any, files: Files) -> Any:
         return opened
     with contextlib.ExitStack() as stack, contextlib.suppress(Exception):
         stack.callback(file.close)
-        if file.peek(4).startswith(_SIGNATURES):
+        if file.peek(4).startswith(IMAGE_SIGNATURES):
             image: Any = _open_image(file)
             image.filename, image._exclusive_fp = name, True
             stack.pop_all()
@@ -230,7 +234,8 @@ def open_image(*arguments: Any, **keywords: Any) -> Any:
     files, LOG.files = current(), LOG.files + 1
     if len(arguments) == 1 and not keywords:
         if type(given := arguments[0]) is io.BufferedReader:
-            found = _recalled(given, files)
+            if (found := _recalled(given, files)) is not None:
+                given.seek(found.header.end)
         else:
             is_ours = is_path(given) and (
                 files.has_fetched(given) or (files.cache and os.path.isfile(given))

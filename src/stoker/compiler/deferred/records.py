@@ -32,19 +32,21 @@ def _described(value: Any, parts: list[Any], seen: set[int]) -> Any:
     if kind is np.ndarray and value.dtype.kind in "biufc" and value.flags.forc and value.size:
         order = "C" if value.flags.c_contiguous else "F"
         parts.append(value.reshape(-1, order=order).view(np.uint8).data)
-        return ["array", [value.dtype.str, value.shape, order]]
+        return ["array", [value.dtype.str, value.shape, order, value.flags.owndata]]
     if is_tensor and not (vars(value) or value.requires_grad or value.is_conj() or value.is_neg()):
         storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(value.untyped_storage())
         parts.append(storage.clone().numpy().data)
         layout = value.storage_offset(), value.shape, value.stride()
-        return ["tensor", [str(value.dtype).removeprefix("torch."), len(storage), *layout]]
+        kind_and_size = str(value.dtype).removeprefix("torch."), len(storage)
+        return ["tensor", [*kind_and_size, value.untyped_storage().resizable(), *layout]]
     raise ValueError("it is not plain")
 
 
 def encode(value: Any) -> list[Any] | None:
     parts: list[Any] = []
     try:
-        return [json.dumps(_described(value, parts, set())).encode() + b"\n", *parts]
+        text = json.dumps(_described(value, parts, set()), ensure_ascii=False)
+        return [text.encode(errors="surrogatepass") + b"\n", *parts]
     except (ValueError, RecursionError):
         return None
 
@@ -67,12 +69,14 @@ class _Reader:
         if kind == "array":
             array = np.empty(details[1], details[0], details[2])
             self._fill(array.reshape(-1, order=details[2]).view(np.uint8))
-            return array
-        dtype, size, *layout = details
+            return array if details[3] else array.view()
+        dtype, size, is_resizable, *layout = details
         storage = torch.empty(size, dtype=torch.uint8, device="cpu")
-        # Not through `numpy()`, after which a storage can no longer be resized.
-        storage.copy_(torch.from_numpy(self._bytes[:size].copy()))
-        self._bytes = self._bytes[size:]
+        if is_resizable:  # which it no longer is after `numpy()`
+            self._fill(copy := np.empty(size, np.uint8))
+            storage.copy_(torch.from_numpy(copy))
+        else:
+            self._fill(storage.numpy())
         return torch.empty(0, dtype=getattr(torch, dtype), device="cpu").set_(
             storage.untyped_storage(), *layout
         )

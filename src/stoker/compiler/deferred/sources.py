@@ -5,6 +5,7 @@ from the file's identity to that digest. It is made only for a file that has bee
 longer than a tick of any file system's clock, so that a later change must change the identity.
 """
 
+import contextlib
 import io
 import os
 import stat
@@ -15,6 +16,7 @@ from typing import IO, Any, Protocol
 import xxhash
 
 SETTLED_NS = 3 * 10**9
+IMAGE_SIGNATURES = b"\xff\xd8\xff", b"\x89PNG"
 _DIGEST = 16
 
 
@@ -30,6 +32,8 @@ class Cache(Protocol):
 
     def count(self, is_hit: bool) -> None: ...
 
+    def times_follow_writes(self, status: os.stat_result) -> bool: ...
+
 
 def link_key(status: os.stat_result, reader: str) -> int | None:
     """None for a file that its identity does not pin down."""
@@ -40,6 +44,11 @@ def link_key(status: os.stat_result, reader: str) -> int | None:
         return None
     identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return xxhash.xxh3_128_intdigest(f"link {reader} {identity}".encode())
+
+
+def _is_written_back(status: os.stat_result) -> bool:
+    """Until then, more writes through a memory map leave the file's times as they are."""
+    return time.time_ns() - max(status.st_mtime_ns, status.st_ctime_ns) > 20 * SETTLED_NS
 
 
 def link_key_of(file: IO[bytes], reader: str) -> int | None:
@@ -77,9 +86,12 @@ class Source:
         link = None if cache is None else link_key_of(file, reader)
         file.seek(0)
         source = cls(data := file.read(), cache)
-        if link is not None and link_key_of(file, reader) == link:
+        if cache is not None and link is not None and link_key_of(file, reader) == link:
+            status = os.fstat(file.fileno())
             # The kernel's own files keep their times, and tell a size that they do not have.
-            source.link = link if len(data) == os.fstat(file.fileno()).st_size else None
+            is_plain = len(data) == status.st_size and cache.times_follow_writes(status)
+            if is_plain and (data.startswith(IMAGE_SIGNATURES) or _is_written_back(status)):
+                source.link = link
         return source
 
     def key(self, recipe: str) -> int:
@@ -103,12 +115,13 @@ class Source:
 
     def contents(self) -> bytes:
         if self.data is None and not self.has_kept_bytes():
-            with open(self._path, "rb") as file:
+            data = b""
+            with contextlib.suppress(FileNotFoundError), open(self._path, "rb") as file:
                 data = file.read()
             if xxhash.xxh3_128_digest(data) != self.digest:
                 raise OSError(
-                    f"{self._path} was changed while a batch was being loaded from it. Pass "
-                    "cache_bytes=0, and no cache_dir, for a dataset that rewrites its own files."
+                    f"{self._path} was changed or moved while a batch was being loaded from it. "
+                    "Pass cache_bytes=0, and no cache_dir, for a dataset that does so to its files."
                 )
             self.data = data
         assert self.data is not None

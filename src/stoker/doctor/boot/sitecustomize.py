@@ -70,7 +70,8 @@ def _start() -> None:
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
     if text := os.environ.get("STOKER_RUN"):
-        orders = json.loads(text)
+        orders = {"root": os.getpid()} | json.loads(text)
+        os.environ["STOKER_RUN"] = json.dumps(orders)
         sys.meta_path.insert(0, _AfterImport(orders))
         atexit.register(_finish, orders)
     # The environment may have a sitecustomize of its own, which this one has hidden.

@@ -22,8 +22,8 @@ class WorkerGroup:
         self, spec: FetchSpec, config: RuntimeConfig, context: LoaderContext, count: int
     ) -> None:
         self._spec, self._config, self._context = spec, config, context
-        self.pool = self._open_pool()
         self.count = count
+        self.pool = self._open_pool()
         self.epoch = 0
         self.streams: list[Cursor] = []
         """Where each worker's stream stands after the last batch that arrived from it."""
@@ -38,7 +38,7 @@ class WorkerGroup:
     def _open_pool(self) -> Pool:
         config, context = self._config, self._context
         pool = pools.open_pool(
-            self._spec, context.resources, remote=config.remote, fork=config.fork
+            self._spec, context.resources, self.count, remote=config.remote, fork=config.fork
         )
         if not pool.traits.shares_memory:
             context.profile.cluster_cores = pools.share_of_cores(remote=config.remote)

@@ -19,7 +19,7 @@ from stoker.system import limits, signals
 
 _REMOTE_MEMORY_NOTE = (
     "Unless someone killed it, memory most likely ran out on its node. Lower num_workers or "
-    "prefetch_factor, wrap big lists in stoker.steal(), or add nodes."
+    "prefetch_factor, wrap big lists in stoker.share(), or add nodes."
 )
 
 
@@ -43,9 +43,10 @@ class Recovery:
                 f"{process.record.refusal}. Lower num_workers, or raise the limit on processes or "
                 "memory."
             )
+        cause = signals.cause_of(process.record.exitcode or 0)
         # Programs match on these opening words, which are torch's.
         headline = (
-            f"DataLoader worker (pid {process.record.pid}) {_cause(process)}. Worker "
+            f"DataLoader worker (pid {process.record.pid}) {cause}. Worker "
             f"{process.worker} exited unexpectedly {position_of(process, self._spec, scheduler)}."
         )
         if (obstacle := self._obstacle(process) or self._blame(process, scheduler)) is None:
@@ -155,9 +156,3 @@ class Recovery:
             "prefetch_factor or prefetch_bytes, wrap big lists in stoker.share(), or raise the "
             "memory limit. SIGKILL leaves no Python stack."
         )
-
-
-def _cause(process: WorkerHandle) -> str:
-    if (code := process.record.exitcode or 0) >= 0:
-        return f"ended with exit code {code}"
-    return f"is killed by signal: {signals.name_of(code)}"

@@ -10,7 +10,7 @@ from stoker.fetch.spec import FetchSpec
 from stoker.metrics import clock
 from stoker.plan.scheduler import Scheduler, Stage
 from stoker.pools.interface import WorkerHandle
-from stoker.system.posix import LONGEST_WAIT
+from stoker.system.limits import LONGEST_WAIT
 
 LEAST_SECONDS = 10.0
 FIRST_BATCH_SECONDS = 30.0

@@ -2,16 +2,18 @@
 
 import contextlib
 import importlib
-import multiprocessing
+import multiprocessing.spawn
 import os
 import sys
 from collections.abc import Iterable
 
 import torch
 
+from stoker import torch_internals
 from stoker.fetch.spec import FetchSpec, WorkerPayload
-from stoker.pools.process.control import Environment, Payload
+from stoker.pools.process.control import Environment, Payload, Prepare, Prepared
 from stoker.transport import packing
+from stoker.worker.failure import Failure
 
 
 def follow(environment: Environment) -> None:
@@ -21,6 +23,17 @@ def follow(environment: Environment) -> None:
     sys.path[:], sys.argv = environment.path, environment.argv
     multiprocessing.current_process().authkey = environment.key
     torch.multiprocessing.set_sharing_strategy(environment.sharing)
+
+
+def import_script(message: Prepare) -> Prepared:
+    follow(message.environment)
+    try:
+        with torch_internals.importing_main():
+            multiprocessing.spawn.prepare(message.main)
+    except (Exception, SystemExit) as error:
+        cause = error if isinstance(error, Exception) else RuntimeError(f"It called {error!r}")
+        return Prepared(frozenset(), Failure.of(cause, "while importing the script for workers"))
+    return Prepared(frozenset(vars(sys.modules["__main__"]) if message.main else ()), None)
 
 
 def import_missing(modules: Iterable[str]) -> bool:
@@ -34,8 +47,8 @@ def import_missing(modules: Iterable[str]) -> bool:
 
 
 def adopt_spec(payload: Payload) -> FetchSpec:
-    for descriptor, file in enumerate(payload.output, 1):
-        file.replace(descriptor)
+    for number, file in enumerate(payload.output, 1):
+        file.become_output(number)
     follow(payload.environment)
     multiprocessing.set_start_method(payload.environment.start_method, force=True)
     return WorkerPayload.adopt(packing.unpack(payload.blob, payload.files))

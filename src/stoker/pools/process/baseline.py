@@ -28,6 +28,7 @@ from stoker import torch_internals
 from stoker.introspect import generators, walk
 from stoker.pools.process import imported
 from stoker.system import forks, host, offsets, processes
+from stoker.system.memory import SharedMemory
 from stoker.transport import packing, tokens
 
 Undo = Callable[[], object]
@@ -43,10 +44,11 @@ _TRANSPARENT |= {types.CellType, _CACHED_FUNCTION, staticmethod, classmethod}
 
 class Baseline:
     def __init__(self, modules: Iterable[str]) -> None:
-        self._threads = set(threading.enumerate())
+        gc.unfreeze()
+        self._threads, self._has_served = set(threading.enumerate()), False
         self._generators = [
-            (state.digest, generator, _state_of(generator))
-            for state, generator in imported.find_generators(modules).items()
+            (found, generator, _state_of(generator))
+            for found, generator in imported.find_generators(modules).items()
         ]
         self._undo = processes.present_settings() + _contents(torch_internals.collate_registry)
         self._undo.append(functools.partial(torch.set_grad_enabled, torch.is_grad_enabled()))
@@ -55,20 +57,28 @@ class Baseline:
             reached = imported.reach(imported.user_modules(), _is_users)
             for _, value in itertools.islice(reached, _MOST_OBJECTS):
                 self._undo += _contents(value)
-            self._undo.append(functools.partial(offsets.reopen, offsets.record()))
+            self._undo += offsets.present_positions()
         self._lasting = _lasting_state()
         gc.collect()
         gc.freeze()
 
-    def restore(self, seeded: Collection[str]) -> bool:
-        """Whether it worked. `seeded` has the digests that another import gave its generators."""
+    def generators(self) -> list[imported.GeneratorState]:
+        return [found for found, _, _ in self._generators]
+
+    def reset_generators(self, seeded: Collection[str]) -> None:
+        """`seeded` has the digests that another import gave its generators."""
+        keys = collections.defaultdict[str, int](lambda: secrets.randbits(64))
+        for (_, digest), generator, state in self._generators * self._has_served:
+            _reset(generator, state, None if digest in seeded else keys[digest])
+        self._has_served = False
+
+    def restore(self) -> bool:
+        """All but the generators. The result tells whether it worked."""
+        self._has_served = True
         forks.flush_output()
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         for undo in self._undo:
             undo()
-        keys = collections.defaultdict[str, int](lambda: secrets.randbits(64))
-        for digest, generator, state in self._generators:
-            _reset(generator, state, None if digest in seeded else keys[digest])
         torch_internals.clear_worker_info()
         tokens.adopted.clear()
         released = packing.release()
@@ -106,7 +116,7 @@ def _lasting_state() -> tuple[object, ...]:
     return (
         imported.user_modules(),
         {child.pid for child in multiprocessing.active_children()},
-        {region.start for region in host.regions() if "memfd:stoker" in region.name},
+        set(SharedMemory.addresses),
         torch.get_num_interop_threads(),
         torch.distributed.is_available() and torch.distributed.is_initialized(),
     )

@@ -28,7 +28,15 @@ class Prepare(NamedTuple):
 
     environment: Environment
     main: dict[str, str]
-    tracker: File
+    tracker: File | None
+    """None for an interpreter that multiprocessing has given the trainer's."""
+
+
+@message
+class Expect(NamedTuple):
+    """To a launcher that only spawns: this many workers will be asked for, so begin."""
+
+    workers: int
 
 
 @message
@@ -125,7 +133,7 @@ class Exited(NamedTuple):
     exitcode: int
 
 
-# Fork server and a spawned interpreter.
+# Launcher and a spawned interpreter, which may first get `Prepare`.
 
 
 @message
@@ -134,11 +142,15 @@ class Import(NamedTuple):
 
     environment: Environment
     modules: list[str]
+    seeded: frozenset[str]
+    """The digests that other imports gave their generators. One that matches here is seeded."""
 
 
 @message
 class Ready(NamedTuple):
     """From the interpreter: the answer to one `Import`."""
+
+    generators: list[GeneratorState]
 
 
 @message
@@ -147,8 +159,6 @@ class Assign(NamedTuple):
 
     start: Start
     payload: Payload
-    seeded: frozenset[str]
-    """The digests of the launcher's generators. One that matches here too is seeded."""
 
 
 @message

@@ -1,6 +1,7 @@
 """The fork server, as the trainer sees it: one long-lived process for all its loaders.
 
-Runs in the trainer. `fork_server_main.py` is the other side.
+Runs in the trainer. `fork_server_main.py` is the other side, or `spawner.py` where nothing may be
+forked.
 """
 
 import atexit
@@ -24,6 +25,7 @@ from stoker.pools.process import imported, script
 from stoker.pools.process.control import (
     Compare,
     Environment,
+    Expect,
     Opened,
     Payload,
     Prepare,
@@ -31,10 +33,11 @@ from stoker.pools.process.control import (
     Request,
 )
 from stoker.pools.process.session import Session
-from stoker.system import forks, signals
+from stoker.pools.process.spawner import Spawner
+from stoker.system import forks, limits, signals
+from stoker.system.connections import Poller, connected_pair
 from stoker.system.memory import File
-from stoker.system.posix import socket_pair
-from stoker.system.processes import explaining_refusal
+from stoker.system.processes import can_fork_afresh, explaining_refusal
 from stoker.transport import packing
 from stoker.transport.channel import Channel
 from stoker.warn import StokerWarning, warn_user
@@ -44,6 +47,7 @@ _PROGRAM = (
     "from stoker.pools.process.fork_server_main import main; main(int(requests), int(trainer))"
 )
 _ATTEMPTS = 3
+_WARMED = 4
 _PARTING_SECONDS = 2.0
 _explained: set[str] = set()
 
@@ -83,6 +87,18 @@ def _setup(spec: FetchSpec) -> str:
     return f"{name} {named.__module__} {named.__qualname__} {hash(code)}"
 
 
+def _start_server(requests: File, path: list[str]) -> "subprocess.Popen[bytes]":
+    python = [multiprocessing.spawn.get_executable(), *torch_internals.interpreter_flags()]
+    arguments = [str(requests.descriptor), str(os.getpid()), *path]
+    # Otherwise a Ctrl-C during its imports would print a second traceback.
+    with signals.held(), contextlib.closing(requests):
+        return subprocess.Popen(
+            [*python, "-c", _PROGRAM, *arguments],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[requests.descriptor],
+        )
+
+
 class _Launcher:
     def __init__(self) -> None:
         self.conditions = _conditions()
@@ -90,26 +106,26 @@ class _Launcher:
         self._verdicts: dict[imported.GeneratorState, bool] = {}
         self.has_served = False
         self.obstacle: str | None = None
-        tracker = File.duplicate(resource_tracker.getfd() or 0)
-        ours, theirs = socket_pair()
+        ours, theirs = connected_pair()
         self.requests = Channel(ours)
-        environment = _environment()
-        python = [multiprocessing.spawn.get_executable(), *torch_internals.interpreter_flags()]
-        arguments = [str(theirs.descriptor), str(os.getpid()), *environment.path]
-        with signals.held():  # a Ctrl-C during its imports would print a second traceback
-            self.process = subprocess.Popen(
-                [*python, "-c", _PROGRAM, *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.descriptor],
-            )
-        theirs.close()
+        environment, tracker = _environment(), None
+        self.process: subprocess.Popen[bytes] | Spawner
+        if can_fork_afresh():
+            tracker = File.duplicate(resource_tracker.getfd() or 0)
+            self.process = _start_server(theirs, environment.path)
+        else:
+            self.process = Spawner(theirs)
         self.requests.post(Prepare(environment, self.conditions[1], tracker))
         self.requests.flush()
+
+    def expect(self, workers: int) -> None:
+        if isinstance(self.process, Spawner):
+            self.requests.send(Expect(workers))
 
     def main_names(self) -> frozenset[str]:
         """The names that the script's top level defined there. Waits for the launcher's start."""
         if self._main_names is None:
-            prepared: Prepared = _answer(self.requests)
+            prepared: Prepared = self._answer(self.requests)
             if prepared.failure is not None:
                 raise prepared.failure.exception()
             self._main_names = prepared.main_names
@@ -120,20 +136,21 @@ class _Launcher:
         excluded = exclusion.targets(spec.dataset, spec.exclude)
         roots = spec.roots() | {"worker_init_fn": spec.worker_init_fn}
         package = packing.pack(WorkerPayload.of(spec), roots, excluded, names)
-        output = [File.duplicate(1), File.duplicate(2)]
+        output = [File.output(1), File.output(2)]
         payload = Payload(_environment(), package.blob, package.files, output)
         while True:
-            ours, theirs = socket_pair()
+            ours, theirs = connected_pair()
             control = Channel(ours)
             try:
                 self.requests.send(
                     Request(theirs, package.modules, payload, _setup(spec), self._verdicts)
                 )
-                theirs.close()
-                answer = _answer(control)
+                answer = self._answer(control)
             except BaseException:
                 control.close()
                 raise
+            finally:
+                theirs.close()  # only now: macOS empties a socket that is only in transit
             if type(answer) is Opened:
                 break
             if type(answer) is not Compare:
@@ -145,14 +162,17 @@ class _Launcher:
         session.serialize = functools.partial(packing.serialize_code, main_names=names)
         return session
 
-
-def _answer(channel: Channel) -> Any:
-    while not channel.ended:
-        channel.flush()
-        channel.wait(None)
-        for message in channel.receive():
-            return message
-    raise _Gone
+    def _answer(self, channel: Channel) -> Any:
+        poller = Poller()
+        poller.watch(channel)
+        while not (channel.ended or self.requests.ended):
+            poller.watch(self.requests, writing=not self.requests.flush())
+            poller.wait(None)
+            for message in channel.receive():
+                return message
+            if channel is not self.requests:
+                self.requests.receive()  # nothing more comes there but its end
+        raise _Gone
 
 
 class _Keeper:
@@ -207,14 +227,15 @@ atexit.register(_keeper.end_all)
 def warm() -> None:
     """Start the fork server in the background, so that the first epoch does not wait for it.
 
-    It serves loaders that use spawn or forkserver. Nothing else changes.
+    It serves loaders that use spawn or forkserver. On Windows and macOS, this starts up to four
+    interpreters instead. Nothing else changes.
     """
-    if sys.platform != "win32" and not torch_internals.is_importing_main():
+    if not torch_internals.is_importing_main():
         with _keeper.lock:
-            _keeper.launcher()
+            _keeper.launcher().expect(min(_WARMED, limits.allowed_cores()))
 
 
-def open_session(spec: FetchSpec, owner: object) -> Session:
+def open_session(spec: FetchSpec, owner: object, workers: int) -> Session:
     if torch_internals.is_importing_main():
         raise RuntimeError(
             "The script iterates over a loader with workers outside its `if __name__ == "
@@ -222,7 +243,7 @@ def open_session(spec: FetchSpec, owner: object) -> Session:
             "Move that code under the guard."
         )
     forks.flush_output()
-    session, obstacle = _open(spec, owner)
+    session, obstacle = _open(spec, owner, workers)
     try:
         if obstacle and obstacle not in _explained:
             _explained.add(obstacle)
@@ -240,11 +261,12 @@ def open_session(spec: FetchSpec, owner: object) -> Session:
     return session
 
 
-def _open(spec: FetchSpec, owner: object) -> tuple[Session, str | None]:
+def _open(spec: FetchSpec, owner: object, workers: int) -> tuple[Session, str | None]:
     with _keeper.lock:
         for _ in range(_ATTEMPTS):
             try:
                 launcher = _keeper.launcher()
+                launcher.expect(workers)
                 return launcher.open(spec, owner), launcher.obstacle
             except _Gone:
                 _keeper.retire()
@@ -256,5 +278,5 @@ def _open(spec: FetchSpec, owner: object) -> tuple[Session, str | None]:
     raise RuntimeError(
         "The process that starts workers keeps exiting, most likely while importing the script or "
         "the dataset's module. Its own error, if any, is above. Import that module in a fresh "
-        "Python to see the cause, or use multiprocessing_context='fork'."
+        "Python to see the cause."
     )

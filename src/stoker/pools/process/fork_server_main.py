@@ -3,10 +3,8 @@
 It forks them where that is the same as a spawn, and spawns them otherwise. Runs in the launcher.
 """
 
-import contextlib
 import functools
 import gc
-import multiprocessing.spawn
 import os
 import sys
 from collections.abc import Mapping
@@ -18,52 +16,30 @@ from stoker.fetch.spec import FetchSpec
 from stoker.pools.process import adoption, fork_safety, imported, launcher, startup
 from stoker.pools.process.control import Compare, Opened, Payload, Prepare, Prepared, Request, Stale
 from stoker.pools.process.interpreters import Interpreters, SpawningGroup
+from stoker.pools.process.stamps import Stamps
 from stoker.pools.process.warm_up import warm_up
 from stoker.system import forks, host, offsets
 from stoker.system.memory import File
 from stoker.system.processes import finish_with
 from stoker.transport.channel import Channel
-from stoker.worker.failure import Failure
 
 _MANY_MODULES = 100
 
 
-class _Imports:
-    """The files behind this process's modules, to tell when a fresh import would differ."""
+class _Imports(Stamps):
+    """Also the generators that the modules hold."""
 
     def __init__(self) -> None:
-        self._named: set[str] = set()
-        self._stamps: dict[str, object] = {}
+        super().__init__()
         self.generators: list[imported.GeneratorState] = []
         self.doubt: str | None = None
 
-    def knows(self, wanted: Mapping[str, str | None]) -> bool:
-        return self._named.issuperset(wanted)
-
     def record(self, wanted: Mapping[str, str | None]) -> None:
-        # Installed packages have thousands of files, so only those named by a spec are watched.
-        self._named.update(wanted)
-        for path in filter(None, map(imported.file_of, imported.user_modules() | self._named)):
-            self._stamps.setdefault(path, _stamp(path))
+        super().record(wanted)
         try:
-            self.generators = list(imported.find_generators(self._named))
+            self.generators = list(imported.find_generators(self.named))
         except Exception as error:
             self.doubt = f"the search of the modules for generators failed with {error!r}"
-
-    def are_stale(self, wanted: Mapping[str, str | None]) -> bool:
-        moved = any(
-            path and os.path.realpath(here) != os.path.realpath(path)
-            for name, path in wanted.items()
-            if (here := imported.file_of(name)) and here != path
-        )
-        return moved or any(_stamp(path) != stamp for path, stamp in self._stamps.items())
-
-
-def _stamp(path: str) -> object:
-    with contextlib.suppress(OSError):
-        status = os.stat(path)
-        return status.st_mtime_ns, status.st_size
-    return None
 
 
 def _adopt_in_fork(files: list[offsets.OpenFile], payload: Payload) -> FetchSpec:
@@ -93,19 +69,12 @@ class _Server:
 
     def _prepare(self, message: Prepare) -> Prepared:
         # With a tracker of their own, the workers would unlink the user's SharedMemory.
+        assert message.tracker is not None
         torch_internals.use_tracker(message.tracker.detach())
         warm_up()
-        adoption.follow(message.environment)
-        try:
-            with torch_internals.importing_main():
-                multiprocessing.spawn.prepare(message.main)
-        except (Exception, SystemExit) as error:
-            cause = error if isinstance(error, Exception) else RuntimeError(f"It called {error!r}")
-            return Prepared(
-                frozenset(), Failure.of(cause, "while importing the script for workers")
-            )
-        self._settle({})
-        return Prepared(frozenset(vars(sys.modules["__main__"]) if message.main else ()), None)
+        if (prepared := adoption.import_script(message)).failure is None:
+            self._settle({})
+        return prepared
 
     def _open(self, request: Request) -> None:
         control = Channel(request.control)
@@ -116,7 +85,7 @@ class _Server:
         adoption.follow(request.payload.environment)
         if adoption.import_missing(request.modules):
             self._settle(request.modules)
-        elif not self._imports.knows(request.modules):
+        elif not self._imports.named.issuperset(request.modules):
             self._imports.record(request.modules)
         found = self._imports.generators
         if unknown := [one for one in found if one not in request.verdicts]:
@@ -137,10 +106,8 @@ class _Server:
         return launcher.ForkingGroup(control, work=work, files=files)
 
     def _spawning(self, control: Channel, request: Request) -> launcher.Group:
-        seeded = frozenset(one.digest for one in self._imports.generators)
-        return SpawningGroup(
-            control, interpreters=self._interpreters, request=request, seeded=seeded
-        )
+        self._interpreters.witness(os.getpid(), self._imports.generators)
+        return SpawningGroup(control, interpreters=self._interpreters, request=request)
 
     def _settle(self, wanted: Mapping[str, str | None]) -> None:
         """After the user's code has run here."""

@@ -12,7 +12,7 @@ from stoker.introspect import exclusion
 from stoker.pools.process import launcher, startup
 from stoker.pools.process.session import Session
 from stoker.system import forks, offsets, signals
-from stoker.system.posix import socket_pair
+from stoker.system.connections import connected_pair
 from stoker.system.processes import explaining_refusal, fork
 from stoker.transport.channel import Channel
 
@@ -37,7 +37,7 @@ def fork_launcher(
 ) -> Session:
     """Each of its workers calls `adopt_spec`."""
     trainer = os.getpid()
-    ours, theirs = socket_pair()
+    ours, theirs = connected_pair()
 
     def prepare(process: launcher.Launcher) -> None:
         if one_thread:

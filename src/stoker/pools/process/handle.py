@@ -8,7 +8,8 @@ from stoker.pools.process.control import Start, Terminate
 from stoker.pools.process.session import Session
 from stoker.pools.process.status_page import StatusPage
 from stoker.system import signals
-from stoker.system.posix import socket_pair
+from stoker.system.connections import connected_pair
+from stoker.system.memory import File
 from stoker.transport.buffers import MappedBuffers
 from stoker.transport.channel import Channel
 
@@ -22,11 +23,13 @@ class WorkerProcess:
         self.serial, self.worker = serial, worker
         self.buffers = MappedBuffers()
         self.status_page, page_file = StatusPage.create()
-        ours, theirs = socket_pair()
+        ours, theirs = connected_pair()
         self.channel = Channel(ours)
         self.record = Record()
         self.ended_by_user = False
         self._session = session
+        self.far_end: File | None = theirs
+        """Kept until the worker has it: macOS empties a socket that is only in transit."""
         self.request: Start | None = Start(serial, theirs, page_file)
 
     def post(self, message: object) -> None:
@@ -66,6 +69,7 @@ class WorkerProcess:
         if self.request is not None:
             self.request, self.record.exitcode = None, 0
         self.channel.close()
+        self.far_end = None
         self.buffers.close()
 
     @property

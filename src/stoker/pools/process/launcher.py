@@ -1,4 +1,4 @@
-"""The process that forks, reaps and ends workers. Runs in the launcher.
+"""What starts, reaps and ends workers. Runs in the launcher.
 
 It starts no thread, nor any torch operation that would, so it stays as safe to fork as it was.
 """
@@ -16,8 +16,9 @@ from multiprocessing.process import BaseProcess
 from stoker import torch_internals
 from stoker.pools.process.control import Exited, NotStarted, Start, Started, Terminate
 from stoker.system import forks, signals
+from stoker.system.connections import Poller, Waitable, Wakeup
 from stoker.system.memory import File
-from stoker.system.posix import Poller, ProcessWatch, Wakeup
+from stoker.system.processes import ProcessWatch
 from stoker.transport.channel import Channel
 
 FINISH_SECONDS = 1.0
@@ -130,8 +131,8 @@ class ForkingGroup(Group):
 class Service:
     """Processes that a launcher keeps between groups. By default, none."""
 
-    def watched(self) -> Iterable[tuple[Channel, float]]:
-        """For each, its channel and the time at which it needs tending."""
+    def watched(self) -> Iterable[tuple[Channel, Waitable, float]]:
+        """For each, its channel, what tells of its exit, and the time at which it needs tending."""
         return ()
 
     def tend(self, *, closing: bool) -> None:
@@ -141,16 +142,20 @@ class Service:
 class Launcher:
     """Serves its groups until the last one has gone, or the trainer has."""
 
-    def __init__(self, trainer: int) -> None:
+    def __init__(self, trainer: int | None) -> None:
+        """With None, it runs on a thread of the trainer."""
         self.groups: list[Group] = []
         self.requests: Channel | None = None
         """A channel on which more groups may come, through `admit`."""
         self.admit: Callable[[object], None] = lambda _message: None
         self.service = Service()
-        self._trainer = ProcessWatch(trainer)
-        self._wakeup = Wakeup()
-        self.claim_signals()
-        torch_internals.allow_children()
+        self._trainer = None if trainer is None else ProcessWatch(trainer)
+        self._wakeup, self._gives_up = Wakeup(), False
+
+    def give_up(self) -> None:
+        """From another thread: end every worker, as if the trainer had gone."""
+        self._gives_up = True
+        self._wakeup.set()
 
     def claim_signals(self) -> None:
         signals.set_for_launcher(self._wakeup.writer)
@@ -158,7 +163,7 @@ class Launcher:
     def run(self) -> None:
         while self.groups or self.requests is not None or any(self.service.watched()):
             self._wait()
-            if self._trainer.has_ended:
+            if self._gives_up or (self._trainer and self._trainer.has_ended):
                 self._abandon()
             self._read_requests()
             self._listen()
@@ -187,18 +192,20 @@ class Launcher:
                 self.requests = None
 
     def _abandon(self) -> None:
-        self.requests = self._trainer.event = None
+        self.requests = self._trainer = None
         for group in self.groups:
             group.dismiss(0)
 
     def _wait(self) -> None:
         poller = Poller()
-        for source in (self._wakeup, self._trainer.event, self.requests):
+        event = self._trainer.event if self._trainer else None
+        for source in (self._wakeup, event, self.requests):
             if source is not None:
                 poller.watch(source)
-        waits = [] if self._trainer.event else [ProcessWatch.BLIND_SECONDS]
+        waits = [] if event else [ProcessWatch.BLIND_SECONDS]
         now = time.monotonic()
-        for channel, deadline in self.service.watched():
+        for channel, exit_event, deadline in self.service.watched():
+            poller.watch(exit_event)
             if not channel.ended:
                 poller.watch(channel, writing=channel.backed_up)
             if deadline < math.inf:
@@ -217,5 +224,7 @@ def serve(trainer: int, prepare: Callable[[Launcher], object]) -> None:
     # The collector would finalize the trainer's garbage here, and touch every page of its heap.
     gc.freeze()
     launcher = Launcher(trainer)
+    launcher.claim_signals()
+    torch_internals.allow_children()
     prepare(launcher)
     launcher.run()

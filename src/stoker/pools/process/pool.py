@@ -8,7 +8,7 @@ from stoker.pools.interface import Died, PoolTraits, WorkerHandle
 from stoker.pools.process.handle import WorkerProcess
 from stoker.pools.process.session import Session, finish_stopped
 from stoker.pools.process.traps import likely_causes
-from stoker.system.posix import Poller, Waitable
+from stoker.system.connections import Poller, Waitable
 from stoker.transport.buffers import DroppedBuffer, NewBuffer
 from stoker.transport.codec import Serialized
 
@@ -125,6 +125,7 @@ class ProcessPool:
         return events
 
     def _read(self, process: WorkerProcess, events: list[Event]) -> None:
+        process.far_end = None
         for message in process.channel.receive():
             kind = type(message)
             if kind is NewBuffer:

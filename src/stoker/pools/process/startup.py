@@ -8,7 +8,7 @@ from stoker.fetch.progress import STOP, Progress, Stopped
 from stoker.fetch.spec import FetchSpec
 from stoker.pools.process.control import Start
 from stoker.pools.process.status_page import StatusPage
-from stoker.system import forks, host, processes, signals
+from stoker.system import forks, host, processes, signals, termination
 from stoker.transport.channel import Channel
 from stoker.worker.loop import Worker
 
@@ -29,10 +29,10 @@ def run_worker(
             serve(adopt_spec, Channel(start.channel), status_page.progress)
         finally:
             # Until this is done, the handler can raise, so it is inside the outer `try`.
-            signals.obey_sigterm()
-    except signals.Terminated:
+            termination.obey_sigterm()
+    except termination.Terminated:
         forks.flush_output()
-        signals.die_of_sigterm()
+        termination.die_of_sigterm()
     except Stopped:
         pass
 

@@ -20,7 +20,7 @@ class StatusPage:
 
     @classmethod
     def create(cls) -> tuple["StatusPage", File]:
-        file = File.unnamed(_SIZE)
+        file = File.unnamed(_SIZE, as_file=True)
         status_page = cls(file)
         status_page.progress[progress.BATCH] = progress.NOTHING
         status_page.progress[progress.POSITION] = progress.STARTING

@@ -24,7 +24,7 @@ from stoker.pools.process.control import Started
 from stoker.pools.process.handle import WorkerProcess
 from stoker.pools.process.pool import ProcessPool
 from stoker.pools.ray.messages import Answer, Begin, WorkerStatus
-from stoker.system.posix import Wakeup
+from stoker.system.connections import Wakeup
 from stoker.transport.receiving import Bytes
 from stoker.transport.shipping import RemotePayload, unship
 from stoker.worker.protocol import AllSkipped, Failed, Loaded

@@ -1,0 +1,97 @@
+"""Which signals the launcher and the workers obey, and when the trainer does. Any process."""
+
+import _signal  # type: ignore[import-not-found]
+import contextlib
+import faulthandler
+import os
+import signal
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+
+from stoker.system import host
+from stoker.system.memory import File
+from stoker.system.termination import Terminated, die_of_sigterm
+
+CRASHES: dict[int, str] = {}
+_ALL = signal.valid_signals()
+_STACK_SIGNAL = signal.SIGURG  # does nothing until a worker listens for it
+# Without the public one's enum for each signal, which takes a millisecond in a fresh fork.
+mask_signals: Callable[[int, Iterable[int]], set[int]] = _signal.pthread_sigmask
+
+
+def overlook(_number: int, _frame: FrameType | None) -> None:
+    """Unlike `SIG_IGN`, a handler is not inherited by the programs that a dataset runs."""
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """Hold signals across a fork, or the child could run its parent's handler."""
+    before = mask_signals(signal.SIG_BLOCK, _ALL)
+    try:
+        yield
+    finally:
+        mask_signals(signal.SIG_SETMASK, before)
+
+
+def set_for_launcher(wakeup: File) -> None:
+    """The launcher goes when the trainer does, so it outlives whatever the trainer may handle."""
+    # Timers are not inherited, so a worker only gets these signals from a timer that it set itself.
+    for number in _ALL - {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}:
+        if callable(signal.getsignal(number)):
+            signal.signal(number, overlook)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
+        signal.signal(number, overlook)
+    signal.set_wakeup_fd(wakeup.descriptor, warn_on_full_buffer=False)
+    mask_signals(signal.SIG_SETMASK, ())
+
+
+def set_for_worker(is_dismissed: Callable[[], object], trainer: int) -> None:
+    worker = os.getpid()
+
+    def on_sigterm(_number: int, _frame: FrameType | None) -> None:
+        if os.getpid() != worker:
+            die_of_sigterm()
+        # A job scheduler signals every process. A trainer that handles that may need more batches
+        # to finish its step.
+        if is_dismissed() or not host.handles_sigterm(trainer):
+            raise Terminated
+
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, overlook)
+    signal.signal(signal.SIGTERM, on_sigterm)
+    mask_signals(signal.SIG_SETMASK, ())
+
+
+def set_for_idle_worker() -> None:
+    signal.signal(signal.SIGINT, overlook)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    mask_signals(signal.SIG_SETMASK, ())
+
+
+def stop_timers() -> None:
+    signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def start_recording_stacks(stream: int) -> None:
+    faulthandler.register(_STACK_SIGNAL, stream)
+
+
+def stop_answering() -> None:
+    faulthandler.unregister(_STACK_SIGNAL)
+
+
+def ask_for_stack(pid: int) -> None:
+    with contextlib.suppress(OSError):
+        os.kill(pid, _STACK_SIGNAL)
+
+
+@contextlib.contextmanager
+def ticking(seconds: float, on_tick: Callable[[FrameType | None], None]) -> Iterator[None]:
+    """Interrupt the main thread that often."""
+    signal.signal(signal.SIGALRM, lambda _number, frame: on_tick(frame))
+    signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
+    try:
+        yield
+    finally:
+        stop_timers()

@@ -1,0 +1,86 @@
+"""What `posix_signals.py` offers, on Windows, whose only signal is Ctrl-C. Any process."""
+
+import _thread
+import contextlib
+import faulthandler
+import functools
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+from stoker.system import win32
+from stoker.system.memory import File
+
+CRASHES = {0xC0000005: "access violation", 0xC00000FD: "stack overflow", 0xC0000409: "abort"}
+held = contextlib.nullcontext
+_stacks: list[int] = []
+_dumping = threading.Lock()
+
+
+def set_for_launcher(_wakeup: File) -> None:
+    raise NotImplementedError("On Windows the launcher is a thread of the trainer.")
+
+
+def set_for_idle_worker() -> None:
+    """Every process of a console gets its Ctrl-C, and what that means is for the trainer to say."""
+    for number in signal.SIGINT, vars(signal)["SIGBREAK"]:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def set_for_worker(_is_dismissed: Callable[[], object], _trainer: int) -> None:
+    set_for_idle_worker()
+
+
+def stop_timers() -> None:
+    pass
+
+
+def _stack_event(pid: int) -> File:
+    return File(win32.CreateEvent(None, False, False, f"Local\\stoker-stack-{pid}"))
+
+
+@functools.cache
+def _answer_requests() -> None:
+    def answer(event: File) -> None:
+        while win32.wait_for_any([event.descriptor], win32.FOREVER):
+            with _dumping:
+                for stream in _stacks:
+                    faulthandler.dump_traceback(stream)
+
+    _thread.start_new_thread(answer, (_stack_event(os.getpid()),))
+
+
+def start_recording_stacks(stream: int) -> None:
+    """A thread answers `ask_for_stack`, so code that holds the GIL keeps it from answering."""
+    _stacks.append(stream)
+    _answer_requests()
+
+
+def stop_answering() -> None:
+    with _dumping:
+        _stacks.clear()
+
+
+def ask_for_stack(pid: int) -> None:
+    event = _stack_event(pid)
+    win32.SetEvent(event.descriptor)
+
+
+@contextlib.contextmanager
+def ticking(seconds: float, on_tick: Callable[[FrameType | None], None]) -> Iterator[None]:
+    watched, is_over = threading.get_ident(), threading.Event()
+
+    def tick() -> None:
+        while not is_over.wait(seconds):
+            on_tick(sys._current_frames().get(watched))
+
+    thread = threading.Thread(target=tick, name="stoker-profile")
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()

@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Windows' own Python and torch under Wine. It needs wine, MinGW and micromamba.
+#   tests/wine.sh install TORCH     make .venv-wine, and build the extension for it
+#   tests/wine.sh python ARGUMENTS  run that Python
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+home=$root/.venv-wine
+python=$home/python
+export WINEPREFIX=$home/prefix WINEDEBUG=-all LC_ALL=C.UTF-8
+# NumPy needs the real ucrtbase, and Wine lacks a call that OpenMP makes for its affinity.
+export WINEDLLOVERRIDES="mscoree=;mshtml=;winedbg.exe=d;ucrtbase=n,b" KMP_AFFINITY=disabled
+export WINEPATH="Z:$python/Library/bin"
+
+if [ "$1" = python ]; then
+    shift
+    # Wine cannot give Python a file or a closed stream as its output.
+    wine "$python/python.exe" "$@" </dev/null 2>&1 | cat
+    exit
+fi
+
+packages=$python/Lib/site-packages
+if [ ! -d "$packages/torch" ]; then
+    rm -rf "$home"
+    micromamba create --quiet --yes --prefix "$python" --platform win-64 --channel conda-forge \
+        python=3.11
+    # pip would choose dependencies for Linux, so all are named.
+    python3 -m pip install --quiet --target "$packages" --upgrade --no-deps --no-compile \
+        --platform win_amd64 --python-version 3.11 --only-binary=:all: \
+        "$2" filelock fsspec jinja2 markupsafe mpmath networkx sympy typing-extensions \
+        numpy cloudpickle psutil rich markdown-it-py mdurl pygments threadpoolctl xxhash \
+        pillow pytest pytest-timeout colorama iniconfig packaging pluggy
+    wine winecfg -v win10 </dev/null
+fi
+echo "Z:$root/src" > "$packages/stoker.pth"
+x86_64-w64-mingw32-gcc -shared -std=c11 -O3 -ffp-contract=off -fno-trapping-math \
+    -Wall -Wextra -Werror -DPy_LIMITED_API=0x030B0000 -DMS_WIN64 -isystem "$python/include" \
+    "$root"/src/stoker/kernels/c/*.c "$python/python3.dll" -o "$root/src/stoker/kernels/_native.pyd"
