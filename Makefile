@@ -17,12 +17,27 @@ test-ray: .venv-ray/ready
 soak: .venv/ready
 	.venv/bin/python tests/chaos.py 1000
 
-.PHONY: test-kernels test-frameworks test-wheel test-python
+.PHONY: test-windows test-like-macos test-kernels test-frameworks test-wheel test-python
 
 test-kernels: .venv/ready
 	tests/kernels/other_builds.sh .venv/bin/python
 
-VISION_TESTS = $(foreach x,torchvision vision_rules deferred_vision,tests/frameworks/test_$x.py)
+PLATFORM_TESTS = tests/system/test_contract.py tests/platforms
+
+# Windows' own Python and torch, under Wine. MARKS= adds the slow tests.
+MARKS ?= not slow
+test-windows:
+	tests/wine.sh install "$(TORCH)"
+	tests/wine.sh python -m pytest -p no:cacheprovider -m "$(MARKS)" $(PLATFORM_TESTS)
+
+LIKE_MACOS = PYTHONPATH="$(CURDIR)/tests/platforms/like_macos" .venv/bin/pytest
+SOCKET_TESTS = loader/test_parity engine/test_dynamic engine/test_deep_queues transport/test_payloads
+
+test-like-macos: .venv/ready
+	$(LIKE_MACOS) -m "$(MARKS)" $(PLATFORM_TESTS)
+	$(LIKE_MACOS) $(SOCKET_TESTS:%=tests/%.py) -k "not spawn and not forkserver"
+
+VISION_TESTS = $(foreach x,torchvision vision_rules deferred_vision timm,tests/frameworks/test_$x.py)
 
 test-frameworks: .venv-frameworks/ready .venv-vision/ready
 	.venv-frameworks/bin/pytest tests/frameworks $(VISION_TESTS:%=--ignore %)
@@ -66,6 +81,7 @@ bench: .venv-bench/ready .venv-vision/ready
 	.venv-vision/bin/python benchmarks/images.py
 	.venv-vision/bin/python tests/kernels/harness.py --time
 	.venv-bench/bin/python benchmarks/waits.py
+	.venv-bench/bin/python benchmarks/spawning.py
 	.venv-bench/bin/python benchmarks/scale.py
 	.venv-bench/bin/python benchmarks/verdicts.py
 	.venv-bench/bin/python benchmarks/ranks.py

@@ -1,4 +1,4 @@
-"""A workload for each verdict: is it the right one, and does following its advice help?"""
+"""A workload for each verdict: is it the right one, and does its advice give what it promised?"""
 
 import multiprocessing
 import sys
@@ -32,6 +32,10 @@ class OneDisk(Numbered):
         return [index]
 
 
+def connect(_worker):
+    time.sleep(0.3)
+
+
 def shared(dataset):
     dataset.rows = stoker.share(dataset.rows)
     return dataset
@@ -52,6 +56,19 @@ CASES = dict(
         case("Too few workers", "cpu", lambda: Computing(256), 8, 0),
         case("Too many workers", "cpu", lambda: Computing(256), 4, 48),
         case("Slow reads", "io", lambda: Sleeping(256, (8,), 0.005), 4, 2),
+        case("Slow reads at no workers", "io", lambda: Sleeping(192, (8,), 0.004), 4, 0),
+        case("Slow reads beside a step", "io", lambda: Sleeping(256, (8,), 0.01), 8, 1, step=0.02),
+        case("Computing beside a step", "cpu", lambda: Computing(192), 8, 0, step=0.02),
+        case("One slow first batch", "startup", lambda: Sleeping(8, (8,), 0.05), 8, 8, epochs=8),
+        case(
+            "A slow worker_init_fn",
+            "startup",
+            lambda: Sleeping(32, (8,), 0.004),
+            4,
+            2,
+            epochs=8,
+            worker_init_fn=connect,
+        ),
         case("One disk", "io", OneDisk, 4, 4, mend=stoker.cache),
         case(
             "Slow samples together", "stragglers", lambda: Sleeping(512, (8,), 0.002, 0.03), 16, 8
@@ -94,11 +111,12 @@ def main():
         if mend:
             followed = "`cache`" if mend is stoker.cache else "`share`"
         named = not mend or f"stoker.{followed.strip('`')}(" in stats.advice
-        if stats.verdict != expected or not named or (after is not None and after >= before):
+        falls_short = after is not None and before / after - 1 <= ((stats.gain or 1) - 1) / 2
+        if stats.verdict != expected or not named or falls_short:
             wrong.append(f"{name}: expected {expected}, and got:\n{stats}")
-        after = "" if after is None else number(after)
-        rows.append([name, stats.verdict, followed or "none", number(before), after, unit])
-    print(table(["Workload", "Verdict", "Advice", "Before", "After", "Unit"], rows))
+        gains = [f"{gain:.1f}x" if gain else "" for gain in (stats.gain, after and before / after)]
+        rows.append([name, stats.verdict, followed or "none", f"{number(before)} {unit}", *gains])
+    print(table(["Workload", "Verdict", "Advice", "Before", "Promised", "Got"], rows))
     if wrong:
         sys.exit("\n\n".join(wrong))
 

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Windows' own Python and torch under Wine. It needs wine, MinGW and micromamba.
+# Windows' own Python and torch under Wine. It needs micromamba, and installs Wine and MinGW
+# with apt-get if they are missing.
 #   tests/wine.sh install TORCH     make .venv-wine, and build the extension for it
 #   tests/wine.sh python ARGUMENTS  run that Python
 set -euo pipefail
@@ -18,8 +19,12 @@ if [ "$1" = python ]; then
     exit
 fi
 
+if ! command -v wine >/dev/null || ! command -v x86_64-w64-mingw32-gcc >/dev/null; then
+    apt-get update -qq
+    apt-get install -y -qq --no-install-recommends wine wine64 gcc-mingw-w64-x86-64-win32
+fi
 packages=$python/Lib/site-packages
-if [ ! -d "$packages/torch" ]; then
+if [ ! -e "$home/ready" ]; then
     rm -rf "$home"
     micromamba create --quiet --yes --prefix "$python" --platform win-64 --channel conda-forge \
         python=3.11
@@ -30,6 +35,7 @@ if [ ! -d "$packages/torch" ]; then
         numpy cloudpickle psutil rich markdown-it-py mdurl pygments threadpoolctl xxhash \
         pillow pytest pytest-timeout colorama iniconfig packaging pluggy
     wine winecfg -v win10 </dev/null
+    touch "$home/ready"
 fi
 echo "Z:$root/src" > "$packages/stoker.pth"
 x86_64-w64-mingw32-gcc -shared -std=c11 -O3 -ffp-contract=off -fno-trapping-math \

@@ -11,6 +11,7 @@ from stoker.frameworks.patching import patch
 from stoker.loader import DataLoader
 from stoker.options import AUTO
 from stoker.pools.process.fork_server import warm
+from stoker.registry import report
 from stoker.warn import StokerWarning
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "cache",
     "patch",
     "per_worker",
+    "report",
     "resident",
     "share",
     "warm",

@@ -14,6 +14,7 @@ from stoker.engine.iterator import LoaderIterator
 from stoker.engine.observations import explanation_of, observe
 from stoker.options import OpenPrefetch, Options, WorkerCount, worker_count
 from stoker.pipeline import reads_files
+from stoker.registry import register
 from stoker.sizes import format_arguments
 from stoker.stats.caching import describe_use, gain_from_more
 from stoker.stats.report import Stats
@@ -44,6 +45,7 @@ def engine_iterator(loader: torch.utils.data.DataLoader[Any], options: Options) 
     if not options.is_dynamic(loader.num_workers):
         loader.check_worker_number_rationality()
     context = context_of(loader)
+    register(loader, context)
     iterator = LoaderIterator(loader, options, context)
     context.iterators.add(iterator)
     return iterator

@@ -1,7 +1,8 @@
 """The class: its options and its lifetime. Runs in the trainer."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from numbers import Integral
 from typing import Any, Literal, TypeVar
 
 import torch.utils.data
@@ -121,18 +122,29 @@ class DataLoader(BaseLoader[T_co]):
         lightning.set_resumed_epoch(self)
         return super()._get_iterator()
 
+    def epochs(self, count: int) -> Iterator[int]:
+        """The numbers of the epochs that remain of `count`, each after the sampler's `set_epoch`.
+
+        A state that is taken inside this loop knows its epoch, so a resumed run needs no counting.
+        """
+        if not isinstance(count, Integral):
+            raise TypeError(f"epochs() takes the whole run's number of epochs, not {count!r}.")
+        return context_of(self).numbering.epochs(self, count)
+
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the latest iterator delivered."""
         context = context_of(self)
-        if context.checkpoint.loaded is not None or context.checkpoint.run is None:
-            return states.to_dict(context.checkpoint.loaded)
-        return states.to_dict(lightning.state_to_save(self, context.checkpoint.run))
+        state = context.checkpoint.loaded
+        if state is None and context.checkpoint.run is not None:
+            state = lightning.state_to_save(self, context.checkpoint.run)
+        return states.to_dict(*context.numbering.stamp(state))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next `iter()` go on from there."""
         context = context_of(self)
         state = lightning.state_to_load(states.from_dict(state_dict), context)
         context.checkpoint.load(state)
+        context.numbering.load(state, states.number_in(state_dict))
         if state is not None and state.complete:
             try:
                 resume.finish(self, state)

@@ -363,7 +363,7 @@ class Circumstances:
     fastest_sample: float = 0.0
     worker_growth: int = 0
     big_list: tuple[str, int] | None = None
-    """The path and size of the dataset's biggest list of Python objects."""
+    """The path and size of the dataset's biggest list or frame of Python objects."""
     batch_bytes: int = 0
     compiled: str = ""
     cache_counts: tuple[int, int] = (0, 0)
@@ -371,3 +371,5 @@ class Circumstances:
     file_cache: CacheUse | None = None
     reads_files: bool = False
     """Whether a cache of files could serve it."""
+    warnings: frozenset[str] = frozenset()
+    """The kinds of warning that the loader has given, which advice must not go against."""

@@ -34,11 +34,10 @@ def format_size(size: float) -> str:
 def format_seconds(seconds: float) -> str:
     if seconds >= 0.9995:
         return f"{seconds:,.1f} s"
-    return (
-        f"{seconds * 1e3:.3g} ms"
-        if seconds >= 0.9995e-3 or not seconds
-        else f"{seconds * 1e6:.3g} µs"
-    )
+    for unit, scale in ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9):
+        if seconds >= 0.9995 * scale:
+            return f"{seconds / scale:.3g} {unit}"
+    return "0 ms"
 
 
 def format_arguments(arguments: Mapping[str, object]) -> str:

@@ -9,8 +9,9 @@ import io
 import operator
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
-from typing import Any, NoReturn, SupportsIndex, TypeVar, overload
+from typing import Any, NoReturn, Protocol, SupportsIndex, TypeVar, overload
 
+from stoker.introspect.columns import is_pandas
 from stoker.storage.encoding import Packer
 from stoker.system.block import Block, Ticket, starting_a_process
 from stoker.system.errors import explained
@@ -25,12 +26,33 @@ _WORD = 8
 _SHOWN = 3
 
 
-def share(sequence: Iterable[T_co]) -> "Shared[T_co]":
+class _Frame(Protocol):
+    @property
+    def iloc(self) -> Any: ...
+
+
+Frame = TypeVar("Frame", bound=_Frame)
+
+
+@overload
+def share(sequence: Frame) -> Frame: ...
+
+
+@overload
+def share(sequence: Iterable[T_co]) -> "Shared[T_co]": ...
+
+
+def share(sequence: Any) -> Any:
     """Pack the items into one read-only sequence that workers read without copying it.
 
     Each read gives a fresh copy of the item. Keep no other reference to the original list, or its
-    memory stays in use. A generator works too, and then the list never has to exist.
+    memory stays in use. A generator works too, and then the list never has to exist. A pandas frame
+    or series gives another, whose columns of objects are packed.
     """
+    if is_pandas(type(sequence)) and hasattr(sequence, "iloc"):
+        from stoker.data.frames import share_frame
+
+        return share_frame(sequence)
     if isinstance(sequence, Shared):
         return sequence
     if isinstance(sequence, (str, bytes, Set)) or hasattr(sequence, "keys"):

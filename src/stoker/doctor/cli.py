@@ -40,8 +40,9 @@ def _parser() -> argparse.ArgumentParser:
         "--check",
         type=_above(0, int),
         metavar="N",
-        help="compare N batches of the first loader under both engines, and exit",
+        help="compare N batches of each loader under both engines, and exit",
     )
+    run.add_argument("--profile", action="store_true", help="show what each line of loading costs")
     run.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module's name")
 
     about = "try worker counts on a dataset or loader, and print the call to use"
@@ -102,6 +103,7 @@ def _run(arguments: argparse.Namespace, to: Destinations) -> NoReturn:
         "folder": os.path.join(tempfile.gettempdir(), f"stoker-run-{secrets.token_hex(16)}"),
         "auto": arguments.auto,
         "check": arguments.check,
+        "profile": arguments.profile,
         "to": to,
     }
     paths = [str(Path(__file__).with_name("boot")), os.environ.get("PYTHONPATH")]

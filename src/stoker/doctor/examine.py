@@ -23,6 +23,7 @@ from stoker.metrics import clock
 from stoker.sizes import format_arguments
 
 _MOST_TRIED = 32
+_PROFILE_SECONDS = 2.0
 _WAVES = 3  # a trial lasts at least this many times one batch in one worker
 _LEVEL = 0.9  # a rate this close to the best counts as the same
 
@@ -122,8 +123,19 @@ def _trial(loader: Stock[Any], way: Way, seconds: float, step: float) -> dict[st
 
 def _profile(loader: Stock[Any], seconds: float) -> dict[str, Any]:
     result: dict[str, Any] = {}
-    lines = hotlines.hottest(lambda: result.update(_trial(loader, Way("stoker", 0), seconds, 0)))
+    way = Way("stoker", 0, compiles=False)
+    lines = hotlines.hottest(lambda: result.update(_trial(loader, way, seconds, 0)))
+    for line in lines:
+        line["seconds"] = line["share"] / result["rate"]
     return result | {"lines": lines}
+
+
+def hottest_lines(loader: Stock[Any]) -> list[dict[str, Any]]:
+    """Of the code as written. Empty where it fails, which the script will meet by itself."""
+    with contextlib.suppress(TrialFailed):
+        profile = functools.partial(_profile, loader, _PROFILE_SECONDS)
+        return list(apart(profile, 30 * _PROFILE_SECONDS)["lines"])
+    return []
 
 
 def _ways(loader: Stock[Any], stats: dict[str, Any]) -> list[Way]:
@@ -205,6 +217,10 @@ def examine(
         settled = result["summary"]["stats"]["workers"] if way.workers == "auto" else way.workers
         series = 'stoker, "auto"' if way.workers == "auto" else way.engine
         summary["throughput"].setdefault(series, []).append([settled, result["rate"]])
+    if "num_workers" in summary["stats"]["change"]:  # the trials know better
+        rest = "The other worker counts were tried, and were no quicker."
+        summary["rows"] = [(x, rest if x == "change" else text) for x, text in summary["rows"]]
+        summary["stats"] |= {"advice": rest, "change": {}, "gain": None}
     advice = {
         "call": _call_to_use(loader, best, summary["stats"]["change"]),
         "trials": [way._asdict() | {"samples_per_second": x["rate"]} for way, x in results.items()],

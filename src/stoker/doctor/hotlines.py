@@ -13,7 +13,8 @@ from stoker.metrics import clock
 from stoker.system import signals
 
 _TICK_SECONDS = 0.001
-_SHOWN = 5
+_SHOWN = 8
+_STEPS = "__call__", "forward"
 _ENTRIES = ("__getitem__", "__getitems__", "__iter__", "__next__")
 _LIBRARIES = (
     sysconfig.get_path("stdlib"),
@@ -23,23 +24,30 @@ _LIBRARIES = (
 )
 
 
-def _blamed(frame: FrameType | None) -> tuple[str, int] | None:
+Place = tuple[str, int, str]
+"""A file, a line, and the transform that the line was running, if any."""
+
+
+def _blamed(frame: FrameType | None) -> Place | None:
     """The innermost line of the user's own files, or else of a library's dataset."""
-    entry = None
+    entry, step = None, ""
     while frame is not None and frame.f_code is not hottest.__code__:
-        code, place = frame.f_code, (frame.f_code.co_filename, frame.f_lineno or 0)
+        code, place = frame.f_code, (frame.f_code.co_filename, frame.f_lineno or 0, step)
         if not code.co_filename.startswith(_LIBRARIES):
             return place
         ours = frame.f_globals.get("__name__", "").startswith(("stoker", "torch.utils.data.datal"))
         if entry is None and code.co_name in _ENTRIES and not ours:
             entry = place
+        if code.co_name in _STEPS and (transform := frame.f_locals.get("self")) is not None:
+            is_list = "transforms" in getattr(transform, "__dict__", ())
+            step = step if is_list else type(transform).__name__
         frame = frame.f_back
     return entry
 
 
 def hottest(work: Callable[[], object]) -> list[dict[str, Any]]:
     """By wall time, so a line that waits on I/O counts as much as one that computes."""
-    seconds: dict[tuple[str, int] | None, float] = defaultdict(float)
+    seconds: dict[Place | None, float] = defaultdict(float)
     last = clock()
 
     def on_tick(frame: FrameType | None) -> None:
@@ -58,8 +66,9 @@ def hottest(work: Callable[[], object]) -> list[dict[str, Any]]:
             "share": time / total,
             "file": file,
             "line": line,
+            "step": step,
             "code": linecache.getline(file, line).strip(),
         }
-        for time, (file, line) in ranked[:_SHOWN]
+        for time, (file, line, step) in ranked[:_SHOWN]
         if time > 0.02 * total
     ]

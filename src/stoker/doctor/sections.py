@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from stoker.sizes import format_seconds
+
 
 class Section(NamedTuple):
     title: str
@@ -24,6 +26,7 @@ def _sections(report: dict[str, Any]) -> Iterator[Section]:
         yield Section(f"stoker check: {check['name']}", [("result", check["text"]), *speeds])
     for loader in report.get("loaders", ()):
         yield Section(f"stoker: {loader['name']}", [(a, b) for a, b in loader["rows"]], loader)
+        yield from _lines(loader.get("hottest_lines", []))
     if missed := report.get("not_taken_over"):
         rows = [("loader", f"{one['name']}: {one['reason']}") for one in missed]
         yield Section("stoker could not take over", rows)
@@ -40,10 +43,18 @@ def _advice(advice: dict[str, Any]) -> Iterator[Section]:
         by_count.setdefault(f"workers: {trial['workers']}", []).append(rate)
     rows = [(count, "    ".join(rates)) for count, rates in by_count.items()]
     yield Section("Samples a second", rows + [("problem", text) for text in advice["problems"]])
-    if lines := advice["hottest_lines"]:
-        rows = [
-            (f"{x['share']:.0%}", f"{os.path.basename(x['file'])}:{x['line']}  {x['code']}")
-            for x in lines
-        ]
-        yield Section("Hottest lines", rows)
+    yield from _lines(advice["hottest_lines"])
     yield Section("The call", [("use", advice["call"])])
+
+
+def _lines(lines: list[dict[str, Any]]) -> Iterator[Section]:
+    def row(line: dict[str, Any]) -> tuple[str, str]:
+        step = f"  [{line['step']}]" if line["step"] else ""
+        where = f"{os.path.basename(line['file'])}:{line['line']}"
+        return (
+            f"{line['share']:.0%}, {format_seconds(line['seconds'])}",
+            f"{where}  {line['code']}{step}",
+        )
+
+    if lines:
+        yield Section("Hottest lines, for a sample as written", [*map(row, lines)])

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import functools
-import inspect
 import json
 import multiprocessing.util
 import os
@@ -14,13 +13,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stoker import ranks
 from stoker.base import BaseLoader, context_of, observers
-from stoker.doctor import check, output
+from stoker.doctor import check, examine, output
 from stoker.doctor.summary import summarise
 from stoker.engine.config import why_torchs_engine
+from stoker.engine.sampling.epoch import length
 from stoker.frameworks.patching import Stock, patch
 from stoker.loader import DataLoader
+from stoker.registry import name_of
 from stoker.system import forks
 
 _MOST_REPORTS = 40
@@ -29,10 +29,9 @@ _MOST_REPORTS = 40
 class Record:
     def __init__(self, loader: Stock[Any]) -> None:
         kind = type(loader)
-        self.name = f"{kind.__name__} over {type(loader.dataset).__name__}, made at {_site(loader)}"
-        rank, world = ranks.rank_and_world()
-        self.name += f", rank {rank}" if world > 1 else ""
+        self.name = name_of(loader, "made")
         self.loader, self.context = weakref.ref(loader), context_of(loader)
+        self.lines: list[dict[str, Any]] | None = None
         self.obstacle: str | None = None
         if kind._get_iterator not in [x._get_iterator for x in (Stock, BaseLoader, DataLoader)]:
             self.obstacle = "its class has an iterator of its own"
@@ -42,16 +41,6 @@ class Record:
     @property
     def is_over(self) -> bool:
         return self.loader() is None and not self.context.iterators
-
-
-def _site(loader: Stock[Any]) -> str:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_back is not None:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("stoker", "torch") and frame.f_locals.get("self") is not loader:
-            break
-        frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "?"
 
 
 class Watcher:
@@ -82,8 +71,15 @@ class Watcher:
             record.obstacle = f"torch's own iterator runs {reason}"
         if count := self.orders["check"]:
             self.orders["check"] = None  # the comparison iterates too
-            name = record.name if record else "The first loader"
-            _check_and_exit(self.orders, name, loader, count)
+            others = [(x.name, x.loader()) for x in self.records if x is not record]
+            first = record.name if record else "The first loader", loader
+            loaders = [
+                first,
+                *((name, x) for name, x in others if x is not None and length(x) != 0),
+            ]
+            _check_and_exit(self.orders, loaders, count)
+        if self.orders["profile"] and record is not None and record.lines is None:
+            record.lines = examine.hottest_lines(loader)
 
     def close_books(self, chosen: Callable[[Record], bool] = lambda _: True) -> None:
         for record in [record for record in self.records if chosen(record)]:
@@ -94,6 +90,7 @@ class Watcher:
                 self.report["left_out"] += 1
             elif used:
                 entries.append(summarise(record.name, record.context))
+                entries[-1] |= {"hottest_lines": record.lines} if record.lines else {}
             elif record.obstacle is not None:
                 entries.append({"name": record.name, "reason": record.obstacle})
 
@@ -129,15 +126,15 @@ def start(orders: dict[str, Any]) -> None:
     observers.append(watcher.before_iterator)
 
 
-def _check_and_exit(orders: dict[str, Any], name: str, loader: Stock[Any], count: int) -> None:
-    result = check.compare(name, loader, count, auto=orders["auto"])
+def _check_and_exit(orders: dict[str, Any], loaders: list[tuple[str, Any]], count: int) -> None:
+    checks = [check.compare(name, loader, count, auto=orders["auto"]) for name, loader in loaders]
     if os.getpid() == orders["root"]:
-        output.deliver({"checks": [result]}, output.Destinations(*orders["to"]), sys.stdout)
+        output.deliver({"checks": checks}, output.Destinations(*orders["to"]), sys.stdout)
     else:
-        leave(orders, {"checks": [result]})
+        leave(orders, {"checks": checks})
     forks.flush_output()
     # Not an exception, which the script could catch. The first process gives the exit code.
-    os._exit(int(os.getpid() == orders["root"] and not result["equal"]))
+    os._exit(int(os.getpid() == orders["root"] and not all(one["equal"] for one in checks)))
 
 
 def finish(orders: dict[str, Any]) -> None:

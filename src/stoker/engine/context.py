@@ -3,13 +3,16 @@
 Each part has one writer. Others read it, and add to the metrics and notices through their methods.
 """
 
+import sys
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from stoker.engine.caching import Caching
 from stoker.engine.config import RuntimeConfig
 from stoker.engine.sampling.epoch import EpochRun
+from stoker.engine.sampling.numbering import Numbering
 from stoker.fetch.interface import Traits
 from stoker.fetch.spec import FetchSpec
 from stoker.metrics import Metrics, Snapshot
@@ -68,13 +71,13 @@ class Notices:
 
     def __init__(self) -> None:
         self.pending: list[str] = []
-        self._said: set[str] = set()
+        self.said: set[str] = set()
 
     def add(self, text: str, once: str | None = None) -> None:
-        if once not in self._said:
+        if once not in self.said:
             self.pending.append(text)
             if once is not None:
-                self._said.add(once)
+                self.said.add(once)
 
     def warn(self) -> None:
         while self.pending:
@@ -88,7 +91,12 @@ class LoaderContext:
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.checkpoint, self.profile, self.resources = Checkpoint(), Profile(), Resources()
         self.metrics, self.notices = Metrics(), Notices()
-        self.caching = Caching()
+        self.caching, self.numbering = Caching(), Numbering()
+        self.on_end: Callable[[LoaderContext], object] | None = None
+
+    def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.on_end is not None and not _is_finalizing():
+            self.on_end(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled or copied loader starts without one."""

@@ -59,7 +59,9 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._num_yielded, self._refusal, self._returned_at = 0, "", 0.0
         self._kept_back: list[Any] = []
         run = self._run = context.checkpoint.run = self._open_epoch(loader)
-        self._restart_from = loader if run.resumed and run.streams else None
+        context.numbering.note_iter()
+        may_be_spent = run.resumed and run.streams and not context.numbering.is_driving
+        self._restart_from = loader if may_be_spent else None
         if self._spec.dynamic:
             run.queue.watch = SteeringWatch(
                 self._index_sampler, self._spec.dataset, context.notices.add
@@ -98,7 +100,7 @@ class LoaderIterator(torch_internals.BaseIterator):
 
     def _resume(self, loader: DataLoader[Any], state: Any, streams: int) -> EpochRun | None:
         try:
-            run = resume.resume(loader, state, streams)
+            run = resume.resume(loader, state, streams, self._context.numbering.is_driving)
         except resume.Misfit as reason:
             self._context.notices.add(
                 f"The loaded state does not fit: {reason}. The epoch starts afresh."

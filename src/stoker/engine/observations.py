@@ -1,21 +1,21 @@
 """What `stats()` needs to know of a loader besides its metrics. Runs in the trainer."""
 
+import dataclasses
+
 from stoker import ranks
 from stoker.engine.context import LoaderContext
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect import walk
-from stoker.introspect.weight import weigh
+from stoker.introspect.weight import biggest_collection
 from stoker.metrics import Circumstances, Metrics
 from stoker.pipeline import Explanation, explain, reads_files
 from stoker.system import limits
 from stoker.worker.footprint import usage_of
 
-_LONG_LIST = 10_000
-
 
 def observe(context: LoaderContext) -> tuple[Metrics, Circumstances]:
     """Live workers are measured now, and the others count as they last reported."""
-    metrics, profile = context.metrics, context.profile
+    metrics = context.metrics
     for iterator in list(context.iterators):
         iterator.settle()
         for process in iterator.live_workers():
@@ -24,11 +24,26 @@ def observe(context: LoaderContext) -> tuple[Metrics, Circumstances]:
     spec, config = context.checkpoint.spec, context.checkpoint.config
     if spec is None or config is None:
         return metrics, Circumstances()
-    return metrics, Circumstances(
+    return metrics, dataclasses.replace(
+        circumstances_of(context),
+        memory_limit=limits.memory()[0],
+        big_list=biggest_collection(spec.dataset),
+        compiled=_compiled(spec, context),
+        cache_counts=_cache_counts(spec),
+        reads_files=reads_files(spec),
+    )
+
+
+def circumstances_of(context: LoaderContext) -> Circumstances:
+    """Those that need no look at the dataset, so that a finalizer may ask."""
+    metrics, profile = context.metrics, context.profile
+    spec, config = context.checkpoint.spec, context.checkpoint.config
+    if spec is None or config is None:
+        return Circumstances()
+    return Circumstances(
         cores=(config.remote and profile.cluster_cores) or ranks.cores_for_rank(),
         ranks=ranks.local_ranks(),
         world=ranks.rank_and_world()[1],
-        memory_limit=limits.memory()[0],
         stream=spec.stream,
         dynamic=spec.dynamic,
         auto=config.auto,
@@ -41,12 +56,10 @@ def observe(context: LoaderContext) -> tuple[Metrics, Circumstances]:
         saturated=profile.tuner.saturated if profile.tuner else _more_did_not_help(metrics),
         fastest_sample=metrics.fastest,
         worker_growth=metrics.worker_growth,
-        big_list=_biggest_list(spec),
         batch_bytes=profile.batch_bytes,
-        compiled=_compiled(spec, context),
-        cache_counts=_cache_counts(spec),
         file_cache=context.caching.use(),
-        reads_files=reads_files(spec),
+        reads_files=spec.cache is not None,
+        warnings=frozenset(context.notices.said),
     )
 
 
@@ -72,15 +85,6 @@ def _cache_counts(spec: FetchSpec) -> tuple[int, int]:
         if hasattr(type(value), "_stoker_counts")
     ]
     return sum(hits for hits, _ in counts), sum(misses for _, misses in counts)
-
-
-def _biggest_list(spec: FetchSpec) -> tuple[str, int] | None:
-    sizes = [
-        (walk.spell(path), weigh(value))
-        for path, value in walk.walk({"dataset": spec.dataset})
-        if (base := walk.container_type(value)) and base.__len__(value) >= _LONG_LIST
-    ]
-    return max(sizes, key=lambda pair: pair[1], default=None)
 
 
 def _more_did_not_help(metrics: Metrics) -> bool:

@@ -14,6 +14,8 @@ from xxhash import xxh3_64_hexdigest
 FORMAT = 1
 _HISTORY_VERSION = 1
 """Of the optional key `sampler_history`, which a reader that does not know it does without."""
+_LOOP_VERSION = 1
+"""Of the optional key `loop`."""
 
 
 class Cursor(NamedTuple):
@@ -138,13 +140,16 @@ def _read(epoch: Mapping[str, Any], history: Mapping[str, Any]) -> State:
     )
 
 
-def to_dict(state: State | None) -> dict[str, Any]:
+def to_dict(state: State | None, number: int | None = None) -> dict[str, Any]:
+    """`number` is the epoch with which `loader.epochs` is to go on."""
     epoch = state and _write(state)
     stored = {"stoker_format": FORMAT, "epoch": epoch, "digest": _digest(epoch)}
     if state and state.history:
         values = {path: [x.first, x.opening, x.latest] for path, x in state.history.items()}
         part = {"version": _HISTORY_VERSION, "attributes": values, "digest": _digest(values)}
         stored["sampler_history"] = part
+    if number is not None:
+        stored["loop"] = {"version": _LOOP_VERSION, "epoch": number, "digest": _digest(number)}
     return stored
 
 
@@ -152,6 +157,13 @@ def _verified(stored: Mapping[str, Any], key: str) -> Any:
     if _digest(stored[key]) != stored["digest"]:
         raise ValueError("its digest does not match")
     return stored[key]
+
+
+def number_in(stored: Mapping[str, Any]) -> int | None:
+    """Of a state that `from_dict` has taken."""
+    part = stored.get("loop")
+    is_ours = isinstance(part, Mapping) and part.get("version") == _LOOP_VERSION
+    return int(_verified(stored["loop"], "epoch")) if is_ours else None
 
 
 def from_dict(stored: object) -> State | None:
@@ -167,6 +179,7 @@ def from_dict(stored: object) -> State | None:
             f"{FORMAT}. Upgrade stoker to load it. The loader is unchanged."
         )
     try:
+        number_in(stored)
         if (epoch := _verified(stored, "epoch")) is None:
             return None
         part = stored.get("sampler_history")

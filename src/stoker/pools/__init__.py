@@ -6,13 +6,21 @@ from stoker import ranks
 from stoker.fetch.spec import FetchSpec
 from stoker.pools.interface import Pool, PoolTraits
 from stoker.pools.process import fork_server, forked
+from stoker.pools.process.imported import is_users as is_users_module
 from stoker.pools.process.pool import ProcessPool
 from stoker.pools.process.session import finish_stopped
 
 if TYPE_CHECKING:
     from stoker.pools.ray.actor_pool import ActorPool
 
-__all__ = ["Resources", "finish_stopped", "open_pool", "share_of_cores", "traits_of"]
+__all__ = [
+    "Resources",
+    "finish_stopped",
+    "is_users_module",
+    "open_pool",
+    "share_of_cores",
+    "traits_of",
+]
 
 
 class Resources:

@@ -25,6 +25,8 @@ class Stats(Figures):
     change: dict[str, Any] = field(default_factory=dict)
     """The loader's arguments that the advice sets, where it is a matter of arguments."""
     notes: list[str] = field(default_factory=list)
+    gain: float | None = None
+    """How many times as fast the loop should then be, where that can be worked out."""
 
     @classmethod
     def of(cls, metrics: Metrics, around: Circumstances) -> "Stats":
@@ -47,7 +49,8 @@ class Stats(Figures):
     def rows(self) -> list[tuple[str, str]]:
         """The report, as labels and text."""
         rows = [("verdict", self.verdict or "none yet"), ("evidence", self.evidence)]
-        rows.append(("change", self.advice))
+        promise = f" Expect about {self.gain:.1f} times the speed." if self.gain else ""
+        rows.append(("change", self.advice + promise))
         if self.batches:
             rows += [*self._timings(), ("compiled", self.compiled or "not known")]
         rows += self._events()

@@ -1,7 +1,7 @@
 """From figures to the cause of the waiting, and the change to make. Pure."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from stoker.metrics import Circumstances
@@ -16,6 +16,7 @@ _WAITING = 0.08
 _COPIES_BYTES = 256 << 20
 _SLOW_FORK_SECONDS = 0.025
 _START_SECONDS = 0.015
+_KEPT = 0.7  # of the time that a change could save, since it has costs of its own
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Verdict:
     advice: str
     change: dict[str, Any] = field(default_factory=dict)
     """The loader's arguments that the advice sets, where it is a matter of arguments."""
+    gain: float | None = None
 
 
 def _setting(cause: Cause, evidence: str, rest: str, **change: Any) -> Verdict:
@@ -48,6 +50,24 @@ class _Case:
         self.start = f.startup_seconds + f.first_batch_seconds + self.later_forks
         self.starts = (self.start - self.load) * f.epochs > self.waited / 2
         self.share = f"The loop waits {f.waiting_share:.0%} of the time"
+
+    def promising(self, verdict: Verdict, batch_seconds: float) -> Verdict:
+        """With the gain, if a batch and its step could take that long."""
+        now = self.f.seconds / self.f.batches
+        gain = now / (now - _KEPT * (now - max(self.step, batch_seconds)))
+        return replace(verdict, gain=gain if gain >= 1.1 else None)
+
+    def with_workers(self, count: int) -> float:
+        """The seconds for a batch, starting the workers included."""
+        f = self.f
+        computing = f.computing_seconds * f.batch_size + f.collate_seconds + f.transport_seconds
+        starting = 0 if self.c.persistent else count * _START_SECONDS * f.epochs / f.batches
+        first = self.load * f.epochs / f.batches
+        return max(self.load / count, (computing + self.step) / self.cores) + starting + first
+
+    def without(self, seconds: float) -> float:
+        """The seconds for a batch, if each epoch but the first were shorter by that much."""
+        return (self.f.seconds - seconds * max(1, self.f.epochs - 1)) / self.f.batches
 
     def memory(self) -> Verdict | None:
         f, c = self.f, self.c
@@ -88,7 +108,8 @@ class _Case:
             f"computes for {format_seconds(f.computing_seconds)} and waits "
             f"{format_seconds(f.core_wait_seconds)} for a core."
         )
-        return _setting("cpu", evidence, ".", num_workers=self.cores)
+        verdict = _setting("cpu", evidence, ".", num_workers=self.cores)
+        return self.promising(verdict, self.with_workers(self.cores))
 
     def needs_no_workers(self) -> Verdict | None:
         f = self.f
@@ -103,7 +124,8 @@ class _Case:
         kept = {"persistent_workers": False} if self.c.persistent else {}
         rest = ", with no prefetch_factor, timeout or multiprocessing_context."
         cause: Cause = "startup" if self.starts else "transport"
-        return _setting(cause, evidence, rest, num_workers=0, **kept)
+        verdict = _setting(cause, evidence, rest, num_workers=0, **kept)
+        return self.promising(verdict, self.step + self.load)
 
     def startup(self) -> Verdict | None:
         f, c = self.f, self.c
@@ -117,15 +139,21 @@ class _Case:
             if c.dynamic or c.stream:
                 return None
             rest = f", so that all workers share the first batch. {_OTHER_DRAWS}"
-            return _setting("startup", evidence, rest, schedule="dynamic")
+            sharing = min(f.workers, 8, f.workers if self.waits_on_io else self.cores)
+            saved = self.load * (1 - 1 / sharing) * (f.batches < f.workers * f.epochs)
+            verdict = _setting("startup", evidence, rest, schedule="dynamic")
+            return self.promising(verdict, self.without(saved))
         if c.fork and f.fork_seconds > _SLOW_FORK_SECONDS:
             evidence += (
                 f" This process is big, so each fork takes {format_seconds(f.fork_seconds)}."
             )
             rest = ", and call stoker.warm() early."
-            return _setting("startup", evidence, rest, multiprocessing_context="forkserver")
+            verdict = _setting("startup", evidence, rest, multiprocessing_context="forkserver")
+            saved = self.start - self.load - f.workers * _START_SECONDS
+            return self.promising(verdict, self.without(saved))
         if not c.persistent and f.epochs > 1:
-            return _setting("startup", evidence, ".", persistent_workers=True)
+            verdict = _setting("startup", evidence, ".", persistent_workers=True)
+            return self.promising(verdict, self.without(self.start - self.load))
         advice = "This is paid once." if c.fork else "Call stoker.warm() early in the program."
         return Verdict("startup", evidence, advice)
 
@@ -144,9 +172,13 @@ class _Case:
         )
         if c.dynamic or c.stream or seconds > self.read:
             rest = ", so that other batches can pass a slow one. Their order will vary."
-            return _setting("stragglers", evidence, rest, in_order=False, schedule="dynamic")
-        rest = f", so that idle workers share a slow batch. {_OTHER_DRAWS}"
-        return _setting("stragglers", evidence, rest, schedule="dynamic")
+            verdict = _setting("stragglers", evidence, rest, in_order=False, schedule="dynamic")
+        else:
+            rest = f", so that idle workers share a slow batch. {_OTHER_DRAWS}"
+            verdict = _setting("stragglers", evidence, rest, schedule="dynamic")
+        return self.promising(
+            verdict, self.with_workers(f.workers) + seconds * f.epochs / f.batches
+        )
 
     def transport(self) -> Verdict | None:
         f = self.f
@@ -180,8 +212,8 @@ class _Case:
                 "most likely queue for one disk, and more would not help."
             )
             advice = (
-                "Read less: dataset = stoker.cache(dataset) reads each sample once, and "
-                "stoker.ChunkSampler keeps reads nearly sequential."
+                "Read less: dataset = stoker.cache(dataset) reads each sample once, with any "
+                "random step as its transform=, and stoker.ChunkSampler keeps reads in order."
             )
             if c.reads_files:
                 advice = "Read less: cache_bytes= and cache_dir= keep what was read from each file."
@@ -190,7 +222,7 @@ class _Case:
         if f.workers * c.threads >= filling:
             return None  # enough reads overlap to keep the cores busy
         if c.auto:
-            rest = ", or wrap the dataset in stoker.cache()."
+            rest = ", if __getitem__ may run on several threads at once."
             return _setting("io", evidence, rest, threads=8 * c.threads)
         return self._more_workers(
             "io", f"{evidence} Too few reads are in flight.", min(64, filling)
@@ -209,14 +241,13 @@ class _Case:
             evidence += f", and the workers keep all {self.cores} cores busy."
         else:
             evidence += ", in the trainer itself."
-        advice = (
-            "Make a sample cheaper: `stoker doctor` names its hottest lines, stoker.cache() keeps "
-            'decoded samples, device_transform= augments on the GPU, and cluster="ray" adds cores.'
-        )
-        if self.c.reads_files:
-            advice = advice.replace(
-                "stoker.cache() keeps decoded samples", "cache_bytes= keeps decoded files"
-            )
+        remedies = ["`stoker run --profile` shows what each line costs"]
+        if not self.c.reads_files:
+            remedies.append("stoker.cache() keeps what precedes its random steps")
+        elif self.c.file_cache is None:
+            remedies.insert(0, "cache_bytes= keeps decoded files")
+        remedies += ["device_transform= augments on the GPU", 'and cluster="ray" adds cores']
+        advice = f"Make a sample cheaper: {', '.join(remedies)}."
         return Verdict("cpu", evidence, advice)
 
     def _more_workers(self, cause: Cause, evidence: str, most: int) -> Verdict:
@@ -228,7 +259,8 @@ class _Case:
         if self.c.stream:
             rest = ". Each worker must yield its own share of the stream: see get_worker_info()."
             return _setting(cause, evidence, rest, num_workers=count)
-        return _setting(cause, evidence, ', or "auto" to have it picked.', num_workers=count)
+        verdict = _setting(cause, evidence, ', or "auto" to have it picked.', num_workers=count)
+        return self.promising(verdict, self.with_workers(count))
 
 
 def judge(figures: Figures, around: Circumstances) -> Verdict:
@@ -244,10 +276,26 @@ def judge(figures: Figures, around: Circumstances) -> Verdict:
         return Verdict(None, evidence, "Ask again after an epoch, or a few dozen batches.")
     case = _Case(figures, around)
     first = case.memory, case.model, case.too_many, case.needs_no_workers, case.startup
-    for check in (*first, case.stragglers, case.transport, case.io):
-        if (verdict := check()) is not None:
-            return verdict
-    return case.cpu()
+    verdicts = (check() for check in (*first, case.stragglers, case.transport, case.io))
+    return _heeding_warnings(next(filter(None, verdicts), None) or case.cpu(), figures, around)
+
+
+def _heeding_warnings(verdict: Verdict, figures: Figures, around: Circumstances) -> Verdict:
+    change = verdict.change
+    adds_workers = change.get("num_workers", 0) > figures.workers
+    reorders = adds_workers or not change.keys().isdisjoint(("schedule", "threads", "in_order"))
+    against = {
+        "memory": (adds_workers, "that memory is running out"),
+        "same stream": (adds_workers, "that every worker reads the whole stream"),
+        "copied generator": (adds_workers, "that all workers draw the same numbers"),
+        "cuda tensors": (adds_workers, "that the dataset holds CUDA tensors"),
+        "changing": (reorders, "that loading changes the dataset"),
+    }
+    for kind, (conflicts, text) in against.items():
+        if conflicts and kind in around.warnings:
+            advice = f"First act on the warning {text}. What would speed this up makes that worse."
+            return Verdict(verdict.verdict, verdict.evidence, advice)
+    return verdict
 
 
 def notes_on(around: Circumstances) -> list[str]:

@@ -76,6 +76,10 @@ def _is_numeric(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.type in NUMPY_SCALARS
 
 
+def _is_shared(series: Any) -> bool:
+    return hasattr(series.dtype, "_stoker_reads_like_objects")
+
+
 def _checked(run: Run, data: Array, example: Any, rule: Rule) -> Column:
     if (form := form_of(example)) is None or not kernels.can_cast(
         data.dtype, form.dtype, lambda: data
@@ -91,7 +95,9 @@ def _checked(run: Run, data: Array, example: Any, rule: Rule) -> Column:
 def _cells(run: Run, series: Any, rows: Array, example: Any) -> Column:
     if _is_numeric(series.dtype):
         return _checked(run, series.to_numpy()[rows], example, _CELLS)
-    if series.dtype != object and not isinstance(series.dtype, pd.StringDtype):
+    if not (
+        series.dtype == object or isinstance(series.dtype, pd.StringDtype) or _is_shared(series)
+    ):
         raise Unsupported(f"there is no rule for a column of {series.dtype}", _NO_RULE)
     cells = Column.of(list(series.array.take(rows)))
     if not same(cells.samples()[0], example):
@@ -302,6 +308,8 @@ def _attribute(run: Run, owner: Any, name: str) -> Any:
     kind = type(owner)
     if name in _INDEXERS:
         return Indexer(owner, name)
+    if name == "values" and kind is pd.Series and _is_shared(owner) and not run.is_scalar:
+        return Indexer(owner, "iloc")
     if name == "__len__":
         return len(owner)
     if name == "__iter__":

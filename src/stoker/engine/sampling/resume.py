@@ -24,14 +24,16 @@ class Misfit(Exception):
     """Why a state cannot go on in this loader."""
 
 
-def resume(loader: DataLoader[Any], state: State, streams: int) -> EpochRun | None:
-    """The rest of the saved epoch, or None if nothing is left of it."""
+def resume(
+    loader: DataLoader[Any], state: State, streams: int, may_be_empty: bool
+) -> EpochRun | None:
+    """The rest of the saved epoch, or None if nothing is left of it and something has to be."""
     if reason := misfit(state.fit, fit_of(loader, streams)):
         raise Misfit(reason)
     sampling = LoaderSampler(loader)
     before = sampling.tree.values()
     order = _replay(loader, sampling, state)
-    if not order.has_more():
+    if not order.has_more() and not may_be_empty:
         sampling.tree.move_past_epoch(state.history, before, _is_foreign(state))
         return None
     run = EpochRun(sampling, dataclasses.replace(state.epoch_start), order, streams)

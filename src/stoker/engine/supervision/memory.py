@@ -1,6 +1,7 @@
 """Warning before memory runs out. Runs in the trainer."""
 
 from stoker.engine.context import LoaderContext
+from stoker.introspect.weight import biggest_collection
 from stoker.metrics import Metrics, clock
 from stoker.sizes import format_size
 from stoker.system import limits
@@ -28,10 +29,15 @@ class MemoryWatch:
             self._context.notices.add(
                 f"Memory is running out: {format_size(free)} of {format_size(limit)} are left"
                 f"{breakdown(metrics, in_flight)}. For batches, lower prefetch_factor or "
-                "prefetch_bytes. Workers grow when they read big lists of Python objects (wrap "
-                "those in stoker.share()) or keep samples.",
+                f"prefetch_bytes. Workers grow when they keep samples, or read {self._copied()}.",
                 once="memory",
             )
+
+    def _copied(self) -> str:
+        spec = self._context.checkpoint.spec
+        if spec is None or (found := biggest_collection(spec.dataset)) is None:
+            return "big lists or frames of Python objects (wrap those in stoker.share())"
+        return f"{found[0]}, with {format_size(found[1])} of objects (wrap it in stoker.share())"
 
 
 def breakdown(metrics: Metrics, in_flight: int) -> str:

@@ -1,0 +1,89 @@
+"""A training run that can be killed at any moment, and still ends in the same weights.
+
+python examples/resumable.py FOLDER
+torchrun --nproc-per-node 2 examples/resumable.py FOLDER
+"""
+
+import os
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import stoker
+
+EPOCHS = 3
+
+
+class Points(torch.utils.data.Dataset):
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        point = torch.tensor([index / 64, index % 5]) + 0.1 * torch.randn(2)
+        return point, index % 2
+
+
+def random_states():
+    states = {"python": random.getstate(), "numpy": np.random.get_state()}
+    cuda = torch.cuda.get_rng_state() if torch.cuda.is_available() else None
+    return states | {"torch": torch.get_rng_state(), "cuda": cuda}
+
+
+def set_random_states(states):
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+    if states["cuda"] is not None:
+        torch.cuda.set_rng_state(states["cuda"])
+
+
+def save(path, shared, loader):
+    """One file for all ranks, put in place whole, so that no kill can leave them at odds."""
+    ranks = [{"loader": loader.state_dict(), "random": random_states()}]
+    if dist.is_initialized():
+        own, ranks = ranks[0], [None] * dist.get_world_size()
+        dist.all_gather_object(ranks, own)
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        checkpoint = {name: part.state_dict() for name, part in shared.items()}
+        torch.save(checkpoint | {"ranks": ranks}, draft := path.with_suffix(".draft"))
+        draft.replace(path)
+
+
+def train(path, after_step=lambda: None):
+    rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    torch.manual_seed(rank)
+    dataset = Points()
+    sampler = torch.utils.data.DistributedSampler(dataset, world, rank)
+    loader = stoker.DataLoader(dataset, 16 // world, sampler=sampler, num_workers="auto")
+    model = nn.Sequential(nn.Linear(2, 16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 2))
+    trained = nn.parallel.DistributedDataParallel(model) if world > 1 else model
+    optimizer = torch.optim.AdamW(model.parameters(), 0.05)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * len(loader))
+    shared = {"model": model, "optimizer": optimizer, "schedule": schedule}
+    if path.exists():
+        checkpoint = torch.load(path, weights_only=False)  # for NumPy's state, in our own file
+        for name, part in shared.items():
+            part.load_state_dict(checkpoint[name])
+        loader.load_state_dict(checkpoint["ranks"][rank]["loader"])
+        set_random_states(checkpoint["ranks"][rank]["random"])
+    for _epoch in loader.epochs(EPOCHS):
+        for points, labels in loader:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(trained(points), labels).backward()
+            optimizer.step()
+            schedule.step()
+            save(path, shared, loader)
+            after_step()
+    return model
+
+
+if __name__ == "__main__":
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo")
+    weights = train(Path(sys.argv[1]) / "checkpoint.pt").parameters()
+    print(f"The weights add up to {sum(x.sum().item() for x in weights):.6f}")

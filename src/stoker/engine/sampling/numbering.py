@@ -1,0 +1,72 @@
+"""The numbers that `loader.epochs` gives, and which one a state goes on with. In the trainer."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from stoker import torch_internals
+from stoker.engine.sampling.sampler_tree import SamplerTree
+from stoker.plan.state import State
+
+
+class Numbering:
+    def __init__(self) -> None:
+        self._next: int | None = 0
+        """The epoch in hand, or else the one to come. None if a loaded state does not say."""
+        self._is_used = False
+        self._begun_in: int | None = None
+        """The epoch of the latest iterator or loaded state."""
+        self.is_driving = False
+
+    def epochs(self, loader: DataLoader[Any], count: int) -> Iterator[int]:
+        if self._next is None:
+            raise ValueError(
+                "The loaded state has no epoch number, since it was not saved inside "
+                "loader.epochs(). Resume this run with range(saved_epoch, n)."
+            )
+        self._is_used = True
+        return self._numbers(loader, count)
+
+    def _numbers(self, loader: DataLoader[Any], count: int) -> Iterator[int]:
+        try:
+            while (epoch := self._next) is not None and epoch < count:
+                _set_epoch(loader, epoch)
+                self.is_driving = True
+                yield epoch
+                self._next = epoch + 1
+        finally:
+            self.is_driving = False
+
+    def note_iter(self) -> None:
+        self._begun_in = self._next if self.is_driving else None
+
+    def stamp(self, state: State | None) -> tuple[State | None, int | None]:
+        """The state to store, and the epoch that a resumed run is to begin with."""
+        if not self._is_used or self._next is None:
+            return state, None
+        if state is None:
+            return None, self._next
+        if self._begun_in == self._next:
+            return state, self._next + state.complete
+        # The loop has moved on, so whatever that iterator left unread is not wanted.
+        return dataclasses.replace(state, complete=True), self._next
+
+    def load(self, state: State | None, number: int | None) -> None:
+        self._is_used = number is not None
+        if number is None and state is None:
+            number = 0
+        elif number is None and state and state.epoch_start.sampler_epoch is not None:
+            number = state.epoch_start.sampler_epoch + state.complete
+        self._next = number
+        self._begun_in = None if state is None or state.complete else number
+
+
+def _set_epoch(loader: DataLoader[Any], epoch: int) -> None:
+    """On the outermost sampler that has the method, which is to tell those inside it."""
+    outer = loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler
+    inner = SamplerTree(torch_internals.index_sampler(loader), loader.dataset).samplers.values()
+    sampler: Any = next((x for x in (*outer, *inner) if hasattr(x, "set_epoch")), None)
+    if sampler is not None:
+        sampler.set_epoch(epoch)

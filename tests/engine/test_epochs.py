@@ -1,0 +1,146 @@
+"""`loader.epochs`, and a whole run that is killed and resumed."""
+
+import json
+from pathlib import Path
+
+import pytest
+from launching import ON_LOOPBACK
+from support import Calls, Counting, run_script
+from torch.utils.data import BatchSampler, DistributedSampler
+
+import stoker
+
+
+class Unsized:
+    """A batch sampler whose end is not known until it has come."""
+
+    def __iter__(self):
+        return iter([[0, 1], [2, 3], [4, 5]])
+
+
+def distributed():
+    return DistributedSampler(range(6), 1, 0)
+
+
+LOADERS = {
+    "plain": lambda: stoker.DataLoader(Calls(int, 6), 2),
+    "sampler": lambda: stoker.DataLoader(Calls(int, 6), 2, sampler=distributed(), num_workers=1),
+    "batches": lambda: stoker.DataLoader(
+        Calls(int, 6), batch_sampler=BatchSampler(distributed(), 2, False), num_workers="auto"
+    ),
+    "unsized": lambda: stoker.DataLoader(Calls(int, 6), batch_sampler=Unsized()),
+    "stream": lambda: stoker.DataLoader(Counting(6), 2),
+}
+
+
+def run(loader, most=None):
+    """The steps, and each state with the number of steps before it."""
+    steps, states = [], []
+
+    def save():
+        states.append((len(steps), json.loads(json.dumps(loader.state_dict()))))
+
+    for epoch in loader.epochs(3):
+        save()
+        for count, batch in enumerate(loader, 1):
+            steps.append((epoch, batch.tolist()))
+            if count == most:
+                break
+            save()
+        if most is None:
+            save()
+    save()
+    return steps, states
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_state_from_any_place_in_the_loop_gives_the_rest_of_the_run(name):
+    steps, states = run(LOADERS[name]())
+    assert [epoch for epoch, _ in steps] == [0] * 3 + [1] * 3 + [2] * 3
+    for done, state in states:
+        (loader := LOADERS[name]()).load_state_dict(state)
+        assert loader.state_dict() == state
+        assert run(loader)[0] == steps[done:]
+
+
+def test_it_sets_the_samplers_epoch():
+    sampler, expected = distributed(), []
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        expected += sampler
+    assert [x for _, batch in run(LOADERS["batches"]())[0] for x in batch] == expected
+
+
+def test_an_epoch_that_the_loop_has_left_is_over():
+    steps, states = run(LOADERS["sampler"](), most=1)
+    for done, state in states:
+        (loader := LOADERS["sampler"]()).load_state_dict(state)
+        assert run(loader, most=1)[0] == steps[done:]
+
+
+def test_other_passes_do_not_count_and_a_later_call_goes_on():
+    loader = LOADERS["plain"]()
+    list(loader)
+    assert (list(loader.epochs(2)), list(loader.epochs(3))) == ([0, 1], [2])
+
+
+def test_a_state_from_a_plain_loop_has_a_number_only_through_its_sampler():
+    for name in "plain", "sampler":
+        loader, resumed = LOADERS[name](), LOADERS[name]()
+        getattr(loader.sampler, "set_epoch", int)(1)
+        list(loader)
+        resumed.load_state_dict(loader.state_dict())
+        if name == "sampler":
+            assert list(resumed.epochs(4)) == [2, 3]
+            continue
+        with pytest.raises(ValueError, match=r"no epoch number.*range"):
+            resumed.epochs(4)
+
+
+def test_a_damaged_number_or_a_wrong_count_is_refused():
+    loader = LOADERS["plain"]()
+    state = run(LOADERS["plain"]())[1][4][1]
+    state["loop"]["epoch"] += 1
+    with pytest.raises(ValueError, match="damaged"):
+        loader.load_state_dict(state)
+    with pytest.raises(TypeError, match="number of epochs"):
+        loader.epochs(2.5)
+    assert list(loader.epochs(1)) == [0]
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_kill_at_every_step_ends_in_the_same_weights(tmp_path, world):
+    source = """
+        import multiprocessing, os, signal, sys, uuid, torch, torch._dynamo
+        from pathlib import Path
+        sys.path.insert(0, sys.argv[1])
+        import resumable
+        world, dist = int(sys.argv[2]), torch.distributed
+
+        def die():
+            if world > 1:
+                dist.barrier()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        def rank(number, meeting, name, after_step):
+            torch.set_num_threads(1)
+            if world > 1:
+                dist.init_process_group("gloo", meeting, rank=number, world_size=world)
+            resumable.train(Path(name), after_step)
+
+        def run(*how):
+            meeting = (Path.cwd() / uuid.uuid4().hex).as_uri()
+            start = multiprocessing.get_context("fork").Process
+            ranks = [start(target=rank, args=(at, meeting, *how)) for at in range(world)]
+            [one.start() for one in ranks], [one.join() for one in ranks]
+            return any(one.exitcode for one in ranks)
+
+        assert not run("whole.pt", int)
+        kills = 0
+        while kills < 20 and run("killed.pt", die):
+            kills += 1
+        whole, killed = (torch.load(x, weights_only=False) for x in ("whole.pt", "killed.pt"))
+        print(kills, all(torch.equal(x, killed["model"][k]) for k, x in whole["model"].items()))
+    """
+    examples = str(Path(__file__).parents[2] / "examples")
+    assert run_script(tmp_path, source, examples, str(world), **ON_LOOPBACK) == "12 True\n"
