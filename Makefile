@@ -70,16 +70,19 @@ $(PAIR)/ready: $(PROJECT)
 	$(call environment,.venv-frameworks,$(PYTHON),test-frameworks)
 
 # torchvision works only beside the torch that it was built for.
-.venv-vision/ready: override TORCH = torch==2.14.1
+.venv-vision/ready .venv-bench-vision/ready: override TORCH = torch==2.14.1
 .venv-vision/ready: $(PROJECT)
 	$(call environment,.venv-vision,$(PYTHON),test-vision)
 
-bench: .venv-bench/ready .venv-vision/ready
+.venv-bench-vision/ready: $(PROJECT)
+	$(call environment,.venv-bench-vision,$(PYTHON),bench-vision)
+
+bench: .venv-bench/ready .venv-bench-vision/ready
 	mkdir -p build
 	.venv-bench/bin/python benchmarks/throughput.py --chart build/throughput.png
-	.venv-vision/bin/python benchmarks/compiled.py
-	.venv-vision/bin/python benchmarks/images.py
-	.venv-vision/bin/python tests/kernels/harness.py --time
+	.venv-bench-vision/bin/python benchmarks/compiled.py
+	.venv-bench-vision/bin/python benchmarks/images.py
+	.venv-bench-vision/bin/python tests/kernels/harness.py --time
 	.venv-bench/bin/python benchmarks/waits.py
 	.venv-bench/bin/python benchmarks/spawning.py
 	.venv-bench/bin/python benchmarks/scale.py

@@ -1,6 +1,9 @@
 """Samples a second of ordinary datasets, under torch and compiled. Needs torchvision."""
 
+import os
 import statistics
+import sys
+import tempfile
 import time
 
 import numpy as np
@@ -74,6 +77,31 @@ def frame():
     return Frame(16_000, pd.DataFrame(RNG.random((16_000, 33))).add_prefix("c"))
 
 
+class Stored(Sized):
+    def __getitem__(self, index):
+        pixels = torch.from_numpy(self.data["images"][index]).float() / 255
+        return pixels, int(self.data["labels"][index])
+
+
+def hdf5():
+    import h5py
+
+    file = h5py.File(f"{tempfile.gettempdir()}/stoker-{os.getpid()}.h5", "w")
+    file["images"] = RNG.integers(256, size=(16_000, 3, 32, 32), dtype=np.uint8)
+    file["labels"] = RNG.integers(10, size=16_000)
+    file.flush()
+    os.unlink(file.filename)
+    return Stored(16_000, file)
+
+
+def hugging_face():
+    from datasets import Dataset
+
+    ids, mask = (RNG.integers(most, size=(16_000, 128)) for most in (30_000, 2))
+    columns = {"input_ids": ids, "attention_mask": mask, "label": mask[:, 0]}
+    return Dataset.from_dict(columns).with_format("torch")
+
+
 JOBS = {
     "MNIST, normalised": (mnist, 64),
     "CIFAR-10 with crop and flip": (cifar, 128),
@@ -81,6 +109,8 @@ JOBS = {
     "Rows of a pandas frame": (frame, 256),
     "Windows of a series": (lambda: Series(60_000, RNG.random((60_120, 7), np.float32)), 128),
     "Lists of tokens": (tokenized, 32),
+    "Tokens in Hugging Face `datasets`": (hugging_face, 32),
+    "Small images in an HDF5 file": (hdf5, 64),
 }
 
 
@@ -93,7 +123,7 @@ def rate(name, engine, workers):
     for _ in range(4):
         started = time.perf_counter()
         for batch in loader:
-            for tensor in batch:
+            for tensor in batch.values() if isinstance(batch, dict) else batch:
                 tensor.numpy().reshape(-1)[:: 4096 // tensor.element_size()].sum()
         seconds.append(time.perf_counter() - started)
     return len(dataset) / statistics.median(seconds[1:])
@@ -101,7 +131,7 @@ def rate(name, engine, workers):
 
 def main():
     rows = []
-    for name in JOBS:
+    for name in (x for x in JOBS if not sys.argv[1:] or any(word in x for word in sys.argv[1:])):
         torchs, ours = (max(apart(rate, name, x, n) for n in (0, 2)) for x in ("torch", "stoker"))
         rates = torchs, ours, apart(rate, name, "stoker", "auto")
         cells = [f"{one:,.0f} ({one / torchs:.1f}x)" for one in rates[1:]]

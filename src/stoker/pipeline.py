@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 
-from stoker.compiler import gather, stock, survey
+from stoker.compiler import arrow, gather, stock, survey
 from stoker.compiler.compiled import Compiled
 from stoker.compiler.deferred import explanation
 from stoker.compiler.deferred import survey as deferred_survey
@@ -77,7 +77,7 @@ def build_pipeline(
     seeder = PieceSeeder(spec, base_seed) if spec.dynamic else None
     kind: Callable[..., MapPipeline] = MapPipeline
     if spec.reads_whole:
-        kind = GetitemsPipeline
+        kind = arrow.ArrowPipeline if arrow.applies(spec) else GetitemsPipeline
     elif spec.is_async or spec.threads > 1:
         kind = ConcurrentPipeline
     elif _may_defer(spec) and deferred_survey.may_apply(spec.dataset):
@@ -121,6 +121,8 @@ def explain(
     """The last two are from the `ProbeReport`s so far."""
     if is_gathered(spec):
         return Explanation(True, ["one gather for each tensor"])
+    if arrow.applies(spec):
+        return Explanation(True, ["one gather from the Arrow table"])
     if (refusal := _refusal(spec)) is not None:
         return refusal
     found = survey.explain(spec)

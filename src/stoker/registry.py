@@ -33,7 +33,7 @@ def name_of(loader: data.DataLoader[Any], verb: str) -> str:
     if frame is not None:
         name += f", {verb} at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
     rank, world = ranks.rank_and_world()
-    return name + _order_of(loader) + f", rank {rank}" * (world > 1)
+    return name + f", rank {rank}" * (world > 1) + _order_of(loader)
 
 
 def _order_of(loader: data.DataLoader[Any]) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -210,3 +211,40 @@ def test_a_wrong_target_gets_one_line(run, tmp_path, monkeypatch, capsys, words,
     sys.modules.pop("data", None)
     (line,) = capsys.readouterr().err.splitlines()
     assert text in line
+
+
+LIBRARY = """
+    import os, time, torch
+    class Sharpen:
+        def __call__(self, x):
+            time.sleep(0.004)
+            return x
+    class Steps:
+        transforms = [int, Sharpen()]
+        def __call__(self, x):
+            for step in self.transforms:
+                x = step(x)
+            return x
+    class Data:
+        def __init__(self, odd): self.odd, self.steps = odd, Steps()
+        def __len__(self): return 16
+        def __getitem__(self, i):
+            return self.steps(i), os.urandom(4) * self.odd
+    def make(odd):
+        return torch.utils.data.DataLoader(Data(odd), 4, shuffle=not odd)
+"""
+
+
+def test_each_loader_is_checked_and_profiled_under_the_users_own_line(run, tmp_path):
+    (packages := tmp_path / "site-packages").mkdir()
+    (packages / "library.py").write_text(textwrap.dedent(LIBRARY))
+    lines = "import sys; sys.path.append('site-packages'); import library"
+    lines += "\ntrain = library.make(False)\nval = library.make(True)\nlist(train)"
+    (tmp_path / "two.py").write_text(lines)
+    done = run("run", "--check", "2", "--json", "two.py")
+    checks = {one["name"]: one["equal"] for one in json.loads(done.stdout)["checks"]}
+    name = "DataLoader over Data, made at two.py"
+    assert checks == {f"{name}:2, shuffled": True, f"{name}:3, in order": False}
+    assert done.returncode == 1
+    report = run("run", "--profile", "two.py").stderr
+    assert re.search(r"%, [\d.]+ ms +library.py:17 +return self.steps.*\[Sharpen\]", report), report

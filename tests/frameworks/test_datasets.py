@@ -4,12 +4,14 @@ import itertools
 import json
 
 import datasets
+import numpy as np
 import pytest
 import torch
-from support import assert_same, seed_all
+from support import assert_parity, assert_same, seed_all
 from training import Stock, assert_loader_is_drop_in, assert_trains_as_stock
 
 import stoker
+from stoker.fetch.getitems import GetitemsPipeline
 
 
 def add_noise(rows):
@@ -91,3 +93,48 @@ def test_the_epochs_after_a_resumed_one_are_whole(options, taken):
         loader.load_state_dict(saver.state_dict())
         assert len(list(itertools.islice(loader, taken))) == (taken or 7)
         assert [len(list(loader)) for _ in range(2)] == [12, 12]
+
+
+def numbers(**more):
+    rng = np.random.default_rng(0)
+    kinds = "int8", "uint8", "int32", "int64", "float32", "float64", "bool"
+    columns = {kind: (rng.normal(size=40) * 90).astype(np.int64).astype(kind) for kind in kinds}
+    columns |= {f"{kind}s": (rng.random((40, 5)) * 90).astype(kind) for kind in kinds}
+    columns["extremes"] = [1e300, float("inf"), 1e-50, -0.0] * 10
+    return datasets.Dataset.from_dict(columns | more)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("make", "is_gathered"),
+    [
+        (lambda: numbers().with_format("torch"), True),
+        (lambda: numbers().shuffle(1).select(range(3, 36)).with_format("torch"), True),
+        (lambda: datasets.concatenate_datasets([numbers()] * 2).with_format("torch"), True),
+        (lambda: numbers(text=["a"] * 40).with_format("torch", ["bools", "int8"]), True),
+        (lambda: numbers(y=["a", "b"] * 20).class_encode_column("y").with_format("torch"), True),
+        (lambda: numbers(text=["a"] * 40).with_format("torch"), False),
+        (lambda: numbers().with_format("torch", dtype=torch.float64), False),
+        (lambda: numbers(), False),
+    ],
+)
+def test_columns_of_numbers_come_straight_from_the_table(make, is_gathered, workers, monkeypatch):
+    dataset, reads, read = make(), [], GetitemsPipeline._read_all
+    assert_parity(lambda kind: kind(dataset, 7, True, num_workers=workers))
+    monkeypatch.setattr(GetitemsPipeline, "_read_all", lambda *x: reads.append(1) or read(*x))
+    batches = list(loader := stoker.DataLoader(dataset, 7))
+    assert len(reads) == (1 if is_gathered else len(batches))
+    assert loader.explain().compiled == is_gathered
+
+
+@pytest.mark.parametrize(
+    "cells", [[[1, 2]] * 39 + [[1]], [[1, 2]] * 39 + [[1, None]], [1] * 39 + [None]]
+)
+def test_ragged_and_missing_cells_are_left_to_the_library(cells):
+    def last(kind):
+        try:
+            return repr(list(kind(numbers(odd=cells).with_format("torch"), 8))[-1])
+        except (RuntimeError, TypeError) as error:
+            return repr(error)
+
+    assert last(stoker.DataLoader) == last(Stock)

@@ -1,16 +1,20 @@
 """Lightning: fitting, its own sampler, and resuming from each kind of checkpoint."""
 
+import csv
 import importlib
+import pickle
 
 import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from support import Calls, Counting, assert_same, run_script, seed_all
 from torch.utils.data import DistributedSampler
 from training import Counter, Stock, fails_at_five, sample, script_settings
 
 import stoker
+from stoker.callbacks import LightningCallback
 
 
 class Recorder(lightning.LightningModule):
@@ -242,3 +246,19 @@ TWO_RANKS = """
 def test_two_ranks_with_lightnings_own_sampler(tmp_path):
     run_script(tmp_path, TWO_RANKS, **script_settings())
     assert len(list(tmp_path.glob("done-*"))) == 2
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_the_callback_logs_to_the_users_logger(tmp_path, patched):
+    kind, logger = Stock if patched else stoker.DataLoader, CSVLogger(tmp_path)
+    callbacks = [pickle.loads(pickle.dumps(LightningCallback()))]
+    options = {"max_epochs": 2, "log_every_n_steps": 3, "enable_progress_bar": False}
+    trainer = lightning.Trainer(accelerator="cpu", logger=logger, callbacks=callbacks, **options)
+    with stoker.patch():
+        trainer.fit(Recorder(), kind(Calls(sample, 24), 4, num_workers=2))
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        rows = list(csv.DictReader(file))
+    assert [(row["step"], row["stoker/workers"]) for row in rows] == [
+        (f"{x}", "2.0") for x in (2, 5, 8, 11)
+    ]
+    assert all(0 < float(row["stoker/waiting_share"]) <= 1 for row in rows)

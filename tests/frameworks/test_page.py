@@ -1,4 +1,4 @@
-"""The examples on the manual page, each in a fresh interpreter."""
+"""The examples on the manual's pages, each in a fresh interpreter."""
 
 import re
 from pathlib import Path
@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 from support import run_script
 
-PAGE = Path(__file__).parents[2] / "docs" / "frameworks.md"
-EXAMPLES = re.findall(r"^```py\n(.*?)^```", PAGE.read_text(), re.DOTALL | re.MULTILINE)
+DOCS = Path(__file__).parents[2] / "docs"
+TEXT = "".join((DOCS / f"{name}.md").read_text() for name in ("frameworks", "albumentations"))
+EXAMPLES = re.findall(r"^```py\n(.*?)^```", TEXT, re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("number", range(len(EXAMPLES)))

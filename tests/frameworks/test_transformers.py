@@ -1,5 +1,6 @@
 """The Transformers `Trainer` on a small pretrained model, which it downloads."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -7,6 +8,7 @@ from support import assert_same
 from training import Counter
 
 import stoker
+from stoker.callbacks import TransformersCallback
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -66,3 +68,31 @@ def test_patch_with_auto_keeps_the_order(tokenizer, tmp_path):
         ours, _ = train(tokenizer, tmp_path / "ours")
     assert counter.batches == 6
     assert_same(texts(ours), texts(train(tokenizer, tmp_path / "stock")[0]))
+
+
+def test_the_callback_reaches_the_loggers_before_it(tmp_path):
+    class Logger(transformers.TrainerCallback):
+        def on_log(self, *_arguments, logs, **_parts):
+            logged.append(dict(logs))
+
+    class Files:
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return {"input_ids": np.load(path), "labels": index % 2}
+
+    np.save(path := tmp_path / "ids.npy", np.arange(5))
+    logged, sizes = [], {"hidden_size": 24, "num_hidden_layers": 1, "intermediate_size": 24}
+    options = {"per_device_train_batch_size": 2, "logging_steps": 2, "num_train_epochs": 2}
+    trainer = transformers.Trainer(
+        transformers.BertForSequenceClassification(transformers.BertConfig(**sizes)),
+        transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[], **options),
+        train_dataset=Files(),
+        callbacks=[Logger(), TransformersCallback()],
+    )
+    with stoker.patch(cache_bytes="1MB"):
+        trainer.train()
+    for logs in logged[:-1], trainer.state.log_history[:-1]:
+        assert [entry["stoker/workers"] for entry in logs] == [0] * 4
+        assert logs[-1]["stoker/cache_hit_share"] == 1 > logs[-1]["stoker/waiting_share"] > 0

@@ -12,13 +12,14 @@ from typing import Any, Literal
 
 Mode = Literal["batch", "loop", "draw"]
 
-_LIBRARIES = {"numpy", "torch", "torchvision", "pandas", "PIL"} | sys.stdlib_module_names
+_LIBRARIES = {"numpy", "torch", "torchvision", "pandas", "PIL", "h5py"} | sys.stdlib_module_names
 _waiting = {
     "builtins": "python",
     "numpy": "arrays",
     "torch": "indexing",
     "random": "draws",
     "pandas": "frames",
+    "h5py": "hdf5",
     "PIL.Image": "pillow",
     "torchvision.transforms.functional": "vision",
     "torchvision.transforms.v2": "vision_v2",

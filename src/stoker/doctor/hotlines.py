@@ -1,27 +1,20 @@
 """The lines of the user's code in which loading spends its time. Runs in a trial's fork."""
 
+import inspect
 import linecache
-import os
-import site
-import sysconfig
 from collections import defaultdict
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from stoker.metrics import clock
+from stoker.pools import is_users_module
 from stoker.system import signals
 
 _TICK_SECONDS = 0.001
 _SHOWN = 8
 _STEPS = "__call__", "forward"
 _ENTRIES = ("__getitem__", "__getitems__", "__iter__", "__next__")
-_LIBRARIES = (
-    sysconfig.get_path("stdlib"),
-    *site.getsitepackages(),
-    os.path.dirname(os.path.dirname(__file__)),
-    "<",
-)
 
 
 Place = tuple[str, int, str]
@@ -33,13 +26,13 @@ def _blamed(frame: FrameType | None) -> Place | None:
     entry, step = None, ""
     while frame is not None and frame.f_code is not hottest.__code__:
         code, place = frame.f_code, (frame.f_code.co_filename, frame.f_lineno or 0, step)
-        if not code.co_filename.startswith(_LIBRARIES):
+        if is_users_module(frame.f_globals.get("__name__")):
             return place
         ours = frame.f_globals.get("__name__", "").startswith(("stoker", "torch.utils.data.datal"))
         if entry is None and code.co_name in _ENTRIES and not ours:
             entry = place
         if code.co_name in _STEPS and (transform := frame.f_locals.get("self")) is not None:
-            is_list = "transforms" in getattr(transform, "__dict__", ())
+            is_list = inspect.getattr_static(transform, "transforms", None) is not None
             step = step if is_list else type(transform).__name__
         frame = frame.f_back
     return entry
