@@ -64,6 +64,7 @@ $(PAIR)/ready: $(PROJECT)
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(PAIR)" --channel conda-forge \
 		python=$(PYTHON_VERSION) pytorch-cpu=$(TORCH_VERSION) $(LIBRARIES) torchvision pip
 	$(PAIR)/bin/python -m pip install --quiet --editable ".[test]"
+	$(PAIR)/bin/python -m compileall -q src
 	touch $@
 
 .venv-frameworks/ready: $(PROJECT)
@@ -99,6 +100,7 @@ lint: .venv/ready
 define environment
 	$(2) -m venv $(1)
 	$(1)/bin/pip install --quiet "$(TORCH)" --editable ".[$(3)]"
+	$(1)/bin/python -m compileall -q src
 	touch $(1)/ready
 endef
 

@@ -1,5 +1,6 @@
 """A workload for each verdict: is it the right one, and does its advice give what it promised?"""
 
+import hashlib
 import multiprocessing
 import sys
 import time
@@ -11,12 +12,12 @@ import stoker
 
 
 class Computing(Numbered):
-    def __init__(self, size, loops=40_000):
+    def __init__(self, size, loops=8000):
         super().__init__(size)
         self.loops = loops
 
     def read(self, index):
-        return [sum(i * i for i in range(self.loops))]
+        return [hashlib.pbkdf2_hmac("sha256", b"%d" % index, b"", self.loops)[0]]
 
 
 class OneDisk(Numbered):
@@ -52,7 +53,7 @@ def case(
 KEPT = {"persistent_workers": True}
 CASES = dict(
     [
-        case("A slow step", "model", lambda: Computing(128, 2000), 8, 2, step=0.03, **KEPT),
+        case("A slow step", "model", lambda: Computing(128, 400), 8, 2, step=0.05, **KEPT),
         case("Too few workers", "cpu", lambda: Computing(256), 8, 0),
         case("Too many workers", "cpu", lambda: Computing(256), 4, 48),
         case("Slow reads", "io", lambda: Sleeping(256, (8,), 0.005), 4, 2),

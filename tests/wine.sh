@@ -11,6 +11,7 @@ export WINEPREFIX=$home/prefix WINEDEBUG=-all LC_ALL=C.UTF-8
 # NumPy needs the real ucrtbase, and Wine lacks a call that OpenMP makes for its affinity.
 export WINEDLLOVERRIDES="mscoree=;mshtml=;winedbg.exe=d;ucrtbase=n,b" KMP_AFFINITY=disabled
 export WINEPATH="Z:$python/Library/bin"
+unset PYTHONDONTWRITEBYTECODE  # nothing was compiled when it was installed
 
 if [ "$1" = python ]; then
     shift

@@ -30,7 +30,8 @@ def _above(least: float, kind: Callable[[str], float]) -> Callable[[str], float]
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("stoker", description="Find out why a training loop waits.")
-    parser.add_argument("--version", action="version", version=metadata.version("stoker"))
+    version = metadata.version("stoker") if "--version" in sys.argv else ""
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", required=True)
 
     about = "run an unchanged script on stoker's engine, and report on each loader"

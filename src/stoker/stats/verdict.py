@@ -140,7 +140,9 @@ class _Case:
                 return None
             rest = f", so that all workers share the first batch. {_OTHER_DRAWS}"
             sharing = min(f.workers, 8, f.workers if self.waits_on_io else self.cores)
-            saved = self.load * (1 - 1 / sharing) * (f.batches < f.workers * f.epochs)
+            # A worker reads the first piece alone, and each of the others has to be started.
+            saved = self.load * (1 - 2 / sharing) - sharing * _START_SECONDS
+            saved *= f.batches < f.workers * f.epochs
             verdict = _setting("startup", evidence, rest, schedule="dynamic")
             return self.promising(verdict, self.without(saved))
         if c.fork and f.fork_seconds > _SLOW_FORK_SECONDS:
