@@ -129,6 +129,38 @@ def rate(name, engine, workers):
     return len(dataset) / statistics.median(seconds[1:])
 
 
+def models():
+    nn = torch.nn
+    dense = nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10)
+    layers = nn.Conv2d(1, 8, 5, 2), nn.ReLU(), nn.Conv2d(8, 16, 3, 2), nn.ReLU(), nn.Flatten()
+    return {"a 784-128-10 network": dense, "two convolutions": (*layers, nn.Linear(400, 10))}
+
+
+def training(name, engine, workers):
+    """The seconds for three epochs from a new loader, and the last loss."""
+    torch.manual_seed(0)
+    dataset, model = mnist(), torch.nn.Sequential(*models()[name])
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    kind = stoker.DataLoader if engine == "stoker" else torch.utils.data.DataLoader
+    if workers:
+        torch.set_num_threads(1)
+    started, loader = time.perf_counter(), kind(dataset, 64, True, num_workers=workers)
+    for _ in range(3):
+        for images, labels in loader:
+            optimizer.zero_grad()
+            (loss := torch.nn.functional.cross_entropy(model(images), labels)).backward()
+            optimizer.step()
+    return time.perf_counter() - started, loss.item()
+
+
+def whole_runs():
+    for name in models():
+        runs = [apart(training, name, *x) for x in (("torch", 0), ("torch", 2), ("stoker", 0))]
+        assert runs[0][1] == runs[2][1], "the losses differ"
+        torchs, ours = min(runs[0][0], runs[1][0]), runs[2][0]
+        yield [f"MNIST with {name}", f"{torchs:.2f} s", f"{ours:.2f} s ({torchs / ours:.1f}x)"]
+
+
 def main():
     rows = []
     for name in (x for x in JOBS if not sys.argv[1:] or any(word in x for word in sys.argv[1:])):
@@ -137,6 +169,7 @@ def main():
         cells = [f"{one:,.0f} ({one / torchs:.1f}x)" for one in rates[1:]]
         rows.append([name, JOBS[name][1], f"{torchs:,.0f}", *cells])
     print(table(["Samples a second", "Batch", "torch", "stoker", '`"auto"`'], rows))
+    print(table(["A whole run", "torch", "stoker"], list(whole_runs())))
 
 
 if __name__ == "__main__":

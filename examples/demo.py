@@ -1,9 +1,8 @@
-"""Train a small CNN on image files, once under torch's loader and once under stoker's."""
+"""Train a small network, once under torch's loader and once under stoker's."""
 
 import argparse
 import random
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -20,19 +19,30 @@ import stoker
 SIDE = 32
 
 
-def write_digits(folder):
-    """scikit-learn's copy of the UCI handwritten digits (Alpaydin and Kaynak), as PNG files."""
-    from sklearn.datasets import load_digits
+class Digits(torch.utils.data.Dataset):
+    """scikit-learn's copy of the UCI handwritten digits (Alpaydin and Kaynak), at 32 x 32."""
 
-    digits = load_digits()
-    for number, (pixels, label) in enumerate(zip(digits.images, digits.target, strict=True)):
-        (folder / str(label)).mkdir(exist_ok=True)
-        image = Image.fromarray((pixels * 255 / 16).astype(np.uint8))
-        image.save(folder / str(label) / f"{number}.png")
+    classes = range(10)
+
+    def __init__(self):
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        large = digits.images.repeat(4, 1).repeat(4, 2) * 255 / 16
+        self.images, self.labels = large.astype(np.uint8), digits.target
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        pixels = torch.from_numpy(self.images[index]).float().div(255)
+        pixels = (pixels * random.uniform(0.8, 1.2)).clamp(0, 1)
+        pixels = (pixels - 0.3) / 0.4
+        return pixels.unsqueeze(0), int(self.labels[index])
 
 
 class ImageFiles(torch.utils.data.Dataset):
-    """A folder of class folders, with augmentations from `random`, NumPy and torch."""
+    """A folder of class folders, with a random crop and flip."""
 
     def __init__(self, folder):
         kinds = Image.registered_extensions()
@@ -50,29 +60,26 @@ class ImageFiles(torch.utils.data.Dataset):
     def __getitem__(self, index):
         path, label = self.files[index]
         with Image.open(path) as file:
-            image = file.convert("RGB").resize((SIDE, SIDE), Image.BILINEAR)
-        image = image.rotate(random.uniform(-12, 12), Image.BILINEAR)
-        pixels = np.asarray(image, np.float32) / 255 * np.random.uniform(0.8, 1.2)
-        return torch.from_numpy(pixels).permute(2, 0, 1) + 0.05 * torch.randn(SIDE, SIDE), label
+            image = file.convert("RGB").resize((SIDE + 4, SIDE + 4), Image.BILINEAR)
+        left, top = random.randrange(5), random.randrange(5)
+        image = image.crop((left, top, left + SIDE, top + SIDE))
+        if random.random() < 0.5:
+            image = image.transpose(Image.FLIP_LEFT_RIGHT)
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1).float().div(255), label
 
 
 def network(classes):
-    return nn.Sequential(
-        nn.Conv2d(3, 12, 5, stride=2),
-        nn.ReLU(),
-        nn.Conv2d(12, 24, 3, stride=2),
-        nn.ReLU(),
-        nn.Flatten(),
-        nn.Linear(24 * 6 * 6, classes),
-    )
+    return nn.Sequential(nn.Flatten(), nn.LazyLinear(32), nn.ReLU(), nn.Linear(32, classes))
 
 
 def train(loader_class, dataset, epochs, advance):
-    """Each epoch's mean loss, and the seconds that the loop spent waiting for the loader."""
+    """Each epoch's mean loss, the seconds in all and those spent waiting, and the loader."""
     torch.manual_seed(0)
+    random.seed(0)
     model = network(len(dataset.classes))
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    loader = loader_class(dataset, batch_size=32, shuffle=True, num_workers=2)
+    workers = 2 if isinstance(dataset, ImageFiles) else 0  # torch is quickest so
+    loader = loader_class(dataset, batch_size=128, shuffle=True, num_workers=workers)
     losses, working, started = [], 0.0, time.perf_counter()
     for _ in range(epochs):
         total = 0.0
@@ -86,13 +93,11 @@ def train(loader_class, dataset, epochs, advance):
             advance(len(labels))
             working += time.perf_counter() - step_started
         losses.append(total / len(dataset))
-    return losses, time.perf_counter() - started - working
+    seconds = time.perf_counter() - started
+    return losses, seconds, seconds - working, loader
 
 
-def compare(folder, epochs):
-    dataset = ImageFiles(folder)
-    if not dataset.files:
-        sys.exit(f"No images in {folder}. It should hold one folder of images for each class.")
+def compare(dataset, epochs):
     print(f"{len(dataset):,} images in {len(dataset.classes)} classes")
     torch.set_num_threads(1)
     results = {}
@@ -101,28 +106,29 @@ def compare(folder, epochs):
             task = bar.add_task(name, total=epochs * len(dataset))
             results[name] = train(kind, dataset, epochs, lambda n, task=task: bar.advance(task, n))
     table = Table("", *results)
-    for epoch in range(epochs):
+    for epoch in sorted({0, epochs // 2, epochs - 1}):
         table.add_row(f"loss, epoch {epoch + 1}", *(f"{r[0][epoch]:.6f}" for r in results.values()))
-    table.add_row("waiting for data", *(f"{r[1]:.2f} s" for r in results.values()))
+    table.add_row("the whole run", *(f"{r[1]:.2f} s" for r in results.values()))
+    table.add_row("waiting for data", *(f"{r[2]:.2f} s" for r in results.values()))
     Console().print(table)
     if results["torch"][0] != results["stoker"][0]:
         sys.exit("The losses differ.")
     print("The losses are equal, bit for bit.")
+    print(f"\nloader.explain():\n{results['stoker'][3].explain()}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder of class folders (default: digits)")
-    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--epochs", type=int, help="default: 30 of the digits, or 3 of a folder")
     arguments = parser.parse_args()
-    if arguments.data is None:
-        with tempfile.TemporaryDirectory() as folder:
-            write_digits(Path(folder))
-            compare(Path(folder), arguments.epochs)
-    elif arguments.data.expanduser().is_dir():
-        compare(arguments.data.expanduser(), arguments.epochs)
-    else:
-        sys.exit(f"{arguments.data} is not a folder. Give one that holds a folder for each class.")
+    if (folder := arguments.data) is None:
+        return compare(Digits(), arguments.epochs or 30)
+    if not folder.expanduser().is_dir():
+        sys.exit(f"{folder} is not a folder. Give one that holds a folder for each class.")
+    if not (dataset := ImageFiles(folder.expanduser())).files:
+        sys.exit(f"No images in {folder}. It should hold one folder of images for each class.")
+    return compare(dataset, arguments.epochs or 3)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from stoker.transport.channel import Channel
 
 FORK = multiprocessing.get_context("fork") if hasattr(os, "fork") else None
 SPAWN = multiprocessing.get_context("spawn")
-PATIENCE = 60
+PATIENCE = 240 if os.name == "nt" else 60  # under Wine, importing torch takes ten seconds
 
 
 class Calls(Dataset):

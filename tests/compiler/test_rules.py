@@ -135,6 +135,8 @@ BATCHED = [
         "self.a[i] == self.b[i]",
         "self.a[i][0, 0] * self.b[i][1, 1]",
         "-self.a[i]",
+        "torch.as_tensor(self.a[i]).clamp(0, 0.7), torch.as_tensor(self.a[i] * -0.0).clip(min=0)",
+        "torch.clamp(torch.as_tensor(self.a[i]), 2, -1), torch.as_tensor(self.b[i]).clip(max=0.1)",
     ],
 ]
 

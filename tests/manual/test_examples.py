@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from deferring import write_photos
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -15,7 +16,15 @@ def run_example(name, *arguments):
 def test_the_demo_trains_to_equal_losses():
     done = run_example("demo.py", "--epochs", "2")
     assert done.returncode == 0, done.stderr
-    assert "The losses are equal" in done.stdout
+    assert "The losses are equal" in done.stdout and "once a batch" in done.stdout
+
+
+def test_the_demo_trains_on_a_folder(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        write_photos(tmp_path / name)
+    done = run_example("demo.py", "--data", str(tmp_path), "--epochs", "1")
+    assert "The losses are equal" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize("folder", [".", "missing"])

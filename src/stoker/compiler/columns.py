@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
+import torch
 
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.forms import (
@@ -19,6 +20,7 @@ from stoker.compiler.forms import (
     form_of,
     make_form,
 )
+from stoker.torch_internals import has_modes
 
 MOST_SAMPLE_BYTES = 128 << 10
 """For a bigger value, Python's share of the time is small, and a batch of them leaves the cache."""
@@ -174,6 +176,8 @@ def _packed(values: list[Any], lists: bool) -> tuple[Form | None, Array | None]:
         raise too_big()
     if any(other is not form for other in map(KINDS[kind].form_of, values)):
         return None, None
+    if kind is torch.Tensor and not has_modes():
+        return form, array_of(torch.stack(values).contiguous())
     return form, np.array(list(map(array_of, values)))
 
 

@@ -98,7 +98,7 @@ class _Case:
         if (
             f.workers <= 2 * self.cores
             or self.waits_on_io
-            or self.starts
+            or (self.starts and self.with_workers(self.cores) > self.step + self.load)
             or f.core_wait_seconds < f.computing_seconds / 2
         ):
             return None

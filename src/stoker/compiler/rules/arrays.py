@@ -319,6 +319,25 @@ define(Tensor, "abs", step, kernel=kernels.unary(np.abs), is_fresh=True)
 define(Tensor, "clamp_ clip_ fill_ zero_ masked_fill_ neg_ abs_", write_to, mode="loop")
 
 
+def _clamp(_run: Run, form: Form, value: Any, min: Any = None, max: Any = None) -> Values:
+    """Libraries differ over NaN and the sign of zero, so it takes neither."""
+    bounds = [x for x in (min, max) if x is not None]
+    if type(value) is not Column or value.form is None or value.form.dtype != form.dtype:
+        return None
+    if form.dtype not in (np.float32, np.float64) or not set(map(type, bounds)) <= {int, float}:
+        return None
+    if not all(x == 0 or 1e-30 < abs(x) < 1 << 24 for x in bounds) or "-0.0" in map(str, bounds):
+        return None
+    if np.isnan(data := value.array()).any() or (0 in bounds and np.signbit(data[data == 0]).any()):
+        return None
+    low, high = (None if x is None else form.dtype.type(x) for x in (min, max))
+    return np.asarray(np.clip(data, low, high))
+
+
+for _owner in Tensor, torch:
+    define(_owner, "clamp clip", step, kernel=_clamp, is_fresh=True)
+
+
 def _search(side: Any) -> Callable[..., Values]:
     def kernel(_run: Run, _form: Form, items: Any, item: Any, *rest: Any, **named: Any) -> Values:
         if rest or named or type(items) is not list or type(item) is not Column:
@@ -341,7 +360,7 @@ _MATH = "sqrt exp log log2 log10 log1p expm1 sin cos tanh floor ceil sign square
 _REDUCTIONS = "sum mean std var min max prod argmax argmin any all cumsum"
 _LOOP: dict[str, Any] = {"mode": "loop", "is_fresh": True}
 for _owner in Tensor, torch:
-    define(_owner, f"{_MATH} {_REDUCTIONS} round sigmoid softmax clamp clip pow neg", step, **_LOOP)
+    define(_owner, f"{_MATH} {_REDUCTIONS} round sigmoid softmax pow neg", step, **_LOOP)
     define(
         _owner, "eq ne lt le gt ge masked_fill roll tile tril triu nan_to_num rot90", step, **_LOOP
     )

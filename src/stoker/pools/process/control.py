@@ -162,5 +162,10 @@ class Assign(NamedTuple):
 
 
 @message
+class Restoring(NamedTuple):
+    """From the interpreter: the worker has ended, so there is no need to end the process."""
+
+
+@message
 class Done(NamedTuple):
     """From the interpreter: the worker has ended, and left nothing behind."""

@@ -7,7 +7,7 @@ from typing import Any
 from stoker.fetch.spec import FetchSpec
 from stoker.pools.process import adoption, startup
 from stoker.pools.process.baseline import Baseline
-from stoker.pools.process.control import Assign, Done, Import, Prepare, Ready
+from stoker.pools.process.control import Assign, Done, Import, Prepare, Ready, Restoring
 from stoker.system import processes, signals
 from stoker.system.memory import File
 from stoker.system.termination import Terminated
@@ -38,6 +38,7 @@ class _Interpreter:
             self._channel.send(Ready(self._baseline.generators() if self._baseline else []))
             return True
         dataset = self._work(messages.pop(0))
+        self._channel.send(Restoring())
         if not self._restore() or any(reference() is not None for reference in dataset):
             return False
         self._channel.send(Done())

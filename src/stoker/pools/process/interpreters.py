@@ -27,6 +27,7 @@ from stoker.pools.process.control import (
     Prepared,
     Ready,
     Request,
+    Restoring,
     Start,
     Started,
 )
@@ -38,6 +39,7 @@ from stoker.transport.channel import Channel
 
 IDLE_SECONDS = 300.0
 """An interpreter that nobody has used for this long is ended."""
+_RESTORE_SECONDS = 4.0
 _ANSWER_SECONDS = 5.0  # for a kept one
 _IMPORT_SECONDS = 20.0  # a new one that is older, and that its group gave up on, may be stuck
 
@@ -48,6 +50,7 @@ class Interpreter(Child):
     born: float = field(default_factory=time.monotonic)
     has_answered: bool = False
     has_served: bool = False
+    is_restoring: bool = False
     generators: list[GeneratorState] = field(default_factory=list)
     unanswered: int = 0
     setup: str = ""
@@ -60,6 +63,10 @@ class Interpreter(Child):
 
     def suits(self, request: Request) -> bool:
         return not self.terminated and not self.line.ended and self.setup in ("", request.setup)
+
+    def end_by(self, deadline: float) -> None:
+        if not self.is_restoring:
+            super().end_by(deadline)
 
     def announce(self, group: Group) -> None:
         if not self.announced:
@@ -77,8 +84,12 @@ class Interpreter(Child):
         if not self.terminated:
             self.deadline = time.monotonic() + IDLE_SECONDS
 
-    def hear(self, message: Ready | Done) -> None:
+    def hear(self, message: Ready | Restoring | Done) -> None:
         if self.terminated:
+            return
+        self.is_restoring = type(message) is Restoring
+        if self.is_restoring:
+            self.deadline = time.monotonic() + _RESTORE_SECONDS
             return
         if type(message) is Done:
             self.leave_group(0)
@@ -174,7 +185,7 @@ class Interpreters(Service):
                 self._all.remove(one)
                 self._on_prepared(None)
 
-    def _hear(self, one: Interpreter, message: Prepared | Ready | Done) -> None:
+    def _hear(self, one: Interpreter, message: Prepared | Ready | Restoring | Done) -> None:
         if isinstance(message, Prepared):
             self._on_prepared(message)
             return
