@@ -85,10 +85,12 @@ bench: .venv-bench/ready .venv-bench-vision/ready
 	.venv-bench-vision/bin/python benchmarks/images.py
 	.venv-bench-vision/bin/python tests/kernels/harness.py --time
 	.venv-bench/bin/python benchmarks/waits.py
-	.venv-bench/bin/python benchmarks/spawning.py
+	tests/wine.sh install "$(TORCH)"
+	tests/wine.sh python benchmarks/spawning.py
+	tests/wine.sh python benchmarks/spawning.py --paths 20000
 	.venv-bench/bin/python benchmarks/scale.py
 	.venv-bench/bin/python benchmarks/verdicts.py
-	.venv-bench/bin/python benchmarks/ranks.py
+	.venv-bench/bin/python benchmarks/ranks.py --ranks 4 --samples 1024
 
 lint: .venv/ready
 	.venv/bin/ruff check .

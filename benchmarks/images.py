@@ -206,7 +206,7 @@ def decoders(folder):
     }
     corner = lambda: (rng.randrange(200), rng.randrange(75))  # noqa: E731
     ways["The same, a 300 x 300 region"] = lambda x: ours.decode(x, *corner(), 300, 300)
-    ways["Entropy decoding alone"] = lambda x: ours.decode(x, 0, 374, 1, 1)
+    ways["Entropy decoding alone, of the whole file"] = lambda x: ours.decode(x, 0, 374, 1, 1)
     rows = []
     for name, way in ways.items():
         best = min(timeit.repeat(lambda way=way: [way(x).size for x in files], number=1, repeat=9))

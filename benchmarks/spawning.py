@@ -16,6 +16,9 @@ CASES = "first epoch", "second epoch", "second loader"
 
 
 class Rows(torch.utils.data.Dataset):
+    def __init__(self, paths):
+        self.paths = [f"images/{at}.jpg" for at in range(paths)]
+
     def __len__(self):
         return 256
 
@@ -29,13 +32,14 @@ def seconds_for(loader):
     return time.perf_counter() - started
 
 
-def one_run(name):
+def one_run(name, paths):
     if name == "stoker":
         from stoker import DataLoader
     else:
         from torch.utils.data import DataLoader
     first, second = (
-        DataLoader(Rows(), 32, num_workers=2, multiprocessing_context="spawn") for _ in range(2)
+        DataLoader(Rows(paths), 32, num_workers=2, multiprocessing_context="spawn")
+        for _ in range(2)
     )
     print(json.dumps([seconds_for(first), seconds_for(first), seconds_for(second)]))
 
@@ -44,14 +48,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--one", choices=["torch", "stoker"])
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--paths", type=int, default=0, help="that the dataset holds")
     arguments = parser.parse_args()
     if arguments.one:
-        return one_run(arguments.one)
+        return one_run(arguments.one, arguments.paths)
     runs = {"torch": [], "stoker": []}
     for _ in range(arguments.runs):
         for name, seen in runs.items():
             seen.append(
-                json.loads(subprocess.check_output([sys.executable, __file__, "--one", name]))
+                json.loads(
+                    subprocess.check_output(
+                        [sys.executable, __file__, "--one", name, *sys.argv[1:]]
+                    )
+                )
             )
     print("| | torch | stoker | Ratio |\n|---|---|---|---|")
     for at, case in enumerate(CASES):

@@ -328,7 +328,9 @@ def _clamp(_run: Run, form: Form, value: Any, min: Any = None, max: Any = None) 
         return None
     if not all(x == 0 or 1e-30 < abs(x) < 1 << 24 for x in bounds) or "-0.0" in map(str, bounds):
         return None
-    if np.isnan(data := value.array()).any() or (0 in bounds and np.signbit(data[data == 0]).any()):
+    if np.isnan(data := value.array()).any() or (
+        0 in bounds and (np.signbit(data) & (data == 0)).any()
+    ):
         return None
     low, high = (None if x is None else form.dtype.type(x) for x in (min, max))
     return np.asarray(np.clip(data, low, high))
