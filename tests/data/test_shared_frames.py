@@ -36,6 +36,9 @@ def frame(size):
         "df[df.path == 'images/5.jpg'].x.tolist(), df.tags.isna().sum(), df.path.nunique()",
         "df[['path']].iloc[2].tolist(), df.iloc[[4, -2]].values.tolist(), df.shape",
         "pd.concat([df, df]).path.tolist(), df.path.map(len).sum()",
+        "df.explode('tags').tags.tolist(), df.tags.shift(1).tolist(), df.tags.fillna(0).tolist()",
+        "(df.path + '!').tolist(), (df.path > 'images/3').sum(), df.path.max()",
+        "type(df[['path', 'tags']].iloc[1].values), (df.path == df.path).all()",
         "list(df.head(3).itertuples()), repr(df.reindex([1, -5]).path.isna().tolist())",
     ],
 )

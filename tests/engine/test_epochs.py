@@ -144,3 +144,25 @@ def test_a_kill_at_every_step_ends_in_the_same_weights(tmp_path, world):
     """
     examples = str(Path(__file__).parents[2] / "examples")
     assert run_script(tmp_path, source, examples, str(world), **ON_LOOPBACK) == "12 True\n"
+
+
+def test_a_state_that_is_loaded_inside_the_loop_rolls_back():
+    steps, states = run(LOADERS["sampler"]())
+    loader, seen, state = LOADERS["sampler"](), [], states[1][1]
+    for epoch in loader.epochs(3):
+        for batch in loader:
+            if epoch == 2 and state:
+                state = loader.load_state_dict(state)
+                seen = steps[:1]
+                break
+            seen.append((epoch, batch.tolist()))
+    assert seen == steps
+
+
+def test_a_whole_epoch_counts_though_the_loop_is_left_and_a_stream_hears_its_number():
+    loader, heard = LOADERS["stream"](), []
+    loader.dataset.set_epoch = heard.append
+    for _ in loader.epochs(3):
+        list(loader)
+        break
+    assert list(loader.epochs(3)) == heard[1:] == [1, 2]

@@ -15,10 +15,13 @@ KEPT = """
     from support import Calls
     SEEDED, LOOSE, FILE = np.random.default_rng(3), np.random.default_rng(), open(__file__, "rb")
     FILE.read(1)
+    class Tally(dict): ...
+    TALLY, BYTES = Tally(), bytearray()
 
     def read(index):
-        name = multiprocessing.current_process().name
-        return os.getpid(), LOOSE.random(), (SEEDED.random(), len(FILE.read(700)), name[:5])
+        TALLY[len(TALLY)] = BYTES.append(1)
+        name = multiprocessing.current_process().name[:5] + f"{len(TALLY)}{len(BYTES)}"
+        return os.getpid(), LOOSE.random(), (SEEDED.random(), len(FILE.read(700)), name)
 
     def load(function=read, workers=2):
         options = dict(num_workers=workers, multiprocessing_context="spawn")
@@ -29,7 +32,7 @@ KEPT = """
 def test_each_epoch_finds_the_script_as_it_was_imported(tmp_path):
     checks = """
     if __name__ == "__main__":
-        expected = [[SEEDED.random(), len(FILE.read(700)), "Spawn"] for _ in range(2)]
+        expected = [[SEEDED.random(), len(FILE.read(700)), f"Spawn{x}{x}"] for x in (1, 2)]
         epochs = [list(zip(*load(workers=1))) for _ in range(4)]
         assert all(list(epoch[2]) == expected for epoch in epochs), epochs
         assert len({draw for epoch in epochs for draw in epoch[1]}) == 8

@@ -1,6 +1,8 @@
 """When the fork server must spawn, and what its kept interpreters carry."""
 
 import errno
+import functools
+import itertools
 import os
 import signal
 import subprocess
@@ -21,7 +23,7 @@ from support import (
 )
 
 import stoker
-from stoker.pools.process import fork_safety, fork_server, imported
+from stoker.pools.process import baseline, fork_safety, fork_server, imported
 
 HOLDERS = {
     "global": "held = MAKE",
@@ -280,3 +282,26 @@ def test_a_frozen_program_starts_no_fork_server(tmp_path):
         [program], capture_output=True, env=script_environment(), timeout=PATIENCE
     )
     assert (done.stdout, done.stderr) == (b"True\n", b"")
+
+
+def test_an_init_function_is_known_by_what_it_holds():
+    class Init:
+        def __init__(self, value):
+            self.options = {"mode": value}
+
+        def __call__(self, _worker):
+            pass
+
+    makers = Init, lambda x: functools.partial(print, x), lambda x: lambda _worker: x
+    for make in makers:
+        specs = (types.SimpleNamespace(worker_init_fn=make(x), dynamic=False) for x in "aab")
+        one, same, other = map(fork_server._setup, specs)
+        assert one == same != other
+
+
+@pytest.mark.parametrize("iterator", [itertools.count(), iter(range(5)), (x for x in "ab")])
+def test_an_iterator_that_has_moved_cannot_be_restored(iterator):
+    (undo,) = baseline._contents(iterator)
+    next(iterator)
+    with pytest.raises(RuntimeError, match="rewound"):
+        undo()

@@ -127,6 +127,8 @@ class _Pipe:
             _wait([one.event for one in operations], _SLICE_SECONDS)
 
     def finish(self) -> None:
+        with contextlib.suppress(OSError):
+            self.put(_END)  # again, since the first may have been cancelled with its thread
         while True:
             self.take_in()
             self.data.clear()
@@ -135,6 +137,10 @@ class _Pipe:
             if not (operations := writes if self.is_over else [self._reading, *writes]):
                 break
             win32.wait_for_any([one.event for one in operations], win32.FOREVER)
+        self.release()
+
+    def release(self) -> None:
+        self.files.clear()
         self._file.close()
         self.peer = None
 
@@ -197,7 +203,7 @@ class Connection:
         self._is_closed = True
         self.stop_writing()
         if self._pipe.is_over and not self._pipe.is_writing:
-            self._pipe.finish()
+            self._pipe.release()
             return
         # `threading` takes locks, and this may be a finalizer.
         with contextlib.suppress(RuntimeError):

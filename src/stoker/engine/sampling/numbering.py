@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from stoker import torch_internals
+from stoker.engine.sampling.epoch import EpochRun
 from stoker.engine.sampling.sampler_tree import SamplerTree
 from stoker.plan.state import State
 
@@ -18,29 +19,39 @@ class Numbering:
         self._is_used = False
         self._begun_in: int | None = None
         """The epoch of the latest iterator or loaded state."""
+        self._run: EpochRun | None = None
+        self._is_loaded = False
+        """Whether a state was loaded in this epoch, as to roll back, and has yet to be used."""
         self.is_driving = False
 
-    def epochs(self, loader: DataLoader[Any], count: int) -> Iterator[int]:
+    def _known(self) -> int:
         if self._next is None:
             raise ValueError(
                 "The loaded state has no epoch number, since it was not saved inside "
                 "loader.epochs(). Resume this run with range(saved_epoch, n)."
             )
+        return self._next
+
+    def epochs(self, loader: DataLoader[Any], count: int) -> Iterator[int]:
+        self._known()
         self._is_used = True
         return self._numbers(loader, count)
 
     def _numbers(self, loader: DataLoader[Any], count: int) -> Iterator[int]:
         try:
-            while (epoch := self._next) is not None and epoch < count:
+            while (epoch := self._known()) < count:
                 _set_epoch(loader, epoch)
-                self.is_driving = True
+                self.is_driving, self._is_loaded = True, False
                 yield epoch
-                self._next = epoch + 1
+                self._next = self._known() + (not self._is_loaded)
         finally:
             self.is_driving = False
+            if self._begun_in == self._next and self._run is not None and self._run.finished:
+                self._next = self._known() + 1
 
-    def note_iter(self) -> None:
+    def note_iter(self, run: EpochRun) -> None:
         self._begun_in = self._next if self.is_driving else None
+        self._run, self._is_loaded = run if self.is_driving else None, False
 
     def stamp(self, state: State | None) -> tuple[State | None, int | None]:
         """The state to store, and the epoch that a resumed run is to begin with."""
@@ -59,14 +70,15 @@ class Numbering:
             number = 0
         elif number is None and state and state.epoch_start.sampler_epoch is not None:
             number = state.epoch_start.sampler_epoch + state.complete
-        self._next = number
+        self._next, self._run, self._is_loaded = number, None, True
         self._begun_in = None if state is None or state.complete else number
 
 
 def _set_epoch(loader: DataLoader[Any], epoch: int) -> None:
     """On the outermost sampler that has the method, which is to tell those inside it."""
+    streams = [loader.dataset] * torch_internals.is_stream(loader)
     outer = loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler
     inner = SamplerTree(torch_internals.index_sampler(loader), loader.dataset).samplers.values()
-    sampler: Any = next((x for x in (*outer, *inner) if hasattr(x, "set_epoch")), None)
+    sampler: Any = next((x for x in (*streams, *outer, *inner) if hasattr(x, "set_epoch")), None)
     if sampler is not None:
         sampler.set_epoch(epoch)

@@ -6,7 +6,6 @@ Runs in the interpreter. Where something cannot be undone, the interpreter is no
 import argparse
 import collections
 import contextlib
-import copy
 import functools
 import gc
 import itertools
@@ -37,7 +36,7 @@ _MOST_OBJECTS = 100_000
 _JOIN_SECONDS = 0.3
 _CACHED_FUNCTION = type(functools.cache(int))
 _MAPPINGS = (dict, collections.defaultdict, collections.OrderedDict, collections.Counter)
-_COLLECTIONS = (list, set, collections.deque)
+_COLLECTIONS = (list, set, collections.deque, bytearray)
 _TRANSPARENT = {*_MAPPINGS, *_COLLECTIONS, tuple, types.SimpleNamespace, argparse.Namespace}
 _TRANSPARENT |= {types.CellType, _CACHED_FUNCTION, staticmethod, classmethod}
 
@@ -152,14 +151,33 @@ def _is_users(value: Any) -> bool:
     """A library's object may stand for something outside Python, so it is left as it is."""
     kind = type(value)
     module = (value if issubclass(kind, (type, types.FunctionType)) else kind).__module__
-    return kind in _TRANSPARENT or imported.is_users(module) or module == "stoker.data.per_worker"
+    is_known = kind in _TRANSPARENT or _is_iterator(kind)
+    return is_known or imported.is_users(module) or module == "stoker.data.per_worker"
+
+
+def _is_iterator(kind: type) -> bool:
+    return kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__")
+
+
+def _place_of(iterator: Any) -> object:
+    """Of one that cannot show its place, this equals no other."""
+    if type(iterator) is itertools.count:
+        return repr(iterator)
+    return iterator.__length_hint__() if hasattr(iterator, "__length_hint__") else object()
+
+
+def _require_place(iterator: Any, place: object) -> None:
+    if _place_of(iterator) != place:
+        raise RuntimeError("An iterator cannot be rewound.")
 
 
 def _contents(value: Any) -> list[Undo]:
     """How to give it back the items or attributes that it has now."""
     kind, call = type(value), functools.partial
     if kind in _MAPPINGS or kind in _COLLECTIONS:
-        return [call(_refill, value, copy.copy(value))]
+        return [call(_refill, value, _items_of(value, kind))]
+    if _is_iterator(kind):
+        return [call(_require_place, value, _place_of(value))]
     if issubclass(kind, type):
         return [call(_reset_class, value, dict(vars(value)))]
     if kind is _CACHED_FUNCTION:
@@ -172,21 +190,30 @@ def _contents(value: Any) -> list[Undo]:
         item for item in walk.own_attributes(value).items() if item[0] not in (attributes or ())
     ]
     undo: list[Undo] = [call(walk.rebind, value, name, part) for name, part in slots]
+    if base := next((x for x in kind.__mro__ if x in _MAPPINGS + _COLLECTIONS), None):
+        undo.append(call(_refill, value, _items_of(value, base)))
     return undo if attributes is None else undo + _contents(attributes)
 
 
+def _items_of(container: Any, base: Any) -> Any:
+    """Without calling a subclass's own methods."""
+    if issubclass(base, dict):
+        is_ordered = base is collections.OrderedDict
+        return (base if is_ordered else dict)(base.items(container))
+    return base(base.__iter__(container))
+
+
 def _refill(container: Any, saved: Any) -> None:
-    same = len(container) == len(saved) and all(map(operator.is_, container, saved))
+    now = _items_of(container, base := type(saved))  # which also keeps what a finalizer may need
+    same = len(now) == len(saved) and all(map(operator.is_, now, saved))
     if isinstance(saved, dict):
-        if not (same and all(map(operator.is_, container.values(), saved.values()))):
-            # Kept until it is whole again, since a finalizer may need these globals.
-            _dropped = list(container.items())
-            container.clear()
+        if not (same and all(map(operator.is_, now.values(), saved.values()))):
+            base.clear(container)
             for key, part in saved.items():
-                container[key] = part
+                base.__setitem__(container, key, part)
     elif not same:
-        container.clear()
-        (container.update if isinstance(saved, set) else container.extend)(saved)
+        base.clear(container)
+        (base.update if base is set else base.extend)(container, saved)
 
 
 def _reset_class(kind: type, saved: dict[str, Any]) -> None:

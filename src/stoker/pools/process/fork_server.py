@@ -75,7 +75,7 @@ def _environment() -> Environment:
 
 
 def _setup(spec: FetchSpec) -> str:
-    """What the spec's workers may do to their process for good. Empty if nothing."""
+    """What the workers may do to their process for good: a function, and then what it holds."""
     init: Any = spec.worker_init_fn
     while isinstance(init, functools.partial):
         init = init.func
@@ -84,7 +84,8 @@ def _setup(spec: FetchSpec) -> str:
         return name
     named = init if hasattr(init, "__qualname__") else type(init)
     code = getattr(init, "__code__", None)
-    return f"{name} {named.__module__} {named.__qualname__} {hash(code)}"
+    held = [*imported.values_in(spec.worker_init_fn)]
+    return f"{name} {named.__module__} {named.__qualname__} {hash(code)}\n{hash(repr(held))}"
 
 
 def _start_server(requests: File, path: list[str]) -> "subprocess.Popen[bytes]":

@@ -8,6 +8,7 @@ import copy
 import functools
 import gc
 import importlib.machinery
+import itertools
 import os
 import site
 import sys
@@ -33,6 +34,7 @@ _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 # No dataset draws from their own generators, but for the global ones, which each worker seeds.
 _TRUSTED = (sys.stdlib_module_names - {"__main__"}) | {"torch", "numpy", "stoker"}
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, types.CodeType}
+_MOST_HELD = 256
 _SCRIPT = ("__main__", "__mp_main__")
 
 
@@ -133,6 +135,18 @@ def reach(
             if not (kind is tuple and _ATOMS.issuperset(map(type, part))) and enters(part):
                 seen[id(part)] = part
                 queue.append(((*path, step), part))
+
+
+def values_in(root: Any) -> Iterator[Any]:
+    """The first numbers and texts that it holds as arguments, in closures or as attributes."""
+    queue, seen = deque([root]), {id(root)}
+    while queue and len(seen) < _MOST_HELD:
+        for step, part in itertools.islice(_parts(queue.popleft()), _MOST_HELD):
+            if type(part) in _ATOMS:
+                yield from [part] * (type(part) is not types.CodeType)
+            elif step != "__globals__" and id(part) not in seen and not isinstance(part, type):
+                seen.add(id(part))
+                queue.append(part)
 
 
 def find_generators(named: Iterable[str]) -> dict[GeneratorState, Any]:

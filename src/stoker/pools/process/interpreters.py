@@ -150,6 +150,16 @@ class Interpreters(Service):
         if not self._all:
             self._on_prepared(None)
 
+    def spawn_for(self, request: Request) -> Interpreter:
+        """One that ran the same function with other values makes room, so that none pile up."""
+        function = request.setup.partition("\n")[0] + "\n"
+        for one in self._all:
+            if one.group is None and one.setup.startswith(function) and not one.terminated:
+                one.end_by(time.monotonic())
+                one.enforce(time.monotonic())
+                break
+        return self.spawn()
+
     def spawn(self) -> Interpreter:
         ours, theirs = connected_pair()
         process = multiprocessing.get_context("spawn").Process(
@@ -213,7 +223,7 @@ class SpawningGroup(Group):
     def start_one(self) -> None:
         start = self.pending.popleft()
         try:
-            one = self.interpreters.idle(self.request) or self.interpreters.spawn()
+            one = self.interpreters.idle(self.request) or self.interpreters.spawn_for(self.request)
         except OSError as error:
             self.control.post(NotStarted(start.serial, str(error)))
             return
