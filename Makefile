@@ -3,13 +3,20 @@ PYTHON ?= python3
 PROJECT = pyproject.toml setup.py $(wildcard src/stoker/kernels/c/*)
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-ray lint soak bench
+.PHONY: demo test test-programs test-ray lint soak bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(if $(value DATA),--data "$$DATA")
 
+PYTEST = .venv/bin/pytest --numprocesses 2 --dist loadfile
+# Nearly each of these tests starts an interpreter, which takes seconds.
+PROGRAM_TESTS = tests/doctor tests/manual
+
 test: lint
-	.venv/bin/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) $(PROGRAM_TESTS:%=--ignore %)
+
+test-programs: .venv/ready
+	$(PYTEST) $(PROGRAM_TESTS)
 
 test-ray: .venv-ray/ready
 	.venv-ray/bin/pytest tests/ray_cluster

@@ -243,7 +243,7 @@ class _Case:
             evidence += f", and the workers keep all {self.cores} cores busy."
         else:
             evidence += ", in the trainer itself."
-        remedies = ["`stoker run --profile` shows what each line costs"]
+        remedies = ["`stoker doctor` and `stoker run --profile` show what each line costs"]
         if not self.c.reads_files:
             remedies.append("stoker.cache() keeps what precedes its random steps")
         elif self.c.file_cache is None:
