@@ -17,9 +17,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make test test-like-macos
-        env:
-          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      - run: make test test-programs test-like-macos
 
   spawning:
     strategy:
