@@ -50,6 +50,7 @@ def test_ctrl_c_is_the_trainers_and_no_worker_outlives_it(tmp_path):
         def stuck(index):
             signal.raise_signal(signal.SIGINT)
             return threading.Event().wait() if index else os.getpid()
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         batches = iter(load(stuck, 1))
         worker = next(batches)
         try:

@@ -1,5 +1,6 @@
 /* stoker.kernels._native: checks each argument, releases the GIL and calls a kernel. */
 #define PY_SSIZE_T_CLEAN
+#define PY_SSIZE_T_CLEAN /* or a build under Python 3.13 or later fails under an earlier one */
 #include <Python.h>
 #include <math.h>
 #include <string.h>
