@@ -1,6 +1,5 @@
 /* stoker.kernels._native: checks each argument, releases the GIL and calls a kernel. */
 #define PY_SSIZE_T_CLEAN
-#define PY_SSIZE_T_CLEAN /* or a build under Python 3.13 or later fails under an earlier one */
 #include <Python.h>
 #include <math.h>
 #include <string.h>
@@ -222,15 +221,24 @@ static int as_library(PyObject *capsule, const Library **library) {
     return (*library = PyCapsule_GetPointer(capsule, LIBRARY)) != NULL;
 }
 
-static PyObject *py_jpeg_library(PyObject *Py_UNUSED(module), PyObject *args) {
-    const char *addresses;
+typedef struct {
+    char *start;
     Py_ssize_t length;
+} Bytes;
+
+/* In place of the format "y#", which fails under Python 3.11 if 3.13 or later has built it. */
+static int as_bytes(PyObject *object, Bytes *bytes) {
+    return PyBytes_AsStringAndSize(object, &bytes->start, &bytes->length) == 0;
+}
+
+static PyObject *py_jpeg_library(PyObject *Py_UNUSED(module), PyObject *args) {
+    Bytes addresses;
     Library made;
-    if (!PyArg_ParseTuple(args, "y#ii", &addresses, &length, &made.version, &made.size))
+    if (!PyArg_ParseTuple(args, "O&ii", as_bytes, &addresses, &made.version, &made.size))
         return NULL;
-    if (length != offsetof(Library, version) || made.size < 0 || made.size > DECODER_BYTES)
+    if (addresses.length != offsetof(Library, version) || made.size < 0 || made.size > DECODER_BYTES)
         return refuse("no such interface");
-    memcpy(&made, addresses, length);
+    memcpy(&made, addresses.start, addresses.length);
     Library *kept = PyMem_Malloc(sizeof made);
     if (!kept) return PyErr_NoMemory();
     *kept = made;
@@ -241,29 +249,28 @@ static PyObject *py_jpeg_library(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *py_jpeg_is_sound(PyObject *Py_UNUSED(module), PyObject *args) {
     const Library *library;
-    const char *file;
-    Py_ssize_t length;
+    Bytes file;
     int width, height, is_sound;
-    if (!PyArg_ParseTuple(args, "O&y#ii", as_library, &library, &file, &length, &width, &height))
+    if (!PyArg_ParseTuple(args, "O&O&ii", as_library, &library, as_bytes, &file, &width, &height))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
-    is_sound = jpeg_is_sound(library, (const uint8_t *)file, length, width, height);
+    is_sound = jpeg_is_sound(library, (const uint8_t *)file.start, file.length, width, height);
     Py_END_ALLOW_THREADS
     return PyBool_FromLong(is_sound);
 }
 
 static PyObject *py_jpeg_decode(PyObject *Py_UNUSED(module), PyObject *args) {
     const Library *library;
-    const char *file;
-    Py_ssize_t length;
+    Bytes file;
     Py_buffer to;
     int left, top, width, column = -1;
-    if (!PyArg_ParseTuple(args, "O&y#iiiO&", as_library, &library, &file, &length, &left, &top,
+    if (!PyArg_ParseTuple(args, "O&O&iiiO&", as_library, &library, as_bytes, &file, &left, &top,
                           &width, as_target, &to))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
     if (left >= 0 && left < LONGEST_SIDE && top >= 0 && top < LONGEST_SIDE && is_side(width))
-        column = jpeg_decode(library, (const uint8_t *)file, length, left, top, width, pixels(&to));
+        column = jpeg_decode(library, (const uint8_t *)file.start, file.length, left, top, width,
+                             pixels(&to));
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&to);
     return PyLong_FromLong(column);
