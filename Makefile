@@ -39,10 +39,12 @@ test-windows:
 
 LIKE_MACOS = PYTHONPATH="$(CURDIR)/tests/platforms/like_macos" .venv/bin/pytest
 SOCKET_TESTS = loader/test_parity engine/test_dynamic engine/test_deep_queues transport/test_payloads
+# torch's own loader runs out of descriptors in this one.
+NO_ORACLE = "tests/transport/test_payloads.py::test_payload_equals_torchs[many]"
 
 test-like-macos: .venv/ready
 	$(LIKE_MACOS) -m "$(MARKS)" $(PLATFORM_TESTS)
-	$(LIKE_MACOS) $(SOCKET_TESTS:%=tests/%.py) -k "not spawn and not forkserver"
+	$(LIKE_MACOS) $(SOCKET_TESTS:%=tests/%.py) -k "not spawn and not forkserver" --deselect $(NO_ORACLE)
 
 VISION_TESTS = $(foreach x,torchvision vision_rules deferred_vision timm,tests/frameworks/test_$x.py)
 
