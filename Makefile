@@ -10,7 +10,7 @@ demo: .venv-demo/ready
 
 PYTEST = .venv/bin/pytest --numprocesses 2 --dist loadfile
 # Nearly each of these tests starts an interpreter, which takes seconds.
-PROGRAM_TESTS = tests/doctor tests/manual
+PROGRAM_TESTS = tests/doctor tests/manual tests/pools/test_spawning.py tests/loader/test_ranks.py
 
 test: lint
 	$(PYTEST) $(PROGRAM_TESTS:%=--ignore %)

@@ -44,7 +44,7 @@ class AutoExecutor:
         self._workers: PoolExecutor | None = None
         self.handles: list[WorkerHandle] = []
         self._interval, self._due_at = _FIRST_SECONDS, 0.0
-        self._step = 0.0
+        self._step, self._has_read = 0.0, False
         first = next(run.queue.peek(), ())
         self._batch_size = (length(first) if spec.batched else 1) or 1
         traits = context.profile.traits = traits_of(spec)
@@ -103,6 +103,9 @@ class AutoExecutor:
 
     def begin(self, run: EpochRun, skips: SkipLog | None, patches: Iterable[Patch] = ()) -> None:
         self._run, self._skips = run, skips
+        if not self._has_read:  # or epochs that have become shorter than it would never be read
+            self._interval = max(_FIRST_SECONDS, self._interval / 2)
+        self._has_read = False
         self._batches = length(run.sampling.sampler)
         if self._inline is not None:
             self._inline.begin(run, skips)
@@ -173,7 +176,7 @@ class AutoExecutor:
             return
         if not self._tuner.observe(reading) and not self._may_inline:
             self._tuner.leave_trainer()
-        changed = self._tuner.count != count
+        changed, self._has_read = self._tuner.count != count, True
         self._interval = _FIRST_SECONDS if changed else min(_LONGEST_SECONDS, 1.5 * self._interval)
         if count == 0 or self._tuner.count == 0:
             self._interval = max(self._interval, 4 * _FIRST_SECONDS)
