@@ -147,3 +147,19 @@ def test_a_deep_queue_keeps_within_the_cap_and_a_doze_ends_before_it_runs_out(se
     assert depth * workers * size <= budget
     assert depth * workers <= LOOKAHEAD
     assert all(sleep_for(seconds, queue) <= queue * seconds / 2 for queue in range(depth + 1))
+
+
+def test_an_idle_worker_helps_where_that_ends_a_batch_sooner():
+    scheduler = DynamicScheduler(9, 2, True, 1 << 30)
+    for number in range(5):
+        scheduler.add(TaskState(number, None, pieces=4))
+    scheduler.admit()
+    scheduler.spread()
+    halved = [task for task in scheduler.tasks.values() if task.kept == 2]
+    alone = next(task for task in scheduler.tasks.values() if not task.thieves)
+    assert halved[0].number < alone.number
+    piece, thief = next(iter(scheduler.tasks[0].thieves.items()))
+    scheduler.stolen(thief, 0, piece)
+    scheduler.outbox.clear()
+    scheduler.steal(lambda _: 1)
+    assert scheduler.outbox == [Steal(alone, 3, thief)]

@@ -1,9 +1,14 @@
 """The dynamic schedule: the least busy worker owns a batch, and idle ones take pieces of it."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from stoker.plan.scheduler import HandBack, Scheduler, Stage, Steal, TaskState
+
+
+def _longest_run(task: TaskState) -> int:
+    return max(Counter(task.thieves.values()).values(), default=1)
 
 
 class DynamicScheduler(Scheduler):
@@ -77,16 +82,18 @@ class DynamicScheduler(Scheduler):
     def steal(self, begun: Callable[[TaskState], int]) -> None:
         """Give each idle worker one piece, from the end of the earliest batch that has one left.
 
-        `begun` tells how many of its pieces a task's owner has started on.
+        `begun` tells how many of its pieces a task's owner has started on. A batch in which a thief
+        has as many pieces as the owner comes last, since a steal would not end it sooner.
         """
         idle = [worker for worker in reversed(range(self._workers)) if self.is_idle(worker)]
-        for task in self.tasks.values():
-            if not idle:
-                return
-            if task.stage is Stage.SENT and task.kept > 1:
-                limit = max(1, begun(task))
-                while idle and task.kept > limit:
-                    self._steal(task, idle.pop())
+        for least in _longest_run, lambda _: 1:
+            for task in self.tasks.values():
+                if not idle:
+                    return
+                if task.stage is Stage.SENT and task.kept > (limit := least(task)):
+                    limit = max(limit, begun(task))
+                    while idle and task.kept > limit:
+                        self._steal(task, idle.pop())
 
     def _steal(self, task: TaskState, thief: int) -> None:
         task.kept -= 1
