@@ -124,8 +124,10 @@ def settings(library, workload, cores):
     counts = [count * max(1, cores // 2) if count <= 4 else count for count in workload.counts]
     found = []
     for kind in LIBRARIES[library]:
-        if kind != "processes":
-            tried = {count if kind == "workers" else max(1, count) for count in counts}
+        if kind == "workers":
+            tried = {count for count in counts if count <= max(128, 2 * cores)}
+        elif kind == "threads":
+            tried = {max(1, count) for count in counts}
         elif library == "Grain":
             tried = {cores}  # each imports torch for itself, which takes seconds and 200 MB
         else:

@@ -211,7 +211,9 @@ WORKLOADS = {
     "frames": Workload(Frames, 64),
     "ragged": Workload(Ragged, 8, collate=unstacked),
     "jpegs": Workload(Jpegs, 64, (2, 4)),
-    "remote": Workload(functools.partial(Sleeping, 4096, (3, 32, 32), 0.01), 64, (32, 64, 128)),
+    "remote": Workload(
+        functools.partial(Sleeping, 4096, (3, 32, 32), 0.01), 64, (32, 64, 128, 256)
+    ),
     "photos": Workload(Photos, 32, (2, 4)),
     "training": Workload(functools.partial(Photos, 64), 32, (2, 4), consumer=trainer),
 }

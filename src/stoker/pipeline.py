@@ -9,6 +9,7 @@ from stoker.compiler.compiled import Compiled
 from stoker.compiler.deferred import explanation
 from stoker.compiler.deferred import survey as deferred_survey
 from stoker.compiler.deferred.pipeline import DeferredPipeline
+from stoker.compiler.effects import threads
 from stoker.compiler.effects.analysis import is_stateless
 from stoker.compiler.snapshot import Snapshot, SnapshotPipeline, take_snapshot
 from stoker.compiler.survey import Explanation as Explanation
@@ -17,6 +18,7 @@ from stoker.fetch.concurrency import ConcurrentPipeline
 from stoker.fetch.getitems import GetitemsPipeline
 from stoker.fetch.interface import Traits
 from stoker.fetch.map_style import MapPipeline
+from stoker.fetch.overlapping import THREADS, OverlappingPipeline
 from stoker.fetch.probe import ProbeReport
 from stoker.fetch.progress import Progress
 from stoker.fetch.seeding import PieceSeeder
@@ -60,6 +62,18 @@ def reads_files(spec: FetchSpec) -> bool:
     return _may_defer(spec) and deferred_survey.reads_files(spec.dataset)
 
 
+def _is_threaded(spec: FetchSpec, *, glance: bool = False) -> bool:
+    """A worker proves it of its own copy, so elsewhere a `glance` will do."""
+    return (
+        spec.picks_threads
+        and spec.has_integer_indices
+        and not spec.reads_whole
+        and _refusal(spec) is None
+        and any(map(threads.is_wait, deferred_survey.reached(spec.dataset, False)))
+        and threads.suits_threads(spec.dataset, glance=glance)
+    )
+
+
 def build_pipeline(
     spec: FetchSpec,
     base_seed: int,
@@ -75,9 +89,13 @@ def build_pipeline(
     if is_gathered(spec):
         return gather.GatherPipeline(spec, progress, meter)
     seeder = PieceSeeder(spec, base_seed) if spec.dynamic else None
+    if _is_threaded(spec):
+        return OverlappingPipeline(spec, seeder, progress, meter)
     kind: Callable[..., MapPipeline] = MapPipeline
-    if spec.reads_whole:
-        kind = arrow.ArrowPipeline if arrow.applies(spec) else GetitemsPipeline
+    if arrow.applies(spec):
+        kind = functools.partial(arrow.ArrowPipeline, report=report)
+    elif spec.reads_whole:
+        kind = GetitemsPipeline
     elif spec.is_async or spec.threads > 1:
         kind = ConcurrentPipeline
     elif _may_defer(spec) and deferred_survey.may_apply(spec.dataset):
@@ -93,6 +111,8 @@ def traits_of(spec: FetchSpec) -> Traits:
     traits = Traits()
     if is_gathered(spec):
         traits = gather.TRAITS
+    elif _is_threaded(spec, glance=True):
+        traits = Traits(stateless=True, threaded=True)
     elif _is_tried(spec) and not (_may_defer(spec) and deferred_survey.opens_images(spec.dataset)):
         traits = survey.traits_of(spec)
     if spec.dynamic and stock.looks_provable(spec):
@@ -125,6 +145,8 @@ def explain(
         return Explanation(True, ["one gather from the Arrow table"])
     if (refusal := _refusal(spec)) is not None:
         return refusal
+    if _is_threaded(spec, glance=True):
+        return refused(f"its samples wait, so each worker reads {THREADS} at once, on threads")
     found = survey.explain(spec)
     if found.compiled or spec.reads_whole:
         return found

@@ -11,6 +11,7 @@ from support import assert_parity, assert_same, seed_all
 from training import Stock, assert_loader_is_drop_in, assert_trains_as_stock
 
 import stoker
+from stoker.compiler import arrow
 from stoker.fetch.getitems import GetitemsPipeline
 
 
@@ -138,3 +139,10 @@ def test_ragged_and_missing_cells_are_left_to_the_library(cells):
             return repr(error)
 
     assert last(stoker.DataLoader) == last(Stock)
+
+
+def test_a_gather_that_differs_is_reported_and_dropped(monkeypatch):
+    dataset = numbers().with_format("torch")
+    monkeypatch.setitem(arrow._DTYPES, "int32", torch.int32)
+    with pytest.warns(stoker.StokerWarning, match="differs from the library's"):
+        assert_same(list(stoker.DataLoader(dataset, 8)), list(Stock(dataset, 8)))

@@ -13,6 +13,7 @@ import torch
 from stoker.compiler.forms import same
 from stoker.fetch.getitems import GetitemsPipeline
 from stoker.fetch.interface import Batch, Task
+from stoker.fetch.probe import ProbeReport
 from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Allocator, stacks_by_default
 from stoker.metrics import clock
@@ -21,12 +22,12 @@ from stoker.torch_internals import has_modes
 _MODULE = "datasets.arrow_dataset"
 _READERS = "__getitem__", "__getitems__", "_getitem"
 _KNOWN_RELEASES = "3", "4", "5"
-_DTYPES = dict.fromkeys(("int8", "int16", "int32", "int64", "uint8"), np.int64)
-_DTYPES |= {"float32": np.float32, "float64": np.float32, "bool": np.bool_}  # type: ignore[dict-item]
+_DTYPES = dict.fromkeys(("int8", "int16", "int32", "int64", "uint8"), torch.int64)
+_DTYPES |= {"float32": torch.float32, "float64": torch.float32, "bool": torch.bool}
 _LISTS = "List", "LargeList", "Sequence"
 
 
-def _dtype_of(feature: Any) -> Any:
+def _dtype_of(feature: Any) -> torch.dtype | None:
     """What the library makes of a number, or of a list of numbers."""
     if type(feature).__name__ in _LISTS:
         feature = feature.feature
@@ -34,9 +35,12 @@ def _dtype_of(feature: Any) -> Any:
     return _DTYPES.get(feature.dtype) if is_plain else None
 
 
-def _columns(dataset: Any) -> dict[str, Any] | None:
-    module = sys.modules.get(_MODULE)
+def _columns(spec: FetchSpec) -> dict[str, Any] | None:
+    """With their dtypes, if a batch may be gathered from them."""
+    module, dataset = sys.modules.get(_MODULE), spec.dataset
     if module is None or type(dataset) is not module.Dataset:
+        return None
+    if not spec.compiles or not stacks_by_default(spec):
         return None
     readers = [getattr(getattr(dataset, name), "__globals__", None) for name in _READERS]
     release = sys.modules["datasets"].__version__.partition(".")[0]
@@ -51,7 +55,7 @@ def _columns(dataset: Any) -> dict[str, Any] | None:
 
 
 def applies(spec: FetchSpec) -> bool:
-    return spec.compiles and _columns(spec.dataset) is not None and stacks_by_default(spec)
+    return spec.reads_whole and _columns(spec) is not None
 
 
 def _numbers(column: Any) -> np.ndarray[Any, Any] | None:
@@ -68,11 +72,14 @@ def _numbers(column: Any) -> np.ndarray[Any, Any] | None:
 class ArrowPipeline(GetitemsPipeline):
     """What it cannot take from the table, the library reads. Its first batch is read both ways."""
 
-    _is_checked = _has_differed = False
+    def __init__(self, *arguments: Any, report: Callable[[ProbeReport], None]) -> None:
+        super().__init__(*arguments)
+        self._report = report
+        self._is_checked = self._has_differed = False
 
     def run(self, task: Task, allocator: Allocator | None) -> Batch:
         started, batch = clock(), None
-        if not (self._has_differed or task.singly or has_modes()) and applies(self._spec):
+        if not (self._has_differed or task.singly or has_modes()):
             batch = self._gather(task.indices, allocator.empty if allocator else lambda *_: None)
         if batch is not None and self._is_checked:
             self._meter.count(clock() - started, len(task.indices), batches=1)
@@ -81,21 +88,23 @@ class ArrowPipeline(GetitemsPipeline):
         if batch is not None:
             self._is_checked = same(batch, expected.value)
             self._has_differed = not self._is_checked
+            if self._has_differed:
+                reason = "its first batch differs from the library's"
+                self._report(ProbeReport(uncompiled=reason, is_fault=True))
         return expected
 
     def _gather(self, indices: Any, empty: Callable[..., Any]) -> dict[str, torch.Tensor] | None:
-        dataset, batch = self._spec.dataset, {}
-        if type(indices) is not list or set(map(type, indices)) != {int}:
+        dataset, columns, batch = self._spec.dataset, _columns(self._spec), {}
+        if columns is None or type(indices) is not list or set(map(type, indices)) != {int}:
             return None
         try:
             table = sys.modules[_MODULE].query_table(dataset.data, indices, dataset._indices)
         except IndexError:
             return None
-        for name, dtype in (_columns(dataset) or {}).items():
+        for name, dtype in columns.items():
             if (numbers := _numbers(table[name])) is None:
                 return None
-            kind = getattr(torch, np.dtype(dtype).name)
-            if (out := empty(numbers.shape, kind)) is None:
-                out = torch.empty(numbers.shape, dtype=kind, device="cpu")
+            if (out := empty(numbers.shape, dtype)) is None:
+                out = torch.empty(numbers.shape, dtype=dtype, device="cpu")
             batch[name] = out.copy_(torch.from_numpy(numbers.copy()))
         return batch

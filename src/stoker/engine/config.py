@@ -59,6 +59,7 @@ def spec_of(loader: DataLoader[Any], options: Options) -> FetchSpec:
         exclude=options.excluded,
         dynamic=options.is_dynamic(loader.num_workers) and not stream,
         threads=options.threads,
+        picks_threads=options.is_auto(loader.num_workers),
         skips=options.on_error == "skip",
         has_integer_indices=_gives_integers(loader.batch_sampler),
         compiles=options.compile and os.environ.get("STOKER_COMPILE") != "0",

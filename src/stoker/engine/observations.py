@@ -4,6 +4,7 @@ import dataclasses
 
 from stoker import ranks
 from stoker.engine.context import LoaderContext
+from stoker.fetch import overlapping
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect import walk
 from stoker.introspect.weight import biggest_collection
@@ -21,8 +22,7 @@ def observe(context: LoaderContext) -> tuple[Metrics, Circumstances]:
         for process in iterator.live_workers():
             if process.record.pid is not None and (usage := usage_of(process.record.pid)):
                 metrics.record_usage(process.worker, usage)
-    spec, config = context.checkpoint.spec, context.checkpoint.config
-    if spec is None or config is None:
+    if (spec := context.checkpoint.spec) is None:
         return metrics, Circumstances()
     return metrics, dataclasses.replace(
         circumstances_of(context),
@@ -49,7 +49,7 @@ def circumstances_of(context: LoaderContext) -> Circumstances:
         auto=config.auto,
         fork=config.fork,
         persistent=config.persistent,
-        threads=spec.threads,
+        threads=overlapping.THREADS if profile.traits.threaded else spec.threads,
         prefetch=config.prefetch,
         other_thread=metrics.other_thread,
         repeated_order=metrics.repeated_order,

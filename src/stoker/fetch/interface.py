@@ -48,6 +48,8 @@ class Traits(NamedTuple):
     """If not, the trainer may read a `private_copy`, whose making completes the proof."""
     draws_globally: Answer = None
     thread_safe: Answer = None
+    threaded: bool = False
+    """It reads a batch's samples on threads that the user has not asked for."""
     vectorized: bool = False
     """It loads a batch in a few calls, so it is best given all the indices at once."""
 

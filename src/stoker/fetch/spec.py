@@ -27,6 +27,8 @@ class FetchSpec:
     exclude: tuple[str, ...] = ()
     dynamic: bool = False
     threads: int = 1
+    picks_threads: bool = False
+    """Whether it is left to stoker how many reads are in flight."""
     skips: bool = False
     compiles: bool = True
     has_integer_indices: bool = False

@@ -86,7 +86,7 @@ def _next_from(value: Any, owner: Any, enters_transforms: bool) -> Iterator[tupl
             yield _lookup.member(kind, name), value
 
 
-def _reached(dataset: Any, enters_transforms: bool) -> Iterator[Any]:
+def reached(dataset: Any, enters_transforms: bool) -> Iterator[Any]:
     """Nearest first."""
     queue, seen = [(dataset, None)], set()
     for value, owner in itertools.islice(queue, _MOST_VISITS):
@@ -101,11 +101,11 @@ def _reached(dataset: Any, enters_transforms: bool) -> Iterator[Any]:
 def opens_images(dataset: Any) -> bool:
     """It is quick, since it looks into no library's transforms."""
     function = getattr(sys.modules.get("PIL.Image"), "open", MISSING)
-    return any(value is function for value in _reached(dataset, False))
+    return any(value is function for value in reached(dataset, False))
 
 
 def reads_files(dataset: Any) -> bool:
-    functions = (x for x in _reached(dataset, False) if type(x) is types.FunctionType)
+    functions = (x for x in reached(dataset, False) if type(x) is types.FunctionType)
     uses = ({*x.__code__.co_names} for x in functions if scope.may_open_images(x))
     return any(words <= names for names in uses for words in _READING) or opens_images(dataset)
 
@@ -118,7 +118,7 @@ def steps_of(dataset: Any) -> list[str]:
     """None, unless an image is opened or becomes a tensor."""
     opens = opens_images(dataset)
     names = {"open"} if opens else set()
-    for value in _reached(dataset, True):
+    for value in reached(dataset, True):
         if type(value) is not types.FunctionType:
             continue
         if opens and scope.may_open_images(value):

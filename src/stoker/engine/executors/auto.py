@@ -12,6 +12,7 @@ from stoker.engine.executors.inline import InlineExecutor, holds_gpu_tensors
 from stoker.engine.executors.pool import PoolExecutor
 from stoker.engine.sampling.epoch import EpochRun, length
 from stoker.engine.supervision.skips import SkipLog
+from stoker.fetch import overlapping
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect.changes import Patch
 from stoker.metrics import Totals, clock
@@ -24,6 +25,7 @@ _FIRST_SECONDS, _LONGEST_SECONDS = 0.015, 1.0
 _SHORT_EPOCH_SECONDS = 0.25
 _START_SECONDS = 0.01  # what one more worker adds to an epoch that starts its own
 _LEAST_WORKER_BYTES = 16 << 20
+_MOST_READS = 256  # that a server is asked for at once, by workers with threads
 _ACTORS_A_CORE = 4  # each holds torch in memory, on a node whose free memory is not known
 
 
@@ -213,8 +215,13 @@ class AutoExecutor:
         bounds = [MOST_WORKERS, count + spare / each, limits.most_workers() / 2]
         if not self._is_local:
             bounds.append(_ACTORS_A_CORE * self._cores)
+        if threaded := self._context.profile.traits.threaded:
+            bounds.append(
+                max(self._cores, _MOST_READS / min(overlapping.THREADS, self._batch_size))
+            )
         if self._batches is not None:
-            bounds.append(self._batches * (4 if self._spec.splits and self._batch_size > 3 else 1))
+            is_shared = self._spec.splits and self._batch_size > 3 and not threaded
+            bounds.append(self._batches * (4 if is_shared else 1))
             if not config.persistent:
                 bounds.append(math.sqrt(self._batches * load / _START_SECONDS) + 1)
         return max(1, math.floor(min(bounds)))
