@@ -36,6 +36,7 @@ from stoker.worker.protocol import (
 )
 
 _LOOK_SECONDS = 0.001  # between looks at the workers, while batches are ready anyway
+_RARE_LOOK_SECONDS = 0.5  # the same, where all that a look could bring in time is a death
 
 
 @dataclass(slots=True)
@@ -146,7 +147,7 @@ class PoolExecutor:
             self._limit.restart()
             if (task := scheduler.due()) is None:
                 task = self._wait(meanwhile)
-            elif self._stage is not None or clock() > self._looked_at + _LOOK_SECONDS:
+            elif self._stage is not None or self._is_time_to_look():
                 self._absorb(0)
         except BaseException as error:
             self.sound = pool.waiting or isinstance(error, hangs.Timeout)
@@ -161,6 +162,16 @@ class PoolExecutor:
             self._run.finished = True
             raise StopIteration
         return task
+
+    def _is_time_to_look(self) -> bool:
+        """After a training step a look runs from cold caches, so it best takes in several batches.
+
+        The dynamic schedule gives out work by what has been finished, so it always needs the news.
+        """
+        since = clock() - self._looked_at
+        if not _LOOK_SECONDS < since < _RARE_LOOK_SECONDS:
+            return since > _LOOK_SECONDS
+        return self._spec.dynamic or not self._scheduler.has_ready(2)
 
     def _wait(self, meanwhile: Callable[[], None] | None) -> TaskState | None:
         scheduler, dispatcher = self._scheduler, self._dispatcher
