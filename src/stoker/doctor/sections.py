@@ -24,6 +24,9 @@ def _sections(report: dict[str, Any]) -> Iterator[Section]:
         rates = check["batches_per_second"].items()
         speeds = [("speed", f"{rate:,.1f} batches/s under {way}") for way, rate in rates]
         yield Section(f"stoker check: {check['name']}", [("result", check["text"]), *speeds])
+    if report.get("checks"):
+        note = "Any loader that the script makes after its first batch, since it stops there."
+        yield Section("Not checked", [("note", note)])
     for loader in report.get("loaders", ()):
         yield Section(f"stoker: {loader['name']}", [(a, b) for a, b in loader["rows"]], loader)
         yield from _lines(loader.get("hottest_lines", []))

@@ -19,6 +19,7 @@ from stoker.doctor.summary import summarise
 from stoker.engine.config import why_torchs_engine
 from stoker.engine.sampling.epoch import length
 from stoker.frameworks.patching import Stock, patch
+from stoker.frameworks.trainers import build_later_loaders
 from stoker.loader import DataLoader
 from stoker.registry import name_of
 from stoker.system import forks
@@ -71,6 +72,7 @@ class Watcher:
             record.obstacle = f"torch's own iterator runs {reason}"
         if count := self.orders["check"]:
             self.orders["check"] = None  # the comparison iterates too
+            _kept = build_later_loaders()  # each gets a record, which lasts only as long as it does
             others = [(x.name, x.loader()) for x in self.records if x is not record]
             first = record.name if record else "The first loader", loader
             loaders = [

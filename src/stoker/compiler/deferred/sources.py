@@ -35,12 +35,15 @@ class Cache(Protocol):
     def times_follow_writes(self, status: os.stat_result) -> bool: ...
 
 
+def _age_ns(status: os.stat_result) -> int:
+    return time.time_ns() - max(status.st_mtime_ns, status.st_ctime_ns)
+
+
 def link_key(status: os.stat_result, reader: str) -> int | None:
     """None for a file that its identity does not pin down."""
-    changed = max(status.st_mtime_ns, status.st_ctime_ns)
     if not stat.S_ISREG(status.st_mode) or not (status.st_ino and status.st_ctime_ns > SETTLED_NS):
         return None
-    if time.time_ns() - changed < SETTLED_NS:
+    if _age_ns(status) < SETTLED_NS:
         return None
     identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return xxhash.xxh3_128_intdigest(f"link {reader} {identity}".encode())
@@ -48,7 +51,7 @@ def link_key(status: os.stat_result, reader: str) -> int | None:
 
 def _is_written_back(status: os.stat_result) -> bool:
     """Until then, more writes through a memory map leave the file's times as they are."""
-    return time.time_ns() - max(status.st_mtime_ns, status.st_ctime_ns) > 20 * SETTLED_NS
+    return _age_ns(status) > 20 * SETTLED_NS
 
 
 def link_key_of(file: IO[bytes], reader: str) -> int | None:
@@ -86,8 +89,9 @@ class Source:
         link = None if cache is None else link_key_of(file, reader)
         file.seek(0)
         source = cls(data := file.read(), cache)
-        if cache is not None and link is not None and link_key_of(file, reader) == link:
-            status = os.fstat(file.fileno())
+        if cache is None or link is None:
+            return source
+        if link_key(status := os.fstat(file.fileno()), reader) == link:
             # The kernel's own files keep their times, and tell a size that they do not have.
             is_plain = len(data) == status.st_size and cache.times_follow_writes(status)
             if is_plain and (data.startswith(IMAGE_SIGNATURES) or _is_written_back(status)):

@@ -1,0 +1,60 @@
+"""`stoker run --check` under trainers that build each loader only when they need it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from support import PATIENCE, script_environment
+
+DATA = """
+import torch
+
+class Training(list): ...
+class Validation(list): ...
+rows = [{"input_ids": torch.tensor([1, i]), "labels": i % 2} for i in range(8)]
+"""
+LIGHTNING = """
+import lightning
+
+class Data(lightning.LightningDataModule):
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(Training(rows), 2, True)
+
+class Model(lightning.LightningModule):
+    def training_step(self, batch): ...
+    def validation_step(self, batch): ...
+    def configure_optimizers(self): ...
+    def val_dataloader(self):
+        return torch.utils.data.DataLoader(Validation(rows), 2)
+
+lightning.Trainer(max_epochs=1, logger=False, num_sanity_val_steps={}).fit(Model(), Data())
+"""
+TRANSFORMERS = """
+from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
+
+model = BertForSequenceClassification(BertConfig(hidden_size=12, num_hidden_layers=1))
+datasets = {"train_dataset": Training(rows), "eval_dataset": Validation(rows)}
+Trainer(model, TrainingArguments("output"), **datasets).train()
+"""
+
+
+@pytest.mark.parametrize(
+    "script",
+    [LIGHTNING.format(2), LIGHTNING.format(0), TRANSFORMERS],
+    ids=["validation first", "training first", "transformers"],
+)
+def test_training_and_validation_are_checked(script, tmp_path):
+    (tmp_path / "train.py").write_text(DATA + script)
+    command = [sys.executable, "-m", "stoker", "run", "--check", "2", "--json", "out.json"]
+    subprocess.run(
+        [*command, "train.py"],
+        cwd=tmp_path,
+        env=script_environment(),
+        timeout=3 * PATIENCE,
+        check=True,
+    )
+    checks = json.loads((tmp_path / "out.json").read_text())["checks"]
+    datasets = sorted(check["name"].split()[2].rstrip(",") for check in checks)
+    assert datasets == ["Training", "Validation"]
+    assert all(check["equal"] for check in checks)
