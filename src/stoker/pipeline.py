@@ -18,7 +18,7 @@ from stoker.fetch.concurrency import ConcurrentPipeline
 from stoker.fetch.getitems import GetitemsPipeline
 from stoker.fetch.interface import Traits
 from stoker.fetch.map_style import MapPipeline
-from stoker.fetch.overlapping import THREADS, OverlappingPipeline
+from stoker.fetch.overlapping import OverlappingPipeline
 from stoker.fetch.probe import ProbeReport
 from stoker.fetch.progress import Progress
 from stoker.fetch.seeding import PieceSeeder
@@ -62,15 +62,19 @@ def reads_files(spec: FetchSpec) -> bool:
     return _may_defer(spec) and deferred_survey.reads_files(spec.dataset)
 
 
-def _is_threaded(spec: FetchSpec, *, glance: bool = False) -> bool:
-    """A worker proves it of its own copy, so elsewhere a `glance` will do."""
+def _waits(spec: FetchSpec) -> bool:
+    return any(map(threads.is_wait, deferred_survey.reached(spec.dataset, False)))
+
+
+def _looks_threaded(spec: FetchSpec) -> bool:
+    """A worker completes the proof, on its own copy, before it starts a thread."""
     return (
         spec.picks_threads
         and spec.has_integer_indices
         and not spec.reads_whole
         and _refusal(spec) is None
-        and any(map(threads.is_wait, deferred_survey.reached(spec.dataset, False)))
-        and threads.suits_threads(spec.dataset, glance=glance)
+        and _waits(spec)
+        and threads.suits_threads(spec.dataset, glance=True)
     )
 
 
@@ -89,8 +93,9 @@ def build_pipeline(
     if is_gathered(spec):
         return gather.GatherPipeline(spec, progress, meter)
     seeder = PieceSeeder(spec, base_seed) if spec.dynamic else None
-    if _is_threaded(spec):
-        return OverlappingPipeline(spec, seeder, progress, meter)
+    if _looks_threaded(spec):
+        prove = functools.partial(threads.suits_threads, spec.dataset)
+        return OverlappingPipeline(spec, seeder, progress, meter, prove=prove)
     kind: Callable[..., MapPipeline] = MapPipeline
     if arrow.applies(spec):
         kind = functools.partial(arrow.ArrowPipeline, report=report)
@@ -111,7 +116,7 @@ def traits_of(spec: FetchSpec) -> Traits:
     traits = Traits()
     if is_gathered(spec):
         traits = gather.TRAITS
-    elif _is_threaded(spec, glance=True):
+    elif _looks_threaded(spec):
         traits = Traits(stateless=True, threaded=True)
     elif _is_tried(spec) and not (_may_defer(spec) and deferred_survey.opens_images(spec.dataset)):
         traits = survey.traits_of(spec)
@@ -145,9 +150,11 @@ def explain(
         return Explanation(True, ["one gather from the Arrow table"])
     if (refusal := _refusal(spec)) is not None:
         return refusal
-    if _is_threaded(spec, glance=True):
-        return refused(f"its samples wait, so each worker reads {THREADS} at once, on threads")
     found = survey.explain(spec)
     if found.compiled or spec.reads_whole:
         return found
+    if _looks_threaded(spec):
+        found = refused('its samples wait, and "auto" may read them on threads')
+    elif _waits(spec):
+        found = refused("its samples wait", "if it is thread-safe, threads= overlaps the waits")
     return explanation.explain(spec.dataset, found, undeferred, real_at)

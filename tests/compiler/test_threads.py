@@ -17,22 +17,27 @@ from support import PATIENCE, assert_same, run_epochs, seed_all
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 import stoker
+from stoker.base import context_of
 from stoker.compiler.effects.threads import suits_threads
-from stoker.fetch.overlapping import THREADS
+from stoker.fetch.overlapping import MOST_THREADS
+from stoker.plan.tuner import Tuner
 
 
 class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 512
-    barrier = None
+    barrier = stalled = None
     missing = ()
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         number = int(self.path[1:])
+        if number == self.server.stalled:
+            self.server.released.wait(PATIENCE)
+        is_missing = number in self.server.missing or self.server.flaky.pop(number, False)
         if self.server.barrier is not None:
             self.server.barrier.wait(PATIENCE / 3)
-        self.send_response(404 if number in self.server.missing else 200)
+        self.send_response(404 if is_missing else 200)
         self.end_headers()
         self.wfile.write(json.dumps({"tokens": [number, number + 1]}).encode())
 
@@ -44,9 +49,27 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with Server(("127.0.0.1", 0), Handler) as server:
+        server.released, server.flaky = threading.Event(), {}
         threading.Thread(target=server.serve_forever, args=(0.02,)).start()
         yield server
+        server.released.set()
         server.shutdown()
+
+
+@pytest.fixture
+def threaded(monkeypatch):
+    """Returns loaders whose two workers have all their threads from the start."""
+    monkeypatch.setattr(Tuner, "observe", lambda tuner, _: tuner.count)
+
+    def build(*arguments, **options):
+        loader = stoker.DataLoader(*arguments, num_workers="auto", **options)
+        profile = context_of(loader).profile
+        profile.threads = min(MOST_THREADS, loader.batch_size)
+        profile.tuner = Tuner(2, 2 * profile.threads)
+        profile.batch_bytes, profile.probed_after = 100, 0
+        return loader
+
+    return build
 
 
 class Records(Dataset):
@@ -79,49 +102,82 @@ def noisy_collate(samples):
     return torch.stack(samples) + torch.rand(2)
 
 
-def epochs(dataset, workers, **options):
+def in_turn(*arguments, **options):
+    return stoker.DataLoader(*arguments, **{"schedule": "dynamic", **options})
+
+
+def epochs(build, dataset, **options):
     seed_all(0)
-    with stoker.DataLoader(dataset, 12, True, num_workers=workers, **options) as loader:
+    with build(dataset, 12, True, **options) as loader:
         return run_epochs(loader, 2)
 
 
 @pytest.mark.parametrize("kind", [Records, Retrying])
 @pytest.mark.parametrize("context", ["fork", "forkserver"])
-def test_one_batch_is_read_at_once(server, kind, context):
-    server.barrier = threading.Barrier(THREADS)  # more than the pieces that workers could share
-    dataset = kind(server, THREADS)
-    loader = stoker.DataLoader(
-        dataset, THREADS, num_workers="auto", multiprocessing_context=context
-    )
-    assert [batch[:, 0].tolist() for batch in loader] == [list(range(THREADS))]
+def test_one_batch_is_read_at_once(server, threaded, kind, context):
+    server.barrier = threading.Barrier(MOST_THREADS)
+    loader = threaded(kind(server, MOST_THREADS), MOST_THREADS, multiprocessing_context=context)
+    assert [batch[:, 0].tolist() for batch in loader] == [list(range(MOST_THREADS))]
     assert "on threads" in repr(loader.explain())
 
 
-def test_the_data_is_that_of_reading_in_turn(server):
+class Waiting(Dataset):
+    def __len__(self):
+        return 1024
+
+    def __getitem__(self, index):
+        time.sleep(0.005)
+        return index
+
+
+def test_threads_come_only_after_workers_have_helped():
+    with stoker.DataLoader(Waiting(), 16, num_workers="auto", persistent_workers=True) as loader:
+        batches, profile = iter(loader), context_of(loader).profile
+        assert (profile.threads, profile.tuner.count <= 4) == (1, True)
+        while profile.threads == 1:
+            assert torch.cat(list(batches)).tolist() == list(range(1024))
+            batches = iter(loader)
+        assert profile.tuner.count > loader.stats().workers > 4
+
+
+def test_the_data_is_that_of_reading_in_turn(server, threaded):
     dataset = ConcatDataset([Subset(Records(server), range(5, 30)), Retrying(server, 20)])
     assert suits_threads(dataset)
-    options = {"collate_fn": noisy_collate, "schedule": "dynamic"}
-    assert_same(epochs(dataset, "auto", **options), epochs(dataset, 0, **options))
+    options = {"collate_fn": noisy_collate}
+    assert_same(epochs(threaded, dataset, **options), epochs(in_turn, dataset, **options))
 
 
-def test_a_count_of_workers_is_not_exceeded(server):
-    for options in {"num_workers": 2, "schedule": "dynamic"}, {"compile": False}:
-        loader = stoker.DataLoader(Records(server), 4, **{"num_workers": "auto", **options})
-        assert "on threads" not in repr(loader.explain())
+def test_only_auto_picks_threads(server):
+    for options in {"num_workers": 2}, {"num_workers": "auto", "compile": False}:
+        assert "on threads" not in repr(in_turn(Records(server), 4, **options).explain())
 
 
-def test_the_first_error_of_a_batch_is_raised(server):
-    server.missing = 9, 3
+def test_the_first_error_is_raised_while_a_later_read_hangs(server, threaded):
+    server.missing, server.stalled = (9, 3), 5
     with pytest.raises(Exception, match=r"(?s)404.*the sample at index 3\b"):
-        list(stoker.DataLoader(Records(server), 12, num_workers="auto"))
+        list(threaded(Records(server), 12, timeout=PATIENCE / 3))
+
+
+def test_a_hang_is_not_taken_for_a_lock(server, threaded):
+    server.stalled = 5
+    with threaded(Records(server), 12, timeout=2) as loader, pytest.raises(RuntimeError) as caught:
+        list(loader)
+    assert "reading threads" in str(caught.value)
+    assert "wait for a lock" not in str(caught.value)
+
+
+def test_a_read_that_fails_on_a_thread_is_tried_alone(server, threaded):
+    expected = epochs(in_turn, Records(server))
+    server.flaky = {3: True, 30: True}
+    assert_same(epochs(threaded, Records(server)), expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*kipp")
 @pytest.mark.parametrize("drop_last", [False, True])
-def test_skipped_samples(server, drop_last):
-    server.missing = 9, 3, 40
-    options = {"on_error": "skip", "schedule": "dynamic", "drop_last": drop_last}
-    assert_same(epochs(Records(server), "auto", **options), epochs(Records(server), 0, **options))
+def test_skipped_samples(server, threaded, drop_last):
+    server.missing, dataset = (9, 3, 40), Records(server)
+    options = {"on_error": "skip", "drop_last": drop_last}
+    assert_same(epochs(threaded, dataset, **options), epochs(in_turn, dataset, **options))
 
 
 class Drawing:
@@ -140,26 +196,25 @@ class DrawingRow:
         return random.random()
 
 
-def test_a_worker_looks_at_every_item(server):
+def test_a_worker_looks_at_every_item(server, threaded):
     dataset = LongList(server, 100)
     dataset.scale = [{"a": 1.0}] * 70 + [DrawingRow()] * 30
     assert suits_threads(dataset, glance=True)
     assert not suits_threads(dataset)
-    assert_same(epochs(dataset, "auto"), epochs(dataset, 0, schedule="dynamic"))
+    assert_same(epochs(threaded, dataset), epochs(in_turn, dataset))
 
 
-def test_a_change_between_epochs_ends_the_threads(server):
-    def run(workers):
+def test_a_change_between_epochs_ends_the_threads(server, threaded):
+    def run(build, **options):
         seed_all(0)
         dataset = LongList(server)
         dataset.scale = [{"a": 1.0}] * 48
-        options = {"schedule": "dynamic", "persistent_workers": workers != 0}
-        with stoker.DataLoader(dataset, 16, num_workers=workers, **options) as loader:
+        with build(dataset, 16, persistent_workers=True, **options) as loader:
             first = list(loader)
             dataset.scale = [DrawingRow()] * 48
             return first, list(loader)
 
-    assert_same(run("auto"), run(2))
+    assert_same(run(threaded), run(in_turn, num_workers=2))
 
 
 SHARED = []
@@ -239,6 +294,8 @@ def test_proved(tmp_path, line):
         "return torch.ones(3, **{'out': self.tensor})",
         "return self.tensor @ self.tensor",
         "return urllib.request.urlopen('x', data=b'')",
+        "return urllib.request.urlopen('x', b'')",
+        "return torch.ones(2, requires_grad=True) * 2",
         "return open('x').read()",
         "return time.time()",
     ],

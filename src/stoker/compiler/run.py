@@ -17,6 +17,7 @@ from stoker.compiler import objects
 from stoker.compiler.arguments import ATOMS, is_constant, name_of, require_plain
 from stoker.compiler.branches import each_way
 from stoker.compiler.columns import Column, Writer
+from stoker.compiler.deferred.paths import READERS
 from stoker.compiler.draws import Draws, generator_behind
 from stoker.compiler.errors import Diverged, Unsupported, is_from_binding
 from stoker.compiler.forms import KINDS
@@ -199,7 +200,9 @@ class Run:
             return self.call(method, function, *arguments, **keywords)
         if self.is_scalar:
             return function(*arguments, **keywords)
-        raise Unsupported(f"there is no rule for {name_of(function)}", _DO_IT_ONCE)
+        name = name_of(function)
+        cure = _READ_ONCE if name.rpartition(".")[2] in READERS else _DO_IT_ONCE
+        raise Unsupported(f"there is no rule for {name}", cure)
 
     def _follow(self, function: types.FunctionType, arguments: Any, keywords: Any) -> Any:
         twin, draws, writes = self.lookup.function(function), self.draws.cursor, self.writes
@@ -350,6 +353,7 @@ class Run:
 
 
 _DO_IT_ONCE = "do that step once, in __init__, or on the whole batch"
+_READ_ONCE = "read small data in __init__. For a file a sample, the cache of files is what helps"
 
 
 @functools.cache

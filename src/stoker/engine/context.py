@@ -44,6 +44,8 @@ class Profile:
     cluster_cores: float | None = None
     """This rank's share, as it was when workers were last started on a cluster."""
     tuner: Tuner | None = None
+    threads: int = 1
+    """For each worker, of the reads in flight that the tuner has asked for."""
     epoch_mark: Snapshot | None = None
     """The metrics when the latest epoch began."""
     probed_after: int | None = None

@@ -4,7 +4,6 @@ import dataclasses
 
 from stoker import ranks
 from stoker.engine.context import LoaderContext
-from stoker.fetch import overlapping
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect import walk
 from stoker.introspect.weight import biggest_collection
@@ -49,7 +48,7 @@ def circumstances_of(context: LoaderContext) -> Circumstances:
         auto=config.auto,
         fork=config.fork,
         persistent=config.persistent,
-        threads=overlapping.THREADS if profile.traits.threaded else spec.threads,
+        threads=max(spec.threads, profile.threads),
         prefetch=config.prefetch,
         other_thread=metrics.other_thread,
         repeated_order=metrics.repeated_order,

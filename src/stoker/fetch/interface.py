@@ -49,7 +49,7 @@ class Traits(NamedTuple):
     draws_globally: Answer = None
     thread_safe: Answer = None
     threaded: bool = False
-    """It reads a batch's samples on threads that the user has not asked for."""
+    """It looks as if it can read a batch's samples on threads, when the trainer asks for that."""
     vectorized: bool = False
     """It loads a batch in a few calls, so it is best given all the indices at once."""
 

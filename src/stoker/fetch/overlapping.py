@@ -1,66 +1,89 @@
-"""The pipeline for samples that wait, and are proved to draw and change nothing. Any process.
+"""The pipeline for samples that wait, and are proved to draw and change nothing. Runs in a worker.
 
-It reads one batch at a time, since nothing is proved of the collate that comes between two.
+Threads read the samples at hand, as many at once as the trainer says. They never go on to the next
+batch, since nothing is proved of the collate that comes between.
 """
 
 import contextlib
 import functools
 import os
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
 
 import numpy as np
 
-from stoker.fetch.interface import Batch, Samples, Task
-from stoker.fetch.map_style import MapPipeline, summary
-from stoker.fetch.progress import POSITION, STOP, WHOLE_BATCH, Stopped
+from stoker.fetch.interface import Samples, Task
+from stoker.fetch.map_style import MapPipeline
+from stoker.fetch.progress import POSITION, STOP, THREADS, WHOLE_BATCH
 from stoker.fetch.stacking import Allocator
 from stoker.metrics import clock
 
-THREADS = 16
-"""For each worker. The tuner adds workers, not threads."""
+MOST_THREADS = 16
 
 
 @functools.cache
-def _helpers(_pid: int) -> ThreadPoolExecutor:
+def _readers(_pid: int) -> ThreadPoolExecutor:
     """They outlast an epoch, since starting them costs as much as a batch."""
-    return ThreadPoolExecutor(THREADS - 1, "stoker-read")
+    return ThreadPoolExecutor(MOST_THREADS, "stoker-read")
 
 
 class OverlappingPipeline(MapPipeline):
-    def run(self, task: Task, allocator: Allocator | None) -> Batch:
-        if task.singly or task.avoid:
-            return self.run_as_written(task, allocator)
-        return self.collate(task, [self._read_together(task.indices)], allocator)
+    """A sample that fails on a thread is read again at its turn, and only that error counts."""
 
-    def _read_together(self, indices: list[int]) -> Samples:
-        progress, may_skip, on_errors = self._progress, self._spec.skips, np.geterr()
-        samples, unread = {}, deque(enumerate(indices))
-        errors: dict[int, Exception] = {}
+    def __init__(self, *arguments: Any, prove: Callable[[], bool]) -> None:
+        super().__init__(*arguments)
+        self._is_proved = functools.cache(prove)
+        self._seconds: dict[int, float] = {}
+
+    def read(self, task: Task, part: range, allocator: Allocator | None) -> Samples:
+        progress, threads = self._progress, min(self._progress[THREADS], len(part))
+        if threads < 2 or task.singly or task.avoid or not self._is_proved():
+            return super().read(task, part, allocator)
+        progress[POSITION] = WHOLE_BATCH  # a crash may be any read's
+        ready, self._seconds = self._read_together(task.indices, part, threads)
+
+        def fetch(index: int) -> Any:
+            at = progress[POSITION]
+            return ready.pop(at) if at in ready else self._getitem(index)
+
+        indices = task.indices[part.start : part.stop]
+        return self._read_each(fetch, task, indices, part.start, None, self._spec.skips)
+
+    def _read_together(
+        self, indices: list[int], part: range, threads: int
+    ) -> tuple[dict[int, Any], dict[int, float]]:
+        """By position, the samples and what each took. Those past a fatal error are not awaited."""
+        unread, on_errors = deque(part), np.geterr()
+        samples, seconds = {}, {}
+        fatal: list[int] = []
 
         def read() -> None:
             # Each thread has an error state of its own.
             with np.errstate(**on_errors), contextlib.suppress(IndexError):
-                while not progress[STOP] and (may_skip or not errors):
-                    position, index = unread.popleft()
+                while not (fatal or self._progress[STOP]):
+                    at, started = unread.popleft(), clock()
                     try:
-                        samples[position] = self._getitem(index)
-                    except Exception as error:
-                        errors[position] = error
+                        samples[at] = self._getitem(indices[at])
+                    except Exception:
+                        fatal.extend([] if self._spec.skips else [at])
+                    seconds[at] = clock() - started
 
-        started, helping = clock(), []
-        progress[POSITION] = WHOLE_BATCH  # a crash may be any read's
+        readers = []
         with contextlib.suppress(RuntimeError):  # the system has no more threads, and fewer will do
-            for _ in range(min(THREADS, len(indices)) - 1):
-                helping.append(_helpers(os.getpid()).submit(read))
-        read()
-        for helper in helping:
-            helper.result()
-        if progress[STOP]:
-            raise Stopped
-        if errors and not may_skip:
-            progress[POSITION] = min(errors)
-            raise errors[progress[POSITION]]
-        self._meter.count(clock() - started, len(indices))
-        skips = [(position, summary(errors[position])) for position in sorted(errors)]
-        return Samples([samples[position] for position in sorted(samples)], skips)
+            for _ in range(threads):
+                readers.append(_readers(os.getpid()).submit(read))
+        for _ in as_completed(readers):
+            if fatal and all(at in seconds for at in range(part.start, min(fatal))):
+                break
+        unread.clear()
+        return samples, seconds
+
+    def _finish_reading(self, stamps: list[float], start: int) -> list[float]:
+        """Each read counts in full, as it would in a worker of its own."""
+        seconds, self._seconds, extra = self._seconds, {}, 0.0
+        for done in range(1, len(stamps) if seconds else 0):
+            extra += seconds.get(start + done - 1, 0.0)
+            stamps[done] += extra
+        return stamps

@@ -10,7 +10,9 @@ BATCH = 1
 """The number of the batch in hand, or `NOTHING`."""
 POSITION = 2
 """The place in that batch of the sample being read, or one of the stages below."""
-CLAIMS = 3
+THREADS = 3
+"""Set by the trainer: how many samples may be read at once, where that is proved safe."""
+CLAIMS = 4
 """The first of two fields for each of `SLOTS` batches: see `worker/claims.py`."""
 SLOTS = 64
 FIELDS = CLAIMS + 2 * SLOTS

@@ -32,6 +32,7 @@ _FUNCTIONS = {
     "base64": "b64decode",
     "gzip": "decompress",
     "json": "load loads",
+    "os.path": "join",
     "struct": "unpack",
     "urllib.parse": "quote urlencode urljoin",
     "urllib.request": "Request",
@@ -43,6 +44,7 @@ _ATTRIBUTES = {
     *("read", "readlines", "content", "text", "json", "headers", "ok", "raise_for_status"),
     *("status", "status_code", "code", "get", "items", "keys", "values"),
     *("decode", "encode", "format", "join", "lower", "replace", "split", "splitlines", "strip"),
+    *("endswith", "lstrip", "rsplit", "rstrip", "startswith", "upper", "zfill"),
     *("astype", "clone", "copy", "dtype", "float", "item", "long", "shape", "size", "tolist"),
     *("flatten", "permute", "reshape", "squeeze", "transpose", "unsqueeze", "view"),
 }
@@ -97,6 +99,10 @@ def _has_stock_clients() -> bool:
         request.CacheFTPHandler,
     )
     return all(package_of(x) == "urllib" and not issubclass(x, keeping) for x in kinds)
+
+
+def _is_urllib(value: Any) -> bool:
+    return _among(value, {"urllib.request": "urlopen Request"})
 
 
 def _is_array(value: Any) -> bool:
@@ -226,8 +232,14 @@ class _Body:
                 return
             case ast.Attribute(_, name):
                 _require(name in _ATTRIBUTES)
+            case ast.Call(function, [_, _, *_] | [ast.Starred()]) if _is_urllib(
+                self._named(function)
+            ):
+                raise _Unproved  # a request with a body may not be repeated
             case ast.keyword(name):
-                _require(name not in (None, "out", "data", "method", "hooks", "device"))
+                _require(
+                    name not in (None, "out", "data", "method", "hooks", "device", "requires_grad")
+                )
             case _:
                 _require(isinstance(node, _SYNTAX))
         for child in ast.iter_child_nodes(node):

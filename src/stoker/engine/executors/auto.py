@@ -12,12 +12,12 @@ from stoker.engine.executors.inline import InlineExecutor, holds_gpu_tensors
 from stoker.engine.executors.pool import PoolExecutor
 from stoker.engine.sampling.epoch import EpochRun, length
 from stoker.engine.supervision.skips import SkipLog
-from stoker.fetch import overlapping
+from stoker.fetch.overlapping import MOST_THREADS
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect.changes import Patch
 from stoker.metrics import Totals, clock
 from stoker.pipeline import is_gathered, private_copy, suits_workers, traits_of
-from stoker.plan.tuner import MOST_WORKERS, Reading, Tuner
+from stoker.plan.tuner import MOST_READS, MOST_WORKERS, Reading, Tuner
 from stoker.pools.interface import WorkerHandle
 from stoker.system import limits
 
@@ -25,7 +25,6 @@ _FIRST_SECONDS, _LONGEST_SECONDS = 0.015, 1.0
 _SHORT_EPOCH_SECONDS = 0.25
 _START_SECONDS = 0.01  # what one more worker adds to an epoch that starts its own
 _LEAST_WORKER_BYTES = 16 << 20
-_MOST_READS = 256  # that a server is asked for at once, by workers with threads
 _ACTORS_A_CORE = 4  # each holds torch in memory, on a node whose free memory is not known
 
 
@@ -34,6 +33,9 @@ class AutoExecutor:
 
     The trainer reads a copy of the dataset, which only `iter()` can take. So loading moves there
     with a new executor, between epochs. It moves out at any time, to workers that read that copy.
+
+    The tuner's count is of reads in flight. Each is a worker, unless threads are proved safe and
+    there are many. So storage meets the same gradual rise in load either way.
     """
 
     def __init__(
@@ -114,7 +116,10 @@ class AutoExecutor:
         elif self._workers is None:
             self._start_workers()
         else:
-            self._workers.group.count = self._tuner.count or self._tuner.leave_trainer()
+            if not self._tuner.count:
+                self._tuner.leave_trainer()
+            self._context.profile.traits = traits_of(self._spec)
+            self._workers.group.count = self._worker_count()
             self._workers.begin(run, skips, patches)
         self._restart_reading()
 
@@ -143,9 +148,21 @@ class AutoExecutor:
             batch_size=self._batch_size,
         )
 
+    @property
+    def _most_threads(self) -> int:
+        is_threaded = self._is_local and self._context.profile.traits.threaded
+        return min(MOST_THREADS, self._batch_size) if is_threaded else 1
+
+    def _worker_count(self) -> int:
+        profile = self._context.profile
+        workers = math.ceil(self._tuner.count / profile.threads)
+        if profile.threads > self._most_threads:  # the dataset has changed
+            self._tuner.count, profile.threads = workers, 1
+        return workers
+
     def _start_workers(self) -> None:
         self.close()
-        self._workers = PoolExecutor(self._spec, self._config, self._context, self._tuner.count)
+        self._workers = PoolExecutor(self._spec, self._config, self._context, self._worker_count())
         self._workers.handles = self._workers.group.handles = self.handles
         self._workers.begin(self._run, self._skips)
 
@@ -174,7 +191,7 @@ class AutoExecutor:
             return
         if clock() < self._due_at or (workers is not None) != (count > 0):
             return  # a move that the tuner has asked for waits for the next epoch
-        if (reading := self._reading(count)) is None:
+        if (reading := self._reading(workers.group.count if workers else 0)) is None:
             return
         if not self._tuner.observe(reading) and not self._may_inline:
             self._tuner.leave_trainer()
@@ -182,8 +199,10 @@ class AutoExecutor:
         self._interval = _FIRST_SECONDS if changed else min(_LONGEST_SECONDS, 1.5 * self._interval)
         if count == 0 or self._tuner.count == 0:
             self._interval = max(self._interval, 4 * _FIRST_SECONDS)
-        if workers is not None and self._tuner.count not in (0, workers.group.count):
-            workers.resize(self._tuner.count)
+        if workers is not None and self._tuner.count and changed:
+            threads = math.ceil(self._tuner.count * self._most_threads / reading.room)
+            self._context.profile.threads = min(threads, self._most_threads)
+            workers.resize(self._worker_count())
         self._restart_reading()
 
     def _reading(self, count: int) -> Reading | None:
@@ -202,7 +221,7 @@ class AutoExecutor:
         return dataclasses.replace(
             reading,
             steady=steady,
-            room=self._room(count, reading.load),
+            room=self._room(count, reading.load) * self._most_threads,
             may_inline=(steady or self._step > reading.load) and self._may_inline,
         )
 
@@ -215,12 +234,10 @@ class AutoExecutor:
         bounds = [MOST_WORKERS, count + spare / each, limits.most_workers() / 2]
         if not self._is_local:
             bounds.append(_ACTORS_A_CORE * self._cores)
-        if threaded := self._context.profile.traits.threaded:
-            bounds.append(
-                max(self._cores, _MOST_READS / min(overlapping.THREADS, self._batch_size))
-            )
+        if (threads := self._most_threads) > 1:
+            bounds.append(max(self._cores, MOST_READS / threads))
         if self._batches is not None:
-            is_shared = self._spec.splits and self._batch_size > 3 and not threaded
+            is_shared = self._spec.splits and self._batch_size > 3 and threads == 1
             bounds.append(self._batches * (4 if is_shared else 1))
             if not config.persistent:
                 bounds.append(math.sqrt(self._batches * load / _START_SECONDS) + 1)

@@ -49,7 +49,7 @@ class Dispatcher:
     ):
         self._config, self._context, self._group, self._queue = config, context, group, run.queue
         traits = context.profile.traits
-        self._has_ranges = spec.reads_in_turn and not (traits.vectorized or traits.threaded)
+        self._has_ranges = spec.reads_in_turn and not traits.vectorized
         # Idle workers may take part of a batch only if no sample relies on the one before it.
         self._steals = spec.splits and self._has_ranges and bool(traits.stateless)
         self._steals &= not group.pool.traits.copies_batches
@@ -146,6 +146,7 @@ class Dispatcher:
         return (
             self._steals
             and self._group.count > 1
+            and profile.threads == 1
             and not (profile.unsendable or profile.keeps_state)
         )
 

@@ -6,6 +6,7 @@ from stoker import pools
 from stoker.engine.config import RuntimeConfig
 from stoker.engine.context import LoaderContext
 from stoker.engine.sampling.epoch import EpochRun
+from stoker.fetch.progress import THREADS
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect.changes import Patch
 from stoker.introspect.walk import Path, spell
@@ -96,6 +97,11 @@ class WorkerGroup:
         for worker in range(count):
             if worker not in self.pool.workers:
                 self._add(worker, self._seed, eager=eager)
+        self._allow_threads()
+
+    def _allow_threads(self) -> None:
+        for process in self.handles:
+            process.status_page.progress[THREADS] = self._context.profile.threads
 
     def _add(self, worker: int, seed: int, *, eager: bool) -> None:
         process, dynamic = self.pool.add(worker), self._spec.dynamic
@@ -125,6 +131,7 @@ class WorkerGroup:
         fresh = keys.derived_seed(self._seed, "restart", self._context.metrics.restarts)
         same = self._spec.dynamic or (self._spec.stream and self.streams[process.worker].since)
         self._add(process.worker, self._seed if same else fresh, eager=True)
+        self._allow_threads()
 
     def _list_handles(self) -> None:
         self.handles[:] = [process for _, process in sorted(self.pool.workers.items())]

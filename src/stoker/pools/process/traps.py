@@ -5,6 +5,7 @@ import re
 
 import torch
 
+from stoker.fetch import overlapping
 from stoker.pools.process.session import Session
 from stoker.system import processes
 
@@ -15,7 +16,10 @@ def likely_causes(session: Session, pid: int, stack: str) -> list[str]:
         found.append("It has been stopped by a signal or a debugger; SIGCONT lets it go on.")
     frames = re.findall(r'File "(.*)", line (\d+) in (.*)', stack.rpartition("Current thread")[2])
     source = " ".join(f"{name} {linecache.getline(file, int(n))}" for file, n, name in frames[:1])
-    if session.fork_seconds and re.search("lock|acquire|mutex", source, re.IGNORECASE):
+    awaits_readers = any(file == overlapping.__file__ for file, _, _ in frames)
+    if awaits_readers:
+        found.append("It waits for its reading threads, whose stacks show the stuck read.")
+    elif session.fork_seconds and re.search("lock|acquire|mutex", source, re.IGNORECASE):
         holders = ", ".join(session.threads_at_fork) or "the trainer itself"
         found.append(
             f"It seems to wait for a lock. A lock held at the fork (by {holders}) stays held in "
