@@ -2,6 +2,7 @@
 
 import os
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from support import PATIENCE, Calls, Shards, own_processes
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset, get_worker_info
 
 import stoker
+from stoker.base import context_of
+from stoker.plan.tuner import Tuner
 
 
 def auto(dataset, batch_size=8, **options):
@@ -22,6 +25,18 @@ def until(loader, condition, seconds=PATIENCE):
     while not condition(loader.stats().workers) or not loader.stats().epochs:
         assert time.monotonic() < deadline
         assert torch.cat(list(loader)).tolist() == list(range(len(loader.dataset)))
+
+
+def test_it_is_tuned_in_epochs_that_are_shorter_than_a_workers_silence():
+    with auto(Calls(int, 32), 1, persistent_workers=True, compile=False) as loader:
+        tuner = context_of(loader).profile.tuner = Tuner(2, 8)
+        with mock.patch.object(tuner, "observe", return_value=8):
+            for _ in range(40):  # past the reports that a new worker sends at once
+                list(loader)
+        deadline = time.monotonic() + PATIENCE
+        while tuner.count == 8:
+            assert time.monotonic() < deadline
+            list(loader)
 
 
 def test_it_follows_a_change_of_pace():

@@ -49,6 +49,7 @@ class AutoExecutor:
         self.handles: list[WorkerHandle] = []
         self._interval, self._due_at = _FIRST_SECONDS, 0.0
         self._step, self._has_read = 0.0, False
+        self._work_since = context.metrics.snapshot()
         first = next(run.queue.peek(), ())
         self._batch_size = (length(first) if spec.batched else 1) or 1
         traits = context.profile.traits = traits_of(spec)
@@ -111,6 +112,7 @@ class AutoExecutor:
             self._interval = max(_FIRST_SECONDS, self._interval / 2)
         self._has_read = False
         self._batches = length(run.sampling.sampler)
+        goes_on = self._workers is not None
         if self._inline is not None:
             self._inline.begin(run, skips)
         elif self._workers is None:
@@ -121,7 +123,8 @@ class AutoExecutor:
             self._context.profile.traits = traits_of(self._spec)
             self._workers.group.count = self._worker_count()
             self._workers.begin(run, skips, patches)
-        self._restart_reading()
+        # A worker with little to do reports seldom, so its work must count across short epochs.
+        self._restart_reading(keeps_work=goes_on)
 
     def _review_epoch(self) -> None:
         """A short epoch is over before any reading, and starting workers is most of it."""
@@ -177,8 +180,10 @@ class AutoExecutor:
         assert self._workers is not None
         return self._workers.next(self._tune)
 
-    def _restart_reading(self) -> None:
+    def _restart_reading(self, *, keeps_work: bool = False) -> None:
         self._since = self._context.metrics.snapshot()
+        if not keeps_work:
+            self._work_since = self._since
         self._due_at = self._since.time + self._interval
         self._settled = self._workers is None or self._workers.group.all_started
 
@@ -207,7 +212,7 @@ class AutoExecutor:
 
     def _reading(self, count: int) -> Reading | None:
         metrics, since = self._context.metrics, self._since
-        work = metrics.warm_work_since(since)
+        work = metrics.warm_work_since(self._work_since)
         seconds, batches = clock() - since.time, metrics.batches - since.batches
         if work.reports < max(1, count // 4) or not work.samples or not work.busy:
             return None

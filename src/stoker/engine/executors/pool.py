@@ -98,7 +98,7 @@ class PoolExecutor:
                 task.result.discard()
         if self.group.epoch:
             self._dispatcher.abandon()
-        if self.group.epoch:
+        if self.group.epoch and not self._config.auto:
             self._context.profile.traits = traits_of(self._spec)
         self._run, self._skips, self._has_delivered = run, skips, False
         self._dispatcher = Dispatcher(self._spec, self._config, self._context, self.group, run)
