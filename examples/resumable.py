@@ -54,12 +54,21 @@ def save(path, shared, loader):
         draft.replace(path)
 
 
-def train(path, after_step=lambda: None):
+@torch.no_grad()
+def accuracy(model, loader):
+    model.eval()
+    hits = sum((model(points).argmax(1) == labels).sum().item() for points, labels in loader)
+    model.train()
+    return hits / len(loader.dataset)
+
+
+def train(path, after_save=lambda: None):
     rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     torch.manual_seed(rank)
     dataset = Points()
     sampler = torch.utils.data.DistributedSampler(dataset, world, rank)
     loader = stoker.DataLoader(dataset, 16 // world, sampler=sampler, num_workers="auto")
+    validation = stoker.DataLoader(Points(), 32, num_workers="auto")
     model = nn.Sequential(nn.Linear(2, 16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 2))
     trained = nn.parallel.DistributedDataParallel(model) if world > 1 else model
     optimizer = torch.optim.AdamW(model.parameters(), 0.05)
@@ -71,19 +80,25 @@ def train(path, after_step=lambda: None):
             part.load_state_dict(checkpoint[name])
         loader.load_state_dict(checkpoint["ranks"][rank]["loader"])
         set_random_states(checkpoint["ranks"][rank]["random"])
-    for _epoch in loader.epochs(EPOCHS):
+    for epoch in loader.epochs(EPOCHS):
         for points, labels in loader:
             optimizer.zero_grad()
             nn.functional.cross_entropy(trained(points), labels).backward()
             optimizer.step()
             schedule.step()
-            save(path, shared, loader)
-            after_step()
+            if schedule.last_epoch % len(loader):  # an epoch's last step is saved below
+                save(path, shared, loader)
+                after_save()
+        # A resumed run does not come back to a finished epoch, so its closing work goes first.
+        print(f"Epoch {epoch}: accuracy {accuracy(model, validation):.2f}", file=sys.stderr)
+        save(path, shared, loader)
+        after_save()
     return model
 
 
 if __name__ == "__main__":
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
-    weights = train(Path(sys.argv[1]) / "checkpoint.pt").parameters()
+    (folder := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
+    weights = train(folder / "checkpoint.pt").parameters()
     print(f"The weights add up to {sum(x.sum().item() for x in weights):.6f}")

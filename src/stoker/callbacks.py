@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from stoker.base import context_of
 from stoker.frameworks.wrapping import wrap_on_import
 from stoker.introspect import walk
+from stoker.warn import StokerWarning, warn_user
 
 if TYPE_CHECKING:
     LightningCallback: Any
@@ -24,10 +25,18 @@ __all__ = ["LightningCallback", "TransformersCallback"]
 class _Readings:
     def __init__(self) -> None:
         self._before: list[float] = [0, 0, 0, 0]
+        self._has_warned = False
 
     def since_last(self, loaders: Iterable[Any]) -> dict[str, float]:
         """Nothing for loaders that stoker does not run."""
         contexts = [x for x in map(context_of, loaders) if x.metrics.epochs]
+        if not contexts and not self._has_warned:
+            self._has_warned = True
+            warn_user(
+                "stoker's callback has nothing to log, since stoker does not run the training "
+                "loader. Pass a stoker.DataLoader, or call stoker.patch() before training.",
+                StokerWarning,
+            )
         uses = [use for x in contexts if (use := x.caching.use())]
         totals = [
             sum(x.metrics.waited for x in contexts),

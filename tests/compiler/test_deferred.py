@@ -238,7 +238,7 @@ def test_explain_names_the_line_that_needs_a_real_image(paths, workers):
         list(loader)
     (obstacle,) = loader.explain().obstacles
     assert "image.rotate(9)" in str(obstacle)
-    assert loader.stats().compiled == "image steps fused, but for 1"
+    assert loader.stats().compiled == "image steps fused, but for 1 step"
 
 
 def test_without_the_extension_explain_says_what_that_costs(paths, monkeypatch):

@@ -166,3 +166,22 @@ def test_a_whole_epoch_counts_though_the_loop_is_left_and_a_stream_hears_its_num
         list(loader)
         break
     assert list(loader.epochs(3)) == heard[1:] == [1, 2]
+
+
+def test_a_list_of_the_numbers_is_warned_of_and_its_states_have_none():
+    loader, resumed = stoker.DataLoader(range(8), 2), stoker.DataLoader(range(8), 2)
+    assert list(loader.epochs(3)) == [0, 1, 2]
+    with pytest.warns(stoker.StokerWarning, match="Loop over it directly"):
+        next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="no epoch number"):
+        resumed.epochs(3)
+
+
+def test_a_look_at_a_batch_that_uses_up_the_state_is_warned_of():
+    _, states = run(LOADERS["sampler"]())
+    loader = LOADERS["sampler"]()
+    loader.load_state_dict(states[0][1])
+    next(iter(loader))
+    with pytest.warns(stoker.StokerWarning, match="used up by an iter"):
+        loader.epochs(3)

@@ -46,7 +46,7 @@ Trainer(model, TrainingArguments("output"), **datasets).train()
 )
 def test_training_and_validation_are_checked(script, tmp_path):
     (tmp_path / "train.py").write_text(DATA + script)
-    command = [sys.executable, "-m", "stoker", "run", "--check", "2", "--json", "out.json"]
+    command = [sys.executable, "-m", "stoker", "run", "--check", "--json", "out.json"]
     subprocess.run(
         [*command, "train.py"],
         cwd=tmp_path,

@@ -262,3 +262,10 @@ def test_the_callback_logs_to_the_users_logger(tmp_path, patched):
         (f"{x}", "2.0") for x in (2, 5, 8, 11)
     ]
     assert all(0 < float(row["stoker/waiting_share"]) <= 1 for row in rows)
+
+
+def test_the_callback_says_when_it_has_nothing_to_log(tmp_path):
+    options = {"max_epochs": 1, "log_every_n_steps": 1, "logger": CSVLogger(tmp_path)}
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=[LightningCallback()], **options)
+    with pytest.warns(stoker.StokerWarning, match="nothing to log"):
+        trainer.fit(Recorder(), Stock(Calls(sample, 8), 4))

@@ -11,6 +11,7 @@ from stoker.compiler.program import Program
 from stoker.compiler.run import Survey, place_in
 from stoker.fetch.interface import Traits
 from stoker.fetch.spec import FetchSpec
+from stoker.sizes import counted
 
 INDICES = [0, 1]
 """Those that are tried. The sampler may not be asked early, and `__len__` is the user's code."""
@@ -50,7 +51,7 @@ class Explanation:
     def summary(self) -> str:
         if self.compiled:
             mode = "image steps fused" if self.deferred else "once a batch"
-            return mode + f", but for {len(self.obstacles)}" * bool(self.obstacles)
+            return mode + f", but for {counted(len(self.obstacles), 'step')}" * bool(self.obstacles)
         first = self.obstacles[0]
         return f"no: {first.reason}" + f" ({first.file}:{first.line})" * (first.file is not None)
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import secrets
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from stoker.stats.report import printable
 from stoker.system import processes
 
 _DEFAULT_FILES = {"--json": "-", "--html": "stoker-report.html"}
+_DEFAULT_BATCHES = "20"
 
 
 def _above(least: float, kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -40,8 +42,8 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--check",
         type=_above(0, int),
-        metavar="N",
-        help="compare N batches of each loader under both engines, and exit",
+        metavar="[N]",
+        help=f"compare N batches of each loader with torch's (default: {_DEFAULT_BATCHES})",
     )
     run.add_argument("--profile", action="store_true", help="show what each line of loading costs")
     run.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module's name")
@@ -64,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _with_default_files(words: list[str]) -> list[str]:
+def _with_defaults(words: list[str]) -> list[str]:
     """A bare `--json` or `--html` must not take the script for its file, and overwrite it."""
     words, at = list(words), 1
     while at < len(words) and (words[at].startswith("-") or words[0] != "run"):
@@ -73,6 +75,8 @@ def _with_default_files(words: list[str]) -> list[str]:
             is_option = following.startswith("-") and following != "-"
             if not following or is_option or ".py:" in following or following.endswith(".py"):
                 words.insert(at + 1, _DEFAULT_FILES[word])
+        elif word == "--check" and not re.fullmatch(r"-?[\d.]+", following):
+            words.insert(at + 1, _DEFAULT_BATCHES)
         at += 2 if word in (*_DEFAULT_FILES, "--check") else 1
     return words
 
@@ -114,7 +118,7 @@ def _run(arguments: argparse.Namespace, to: Destinations) -> NoReturn:
 
 
 def main() -> None:
-    arguments = _parser().parse_args(_with_default_files(sys.argv[1:]))
+    arguments = _parser().parse_args(_with_defaults(sys.argv[1:]))
     to = Destinations(_destination(arguments.json), _destination(arguments.html))
     if arguments.command == "run":
         _run(arguments, to)

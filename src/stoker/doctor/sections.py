@@ -22,7 +22,10 @@ def sections(report: dict[str, Any]) -> list[Section]:
 def _sections(report: dict[str, Any]) -> Iterator[Section]:
     for check in report.get("checks", ()):
         rates = check["batches_per_second"].items()
-        speeds = [("speed", f"{rate:,.1f} batches/s under {way}") for way, rate in rates]
+        speeds = [
+            ("speed", f"{rate:,.1f} batches/s under {way}, start-up included")
+            for way, rate in rates
+        ]
         yield Section(f"stoker check: {check['name']}", [("result", check["text"]), *speeds])
     if report.get("checks"):
         note = "Any loader that the script makes after its first batch, since it stops there."
@@ -60,4 +63,8 @@ def _lines(lines: list[dict[str, Any]]) -> Iterator[Section]:
         )
 
     if lines:
-        yield Section("Hottest lines, for a sample as written", [*map(row, lines)])
+        rest = (
+            f"{1 - sum(line['share'] for line in lines):.0%}",
+            "other lines, collating and the loader",
+        )
+        yield Section("Hottest lines, for a sample as written", [*map(row, lines), rest])

@@ -59,7 +59,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._num_yielded, self._refusal, self._returned_at = 0, "", 0.0
         self._kept_back: list[Any] = []
         run = self._run = context.checkpoint.run = self._open_epoch(loader)
-        context.numbering.note_iter(run)
+        context.numbering.note_iter(run, context.notices.add)
         may_be_spent = run.resumed and run.streams and not context.numbering.is_driving
         self._restart_from = loader if may_be_spent else None
         if self._spec.dynamic:

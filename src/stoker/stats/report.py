@@ -52,7 +52,10 @@ class Stats(Figures):
         promise = f" Expect about {self.gain:.1f} times the speed." if self.gain else ""
         rows.append(("change", self.advice + promise))
         if self.batches:
-            rows += [*self._timings(), ("compiled", self.compiled or "not known")]
+            rows += [
+                *self._timings(),
+                ("compiled", self.compiled or "not known, as the loader no longer exists"),
+            ]
         rows += self._events()
         return rows + [("note", note) for note in self.notes]
 

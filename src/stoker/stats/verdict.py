@@ -275,7 +275,7 @@ def judge(figures: Figures, around: Circumstances) -> Verdict:
         )
     if figures.batches < LEAST_BATCHES or not figures.samples:
         evidence = f"Too little evidence: {counted(figures.batches, 'batch')} so far."
-        return Verdict(None, evidence, "Ask again after an epoch, or a few dozen batches.")
+        return Verdict(None, evidence, "Ask again after a few dozen batches.")
     case = _Case(figures, around)
     first = case.memory, case.model, case.too_many, case.needs_no_workers, case.startup
     verdicts = (check() for check in (*first, case.stragglers, case.transport, case.io))

@@ -40,7 +40,8 @@ def take_in(report: ProbeReport, context: LoaderContext) -> None:
         context.notices.add(
             f"Every worker has a copy of {report.copied_generator} in the same state and nothing "
             "reseeds it, so all workers draw the same numbers, as under torch. Reseed it in "
-            "worker_init_fn, from get_worker_info().seed.",
+            "worker_init_fn, from get_worker_info().seed, along with any others. Or pass "
+            "schedule='dynamic', which seeds them all.",
             once="copied generator",
         )
     if report.stream_digest is not None:

@@ -1,7 +1,7 @@
 """The numbers that `loader.epochs` gives, and which one a state goes on with. In the trainer."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -10,6 +10,7 @@ from stoker import torch_internals
 from stoker.engine.sampling.epoch import EpochRun
 from stoker.engine.sampling.sampler_tree import SamplerTree
 from stoker.plan.state import State
+from stoker.warn import StokerWarning, warn_user
 
 
 class Numbering:
@@ -23,6 +24,10 @@ class Numbering:
         self._is_loaded = False
         """Whether a state was loaded in this epoch, as to roll back, and has yet to be used."""
         self.is_driving = False
+        self._was_listed = False
+        """Whether the latest loop gave its numbers with no `iter()` between them."""
+        self._resumed: EpochRun | None = None
+        """An iterator outside the loop that has used up a state from inside it."""
 
     def _known(self) -> int:
         if self._next is None:
@@ -34,7 +39,14 @@ class Numbering:
 
     def epochs(self, loader: DataLoader[Any], count: int) -> Iterator[int]:
         self._known()
-        self._is_used = True
+        self._is_used, resumed, self._resumed = True, self._resumed, None
+        if resumed is not None and not resumed.finished:
+            warn_user(
+                "The loaded state was used up by an iter() outside loader.epochs(), as by a look "
+                "at one batch, so the run does not go on where it stopped. Call load_state_dict() "
+                "after that iter().",
+                StokerWarning,
+            )
         return self._numbers(loader, count)
 
     def _numbers(self, loader: DataLoader[Any], count: int) -> Iterator[int]:
@@ -43,13 +55,24 @@ class Numbering:
                 _set_epoch(loader, epoch)
                 self.is_driving, self._is_loaded = True, False
                 yield epoch
+                self._was_listed = self._run is None and not self._is_loaded
                 self._next = self._known() + (not self._is_loaded)
         finally:
             self.is_driving = False
             if self._begun_in == self._next and self._run is not None and self._run.finished:
                 self._next = self._known() + 1
 
-    def note_iter(self, run: EpochRun) -> None:
+    def note_iter(self, run: EpochRun, warn: Callable[[str], None]) -> None:
+        if self._was_listed and not self.is_driving:
+            self._is_used = False
+            warn(
+                "loader.epochs() was run to its end before any batch was read, as by list(), so "
+                "set_epoch is not called between epochs and states have no epoch number. Loop over "
+                "it directly. For a progress bar, use tqdm(loader.epochs(n), total=n)."
+            )
+        if self._is_loaded and self._is_used and not self.is_driving:
+            self._resumed = run
+        self._was_listed = False
         self._begun_in = self._next if self.is_driving else None
         self._run, self._is_loaded = run if self.is_driving else None, False
 
@@ -65,7 +88,7 @@ class Numbering:
         return dataclasses.replace(state, complete=True), self._next
 
     def load(self, state: State | None, number: int | None) -> None:
-        self._is_used = number is not None
+        self._is_used, self._was_listed, self._resumed = number is not None, False, None
         if number is None and state is None:
             number = 0
         elif number is None and state and state.epoch_start.sampler_epoch is not None:
