@@ -23,9 +23,10 @@ __all__ = ["LightningCallback", "TransformersCallback"]
 
 
 class _Readings:
+    _has_warned = False
+
     def __init__(self) -> None:
         self._before: list[float] = [0, 0, 0, 0]
-        self._has_warned = False
 
     def since_last(self, loaders: Iterable[Any]) -> dict[str, float]:
         """Nothing for loaders that stoker does not run."""

@@ -67,7 +67,8 @@ class OverlappingPipeline(MapPipeline):
                     try:
                         samples[at] = self._getitem(indices[at])
                     except Exception:
-                        fatal.extend([] if self._spec.skips else [at])
+                        if not self._spec.skips:
+                            fatal.append(at)
                     seconds[at] = clock() - started
 
         readers = []

@@ -48,6 +48,9 @@ _ATTRIBUTES = {
     *("astype", "clone", "copy", "dtype", "float", "item", "long", "shape", "size", "tolist"),
     *("flatten", "permute", "reshape", "squeeze", "transpose", "unsqueeze", "view"),
 }
+_TAKE_A_BODY = {"urllib.request": "urlopen Request"}
+"""As their second argument. Such a request may not be repeated."""
+_REFUSED_KEYWORDS = None, "data", "method", "hooks", "out", "device", "requires_grad"
 _SYNTAX = (
     *(ast.Assign, ast.Assert, ast.Break, ast.Continue, ast.Expr, ast.For, ast.If, ast.Pass),
     *(ast.Raise, ast.Return, ast.Try, ast.ExceptHandler, ast.While, ast.With, ast.withitem),
@@ -73,8 +76,8 @@ def _require(condition: object) -> None:
 
 def _among(value: Any, table: dict[str, str]) -> bool:
     """A function that the user has put in the place of one of those is not among them."""
-    spaces = ((vars(sys.modules[x]), names) for x, names in table.items() if x in sys.modules)
-    is_listed = any(space.get(x) is value for space, names in spaces for x in names.split())
+    places = ((sys.modules.get(x), name) for x, names in table.items() for name in names.split())
+    is_listed = any(_lookup.field(module, name) is value for module, name in places)
     return is_listed and (is_stock(value) or package_of(value) == "requests")
 
 
@@ -101,14 +104,10 @@ def _has_stock_clients() -> bool:
     return all(package_of(x) == "urllib" and not issubclass(x, keeping) for x in kinds)
 
 
-def _is_urllib(value: Any) -> bool:
-    return _among(value, {"urllib.request": "urlopen Request"})
-
-
 def _is_array(value: Any) -> bool:
     if type(value) is torch.Tensor:
         return torch_internals.is_plain(value) and not value.requires_grad and not vars(value)
-    is_numpys = type(value) is np.ndarray or isinstance(value, np.generic)
+    is_numpys = type(value) is np.ndarray or issubclass(type(value), np.generic)
     return is_numpys and package_of(value) == "numpy" and not value.dtype.hasobject
 
 
@@ -167,7 +166,7 @@ class _Proof:
             self.waits = True
         elif not callable(value):
             self._data(value)
-        elif isinstance(value, type) and issubclass(value, (Exception, np.number, np.bool_)):
+        elif type(value) is type and issubclass(value, (Exception, np.number, np.bool_)):
             _require(package_of(value) in (*_ERRORS, "numpy"))
         elif not _among(value, _FUNCTIONS):
             self._function(value, None)
@@ -220,8 +219,10 @@ class _Body:
         match node:
             case ast.Name(name) | ast.Attribute(_, name) if name.startswith("__"):
                 raise _Unproved  # in a class, it stands for another name
-            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()) | ast.MatMult():
-                raise _Unproved  # a product depends on the thread's autocast
+            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
+                raise _Unproved
+            case ast.MatMult():
+                raise _Unproved  # it depends on the thread's autocast
             case ast.Attribute(ast.Name(base), name) if base == self._self:
                 self._proof.field(self._owner, name)
                 return
@@ -232,14 +233,10 @@ class _Body:
                 return
             case ast.Attribute(_, name):
                 _require(name in _ATTRIBUTES)
-            case ast.Call(function, [_, _, *_] | [ast.Starred()]) if _is_urllib(
-                self._named(function)
-            ):
-                raise _Unproved  # a request with a body may not be repeated
+            case ast.Call(function, [_, _, *_] | [ast.Starred()]):
+                _require(not _among(self._named(function), _TAKE_A_BODY))
             case ast.keyword(name):
-                _require(
-                    name not in (None, "out", "data", "method", "hooks", "device", "requires_grad")
-                )
+                _require(name not in _REFUSED_KEYWORDS)
             case _:
                 _require(isinstance(node, _SYNTAX))
         for child in ast.iter_child_nodes(node):
