@@ -179,7 +179,7 @@ def many(folder):
         if at < 1000:
             (folder.parent / str(at)).mkdir()
         Path(f"{folder.parent}/{at % 1000}/{at}").write_bytes(at.to_bytes(64, "little"))
-    time.sleep(sources.SETTLED_NS / 1e9)
+    time.sleep(61)  # files that are not images are kept only once they are a minute old
     rows = [[f"{n:,}", *apart(over_many, folder.parent, n, seconds=600)] for n in (70_000, 700_000)]
     header = ["Files", "First batch, s", "First epoch, s", "Second, s", "Hits"]
     print(table([*header, "Index, bytes a file"], rows))

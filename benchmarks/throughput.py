@@ -19,6 +19,8 @@ SPAWN_SECONDS = 20
 CLOSE = 0.8  # a runner-up this close may be the better one, so it is measured too
 RUN_LIMIT = 40
 LEAST_SECONDS = 1.0
+WAVES_SECONDS = 5.0  # hundreds of threads deliver whole epochs at once
+TRIAL_BATCHES = 64
 
 
 def start(name, library, setting):
@@ -45,7 +47,7 @@ def trial(name, library, setting):
         while count < 2 * setting[1] or time.perf_counter() - started < TRIAL_SECONDS:
             count += 1
             next(stream)
-            if count >= 64 and setting[1] > 8:
+            if count >= TRIAL_BATCHES and setting[1] > 8:
                 break
     return count / (time.perf_counter() - started)
 
@@ -58,10 +60,11 @@ def measure(name, library, setting):
         if count & (count - 1) == 0 and count > 2:  # counting pages would slow a timed epoch
             peak = max(peak, memory(family()))
     # Many workers with an endless sampler have got whole epochs ahead during those pauses.
-    for _ in range(2 if max(WORKLOADS[name].counts) > 8 else 0):
+    has_waves = max(WORKLOADS[name].counts) > 8
+    for _ in range(8 * has_waves):
         list(indices())
     seconds, cpu, epochs = 0.0, cpu_seconds(), 0
-    while seconds < LEAST_SECONDS:
+    while seconds < (WAVES_SECONDS if has_waves else LEAST_SECONDS):
         started = time.perf_counter()
         seen = list(indices())
         seconds, epochs = seconds + time.perf_counter() - started, epochs + 1
@@ -80,7 +83,11 @@ def ranked(name, library):
     rates = {x: apart(trial, name, library, x, seconds=limit) or 0 for x in choices}
     choices.sort(key=rates.get, reverse=True)
     close = 2 if rates[choices[1]] > CLOSE * rates[choices[0]] else 1
-    return choices[:close], choices[close:]
+    # A trial is too short to show what more threads than it has batches can do.
+    finalists = [
+        x for x in choices if x in choices[:close] or (x[0] == "threads" and x[1] > TRIAL_BATCHES)
+    ]
+    return finalists, [x for x in choices if x not in finalists]
 
 
 def first_round(name, library, finalists, others):

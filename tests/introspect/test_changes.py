@@ -25,7 +25,7 @@ from support import PATIENCE, Calls, first, run_script
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_info
 
 import stoker
-from stoker.introspect.changes import Fingerprint
+from stoker.introspect.changes import ChangeDetector, Fingerprint
 from stoker.introspect.exclusion import Excluded
 
 
@@ -594,3 +594,13 @@ def test_a_dead_workers_replacement_is_patched_before_worker_init_fn(schedule):
             assert set(loader) == {(5, 5)}
         dataset.epoch = 6
         assert set(loader) == {(6, 5)}
+
+
+@pytest.mark.parametrize("beside", [[], [torch.zeros(1)]])
+def test_tuples_that_two_lists_share_are_unchanged_until_what_they_hold_changes(beside):
+    rows = [(number, [number]) for number in range(200)]
+    roots = {"dataset": types.SimpleNamespace(all=rows, some=[*rows[::2], *beside])}
+    detector = ChangeDetector(roots, ())
+    assert [detector.update(roots, ()) for _ in range(3)] == [([], None)] * 3
+    rows[4][1].append(0)
+    assert detector.update(roots, ()) == ([], "dataset.all")

@@ -29,6 +29,12 @@ class Survey:
         self.alive: list[Any] = []
         """So that no other object takes one of those ids."""
         self.contents = Contents()
+        self.unlisted: list[list[Any]] = []
+        """Tuples that belong in `seen`. Listing them is most of the cost of an unchanged index."""
+
+    def list_tuples(self) -> None:
+        while self.unlisted:
+            self.seen.update(map(id, self.unlisted.pop()))
 
 
 class Graph:
@@ -45,12 +51,14 @@ class Graph:
         """The ids of the objects that others have read. None if it must be found again."""
         self._fingerprints: list[object] = []
         try:
-            if type(before) is Graph and before._holds(tops, survey.seen):
+            if type(before) is Graph and before._holds(tops, survey):
                 self._objects, self._columns = before._objects, before._columns
                 self._borders = before._borders
-                survey.seen.update(map(id, chain.from_iterable(self._objects.values())))
+                others = (many for kind, many in self._objects.items() if kind is not tuple)
+                survey.seen.update(map(id, chain.from_iterable(others)))
+                survey.unlisted.append(self._objects.get(tuple, []))
             else:
-                self._find(tops, survey.seen)
+                self._find(tops, survey)
             for kind, many in self._objects.items():
                 if (fingerprint := fingerprinter(kind)) is not None:
                     self._fingerprints.append(list(map(fingerprint, repeat(survey.contents), many)))
@@ -58,12 +66,14 @@ class Graph:
             self._fingerprints, self._borders = [object()], None
         self._drop_arrays(name, survey)
 
-    def _find(self, level: list[Any], seen: set[int]) -> None:
-        met_again, parts = set(), [level]
+    def _find(self, level: list[Any], survey: Survey) -> None:
+        seen, met_again, parts = survey.seen, set(), [level]
         while parts:
             found = defaultdict(list)
             for part in parts:
                 if kinds := {kind for kind in set(map(type, part)) if not is_atom(kind)}:
+                    if tuple in kinds:
+                        survey.list_tuples()
                     for value in compress(part, map(kinds.__contains__, map(type, part))):
                         if (key := id(value)) in seen:
                             met_again.add(key)
@@ -97,8 +107,10 @@ class Graph:
                 for kind, read in self._columns.items()
             }
 
-    def _holds(self, tops: list[Any], seen: set[int]) -> bool:
-        if self._borders is None or not self._borders <= seen:
+    def _holds(self, tops: list[Any], survey: Survey) -> bool:
+        if self._borders and not self._borders <= survey.seen:
+            survey.list_tuples()
+        if self._borders is None or not self._borders <= survey.seen:
             return False
         with contextlib.suppress(TypeError):  # an object's class has changed
             return _are_identical([tops], self._columns[None]) and all(
