@@ -166,6 +166,14 @@ def test_a_hang_is_not_taken_for_a_lock(server, threaded):
     assert "wait for a lock" not in str(caught.value)
 
 
+def test_a_hang_with_no_threads_names_none(server):
+    server.stalled = 0
+    loader = stoker.DataLoader(Records(server), 1, num_workers="auto", timeout=2)
+    with loader, pytest.raises(RuntimeError, match="urlopen") as caught:
+        list(loader)
+    assert "reading threads" not in str(caught.value)
+
+
 def test_a_read_that_fails_on_a_thread_is_tried_alone(server, threaded):
     expected = epochs(in_turn, Records(server))
     server.flaky = {3: True, 30: True}

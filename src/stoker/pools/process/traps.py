@@ -16,8 +16,8 @@ def likely_causes(session: Session, pid: int, stack: str) -> list[str]:
         found.append("It has been stopped by a signal or a debugger; SIGCONT lets it go on.")
     frames = re.findall(r'File "(.*)", line (\d+) in (.*)', stack.rpartition("Current thread")[2])
     source = " ".join(f"{name} {linecache.getline(file, int(n))}" for file, n, name in frames[:1])
-    awaits_readers = any(file == overlapping.__file__ for file, _, _ in frames)
-    if awaits_readers:
+    awaiting_readers = (overlapping.__file__, "_read_together")
+    if awaiting_readers in [(file, name) for file, _, name in frames]:
         found.append("It waits for its reading threads, whose stacks show the stuck read.")
     elif session.fork_seconds and re.search("lock|acquire|mutex", source, re.IGNORECASE):
         holders = ", ".join(session.threads_at_fork) or "the trainer itself"
