@@ -97,12 +97,17 @@ def test_every_batch_comes_once_in_order_and_within_bounds(policy):
             assert all(worker == number % run.workers for number, worker in run.delivered)
 
 
-def test_workers_that_a_short_epoch_leaves_idle_each_take_a_run_of_one_batch():
-    scheduler = DynamicScheduler(14, 2, True, 1 << 30)
-    for number in range(4):
-        scheduler.add(TaskState(number, None, pieces=8))
+def short_epoch(workers, batches, pieces):
+    scheduler = DynamicScheduler(workers, 2, True, 1 << 30)
+    for number in range(batches):
+        scheduler.add(TaskState(number, None, pieces=pieces))
     scheduler.admit()
     scheduler.spread()
+    return scheduler
+
+
+def test_workers_that_a_short_epoch_leaves_idle_each_take_a_run_of_one_batch():
+    scheduler = short_epoch(workers=14, batches=4, pieces=8)
     first, *later = (task.thieves for task in scheduler.tasks.values())
     assert sorted(first.values()) == list(range(4, 11))
     assert later == [dict.fromkeys(range(4, 8), thief) for thief in (11, 12, 13)]
@@ -150,11 +155,7 @@ def test_a_deep_queue_keeps_within_the_cap_and_a_doze_ends_before_it_runs_out(se
 
 
 def test_an_idle_worker_helps_where_that_ends_a_batch_sooner():
-    scheduler = DynamicScheduler(9, 2, True, 1 << 30)
-    for number in range(5):
-        scheduler.add(TaskState(number, None, pieces=4))
-    scheduler.admit()
-    scheduler.spread()
+    scheduler = short_epoch(workers=9, batches=5, pieces=4)
     halved = [task for task in scheduler.tasks.values() if task.kept == 2]
     alone = next(task for task in scheduler.tasks.values() if not task.thieves)
     assert halved[0].number < alone.number

@@ -15,7 +15,7 @@ import sys
 import tokenize
 import types
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stoker.compiler.errors import Unsupported
@@ -42,6 +42,14 @@ def _by_first_line(text: str) -> dict[int, list[Definition]]:
             first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
             found.setdefault(first, []).append(node)
     return found
+
+
+def names_in(code: types.CodeType) -> Iterator[str]:
+    """Of the globals and attributes that it uses, in its inner functions too."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from names_in(constant)
 
 
 def _could_be(node: Definition, code: types.CodeType) -> bool:

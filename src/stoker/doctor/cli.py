@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _with_defaults(words: list[str]) -> list[str]:
-    """A bare `--json` or `--html` must not take the script for its file, and overwrite it."""
+    """A bare option must not take the script for its value: `--json` would overwrite it."""
     words, at = list(words), 1
     while at < len(words) and (words[at].startswith("-") or words[0] != "run"):
         word, following = words[at], "".join(words[at + 1 : at + 2])

@@ -13,6 +13,7 @@ from typing import Any
 
 from stoker.compiler.deferred import scope
 from stoker.compiler.lookup import MISSING, Lookup
+from stoker.compiler.source import names_in
 
 _MOST_VISITS = 2000
 _MOST_ITEMS = 32
@@ -38,16 +39,9 @@ def _is_library(function: types.FunctionType) -> bool:
     return str(function.__globals__.get("__name__")).startswith(("torchvision.", "timm."))
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
-
-
 def _used_by(function: types.FunctionType, owner: Any) -> Iterator[tuple[Any, Any]]:
     """What it names, each with the object whose method it would be."""
-    names = list(dict.fromkeys(_names(function.__code__)))
+    names = list(dict.fromkeys(names_in(function.__code__)))
     if "Image" in names and "open" in names:  # also where the function itself imports it
         yield getattr(sys.modules.get("PIL.Image"), "open", None), None
     for name in names if owner is not None else ():

@@ -11,6 +11,7 @@ import functools
 import itertools
 import sys
 import types
+from collections import ChainMap
 from collections.abc import Iterator
 from typing import Any
 
@@ -116,14 +117,6 @@ def _contents(container: Any, most: int | None) -> Iterator[Any]:
     return itertools.chain.from_iterable(itertools.islice(part, most) for part in parts)
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    """And those of attributes, which Python lists with them."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
-
-
 @functools.lru_cache(64)
 def _definition(code: types.CodeType) -> source.Definition:
     return source.exact_definition(code)
@@ -134,11 +127,6 @@ class _Proof:
         self._most_items = most_items
         self._seen: set[tuple[int, int]] = set()
         self.waits = False
-
-    def _is_new(self, value: Any, owner: Any = None) -> bool:
-        known = len(self._seen)
-        self._seen.add((id(value), id(owner)))
-        return len(self._seen) > known
 
     def dataset(self, dataset: Any) -> None:
         kind = type(dataset)
@@ -180,7 +168,8 @@ class _Proof:
 
     def _function(self, function: Any, owner: Any) -> None:
         _require(type(function) is types.FunctionType)
-        if self._is_new(function, owner):
+        if (key := (id(function), id(owner))) not in self._seen:
+            self._seen.add(key)
             self._data([function.__defaults__, function.__kwdefaults__])
             _Body(self, function, owner).check()
 
@@ -193,8 +182,8 @@ class _Body:
         self._node = _definition(code)
         _require(owner is None or code.co_argcount)
         self._self = None if owner is None else code.co_varnames[0]
-        spaces = vars(builtins) | function.__globals__
-        self._outer = {name: spaces[name] for name in _global_names(code) if name in spaces}
+        spaces = ChainMap(function.__globals__, vars(builtins))
+        self._outer = {name: spaces[name] for name in source.names_in(code) if name in spaces}
         self._outer |= {step.key: value for step, value in walk.captured(function)}
 
     def check(self) -> None:
