@@ -1,7 +1,8 @@
 """What users of the release rely on: its seeds, its stored states and pickles, and its names.
 
 Commit cdf2ff4 wrote fixtures/released.json and fixtures/released.json.xz, by running released.py.
-A failure here is a broken promise, so mend the source and leave the fixtures alone.
+Commit e4b2cf8 wrote fixtures/released-e4b2cf8.json.xz, by running released_e4b2cf8.py.
+A failure here is a broken promise, so fix the source and leave the fixtures alone.
 """
 
 import json
@@ -10,11 +11,13 @@ import pkgutil
 
 import pytest
 import released
+import released_e4b2cf8 as e4b2cf8
 
 import stoker
 
 PINNED = json.loads((released.FIXTURES / "released.json").read_text())
 STORED = json.loads(lzma.decompress((released.FIXTURES / "released.json.xz").read_bytes()))
+E4B2CF8 = json.loads(lzma.decompress(e4b2cf8.FIXTURE.read_bytes()))
 
 # Some programs earn a warning by design. A state that was not taken up shows in the batches.
 pytestmark = pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
@@ -113,3 +116,32 @@ def test_every_call_still_fits_its_signature():
 def test_results_keep_their_attributes():
     for name, result in released.results().items():
         assert [x for x in PINNED["attributes"][name] if not hasattr(result, x)] == [], name
+
+
+@pytest.mark.parametrize("name", E4B2CF8["runs"])
+def test_a_seeded_loop_over_epochs_repeats(name):
+    assert e4b2cf8.whole_run(name) == E4B2CF8["runs"][name]
+
+
+@pytest.mark.parametrize("case", E4B2CF8["states"])
+def test_a_state_of_e4b2cf8_opens_whole_and_gives_the_rest_of_its_run(case):
+    name, stored = case.split("/")[0], E4B2CF8["states"][case]
+    loader = e4b2cf8.RESUMABLE[name]()
+    loader.load_state_dict(stored["state"])
+    assert loader.state_dict() == stored["state"]
+    assert e4b2cf8.whole_run(name, stored["state"]) == stored["epochs"]
+
+
+@pytest.mark.parametrize("name", E4B2CF8["loaders"])
+def test_a_loader_pickled_by_e4b2cf8_gives_its_batches_with_its_options(name):
+    stored = E4B2CF8["loaders"][name]
+    got = e4b2cf8.loader_contents(stored["pickle"])
+    assert got["epochs"] == stored["gives"]["epochs"]
+    assert got["options"].items() >= stored["gives"]["options"].items()
+
+
+@pytest.mark.parametrize("name", E4B2CF8["objects"])
+def test_an_object_pickled_by_e4b2cf8_keeps_its_contents(name):
+    stored = E4B2CF8["objects"][name]
+    got, expected = e4b2cf8.object_contents(name, stored["pickle"]), stored["gives"]
+    assert got.items() >= expected.items() if isinstance(expected, dict) else got == expected
