@@ -74,7 +74,7 @@ def test_batches_that_a_worker_finished_outlast_it():
     assert [batch[0, 0].item() for batch in batches] == list(range(8))
 
 
-def test_a_replacement_has_the_patches_of_earlier_epochs():
+def test_a_replacement_has_the_dataset_of_this_epoch():
     dataset = Calls(None)
     dataset.function, dataset.epoch = dying_once({7}, read=lambda _: dataset.epoch), 0
     options = {"persistent_workers": True, "max_restarts": 1, "prefetch_factor": 1}

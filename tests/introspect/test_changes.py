@@ -5,12 +5,10 @@ import copy
 import dataclasses
 import functools
 import io
-import itertools
 import operator
 import os
 import pathlib
 import random
-import signal
 import sqlite3
 import sys
 import threading
@@ -21,7 +19,7 @@ import numpy as np
 import pytest
 import torch
 import xxhash
-from support import PATIENCE, Calls, first, run_script
+from support import Calls, first, run_script
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_info
 
 import stoker
@@ -229,16 +227,17 @@ def test_a_mapped_file_is_not_read(tmp_path):
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
-def test_scalars_reach_live_workers_and_anything_else_replaces_them(context):
+def test_workers_stay_until_the_dataset_changes(context):
     dataset = Holder(np.zeros(9))
     with persistent(Subset(dataset, range(4)), multiprocessing_context=context) as loader:
         pid = list(loader)[-1]["pid"]
         dataset.value = np.zeros(9)
         assert list(loader)[-1]["reads"] == 8
+        assert loader.stats().replaced_for is None
+
         dataset.epoch = 3
         last = list(loader)[-1]
-        assert (last["pid"], last["epoch"], last["reads"]) == (pid, 3, 12)
-        assert loader.stats().replaced_for is None
+        assert (last["pid"] != pid, last["epoch"], last["reads"]) == (True, 3, 4)
 
         dataset.value[4] = 7
         last = list(loader)[-1]
@@ -458,14 +457,13 @@ REARRANGEMENTS = {
 
 
 @pytest.mark.parametrize("how", REARRANGEMENTS)
-def test_a_patch_lands_on_the_right_object(how):
+def test_a_change_reaches_an_object_that_the_worker_had_moved(how):
     mix = Mix(REARRANGEMENTS[how])
     with persistent(mix) as loader:
         list(loader)
         mix.sources[0].repeat = 0
         assert sorted(loader) == list("bcdefgh")
-        replaced_for = None if how == "left alone" else "dataset.sources[0].repeat"
-        assert loader.stats().replaced_for == replaced_for
+        assert loader.stats().replaced_for == "dataset.sources[0].repeat"
 
 
 class Span(IterableDataset):
@@ -515,29 +513,16 @@ def test_what_worker_init_fn_cut_short_is_cut_again(table):
             assert {batch["value"] for batch in loader} == {dataset.epoch}
 
 
+@pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
 @pytest.mark.parametrize("schedule", ["static", "dynamic"])
-@pytest.mark.parametrize("init", [None, random.seed])
-def test_a_new_epoch_number_keeps_the_workers(schedule, init):
-    dataset, pids = Stateless(), set()
-    with persistent(dataset, num_workers=2, schedule=schedule, worker_init_fn=init) as loader:
-        for dataset.epoch in range(4):
-            batches = iter(loader)
-            pids.update(worker.pid for worker in batches._workers)
-            assert set(itertools.islice(batches, dataset.epoch + 1)) == {dataset.epoch}
-    assert len(pids) == 2
-
-
-def test_a_new_epoch_number_keeps_an_open_file():
-    def read(_index):
-        dataset.file = dataset.file or open(__file__)  # noqa: SIM115
-        return os.getpid()
-
-    dataset = Holder(read)
-    dataset.file = None
-    with persistent(dataset) as loader:
-        pid = list(loader)[-1]["value"]
-        dataset.epoch = 1
-        assert {(batch["value"], batch["epoch"]) for batch in loader} == {(pid, 1)}
+@pytest.mark.parametrize("kept_in", ["attribute", "closure"])
+def test_nothing_that_a_worker_derived_from_an_old_value_survives(schedule, kept_in):
+    dataset, cache = Calls(lambda i: cache.setdefault(i, dataset.scale), 16), {}
+    if kept_in == "attribute":
+        dataset.cache = cache
+    with persistent(dataset, num_workers=2, shuffle=True, schedule=schedule) as loader:
+        for dataset.scale in range(3):
+            assert set(loader) == {dataset.scale}
 
 
 @pytest.mark.filterwarnings("ignore:.*dataset.reads")
@@ -552,7 +537,7 @@ def test_a_change_where_a_worker_has_written_replaces_it(schedule):
         assert (batches[0]["pid"] != pid, loader.stats().replaced_for) == (True, "dataset.reads")
 
 
-def test_a_refused_patch_gives_the_seeds_of_any_other_replacement():
+def test_every_replacement_gives_the_same_new_seeds():
     def second_epoch(change):
         torch.manual_seed(0)
         dataset = Holder(lambda _: random.random())
@@ -578,29 +563,11 @@ def test_a_class_that_unpickles_itself_gets_to_do_so_again():
             assert set(loader) == {2 * dataset.epoch}
 
 
-@pytest.mark.parametrize("schedule", ["static", "dynamic"])
-def test_a_dead_workers_replacement_is_patched_before_worker_init_fn(schedule):
-    seen = []
-    dataset = Calls(lambda _: (dataset.epoch, *seen))
-    dataset.epoch = 0
-    options = {"schedule": schedule, "worker_init_fn": lambda _: seen.append(dataset.epoch)}
-    with persistent(dataset, max_restarts=1, **options) as loader:
-        batches = iter(loader)
-        assert set(batches) == {(0, 0)}
-        os.kill(batches._workers[0].pid, signal.SIGKILL)
-        batches._workers[0].join(PATIENCE)
-        dataset.epoch = 5
-        with pytest.warns(UserWarning, match="was replaced"):
-            assert set(loader) == {(5, 5)}
-        dataset.epoch = 6
-        assert set(loader) == {(6, 5)}
-
-
 @pytest.mark.parametrize("beside", [[], [torch.zeros(1)]])
 def test_tuples_that_two_lists_share_are_unchanged_until_what_they_hold_changes(beside):
     rows = [(number, [number]) for number in range(200)]
     roots = {"dataset": types.SimpleNamespace(all=rows, some=[*rows[::2], *beside])}
     detector = ChangeDetector(roots, ())
-    assert [detector.update(roots, ()) for _ in range(3)] == [([], None)] * 3
+    assert [detector.update(roots, ()) for _ in range(3)] == [None] * 3
     rows[4][1].append(0)
-    assert detector.update(roots, ()) == ([], "dataset.all")
+    assert detector.update(roots, ()) == "dataset.all"

@@ -82,7 +82,7 @@ def test_a_lost_actor_is_replaced_by_default_and_the_data_stays(on_ray, schedule
 
 
 @pytest.mark.parametrize("schedule", ["static", "dynamic"])
-def test_a_lost_actors_replacement_has_the_patches(on_ray, schedule):
+def test_a_lost_actors_replacement_has_the_dataset_of_this_epoch(on_ray, schedule):
     class Dated(Calls):
         def __getitem__(self, index):
             return self.epoch
@@ -95,7 +95,7 @@ def test_a_lost_actors_replacement_has_the_patches(on_ray, schedule):
     with pytest.warns(UserWarning, match="worker 0 was lost"):
         assert epoch(loader, 3, kill_actor) == [1] * 32
     dataset.epoch = 2
-    assert (set(epoch(loader)), loader.stats().replaced_for) == ({2}, None)
+    assert (set(epoch(loader)), loader.stats().replaced_for) == ({2}, "dataset.epoch")
 
 
 def test_a_stream_with_a_state_goes_on_from_it(on_ray):

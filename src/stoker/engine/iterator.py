@@ -23,7 +23,7 @@ from stoker.engine.sampling.steering import SteeringWatch
 from stoker.engine.supervision.skips import SkipLog
 from stoker.fetch.seeding import may_borrow_generators
 from stoker.introspect import exclusion
-from stoker.introspect.changes import ChangeDetector, Patch
+from stoker.introspect.changes import ChangeDetector
 from stoker.metrics import clock
 from stoker.options import Options
 from stoker.pipeline import is_gathered
@@ -68,7 +68,8 @@ class LoaderIterator(torch_internals.BaseIterator):
             )
             run.queue.watch.sampler_ran()
         try:
-            self._begin(run, self._follow_changes(loader))
+            self._follow_changes(loader)
+            self._begin(run)
         except BaseException:
             self.close("could not begin its epoch")
             raise
@@ -113,10 +114,10 @@ class LoaderIterator(torch_internals.BaseIterator):
             )
         return run
 
-    def _follow_changes(self, loader: DataLoader[Any]) -> list[Patch]:
-        """Ends the workers if they cannot be brought up to date."""
+    def _follow_changes(self, loader: DataLoader[Any]) -> None:
+        """Make this epoch's spec, and end the workers if their dataset is out of date."""
         if self._executor is not None and not (self._config.workers and self._config.tracks):
-            return []
+            return
         self._spec = spec_of(loader, self._options).salted()
         if self._context.metrics.epochs < self._context.profile.compile_again_at:
             self._spec = dataclasses.replace(self._spec, may_gain=False)
@@ -128,12 +129,9 @@ class LoaderIterator(torch_internals.BaseIterator):
             self._shutdown_workers()
         if self._executor is None or self._detector is None:
             self._detector = None
-            return []
-        patches, stale = self._detector.update(*self._watched())
-        if stale is not None:
+        elif (stale := self._detector.update(*self._watched())) is not None:
             self._context.metrics.record_replacement(stale)
             self._shutdown_workers()
-        return patches
 
     def _watched(self) -> tuple[dict[str, Any], Any]:
         return self._spec.roots(), exclusion.targets(self._spec.dataset, self._spec.exclude)
@@ -143,7 +141,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._close_executor = weakref.finalize(self, executor.close)
         return executor
 
-    def _begin(self, run: EpochRun, patches: list[Patch]) -> None:
+    def _begin(self, run: EpochRun) -> None:
         spec, config, context = self._spec, self._config, self._context
         context.checkpoint.spec, context.checkpoint.config = spec, config
         if (executor := self._executor) is None:
@@ -161,7 +159,7 @@ class LoaderIterator(torch_internals.BaseIterator):
             elif self._detector is None:
                 self._detector = ChangeDetector(*self._watched())
         skips = self._skips = SkipLog(spec, run, context) if spec.skips else None
-        executor.begin(run, skips, patches)
+        executor.begin(run, skips)
 
     def _inline(self) -> InlineExecutor | None:
         executor = (

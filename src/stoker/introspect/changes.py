@@ -4,7 +4,7 @@ import types
 from collections import deque
 from collections.abc import Iterable, Mapping
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,19 +26,8 @@ MOST_PATHS = 2048
 
 _LONGEST_PATH = 32
 _GLANCE_BYTES = 1 << 20
-_PLAIN = {type(None), bool, int, float, str}
-_HOOKS = "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__"
 _ITEMS, _REST = Step(..., False), Step(...)
 """After a path: its items, and all else under it, where those got no paths of their own."""
-
-
-class Patch(NamedTuple):
-    """An attribute that was rebound to a plain scalar, which a live worker may follow."""
-
-    path: Path
-    value: Any
-    pickles_itself: bool
-    """Whether a class on the way has a say in what a worker gets that is not forked."""
 
 
 class Fingerprint:
@@ -57,7 +46,6 @@ class Fingerprint:
         glance: bool = False,
     ) -> None:
         self._fingerprints: dict[Path, object] = {}
-        self._scalars: dict[Path, Any] = {}
         self._owners: dict[Path, Any] = {}
         wholes = self._walk(roots, excluded, glance)
         survey, earlier = Survey(), before._fingerprints if before else {}
@@ -83,8 +71,6 @@ class Fingerprint:
             path, value = queue.popleft()
             if is_atom(kind := type(value)):
                 fingerprints[path] = atom_fingerprint(value)
-                if kind in _PLAIN or issubclass(kind, (np.number, np.bool_)):
-                    self._scalars[path] = value
             elif (first := firsts.setdefault(id(value), (path, value))[0]) is not path:
                 fingerprints[path] = first
             elif glance and (fingerprint := _glance(value, path)) is not None:
@@ -120,16 +106,6 @@ class Fingerprint:
         changed = [path for path in now if path not in then or now[path] != then[path]]
         changed += [path for path in then if path not in now]
         return [path[:-1] if path[-1].key is ... else path for path in changed]
-
-    def patch(self, path: Path, before: "Fingerprint") -> Patch | None:
-        """The change at `path` as a patch, if it is one."""
-        was_scalar = path in before._scalars or path not in before._fingerprints
-        travels = len(path) > 1 and all(type(step.key) in _PLAIN for step in path)
-        if not (path in self._scalars and was_scalar and travels and path[-1].is_attribute):
-            return None
-        kinds = [type(self._owners[path[:end]]) for end in range(1, len(path))]
-        hooks = (getattr(kind, name, None) for kind in kinds for name in _HOOKS)
-        return Patch(path, self._scalars[path], types.FunctionType in map(type, hooks))
 
 
 def _glance(value: Any, path: Path) -> object:
@@ -180,13 +156,8 @@ class ChangeDetector:
     def __init__(self, roots: dict[str, Any], excluded: Any) -> None:
         self._seen = Fingerprint(roots, excluded)
 
-    def update(self, roots: dict[str, Any], excluded: Any) -> tuple[list[Patch], str | None]:
-        """The changes that live workers can follow, and the first that they cannot."""
+    def update(self, roots: dict[str, Any], excluded: Any) -> str | None:
+        """Return the first attribute that has changed since the last call, if any has."""
         before = self._seen
         self._seen = Fingerprint(roots, excluded, before)
-        patches = []
-        for path in self._seen.changes(before):
-            if (patch := self._seen.patch(path, before)) is None:
-                return [], walk.spell(path)
-            patches.append(patch)
-        return patches, None
+        return next(map(walk.spell, self._seen.changes(before)), None)

@@ -14,13 +14,11 @@ from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Stacker
 from stoker.fetch.stream import StreamPipeline
 from stoker.fetch.stream_digest import StreamDigest
-from stoker.introspect import walk
-from stoker.introspect.patching import Baseline
 from stoker.metrics import Meter
 from stoker.pipeline import build_pipeline, is_gathered, traits_of
 from stoker.plan.state import Cursor
 from stoker.worker.failure import Failure, advice_for
-from stoker.worker.protocol import Epoch, Patched, Setup
+from stoker.worker.protocol import Epoch, Setup
 
 
 class Loading:
@@ -35,7 +33,6 @@ class Loading:
         self.is_probing = False
         self._setup, self._send = setup, send
         self._broken: Failure | None = None
-        self._baseline = Baseline({})
         self._probes, self._is_fresh = setup.probes, True
         self._state_probe: StateProbe | None = None
         self._generator_probe: GeneratorProbe | None = None
@@ -45,10 +42,6 @@ class Loading:
         setup = self._setup
         try:
             spec = self.spec = adopt_spec()
-            for path, value, _ in setup.patches:
-                walk.rebind(walk.follow(spec.roots(), path[:-1]), path[-1].key, value)
-            if setup.follows:
-                self._baseline = Baseline(spec.roots())
             if spec.dynamic:
                 native_threads.limit_worker()
             seed_worker(setup.base_seed, setup.worker)
@@ -65,8 +58,7 @@ class Loading:
             self._broken = Failure.of(error, self.where, advice_for(error))
 
     def _initialise(self, worker_init_fn: Callable[[int], None]) -> None:
-        with self._baseline.initialising():
-            worker_init_fn(self._setup.worker)
+        worker_init_fn(self._setup.worker)
         if self._generator_probe is not None:
             self._generator_probe.initialised()
         if self.spec.splits:
@@ -79,8 +71,6 @@ class Loading:
         self.failure, earlier, self.pipeline = self._broken, self.pipeline, None
         if earlier is not None:
             earlier.close()
-        if epoch.patches:
-            self._send(Patched(epoch.number, self._baseline.apply(epoch.patches)))
         if self.failure is not None:
             return
         spec = self.spec

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from stoker.fetch.interface import Skips, Traits
 from stoker.fetch.probe import ProbeReport
-from stoker.introspect.changes import Patch
 from stoker.metrics import Usage, Work
 from stoker.plan.state import Cursor
 from stoker.transport.channel import message
@@ -32,10 +31,6 @@ class Setup(NamedTuple):
     dynamic: bool
     probes: bool
     """Whether it is the one that watches the dataset's first reads."""
-    follows: bool = False
-    """Whether later epochs may bring patches."""
-    patches: tuple[Patch, ...] = ()
-    """Those since the snapshot that it starts from."""
 
 
 @message
@@ -48,20 +43,10 @@ class Epoch(NamedTuple):
 
     number: int
     base_seed: int
-    patches: list[Patch]
     start: Cursor
     """Where its stream goes on."""
     batch_bytes: int
     """What to expect of a batch, for a worker that has loaded none. 0 if that is not known."""
-
-
-@message
-class Patched(NamedTuple):
-    """From a worker: the answer to an `Epoch` with patches."""
-
-    epoch: int
-    refused: str | None
-    """The attribute that it cannot safely set. It must then be replaced."""
 
 
 @message

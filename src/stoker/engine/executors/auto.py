@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
 from typing import Any
 
 from stoker import pools, ranks
@@ -14,7 +13,6 @@ from stoker.engine.sampling.epoch import EpochRun, length
 from stoker.engine.supervision.skips import SkipLog
 from stoker.fetch.overlapping import MOST_THREADS
 from stoker.fetch.spec import FetchSpec
-from stoker.introspect.changes import Patch
 from stoker.metrics import Totals, clock
 from stoker.pipeline import is_gathered, private_copy, suits_workers, traits_of
 from stoker.plan.tuner import MOST_READS, MOST_WORKERS, Reading, Tuner
@@ -106,7 +104,7 @@ class AutoExecutor:
         self._review_epoch()
         return not self.began_in_trainer and (self._tuner.count > 0 or not self._may_inline)
 
-    def begin(self, run: EpochRun, skips: SkipLog | None, patches: Iterable[Patch] = ()) -> None:
+    def begin(self, run: EpochRun, skips: SkipLog | None) -> None:
         self._run, self._skips = run, skips
         if not self._has_read:  # or epochs that have become shorter than it would never be read
             self._interval = max(_FIRST_SECONDS, self._interval / 2)
@@ -122,7 +120,7 @@ class AutoExecutor:
                 self._tuner.leave_trainer()
             self._context.profile.traits = traits_of(self._spec)
             self._workers.group.count = self._worker_count()
-            self._workers.begin(run, skips, patches)
+            self._workers.begin(run, skips)
         # A worker with little to do reports seldom, so its work must count across short epochs.
         self._restart_reading(keeps_work=goes_on)
 

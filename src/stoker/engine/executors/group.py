@@ -1,19 +1,15 @@
 """The workers of one iterator: starting, briefing and replacing them. Runs in the trainer."""
 
-from collections.abc import Iterable
-
 from stoker import pools
 from stoker.engine.config import RuntimeConfig
 from stoker.engine.context import LoaderContext
 from stoker.engine.sampling.epoch import EpochRun
 from stoker.fetch.progress import THREADS
 from stoker.fetch.spec import FetchSpec
-from stoker.introspect.changes import Patch
-from stoker.introspect.walk import Path, spell
 from stoker.plan import keys
 from stoker.plan.state import Cursor
 from stoker.pools.interface import Pool, WorkerHandle
-from stoker.worker.protocol import Epoch, Patched, Setup
+from stoker.worker.protocol import Epoch, Setup
 
 SLOW_FORK_SECONDS = 0.5
 
@@ -29,11 +25,6 @@ class WorkerGroup:
         self.streams: list[Cursor] = []
         """Where each worker's stream stands after the last batch that arrived from it."""
         self.handles: list[WorkerHandle] = []
-        self.unconfirmed: set[int] = set()
-        """The workers that have yet to say whether they took this epoch's patches."""
-        self.stale: str | None = None
-        """An attribute whose patch a worker cannot take."""
-        self._patches: dict[Path, Patch] = {}  # all since the launcher's snapshot
         self._seed = self._base_seed = 0
 
     def _open_pool(self) -> Pool:
@@ -58,37 +49,18 @@ class WorkerGroup:
         """Whether a worker has watched the first reads of the dataset as it is now."""
         return self._context.profile.probed_after == self._context.metrics.replacements
 
-    def begin(self, run: EpochRun, patches: Iterable[Patch]) -> None:
+    def begin(self, run: EpochRun) -> None:
         self.epoch += 1
         self.streams, self._base_seed = list(run.streams), run.epoch_start.base_seed
         if self.epoch == 1:
             self._seed = run.worker_seed
-        news = list(patches)
-        self._patches.update((patch.path, patch) for patch in news)
-        doubtful = (spell(x.path) for x in news if x.pickles_itself and not self._config.fork)
-        self.stale = next(doubtful, None)
         for process in self.pool.workers.values():
-            self.pool.submit(process.worker, self._epoch_message(process.worker, news))
-        self.unconfirmed = set(self.pool.workers) if news else set()
+            self.pool.submit(process.worker, self._epoch_message(process.worker))
         self.resize(self.count, eager=self._config.persistent)
 
-    def confirm(self, worker: int, answer: Patched) -> None:
-        self.unconfirmed.discard(worker)
-        self.stale = self.stale or answer.refused
-
-    def start_afresh(self, run: EpochRun) -> None:
-        """Replace every worker from a new snapshot, with the seeds that a new group would get."""
-        self._context.metrics.record_replacement(self.stale)
-        self.pool.close()
-        self.pool = self._open_pool()
-        if (iterations := run.epoch_start.iterations) > 1:
-            run.worker_seed = keys.derived_seed(run.worker_seed, "epoch", iterations)
-        self._seed, self._patches = run.worker_seed, {}
-        self.begin(run, ())
-
-    def _epoch_message(self, worker: int, patches: list[Patch]) -> Epoch:
+    def _epoch_message(self, worker: int) -> Epoch:
         start = self.streams[worker] if self.streams else Cursor()
-        return Epoch(self.epoch, self._base_seed, patches, start, self._context.profile.batch_bytes)
+        return Epoch(self.epoch, self._base_seed, start, self._context.profile.batch_bytes)
 
     def resize(self, count: int, *, eager: bool = True) -> None:
         """Add the missing workers. Those past `count` stay until they are dismissed."""
@@ -109,11 +81,8 @@ class WorkerGroup:
         probing = (0,) if dynamic else (0, 1) if self._spec.stream else (1,)
         unknown = not self.is_probed if dynamic else self._context.metrics.epochs <= 1
         probes = unknown and worker in probing
-        follows = self._config.persistent and self._config.tracks
-        count, patches = max(self.count, worker + 1), tuple(self._patches.values())
-        process.post(Setup(worker, count, seed, dynamic, probes, follows, patches))
-        self.unconfirmed.discard(worker)
-        briefing = self._epoch_message(worker, [])
+        process.post(Setup(worker, max(self.count, worker + 1), seed, dynamic, probes))
+        briefing = self._epoch_message(worker)
         if eager:
             self.pool.submit(worker, briefing)
         else:

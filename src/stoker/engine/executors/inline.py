@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -22,7 +21,6 @@ from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Stacker
 from stoker.fetch.stream import StreamPipeline
 from stoker.introspect import generators, walk
-from stoker.introspect.changes import Patch
 from stoker.metrics import TRAINER, Meter
 from stoker.pipeline import build_pipeline, is_gathered
 from stoker.pools.interface import WorkerHandle
@@ -51,7 +49,7 @@ class InlineExecutor:
         self._timing = True
         self.finished = False
 
-    def begin(self, run: EpochRun, skips: SkipLog | None, patches: Iterable[Patch] = ()) -> None:
+    def begin(self, run: EpochRun, skips: SkipLog | None) -> None:
         spec, self._run, self._skips = self._spec, run, skips
         self.close()
         self.finished = False

@@ -1,11 +1,9 @@
 """What the iterator asks of an executor, which decides where and when the pipeline runs."""
 
-from collections.abc import Iterable
 from typing import Any, Protocol
 
 from stoker.engine.sampling.epoch import EpochRun
 from stoker.engine.supervision.skips import SkipLog
-from stoker.introspect.changes import Patch
 from stoker.pools.interface import WorkerHandle
 
 
@@ -20,8 +18,8 @@ class Executor(Protocol):
     @property
     def finished(self) -> bool: ...
 
-    def begin(self, run: EpochRun, skips: SkipLog | None, patches: Iterable[Patch] = ()) -> None:
-        """An epoch. `patches` bring live workers up to date."""
+    def begin(self, run: EpochRun, skips: SkipLog | None) -> None:
+        """Begin an epoch."""
 
     def next(self) -> Any:
         """The next batch. At the epoch's end it raises `StopIteration`."""

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,6 @@ from stoker.engine.supervision.skips import SkipLog
 from stoker.fetch.interface import Traits
 from stoker.fetch.probe import ProbeReport
 from stoker.fetch.spec import FetchSpec
-from stoker.introspect.changes import Patch
 from stoker.metrics import Usage, Work, clock
 from stoker.pipeline import traits_of
 from stoker.plan.scheduler import Scheduler, StaticScheduler, TaskState
@@ -29,7 +28,6 @@ from stoker.worker.protocol import (
     AllSkipped,
     Failed,
     Loaded,
-    Patched,
     PiecesLoaded,
     StreamEnded,
     TooBig,
@@ -92,7 +90,7 @@ class PoolExecutor:
         self._looked_at = 0.0
         self._has_delivered = False
 
-    def begin(self, run: EpochRun, skips: SkipLog | None, patches: Iterable[Patch] = ()) -> None:
+    def begin(self, run: EpochRun, skips: SkipLog | None) -> None:
         for task in self._scheduler.tasks.values():
             if type(task.result) is ReceivedBatch:
                 task.result.discard()
@@ -104,19 +102,8 @@ class PoolExecutor:
         self._dispatcher = Dispatcher(self._spec, self._config, self._context, self.group, run)
         self._scheduler = self._dispatcher.scheduler
         self._recovery.restarts.new_epoch()
-        self.group.begin(run, patches)
-        self._confirm_patches(run)
+        self.group.begin(run)
         self._dispatcher.start()
-
-    def _confirm_patches(self, run: EpochRun) -> None:
-        """One refusal replaces all: another worker may have written a value equal to the old."""
-        group = self.group
-        self._limit.restart()
-        while group.unconfirmed and group.stale is None:
-            group.pool.flush()
-            self._receive(self._limit.left(self._spec, group, self._scheduler))
-        if group.stale is not None:
-            group.start_afresh(run)
 
     @property
     def drained(self) -> bool:
@@ -293,8 +280,6 @@ class PoolExecutor:
             case PiecesLoaded():
                 self._context.profile.unsendable |= event.unsendable
                 self._dispatcher.relay(worker, event)
-            case Patched():
-                group.confirm(worker, event)
             case TooBig(_, batch, size):
                 scheduler.too_big(batch, size)
             case StreamEnded() if isinstance(scheduler, StaticScheduler):
