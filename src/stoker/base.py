@@ -18,6 +18,7 @@ from stoker.registry import register
 from stoker.sizes import format_arguments
 from stoker.stats.caching import describe_use, gain_from_more
 from stoker.stats.report import Stats
+from stoker.torch_internals import untraced
 
 T_co = TypeVar("T_co", covariant=True)
 Loader = TypeVar("Loader", bound="BaseLoader[Any]")
@@ -41,6 +42,7 @@ def context_of(loader: torch.utils.data.DataLoader[Any]) -> LoaderContext:
     return context
 
 
+@untraced
 def engine_iterator(loader: torch.utils.data.DataLoader[Any], options: Options) -> LoaderIterator:
     if not options.is_dynamic(loader.num_workers):
         loader.check_worker_number_rationality()
@@ -108,6 +110,7 @@ class BaseLoader(torch.utils.data.DataLoader[T_co]):
         if not self._options().is_dynamic(self.num_workers):
             super().check_worker_number_rationality()
 
+    @untraced
     def _get_iterator(self) -> Any:
         notify_observers(self)
         if (reason := why_torchs_engine(self)) is None:
@@ -119,6 +122,7 @@ class BaseLoader(torch.utils.data.DataLoader[T_co]):
             context.notices.warn()
         return super()._get_iterator()
 
+    @untraced
     def close(self) -> None:
         """Give back every process and buffer now. The next `iter()` starts afresh."""
         context = context_of(self)
@@ -134,10 +138,12 @@ class BaseLoader(torch.utils.data.DataLoader[T_co]):
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
+    @untraced
     def stats(self) -> Stats:
         """What the loop has waited for so far, and what to change. It prints as a report."""
         return Stats.of(*observe(context_of(self)))
 
+    @untraced
     def explain(self) -> Explanation:
         """Whether the dataset is compiled, and if not, the file, line, reason and cure."""
         if (reason := why_torchs_engine(self)) is not None:

@@ -15,8 +15,15 @@ from stoker.frameworks import lightning
 from stoker.introspect import exclusion
 from stoker.options import Cluster, OnError, OpenPrefetch, Options, Schedule, worker_count
 from stoker.plan import state as states
+from stoker.torch_internals import untraced
 
 T_co = TypeVar("T_co", covariant=True)
+
+
+@untraced
+def _each_untraced(numbers: Iterator[int]) -> Iterator[int]:
+    """Yield the numbers. A generator's body runs later, outside the call that made it."""
+    yield from numbers
 
 
 class DataLoader(BaseLoader[T_co]):
@@ -41,6 +48,7 @@ class DataLoader(BaseLoader[T_co]):
         cache_dir: a local folder that keeps them across runs, up to `cache_dir_bytes`.
     """
 
+    @untraced
     def __init__(
         self,
         dataset: Dataset[T_co],
@@ -118,10 +126,12 @@ class DataLoader(BaseLoader[T_co]):
         options.check(count, stream=torch_internals.is_stream(self))
         exclusion.targets(self.dataset, options.excluded)
 
+    @untraced
     def _get_iterator(self) -> Any:
         lightning.set_resumed_epoch(self)
         return super()._get_iterator()
 
+    @untraced
     def epochs(self, count: int) -> Iterator[int]:
         """The numbers of the epochs that remain of `count`, each after the sampler's `set_epoch`.
 
@@ -129,8 +139,9 @@ class DataLoader(BaseLoader[T_co]):
         """
         if not isinstance(count, Integral):
             raise TypeError(f"epochs() takes the whole run's number of epochs, not {count!r}.")
-        return context_of(self).numbering.epochs(self, count)
+        return _each_untraced(context_of(self).numbering.epochs(self, count))
 
+    @untraced
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the latest iterator delivered."""
         context = context_of(self)
@@ -139,6 +150,7 @@ class DataLoader(BaseLoader[T_co]):
             state = lightning.state_to_save(self, context.checkpoint.run)
         return states.to_dict(*context.numbering.stamp(state))
 
+    @untraced
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next `iter()` go on from there."""
         context = context_of(self)

@@ -11,12 +11,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch._utils import KeyErrorMessage
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, dataloader
 from torch.utils.data._utils import collate, pin_memory, worker
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 BaseIterator = dataloader._BaseDataLoaderIter
 collate_registry: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
@@ -30,6 +32,31 @@ module_call: Callable[..., Any] = torch.nn.Module._call_impl
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 OWN_HOOKS = *_HOOKS, "_compiled_call_impl", "_call_impl"
 GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
+
+
+def untraced(function: Function) -> Function:
+    """Keep `torch.compile` from tracing the function and everything that it calls.
+
+    `torch.compiler.disable` does the same, but imports Dynamo, which takes over a second, and adds
+    a wrapper to each call. A mark on the code object costs neither.
+    """
+    try:
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError):  # torch 2.6 cannot mark the callees
+        return _disabled_once_dynamo_is_imported(function)
+    vars(function)["_torchdynamo_disable"] = True  # so that a traced caller does not inline it
+    return function
+
+
+def _disabled_once_dynamo_is_imported(function: Function) -> Function:
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        chosen = torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+        return chosen(*arguments, **keywords)
+
+    return cast(Function, call)
 
 
 def only_forwards(module: torch.nn.Module) -> bool:

@@ -31,6 +31,7 @@ from stoker.plan import keys
 from stoker.plan.state import EpochStart
 from stoker.pools.interface import WorkerHandle
 from stoker.system import forks
+from stoker.torch_internals import untraced
 from stoker.warn import warn_user
 
 
@@ -50,6 +51,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         forks.register(self)
         self._reset(loader, first_iter=True)
 
+    @untraced
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         started, context = clock(), self._context
         pools.finish_stopped()
@@ -138,7 +140,7 @@ class LoaderIterator(torch_internals.BaseIterator):
 
     def _adopt(self, executor: Executor) -> Executor:
         self._executor, self._workers = executor, executor.handles
-        self._close_executor = weakref.finalize(self, executor.close)
+        self._close_executor = weakref.finalize(self, _close, executor)
         return executor
 
     def _begin(self, run: EpochRun) -> None:
@@ -178,6 +180,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         executor = self._adopt(PoolExecutor(spec, self._config, self._context, 1))
         return executor.begin(self._run, self._skips)
 
+    @untraced
     def _next_index(self) -> Any:
         """Pass over the next indices that no worker has yet, as code written for torch expects."""
         assert self._run is not None
@@ -186,6 +189,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         is_own_array = shuffles.applies(self._index_sampler) and type(indices) is np.ndarray
         return indices.tolist() if is_own_array else indices
 
+    @untraced
     def __next__(self) -> Any:
         if torch_internals.profiling():
             with torch.profiler.record_function("enumerate(DataLoader)#stoker.__next__"):
@@ -282,6 +286,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         is_local = pools.traits_of(remote=self._config.remote).shares_memory
         return list(self._workers) if self._executor is not None and is_local else []
 
+    @untraced
     def close(self, reason: str = "was closed") -> None:
         """End the workers. Going on would cut the epoch short in silence, so that then raises."""
         if self._executor is not None and not self._executor.finished:
@@ -294,10 +299,17 @@ class LoaderIterator(torch_internals.BaseIterator):
             self._executor, self._workers = None, []
             self._refusal = "This iterator's workers are the parent process's. Call iter() here."
 
+    @untraced
     def _shutdown_workers(self) -> None:
         if self._executor is not None:
             self._executor = None
             self._close_executor()
+
+
+@untraced
+def _close(executor: Executor) -> None:
+    """Close the executor. As a finalizer, this can run in the middle of compiled code."""
+    executor.close()
 
 
 _NOTHING_LEFT = object()
