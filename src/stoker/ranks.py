@@ -1,43 +1,112 @@
 """This process among the ranks of a job, and its share of the machine. Any process."""
 
+import contextlib
+import functools
+import multiprocessing
 import os
+import re
+from typing import Any
 
+import psutil
 import torch.distributed
 
 from stoker.system import limits
 
 _RANK_COUNTS = (
-    "LOCAL_WORLD_SIZE",
     "OMPI_COMM_WORLD_LOCAL_SIZE",
     "MPI_LOCALNRANKS",
-    "SLURM_STEP_TASKS_PER_NODE",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    "PMI_LOCAL_SIZE",
+    "PALS_LOCAL_SIZE",
+    "HOROVOD_LOCAL_SIZE",
 )
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_NODE_COUNTS = "SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES", "SLURM_NNODES"
+_LOOPBACK = re.compile(r"localhost|::1|127(\.\d+){3}")
+
+
+def _variable(name: str) -> int:
+    """The value of an environment variable, or 0 if it is not a number."""
+    text = os.environ.get(name, "")
+    return int(text) if text.isdigit() else 0
+
+
+def _has_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def rank_and_world() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if _has_group():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     return (int(rank), int(world)) if rank.isdigit() and world.isdigit() else (0, 1)
 
 
 def local_ranks() -> int:
-    """How many ranks of this job run on this machine."""
-    for name in _RANK_COUNTS:
-        count = os.environ.get(name, "").partition("(")[0].partition(",")[0]
-        if count.isdigit() and int(count) > (name != "LOCAL_WORLD_SIZE"):
-            return int(count)
-    # `mp.spawn` and Lightning do not say. They run one rank a GPU, or all ranks on one machine.
-    world = rank_and_world()[1]
-    if world == 1 or os.environ.get("MASTER_ADDR", "localhost") in _LOOPBACK:
+    """How many ranks of this job run on this machine.
+
+    The other ranks are never asked, since they may not be making a loader at the same time.
+    """
+    if count := _variable("LOCAL_WORLD_SIZE"):
+        return count
+    # A launcher's only task on a node may have started the ranks itself.
+    if (count := max(*map(_variable, _RANK_COUNTS), _slurm_tasks())) > 1:
+        return count
+    rank, world = rank_and_world()
+    if world == 1 or _LOOPBACK.fullmatch(_rendezvous_host()):
         return world
+    if (node := _variable("NODE_RANK")) and "LOCAL_RANK" in os.environ:  # as Lightning sets them
+        count, rest = divmod(rank - _variable("LOCAL_RANK"), node)
+        if count > 0 and not rest:
+            return count
+    if _has_group() and 1 < (count := _siblings(os.getpid())) <= world:
+        return count
+    if nodes := next(filter(None, map(_variable, _NODE_COUNTS)), 0):
+        return -(-world // nodes)
     return min(world, torch.cuda.device_count() or world)
+
+
+def _slurm_tasks() -> int:
+    """The tasks of this SLURM step on this node, from a list such as "4(x2),3"."""
+    parts = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(tasks) for tasks, nodes in parts for _ in range(int(nodes or 1))]
+    return counts[node] if (node := _variable("SLURM_NODEID")) < len(counts) else 0
+
+
+def _rendezvous_host() -> str:
+    """The host where the ranks met. Empty if it is unknown, as with a file:// rendezvous."""
+    store: Any = None
+    if _has_group():
+        with contextlib.suppress(AttributeError, RuntimeError):
+            store = torch.distributed.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    while isinstance(store, getattr(torch.distributed, "PrefixStore", ())):
+        store = store.underlying_store
+    return str(getattr(store, "host", os.environ.get("MASTER_ADDR", "")))
+
+
+@functools.cache
+def _siblings(pid: int) -> int:
+    """The processes that `mp.spawn` started along with this one, itself included, or 0."""
+    parent = multiprocessing.parent_process()
+    if parent is None or parent.pid is None or torch.utils.data.get_worker_info() is not None:
+        return 0
+
+    def command(process: psutil.Process) -> str | None:
+        try:
+            return re.sub(r"\d+", "", " ".join(process.cmdline()))  # descriptor numbers differ
+        except psutil.Error:
+            return None
+
+    try:
+        children = psutil.Process(parent.pid).children()
+    except psutil.Error:
+        return 0
+    return list(map(command, children)).count(command(psutil.Process(pid)))
 
 
 def cores_for_rank() -> float:
     """This rank's share. Where each rank is bound to cores of its own, those are its share."""
     count, allowed = local_ranks(), limits.allowed_cores()
-    bound = allowed * count <= (os.cpu_count() or 1) and "LOCAL_WORLD_SIZE" not in os.environ
+    available = limits.cpuset_size(limits.cgroups("cpuset"))
+    bound = allowed * count <= available and "LOCAL_WORLD_SIZE" not in os.environ
     quotas = [quota / count for quota in limits.cpu_quotas(limits.cgroups("cpu"))]
     return min([allowed if bound else allowed / count, *quotas])

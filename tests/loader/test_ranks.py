@@ -1,7 +1,6 @@
 """DDP on gloo over loopback, under torchrun and under mp.spawn."""
 
 import json
-import os
 from collections import Counter
 
 import pytest
@@ -108,7 +107,7 @@ def test_static_is_torchs_run_and_dynamic_ignores_the_count(ranks):
 def test_ranks_share_the_cores(ranks):
     """A rank that may use only a part of the machine counts as bound to cores of its own."""
     allowed = {limits.cores() / RANKS}
-    if limits.cores() * RANKS <= os.cpu_count():
+    if limits.cores() * RANKS <= limits.cpuset_size(limits.cgroups("cpuset")):
         allowed.add(limits.cores())
     for rank in ranks:
         assert rank["cores"] in allowed

@@ -16,15 +16,34 @@ _NO_LIMIT = 1 << 60
 
 @functools.cache
 def cgroups(controller: str, root: Path = Path("/")) -> list[Path]:
-    """The folders of this process's cgroup and its ancestors, in either version's layout."""
+    """The folders of this process's cgroup and its visible ancestors, innermost first."""
     folders = []
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                top, own = root / "sys/fs/cgroup" / controllers, Path(path.lstrip("/"))
-                folders += [top / part for part in (own, *own.parents)]
+    for line in _lines(root / "proc/self/cgroup"):
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            subtree, mount = _mount(controllers, root)
+            own = Path(path).relative_to(subtree if Path(path).is_relative_to(subtree) else "/")
+            folders += [root / mount.lstrip("/") / part for part in (own, *own.parents)]
     return [folder for folder in folders if folder.is_dir()]
+
+
+def _mount(controllers: str, root: Path) -> tuple[str, str]:
+    """The cgroup at the top of a hierarchy's mount, and its mount point. Version 2 has no names."""
+    for line in reversed(_lines(root / "proc/self/mountinfo")):
+        place, _, source = line.partition(" - ")
+        kind, *_, options = source.split(" ")
+        is_named = kind == "cgroup" and set(controllers.split(",")) <= set(options.split(","))
+        if is_named or (kind == "cgroup2" and not controllers):
+            subtree, mount = place.split(" ")[3:5]
+            return subtree, mount
+    return "/", f"/sys/fs/cgroup/{controllers}"
+
+
+def _lines(file: Path) -> list[str]:
+    try:
+        return os.fsdecode(file.read_bytes()).splitlines()
+    except OSError:
+        return []
 
 
 def _words(folder: Path, *names: str) -> list[str]:
@@ -42,19 +61,44 @@ def cpu_quotas(folders: list[Path]) -> Iterator[float]:
             yield int(words[0]) / int(words[1])
 
 
+def _numbers(folder: Path, *names: str) -> list[int]:
+    """The values of those files that exist and hold a number, as opposed to "max"."""
+    return [int(word) for name in names for word in _words(folder, name) if word.isdigit()]
+
+
 def memory_limits(folders: list[Path]) -> Iterator[tuple[int, int]]:
-    """(limit, free) for each cgroup that sets one. File pages that can be dropped count as free."""
+    """(limit, free) for each cgroup that has one. File pages that can be dropped count as free."""
     for folder in folders:
-        limit = _words(folder, "memory.max", "memory.limit_in_bytes")
-        if limit and limit[0].isdigit() and int(limit[0]) < _NO_LIMIT:
-            used = _words(folder, "memory.current", "memory.usage_in_bytes") or ["0"]
-            words = _words(folder, "memory.stat")
-            counts = dict(zip(words[::2], map(int, words[1::2]), strict=False))
+        words = _words(folder, "memory.stat")
+        counts = dict(zip(words[::2], map(int, words[1::2]), strict=False))
+        own = _numbers(folder, "memory.max", "memory.high", "memory.limit_in_bytes")
+        # Version 1 also reports the limits of ancestors that a container cannot see.
+        if (limit := min([*own, counts.get("hierarchical_memory_limit", _NO_LIMIT)])) < _NO_LIMIT:
+            used = sum(_numbers(folder, "memory.current", "memory.usage_in_bytes"))
             cached = sum(
                 counts.get(f"total_{kind}", counts.get(kind, 0))
                 for kind in ("inactive_file", "active_file")
             )
-            yield int(limit[0]), max(0, int(limit[0]) - int(used[0]) + cached)
+            yield limit, max(0, limit - used + cached)
+
+
+def spare_tasks(folders: list[Path]) -> int:
+    """How many more processes and threads these cgroups allow."""
+    spare = (
+        limit - sum(_numbers(folder, "pids.current"))
+        for folder in folders
+        for limit in _numbers(folder, "pids.max")
+    )
+    return max(0, min(spare, default=_NO_LIMIT))
+
+
+def cpuset_size(folders: list[Path]) -> int:
+    """The number of cores in the innermost cpuset, or in the machine if there is none."""
+    for folder in folders:
+        for text in _words(folder, "cpuset.cpus.effective", "cpuset.effective_cpus", "cpuset.cpus"):
+            spans = [part.split("-") for part in text.split(",")]
+            return sum(int(span[-1]) - int(span[0]) + 1 for span in spans)
+    return os.cpu_count() or 1
 
 
 def memory() -> tuple[int, int]:

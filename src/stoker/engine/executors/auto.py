@@ -235,6 +235,9 @@ class AutoExecutor:
         limit, free = limits.memory()
         spare = (free - 0.1 * limit) / 2 / ranks.local_ranks()
         bounds = [MOST_WORKERS, count + spare / each, limits.most_workers() / 2]
+        if self._is_local:
+            tasks = limits.spare_tasks(limits.cgroups("pids")) / 2 / ranks.local_ranks()
+            bounds.append(count + tasks / (1 + self._most_threads))
         if not self._is_local:
             bounds.append(_ACTORS_A_CORE * self._cores)
         if (threads := self._most_threads) > 1:
