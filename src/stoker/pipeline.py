@@ -23,6 +23,7 @@ from stoker.fetch.probe import ProbeReport
 from stoker.fetch.progress import Progress
 from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.spec import FetchSpec
+from stoker.introspect.ownership import Ownership
 from stoker.kernels import pixels
 from stoker.metrics import Meter
 from stoker.storage.read_ahead import ReadAhead
@@ -127,11 +128,12 @@ def traits_of(spec: FetchSpec) -> Traits:
     return traits
 
 
-def private_copy(spec: FetchSpec, room: int) -> FetchSpec | None:
+def private_copy(spec: FetchSpec, room: int, ownership: Ownership) -> FetchSpec | None:
     """A spec that the trainer can read in place of workers, if that is proved to give the same."""
     if stock.looks_provable(spec):
-        return stock.private_copy(spec, room)
-    snapshot = take_snapshot(spec, min(room, stock.MOST_BYTES)) if _is_tried(spec) else None
+        return stock.private_copy(spec, room, ownership)
+    room = min(room, stock.MOST_BYTES)
+    snapshot = take_snapshot(spec, room, ownership) if _is_tried(spec) else None
     return None if snapshot is None else dataclasses.replace(spec, dataset=snapshot)
 
 

@@ -78,7 +78,7 @@ def _rendezvous_host() -> str:
     if _has_group():
         with contextlib.suppress(AttributeError, RuntimeError):
             store = torch.distributed.group.WORLD.get_group_store()  # type: ignore[union-attr]
-    while isinstance(store, getattr(torch.distributed, "PrefixStore", ())):
+    while hasattr(store, "underlying_store"):
         store = store.underlying_store
     return str(getattr(store, "host", os.environ.get("MASTER_ADDR", "")))
 

@@ -113,6 +113,26 @@ def has_modes() -> bool:
     return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
 
 
+def function_modes() -> list[Any]:
+    """This thread's torch function modes, outermost first."""
+    count = torch._C._len_torch_function_stack()
+    return [torch._C._get_function_stack_at(at) for at in range(count)] if count else []
+
+
+def set_function_modes(modes: Iterable[Any]) -> None:
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def uses_ipc_memory() -> bool:
+    """Whether a tensor in this process lies in GPU memory that another process has allocated."""
+    # `rebuild_cuda_tensor` lists such storages by (handle, offset). No other key has that form.
+    opened = list(torch.multiprocessing.reductions.shared_cache.items())
+    return any(type(x) is tuple and type(x[0]) is bytes and not y.expired() for x, y in opened)
+
+
 def loads_specially() -> bool:
     """Whether `torch.load` has been told to allow more classes, to map files or the like."""
     config = sys.modules.get("torch.utils.serialization.config")  # torch 2.6 has none

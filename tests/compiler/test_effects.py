@@ -16,11 +16,11 @@ import stoker
 from stoker.compiler.effects.analysis import is_stateless
 
 MODULE = """
-import collections, contextlib, copy, functools, itertools, os, random, time
+import collections, contextlib, copy, functools, io, itertools, os, queue, random, time, zlib
 import numpy as np, torch
-from PIL import Image
+from PIL import Image, ImageDraw
 
-SIDE, SEEN, HANDLE = 4, [], None
+SIDE, SEEN, HANDLE, NOISE = 4, [], None, np.random.default_rng(0)
 
 def remember(x, into): into.append(x)
 def double(x): return 2 * x
@@ -47,6 +47,10 @@ class Box:
     def push(self, x): self.items.append(x)
     def size(self): return len(self.items)
 
+class Counter:
+    def __add__(self, other): self.n = other
+    def __int__(self): self.n = 1
+
 class Base:
     def step(self, i): self.last = i
     def plain(self, i): return i
@@ -65,6 +69,11 @@ class Data(Base):
         self.bad_net = torch.nn.Sequential(Scale(), Average())
         self.partial = functools.partial(remember, into=[])
         self.pick = lambda i: setattr(self, "side", i)
+        self.text, self.inflate, self.queue = io.StringIO(), zlib.decompressobj(), queue.Queue()
+        self.vocabulary = collections.defaultdict(itertools.count().__next__)
+        self.memo, self.norm = functools.cache(lambda _: random.random()), torch.nn.BatchNorm1d(4)
+        self.image, self.counter = Image.new("L", (4, 4)), Counter()
+        self.many = [random.Random()] * 2000
 
     def set_epoch(self, epoch): self.epoch = epoch
     def note(self, i): self.n = i
@@ -113,13 +122,16 @@ STATELESS = [
     "box = Box([]); box.push(i); return box.size()",
     "order = list(range(9)); random.shuffle(order); return order",
     "with open(self.rows[i]['path']) as file: return file.read()",
-    "if self.file is None: self.file = open('a')\nself.file.seek(i); return self.file.read(1)",
-    "if not hasattr(self, 'db'): self.db = open('a')\nreturn self.db.read()",
+    "if not hasattr(self, 'db'): self.db = np.memmap('a')\nreturn np.array(self.db[i])",
+    "return np.clip(self.x[i] + NOISE.normal(), 0, 1).astype(np.float32), np.add(self.x[i], 1)",
+    "x = self.x[i].copy(); np.add(x, self.x[0], x); return x",
+    "return np.random.default_rng(i).gamma(1), self.table.get('a'), len(self.rows)",
+    "if i < 0: raise IndexError(f'{i} of {self.rows}')",
     "if self.file is None or self.pid != os.getpid(): self.connect()",
     "self.file = self.file or open('a')",
     "global HANDLE\nif HANDLE is None: HANDLE = open('a')",
     "if i not in self.handles: self.handles[i] = open(str(i))",
-    "return self.handle.read(), self.opened.read()",
+    "return self.handle[i], self.opened[i]",
 ]
 
 STATEFUL = [
@@ -183,6 +195,33 @@ STATEFUL = [
     "if self.file is None: self.file = Resize()\nself.file(i)",
     "if self.file is None: self.file = open('a')\nif i == 15: self.file = None",
     "if i not in self.handles: self.handles[i] = random.random()",
+    "return self.text.readline()",
+    "return self.text.read(1)",
+    "for line in self.text: return line",
+    "return np.load(self.text)",
+    "return self.opened.read(1)",
+    "return np.load(self.handle)",
+    "for line in self.handle: return line",
+    "if self.file is None: self.file = open('a')\nreturn self.file.readline()",
+    "if i not in self.handles: self.handles[i] = open(str(i))\nreturn self.handles[i].read(1)",
+    "if self.file is None: self.file = np.random.default_rng(0)\nreturn self.file.random()",
+    "return os.read(self.n, 1)",
+    "return self.inflate.decompress(b'')",
+    "return self.queue.get()",
+    "return self.vocabulary[i]",
+    "return self.memo(1)",
+    "return self.norm(self.t[:2])",
+    "ImageDraw.Draw(self.image).point((i, i))",
+    "self.image.putpixel((i, i), 1)",
+    "np.fill_diagonal(self.x, i)",
+    "np.add(self.x[i], 1, self.x[0])",
+    "self.x[i].clip(0, 1, self.x[0])",
+    "x = self.x[i].astype(float, copy=False); x += 1",
+    "torch.nn.functional.relu(self.t[i], True)",
+    "torch.set_default_dtype(torch.float64)",
+    "return self.counter + 1",
+    "return int(self.counter)",
+    "return self.many[i].random()",
 ]
 
 

@@ -1,17 +1,24 @@
 """`num_workers="auto"`: where it loads, and that the place never shows in the data."""
 
+import contextlib
+import functools
+import mmap
+import multiprocessing
 import os
 import time
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from support import PATIENCE, Calls, Shards, own_processes
+from support import PATIENCE, Calls, Shards, assert_same, own_processes
+from torch.multiprocessing import reductions
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset, get_worker_info
 
 import stoker
 from stoker.base import context_of
+from stoker.introspect.gpu_tensors import reaches_gpu
 from stoker.plan.tuner import Tuner
 
 
@@ -144,3 +151,183 @@ def test_a_stream_gets_one_worker():
     loader = auto(Shards([5, 5], int), None)
     assert list(loader) == list(range(5))
     assert loader.stats().workers == 1
+
+
+LABELS = 1200  # in batches of 8, more than can be in flight
+
+
+def raw_array():
+    return multiprocessing.RawArray("q", LABELS)
+
+
+def label_file(folder):
+    (folder / "labels").write_bytes(bytes(8 * LABELS))
+    return str(folder / "labels")
+
+
+BANKS = {
+    "RawArray": lambda _: np.frombuffer(raw_array(), np.int64),
+    "ctypes": lambda _: raw_array(),
+    "view of mmap": lambda _: np.ndarray((LABELS, 2), np.int64, mmap.mmap(-1, 16 * LABELS))[:, 0],
+    "frombuffer": lambda _: torch.frombuffer(raw_array(), dtype=torch.int64),
+    "from_numpy": lambda _: torch.from_numpy(np.frombuffer(raw_array(), np.int64)),
+    "strided shared tensor": lambda _: torch.zeros(LABELS, 2).share_memory_()[:, 0],
+    "array of shared tensor": lambda _: torch.zeros(LABELS).share_memory_().numpy(),
+    "array of memmap": lambda x: np.asarray(np.memmap(label_file(x), np.int64)),
+    "from_file": lambda x: torch.from_file(label_file(x), True, LABELS),
+    "copy-on-write file": lambda x: torch.from_file(label_file(x), False, LABELS),
+    "series": lambda _: pd.Series(np.frombuffer(raw_array(), np.int64), copy=False),
+}
+
+
+class Labels(Calls):
+    def __getitem__(self, index):
+        return self.function[index]
+
+
+@pytest.mark.parametrize("bank", BANKS)
+@pytest.mark.parametrize("wrap", [functools.partial(Labels, size=LABELS), StackDataset])
+def test_writes_to_shared_memory_are_seen_as_workers_see_them(bank, wrap, tmp_path):
+    labels = BANKS[bank](tmp_path)
+    batches = iter(auto(wrap(labels), multiprocessing_context="fork"))
+    next(batches)
+    labels[LABELS - 1] = 1
+    assert np.ravel(list(batches)[-1])[-1] == (bank != "copy-on-write file")
+
+
+@pytest.mark.parametrize(
+    "rows", [torch.from_numpy(np.zeros(16)), np.frombuffer(bytearray(128)), torch.zeros(16).numpy()]
+)
+def test_private_memory_that_is_borrowed_is_still_read_in_the_trainer(rows):
+    batches = iter(auto(Labels(rows, 16)))
+    rows[:] = 1
+    assert not own_processes()
+    assert not torch.cat(list(batches)).any()
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, i: x[i] - x.mean(), lambda x, i: x[i] * (x.T @ x)[0]]
+)
+def test_a_reduction_has_the_bits_of_a_worker(function):
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        for seed in range(2):
+            table = torch.rand(2000, 100, generator=torch.Generator().manual_seed(seed))
+            dataset = Calls(functools.partial(function, table), 16)
+            expected = list(torch.utils.data.DataLoader(dataset, 8, num_workers=1))
+            assert_same(list(loader := auto(dataset)), expected)
+            assert (loader.stats().workers > 0, torch.get_num_threads()) == (True, 2)
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def flushing_denormals():
+    torch.set_flush_denormal(True)
+    yield
+    assert np.float32(1e-38) / np.float32(4) == 0
+    torch.set_flush_denormal(False)
+
+
+TINY = torch.cat([torch.ones(8, 2), torch.full((8, 2), 1e-38)])
+HALVES = torch.ones(16, 2, dtype=torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("setting", "dataset"),
+    [
+        (flushing_denormals, Calls(lambda i: TINY[i] / 4, 16)),
+        (lambda: np.errstate(all="raise"), Calls(lambda i: TINY[i].numpy() / 3, 16)),
+        (lambda: torch.device("meta"), Calls(lambda i: torch.tensor(i), 16)),
+        (lambda: torch.device("meta"), range(16)),
+        (lambda: torch.autocast("cpu"), list(HALVES)),
+    ],
+)
+def test_settings_that_the_loop_changes_do_not_reach_the_batches(setting, dataset):
+    expected = list(torch.utils.data.DataLoader(dataset, 8))
+    for loader in auto(dataset), stoker.DataLoader(dataset, 8, schedule="dynamic"):
+        context_of(loader).profile.tuner = Tuner(2, 0)
+        batches = iter(loader)
+        with setting():
+            got = list(batches)
+        assert_same(got, expected)
+        assert loader.stats().workers == 0
+
+
+class OnGpu(torch.Tensor):
+    is_cuda = True
+
+
+MEAN = torch.zeros(2).as_subclass(OnGpu)
+
+
+class Trainer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", MEAN)
+        self.pad = 0
+
+    def pads(self, rows):
+        return rows, self.pad
+
+    def centres(self, rows):
+        return self.pads(rows), self.centre()
+
+    def centre(self):
+        return self.mean
+
+
+@pytest.mark.parametrize(
+    ("root", "found"),
+    [
+        ([(i, {"x": torch.zeros(1)}) for i in range(99)] + [(0, {"x": MEAN})], True),
+        (np.array([None, {"x": MEAN}]), True),
+        (functools.partial(max, MEAN), True),
+        (lambda rows: rows - MEAN, True),
+        (Calls(lambda _, mean=MEAN: mean), True),
+        (Trainer().centres, True),
+        (Trainer().pads, False),
+        (Calls([(str(i), torch.zeros(1)) for i in range(99)]), False),
+    ],
+)
+def test_cuda_tensors_are_found_wherever_loading_can_use_them(root, found):
+    assert reaches_gpu([root], thorough=True) == found
+
+
+def test_cuda_tensors_are_not_forked(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    rows = [MEAN] * 65
+    loader = auto(Calls(lambda i: len(rows[i]) and os.getpid()), multiprocessing_context="fork")
+    with pytest.warns(stoker.StokerWarning, match="holds CUDA tensors"):
+        assert [set(batch.tolist()) for _ in range(2) for batch in loader] == [{os.getpid()}] * 2
+
+
+def opened(pid, is_on_gpu):
+    """Stands for `rebuild_cuda_tensor`, and registers its storage in the same way."""
+    storage = torch.UntypedStorage(1)
+    if is_on_gpu:
+        reductions.shared_cache[os.urandom(8), 0] = reductions.StorageWeakRef(storage)
+    return pid, pid in {worker.pid for worker in own_processes()}, storage
+
+
+class Handle:
+    def __init__(self, is_on_gpu, _samples):
+        self.is_on_gpu = is_on_gpu
+
+    def __reduce__(self):
+        return opened, (os.getpid(), self.is_on_gpu)
+
+
+@pytest.mark.parametrize("is_on_gpu", [False, True])
+def test_a_worker_outlives_the_batches_that_need_it(is_on_gpu, monkeypatch):
+    monkeypatch.setattr(Tuner, "observe", lambda tuner, _: tuner.count)
+    options = {"collate_fn": functools.partial(Handle, is_on_gpu), "prefetch_factor": 2}
+    with auto(Calls(int, 24), 1, compile=False, **options) as loader:
+        context_of(loader).profile.tuner = Tuner(2, 3)
+        batches = iter(loader)
+        kept = [next(batches) for _ in range(3)]
+        batches._executor._workers.resize(1)
+        kept += [next(batches) for _ in range(15)]
+        assert all(was_alive for _, was_alive, _ in kept)
+        assert len(batches._workers) == (3 if is_on_gpu else 1)

@@ -1,8 +1,10 @@
 """The dynamic schedule: work stealing, and the same data at any worker count."""
 
 import collections
+import itertools
 import os
 import random
+import sys
 import threading
 import time
 import types
@@ -156,6 +158,13 @@ def test_the_cut_and_the_keys_never_change():
     assert order.tolist() == [7, 2, 0, 1, 5, 3, 6, 4]
 
 
+@pytest.fixture
+def events_keep_no_state(monkeypatch):
+    """The proof for sharing a batch knows nothing of the events that these tests wait on."""
+    monkeypatch.setattr("stoker.pipeline.is_stateless", lambda _: True)
+
+
+@pytest.mark.usefixtures("events_keep_no_state")
 def test_several_workers_share_a_batch_and_one_collates_it():
     barrier = FORK.Barrier(4)
 
@@ -171,6 +180,7 @@ def test_several_workers_share_a_batch_and_one_collates_it():
     assert collator in pids
 
 
+@pytest.mark.usefixtures("events_keep_no_state")
 def test_idle_workers_take_pieces_of_a_batch_that_runs_long():
     taken = FORK.Event()
 
@@ -213,6 +223,7 @@ def test_a_short_epoch_among_many_workers_is_that_of_one(on_error):
         assert_same(epoch(14), epoch(1))
 
 
+@pytest.mark.usefixtures("events_keep_no_state")
 def test_samples_that_do_not_pickle_are_loaded_by_the_owner():
     dataset = Calls(lambda i: (i, threading.Lock()), 32)
     loader = dynamic(dataset, 4, collate_fn=lambda rows: [i for i, _ in rows])
@@ -318,6 +329,53 @@ def test_generators_behind_closures_methods_and_long_concatenations():
     parts = [Calls(lambda _: rng.random() + bound(), 2), *(OwnGenerator() for _ in range(70))]
     dataset = torch.utils.data.ConcatDataset(parts)
     runs_at_every_count(lambda workers: dynamic(dataset, workers, 64), counts=[0, 2])
+
+
+HELPERS = """
+import random, torch
+import numpy as np
+rng, other, words = np.random.default_rng(0), random.Random(1), torch.Generator()
+def jitter(): return other.random()
+class Noise:
+    state = np.random.RandomState(2)
+    @classmethod
+    def draw(cls): return cls.state.rand()
+"""
+USER = """
+import functools, random, time, torch
+import numpy as np
+import drawing_helpers
+from drawing_helpers import Noise, jitter
+own, for_collate, table = np.random.default_rng(3), random.Random(4), {"a": random.Random(5)}
+def by_default(rng=random.Random(6), *, named=np.random.RandomState(7)):
+    return rng.random() + named.rand()
+class Data:
+    def __init__(self): self.many = [random.Random(8 + i) for i in range(65)]
+    def __len__(self): return 24
+    @property
+    def noise(self): return [table[key].random() for key in "a"][0]
+    def __getitem__(self, i):
+        from drawing_helpers import words
+        time.sleep(0.001)
+        draws = own.random(), drawing_helpers.rng.random(), jitter(), Noise.draw(), by_default()
+        return *draws, self.noise, torch.rand((), generator=words).item(), self.many[64].random()
+def collate(rows): return rows, for_collate.random()
+"""
+
+
+def test_generators_in_globals_give_the_same_data_and_stay_unchanged(monkeypatch):
+    for name, text in ("drawing_helpers", HELPERS), ("drawing_user", USER):
+        monkeypatch.setitem(sys.modules, name, user := types.ModuleType(name))
+        exec(text, vars(user))
+    before = user.own.bit_generator.state, user.for_collate.getstate()
+    run = runs_at_every_count(
+        lambda workers: dynamic(user.Data(), workers, 4, collate_fn=user.collate),
+        counts=[0, 3, "auto"],
+    )
+    batches = [step[0] for step in run if len(step) == 2]
+    draws = [x for rows, last in batches for x in (last, *itertools.chain(*rows))]
+    assert len(set(draws)) == len(draws) == 2 * (24 * 8 + 6)
+    assert (user.own.bit_generator.state, user.for_collate.getstate()) == before
 
 
 def test_a_sentinel_keeps_its_identity_for_the_collate():

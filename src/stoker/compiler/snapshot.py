@@ -7,9 +7,10 @@ by name. Later runs read only what was kept, so they neither see a change nor ru
 import collections
 import dataclasses
 import functools
+import gc
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,8 @@ from stoker.fetch.progress import Progress
 from stoker.fetch.seeding import PieceSeeder, may_borrow_generators
 from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Allocator
-from stoker.introspect import generators
-from stoker.introspect.columns import memmap_under
+from stoker.introspect import generators, walk
+from stoker.introspect.ownership import Ownership
 from stoker.metrics import Meter, clock
 
 _MANY_ROWS = 64
@@ -72,8 +73,9 @@ CUSTOM[_Table] = Custom(
 
 
 class FrozenLookup(Lookup):
-    def __init__(self, room: int) -> None:
+    def __init__(self, room: int, ownership: Ownership) -> None:
         super().__init__()
+        self._ownership = ownership
         self._room, self._checked = room, set[Any]()
         self._read: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         self._copies: dict[int, tuple[Any, Any]] = {}
@@ -167,8 +169,8 @@ class FrozenLookup(Lookup):
             return twin
         form = form_of(value) if kind in (np.ndarray, torch.Tensor) else None
         if isinstance(value, np.ndarray):
-            if (mapped := memmap_under(value)) is not None and mapped.mode != "c":
-                return value.view()  # workers would share the file too
+            if self._is_shared(value):
+                return value.view()
             if form is None and (value.dtype.hasobject or not value.flags.c_contiguous):
                 raise Unsupported("an array cannot be copied as it is")
             self._take(value.nbytes)
@@ -178,14 +180,32 @@ class FrozenLookup(Lookup):
             twin.flags.writeable = value.flags.writeable
             return twin
         if kind is torch.Tensor and form is not None:
-            if value.is_shared():
+            if self._is_shared(value):
                 return value.detach()
             self._take(value.nbytes)
             return value.clone() if form.is_dense else build(form, array_of(value)[None])[0]
         if kind not in COPIERS or (found := COPIERS[kind](value)) is None:
             raise Unsupported("it cannot be copied")
+        if any(map(self._is_shared, _arrays_in(value))):
+            raise Unsupported("a copy would not see what is written to its memory")
         self._take(found[0])
         return found[1]()
+
+    def _is_shared(self, value: Any) -> bool:
+        """Whether workers would share its memory, so that the trainer reads it in place too."""
+        if (sharing := self._ownership.sharing(value)) is None:
+            raise Unsupported("its memory may be shared with other processes")
+        return sharing == "shared"
+
+
+def _arrays_in(value: Any) -> Iterator[Any]:
+    """The arrays inside a library's object, such as the blocks of a frame."""
+
+    def parts(one: Any) -> list[tuple[walk.Step, Any]]:
+        inside = gc.get_referents(one) if walk.is_open(type(one)) else ()
+        return [(walk.Step(""), part) for part in inside]
+
+    return (x for _, x in walk.walk({"": value}, parts) if isinstance(x, np.ndarray))
 
 
 _COPIED = {list, tuple, dict, set, collections.OrderedDict}
@@ -210,10 +230,9 @@ class Snapshot:
 
     spec: FetchSpec
     lookup: FrozenLookup
-    default_dtype: torch.dtype
 
 
-def take_snapshot(spec: FetchSpec, room: int) -> Snapshot | None:
+def take_snapshot(spec: FetchSpec, room: int, ownership: Ownership) -> Snapshot | None:
     """None unless every sample is proved to come from steps that have batch rules."""
     live, survey = Program(spec, None, Lookup()), Survey()
     if (
@@ -225,7 +244,7 @@ def take_snapshot(spec: FetchSpec, room: int) -> Snapshot | None:
     sources = [draw.generator for draw in live.draws.asked]
     if any(map(generators.is_owned, sources)) or (sources and not may_borrow_generators()):
         return None
-    program, survey = Program(spec, None, FrozenLookup(room)), Survey()
+    program, survey = Program(spec, None, FrozenLookup(room, ownership)), Survey()
     for stop in try_every_way(program, survey):
         if not (isinstance(stop, AssertionError) or getattr(stop, "is_the_codes_own", False)):
             return None
@@ -236,7 +255,7 @@ def take_snapshot(spec: FetchSpec, room: int) -> Snapshot | None:
     except (Unsupported, Mismatch, Exception):
         return None
     assert isinstance(program.lookup, FrozenLookup)
-    return Snapshot(spec, program.lookup, torch.get_default_dtype())
+    return Snapshot(spec, program.lookup)
 
 
 class _Samples:
@@ -270,15 +289,8 @@ class SnapshotPipeline(MapPipeline):
             bare, dataset=_Samples(self._program), collate_fn=self._program.collate
         )
         super().__init__(spec, seeder, progress, meter)
-        self._default_dtype = snapshot.default_dtype
 
     def run(self, task: Task, allocator: Allocator | None) -> Batch:
-        if (dtype := torch.get_default_dtype()) is not self._default_dtype:
-            torch.set_default_dtype(self._default_dtype)
-            try:
-                return self.run(task, allocator)
-            finally:
-                torch.set_default_dtype(dtype)
         started, empty = clock(), allocator.empty if allocator is not None else None
         try:
             batch = self._program.run(task.number, task.indices, empty, collates=True)

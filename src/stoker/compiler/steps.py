@@ -76,6 +76,8 @@ def step(run: "Run", rule: Rule, *arguments: Any, **keywords: Any) -> Any:
     if not columns:
         with np.errstate(**run.numpy_errors):
             result = rule.function(*arguments, **keywords)
+        if run.survey is not None and _may_use_threads(rule, [result, *arguments]):
+            run.doubt()
         return run.new(result) if rule.is_fresh and type(result) in (list, dict) else result
     if rule.kernel is not None:
         for column in columns:
@@ -88,6 +90,15 @@ def step(run: "Run", rule: Rule, *arguments: Any, **keywords: Any) -> Any:
             ) is not None:
                 return result
     return _looped(run, rule, columns, arguments, keywords)
+
+
+def _may_use_threads(rule: Rule, values: list[Any]) -> bool:
+    """Whether a step with that result and those arguments may round otherwise on more threads.
+
+    A worker has one thread and the trainer many. Only steps with a kernel are known to be exact.
+    """
+    is_general = rule.kernel is None and rule.handler is step
+    return is_general and any(type(value) in KINDS for value in values)
 
 
 def _batched(

@@ -16,6 +16,7 @@ from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset,
 from stoker import torch_internals
 from stoker.compiler.gather import Columns
 from stoker.fetch.spec import FetchSpec
+from stoker.introspect.ownership import Ownership
 from stoker.torch_internals import is_dense
 
 MOST_BYTES = 256 << 20
@@ -38,8 +39,8 @@ class _Unproved(Exception):
 class _Copier:
     """Without `copies` it only looks, and at few items of a long list."""
 
-    def __init__(self, room: int, *, copies: bool) -> None:
-        self._room, self._copies = room, copies
+    def __init__(self, room: int, ownership: Ownership, *, copies: bool) -> None:
+        self._room, self._ownership, self._copies = room, ownership, copies
         self._made: dict[int, Any] = {}
 
     def _take(self, size: int) -> None:
@@ -97,8 +98,8 @@ class _Copier:
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         if not is_dense(tensor) or tensor.requires_grad:
             raise _Unproved
-        if not tensor.is_cpu or (tensor.is_shared() and tensor.is_contiguous()):
-            return tensor  # workers would share it too
+        if not tensor.is_cpu or self._is_shared(tensor, tensor.is_contiguous()):
+            return tensor
         self._take(tensor.nbytes)
         return tensor.clone(memory_format=torch.contiguous_format) if self._copies else tensor
 
@@ -106,14 +107,24 @@ class _Copier:
         # The collate refuses negative strides, and a copy would hide them.
         if array.dtype.kind not in "biufc" or min(array.strides, default=0) < 0:
             raise _Unproved
+        if self._is_shared(array, array.flags.c_contiguous):
+            return array
         self._take(array.nbytes)
         return array.copy() if self._copies else array
 
+    def _is_shared(self, value: Any, is_contiguous: bool) -> bool:
+        """Whether workers would share its memory, so that the trainer reads it in place too."""
+        sharing = self._ownership.sharing(value)
+        # Rows with gaps would stack with other strides than a worker gives them.
+        if sharing is None or (sharing == "shared" and not is_contiguous):
+            raise _Unproved
+        return sharing == "shared"
 
-def _copied(spec: FetchSpec, room: int, *, copies: bool) -> FetchSpec | None:
+
+def _copied(spec: FetchSpec, room: int, ownership: Ownership, *, copies: bool) -> FetchSpec | None:
     if spec.batched and spec.collate_fn is default_collate and torch_internals.has_stock_collate():
         try:
-            dataset = _Copier(room, copies=copies).dataset(spec.dataset)
+            dataset = _Copier(room, ownership, copies=copies).dataset(spec.dataset)
         except (_Unproved, KeyError, RecursionError):
             return None
         return dataclasses.replace(spec, dataset=dataset, threads=1)
@@ -131,9 +142,9 @@ def reads_one_by_one(dataset: Any) -> bool:
 
 def looks_provable(spec: FetchSpec) -> bool:
     """A quick guess at whether `private_copy` would succeed."""
-    return _copied(spec, MOST_BYTES, copies=False) is not None
+    return _copied(spec, MOST_BYTES, Ownership(forked=False), copies=False) is not None
 
 
-def private_copy(spec: FetchSpec, room: int) -> FetchSpec | None:
+def private_copy(spec: FetchSpec, room: int, ownership: Ownership) -> FetchSpec | None:
     """The spec over a copy of its dataset, if that is of a proved kind and small enough."""
-    return _copied(spec, min(MOST_BYTES, room), copies=True)
+    return _copied(spec, min(MOST_BYTES, room), ownership, copies=True)

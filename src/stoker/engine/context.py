@@ -54,6 +54,8 @@ class Profile:
     """Whether a worker found that one sample may rely on another."""
     unproved: bool = False
     """Whether it looked fit for loading in the trainer, and on a full look was not."""
+    off_gpu: bool = False
+    """Whether a search of the whole dataset has found no CUDA tensor."""
     unsendable: bool = False
     """Whether its samples were found not to pickle, so that they cannot be stolen."""
     uncompiled: str = ""

@@ -6,10 +6,14 @@ Runs wherever the loading does.
 import contextlib
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
 from stoker.fetch.spec import FetchSpec, look_through
 from stoker.introspect import generators, walk
 from stoker.introspect.changes import Fingerprint
 from stoker.introspect.fingerprints import generator_digest
+from stoker.introspect.ownership import Ownership
 
 _LAST_STEP = 40
 _KEPT = {"params", "processors", "applied_config"}
@@ -54,11 +58,19 @@ def _is_scratch(roots: dict[str, Any], path: walk.Path) -> bool:
     return False
 
 
+def _is_shared(roots: dict[str, Any], path: walk.Path) -> bool:
+    """Whether this is an array in shared memory, which the trainer may have written to."""
+    with contextlib.suppress(LookupError, StopIteration, TypeError, RuntimeError):
+        if isinstance(value := walk.follow(roots, path), (np.ndarray, torch.Tensor)):
+            return Ownership(forked=True).of_mapping(value) == "shared"
+    return False
+
+
 class StateProbe:
     """For the dynamic schedule. The first read may change things, as by opening a file."""
 
     def __init__(self, spec: FetchSpec) -> None:
-        self._roots, self._owned = spec.roots(), generators.find(spec.roots())
+        self._roots, self._owned = spec.roots(), generators.find_used(spec.roots())
         self._last = Fingerprint(self._roots, glance=True)
         self._steps = 0
         self._reported = self.done = False
@@ -70,10 +82,11 @@ class StateProbe:
             return None
         now = Fingerprint(self._roots, glance=True)
         changes, self._last = now.changes(self._last), now
-        lasting = (path for path in changes if not _is_scratch(self._roots, path))
+        roots = self._roots
+        lasting = (x for x in changes if not (_is_scratch(roots, x) or _is_shared(roots, x)))
         changing = next(map(walk.spell, lasting), None)
-        if changes and self._steps == 1:
-            made = generators.find(self._roots).keys() - self._owned.keys()
+        if self._steps == 1:
+            made = generators.find_used(self._roots).keys() - self._owned.keys()
             changing = min(made, default=None)
         self.done = changing is not None or self._steps >= _LAST_STEP
         if self.done or (collated and self._steps > 2):

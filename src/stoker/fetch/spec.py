@@ -48,13 +48,13 @@ class FetchSpec:
 
     def salted(self) -> "FetchSpec":
         """With the seeds that its generators have now, before any `worker_init_fn`."""
-        owned = generators.find(self.roots()) if self.dynamic else {}
+        owned = generators.find_used(self.roots()) if self.dynamic else {}
         return replace(self, salts={path: seeds.salt(one) for path, one in owned.items()})
 
     @functools.cached_property
     def leaders(self) -> dict[str, str]:
         """Which generators are alike when loading begins. They get one key, and so stay alike."""
-        return seeds.leaders(generators.find(self.roots()))
+        return seeds.leaders(generators.find_used(self.roots()))
 
     @functools.cached_property
     def reads_whole(self) -> bool:

@@ -3,18 +3,19 @@
 import itertools
 import random
 import types
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from stoker.introspect import walk
+from stoker.introspect import code, walk
 
 _KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _GLOBAL = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _MOST_OBJECTS = 100_000
+_MOST_LISTED = 1024  # each generator is seeded for every piece of a batch
 
 
 def is_owned(value: Any) -> bool:
@@ -26,30 +27,83 @@ def is_owned(value: Any) -> bool:
     )
 
 
+def _held(value: Any) -> Iterator[tuple[walk.Step, Any]]:
+    """The instance and class attributes of a value, its closure, or its items if they are few."""
+    kind = type(value)
+    if kind is types.BuiltinMethodType and is_owned(value.__self__):
+        yield walk.Step("__self__"), value.__self__
+    elif kind is types.FunctionType:
+        yield from walk.captured(value)
+    elif kind is list and len(value) > walk.SHORT and isinstance(value[0], Dataset):
+        yield from walk.parts(value, None)
+    if issubclass(kind, (set, frozenset)) or not walk.is_open(kind):
+        return
+    own = dict(walk.parts(value))
+    yield from own.items()
+    for base in kind.__mro__:
+        for name, part in vars(base).items() if base.__module__ != "builtins" else ():
+            shadowed = walk.Step(name) in own or (name.startswith("__") and name.endswith("__"))
+            if not shadowed and not hasattr(type(part), "__get__"):
+                yield walk.Step(name), part
+
+
+def _search(
+    roots: Mapping[str, Any], parts: Callable[[Any], Iterable[tuple[walk.Step, Any]]]
+) -> Iterator[tuple[str, Any]]:
+    reached = itertools.islice(walk.walk(roots, parts), _MOST_OBJECTS)
+    return ((walk.spell(path), value) for path, value in reached if is_owned(value))
+
+
 def find(roots: Mapping[str, Any], skip: Collection[Any] = ()) -> dict[str, Any]:
-    """By path, through instance and class attributes, closures and short containers."""
+    """The generators that the roots hold, by path."""
     skipped = {id(value) for value in skip}
+    return dict(_search(roots, lambda value: () if id(value) in skipped else _held(value)))
+
+
+def find_used(roots: Mapping[str, Any]) -> dict[str, Any]:
+    """The generators that the roots hold or that their code refers to, by path.
+
+    A path decides a generator's seeds, so it names no module: a script has another name in a
+    spawned worker. Saved states rely on the paths of `find`, which therefore come first.
+    """
+    classes: set[type] = set()
 
     def parts(value: Any) -> Iterator[tuple[walk.Step, Any]]:
+        yield from _held(value)
         kind = type(value)
-        if kind is types.BuiltinMethodType and is_owned(value.__self__):
-            yield walk.Step("__self__"), value.__self__
-        elif kind is types.FunctionType:
-            yield from walk.captured(value)
-        elif kind is list and len(value) > walk.SHORT and isinstance(value[0], Dataset):
+        named: Iterable[tuple[str, Any]] = ()
+        if kind is types.FunctionType:
+            named = code.referents(value)
+        elif issubclass(kind, type):
+            named = code.members(value)
+        elif issubclass(kind, types.ModuleType) and not code.is_library(value):
+            named = [
+                (x, y) for x, y in vars(value).items() if x[:2] != "__" and type(y) is not kind
+            ]
+        elif kind not in classes:
+            classes.add(kind)
+            named = ((x, y) for x, y in code.members(kind) if x != "__init__")
+        yield from ((walk.Step(name), part) for name, part in named)
+        if _lists_behaviour(value):
             yield from walk.parts(value, None)
-        if id(value) in skipped or issubclass(kind, (set, frozenset)) or not walk.is_open(kind):
-            return
-        own = dict(walk.parts(value))
-        yield from own.items()
-        for base in kind.__mro__:
-            for name, part in vars(base).items() if base.__module__ != "builtins" else ():
-                shadowed = walk.Step(name) in own or (name.startswith("__") and name.endswith("__"))
-                if not shadowed and not hasattr(type(part), "__get__"):
-                    yield walk.Step(name), part
 
-    reached = itertools.islice(walk.walk(roots, parts), _MOST_OBJECTS)
-    return {walk.spell(path): value for path, value in reached if is_owned(value)}
+    found = find(roots)
+    known = set(map(id, found.values()))
+    for path, generator in _search(roots, parts):
+        # Seeding a CUDA generator would fail in a fork, and the samples may never use it.
+        is_on_cpu = not isinstance(generator, torch.Generator) or generator.device.type == "cpu"
+        if is_on_cpu and id(generator) not in known:
+            found[f"{path} {len(found)}" if path in found else path] = generator
+    return found
+
+
+def _lists_behaviour(value: Any) -> bool:
+    """Whether it is a long container of generators or transforms, as opposed to one of samples."""
+    base = walk.container_type(value)
+    if base not in (list, tuple, dict) or not walk.SHORT < base.__len__(value) <= _MOST_LISTED:
+        return False
+    first = next(iter(dict.values(value)) if base is dict else base.__iter__(value))
+    return is_owned(first) or callable(first)
 
 
 def bit_generator_of(generator: Any) -> Any:

@@ -1,11 +1,9 @@
-"""What a value in a dataset's code may be, for `effects.py`. Any process.
+"""What a value in a dataset's code may be, for `analysis.py`. Any process.
 
 State is whatever outlives a call of `__getitem__`: the dataset, globals and captured variables.
 """
 
 import itertools
-import sys
-import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,14 +11,7 @@ import numpy as np
 import torch
 
 from stoker.introspect import walk
-
-_LIBRARIES = sys.stdlib_module_names | {
-    *("numpy", "scipy", "pandas", "pyarrow", "h5py", "lmdb", "sklearn", "stoker"),
-    *("torch", "torchvision", "torchaudio", "timm", "transformers", "tokenizers", "datasets"),
-    *("PIL", "cv2", "skimage", "imageio", "albumentations", "monai", "librosa", "soundfile"),
-}
-"""Their code is not read. It keeps nothing that steers a later sample, and changes what it is given
-only through the names that `calls.py` lists."""
+from stoker.introspect.code import is_library as is_library
 
 
 class _Unknown:
@@ -93,17 +84,6 @@ def _items(container: Any) -> list[Any]:
 def item_of(value: Value) -> Value:
     items = (item for container in value.may_be for item in _items(container))
     return Value(_distinct([*items, *value.may_hold]), value.may_hold)
-
-
-def is_library(code: Any) -> bool:
-    """For a function or a class."""
-    is_function = type(code) is types.FunctionType
-    module = code.__globals__.get("__name__") if is_function else code.__module__
-    package = str(module).partition(".")[0]
-    # The user's own `datasets.py` is not the library of that name.
-    file = getattr(sys.modules.get(package), "__file__", None) or "-packages"
-    installed = "-packages" in file or package in sys.stdlib_module_names or package == "stoker"
-    return package in _LIBRARIES and installed
 
 
 def _has_behaviour(value: Any) -> bool:

@@ -1,7 +1,8 @@
 """Whether reading one sample can leave something behind for the next. Any process.
 
 This reads the source of `__getitem__` and of all the user's code that it may call, with every
-branch taken, and runs none of it. Whatever it cannot follow counts as a write.
+branch taken, and runs none of it. Whatever it cannot follow counts as a write, and so does a
+library call that `known.py` does not list.
 """
 
 import ast
@@ -21,17 +22,19 @@ from stoker.compiler.effects.aliases import (
     either,
     holding,
 )
-from stoker.compiler.effects.calls import CHANGE_THEIR_OBJECT, Calls, Keywords, Writes, is_code
-from stoker.introspect import walk
+from stoker.compiler.effects.calls import Calls, Keywords, Writes, is_code
+from stoker.compiler.effects.known import CHANGE_THEIR_OBJECT
+from stoker.introspect import generators, walk
 
 
 def is_stateless(dataset: Any) -> bool:
     """Whether its code writes to nothing that lasts, but for what it sets up on first use."""
     lazy: set[str] = set()
     try:
+        seeded = generators.find_used({"dataset": dataset}).values()
         while True:
             known = len(lazy)
-            Calls(_run, lazy).read(dataset)
+            Calls(_run, lazy, seeded).read(dataset)
             if len(lazy) == known:
                 return True
     except Exception:  # besides `Writes`, such as the recursion limit
@@ -125,8 +128,11 @@ class _Frame:
             case ast.Delete(targets):
                 for target in targets:
                     self._assign(target, NEW)
-            case ast.If() if call := first_use.opens_by_key(node):
+            case ast.If(ast.Compare(_, _, [table])) if call := first_use.opens_by_key(node):
+                outer, calls.setting_up = calls.setting_up, set()
                 self._value(call)
+                calls.setting_up = outer
+                calls.lazy.add(self._mangled(ast.unparse(table).rpartition(".")[2]))
             case ast.If(test, body, otherwise):
                 self._value(test)
                 self._set_up(first_use.missing(test), body)
@@ -258,10 +264,11 @@ class _Frame:
                 return either(*self._parts(node))
             case ast.List() | ast.Tuple() | ast.Set() | ast.Dict():
                 return holding(*self._parts(node))
-            case ast.BinOp():
-                return either(*map(_merged, self._parts(node)))
-        self._parts(node)
-        return NEW
+            case ast.Compare(_, [ast.Is() | ast.IsNot()]):
+                self._parts(node)
+                return NEW
+        calls.operand(either(*(operands := self._parts(node))))
+        return either(*map(_merged, operands)) if isinstance(node, ast.BinOp) else NEW
 
     def _inherited(self, name: str) -> Value:
         whole, found = self._locals[self._self], []
@@ -300,13 +307,13 @@ class _Frame:
                 if known.may_be and len(known.may_be) == len(whole.may_be):
                     return result
                 rest = Value(tuple(x for x in whole.may_be if x is UNKNOWN), whole.may_hold)
-                return either(result, calls.by_name(name, [rest, *given], keywords, is_method=True))
+                return either(result, calls.by_name(name, [rest, *given], keywords, True))
         callee = self._value(node.func)
         if callee.may_be:
             return calls.call(callee, name, given, keywords)
         # Made by this code, from what it holds: a local function, a partial or a pipeline.
         held = [aliases.of(x) for x in callee.may_hold if is_code(x)]
-        result = calls.by_name("", [*given, *held], keywords, is_method=False)
+        result = calls.by_name("", [*given, *held], keywords, False)
         return either(result, ANY_STATE if isinstance(node.func, ast.Name) else NEW)
 
 

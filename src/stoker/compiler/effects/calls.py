@@ -1,13 +1,12 @@
-"""What a call or a look-up in a dataset's code may do, for `effects.py`. Any process."""
+"""What a call or a look-up in a dataset's code may do, for `analysis.py`. Any process."""
 
 import functools
 import inspect
-import io
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from stoker.compiler.effects import aliases
+from stoker.compiler.effects import aliases, first_use, known
 from stoker.compiler.effects.aliases import (
     ANY_STATE,
     NEW,
@@ -17,30 +16,10 @@ from stoker.compiler.effects.aliases import (
     either,
     holding,
 )
-from stoker.introspect import walk
+from stoker.introspect import code, generators, walk
 
-CHANGE_THEIR_OBJECT = {
-    *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"),
-    *("pop", "popleft", "popitem", "remove", "discard", "clear", "rotate", "move_to_end"),
-    *("sort", "reverse", "fill", "put", "subtract", "send", "get_nowait", "put_nowait"),
-    *("fit", "partial_fit", "fit_transform", "train", "eval", "thumbnail", "paste"),
-    *("__next__", "__setitem__", "__delitem__", "__setattr__", "__iadd__"),
-}
-_CHANGE_AN_ARGUMENT = {
-    *("next", "setattr", "delattr", "setitem", "iadd", "__setattr__", "shuffle", "insort"),
-    *("heappush", "heappop", "heapreplace", "copyto", "put", "place", "putmask", "at"),
-}
-_NOT_FOLLOWED = {"exec", "eval", "globals", "locals", "methodcaller"}
-_MAKE_CONTAINERS = {
-    *("list", "tuple", "dict", "set", "sorted", "reversed", "enumerate", "zip", "iter", "copy"),
-    *("items", "values", "keys", "chain", "islice", "filter"),
-}
-_MAKE_NEW = {
-    *("deepcopy", "clone", "astype", "tensor", "array", "stack", "cat", "concatenate", "tolist"),
-    *("item", "len", "int", "float", "str", "range", "join", "format", "zeros", "ones", "full"),
-    *("open", "load", "loads", "imread", "read", "read_image", "decode_image", "decode", "convert"),
-}
 _NOT_FOR_SAMPLES = {"__init__", "__new__", "__init_subclass__", "__setattr__", "__setstate__"}
+_CALLED_BY_NAME = {*_NOT_FOR_SAMPLES, "__call__", "__getstate__", "__post_init__", "__del__"}
 _MOST_CALLS = 5000
 _ABSENT: Any = object()
 
@@ -55,8 +34,8 @@ class Writes(Exception):
 class Calls:
     """`run` reads the body of one of the user's functions, and gives what it may return."""
 
-    def __init__(self, run: Callable[..., Value], lazy: set[str]) -> None:
-        self._run = run
+    def __init__(self, run: Callable[..., Value], lazy: set[str], seeded: Collection[Any]) -> None:
+        self._run, self._seeded = run, set(map(id, seeded))
         self.lazy = lazy
         """The attributes and globals that are set on first use."""
         self.setting_up: set[str] | None = None
@@ -104,6 +83,8 @@ class Calls:
         if kind is property or kind is functools.cached_property:
             getter = aliases.of(found.fget if kind is property else found.func)
             result = self.call(getter, "", [Value((owner,), whole.may_hold)])
+            if kind is not property:
+                self.lazy.add(found.attrname)
             return result if kind is property else either(result, ANY_STATE)
         if callable(found):
             return Value((types.MethodType(found, owner),), whole.may_hold)
@@ -120,10 +101,24 @@ class Calls:
         return either(*results)
 
     def iterate(self, value: Value) -> Value:
-        for one in value.may_be:
-            if hasattr(type(one), "__next__") and not isinstance(one, io.IOBase):
-                raise Writes
+        self._refuse_streams(value)
         return aliases.item_of(either(value, self.special(value, "__iter__")))
+
+    def _refuse_streams(self, value: Value) -> None:
+        """Reading a file or an iterator that lasts moves it on. One may be opened on first use."""
+        for one in value.may_be:
+            is_stream = hasattr(type(one), "__next__") or hasattr(type(one), "readline")
+            if is_stream or (one is UNKNOWN and self.lazy):
+                raise Writes
+
+    def operand(self, value: Value) -> None:
+        """Follow the special methods that an operator or a library may call on a user's object."""
+        for owner in value.may_be:
+            kind = owner.kind if type(owner) is Instance else type(owner)
+            for name, member in code.members(kind) if owner is not UNKNOWN else ():
+                is_special = name.startswith("__") and name.endswith("__")
+                if is_special and name not in _CALLED_BY_NAME and callable(member):
+                    self.special(Value((owner,), value.may_hold), name, [NEW])
 
     def call(
         self,
@@ -172,13 +167,23 @@ class Calls:
         bound = getattr(function, "__self__", None) if inspect.isbuiltin(function) else None
         if bound is not None and not inspect.ismodule(bound):
             receiver, given = bound, [aliases.of(bound), *given]
-        if inspect.isroutine(function):
+        if _is_function(function):
             name = getattr(function, "__name__", name)
         if type(function) is functools.partial:
             given = [*map(aliases.of, function.args), *given]
             keywords = {key: aliases.of(x) for key, x in function.keywords.items()} | keywords
             return self.call(aliases.of(function.func), name, given, keywords)
-        result = self.by_name(name, given, keywords, is_method=receiver is not None)
+        is_object = receiver is None and not _is_function(function)
+        owner = function if is_object else receiver
+        is_changed = type(owner) is Instance or name in known.CHANGE_THEIR_OBJECT
+        if owner is not None and not (is_changed or known.keeps_nothing(owner)):
+            raise Writes
+        self.operand(aliases.of(owner))
+        is_called = receiver is not None and function is _call_of(type(receiver))
+        if is_object or is_called:
+            name = ""
+        is_method = receiver is not None
+        result = self.by_name(name, given, keywords, is_method, None if is_method else function)
         passed = aliases.view_of(*given[receiver is not None :], *keywords.values())
         if type(function) is types.FunctionType or not inspect.isroutine(function):
             owner = function if receiver is None else receiver
@@ -189,30 +194,63 @@ class Calls:
         return result
 
     def by_name(
-        self, name: str, given: list[Value], keywords: Keywords, *, is_method: bool
+        self,
+        name: str,
+        given: list[Value],
+        keywords: Keywords,
+        is_method: bool,
+        function: Any = None,
     ) -> Value:
-        """The effect of code that is not read. A method's object comes first in `given`."""
+        """The effect of code that is not read. A method's object comes first in `given`.
+
+        The name is empty for a callable that the caller has already judged.
+        """
         arguments = [*given[is_method:], *keywords.values()]
-        in_place = name.endswith("_") and not name.startswith("_")
-        if name in _NOT_FOLLOWED and not is_method:
+        self._note_writes(name, given, keywords, is_method, function)
+        for one in either(*given, *keywords.values()).may_be:
+            if generators.is_owned(one) and id(one) not in self._seeded:
+                raise Writes
+        if name in known.DRAWS and self.setting_up is not None:
             raise Writes
-        if in_place or "inplace" in keywords or (is_method and name in CHANGE_THEIR_OBJECT):
-            self.write(either(*given[:1]))
-        elif name in _CHANGE_AN_ARGUMENT:
-            self.write(either(*arguments[:1], *given[: name == "__setattr__"]))
-        self.write(either(keywords.get("out", NEW), keywords.get("dst", NEW)))
         results = []
-        for argument in arguments:
-            if name not in ("isinstance", "callable", "hasattr", "type", "len"):
-                self.iterate(Value(tuple(x for x in argument.may_be if isinstance(x, Iterator))))
+        for argument in arguments if name not in ("isinstance", "callable", "type") else ():
+            if name == "len":
+                self.special(argument, "__len__")
+            elif name != "hasattr":
+                if name and name not in known.TAKE_NO_STREAM:
+                    self._refuse_streams(argument)
+                self.operand(argument)
                 others = aliases.view_of(*(x for x in arguments if x is not argument))
                 results += [self._call_back(x, others) for x in argument.may_be if is_code(x)]
-        if name in _MAKE_NEW:
+        if name in known.MAKE_NEW and "copy" not in keywords:
             return NEW
-        if name in _MAKE_CONTAINERS:
+        if name in known.MAKE_CONTAINERS:
             return holding(*map(self.iterate, (*given, *keywords.values())))
         items = aliases.item_of(either(*given, *results))
         return either(aliases.view_of(*given, *keywords.values(), *results), holding(items))
+
+    def _note_writes(
+        self, name: str, given: list[Value], keywords: Keywords, is_method: bool, function: Any
+    ) -> None:
+        """Account for what a library's function changes. An unknown one may change anything."""
+        arguments = [*given[is_method:], *keywords.values()]
+        in_place = name.endswith("_") and not name.startswith("_")
+        self.write(either(keywords.get("out", NEW), keywords.get("dst", NEW)))
+        if is_method and (in_place or "inplace" in keywords or name in known.CHANGE_THEIR_OBJECT):
+            self.write(given[0])
+        elif name in known.CHANGE_AN_ARGUMENT:
+            self.write(either(*arguments[:1]))
+        elif (inputs := known.inputs_of(function, name)) is not None:
+            if name == "get" and not arguments:  # a queue's, as opposed to a dict's
+                self.write(either(*given))
+            # Arguments that are passed by `*` may be at any later position.
+            for output in (*given[inputs:], *[keywords.get(None, NEW)] * (inputs < known.ALL)):
+                self.write(Value(tuple(x for x in output.may_be if not walk.container_type(x))))
+        elif name:
+            is_own = is_method and not any(x.is_state or x.may_hold for x in (*given, *arguments))
+            opens = self.setting_up is not None and name in first_use.OPENERS
+            if not (is_own or opens):
+                raise Writes
 
     def _call_back(self, callback: Any, argument: Value) -> Value:
         if callable(callback):
@@ -233,9 +271,19 @@ def _identify(one: Any) -> object:
     return one if type(one) is Instance else id(one)
 
 
+def _call_of(kind: type) -> Any:
+    return inspect.getattr_static(kind, "__call__", None)
+
+
 def _is_users_callable(kind: type) -> bool:
-    in_python = type(inspect.getattr_static(kind, "__call__", None)) is types.FunctionType
+    in_python = type(_call_of(kind)) is types.FunctionType
     return in_python and not aliases.is_library(kind)
+
+
+def _is_function(value: Any) -> bool:
+    """Whether a library's callable is a function or a class, as opposed to an object with state."""
+    is_numpys = type(value).__module__ == "numpy"  # a ufunc or a dispatcher
+    return inspect.isroutine(value) or isinstance(value, type) or is_numpys
 
 
 def is_code(value: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import ast
 
-_OPENERS = {"open", "File", "ZipFile", "TarFile", "ParquetFile", "connect", "memmap", "mmap"}
+OPENERS = {"open", "File", "ZipFile", "TarFile", "ParquetFile", "connect", "memmap", "mmap"}
 
 
 def called_name(node: ast.AST) -> str:
@@ -42,7 +42,7 @@ def opens_by_key(statement: ast.If) -> ast.expr | None:
         case ast.If(
             ast.Compare(key, [ast.NotIn()], [table]), [ast.Assign([target], ast.Call() as call)], []
         ) if ast.unparse(target) == f"{ast.unparse(table)}[{ast.unparse(key)}]":
-            return call if called_name(call) in _OPENERS else None
+            return call if called_name(call) in OPENERS else None
     return None
 
 

@@ -4,6 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
+import torch
+
 from stoker import pools, ranks
 from stoker.engine.config import RuntimeConfig
 from stoker.engine.context import LoaderContext
@@ -11,8 +13,10 @@ from stoker.engine.executors.inline import InlineExecutor, holds_gpu_tensors
 from stoker.engine.executors.pool import PoolExecutor
 from stoker.engine.sampling.epoch import EpochRun, length
 from stoker.engine.supervision.skips import SkipLog
+from stoker.fetch.ambient import Ambient
 from stoker.fetch.overlapping import MOST_THREADS
 from stoker.fetch.spec import FetchSpec
+from stoker.introspect.ownership import Ownership
 from stoker.metrics import Totals, clock
 from stoker.pipeline import is_gathered, private_copy, suits_workers, traits_of
 from stoker.plan.tuner import MOST_READS, MOST_WORKERS, Reading, Tuner
@@ -42,6 +46,7 @@ class AutoExecutor:
         self._spec, self._config, self._context = spec, config, context
         self._cores = pools.share_of_cores(remote=config.remote)
         self._is_local = pools.traits_of(remote=config.remote).shares_memory
+        self._ambient = Ambient.of_worker(forked=config.fork)
         self._inline: InlineExecutor | None = None
         self._workers: PoolExecutor | None = None
         self.handles: list[WorkerHandle] = []
@@ -69,19 +74,19 @@ class AutoExecutor:
     def _choose_place(self) -> None:
         spec, config, context = self._spec, self._config, self._context
         wanted = self._may_inline and (self._is_fixed or not self._tuner.count)
-        room = limits.free_memory() // 8 // ranks.local_ranks() if wanted else 0
-        if wanted and (private := private_copy(spec, room)) is not None:
+        if wanted and (private := self._private_copy()) is not None:
             self._spec, self._tuner.count = private, 0
             # It draws nothing, so it is read unseeded and on any thread.
             self._inline = InlineExecutor(
-                dataclasses.replace(private, dynamic=False), config, context
+                dataclasses.replace(private, dynamic=False), config, context, self._ambient
             )
-        elif config.fork and holds_gpu_tensors(spec):
+        elif config.fork and self._holds_gpu_tensors():
             self._inline, self._is_fixed = InlineExecutor(spec, config, context), True
             context.notices.add(
-                "The dataset holds CUDA tensors, which a forked worker cannot use, so it is loaded "
-                "in the trainer, as with num_workers=0: __getitem__ runs on the dataset itself, "
-                'not on a copy. Pass multiprocessing_context="spawn" to load it in workers.',
+                "The dataset or collate_fn holds CUDA tensors, which a forked worker cannot use, "
+                "so batches are loaded in the trainer, as with num_workers=0: __getitem__ runs on "
+                'the dataset itself, not on a copy. Pass multiprocessing_context="spawn" to load '
+                "them in workers.",
                 once="cuda tensors",
             )
         else:
@@ -90,6 +95,18 @@ class AutoExecutor:
             if not self._tuner.count:
                 self._tuner.leave_trainer()
         self.began_in_trainer = self._inline is not None
+
+    def _private_copy(self) -> FetchSpec | None:
+        room = limits.free_memory() // 8 // ranks.local_ranks()
+        with self._ambient.applied():
+            return private_copy(self._spec, room, Ownership(forked=self._config.fork))
+
+    def _holds_gpu_tensors(self) -> bool:
+        """Search for CUDA tensors. Long containers are slow, so they are passed only once."""
+        profile = self._context.profile
+        holds = holds_gpu_tensors(self._spec, thorough=not profile.off_gpu)
+        profile.off_gpu = not holds and torch.cuda.is_initialized()
+        return holds
 
     @property
     def sound(self) -> bool:
@@ -163,7 +180,9 @@ class AutoExecutor:
 
     def _start_workers(self) -> None:
         self.close()
-        self._workers = PoolExecutor(self._spec, self._config, self._context, self._worker_count())
+        count = self._worker_count()
+        with self._ambient.applied():  # in mid-epoch, the loop may have changed the settings
+            self._workers = PoolExecutor(self._spec, self._config, self._context, count)
         self._workers.handles = self._workers.group.handles = self.handles
         self._workers.begin(self._run, self._skips)
 

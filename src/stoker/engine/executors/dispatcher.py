@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker import torch_internals
 from stoker.engine.config import RuntimeConfig
 from stoker.engine.context import LoaderContext
 from stoker.engine.executors.group import WorkerGroup
@@ -54,6 +55,7 @@ class Dispatcher:
         self._steals = spec.splits and self._has_ranges and bool(traits.stateless)
         self._steals &= not group.pool.traits.copies_batches
         self._batch_size = 1
+        self._owners: set[int] = set()
         self.depth = 0
         """The batches in flight for a worker, where that is more than `prefetch_factor`."""
         self.sampler_error: Exception | None = None
@@ -203,11 +205,26 @@ class Dispatcher:
             scheduler.bound_bit = False
             if not self.depth:
                 self._tell_of_bound()
-        if len(group.handles) > group.count and self.dynamic is not None:
-            staying = max(group.count, 1 if scheduler.tasks else 0)
-            for process in group.handles[:]:
-                if process.worker >= staying and self.dynamic.is_idle(process.worker):
-                    group.remove(process)
+        if len(group.handles) > group.count:
+            self._retire_spare_workers()
+
+    def _retire_spare_workers(self) -> None:
+        """End the idle workers past the count, unless a batch still needs them.
+
+        A CUDA tensor arrives as a handle to its producer's memory. The producer must be alive when
+        the handle is opened, and for as long as the tensor is used. A batch is opened just after
+        the dispatch that follows its delivery, so the owners at the previous dispatch stay too.
+        """
+        if self.dynamic is None:
+            return
+        group, owners = self._group, {task.worker for task in self.dynamic.tasks.values()}
+        needed, self._owners = owners | self._owners, owners
+        staying = max(group.count, 1 if owners else 0)
+        for process in group.handles[:]:
+            worker = process.worker
+            is_spare = worker >= staying and worker not in needed and self.dynamic.is_idle(worker)
+            if is_spare and not torch_internals.uses_ipc_memory():
+                group.remove(process)
 
     def _carry_out(self, command: Command) -> None:
         task, submit = command.task, self._group.pool.submit

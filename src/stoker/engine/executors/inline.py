@@ -13,6 +13,7 @@ from stoker.engine.device import stage_for
 from stoker.engine.executors import probes
 from stoker.engine.sampling.epoch import EpochRun
 from stoker.engine.supervision.skips import SkipLog
+from stoker.fetch.ambient import Ambient
 from stoker.fetch.interface import Batch, Emptied, Pipeline, Task, name_samples
 from stoker.fetch.native_threads import OneThread
 from stoker.fetch.probe import StateProbe
@@ -20,26 +21,31 @@ from stoker.fetch.progress import POSITION, unwatched
 from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Stacker
 from stoker.fetch.stream import StreamPipeline
-from stoker.introspect import generators, walk
+from stoker.introspect import generators
+from stoker.introspect.gpu_tensors import reaches_gpu
 from stoker.metrics import TRAINER, Meter
 from stoker.pipeline import build_pipeline, is_gathered
 from stoker.pools.interface import WorkerHandle
 from stoker.system import host
 
 
-def holds_gpu_tensors(spec: FetchSpec) -> bool:
-    return torch.cuda.is_initialized() and any(
-        isinstance(value, torch.Tensor) and value.is_cuda
-        for _, value in walk.walk({"dataset": spec.dataset})
-    )
+def holds_gpu_tensors(spec: FetchSpec, *, thorough: bool = True) -> bool:
+    return torch.cuda.is_initialized() and reaches_gpu(spec.roots().values(), thorough=thorough)
 
 
 class InlineExecutor:
     sound = True
     _pipeline: Pipeline
 
-    def __init__(self, spec: FetchSpec, config: RuntimeConfig, context: LoaderContext) -> None:
-        self._spec, self._context = spec, context
+    def __init__(
+        self,
+        spec: FetchSpec,
+        config: RuntimeConfig,
+        context: LoaderContext,
+        ambient: Ambient | None = None,
+    ) -> None:
+        """`ambient` has the settings of the workers that this executor stands in for."""
+        self._spec, self._context, self._workers_ambient = spec, context, ambient
         self.borrows_generators = False
         self._stage = stage_for(config, context.metrics, ahead=False)
         self._progress = unwatched()
@@ -71,8 +77,10 @@ class InlineExecutor:
         )
         self._load = InlineExecutor._load_map
         self.borrows_generators = spec.dynamic and not is_gathered(spec)
+        self._ambient = None if is_gathered(spec) else self._workers_ambient
         if self.borrows_generators:
-            owned = generators.find(spec.roots())
+            self._ambient = self._ambient or Ambient.current()
+            owned = generators.find_used(spec.roots())
             self._kept = generators.Preserved(generators.with_globals(owned).values())
             if self._context.metrics.batches == 0:
                 self._probe = StateProbe(spec)
@@ -121,11 +129,15 @@ class InlineExecutor:
         while True:
             task = Task(number, indices)
             try:
-                batch = (
-                    self._run_apart(task)
-                    if self.borrows_generators
-                    else self._pipeline.run(task, None)
-                )
+                if self._ambient is None:
+                    batch = self._pipeline.run(task, None)
+                else:
+                    with self._ambient.applied():
+                        batch = (
+                            self._run_apart(task)
+                            if self.borrows_generators
+                            else self._pipeline.run(task, None)
+                        )
             except Emptied as emptied:
                 assert self._skips is not None
                 indices = self._skips.stand_ins(number, indices, emptied.skips, ())
