@@ -17,6 +17,7 @@ import stoker
 from stoker.compiler.snapshot import take_snapshot
 from stoker.engine.config import spec_of
 from stoker.fetch.map_style import MapPipeline
+from stoker.introspect.ownership import Ownership
 from stoker.options import Options
 from stoker.pipeline import traits_of
 
@@ -134,8 +135,9 @@ def compare_in_trainer(make, **options):
     spec = spec_of(stoker.DataLoader(make(), 8), Options(auto=True))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        if traits_of(spec).needs_worker is not False or take_snapshot(spec, 1 << 30) is None:
-            return False
+        ownership = Ownership(forked=True)
+    if traits_of(spec).needs_worker is not False or take_snapshot(spec, 1 << 30, ownership) is None:
+        return False
     expected = epochs(stoker.DataLoader, make(), schedule="dynamic", compile=False, **options)
     assert epochs(stoker.DataLoader, make(), num_workers="auto", **options) == expected
     return True

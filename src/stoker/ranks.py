@@ -1,16 +1,13 @@
 """This process among the ranks of a job, and its share of the machine. Any process."""
 
 import contextlib
-import functools
-import multiprocessing
 import os
 import re
 from typing import Any
 
-import psutil
 import torch.distributed
 
-from stoker.system import limits
+from stoker.system import limits, siblings
 
 _RANK_COUNTS = (
     "OMPI_COMM_WORLD_LOCAL_SIZE",
@@ -58,7 +55,8 @@ def local_ranks() -> int:
         count, rest = divmod(rank - _variable("LOCAL_RANK"), node)
         if count > 0 and not rest:
             return count
-    if _has_group() and 1 < (count := _siblings(os.getpid())) <= world:
+    is_rank = _has_group() and torch.utils.data.get_worker_info() is None
+    if is_rank and 1 < (count := siblings.count(os.getpid())) <= world:  # as under `mp.spawn`
         return count
     if nodes := next(filter(None, map(_variable, _NODE_COUNTS)), 0):
         return -(-world // nodes)
@@ -81,26 +79,6 @@ def _rendezvous_host() -> str:
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     return str(getattr(store, "host", os.environ.get("MASTER_ADDR", "")))
-
-
-@functools.cache
-def _siblings(pid: int) -> int:
-    """The processes that `mp.spawn` started along with this one, itself included, or 0."""
-    parent = multiprocessing.parent_process()
-    if parent is None or parent.pid is None or torch.utils.data.get_worker_info() is not None:
-        return 0
-
-    def command(process: psutil.Process) -> str | None:
-        try:
-            return re.sub(r"\d+", "", " ".join(process.cmdline()))  # descriptor numbers differ
-        except psutil.Error:
-            return None
-
-    try:
-        children = psutil.Process(parent.pid).children()
-    except psutil.Error:
-        return 0
-    return list(map(command, children)).count(command(psutil.Process(pid)))
 
 
 def cores_for_rank() -> float:
