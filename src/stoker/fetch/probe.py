@@ -59,10 +59,13 @@ def _is_scratch(roots: dict[str, Any], path: walk.Path) -> bool:
 
 
 def _is_shared(roots: dict[str, Any], path: walk.Path) -> bool:
-    """Whether this is an array in shared memory, which the trainer may have written to."""
-    with contextlib.suppress(LookupError, StopIteration, TypeError, RuntimeError):
-        if isinstance(value := walk.follow(roots, path), (np.ndarray, torch.Tensor)):
-            return Ownership(forked=True).of_mapping(value) == "shared"
+    """Whether this is a buffer in shared memory, which the trainer may have written to."""
+    with contextlib.suppress(Exception):  # such as for a value that is no buffer
+        value = walk.follow(roots, path)
+        memory = (
+            value if isinstance(value, (np.ndarray, torch.Tensor)) else np.frombuffer(value, "B")
+        )
+        return Ownership(forked=True).of_mapping(memory) == "shared"
     return False
 
 
