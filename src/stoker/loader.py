@@ -128,14 +128,14 @@ class DataLoader(BaseLoader[T_co]):
 
     @untraced
     def _get_iterator(self) -> Any:
-        lightning.set_resumed_epoch(self)
-        return super()._get_iterator()
+        return lightning.get_iterator(self, super()._get_iterator)
 
     @untraced
     def epochs(self, count: int) -> Iterator[int]:
-        """The numbers of the epochs that remain of `count`, each after the sampler's `set_epoch`.
+        """Yield the numbers of `count` epochs, each after calling the sampler's `set_epoch`.
 
-        A state that is taken inside this loop knows its epoch, so a resumed run needs no counting.
+        A state that is taken inside this loop knows its epoch. After such a state is loaded, the
+        loop begins with that epoch, and otherwise with 0.
         """
         if not isinstance(count, Integral):
             raise TypeError(f"epochs() takes the whole run's number of epochs, not {count!r}.")
@@ -146,8 +146,8 @@ class DataLoader(BaseLoader[T_co]):
         """The place after the last batch that the latest iterator delivered."""
         context = context_of(self)
         state = context.checkpoint.loaded
-        if state is None and context.checkpoint.run is not None:
-            state = lightning.state_to_save(self, context.checkpoint.run)
+        if state is None and (run := context.checkpoint.run) is not None:
+            state = context.seeds.stamp(lightning.state_to_save(self, run), run)
         return states.to_dict(*context.numbering.stamp(state))
 
     @untraced
@@ -157,6 +157,8 @@ class DataLoader(BaseLoader[T_co]):
         state = lightning.state_to_load(states.from_dict(state_dict), context)
         context.checkpoint.load(state)
         context.numbering.load(state, states.number_in(state_dict))
+        if notice := context.seeds.load(self, state):
+            context.notices.add(notice)
         if state is not None and state.complete:
             try:
                 resume.finish(self, state)

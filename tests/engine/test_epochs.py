@@ -78,10 +78,30 @@ def test_an_epoch_that_the_loop_has_left_is_over():
         assert run(loader, most=1)[0] == steps[done:]
 
 
-def test_other_passes_do_not_count_and_a_later_call_goes_on():
-    loader = LOADERS["plain"]()
+def test_every_loop_begins_at_0_as_range_does():
+    loader = LOADERS["sampler"]()
     list(loader)
-    assert (list(loader.epochs(2)), list(loader.epochs(3))) == ([0, 1], [2])
+    first, second = run(loader), run(loader)
+    assert first[0] == second[0] == run(LOADERS["sampler"]())[0]
+    assert (list(loader.epochs(2)), list(loader.epochs(3))) == ([0, 1], [0, 1, 2])
+    for done, state in second[1][::5]:
+        (resumed := LOADERS["sampler"]()).load_state_dict(state)
+        assert run(resumed)[0] == second[0][done:]
+
+
+def test_a_loaded_state_serves_one_loop():
+    steps, states = run(LOADERS["plain"]())
+    for done, state in states:
+        (loader := LOADERS["plain"]()).load_state_dict(state)
+        assert (run(loader)[0], run(loader)[0]) == (steps[done:], steps)
+
+
+def test_a_loaded_state_waits_for_a_loop_that_reaches_its_epoch():
+    steps, states = run(LOADERS["plain"]())
+    done, state = next(x for x in states if x[0] == 7)
+    (loader := LOADERS["plain"]()).load_state_dict(state)
+    assert list(loader.epochs(1)) == list(loader.epochs(2)) == []
+    assert run(loader)[0] == steps[done:]
 
 
 def test_a_state_from_a_plain_loop_has_a_number_only_through_its_sampler():
@@ -165,7 +185,9 @@ def test_a_whole_epoch_counts_though_the_loop_is_left_and_a_stream_hears_its_num
     for _ in loader.epochs(3):
         list(loader)
         break
-    assert list(loader.epochs(3)) == heard[1:] == [1, 2]
+    (resumed := LOADERS["stream"]()).load_state_dict(loader.state_dict())
+    resumed.dataset.set_epoch = heard.append
+    assert list(resumed.epochs(3)) == heard[1:] == [1, 2]
 
 
 def test_a_list_of_the_numbers_is_warned_of_and_its_states_have_none():

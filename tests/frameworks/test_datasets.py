@@ -2,11 +2,13 @@
 
 import itertools
 import json
+import warnings
 
 import datasets
 import numpy as np
 import pytest
 import torch
+from datasets.distributed import split_dataset_by_node
 from support import assert_parity, assert_same, seed_all
 from training import Stock, assert_loader_is_drop_in, assert_trains_as_stock
 
@@ -94,6 +96,62 @@ def test_the_epochs_after_a_resumed_one_are_whole(options, taken):
         loader.load_state_dict(saver.state_dict())
         assert len(list(itertools.islice(loader, taken))) == (taken or 7)
         assert [len(list(loader)) for _ in range(2)] == [12, 12]
+
+
+class Delegating(torch.utils.data.IterableDataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+def is_kept(row):
+    return row["id"] % 5 != 0
+
+
+STEPS = {
+    "plain": (True, lambda x: x),
+    "columns": (True, lambda x: x.select_columns("id")),
+    "map": (True, lambda x: x.map(dict)),
+    "formatted map": (True, lambda x: x.with_format("torch").map(dict)),
+    "filter": (True, lambda x: x.filter(is_kept)),
+    "formatted filter": (True, lambda x: x.with_format("numpy").filter(is_kept)),
+    "rank": (True, lambda x: split_dataset_by_node(x, 1, 3)),
+    "shuffle": (False, lambda x: x.shuffle(seed=0, buffer_size=5)),
+    "map after a shuffle": (False, lambda x: x.shuffle(seed=0, buffer_size=5).map(dict)),
+    "wrapped shuffle": (False, lambda x: Delegating(x.shuffle(seed=0, buffer_size=5))),
+    "batched map": (
+        False,
+        lambda x: x.with_format("arrow").map(lambda t: t, batched=True).with_format("torch"),
+    ),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("name", STEPS)
+def test_a_stream_resumes_exactly_and_by_its_own_state_only_where_that_is_exact(
+    load, name, workers
+):
+    def build():
+        return stoker.DataLoader(steps(load(datasets.IterableDataset)), 2, num_workers=workers)
+
+    (has_exact_state, steps), whole, states = STEPS[name], [], []
+    for batch in (saver := build()):
+        whole.append(batch["id"].tolist())
+        states.append(saver.state_dict())
+    for done in range(1, len(whole), 1 + workers):
+        (loader := build()).load_state_dict(states[done - 1])
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            assert [batch["id"].tolist() for batch in loader] == whole[done:]
+        assert any("own state is not used" in str(x.message) for x in seen) != has_exact_state
 
 
 def numbers(**more):

@@ -143,6 +143,45 @@ def test_a_stream_loses_no_batch_to_lightnings_read_ahead(tmp_path, workers, ste
     assert_same(run(tmp_path / "again", tmp_path / f"step={step}.ckpt"), whole[step:])
 
 
+@pytest.mark.parametrize("step", [1, 3, 5])
+def test_a_loader_beside_a_stream_loses_no_batch_to_the_read_ahead(tmp_path, step):
+    def run(folder, checkpoint):
+        loaders = [stoker.DataLoader(x, 2) for x in (Counting(12), Calls(int, 12))]
+        return fit(loaders, folder, checkpoint, EVERY_STEP, max_epochs=2)
+
+    whole = run(tmp_path, None)
+    assert_same(run(tmp_path / "again", tmp_path / f"step={step}.ckpt"), whole[step:])
+
+
+class Reloading(lightning.LightningDataModule):
+    def train_dataloader(self):
+        return distributed("auto")
+
+    def val_dataloader(self):
+        """It draws a seed only the first time, which is in another epoch after a resume."""
+        return Stock(Calls(int, 2), num_workers=1, persistent_workers=True)
+
+
+@pytest.mark.parametrize("reload", [0, 1])
+def test_augmentations_are_exact_whatever_else_draws_seeds(tmp_path, reload):
+    options = {"reload_dataloaders_every_n_epochs": reload, "max_epochs": 4}
+    whole = fit(Reloading(), tmp_path, None, EVERY_STEP, **options)
+    assert len({batch[1].sum().item() for batch in whole}) == len(whole)
+    for step in 8, 12:
+        checkpoint = tmp_path / f"step={step}.ckpt"
+        rest = fit(Reloading(), tmp_path / f"{step}", checkpoint, EVERY_STEP, **options)
+        assert_same(rest, whole[step:])
+
+
+def test_a_plain_shuffle_under_auto_keeps_its_order_in_later_epochs(tmp_path):
+    def run(folder, checkpoint):
+        loader = stoker.DataLoader(Calls(sample, 24), 4, True, num_workers="auto")
+        return fit(loader, folder, checkpoint, EVERY_STEP)
+
+    whole = run(tmp_path, None)
+    assert_same(run(tmp_path / "again", tmp_path / "step=8.ckpt"), whole[8:])
+
+
 def test_options_take_effect(tmp_path):
     counter = Counter()
     dataset = Calls(fails_at_five, 24)
@@ -246,6 +285,92 @@ TWO_RANKS = """
 def test_two_ranks_with_lightnings_own_sampler(tmp_path):
     run_script(tmp_path, TWO_RANKS, **script_settings())
     assert len(list(tmp_path.glob("done-*"))) == 2
+
+
+KILLED = """
+    import multiprocessing, os, signal, sys, uuid
+    from pathlib import Path
+
+    import lightning, stoker, torch, torch._dynamo
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from support import Calls
+    from training import Stock, sample
+
+    class Model(lightning.LightningModule):
+        def __init__(self, last_step):
+            super().__init__()
+            self.layer, self.last_step = torch.nn.Linear(3, 1), last_step
+            for weights in self.parameters():
+                torch.nn.init.ones_(weights)
+
+        def training_step(self, batch, _number):
+            if self.global_step == self.last_step:
+                torch.distributed.barrier()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return (self.layer(batch[1])[:, 0] - batch[0] / 16).square().mean()
+
+        def validation_step(self, _batch, _number):
+            pass
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
+
+    def train(rank, meeting, folder, seeds, has_generator, last_step):
+        os.environ["LOCAL_RANK"] = str(rank)
+        torch.set_num_threads(1)
+        torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=2)
+        torch.manual_seed(seeds[rank])
+        dataset = Calls(sample, 16)
+        loader = stoker.DataLoader(
+            dataset, 2, sampler=torch.utils.data.DistributedSampler(dataset), num_workers="auto",
+            generator=torch.Generator().manual_seed(seeds[rank]) if has_generator else None,
+        )
+        saved = sorted(folder.glob("step=*.ckpt"))
+        trainer = lightning.Trainer(
+            accelerator="cpu", devices=2, strategy="ddp", max_epochs=4, logger=False,
+            enable_progress_bar=False, enable_model_summary=False,
+            callbacks=[ModelCheckpoint(folder, "{step:02}", save_top_k=-1, every_n_train_steps=1)],
+        )
+        checkpoint = saved[-1] if saved else None
+        validation = Stock(Calls(int, 2))
+        trainer.fit(Model(last_step), loader, validation, ckpt_path=checkpoint, weights_only=True)
+
+    def run(*how):
+        meeting = (Path.cwd() / uuid.uuid4().hex).as_uri()
+        start = multiprocessing.get_context("fork").Process
+        ranks = [start(target=train, args=(rank, meeting, *how)) for rank in range(2)]
+        [one.start() for one in ranks], [one.join() for one in ranks]
+        return {one.exitcode for one in ranks}
+
+    has_generator = sys.argv[1] == "generator"
+    for seeds, later_seeds in ((0, 0), (0, 0)), ((1, 2), (3, 4)):
+        whole, killed = (Path(uuid.uuid4().hex) for _ in range(2))
+        assert run(whole, seeds, has_generator, None) == {0}
+        assert -signal.SIGKILL in run(killed, seeds, has_generator, 6)  # in mid-epoch
+        assert -signal.SIGKILL in run(killed, later_seeds, has_generator, 8)  # at its end
+        assert run(killed, later_seeds, has_generator, None) == {0}
+        ends = [torch.load(x / "step=16.ckpt")["state_dict"] for x in (whole, killed)]
+        print(all(torch.equal(weights, ends[1][name]) for name, weights in ends[0].items()))
+"""
+
+
+@pytest.mark.parametrize("source", ["global", "generator"])
+def test_a_killed_run_on_two_ranks_ends_in_the_unbroken_runs_weights(tmp_path, source):
+    """With one seed, and with a seed for each rank that the resumed processes do not have."""
+    assert run_script(tmp_path, KILLED, source, **script_settings()) == "True\n" * 2
+
+
+@pytest.mark.parametrize("name", ["LightningCallback", "TransformersCallback"])
+def test_a_callback_pickled_by_e4b2cf8_opens(name):
+    pickled = (
+        f"ccopy_reg\n_reconstructor\np0\n(cstoker.callbacks\n{name}\np1\nc__builtin__\nobject\np2\n"
+        "Ntp3\nRp4\n(dp5\nV_readings\np6\ng0\n(cstoker.callbacks\n_Readings\np7\ng2\nNtp8\nRp9\n"
+        "(dp10\nV_before\np11\n(lp12\nI0\naI0\naI0\naI0\nasbsb."
+    )
+    callback, loader = pickle.loads(pickled.encode()), stoker.DataLoader(range(4))
+    list(loader)
+    assert type(callback) is getattr(stoker.callbacks, name)
+    assert callback._readings.since_last([loader])["stoker/workers"] == 0
 
 
 @pytest.mark.parametrize("patched", [False, True])

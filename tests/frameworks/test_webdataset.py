@@ -1,5 +1,7 @@
 """WebDataset, from tar files."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -55,3 +57,20 @@ def test_a_pipeline_without_a_worker_split_warns(shards):
     dataset = webdataset.WebDataset(shards, shardshuffle=False, workersplitter=None)
     with pytest.warns(stoker.StokerWarning, match="same samples"):
         list(stoker.DataLoader(dataset, None, num_workers=2))
+
+
+@pytest.mark.parametrize("workers", [0, 2, "auto"])
+@pytest.mark.parametrize("seed", [None, 3])
+def test_resuming_a_shuffle_loses_no_sample(shards, workers, seed):
+    def build():
+        stream = webdataset.WebDataset(shards, shardshuffle=False).shuffle(12, seed=seed)
+        return stoker.DataLoader(stream.to_tuple("cls").map_tuple(int), 4, num_workers=workers)
+
+    saver, loader = build(), build()
+    head = list(itertools.islice(saver, 4))
+    loader.load_state_dict(saver.state_dict())
+    with pytest.warns(stoker.StokerWarning) as seen:
+        rest = list(loader)
+    assert {x for (batch,) in head + rest for x in batch.tolist()} == set(range(24))
+    assert any("afresh" in str(one.message) for one in seen) == (seed is None)
+    assert seed is None or len(rest) == 2

@@ -65,6 +65,7 @@ def test_a_new_state_has_the_stored_keys_at_every_level(case):
     state, stored = released.state_of(case), STORED["states"][case]
     assert state["stoker_format"] == 1
     assert_keeps(released.layout(state), released.layout(stored["state"]))
+    state.pop("seeds", None)  # with it, later epochs are the unbroken run's, whatever the seed here
     assert released.resumed(case, json.loads(json.dumps(state))) == stored["epochs"]
 
 

@@ -13,6 +13,7 @@ from stoker.engine.caching import Caching
 from stoker.engine.config import RuntimeConfig
 from stoker.engine.sampling.epoch import EpochRun
 from stoker.engine.sampling.numbering import Numbering
+from stoker.engine.sampling.seed_source import SeedSource
 from stoker.fetch.interface import Traits
 from stoker.fetch.spec import FetchSpec
 from stoker.metrics import Metrics, Snapshot
@@ -95,7 +96,7 @@ class LoaderContext:
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.checkpoint, self.profile, self.resources = Checkpoint(), Profile(), Resources()
         self.metrics, self.notices = Metrics(), Notices()
-        self.caching, self.numbering = Caching(), Numbering()
+        self.caching, self.numbering, self.seeds = Caching(), Numbering(), SeedSource()
         self.on_end: Callable[[LoaderContext], object] | None = None
 
     def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:

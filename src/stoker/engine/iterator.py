@@ -22,6 +22,7 @@ from stoker.engine.sampling.sampler import LoaderSampler
 from stoker.engine.sampling.steering import SteeringWatch
 from stoker.engine.supervision.skips import SkipLog
 from stoker.fetch.seeding import may_borrow_generators
+from stoker.fetch.stream import ReplayMismatch
 from stoker.introspect import exclusion
 from stoker.introspect.changes import ChangeDetector
 from stoker.metrics import clock
@@ -62,8 +63,8 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._kept_back: list[Any] = []
         run = self._run = context.checkpoint.run = self._open_epoch(loader)
         context.numbering.note_iter(run, context.notices.add)
-        may_be_spent = run.resumed and run.streams and not context.numbering.is_driving
-        self._restart_from = loader if may_be_spent else None
+        self._may_be_spent = run.resumed and self._spec.stream and not context.numbering.is_driving
+        self._restart_from = loader if self._may_be_spent or run.unchecked else None
         if self._spec.dynamic:
             run.queue.watch = SteeringWatch(
                 self._index_sampler, self._spec.dataset, context.notices.add
@@ -84,6 +85,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         before = self._run.epoch_start if self._run else None
         state, context.checkpoint.loaded = context.checkpoint.loaded, None
         if state is not None:
+            context.seeds.unbroken.go_on()
             if config.persistent:
                 before = state.epoch_start
             if not state.complete and (run := self._resume(loader, state, streams)):
@@ -99,7 +101,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         )
         if before is not None and not spec.dynamic:
             epoch_start.base_seed, epoch_start.iterations = before.base_seed, before.iterations + 1
-        return EpochRun.fresh(sampling, epoch_start, streams)
+        return context.seeds.open_epoch(sampling, epoch_start, streams)
 
     def _resume(self, loader: DataLoader[Any], state: Any, streams: int) -> EpochRun | None:
         try:
@@ -109,11 +111,8 @@ class LoaderIterator(torch_internals.BaseIterator):
                 f"The loaded state does not fit: {reason}. The epoch starts afresh."
             )
             return None
-        if replayed := sum(cursor.since for cursor in state.streams if cursor.state is None):
-            self._context.notices.add(
-                f"To resume, {replayed} batches of the IterableDataset are read again and thrown "
-                "away. Give it state_dict and load_state_dict methods to go on at once."
-            )
+        if notice := resume.stream_notice(loader, state):
+            self._context.notices.add(notice)
         return run
 
     def _follow_changes(self, loader: DataLoader[Any]) -> None:
@@ -209,9 +208,13 @@ class LoaderIterator(torch_internals.BaseIterator):
         try:
             batch = executor.next()
         except StopIteration:
-            if (loader := self._restart_from) is None:
+            # The state was taken after a stream's last batch, which could not be known then.
+            if not self._may_be_spent:
+                self._restart_from = None
                 context.notices.warn()
                 raise
+        except ReplayMismatch:
+            context.notices.add(resume.REPLAY_MISMATCH)
         except Exception:
             context.notices.warn()
             raise
@@ -225,7 +228,9 @@ class LoaderIterator(torch_internals.BaseIterator):
                 started, self._returned_at, stepped, batch is not _NOTHING_LEFT
             )
         if batch is _NOTHING_LEFT:
-            return self._start_over(loader)
+            return self._start_over()
+        if self._restart_from is not None and not (self._run and self._run.unchecked):
+            self._restart_from = None  # a persistent loader and its iterator would form a cycle
         if self._spec.cache is not None:
             context.caching.record_batch(self._returned_at - started, stepped)
         self._num_yielded += 1
@@ -246,8 +251,10 @@ class LoaderIterator(torch_internals.BaseIterator):
         is_in_use = last is not _NOTHING_LEFT and torch.cuda.is_initialized()
         return not (self._config.persistent or is_in_use)
 
-    def _start_over(self, loader: Any) -> Any:
-        """The state was taken after a stream's last batch, which could not be known then."""
+    def _start_over(self) -> Any:
+        """Return the first batch of a new epoch, in place of a resumed one that cannot go on."""
+        loader = self._restart_from
+        assert loader is not None
         if not self._config.persistent:
             self._shutdown_workers()
             self._run = None
@@ -255,7 +262,9 @@ class LoaderIterator(torch_internals.BaseIterator):
         return self._next()
 
     def _note_first_batch(self, seconds: float) -> None:
-        run, seen, self._restart_from = self._run, None, None
+        run, seen, self._may_be_spent = self._run, None, False
+        if run and run.resumed:
+            self._context.seeds.unbroken.go_on()  # the program may restore it after iter()
         is_shuffled = run and getattr(run.sampling.dated, "shuffle", run.sampling.dated is not None)
         if run and is_shuffled and run.queue.delivered:
             first = witness(run.queue.last_indices, self._spec.batched)

@@ -16,9 +16,10 @@ def is_stateful(value: Any) -> bool:
 class StateKeeper:
     """The source runs ahead of the user, so its state is taken as a batch is drawn."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, *, trusted: bool = True) -> None:
+        """No state is taken from a source that is not `trusted`."""
         self._source = source
-        self.holders = {"source": source} if is_stateful(source) else {}
+        self.holders = {"source": source} if trusted and is_stateful(source) else {}
         self._next_at = 0.0
         self._cost = 0.0
 
@@ -48,3 +49,12 @@ class StateKeeper:
         cost, self._cost = min(self._cost, now - started), now - started
         self._next_at = 0.0 if cost < _FREE_SECONDS else now + cost / _MOST_SHARE
         return state
+
+    @property
+    def leaves_gaps(self) -> bool:
+        """Whether the batches after the latest state may go without one."""
+        return self._next_at > 0
+
+    def charge(self, seconds: float) -> None:
+        """Count other work as part of the latest state's cost."""
+        self._next_at += seconds / _MOST_SHARE

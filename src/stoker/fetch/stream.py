@@ -1,17 +1,18 @@
 """The pipeline of an `IterableDataset`. Any process."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from stoker.fetch import cursors
+from stoker.fetch import cursors, hugging_face, witness
 from stoker.fetch.interface import Batch, Samples, Task
 from stoker.fetch.progress import COLLATING, POSITION, STOP, WHOLE_BATCH, Progress, Stopped
 from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Allocator
 from stoker.fetch.stream_digest import StreamDigest
-from stoker.introspect import generators, walk
+from stoker.introspect import generators
 from stoker.metrics import Meter, clock
 from stoker.plan import plain
 from stoker.plan.state import Cursor
@@ -21,27 +22,19 @@ _resumed: dict[int, "_ResumedPass"] = {}
 """By the id of a dataset, its latest pass in this process if that began from a loaded state."""
 
 
+class ReplayMismatch(RuntimeError):
+    """A stream that was read again from its start gave other batches than had been delivered."""
+
+
 class _ResumedPass:
     """A loaded state is for one pass, but some datasets start every later pass from it too."""
-
-    _START = "_starting_state_dict"  # where Hugging Face's streams keep it
 
     def __init__(self, dataset: Any, loaded: str) -> None:
         self._loaded = loaded
         self._first: str | None = None
-        self._starts = [
-            (attributes, attributes[self._START])
-            for _, part in walk.walk({"dataset": dataset})
-            if self._START in (attributes := walk.instance_dict(part) or {})
-        ]
+        self.forget_start = hugging_face.state_remover(dataset)
         _resumed[id(dataset)] = self
         weakref.finalize(dataset, _resumed.pop, id(dataset), None)
-
-    def forget_start(self) -> None:
-        for attributes, start in self._starts:
-            if attributes[self._START] is start:
-                attributes[self._START] = None
-        self._starts = []
 
     def note(self, state: str | None) -> None:
         self._first = self._first or state
@@ -63,21 +56,34 @@ class StreamPipeline:
         self._spec, self._progress, self._meter = spec, progress, meter
         self.digest: StreamDigest | None = None
         """Shown every sample that is read."""
-        self._ended, self._to_pass = start.ended, start.since
-        state = None if start.ended else start.state
+        self._start, self._ended, self._to_pass = start, start.ended, start.since
+        self._witness: str | None = None
+        """A digest of the batches since the stream's own latest state, or else since its start."""
+        self._differs = False
+        trusted = not (
+            cursors.is_stateful(spec.dataset) and hugging_face.may_lose_samples(spec.dataset)
+        )
+        self._keeper = cursors.StateKeeper(spec.dataset, trusted=trusted)
         self._random: dict[str, Any] | None = None
-        if not cursors.is_stateful(spec.dataset) and (start.random or not just_seeded):
-            found = generators.with_globals(generators.find({"dataset": spec.dataset}))
-            if start.random is not None:
-                generators.restore_all(found, plain.loads(start.random))
-            elif not start.since:
-                self._random = generators.states_of(found)
-        self._keeper = cursors.StateKeeper(spec.dataset)
+        if start.random is not None and start.state is None:
+            generators.restore_all(self._generators, plain.loads(start.random))
+        elif not (self._keeper.holders or just_seeded or start.since):
+            self._random = generators.states_of(self._generators)
         self._earlier = _resumed.pop(id(spec.dataset), None)
         if self._earlier is not None:
             self._earlier.forget_start()
+        self._open()
+
+    @functools.cached_property
+    def _generators(self) -> dict[str, Any]:
+        return generators.with_globals(generators.find({"dataset": self._spec.dataset}))
+
+    def _open(self) -> None:
+        state, random = None if self._start.ended else self._start.state, self._start.random
         self._samples = self._keeper.iterate(state)
-        self._resumed = None if state is None else _ResumedPass(spec.dataset, state)
+        self._resumed = None if state is None else _ResumedPass(self._spec.dataset, state)
+        if state is not None and random is not None:
+            generators.restore_all(self._generators, plain.loads(random))
 
     def run(self, task: Task, allocator: Allocator | None) -> Batch:
         whole = range(len(task.indices) if self._spec.batched else 1)
@@ -85,22 +91,40 @@ class StreamPipeline:
 
     def read(self, task: Task, part: range, allocator: Allocator | None) -> Samples:
         self.catch_up(len(task.indices) if self._spec.batched else 1)
+        if self._differs:
+            raise ReplayMismatch("The IterableDataset gave other batches when it was read again.")
         started, samples = clock(), self._read(len(part))
         self._meter.count(clock() - started, len(samples))
         return Samples(samples, ())
 
     def collate(self, task: Task, parts: Sequence[Samples], allocator: Allocator | None) -> Batch:
         started, batch = clock(), self._collate([x for part in parts for x in part.values])
+        cursor = self._cursor(batch)
         self._meter.count_batch(clock() - started)
-        return Batch(batch, cursor=self._cursor())
+        return Batch(batch, cursor=cursor)
 
     def catch_up(self, size: int) -> None:
-        """Pass over the batches that an earlier run delivered."""
+        """Pass over the batches that an earlier run delivered, and check that they are those."""
         self._progress[POSITION] = WHOLE_BATCH
+        if not self._to_pass:
+            return
         while self._to_pass and not self._ended:
             self._to_pass -= 1
             with contextlib.suppress(Exception):  # that batch raised in its time
-                self._collate(self._read(size))
+                self._witness = witness.extend(self._witness, self._collate(self._read(size)))
+        self._to_pass = 0
+        if self._start.witness in (None, self._witness) or self._progress[STOP]:
+            return
+        if self._start.state is None:
+            self._differs = True
+            return
+        self._ended, self._witness = False, None
+        self._open()
+        warn_user(
+            "The IterableDataset gave other batches after its own latest state this time, so it "
+            f"goes on from that state, and the samples of {self._start.since} batches come again.",
+            StokerWarning,
+        )
 
     def _collate(self, samples: list[Any]) -> Any:
         if self._ended and (not samples or self._spec.drop_last):
@@ -126,7 +150,7 @@ class StreamPipeline:
                 self.digest.see(samples, ended=self._ended)
         return samples
 
-    def _cursor(self) -> Cursor | None:
+    def _cursor(self, batch: Any) -> Cursor:
         if self._ended:
             return Cursor(ended=True)
         state = self._keeper.take()
@@ -136,9 +160,17 @@ class StreamPipeline:
         elif earlier is not None:
             earlier.check_next_pass(state)
         random, self._random = self._random, None
-        if state is None and random is not None:
-            return Cursor(since=1, random=plain.dumps(random))
-        return None if state is None else Cursor(state)
+        if state is None:
+            self._witness = witness.extend(self._witness, batch)
+            at_start = None if random is None else plain.dumps(random)
+            return Cursor(since=1, random=at_start, witness=self._witness)
+        self._witness = None
+        if not self._keeper.leaves_gaps:
+            return Cursor(state)
+        # The batches in the gap are replayed, and have to make the same draws.
+        started, drawn = clock(), plain.dumps(generators.states_of(self._generators))
+        self._keeper.charge(clock() - started)
+        return Cursor(state, random=drawn)
 
     def anticipate(self, tasks: Iterable[Task]) -> None:
         pass

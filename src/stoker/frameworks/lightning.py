@@ -8,21 +8,26 @@ is in its fit loop, so the two methods that make these calls are wrapped.
 import dataclasses
 import functools
 import itertools
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from stoker import ranks
-from stoker.base import BaseLoader
+from stoker.base import BaseLoader, context_of
 from stoker.engine.context import LoaderContext
 from stoker.engine.sampling.epoch import EpochRun
+from stoker.engine.sampling.seed_source import SeedSeries
 from stoker.frameworks.wrapping import wrap_on_import
 from stoker.plan.state import State
 
 _MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 _inside = {name: ContextVar[Any](name) for name in ("setup_data", "on_save_checkpoint")}
+_series = weakref.WeakKeyDictionary[Any, dict[int, SeedSeries]]()
+"""For each fit loop, by a loader's position in it. Lightning may build new loaders every epoch."""
 
 
 def follow() -> None:
@@ -54,18 +59,21 @@ def _fit_loop(method: str) -> Any:
 
 
 def state_to_save(loader: DataLoader[Any], run: EpochRun) -> State:
-    """Lightning reads a stream of unknown length one batch ahead, and that one is yet to train."""
-    state = run.state(loader)
+    """Return the loader's state, without the batch that Lightning may have read ahead.
+
+    Lightning reads every loader one batch ahead if the length of any is unknown.
+    """
     fetcher = getattr(_fit_loop("on_save_checkpoint"), "_data_fetcher", None)
-    if run.last_step is None or not getattr(fetcher, "batches", None):
-        return state
-    worker, before = run.last_step
-    state.streams[worker] = before
-    return dataclasses.replace(state, next_stream=worker, complete=False)
+    is_ahead = getattr(fetcher, "batches", None)
+    return run.state_before_last_batch(loader) if is_ahead else run.state(loader)
 
 
 def state_to_load(state: State | None, context: LoaderContext) -> State | None:
-    if state is None or state.complete or (loop := _fit_loop("setup_data")) is None:
+    if state is None or (loop := _fit_loop("setup_data")) is None:
+        return state
+    if state.epoch_start.in_blocks and not state.rank_seeds:
+        state.rank_seeds = [state.epoch_start.base_seed]
+    if state.complete:
         return state
     batches, limit = loop.epoch_loop.batch_progress, loop.trainer.limit_train_batches
     if batches.is_last_batch or (type(limit) is int and batches.current.ready >= limit):
@@ -80,10 +88,32 @@ def state_to_load(state: State | None, context: LoaderContext) -> State | None:
     return state
 
 
-def set_resumed_epoch(loader: DataLoader[Any]) -> None:
+def get_iterator(loader: DataLoader[Any], make: Callable[[], Any]) -> Any:
+    """Return `make()`. A training loader of Lightning's gets its epoch and its series of seeds."""
+    if (loop := _fit_loop("setup_data")) is None:
+        return make()
+    loaders = getattr(loop._combined_loader, "flattened", ())
+    position = next((at for at, one in enumerate(loaders) if one is loader), None)
+    context, known = context_of(loader), _series.setdefault(loop, {})
+    if loop.trainer.ckpt_path is not None:
+        _set_resumed_epoch(loader, loop)
+    if position is None:
+        return make()
+    if context.checkpoint.loaded is None:
+        context.seeds.series = known.get(position)
+    iterator, run = make(), context.checkpoint.run
+    if context.seeds.series is None and run is not None and run.epoch_start.in_blocks:
+        # Every rank makes this call. One rank alone may save a checkpoint, so that cannot gather.
+        strategy = loop.trainer.strategy
+        own = torch.tensor([run.epoch_start.base_seed], device=strategy.root_device)
+        context.seeds.series = SeedSeries(strategy.all_gather(own).flatten().tolist())
+    if context.seeds.series is not None:
+        known[position] = context.seeds.series
+    return iterator
+
+
+def _set_resumed_epoch(loader: DataLoader[Any], loop: Any) -> None:
     """On resume Lightning calls `set_epoch` only after `iter()`, when workers have their order."""
-    if (loop := _fit_loop("setup_data")) is None or loop.trainer.ckpt_path is None:
-        return
     epochs = loop.epoch_progress.current
     uncounted = loop.epoch_loop.batch_progress.is_last_batch and epochs.started > epochs.processed
     samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)

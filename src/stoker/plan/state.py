@@ -16,6 +16,8 @@ _HISTORY_VERSION = 1
 """Of the optional key `sampler_history`, which a reader that does not know it does without."""
 _LOOP_VERSION = 1
 """Of the optional key `loop`."""
+_SEEDS_VERSION = 1
+"""Of the optional key `seeds`."""
 
 
 class Cursor(NamedTuple):
@@ -25,7 +27,9 @@ class Cursor(NamedTuple):
     since: int = 0
     ended: bool = False
     random: str | None = None
-    """For a stream that is replayed: the generators' states at its start."""
+    """For a stream: the generators' states before the batches that are passed over."""
+    witness: str | None = None
+    """For a stream: a digest of those batches."""
 
 
 class History(NamedTuple):
@@ -73,6 +77,10 @@ class State:
     """The indices that would fill an emptied batch."""
     history: dict[str, History] = field(default_factory=dict)
     """By path, the epochs of the samplers and their attributes that have changed."""
+    generator: str | None = None
+    """The state of the generator that base seeds are drawn from, when this state was taken."""
+    rank_seeds: list[int] = field(default_factory=list)
+    """Under Lightning, each rank's base seed for this epoch, or the one that all ranks have."""
 
 
 def _digest(epoch: Any) -> str:
@@ -85,7 +93,8 @@ def _write(state: State) -> dict[str, Any]:
     def cursor(one: Cursor) -> list[Any]:
         return [one.state, one.since, one.ended, one.random]
 
-    return {
+    witnesses = [one.witness for one in state.streams]
+    return ({"stream_witnesses": witnesses} if any(witnesses) else {}) | {
         "opening": {
             "random": state.epoch_start.random,
             "sampler_epoch": state.epoch_start.sampler_epoch,
@@ -108,11 +117,12 @@ def _write(state: State) -> dict[str, Any]:
     }
 
 
-def _read(epoch: Mapping[str, Any], history: Mapping[str, Any]) -> State:
+def _read(epoch: Mapping[str, Any], history: Mapping[str, Any], seeds: Mapping[str, Any]) -> State:
     def cursor(state: str | None, since: int, ended: bool, random: str | None = None) -> Cursor:
         return Cursor(state=state, since=since, ended=ended, random=random)
 
-    opening = epoch["opening"]
+    opening, streams = epoch["opening"], [cursor(*items) for items in epoch["streams"]]
+    witnesses = epoch.get("stream_witnesses", [None] * len(streams))
     return State(
         epoch_start=EpochStart(
             random=opening["random"],
@@ -130,13 +140,15 @@ def _read(epoch: Mapping[str, Any], history: Mapping[str, Any]) -> State:
         complete=epoch["complete"],
         sampler=cursor(*epoch["sampler"]),
         witness=epoch["witness"],
-        streams=[cursor(*items) for items in epoch["streams"]],
+        streams=[one._replace(witness=x) for one, x in zip(streams, witnesses, strict=True)],
         next_stream=epoch["next_stream"],
         donor=epoch.get("donor"),
         history={
             path: History(first=first, opening=at_opening, latest=latest)
             for path, (first, at_opening, latest) in history.items()
         },
+        generator=seeds.get("generator"),
+        rank_seeds=list(seeds.get("ranks", ())),
     )
 
 
@@ -148,6 +160,9 @@ def to_dict(state: State | None, number: int | None = None) -> dict[str, Any]:
         values = {path: [x.first, x.opening, x.latest] for path, x in state.history.items()}
         part = {"version": _HISTORY_VERSION, "attributes": values, "digest": _digest(values)}
         stored["sampler_history"] = part
+    if state and (state.generator or state.rank_seeds):
+        seeds = {"generator": state.generator, "ranks": list(state.rank_seeds)}
+        stored["seeds"] = {"version": _SEEDS_VERSION, "sources": seeds, "digest": _digest(seeds)}
     if number is not None:
         stored["loop"] = {"version": _LOOP_VERSION, "epoch": number, "digest": _digest(number)}
     return stored
@@ -157,6 +172,12 @@ def _verified(stored: Mapping[str, Any], key: str) -> Any:
     if _digest(stored[key]) != stored["digest"]:
         raise ValueError("its digest does not match")
     return stored[key]
+
+
+def _optional(stored: Mapping[str, Any], name: str, version: int, key: str) -> Any:
+    """Return an optional part's contents, which are empty if it is absent or of a later version."""
+    part = stored.get(name)
+    return _verified(part, key) if isinstance(part, Mapping) and part["version"] == version else {}
 
 
 def number_in(stored: Mapping[str, Any]) -> int | None:
@@ -182,9 +203,8 @@ def from_dict(stored: object) -> State | None:
         number_in(stored)
         if (epoch := _verified(stored, "epoch")) is None:
             return None
-        part = stored.get("sampler_history")
-        known = part is not None and part["version"] == _HISTORY_VERSION
-        return _read(epoch, _verified(part, "attributes") if known and part else {})
+        history = _optional(stored, "sampler_history", _HISTORY_VERSION, "attributes")
+        return _read(epoch, history, _optional(stored, "seeds", _SEEDS_VERSION, "sources"))
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(
             f"This loader state is damaged ({error!r}). Load an earlier checkpoint, or leave the "

@@ -54,6 +54,8 @@ class EpochRun:
         self.streams = [Cursor()] * streams
         """Where each worker's stream stands after its last delivered batch."""
         self.next_stream = 0
+        self.unchecked: set[int] = set()
+        """The workers whose replay has yet to be confirmed by a batch."""
         self.last_step: tuple[int, Cursor] | None = None
         """The stream that gave the last batch, and where it stood before that."""
         self.donor: Any = None
@@ -64,11 +66,14 @@ class EpochRun:
         self._fit: dict[str, Any] | None = None
 
     @classmethod
-    def fresh(cls, sampling: LoaderSampler, epoch_start: EpochStart, streams: int) -> "EpochRun":
+    def fresh(
+        cls, sampling: LoaderSampler, epoch_start: EpochStart, streams: int, seed: int | None = None
+    ) -> "EpochRun":
+        """Open a new epoch. A given `seed` replaces the drawn one, which is drawn all the same."""
         random = states_of(sampling.generators)
-        order, seed = sampling.open(epoch_start, Cursor())
-        if seed is not None:
-            epoch_start.base_seed = seed
+        order, drawn = sampling.open(epoch_start, Cursor())
+        if drawn is not None:
+            epoch_start.base_seed = drawn if seed is None else seed
         if epoch_start.in_blocks:
             read_in_blocks(order, epoch_start.base_seed)
         run = cls(sampling, epoch_start, order, streams)
@@ -77,8 +82,23 @@ class EpochRun:
 
     def stream_advanced(self, worker: int, cursor: Cursor | None) -> None:
         self.last_step = worker, self.streams[worker]
+        if cursor is not None:
+            self.unchecked.discard(worker)
         self.streams[worker] = advanced(self.streams[worker], cursor)
         self.next_stream = (worker + 1) % len(self.streams)
+
+    def state_before_last_batch(self, loader: DataLoader[Any]) -> State:
+        """Return the state for a loop that has read one batch ahead, and has yet to use it."""
+        state, number = self.state(loader), self.queue.last_number
+        if self.last_step is not None:
+            state.next_stream, state.streams[self.last_step[0]] = self.last_step
+        elif number is not None and not self.streams:
+            later = {*range(number, state.delivered), *state.also_delivered} - {number}
+            state.delivered, state.also_delivered = min(number, state.delivered), sorted(later)
+            state.sampler, state.witness = self.queue.cursor(state.delivered), None
+        else:
+            return state
+        return dataclasses.replace(state, complete=False)
 
     def state(self, loader: DataLoader[Any]) -> State:
         order = self.queue
@@ -102,7 +122,7 @@ class EpochRun:
             delivered=0 if self.streams else order.delivered,
             also_delivered=[] if self.streams else order.delivered_beyond(),
             complete=complete,
-            sampler=Cursor() if self.streams else order.cursor(),
+            sampler=Cursor() if self.streams else order.cursor(order.delivered),
             witness=witness(order.last_indices, batched) if counted else None,
             streams=list(self.streams),
             next_stream=self.next_stream,
@@ -125,8 +145,9 @@ class EpochRun:
 
 def advanced(before: Cursor, taken: Cursor | None) -> Cursor:
     """A stream's place one batch on."""
-    if taken is None or taken.random is not None:
-        return before._replace(
-            since=before.since + 1, random=taken.random if taken else before.random
-        )
-    return taken
+    if taken is None:
+        return before._replace(since=before.since + 1)
+    if taken.ended or taken.state is not None:
+        return taken
+    random = taken.random or before.random
+    return Cursor(before.state, before.since + 1, random=random, witness=taken.witness)

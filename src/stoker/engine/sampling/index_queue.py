@@ -1,6 +1,7 @@
 """An epoch's batches of indices, numbered, and which have been delivered. Runs in the trainer."""
 
 import contextlib
+import itertools
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
@@ -63,6 +64,8 @@ class IndexQueue:
         self.also_delivered: dict[int, Any] = {}
         self.last_indices: Any = None
         """Those of batch `delivered - 1`."""
+        self.last_number: int | None = None
+        """The batch that was delivered last."""
         self._sampler, self._keeper = sampler, keeper
         self._full = full
         self.makes_lists = False
@@ -122,7 +125,9 @@ class IndexQueue:
             if number not in self._passed:
                 return number, indices
             self._passed.remove(number)
+            last = self.last_number
             self.deliver(number, indices)
+            self.last_number = last
 
     def peek(self) -> Iterator[Any]:
         """The batches that are yet to be drawn."""
@@ -136,6 +141,7 @@ class IndexQueue:
             place += 1
 
     def deliver(self, number: int, indices: Any) -> None:
+        self.last_number = number
         if number != self.delivered:
             self.also_delivered[number] = indices
         else:
@@ -143,7 +149,7 @@ class IndexQueue:
             while self.delivered in self.also_delivered:
                 self.last_indices = self.also_delivered.pop(self.delivered)
                 self.delivered += 1
-            while len(self._states) > 1 and self._states[1][0] <= self.delivered:
+            while len(self._states) > 1 and self._states[1][0] <= number:
                 self._states.popleft()
         # Besides before each read: after 2, 4, 8 ... batches, and after the last.
         if self.watch and (not number & (number + 1) or self.delivered == self.read):
@@ -158,7 +164,7 @@ class IndexQueue:
         with contextlib.suppress(StopIteration):
             while self.delivered < delivered:
                 self.deliver(*self.draw())
-        self._passed = set(also)
+        self._passed, self.last_number = set(also), None
 
     def delivered_beyond(self) -> list[int]:
         return sorted({*self.also_delivered, *self._passed})
@@ -167,8 +173,7 @@ class IndexQueue:
         wanted = (n for n, _ in enumerate(self.peek(), self.drawn) if n not in self._passed)
         return next(wanted, None) is not None or any(type(x) is _Raised for x in self._buffer)
 
-    def cursor(self) -> Cursor:
-        if self._states and self._states[0][0] <= self.delivered:
-            number, state = self._states[0]
-            return Cursor(state, self.delivered - number)
-        return Cursor(None, self.delivered)
+    def cursor(self, place: int) -> Cursor:
+        """Return the sampler's place after that many batches."""
+        earlier = list(itertools.takewhile(lambda taken: taken[0] <= place, self._states))
+        return Cursor(earlier[-1][1], place - earlier[-1][0]) if earlier else Cursor(None, place)

@@ -17,6 +17,8 @@ class Numbering:
     def __init__(self) -> None:
         self._next: int | None = 0
         """The epoch in hand, or else the one to come. None if a loaded state does not say."""
+        self._is_pending = False
+        """Whether `_next` is a loaded state's, and no loop has gone on from it yet."""
         self._is_used = False
         self._begun_in: int | None = None
         """The epoch of the latest iterator or loaded state."""
@@ -50,6 +52,10 @@ class Numbering:
         return self._numbers(loader, count)
 
     def _numbers(self, loader: DataLoader[Any], count: int) -> Iterator[int]:
+        if not self._is_pending:
+            self._next, self._begun_in = 0, None
+        elif self._known() == count and self._begun_in is None:
+            self._is_pending = False  # the state is from this loop's end
         try:
             while (epoch := self._known()) < count:
                 _set_epoch(loader, epoch)
@@ -73,6 +79,7 @@ class Numbering:
         if self._is_loaded and self._is_used and not self.is_driving:
             self._resumed = run
         self._was_listed = False
+        self._is_pending &= not self.is_driving
         self._begun_in = self._next if self.is_driving else None
         self._run, self._is_loaded = run if self.is_driving else None, False
 
@@ -94,6 +101,7 @@ class Numbering:
         elif number is None and state and state.epoch_start.sampler_epoch is not None:
             number = state.epoch_start.sampler_epoch + state.complete
         self._next, self._run, self._is_loaded = number, None, True
+        self._is_pending = True
         self._begun_in = None if state is None or state.complete else number
 
 

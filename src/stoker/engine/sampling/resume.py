@@ -10,14 +10,21 @@ from stoker.engine.sampling.epoch import EpochRun, fit_of, witness
 from stoker.engine.sampling.index_queue import IndexQueue
 from stoker.engine.sampling.lookahead import carry_on_apart, read_in_blocks
 from stoker.engine.sampling.sampler import LoaderSampler
+from stoker.engine.sampling.seed_source import seeded_alike
+from stoker.fetch import hugging_face
 from stoker.fetch.cursors import is_stateful
+from stoker.fetch.witness import is_whole
 from stoker.introspect.fingerprints import generator_digest
-from stoker.introspect.generators import GLOBALS, Preserved, restore_all, states_of
+from stoker.introspect.generators import Preserved, restore_all, states_of
 from stoker.plan import keys, plain
 from stoker.plan.state import Cursor, State, misfit
 from stoker.warn import StokerWarning, warn_user
 
 _REMEDY = "give it a seed of its own, or state_dict and load_state_dict methods"
+REPLAY_MISMATCH = (
+    "The loaded state does not fit: the IterableDataset gave other batches this time "
+    f"({_REMEDY}). The epoch starts afresh."
+)
 
 
 class Misfit(Exception):
@@ -40,13 +47,45 @@ def resume(
     run.resumed, run.next_stream = True, state.next_stream
     run.donor = state.donor and plain.loads(state.donor)
     run.streams = list(state.streams)
+    run.unchecked = {worker for worker, x in enumerate(state.streams) if x.since and not x.state}
     # A stream that is replayed needs its old seed. Other workers must not repeat their first draws.
     if state.delivered or (
         streams and all(cursor.state or cursor.ended for cursor in state.streams)
     ):
-        place = state.delivered or keys.owned_key(repr(state.streams).encode(), b"")
+        place = state.delivered or keys.owned_key(_spelled(state.streams), b"")
         run.worker_seed = keys.derived_seed(state.epoch_start.base_seed, "resumed", place)
     return run
+
+
+def _spelled(streams: list[Cursor]) -> bytes:
+    """Return the text that seeds resumed workers. Saved states rely on its exact form."""
+    form = "Cursor(state={!r}, since={!r}, ended={!r}, random={!r})"
+    return f"[{', '.join(form.format(*cursor[:4]) for cursor in streams)}]".encode()
+
+
+def stream_notice(loader: DataLoader[Any], state: State) -> str | None:
+    """Return a warning about the way in which the state's streams go on, if one is due."""
+    replayed = [cursor for cursor in state.streams if cursor.since and not cursor.state]
+    is_lossy = bool(state.streams) and hugging_face.may_lose_samples(loader.dataset)
+    if is_lossy and any(cursor.state for cursor in state.streams):
+        return (
+            "An earlier stoker saved this state from the Hugging Face stream's own, which may "
+            "leave samples out of this epoch, such as those of a shuffle buffer."
+        )
+    if not replayed:
+        return None
+    count = sum(cursor.since for cursor in replayed)
+    text = f"To resume, {count} batches of the IterableDataset are read again and thrown away. "
+    if is_lossy:
+        text += "The Hugging Face stream's own state is not used, since it may lose samples."
+    else:
+        text += "Give it state_dict and load_state_dict methods to go on at once."
+    if not all(is_whole(cursor.witness) for cursor in replayed):
+        text += (
+            " They cannot be compared in full with the delivered ones, so samples are lost unless "
+            "the stream repeats its order."
+        )
+    return text
 
 
 def finish(loader: DataLoader[Any], state: State) -> None:
@@ -82,15 +121,20 @@ def _replay(loader: DataLoader[Any], sampling: LoaderSampler, state: State) -> I
         start = Cursor(None, state.delivered)
     own, own_values = states_of(sampling.owned), tree.values()
     try:
-        with Preserved(GLOBALS.values()):
+        with Preserved(sampling.globals.values()):
             # `set_epoch` may draw, so the generators come after it.
             sampling.set_epoch(state.epoch_start.sampler_epoch)
             tree.rewind(state.history, foreign, state.complete)
-            restore_all(sampling.generators, plain.loads(state.epoch_start.random))
+            _restore(sampling.generators, plain.loads(state.epoch_start.random))
             order = _catch_up(sampling, state, start, foreign)
         begun = state.complete or state.delivered > 0
         lost = None if start.state else tree.unrestored(state.history, foreign, begun)
         if foreign:
+            # Base seeds go on from the saved rank's generator only if this rank's has its seed.
+            generator = sampling.owned.get("generator")
+            if generator is not None and seeded_alike(generator, own["generator"]):
+                del own["generator"]
+                _pass_other_draws(sampling, state)
             restore_all(sampling.owned, own)
             if lost:
                 # If only some ranks started afresh, the others would run out first and all hang.
@@ -109,7 +153,21 @@ def _replay(loader: DataLoader[Any], sampling: LoaderSampler, state: State) -> I
         tree.assign(own_values)
         restore_all(sampling.owned, own)
         raise
+    _pass_other_draws(sampling, state)
     return order
+
+
+def _restore(generators: dict[str, Any], states: dict[str, Any]) -> None:
+    try:
+        restore_all(generators, states)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise Misfit(f"a generator was of another kind, or on another device ({error})") from None
+
+
+def _pass_other_draws(sampling: LoaderSampler, state: State) -> None:
+    """Move the loader's `generator` past what others drew from it, such as a validation loader."""
+    saved = plain.loads(state.generator) if state.generator else {}
+    _restore(sampling.owned, saved)
 
 
 def _takes_state(sampling: LoaderSampler, start: Cursor) -> bool:

@@ -1,5 +1,6 @@
 """Calling `iter()` on the sampler, for a new epoch or for a saved one. Runs in the trainer."""
 
+import functools
 from typing import Any
 
 import torch
@@ -29,6 +30,13 @@ class _Inside:
         return self._keeper.iterate(self._state)
 
 
+def _gpu_generator() -> dict[str, Any]:
+    """Return CUDA's global generator, which serves a sampler's or a seed's draw on that device."""
+    if not torch.cuda.is_initialized():
+        return {}
+    return {"cuda": torch.cuda.default_generators[torch.cuda.current_device()]}
+
+
 class LoaderSampler:
     """A loader's sampler, and everything that decides its order."""
 
@@ -44,7 +52,9 @@ class LoaderSampler:
         self.stateful: Any = inner
         roots = {"generator": loader.generator, "sampler": self.sampler}
         self.owned = generators.find(roots, skip=[loader.dataset])
-        self.generators = generators.with_globals(self.owned)
+        self.globals = generators.GLOBALS | _gpu_generator()
+        self.generators = self.globals | self.owned
+        self._dataset = loader.dataset
         candidates = self.sampler, getattr(self.sampler, "sampler", None), loader.sampler
         self.tree = SamplerTree(self.sampler, loader.dataset)
         self.dated: Any = next(filter(has_epoch, (*candidates, *self.tree.samplers.values())), None)
@@ -52,6 +62,12 @@ class LoaderSampler:
     @property
     def epoch(self) -> int | None:
         return None if self.dated is None else int(self.dated.epoch)
+
+    @functools.cached_property
+    def shares_generator(self) -> bool:
+        """Whether the sampler holds the loader's `generator` too, as under `shuffle=True`."""
+        held = generators.find({"sampler": self.sampler}, skip=[self._dataset])
+        return any(one is self._generator for one in held.values())
 
     def set_epoch(self, epoch: int | None) -> None:
         if self.dated is not None and epoch is not None and epoch != self.epoch:
