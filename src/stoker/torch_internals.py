@@ -1,6 +1,7 @@
 """What stoker relies on inside torch and Python, with every private name. Any process."""
 
 import contextlib
+import ctypes
 import functools
 import multiprocessing.process
 import multiprocessing.resource_tracker
@@ -9,9 +10,10 @@ import os
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch._utils import KeyErrorMessage
@@ -244,8 +246,9 @@ def shared_name(storage: torch.UntypedStorage) -> tuple[bytes, bytes, int]:
 
 
 def open_shared_name(manager: bytes, name: bytes, size: int) -> torch.UntypedStorage:
-    """Opened without a reference of its own, so the result must never be freed."""
+    """Opened without a reference of its own, so the result is kept even from finalization."""
     storage = torch.UntypedStorage._new_shared_filename_cpu(manager, name, size)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(storage))
     return storage._shared_decref()  # type: ignore[return-value]
 
 
@@ -284,6 +287,48 @@ def allow_children() -> None:
     """Let a bare fork start processes, even if it came from a daemon that has some of its own."""
     multiprocessing.current_process()._config.pop("daemon", None)  # type: ignore[attr-defined]
     multiprocessing.process._children = set()  # type: ignore[attr-defined]
+
+
+def keep_finalizers_from_forks() -> None:
+    """Keep the present `weakref.finalize` calls from running when a fork of this process exits."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+
+
+class ForkWithOwnExit(multiprocessing.process.BaseProcess):
+    """A forked process that ends by `exit`.
+
+    multiprocessing's own ends by `os._exit`, and from Python 3.12.4 on first drops the exit
+    handlers that it inherited, such as the one that flushes `logging`.
+    """
+
+    _start_method = None
+    exit: Callable[[int], NoReturn]
+
+    @staticmethod
+    def _Popen(process: Any) -> Any:
+        from multiprocessing import popen_fork, util
+
+        close = vars(util)["close_fds"]
+
+        class Popen(popen_fork.Popen):
+            def _launch(self, process: Any) -> None:
+                self.sentinel, childs_end = os.pipe()
+                parent_sentinel, parents_end = os.pipe()
+                ours, theirs = (self.sentinel, parents_end), (childs_end, parent_sentinel)
+                self.finalizer = util.Finalize(self, close, ours)
+                try:
+                    if (pid := os.fork()) == 0:
+                        try:
+                            close(*ours)
+                            process.exit(process._bootstrap(parent_sentinel=parent_sentinel))
+                        finally:
+                            os._exit(1)
+                    self.pid = pid
+                finally:
+                    close(*theirs)
+
+        return Popen(process)
 
 
 _spawning = threading.Lock()

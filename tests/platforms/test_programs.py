@@ -6,52 +6,29 @@ import sys
 
 import psutil
 import pytest
+from spawning import FRESH
 from support import assert_gone, run_script, script_command, script_environment, started_script
 
 pytestmark = pytest.mark.timeout(400)
 
-KEPT = """
-    import multiprocessing, os, signal, threading, numpy as np, torch, stoker
-    from support import Calls
-    SEEDED, LOOSE, FILE = np.random.default_rng(3), np.random.default_rng(), open(__file__, "rb")
-    FILE.read(1)
-    class Tally(dict): ...
-    TALLY, BYTES = Tally(), bytearray()
 
-    def read(index):
-        TALLY[len(TALLY)] = BYTES.append(1)
-        name = multiprocessing.current_process().name[:5] + f"{len(TALLY)}{len(BYTES)}"
-        return os.getpid(), LOOSE.random(), (SEEDED.random(), len(FILE.read(700)), name)
-
-    def load(function=read, workers=2):
-        options = dict(num_workers=workers, multiprocessing_context="spawn")
-        return stoker.DataLoader(Calls(function, 2 * workers), None, **options)
-"""
-
-
-def test_each_epoch_finds_the_script_as_it_was_imported(tmp_path):
-    checks = """
-    if __name__ == "__main__":
-        expected = [[SEEDED.random(), len(FILE.read(700)), f"Spawn{x}{x}"] for x in (1, 2)]
-        epochs = [list(zip(*load(workers=1))) for _ in range(4)]
-        assert all(list(epoch[2]) == expected for epoch in epochs), epochs
-        assert len({draw for epoch in epochs for draw in epoch[1]}) == 8
-        print(*{pid for epoch in epochs for pid in epoch[0]})
-    """
+def test_each_worker_imports_the_script_and_ends_as_python_does(tmp_path):
     (folder := tmp_path / "my dätä").mkdir()
-    pids = run_script(folder, KEPT + checks).split()
-    assert len(pids) == 2  # the second import shows which generators are seeded
-    assert not any(psutil.pid_exists(int(pid)) for pid in pids)
+    assert not any(psutil.pid_exists(int(pid)) for pid in run_script(folder, FRESH).split())
 
 
 def test_ctrl_c_is_the_trainers_and_no_worker_outlives_it(tmp_path):
-    checks = """
+    source = """
+    import os, signal, threading, stoker
+    from support import Calls
+
     if __name__ == "__main__":
         def stuck(index):
             signal.raise_signal(signal.SIGINT)
             return threading.Event().wait() if index else os.getpid()
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-        batches = iter(load(stuck, 1))
+        options = dict(num_workers=1, multiprocessing_context="spawn")
+        batches = iter(stoker.DataLoader(Calls(stuck, 2), None, **options))
         worker = next(batches)
         try:
             threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start() if os.name == "nt" \\
@@ -61,7 +38,7 @@ def test_ctrl_c_is_the_trainers_and_no_worker_outlives_it(tmp_path):
             print(worker, flush=True)
         input()
     """
-    with started_script(tmp_path, KEPT + checks) as trainer:
+    with started_script(tmp_path, source) as trainer:
         worker = psutil.Process(int(trainer.stdout.readline() or trainer.stderr.read()))
         trainer.kill()
         assert_gone([worker])

@@ -212,12 +212,12 @@ def test_fifty_idle_loaders_hold_no_process(context):
     assert len(own_processes()) <= 5  # launchers that wait to be reaped by the next iter()
 
 
-def test_a_guarded_scripts_top_level_runs_once_for_all_workers(tmp_path):
+def test_a_guarded_scripts_top_level_runs_in_each_worker(tmp_path):
     source = """
-        import multiprocessing, torch, stoker
+        import multiprocessing, sys, torch, stoker
         from PIL import ImageFile
         ImageFile.LOAD_TRUNCATED_IMAGES = True
-        print("top level", flush=True)
+        sys.stdout.write("top level\\n")
         stoker.warm()
 
         class Flags(torch.utils.data.Dataset):
@@ -232,7 +232,9 @@ def test_a_guarded_scripts_top_level_runs_once_for_all_workers(tmp_path):
                 loader = stoker.DataLoader(Flags(), num_workers=2, collate_fn=guarded)
                 print([type(x) is Flags and flag for x, flag in loader])
     """
-    assert run_script(tmp_path, source) == "top level\n" * 2 + f"{[True] * 4}\n" * 2
+    assert (
+        run_script(tmp_path, source) == "top level\n" + f"top level\ntop level\n{[True] * 4}\n" * 2
+    )
 
 
 def test_a_script_without_a_guard_is_not_run_again(tmp_path):
@@ -262,7 +264,7 @@ def test_loading_above_the_guard_is_an_error_and_no_fork_bomb(tmp_path):
         assert "Move that code under the guard" in trainer.communicate(timeout=PATIENCE)[1]
 
 
-def test_an_import_that_starts_a_thread_gets_real_spawns(tmp_path):
+def test_an_import_that_starts_a_thread_is_each_workers_own(tmp_path):
     (tmp_path / "ticking.py").write_text(
         "import threading\n"
         "thread = threading.Thread(target=threading.Event().wait, daemon=True)\n"

@@ -158,7 +158,8 @@ def test_close_gives_everything_back_and_iter_starts_afresh(persistent):
     assert own_processes() == []
 
 
-def test_close_ends_a_worker_that_is_stuck_beyond_signals():
+def test_close_ends_a_worker_that_is_stuck_beyond_signals(monkeypatch):
+    monkeypatch.setattr("stoker.pools.process.launcher.FINISH_SECONDS", 0.1)
     stuck = FORK.Event()
 
     def sample(_):
@@ -174,6 +175,7 @@ def test_close_ends_a_worker_that_is_stuck_beyond_signals():
 
 def test_a_worker_that_is_ended_releases_its_locks(monkeypatch):
     monkeypatch.setattr("stoker.pools.process.launcher.UNWIND_SECONDS", PATIENCE)
+    monkeypatch.setattr("stoker.pools.process.launcher.FINISH_SECONDS", 0.1)
     lock, holding = FORK.Lock(), FORK.Event()
 
     def sample(_):
@@ -185,6 +187,26 @@ def test_a_worker_that_is_ended_releases_its_locks(monkeypatch):
         _batches = iter(loader)
         assert holding.wait(PATIENCE)
     assert lock.acquire(block=False)
+
+
+def test_the_next_iter_waits_for_the_sample_in_hand():
+    begun, written = FORK.Event(), FORK.Value("b")
+
+    def sample(_):
+        begun.set()
+        threading.Event().wait(1.5)  # a slow write, well within torch's five seconds
+        written.value = True
+
+    batches = iter(stoker.DataLoader(Calls(sample), num_workers=1))
+    assert begun.wait(PATIENCE)
+    del batches
+    assert next(iter(stoker.DataLoader(Calls(lambda _: written.value))))
+
+
+def test_the_loop_ends_after_its_workers():
+    batches = iter(stoker.DataLoader(Calls(int), num_workers=2))
+    assert len(list(batches)) == 8
+    assert [worker.record.exitcode for worker in batches._workers] == [0, 0]
 
 
 @pytest.mark.parametrize("persistent", [False, True])
@@ -219,6 +241,7 @@ def test_no_process_outlives_the_trainer(tmp_path, ending):
     source = """
         import signal, stoker
         from support import Calls
+        stoker.pools.process.launcher.FINISH_SECONDS = 0.1
         batches = iter(stoker.DataLoader(Calls(lambda _: signal.pause()), num_workers=2))
         print(len([worker.pid for worker in batches._workers]), flush=True)
         input()

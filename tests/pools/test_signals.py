@@ -9,6 +9,7 @@ import pytest
 from support import FORK, PATIENCE, Calls, assert_gone, big, run_script, started_script
 
 import stoker
+from stoker.pools.process.launcher import FINISH_SECONDS
 
 CONTEXTS = ["fork", "spawn"]
 
@@ -78,8 +79,29 @@ def test_sigkill_of_the_trainer_leaves_nothing(tmp_path, context):
         named = [x.path for p in job for x in p.memory_maps() if x.path.startswith("/dev/shm")]
         trainer.kill()
         trainer.wait()
-        assert_gone(job, 2)
+        assert_gone(job, FINISH_SECONDS + 2)
         assert named == []
+
+
+def test_a_killed_trainers_worker_finishes_its_sample_and_no_other(tmp_path):
+    source = """
+        import os, pathlib, sys, psutil, stoker
+        from support import Calls, assert_gone
+        trainer = psutil.Process()
+        def write(index):
+            print(flush=True)
+            assert_gone([trainer])
+            psutil.wait_procs([psutil.Process().parent()], 0.5)  # the launcher gives it time
+            pathlib.Path(sys.argv[1], f"{index}.done").touch()
+        next(iter(stoker.DataLoader(Calls(write), 8, num_workers=1)))
+    """
+    with started_script(tmp_path, source, tmp_path) as trainer:
+        trainer.stdout.readline()
+        job = whole_job(trainer)
+        trainer.kill()
+        trainer.wait()
+        assert_gone(job)
+    assert [path.name for path in tmp_path.glob("*.done")] == ["0.done"]
 
 
 @pytest.mark.parametrize("moment", ["leaving", "flushing"])

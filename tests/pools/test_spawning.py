@@ -1,212 +1,153 @@
-"""When the fork server must spawn, and what its kept interpreters carry."""
+"""Spawned workers are new processes, whatever was imported ahead for them."""
 
 import errno
-import functools
-import itertools
 import os
 import signal
 import subprocess
 import sys
 import textwrap
-import types
 
 import psutil
 import pytest
+from spawning import FRESH
 from support import (
     PATIENCE,
     Calls,
-    assert_gone,
     own_processes,
     run_script,
     script_environment,
-    started_script,
 )
 
 import stoker
-from stoker.pools.process import baseline, fork_safety, fork_server, imported
+from stoker.pools.process import fork_server
 
-HOLDERS = {
-    "global": "held = MAKE",
-    "attribute": "held = types.SimpleNamespace(inner=types.SimpleNamespace(rng=MAKE))",
-    "class": "class Base: rng = MAKE\nclass Held(Base): pass\ndel Base",
-    "slot": "class Slotted: __slots__ = ['rng']\nheld = Slotted()\nheld.rng = MAKE",
-    "closure": "held = (lambda rng: lambda: rng)(MAKE)",
-    "default": "def held(rng=MAKE): pass",
-    "keyword": "def held(*, rng=MAKE): pass",
-    "long list": "held = [*range(1000), {(1, 2): (MAKE,)}]",
-    "partial": "held = functools.partial(print, rng=MAKE)",
-    "array": "held = np.array([None, MAKE])",
-    "method": "held = MAKE.__reduce__",
+
+@pytest.mark.parametrize("arguments", [[], ["torch"]], ids=["stoker", "torch"])
+def test_each_worker_imports_the_script_and_ends_as_python_does(tmp_path, arguments):
+    pids = run_script(tmp_path, FRESH, *arguments).split()
+    assert len(set(pids)) == len(pids) > 0
+
+
+def install(folder, **libraries):
+    """Return the environment in which these modules count as installed."""
+    (packages := folder / "site-packages").mkdir()
+    for name, source in libraries.items():
+        (packages / f"{name}.py").write_text(source)
+    return {"PYTHONPATH": f"{packages}{os.pathsep}{script_environment()['PYTHONPATH']}"}
+
+
+IMPORTS = {
+    "x = [1]": "None",
+    "np.ones((500, 500)) @ np.ones((500, 500))": "None",
+    "open(__file__).close()": "None",
+    "rng = random.Random()": "None",
+    "rng = random.SystemRandom(); shuffle, rand = random.shuffle, np.random.rand": "None",
+    "rng = random.Random(); rng.random()": "generator",
+    "rng = random.Random(os.getpid())": "generator",
+    "class Augment: rng = np.random.RandomState()": "generator",
+    "def draw(rng=np.random.default_rng()): pass": "generator",
+    "held = {'a': (torch.Generator(),)}; held['a'][0].seed()": "generator",
+    "x = np.random.rand()": "global random",
+    "torch.manual_seed(0)": "global random",
+    "ends = socket.socketpair()": "leaves socket",
+    "file = open(__file__)": "open",
+    "s = socket.socket(socket.AF_UNIX); s.connect_ex('nobody'); s.close()": "connection",
+    "memory = mmap.mmap(-1, 8)": "shared memory",
+    "folder = tempfile.mkdtemp(dir='.')": "folder",
+    "child = subprocess.Popen(['tail', f'--pid={os.getpid()}', '-f', os.devnull])": "process",
+    "threading.Thread(target=threading.Event().wait, daemon=True).start()": "a thread",
+    "torch.set_num_threads(2); torch.ones(2000, 2000).sin()": "native threads",
+    "me = os.getpid(); torch.cuda._is_in_bad_fork = lambda: os.getpid() != me": "GPU driver",
+    "import settings": "your module settings",
+    "raise ValueError": "ValueError",
 }
-MAKERS = [
-    "np.random.default_rng(SEED)",
-    "np.random.RandomState(SEED)",
-    "np.random.PCG64(SEED)",
-    "np.random.SeedSequence(SEED)",
-    "random.Random(SEED)",
-    "torch.Generator().manual_seed(SEED or random.getrandbits(60))",
-]
 
 
-@pytest.fixture
-def verdicts(monkeypatch, tmp_path):
-    """Import some source twice, and judge the first import's generators by the second's."""
-    monkeypatch.setattr(imported, "user_modules", lambda: {"mine"})
-
-    def load(source):
-        module = types.ModuleType("mine")
-        module.__file__ = str(tmp_path / "mine.py")
-        monkeypatch.setitem(sys.modules, "mine", module)
-        exec(f"import functools, random, types, torch, numpy as np\n{source}", vars(module))
-
-    def judge(source, afterwards=""):
-        load(source)
-        found = imported.find_generators([])
-        load(f"{source}\n{afterwards}")
-        return set(imported.are_seeded(found).values())
-
-    return judge
-
-
-@pytest.mark.parametrize("holder", HOLDERS)
-@pytest.mark.parametrize("maker", MAKERS)
-def test_a_generator_is_found_wherever_a_module_holds_it(verdicts, holder, maker):
-    source = HOLDERS[holder].replace("MAKE", maker)
-    assert verdicts(source.replace("SEED", "None")) == {False}
-    assert verdicts(source.replace("SEED", "7")) == {True}
-
-
-def test_a_seed_counts_only_if_every_import_has_it(verdicts):
-    assert verdicts("rng = np.random.default_rng(random.getrandbits(30))") == {False}
-    assert verdicts("rng = random.Random()", "rng.seed(1)") == {False}
-    assert verdicts("rng = np.random.default_rng(1)", "rng.random()") == {True}
-    assert verdicts("rng = np.random.default_rng(1)", "del rng") == {False}
-
-
-def test_idle_generators_of_libraries_do_not_count(verdicts):
+def test_which_imports_may_be_made_ahead(tmp_path):
+    head = "import mmap, os, random, socket, subprocess, tempfile, threading, torch, numpy as np\n"
+    libraries = {f"library{at}": head + source for at, source in enumerate(IMPORTS)}
+    (tmp_path / "settings.py").touch()
     source = """
-import logging, tempfile
-from random import shuffle
-from numpy.random import rand
-from tempfile import TemporaryFile, mkdtemp
-TemporaryFile().close()
-log, system, default = logging.getLogger("mine"), random.SystemRandom(), torch.default_generator
-"""
-    assert verdicts(source) == set()
-
-
-def test_which_threads_and_drivers_rule_out_a_fork(tmp_path):
-    source = """
-        import os, threading, numpy as np, torch
-        from stoker.pools.process import fork_safety
-        from stoker.pools.process import warm_up
+        import os, sys
+        from stoker.pools.process import fork_safety, preloading, warm_up
         warm_up.warm_up()
-        np.ones((500, 500)) @ np.ones((500, 500))
-        print(fork_safety.obstacle())
-        me, real = os.getpid(), torch.cuda._is_in_bad_fork
-        torch.cuda._is_in_bad_fork = lambda: os.getpid() != me
-        print(fork_safety.obstacle())
-        torch.cuda._is_in_bad_fork = real
-        torch.set_num_threads(2)
-        torch.ones(2000, 2000).sin()
-        print(threading.active_count(), fork_safety.obstacle())
+        for name in sys.argv[1:]:
+            if os.fork() == 0:
+                preloader = preloading.Preloader(fork_safety.ForkSafety().obstacle)
+                refusal = preloader.load([preloading.Library(name)])
+                print(refusal and refusal.reason, flush=True)
+                os._exit(0)
+            os.wait()
     """
-    safe, driver, native = run_script(tmp_path, source).splitlines()
-    assert (safe, driver) == ("None", fork_safety._DRIVER)
-    assert native.startswith("1 an import left native threads")
+    said = run_script(tmp_path, source, *libraries, **install(tmp_path, **libraries)).splitlines()
+    for (statement, expected), reason in zip(IMPORTS.items(), said, strict=True):
+        assert expected in reason, statement
 
 
-KEPT = """
-    import os, signal, threading, warnings
-    import numpy as np, psutil, pytest, torch, stoker
-    from torch.utils.data._utils.collate import default_collate_fn_map
-    from support import Calls, assert_gone
+LIBRARIES = {
+    "harmless": "import os, random\nPID, RNG = os.getpid(), random.Random()",
+    "labels": "import os, pathlib\nPID, LABEL = os.getpid(), pathlib.Path('label').read_text()",
+    "late": "import torch\nDTYPE = torch.get_default_dtype()",
+}
+AHEAD = """
+    import os, pathlib, sys, torch, stoker
+    import harmless, labels
+    torch.set_default_dtype(torch.float64)
+    import late
 
-    torch.set_num_threads(2)
-    TABLE = torch.ones(2000, 2000).sin()
-    SEEDED, SEEN, CALLS = np.random.default_rng(3), [], 0
+    class Data:
+        def __len__(self):
+            return 2
 
-    class Augment:
-        rng, uses = np.random.default_rng(), 0
+        def __getitem__(self, _):
+            ahead = [one.PID != os.getpid() for one in (harmless, labels)]
+            return [labels.LABEL, late.DTYPE, *ahead], harmless.RNG.random()
 
-    def read(index):
-        global CALLS
-        CALLS += 1
-        Augment.uses += 1
-        SEEN.append(torch.utils.data.get_worker_info().dataset)
-        state = CALLS, Augment.uses, len(SEEN), SEEDED.random(), "MARK" in os.environ
-        state += complex in default_collate_fn_map, callable(signal.getsignal(signal.SIGUSR1))
-        os.environ["MARK"], default_collate_fn_map[complex] = "", sum
-        signal.signal(signal.SIGUSR1, print)
-        return os.getpid(), Augment.rng.random(), state, hasattr(np, "patched")
-
-    def init(_):
-        torch.set_num_threads(2)
-        TABLE.cos()
-        np.patched = True
-
-    def leave_thread(_):
-        threading.Thread(target=threading.Event().wait, daemon=True).start()
-        return os.getpid()
-
-    def load(function=read, workers=2, **options):
-        options |= dict(num_workers=workers, multiprocessing_context="spawn", timeout=60)
-        return stoker.DataLoader(Calls(function, 2 * workers), None, **options)
-
-    def epoch(*arguments, **options):
-        with load(*arguments, **options) as loader:
-            return list(zip(*loader))
+    def epoch(label):
+        if label != pathlib.Path("label").read_text():
+            pathlib.Path("label").write_text(label)
+        return zip(*stoker.DataLoader(Data(), None, num_workers=2, multiprocessing_context="spawn"))
 """
 
 
-def test_interpreters_are_kept_and_start_each_epoch_afresh(tmp_path):
+def test_libraries_are_imported_ahead_until_what_they_read_changes(tmp_path):
     checks = """
     if __name__ == "__main__":
-        warnings.simplefilter("error", stoker.StokerWarning)
-        with pytest.raises(stoker.StokerWarning, match="native threads"):
-            epoch()
-        (launcher,) = [x for x in psutil.Process().children() if "fork_server" in str(x.cmdline())]
-        assert launcher.children() == []
-
-        epochs = [epoch(), epoch(), *(list(zip(*load())) for _ in range(3))]
-        pids = {pid for one in epochs for pid in one[0]}
-        assert pids == {x.pid for x in launcher.children()} and len(pids) == 2
-        assert len({draw for one in epochs for draw in one[1]}) == 20
-        first = 1, 1, 1, SEEDED.random(), False, False, False
-        second = 2, 2, 2, SEEDED.random(), True, True, True
-        assert all(one[2] == ([*first], [*first], [*second], [*second]) for one in epochs)
-        epoch(lambda index, big=np.ones(1 << 20): (torch.ones(1 << 18), index), threads=2)
-        for child in launcher.children():
-            assert not [x for x in child.memory_maps() if "memfd:stoker" in x.path]
-
-        for _ in range(2):
-            used, _, _, patched = epoch(workers=1, worker_init_fn=init)
-            assert pids > set(used) and all(patched)
-        assert not any(epoch(workers=1)[3])
-        assert pids == {x.pid for x in launcher.children()}
-        print(launcher.pid, *pids)
+        (before, draws), (after, more) = epoch("old"), epoch("new")
+        assert before == (["old", torch.float64, True, True],) * 2, before
+        assert after == (["new", torch.float64, True, False],) * 2, after
+        assert len({*draws, *more}) == 4
     """
-    assert not any(map(psutil.pid_exists, map(int, run_script(tmp_path, KEPT + checks).split())))
+    (tmp_path / "label").write_text("old")
+    run_script(tmp_path, AHEAD + checks, **install(tmp_path, **LIBRARIES))
 
 
-def test_a_spoilt_interpreter_is_replaced_and_none_outlives_the_trainer(tmp_path):
+def test_standbys_are_bounded_and_used_once_and_never_stale(tmp_path):
     checks = """
     if __name__ == "__main__":
-        warnings.simplefilter("ignore")
-        dead, stopped, sound = epoch(workers=3)[0][:3]
-        os.kill(dead, signal.SIGKILL)
-        os.kill(stopped, signal.SIGSTOP)
-        assert set(epoch(workers=1)[0]) == {sound}
-        assert set(load(leave_thread, 1)) == {sound}
-        assert_gone([psutil.Process(x) for x in (dead, stopped, sound) if psutil.pid_exists(x)])
-        print(epoch(workers=1)[0][0], flush=True)
-        input()
+        import threading, psutil
+        from stoker.pools.process import fork_server, standbys
+        fork_server.can_fork_afresh, standbys.MAX_STANDBYS = bool, 1
+        ready, note = threading.Semaphore(0), standbys.Standbys._note
+        standbys.Standbys._note = lambda *arguments: (note(*arguments), ready.release())
+
+        def await_standby():
+            assert ready.acquire(timeout=60)
+            (one,) = [x for x in psutil.Process().children() if "spawn_main" in str(x.cmdline())]
+            return one.pid
+
+        stoker.warm()
+        first = await_standby()
+        options = dict(num_workers=1, multiprocessing_context="spawn")
+        batches = iter(stoker.DataLoader(Data(), None, **options))
+        assert batches._workers[0].pid == first and len(list(batches)) == 2
+        assert await_standby() != first
+        assert [row[0] for row in next(epoch("new"))] == ["new"] * 2
+        print(await_standby())
     """
-    with started_script(tmp_path, KEPT + checks) as trainer:
-        idle = psutil.Process(int(trainer.stdout.readline() or trainer.stderr.read()))
-        family = [idle, idle.parent()]
-        trainer.kill()
-        assert_gone(family, PATIENCE)
+    (tmp_path / "label").write_text("old")
+    last = run_script(tmp_path, AHEAD + checks, **install(tmp_path, **LIBRARIES))
+    assert not psutil.pid_exists(int(last))
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
@@ -282,26 +223,3 @@ def test_a_frozen_program_starts_no_fork_server(tmp_path):
         [program], capture_output=True, env=script_environment(), timeout=PATIENCE
     )
     assert (done.stdout, done.stderr) == (b"True\n", b"")
-
-
-def test_an_init_function_is_known_by_what_it_holds():
-    class Init:
-        def __init__(self, value):
-            self.options = {"mode": value}
-
-        def __call__(self, _worker):
-            pass
-
-    makers = Init, lambda x: functools.partial(print, x), lambda x: lambda _worker: x
-    for make in makers:
-        specs = (types.SimpleNamespace(worker_init_fn=make(x), dynamic=False) for x in "aab")
-        one, same, other = map(fork_server._setup, specs)
-        assert one == same != other
-
-
-@pytest.mark.parametrize("iterator", [itertools.count(), iter(range(5)), (x for x in "ab")])
-def test_an_iterator_that_has_moved_cannot_be_restored(iterator):
-    (undo,) = baseline._contents(iterator)
-    next(iterator)
-    with pytest.raises(RuntimeError, match="rewound"):
-        undo()

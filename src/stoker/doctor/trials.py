@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import multiprocessing.connection
 import random
-import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -93,14 +92,14 @@ def _fork(function: Callable[[], Any], answers: Any) -> Callable[[], object]:
 
 
 def _spawn(function: Callable[[], Any], answers: Any) -> Callable[[], object]:
-    main = script.importable_main()
+    main = script.current()
     try:
-        package = packing.pack(function, {}, [], vars(sys.modules["__main__"]) if main else ())
+        package = packing.pack(function, {}, [], main.names)
     except packing.Unsendable as error:
         raise TrialFailed(f"it cannot be sent to another process: {error.__cause__}") from None
     load = functools.partial(_call_packed, package.blob, package.files)
     process = multiprocessing.get_context("spawn").Process(target=_answer, args=(load, answers))
-    torch_internals.spawn_apart(process, imports_main=bool(main))
+    torch_internals.spawn_apart(process, imports_main=bool(main.how))
     host.take_along(process.sentinel)
 
     def end() -> None:

@@ -55,7 +55,7 @@ class LoaderIterator(torch_internals.BaseIterator):
     @untraced
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         started, context = clock(), self._context
-        pools.finish_stopped()
+        context.resources.await_dismissed()
         context.metrics.record_epoch()
         self._index_sampler = torch_internals.index_sampler(loader)
         self._reported_length = torch_internals.reported_length(loader)
@@ -202,7 +202,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         if inline is not None and inline.borrows_generators and not may_borrow_generators():
             self._leave_generators_alone(inline)
         if (executor := self._executor) is None:
-            raise RuntimeError(self._refusal) if self._refusal else StopIteration
+            raise RuntimeError(self._refusal) if self._refusal else self._end_of_epoch()
         started, context = clock(), self._context
         stepped, batch = started - self._returned_at if self._num_yielded else 0.0, _NOTHING_LEFT
         try:
@@ -211,8 +211,6 @@ class LoaderIterator(torch_internals.BaseIterator):
             # The state was taken after a stream's last batch, which could not be known then.
             if not self._may_be_spent:
                 self._restart_from = None
-                context.notices.warn()
-                raise
         except ReplayMismatch:
             context.notices.add(resume.REPLAY_MISMATCH)
         except Exception:
@@ -228,7 +226,10 @@ class LoaderIterator(torch_internals.BaseIterator):
                 started, self._returned_at, stepped, batch is not _NOTHING_LEFT
             )
         if batch is _NOTHING_LEFT:
-            return self._start_over()
+            if self._restart_from is not None:
+                return self._start_over()
+            context.notices.warn()
+            raise self._end_of_epoch()
         if self._restart_from is not None and not (self._run and self._run.unchecked):
             self._restart_from = None  # a persistent loader and its iterator would form a cycle
         if self._spec.cache is not None:
@@ -245,6 +246,11 @@ class LoaderIterator(torch_internals.BaseIterator):
             context.notices.warn()
             self._kept_back = []
         return batch
+
+    def _end_of_epoch(self) -> StopIteration:
+        """As under torch, the loop ends only when all that its workers wrote can be read."""
+        self._context.resources.await_dismissed()
+        return StopIteration()
 
     def _may_end_workers(self, last: Any) -> bool:
         """One that has made a CUDA tensor must outlive the step that uses it."""

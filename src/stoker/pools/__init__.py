@@ -6,7 +6,7 @@ from stoker import ranks
 from stoker.fetch.spec import FetchSpec
 from stoker.pools.interface import Pool, PoolTraits
 from stoker.pools.process import fork_server, forked
-from stoker.pools.process.imported import is_users as is_users_module
+from stoker.pools.process.modules import is_users as is_users_module
 from stoker.pools.process.pool import ProcessPool
 from stoker.pools.process.session import finish_stopped
 
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Resources",
-    "finish_stopped",
     "is_users_module",
     "open_pool",
     "share_of_cores",
@@ -29,6 +28,12 @@ class Resources:
     def __init__(self) -> None:
         self.actor_pool: ActorPool | None = None
 
+    def await_dismissed(self) -> None:
+        """Wait until the workers that were told to end have gone, whichever loader had them."""
+        finish_stopped()
+        if self.actor_pool is not None:
+            self.actor_pool.await_endings()
+
     def close(self) -> None:
         finish_stopped(wait=lambda session: session.owner() is self)
         if self.actor_pool is not None:
@@ -40,6 +45,7 @@ def open_pool(
     spec: FetchSpec, resources: Resources, workers: int, *, remote: bool, fork: bool
 ) -> Pool:
     """`workers` is how many it will have at first."""
+    resources.await_dismissed()
     if not remote and fork:
         return ProcessPool(forked.open_session(spec, resources))
     if not remote:

@@ -1,9 +1,11 @@
 """What only Linux offers, or offers in a way of its own. Any process."""
 
 import contextlib
+import fcntl
 import mmap
 import os
 import signal
+import stat
 from pathlib import Path
 
 from stoker.system.libc import HUGE_PAGE, MAP_FAILED, Region, libc
@@ -72,11 +74,6 @@ def keep_big_blocks() -> None:
         libc().mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
-def trim_heap() -> None:
-    if hasattr(libc(), "malloc_trim"):
-        libc().malloc_trim(0)
-
-
 def use_huge_pages() -> None:
     """For the heap. A fork and an exit visit every page, and a write still copies a small one."""
     for start, end, access, is_file, name in regions():
@@ -96,12 +93,32 @@ def descriptor_folder() -> str | None:
     return folder if os.path.isdir(folder) else None
 
 
+def open_descriptors() -> dict[int, str]:
+    """Return what each of this process's descriptors leads to."""
+    found = {}
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):  # that of the listing itself
+            found[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+    return found
+
+
 def has_gpu_open() -> bool:
-    for link in Path("/proc/self/fd").glob("*"):
-        with contextlib.suppress(OSError):
-            if os.readlink(link).startswith(_DEVICE_FILES):
+    return any(target.startswith(_DEVICE_FILES) for target in open_descriptors().values())
+
+
+def writes_to_files() -> bool:
+    """Whether a file with a name, other than the standard streams, is open for writing."""
+    for descriptor in open_descriptors().keys() - {0, 1, 2}:
+        with contextlib.suppress(OSError):  # another thread has closed it
+            status = os.fstat(descriptor)
+            is_writable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR)
+            if is_writable and stat.S_ISREG(status.st_mode) and status.st_nlink:
                 return True
     return False
+
+
+def flush_c_streams() -> None:
+    libc().fflush(None)
 
 
 def thread_names() -> list[str]:

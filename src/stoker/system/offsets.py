@@ -5,14 +5,10 @@ other's position. `record` runs before the fork, and `reopen` in each worker.
 """
 
 import contextlib
-import gc
-import io
 import os
 import stat
 import sys
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stoker.system import host
 
@@ -63,21 +59,3 @@ def reopen(files: list[OpenFile]) -> None:
                     os.dup2(fresh, file.descriptor, os.get_inheritable(file.descriptor))
             finally:
                 os.close(fresh)
-
-
-def present_positions() -> list[Callable[[], object]]:
-    """The calls that take each file that is open for reading back to where it is now.
-
-    Python's file objects hold a buffer and a position of their own, so they do their own seeking.
-    """
-    kinds = io.TextIOWrapper, io.BufferedReader, io.FileIO
-    streams: list[Any] = [one for one in gc.get_objects() if type(one) in kinds]
-    inner = {id(getattr(one, "buffer", None) or getattr(one, "raw", None)) for one in streams}
-    undo: list[Callable[[], object]] = []
-    known = set()
-    for one in streams:
-        with contextlib.suppress(ValueError):  # closed, detached, or not over a descriptor
-            if id(one) not in inner and one.fileno() > 2 and one.seekable() and not one.writable():
-                undo.append(partial(one.seek, one.tell()))
-                known.add(one.fileno())
-    return [*undo, partial(reopen, [x for x in record() if x.descriptor not in known])]

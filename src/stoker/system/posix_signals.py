@@ -41,6 +41,10 @@ def set_for_launcher(wakeup: File) -> None:
             signal.signal(number, overlook)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, overlook)
+    # The fork server has not imported the script, which may handle these in each worker.
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, overlook)
     signal.set_wakeup_fd(wakeup.descriptor, warn_on_full_buffer=False)
     mask_signals(signal.SIG_SETMASK, ())
 
@@ -69,16 +73,8 @@ def set_for_idle_worker() -> None:
     mask_signals(signal.SIG_SETMASK, ())
 
 
-def stop_timers() -> None:
-    signal.setitimer(signal.ITIMER_REAL, 0)
-
-
 def start_recording_stacks(stream: int) -> None:
     faulthandler.register(_STACK_SIGNAL, stream)
-
-
-def stop_answering() -> None:
-    faulthandler.unregister(_STACK_SIGNAL)
 
 
 def ask_for_stack(pid: int) -> None:
@@ -94,4 +90,4 @@ def ticking(seconds: float, on_tick: Callable[[FrameType | None], None]) -> Iter
     try:
         yield
     finally:
-        stop_timers()
+        signal.setitimer(signal.ITIMER_REAL, 0)

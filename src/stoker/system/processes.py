@@ -62,6 +62,12 @@ def finish_with(run: Callable[[], object]) -> NoReturn:
         os._exit(code)
 
 
+def finalize_and_exit(code: int) -> NoReturn:
+    """End as Python does after a script, without returning to the frames that called this."""
+    ctypes.pythonapi.Py_Exit(code)
+    raise AssertionError("Py_Exit does not return")
+
+
 def reap(child: int, *, kill: bool) -> bool:
     """Whether it has gone. It is still this process's child, so the pid is still its own."""
     with contextlib.suppress(ChildProcessError):  # the user's own handler may have reaped it
@@ -113,25 +119,6 @@ def is_stopped(pid: int | None) -> bool:
 
 def thread_count() -> int:
     return int(psutil.Process().num_threads())
-
-
-def present_settings() -> list[Callable[[], object]]:
-    """The calls that bring back this process's environment, output, signals and affinity."""
-    call = functools.partial
-    undo = signals.present_handlers()
-    undo.append(call(_set_environment, dict(os.environ)))
-    for number, name in enumerate(("stdout", "stderr"), 1):
-        undo.append(call(setattr, sys, name, getattr(sys, name)))
-        undo.append(call(File.output(number).become_output, number))
-    if hasattr(os, "sched_getaffinity"):
-        undo.append(call(os.sched_setaffinity, 0, os.sched_getaffinity(0)))
-    return undo
-
-
-def _set_environment(saved: dict[str, str]) -> None:
-    for name in os.environ.keys() - saved.keys():
-        del os.environ[name]
-    os.environ.update(saved.items() - os.environ.items())
 
 
 class ProcessWatch:

@@ -2,13 +2,11 @@
 
 import contextlib
 import faulthandler
-import functools
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from stoker.system import files
 from stoker.system.memory import File
@@ -25,8 +23,6 @@ ENDED_ON_PURPOSE = -signal.SIGTERM, -signal.SIGINT
 held, ticking, ask_for_stack = _platform.held, _platform.ticking, _platform.ask_for_stack
 set_for_launcher, set_for_worker = _platform.set_for_launcher, _platform.set_for_worker
 set_for_idle_worker = _platform.set_for_idle_worker
-
-_streams: list[int] = []
 
 
 @contextlib.contextmanager
@@ -60,27 +56,7 @@ def cause_of(exitcode: int) -> str:
 
 def record_stacks(file: File, offset: int) -> None:
     """Write Python's stack there at a crash, and at `ask_for_stack`."""
-    _streams.append(stream := files.to_python(file.descriptor))
+    stream = files.to_python(file.descriptor)
     os.lseek(stream, offset, os.SEEK_SET)
     faulthandler.enable(stream)
     _platform.start_recording_stacks(stream)
-
-
-def stop_recording_stacks() -> None:
-    faulthandler.disable()
-    _platform.stop_answering()
-    while _streams:
-        os.close(_streams.pop())
-
-
-def present_handlers() -> list[Callable[[], object]]:
-    """The calls that bring them back."""
-    return [
-        _platform.stop_timers,
-        *(functools.partial(_set_handler, x, signal.getsignal(x)) for x in signal.valid_signals()),
-    ]
-
-
-def _set_handler(number: int, handler: Any) -> None:
-    if signal.getsignal(number) is not handler:
-        signal.signal(number, signal.SIG_DFL if handler is None else handler)

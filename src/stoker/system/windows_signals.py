@@ -3,7 +3,6 @@
 import _thread
 import contextlib
 import faulthandler
-import functools
 import os
 import signal
 import sys
@@ -16,8 +15,6 @@ from stoker.system.memory import File
 
 CRASHES = {0xC0000005: "access violation", 0xC00000FD: "stack overflow", 0xC0000409: "abort"}
 held = contextlib.nullcontext
-_stacks: list[int] = []
-_dumping = threading.Lock()
 
 
 def set_for_launcher(_wakeup: File) -> None:
@@ -34,34 +31,18 @@ def set_for_worker(_is_dismissed: Callable[[], object], _trainer: int) -> None:
     set_for_idle_worker()
 
 
-def stop_timers() -> None:
-    pass
-
-
 def _stack_event(pid: int) -> File:
     return File(win32.CreateEvent(None, False, False, f"Local\\stoker-stack-{pid}"))
 
 
-@functools.cache
-def _answer_requests() -> None:
-    def answer(event: File) -> None:
-        while win32.wait_for_any([event.descriptor], win32.FOREVER):
-            with _dumping:
-                for stream in _stacks:
-                    faulthandler.dump_traceback(stream)
-
-    _thread.start_new_thread(answer, (_stack_event(os.getpid()),))
-
-
 def start_recording_stacks(stream: int) -> None:
     """A thread answers `ask_for_stack`, so code that holds the GIL keeps it from answering."""
-    _stacks.append(stream)
-    _answer_requests()
 
+    def answer(event: File) -> None:
+        while win32.wait_for_any([event.descriptor], win32.FOREVER):
+            faulthandler.dump_traceback(stream)
 
-def stop_answering() -> None:
-    with _dumping:
-        _stacks.clear()
+    _thread.start_new_thread(answer, (_stack_event(os.getpid()),))
 
 
 def ask_for_stack(pid: int) -> None:

@@ -38,7 +38,6 @@ _REMEDY = (
 )
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _files: list[File] = []
-_held: list[torch.UntypedStorage] = []
 
 
 class Unsendable(pickle.PicklingError, TypeError):
@@ -48,8 +47,8 @@ class Unsendable(pickle.PicklingError, TypeError):
 class Package(NamedTuple):
     blob: SharedBlob
     files: list[File]
-    modules: dict[str, str | None]
-    """The modules that loading it imports, and their files."""
+    modules: list[str]
+    """The modules that loading it imports, in order."""
     kept: list[object]
     """What must stay alive while a worker may still load the package."""
 
@@ -141,7 +140,7 @@ class CodeSerializer(Serializer, cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, main_names: Collection[str]) -> None:
         super().__init__()
         self._main_names = main_names
-        self.modules: set[str] = set()
+        self._modules: dict[str | None, None] = {}
         self.by_value: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
@@ -152,10 +151,10 @@ class CodeSerializer(Serializer, cloudpickle.Pickler):  # type: ignore[misc]
             return tokens.adopt, (tokens.issue(self.by_value),)
         if not issubclass(kind, (type, types.FunctionType, _CACHED_FUNCTION)):
             if issubclass(kind, types.ModuleType):
-                self.modules.add(value.__name__)
+                self._modules[value.__name__] = None
             return Serializer.reducer_override(self, value)
         if (export := exported(value)) is not None:
-            self.modules.add(export.module)
+            self._modules[export.module] = None
             return export.__reduce__()
         in_main = value.__module__ == "__main__"
         if in_main and self._worker_has(value):
@@ -164,10 +163,15 @@ class CodeSerializer(Serializer, cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (value.__wrapped__, value.cache_parameters())
         reduced = cloudpickle.Pickler.reducer_override(self, value)
         if reduced is NotImplemented:
-            self.modules.add(value.__module__)
+            self._modules[value.__module__] = None
         else:
             self.by_value.append(value)
         return reduced
+
+    @property
+    def modules(self) -> list[str]:
+        """The modules that loading the pickle imports, in order, but for the script."""
+        return [name for name in self._modules if name and name not in ("__main__", "__mp_main__")]
 
     def _worker_has(self, value: Any) -> bool:
         names = value.__qualname__.split(".")
@@ -245,8 +249,7 @@ def _reduce_shared(storage: torch.UntypedStorage) -> Any:
 
 def _open_named(manager: bytes, name: bytes, size: int) -> torch.UntypedStorage:
     # The trainer's reference keeps the file, and a worker leaves without giving one back.
-    _held.append(torch_internals.open_shared_name(manager, name, size))
-    return _held[-1]
+    return torch_internals.open_shared_name(manager, name, size)
 
 
 def _open_shared(descriptor: _Descriptor, size: int) -> torch.UntypedStorage:
@@ -291,22 +294,13 @@ def pack(
         raise Unsendable(blame(roots, serializer.recent, error, _REMEDY)) from error
     finally:
         context.set_spawning_popen(outer)
-    names = serializer.modules - {"__main__", "__mp_main__", None}
-    modules = {name: getattr(sys.modules.get(name), "__file__", None) for name in sorted(names)}
-    return Package(
-        SharedBlob.of(serialized), spawning.files, modules, serializer.kept + serializer.by_value
-    )
+    kept = serializer.kept + serializer.by_value
+    return Package(SharedBlob.of(serialized), spawning.files, serializer.modules, kept)
 
 
 def unpack(blob: SharedBlob, files: list[File]) -> Any:
     _files[:] = files
     return blob.open(private=True)
-
-
-def release() -> bool:
-    """Let go of what `unpack` was given, and say whether all of it could be."""
-    _files.clear()
-    return not _held
 
 
 def serialize_code(value: object, main_names: Collection[str]) -> codec.Serialized:

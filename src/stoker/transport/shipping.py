@@ -111,7 +111,7 @@ def ship(
             places.append((len(copied), 0, blob.size))
             copied.append(np.frombuffer(bytes_at(blob.address, blob.size), np.uint8))
     batch = serialized.payload, places, serialized.items, serialized.uses
-    modules = sorted(serializer.modules - {"__main__", "__mp_main__", None})
+    modules = serializer.modules
     return RemotePayload(batch, copied, serializer.viewed, modules), [
         serialized.blobs,
         *serializer.by_value,

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from stoker.pools.process.imported import GeneratorState
+from stoker.pools.process.leading_imports import Library
+from stoker.pools.process.preloading import Refusal, Stamps
 from stoker.system.memory import File
 from stoker.transport.channel import message
 from stoker.transport.shared_blob import SharedBlob
-from stoker.worker.failure import Failure
 
 # Trainer and fork server, on the server's request channel.
 
@@ -24,33 +24,22 @@ class Environment(NamedTuple):
 
 @message
 class Prepare(NamedTuple):
-    """To the launcher, once: import the script, if `main` says how."""
+    """To the launcher, and from it to a standby: import these libraries ahead of the workers."""
 
     environment: Environment
-    main: dict[str, str]
-    tracker: File | None
-    """None for an interpreter that multiprocessing has given the trainer's."""
-
-
-@message
-class Expect(NamedTuple):
-    """To a launcher that only spawns: this many workers will be asked for, so begin."""
-
+    libraries: list[Library]
     workers: int
-
-
-@message
-class Prepared(NamedTuple):
-    """From the launcher: what the script's top level defined there, or how it failed."""
-
-    main_names: frozenset[str]
-    failure: Failure | None
+    """How many standbys are wanted, where workers are not forked."""
+    room: int
+    """How many bytes those may take together."""
 
 
 class Payload(NamedTuple):
     """What each worker makes its spec from."""
 
     environment: Environment
+    script: dict[str, str]
+    """How `multiprocessing.spawn.prepare` imports the script. Empty if it must not."""
     blob: SharedBlob
     files: list[File]
     output: list[File]
@@ -58,35 +47,18 @@ class Payload(NamedTuple):
 
 @message
 class Request(NamedTuple):
-    """To the launcher: import these modules and serve a group on `control`."""
+    """To the launcher: serve a group on `control`."""
 
     control: File
-    modules: dict[str, str | None]
+    prepare: Prepare
     payload: Payload
-    setup: str
-    """Names what the workers do to their process before they load. Empty if nothing."""
-    verdicts: dict[GeneratorState, bool]
-    """The answers to every `Compare` so far: whether each generator is seeded."""
 
 
 @message
 class Opened(NamedTuple):
-    """From the launcher, first on `control`: it is ready for `Start`."""
+    """From the launcher, first on `control`: it is ready for `Start`, or must be replaced."""
 
-    obstacle: str | None
-    """Why it will spawn the workers, if it cannot fork them."""
-
-
-@message
-class Compare(NamedTuple):
-    """From the launcher, instead of `Opened`: ask again, with a verdict on these generators."""
-
-    states: list[GeneratorState]
-
-
-@message
-class Stale(NamedTuple):
-    """From the launcher, instead of `Opened`: a file that it imported has changed."""
+    refusal: Refusal | None
 
 
 # Trainer and launcher, about one group. The trainer ends the workers by closing its side of this
@@ -133,24 +105,15 @@ class Exited(NamedTuple):
     exitcode: int
 
 
-# Launcher and a spawned interpreter, which may first get `Prepare`.
-
-
-@message
-class Import(NamedTuple):
-    """To the interpreter, before each `Assign`."""
-
-    environment: Environment
-    modules: list[str]
-    seeded: frozenset[str]
-    """The digests that other imports gave their generators. One that matches here is seeded."""
+# Launcher and a spawned interpreter. A standby first gets `Prepare`.
 
 
 @message
 class Ready(NamedTuple):
-    """From the interpreter: the answer to one `Import`."""
+    """From a standby: its imports are done."""
 
-    generators: list[GeneratorState]
+    refusal: Refusal | None
+    stamps: Stamps
 
 
 @message
@@ -159,13 +122,3 @@ class Assign(NamedTuple):
 
     start: Start
     payload: Payload
-
-
-@message
-class Restoring(NamedTuple):
-    """From the interpreter: the worker has ended, so there is no need to end the process."""
-
-
-@message
-class Done(NamedTuple):
-    """From the interpreter: the worker has ended, and left nothing behind."""

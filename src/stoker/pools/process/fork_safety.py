@@ -1,13 +1,12 @@
-"""Whether a fork of this process would lack threads or drivers. Runs in the fork server."""
+"""Whether a fork of this process would differ from a new one. Runs in the fork server."""
 
 import multiprocessing
 import os
 import sys
-import threading
 import time
 import warnings
 
-import torch
+import psutil
 
 from stoker.system import host, processes
 
@@ -17,24 +16,34 @@ _TRIAL_SECONDS = 10
 _LEAVING_SECONDS = 0.2
 _BAD_FORK = 3
 
-_DRIVER = "an import touched a GPU driver (torch.cuda.is_available() and device_count() do)"
+
+class ForkSafety:
+    """Compares the process with what it was when this object was made."""
+
+    def __init__(self) -> None:
+        self._descriptors, self._mappings = host.open_descriptors(), _shared_mappings()
+
+    def obstacle(self) -> str | None:
+        """Return what forks would share or lack, as a predicate of "the import"."""
+        if left := host.open_descriptors().items() - self._descriptors.items():
+            return f"leaves {min(left)[1]} open"
+        if _shared_mappings() - self._mappings:
+            return "maps shared memory"
+        if psutil.Process().children():
+            return "leaves a process running"
+        # A pool that survives a fork, such as OpenBLAS's, does so by ending its threads before it.
+        if (code := _trial_fork()) != 0:
+            return "touches a GPU driver" if code == _BAD_FORK else "makes a trial fork fail"
+        deadline = time.monotonic() + _LEAVING_SECONDS
+        while _native_threads() > 0:
+            if time.monotonic() > deadline:
+                return "leaves native threads running"
+            time.sleep(0.005)  # a thread stays listed for a moment after it was joined
+        return None
 
 
-def obstacle() -> str | None:
-    """Why a fork would differ from a fresh interpreter, if it would."""
-    if others := [one for one in threading.enumerate() if one is not threading.current_thread()]:
-        return f"an import left the thread {others[0].name!r} running"
-    if torch.cuda.is_initialized() or host.has_gpu_open():
-        return _DRIVER
-    # A pool that survives a fork, such as OpenBLAS's, does so by ending its threads before it.
-    if (code := _trial_fork()) != 0:
-        return _DRIVER if code == _BAD_FORK else "a trial fork failed"
-    deadline = time.monotonic() + _LEAVING_SECONDS
-    while _native_threads() > 0:
-        if time.monotonic() > deadline:
-            return "an import left native threads running (a big tensor operation starts OpenMP's)"
-        time.sleep(0.005)  # a thread stays listed for a moment after it was joined
-    return None
+def _shared_mappings() -> set[int]:
+    return {region.start for region in host.regions() if region.access == "rw-s"}
 
 
 def _native_threads() -> int:
@@ -62,4 +71,4 @@ def _report_bad_fork() -> None:
     """torch says only in the child that a driver was started."""
     backends = (sys.modules.get(f"torch.{name}") for name in _BACKENDS)
     is_bad = any(getattr(backend, "_is_in_bad_fork", bool)() for backend in backends)
-    os._exit(_BAD_FORK if is_bad else 0)
+    os._exit(_BAD_FORK if is_bad or host.has_gpu_open() else 0)

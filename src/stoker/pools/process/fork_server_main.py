@@ -1,24 +1,21 @@
-"""The fork server: a fresh interpreter that imports what workers need, and then starts them.
+"""The fork server: a new interpreter that imports libraries, and forks a worker on request.
 
-It forks them where that is the same as a spawn, and spawns them otherwise. Runs in the launcher.
+None of the user's code runs here. Each fork imports that for itself, as a spawned worker does.
 """
 
 import functools
 import gc
 import os
 import sys
-from collections.abc import Mapping
-
-import numpy.random  # noqa: F401  (NumPy defers this import, and every worker needs it)
 
 from stoker import torch_internals
 from stoker.fetch.spec import FetchSpec
-from stoker.pools.process import adoption, fork_safety, imported, launcher, startup
-from stoker.pools.process.control import Compare, Opened, Payload, Prepare, Prepared, Request, Stale
-from stoker.pools.process.interpreters import Interpreters, SpawningGroup
-from stoker.pools.process.stamps import Stamps
+from stoker.pools.process import adoption, ending, launcher, startup
+from stoker.pools.process.control import Opened, Payload, Prepare, Request
+from stoker.pools.process.fork_safety import ForkSafety
+from stoker.pools.process.preloading import Preloader, Refusal
 from stoker.pools.process.warm_up import warm_up
-from stoker.system import forks, host, offsets
+from stoker.system import forks, host
 from stoker.system.memory import File
 from stoker.system.processes import finish_with
 from stoker.transport.channel import Channel
@@ -26,102 +23,70 @@ from stoker.transport.channel import Channel
 _MANY_MODULES = 100
 
 
-class _Imports(Stamps):
-    """Also the generators that the modules hold."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.generators: list[imported.GeneratorState] = []
-        self.doubt: str | None = None
-
-    def record(self, wanted: Mapping[str, str | None]) -> None:
-        super().record(wanted)
-        try:
-            self.generators = list(imported.find_generators(self.named))
-        except Exception as error:
-            self.doubt = f"the search of the modules for generators failed with {error!r}"
-
-
-def _adopt_in_fork(files: list[offsets.OpenFile], payload: Payload) -> FetchSpec:
-    offsets.reopen(files)
-    return adoption.adopt_spec(payload)
-
-
 class _Server:
     def __init__(self, process: launcher.Launcher, requests: File, trainer: int) -> None:
         self._launcher, self._trainer = process, trainer
-        self._requests = process.requests = Channel(requests)
-        self._imports = _Imports()
-        self._modules = 0
-        self._files: list[offsets.OpenFile] = []
-        self._obstacle: str | None = None
-        self._interpreters = process.service = Interpreters(trainer)
-        process.admit = self._admit
+        process.requests, process.admit = Channel(requests), self._admit
+        warm_up()
+        self._safety = ForkSafety()
+        self._obstacle = self._safety.obstacle()
+        self._preloader = Preloader(lambda: self._safety.obstacle())
+        self._modules = self._modules_when_packed = 0
 
     def _admit(self, message: object) -> None:
         match message:
             case Prepare():
-                self._requests.send(self._prepare(message))
-            case Request():
-                self._open(message)
+                self._prepare(message)
+            case Request(control, prepare, payload):
+                channel = Channel(control)
+                if (refusal := self._prepare(prepare)) is None:
+                    self._launcher.groups.append(self._group(channel, payload))
+                channel.send(Opened(refusal))
             case _:
                 raise TypeError(f"The launcher cannot act on {message!r}")
 
-    def _prepare(self, message: Prepare) -> Prepared:
-        # With a tracker of their own, the workers would unlink the user's SharedMemory.
-        assert message.tracker is not None
-        torch_internals.use_tracker(message.tracker.detach())
-        warm_up()
-        if (prepared := adoption.import_script(message)).failure is None:
-            self._settle({})
-        return prepared
+    def _prepare(self, message: Prepare) -> Refusal | None:
+        if self._obstacle:
+            return Refusal(None, self._obstacle)
+        adoption.follow(message.environment)
+        if not self._preloader.has(message.libraries):
+            self._safety = ForkSafety()  # what is open now belongs to the server's groups
+        refusal = self._preloader.load(message.libraries)
+        if len(sys.modules) != self._modules:
+            self._settle()
+        return refusal
 
-    def _open(self, request: Request) -> None:
-        control = Channel(request.control)
-        os.chdir(request.payload.environment.folder)
-        if self._imports.are_stale(request.modules):
-            control.send(Stale())
-            return
-        adoption.follow(request.payload.environment)
-        if adoption.import_missing(request.modules):
-            self._settle(request.modules)
-        elif not self._imports.named.issuperset(request.modules):
-            self._imports.record(request.modules)
-        found = self._imports.generators
-        if unknown := [one for one in found if one not in request.verdicts]:
-            control.send(Compare(unknown))
-            return
-        obstacle = self._obstacle or self._imports.doubt
-        if not obstacle and (loose := [one for one in found if not request.verdicts[one]]):
-            obstacle = f"the generator {loose[0].name} is not known to be seeded"
-        group = self._spawning(control, request) if obstacle else self._forking(control, request)
-        self._launcher.groups.append(group)
-        control.send(Opened(obstacle))
-
-    def _forking(self, control: Channel, request: Request) -> launcher.Group:
-        payload = request.payload
-        adopt = functools.partial(_adopt_in_fork, self._files, payload)
-        work = functools.partial(startup.run_worker, adopt, self._trainer, os.getpid())
-        files = [*payload.files, *payload.output, payload.blob.file]
-        return launcher.ForkingGroup(control, work=work, files=files)
-
-    def _spawning(self, control: Channel, request: Request) -> launcher.Group:
-        self._interpreters.witness(os.getpid(), self._imports.generators)
-        return SpawningGroup(control, interpreters=self._interpreters, request=request)
-
-    def _settle(self, wanted: Mapping[str, str | None]) -> None:
-        """After the user's code has run here."""
-        self._imports.record(wanted)
-        self._files = offsets.record()
+    def _settle(self) -> None:
+        """Get ready to fork again after an import."""
+        self._modules = len(sys.modules)
         self._launcher.claim_signals()
         forks.flush_output()
-        self._obstacle = self._obstacle or fork_safety.obstacle()
-        if not self._obstacle and len(sys.modules) > self._modules + _MANY_MODULES:
-            self._modules = len(sys.modules)
+        torch_internals.keep_finalizers_from_forks()
+        if self._modules > self._modules_when_packed + _MANY_MODULES:
+            self._modules_when_packed = self._modules
             host.use_huge_pages()
         gc.freeze()
 
+    def _group(self, control: Channel, payload: Payload) -> launcher.Group:
+        def adopt_spec() -> FetchSpec:
+            gc.freeze()  # what the collector lists from here on is the worker's own
+            self._preloader.reseed()
+            return adoption.adopt_spec(payload)
 
-def main(requests: int, trainer: int) -> None:
+        return launcher.ForkingGroup(
+            control,
+            work=functools.partial(startup.run_worker, adopt_spec, self._trainer, os.getpid()),
+            files=[*payload.files, *payload.output, payload.blob.file],
+            process_class=_Worker,
+        )
+
+
+class _Worker(torch_internals.ForkWithOwnExit):
+    exit = staticmethod(ending.end)
+
+
+def main(requests: int, tracker: int, trainer: int) -> None:
+    # With a tracker of their own, the workers would unlink the user's SharedMemory.
+    torch_internals.use_tracker(File.inherited(tracker).detach())
     file = File.inherited(requests)
     finish_with(lambda: launcher.serve(trainer, lambda process: _Server(process, file, trainer)))

@@ -6,6 +6,8 @@ import threading
 import time
 from collections.abc import Callable
 
+import torch
+
 from stoker.fetch import native_threads
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect import exclusion
@@ -39,10 +41,14 @@ def fork_launcher(
     trainer = os.getpid()
     ours, theirs = connected_pair()
 
+    def adopt_in_fork() -> FetchSpec:
+        torch.set_num_threads(1)  # before any tensor operation: OpenMP's threads do not exist here
+        return adopt_spec()
+
     def prepare(process: launcher.Launcher) -> None:
         if one_thread:
             native_threads.limit_libraries()
-        work = functools.partial(startup.run_worker, adopt_spec, trainer, os.getpid())
+        work = functools.partial(startup.run_worker, adopt_in_fork, trainer, os.getpid())
         process.groups.append(launcher.ForkingGroup(Channel(theirs), work=work))
 
     forks.flush_output()

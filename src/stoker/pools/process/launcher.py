@@ -14,15 +14,17 @@ from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
 
 from stoker import torch_internals
+from stoker.fetch.progress import STOP
 from stoker.pools.process.control import Exited, NotStarted, Start, Started, Terminate
+from stoker.pools.process.status_page import StatusPage
 from stoker.system import forks, signals
 from stoker.system.connections import Poller, Waitable, Wakeup
 from stoker.system.memory import File
 from stoker.system.processes import ProcessWatch
 from stoker.transport.channel import Channel
 
-FINISH_SECONDS = 1.0
-"""How long a worker may take over the sample in hand before it gets SIGTERM."""
+FINISH_SECONDS = 5.0
+"""How long a worker may take to finish its sample and exit before SIGTERM, as under torch."""
 UNWIND_SECONDS = 0.5
 """From SIGTERM to SIGKILL."""
 
@@ -32,6 +34,7 @@ class Child:
     process: BaseProcess
     deadline: float | None = None
     terminated: bool = False
+    status_page: File | None = None
 
     def end_by(self, deadline: float) -> None:
         if not self.terminated and (self.deadline is None or deadline < self.deadline):
@@ -63,7 +66,7 @@ class Group(abc.ABC):
             for message in messages:
                 self._obey(message)
             if self.control.ended:
-                self.dismiss(FINISH_SECONDS)
+                self.dismiss()
             elif not messages:
                 return
 
@@ -78,11 +81,11 @@ class Group(abc.ABC):
             case _:
                 raise TypeError(f"The launcher cannot act on {message!r}")
 
-    def dismiss(self, seconds: float) -> None:
+    def dismiss(self) -> None:
         self.dismissed = True
         self.pending.clear()
         for child in self.children.values():
-            child.end_by(time.monotonic() + seconds)
+            child.end_by(time.monotonic() + FINISH_SECONDS)
 
     @property
     def can_start(self) -> bool:
@@ -91,31 +94,9 @@ class Group(abc.ABC):
     @abc.abstractmethod
     def start_one(self) -> None: ...
 
-    @abc.abstractmethod
-    def reap(self) -> None: ...
-
-
-@dataclass(kw_only=True)
-class ForkingGroup(Group):
-    work: Callable[[Start], None]
-    """What a new worker runs."""
-    files: Sequence[File | None] = ()
-    """What its workers inherit."""
-
-    def start_one(self) -> None:
-        start = self.pending.popleft()
-        context = multiprocessing.get_context("fork")
-        process = context.Process(target=self.work, args=(start,), daemon=True)
-        try:
-            with signals.held(), forks.keeping(start.channel, start.status_page, *self.files):
-                process.start()
-        except OSError as error:
-            self.control.post(NotStarted(start.serial, str(error)))
-        else:
-            self.children[start.serial] = Child(process)
-            self.control.post(Started(start.serial, process.pid or 0))
-        start.channel.close()
-        start.status_page.close()
+    def exits(self) -> list[Waitable]:
+        """Return what becomes readable when a worker exits. SIGCHLD tells a launcher process."""
+        return []
 
     def reap(self) -> None:
         now = time.monotonic()
@@ -128,11 +109,40 @@ class ForkingGroup(Group):
                 self.control.post(Exited(serial, code))
 
 
+@dataclass(kw_only=True)
+class ForkingGroup(Group):
+    work: Callable[[Start], None]
+    """What a new worker runs."""
+    files: Sequence[File | None] = ()
+    """What its workers inherit."""
+    process_class: type[BaseProcess] | None = None
+    """By default, multiprocessing's own for a fork."""
+
+    def start_one(self) -> None:
+        start = self.pending.popleft()
+        process_class = self.process_class or multiprocessing.get_context("fork").Process
+        process = process_class(target=self.work, args=(start,), daemon=True)
+        try:
+            with signals.held(), forks.keeping(start.channel, start.status_page, *self.files):
+                process.start()
+        except OSError as error:
+            self.control.post(NotStarted(start.serial, str(error)))
+        else:
+            self.children[start.serial] = Child(process, status_page=start.status_page)
+            self.control.post(Started(start.serial, process.pid or 0))
+        start.channel.close()
+
+
 class Service:
     """Processes that a launcher keeps between groups. By default, none."""
 
-    def watched(self) -> Iterable[tuple[Channel, Waitable, float]]:
-        """For each, its channel, what tells of its exit, and the time at which it needs tending."""
+    @property
+    def due_at(self) -> float:
+        """When it next needs tending, whatever its processes do."""
+        return math.inf
+
+    def channels(self) -> Iterable[Channel]:
+        """Return the channels on which news from those processes may come."""
         return ()
 
     def tend(self, *, closing: bool) -> None:
@@ -161,7 +171,7 @@ class Launcher:
         signals.set_for_launcher(self._wakeup.writer)
 
     def run(self) -> None:
-        while self.groups or self.requests is not None or any(self.service.watched()):
+        while self.groups or self.requests is not None:
             self._wait()
             if self._gives_up or (self._trainer and self._trainer.has_ended):
                 self._abandon()
@@ -194,7 +204,10 @@ class Launcher:
     def _abandon(self) -> None:
         self.requests = self._trainer = None
         for group in self.groups:
-            group.dismiss(0)
+            group.dismiss()
+            for child in group.children.values():
+                if child.status_page is not None:  # the trainer cannot ask it any more
+                    StatusPage(child.status_page).progress[STOP] = 1
 
     def _wait(self) -> None:
         poller = Poller()
@@ -204,13 +217,13 @@ class Launcher:
                 poller.watch(source)
         waits = [] if event else [ProcessWatch.BLIND_SECONDS]
         now = time.monotonic()
-        for channel, exit_event, deadline in self.service.watched():
-            poller.watch(exit_event)
-            if not channel.ended:
-                poller.watch(channel, writing=channel.backed_up)
-            if deadline < math.inf:
-                waits.append(deadline - now)
+        if self.service.due_at < math.inf:
+            waits.append(self.service.due_at - now)
+        for channel in self.service.channels():
+            poller.watch(channel, writing=channel.backed_up)
         for group in self.groups:
+            for exit_event in group.exits():
+                poller.watch(exit_event)
             if not group.dismissed:
                 poller.watch(group.control, writing=group.control.backed_up)
             if group.can_start:

@@ -81,17 +81,12 @@ class Session:
             self.stop()
 
     def finish(self, *, wait: bool) -> None:
-        """Let go of a stopped session, if its processes have gone or once they have."""
-        if not self._reading.acquire(blocking=wait):
-            return
-        try:
-            deadline = time.monotonic() + (_PATIENCE_SECONDS if wait else 0)
+        """Wait for a stopped session's workers to exit, and with `wait` for its launcher too."""
+        with self._reading:
+            deadline = time.monotonic() + _PATIENCE_SECONDS
             while not self.control.ended and self.control.wait(deadline - time.monotonic()):
                 self.listen(0)
-            if wait or self.control.ended:
-                self._reap(wait)
-        finally:
-            self._reading.release()
+            self._reap(wait or not self.control.ended)
 
     def _reap(self, wait: bool) -> None:
         if self._child is not None and not processes.reap(self._child, kill=wait):
@@ -107,7 +102,7 @@ class Session:
 
 
 def finish_stopped(wait: Callable[[Session], bool] = lambda _session: False) -> None:
-    """Reap the launchers that have gone, and wait for the chosen ones."""
+    """Wait until no dismissed worker can write any more, and for the chosen sessions' launchers."""
     for session in list(_running):
         # The traceback of an interrupted iter() can hold one that no iterator came to own.
         if not session.stopped and not session.records and wait(session):

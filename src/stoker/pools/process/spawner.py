@@ -4,14 +4,11 @@ It stands in for the fork server where nothing may be forked. There a process of
 make the first epoch wait for a second import of torch.
 """
 
-import os
-import subprocess
 import threading
 
-from stoker.pools.process.control import Expect, Opened, Prepare, Prepared, Request, Stale
-from stoker.pools.process.interpreters import Interpreters, SpawningGroup
+from stoker.pools.process.control import Opened, Prepare, Request
 from stoker.pools.process.launcher import Launcher
-from stoker.pools.process.stamps import Stamps
+from stoker.pools.process.standbys import SpawningGroup, Standbys
 from stoker.system.memory import File
 from stoker.transport.channel import Channel
 
@@ -22,12 +19,10 @@ class Spawner:
     returncode: int | None = None
 
     def __init__(self, requests: File) -> None:
-        self._launcher, self._stamps = Launcher(None), Stamps()
+        self._launcher = Launcher(None)
         self._requests = self._launcher.requests = Channel(requests)
-        self._interpreters = self._launcher.service = Interpreters(os.getpid())
+        self._standbys = self._launcher.service = Standbys()
         self._launcher.admit = self._admit
-        self._is_prepared = False
-        self._stamps.record({})
         self._thread = threading.Thread(target=self._run, name="stoker-launcher", daemon=True)
         self._thread.start()
 
@@ -35,8 +30,10 @@ class Spawner:
         try:
             self._launcher.run()
         finally:
-            self._interpreters.kill_all()
+            self._standbys.close()
             for group in self._launcher.groups:
+                for child in group.children.values():
+                    child.process.kill()
                 group.control.close()
             self._requests.close()
             self.returncode = 0
@@ -44,40 +41,22 @@ class Spawner:
     def _admit(self, message: object) -> None:
         match message:
             case Prepare():
-                self._interpreters.prepare_each(message, self._tell_first)
-            case Expect(workers):
-                self._interpreters.spawn_up_to(workers)
-            case Request():
-                self._open(message)
+                self._standbys.prepare(message)
+                self._standbys.fill()
+            case Request(control, prepare, payload):
+                channel = Channel(control)
+                if (refusal := self._standbys.prepare(prepare)) is None:
+                    group = SpawningGroup(channel, standbys=self._standbys, payload=payload)
+                    self._launcher.groups.append(group)
+                channel.send(Opened(refusal))
             case _:
                 raise TypeError(f"The launcher cannot act on {message!r}")
-
-    def _tell_first(self, prepared: Prepared | None) -> None:
-        if self._is_prepared:
-            return
-        self._is_prepared = True
-        if prepared is None:
-            self._requests.stop_sending()
-        else:
-            self._requests.send(prepared)
-
-    def _open(self, request: Request) -> None:
-        control = Channel(request.control)
-        if self._stamps.are_stale(request.modules):
-            control.send(Stale())
-            return
-        self._stamps.record(request.modules)
-        group = SpawningGroup(control, interpreters=self._interpreters, request=request)
-        self._launcher.groups.append(group)
-        control.send(Opened(None))
 
     def poll(self) -> int | None:
         return self.returncode
 
-    def wait(self, timeout: float | None = None) -> None:
-        self._thread.join(timeout)
-        if timeout is not None and self._thread.is_alive():
-            raise subprocess.TimeoutExpired(self._thread.name, timeout)
+    def wait(self) -> None:
+        self._thread.join()
 
     def kill(self) -> None:
         self._launcher.give_up()

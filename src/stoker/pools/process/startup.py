@@ -17,16 +17,25 @@ def run_worker(
     adopt_spec: Callable[[], FetchSpec], trainer: int, launcher: int, start: Start
 ) -> None:
     status_page = StatusPage(start.status_page)
+
+    def set_signals() -> None:
+        signals.set_for_worker(lambda: status_page.progress[STOP], trainer)
+
+    def adopt_and_settle() -> FetchSpec:
+        spec = adopt_spec()
+        # As under torch, these come after the script's top level, and override what it has set.
+        set_signals()
+        torch.set_num_threads(1)
+        return spec
+
     try:
         try:
-            signals.set_for_worker(lambda: status_page.progress[STOP], trainer)
+            set_signals()
             processes.die_with(launcher)
             StatusPage.record_crashes(start.status_page)
-            # Before any tensor operation: the parent's OpenMP threads do not exist here.
-            torch.set_num_threads(1)
             host.keep_big_blocks()
             host.yield_to_waker()
-            serve(adopt_spec, Channel(start.channel), status_page.progress)
+            serve(adopt_and_settle, Channel(start.channel), status_page.progress)
         finally:
             # Until this is done, the handler can raise, so it is inside the outer `try`.
             termination.obey_sigterm()

@@ -4,6 +4,8 @@ Python and torch fill caches at a function's first calls, and a fork pays for ea
 The tensors are tiny, so that torch starts no thread, and nothing here may touch a driver.
 """
 
+import pkgutil  # noqa: F401  (runpy imports it to run the script)
+
 import torch
 from torch.utils.data import default_collate
 

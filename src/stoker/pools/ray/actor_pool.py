@@ -10,6 +10,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from stoker.metrics import clock
+from stoker.pools.process.launcher import FINISH_SECONDS
 from stoker.pools.ray import connection
 from stoker.pools.ray.actor import THREADS, StokerWorker
 from stoker.system import forks
@@ -18,7 +19,7 @@ from stoker.transport.shipping import RemotePayload
 
 _AVOID_SECONDS = 60.0  # Ray goes on listing a dead node until its health checks have failed
 _JOINING_SECONDS = 3.0  # and lists a new one shortly before it can place anything there
-_CLOSE_SECONDS = 5.0
+_CLOSE_SECONDS = FINISH_SECONDS + 3
 
 
 @functools.cache
@@ -109,13 +110,20 @@ class ActorPool:
         self._actors.remove(actor)
         ray.kill(actor.handle)  # it may only have been out of reach
 
+    def await_endings(self) -> None:
+        """Wait until the workers of the actors that were given back have gone."""
+        endings = [actor.ending for actor in self._actors if actor.ending is not None]
+        if endings and self.is_usable:
+            ray.wait(endings, num_returns=len(endings), timeout=_CLOSE_SECONDS)
+        for actor in self._actors:
+            actor.ending = None
+
     def close(self) -> None:
+        self.await_endings()
         actors, self._actors, self._stored = self._actors, [], (b"", None)
         self._idle.clear()
         self.buffers.close()
         if actors and self.is_usable:
-            if endings := [actor.ending for actor in actors if actor.ending is not None]:
-                ray.wait(endings, num_returns=len(endings), timeout=_CLOSE_SECONDS)
             for actor in actors:
                 ray.kill(actor.handle)
 
