@@ -1,4 +1,4 @@
-"""For Windows and macOS, and for Linux under `like_macos/`, where interpreters are kept."""
+"""For Windows and macOS, and for Linux under `like_macos/`, where nothing is forked."""
 
 import gc
 

@@ -1,4 +1,4 @@
-"""The engine where nothing is forked. All but the scripts share two kept interpreters."""
+"""The engine where nothing is forked. Each epoch costs a spawn, so the tests have few."""
 
 import faulthandler
 import os
@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, get_worker_info
 
 import stoker
 from stoker.kernels import pixels
+from stoker.pools.process import standbys
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -30,7 +31,7 @@ def test_the_batches_are_torchs():
     assert_parity(lambda kind: spawned(Calls(mixed, 30), kind=kind, shuffle=True), epochs=1)
 
 
-def test_later_epochs_and_loaders_get_the_same_interpreters_and_a_fresh_dataset():
+def test_each_epoch_gets_new_interpreters_and_a_fresh_dataset():
     class Counts(Dataset):  # as in a notebook: no worker could import it
         calls = 0
 
@@ -41,10 +42,10 @@ def test_later_epochs_and_loaders_get_the_same_interpreters_and_a_fresh_dataset(
             self.calls += 1
             return os.getpid(), self.calls
 
-    loader = spawned(Counts(), None)
-    epochs = [list(loader), list(loader), list(spawned(Counts(), None))]
+    loader = spawned(Counts(), None, 1)
+    epochs = [list(loader), list(loader)]
     assert len({pid for epoch in epochs for pid, _ in epoch}) == 2
-    assert [[calls for _, calls in epoch] for epoch in epochs] == [[1, 1, 2, 2]] * 3
+    assert [[calls for _, calls in epoch] for epoch in epochs] == [[1, 2, 3, 4]] * 2
 
 
 def test_big_messages_pass_both_ways():
@@ -62,20 +63,22 @@ def test_auto_and_the_dynamic_schedule_give_the_same_data():
     assert_same(runs[0], list(stoker.DataLoader(Calls(noisy, 200), 16, True, schedule="dynamic")))
 
 
-def test_an_epoch_that_is_left_early_frees_its_handles():
+def test_an_epoch_that_is_left_early_frees_its_handles(monkeypatch):
+    monkeypatch.setattr(standbys, "MAX_STANDBYS", 0)  # whose handles come and go
+
     def held():
         process = psutil.Process()
         return process.num_handles() if psutil.WINDOWS else process.num_fds()
 
     def leave_early():
-        with spawned(Calls(big, 400)) as loader:
+        with spawned(Calls(big, 400), workers=1) as loader:
             assert next(iter(loader))[1, 0, 0] == 1
 
     leave_early()
     before = held()
-    for _ in range(20):
+    for _ in range(3):
         leave_early()
-    assert held() < before + 20
+    assert held() < before + 3
 
 
 def test_persistent_workers_follow_a_change():
@@ -126,10 +129,13 @@ def test_a_stuck_worker_gives_its_stack_and_is_ended():
     def waiting(index):
         return threading.Event().wait() if index else os.getpid()
 
-    list(spawned(Calls(int)))
     with spawned(Calls(waiting), None, 1, timeout=3) as loader:
-        batches = iter(loader)
-        worker = psutil.Process(next(batches))
+        batches, worker = iter(loader), None
+        while worker is None:
+            try:
+                worker = psutil.Process(next(batches))
+            except RuntimeError as error:  # the spawn counts against the timeout
+                assert "timed out" in str(error)
         with pytest.raises(RuntimeError, match=r"(?s)timed out.*index 1.*in waiting"):
             next(batches)
     assert not psutil.wait_procs([worker], 30)[1]
@@ -190,7 +196,7 @@ def test_images_are_pillows_and_their_cache_is_never_stale(tmp_path, where):
     for path in paths:
         Image.fromarray(rng.integers(0, 256, (200, 300, 3), np.uint8)).save(path)
     options = {"cache_bytes": "10MB"} if where == "memory" else {"cache_dir": folder / "cache"}
-    with spawned(Photos(paths), **options) as loader:
+    with spawned(Photos(paths), persistent_workers=where == "memory", **options) as loader:
         for _ in range(3):
             assert_same(list(loader), list(torch.utils.data.DataLoader(Photos(paths), 4)))
             paths[0].write_bytes(paths[rng.integers(1, 8)].read_bytes())
