@@ -10,7 +10,7 @@ from stoker.compiler.deferred import explanation
 from stoker.compiler.deferred import survey as deferred_survey
 from stoker.compiler.deferred.pipeline import DeferredPipeline
 from stoker.compiler.effects import threads
-from stoker.compiler.effects.analysis import is_stateless
+from stoker.compiler.effects.analysis import ignores_identity, is_stateless
 from stoker.compiler.snapshot import Snapshot, SnapshotPipeline, take_snapshot
 from stoker.compiler.survey import Explanation as Explanation
 from stoker.compiler.survey import refused
@@ -125,6 +125,8 @@ def traits_of(spec: FetchSpec) -> Traits:
         traits = traits._replace(needs_worker=False)
     if spec.splits and traits.stateless is None and not traits.vectorized:
         traits = traits._replace(stateless=is_stateless(spec.dataset) or None)
+    if spec.splits and traits.stateless and not ignores_identity(spec.collate_fn):
+        traits = traits._replace(stateless=None)
     return traits
 
 

@@ -378,10 +378,10 @@ def test_generators_in_globals_give_the_same_data_and_stay_unchanged(monkeypatch
     assert (user.own.bit_generator.state, user.for_collate.getstate()) == before
 
 
-def test_a_sentinel_keeps_its_identity_for_the_collate():
-    sentinel = object()
+@pytest.mark.parametrize("sentinel", [object(), {"label": -1}, torch.zeros(2)])
+def test_a_sentinel_keeps_its_identity_for_the_collate(sentinel):
     options = {"collate_fn": lambda rows: sum(row is sentinel for row in rows)}
-    assert list(dynamic(Calls(lambda _: sentinel, 16), 4, **options)) == [8, 8]
+    assert list(dynamic(Calls(lambda _: time.sleep(0.002) or sentinel, 16), 4, **options)) == [8, 8]
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -3,7 +3,7 @@
 import itertools
 import random
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -47,25 +47,19 @@ def _held(value: Any) -> Iterator[tuple[walk.Step, Any]]:
                 yield walk.Step(name), part
 
 
-def _search(
-    roots: Mapping[str, Any], parts: Callable[[Any], Iterable[tuple[walk.Step, Any]]]
-) -> Iterator[tuple[str, Any]]:
-    reached = itertools.islice(walk.walk(roots, parts), _MOST_OBJECTS)
-    return ((walk.spell(path), value) for path, value in reached if is_owned(value))
+def _search(objects: Iterable[tuple[walk.Path, Any]]) -> Iterator[tuple[str, Any]]:
+    first = itertools.islice(objects, _MOST_OBJECTS)
+    return ((walk.spell(path), value) for path, value in first if is_owned(value))
 
 
 def find(roots: Mapping[str, Any], skip: Collection[Any] = ()) -> dict[str, Any]:
     """The generators that the roots hold, by path."""
     skipped = {id(value) for value in skip}
-    return dict(_search(roots, lambda value: () if id(value) in skipped else _held(value)))
+    return dict(_search(walk.walk(roots, lambda x: () if id(x) in skipped else _held(x))))
 
 
-def find_used(roots: Mapping[str, Any]) -> dict[str, Any]:
-    """The generators that the roots hold or that their code refers to, by path.
-
-    A path decides a generator's seeds, so it names no module: a script has another name in a
-    spawned worker. Saved states rely on the paths of `find`, which therefore come first.
-    """
+def reached(roots: Mapping[str, Any]) -> Iterator[tuple[walk.Path, Any]]:
+    """The objects that the roots hold, the user's code among them, and what that code names."""
     classes: set[type] = set()
 
     def parts(value: Any) -> Iterator[tuple[walk.Step, Any]]:
@@ -87,9 +81,18 @@ def find_used(roots: Mapping[str, Any]) -> dict[str, Any]:
         if _lists_behaviour(value):
             yield from walk.parts(value, None)
 
+    return walk.walk(roots, parts)
+
+
+def find_used(roots: Mapping[str, Any]) -> dict[str, Any]:
+    """The generators that the roots hold or that their code refers to, by path.
+
+    A path decides a generator's seeds, so it names no module: a script has another name in a
+    spawned worker. Saved states rely on the paths of `find`, which therefore come first.
+    """
     found = find(roots)
     known = set(map(id, found.values()))
-    for path, generator in _search(roots, parts):
+    for path, generator in _search(reached(roots)):
         # Seeding a CUDA generator would fail in a fork, and the samples may never use it.
         is_on_cpu = not isinstance(generator, torch.Generator) or generator.device.type == "cpu"
         if is_on_cpu and id(generator) not in known:

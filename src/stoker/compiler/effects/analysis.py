@@ -26,6 +26,8 @@ from stoker.compiler.effects.calls import Calls, Keywords, Writes, is_code
 from stoker.compiler.effects.known import CHANGE_THEIR_OBJECT
 from stoker.introspect import generators, walk
 
+_MOST_OBJECTS = 1000
+
 
 def is_stateless(dataset: Any) -> bool:
     """Whether its code writes to nothing that lasts, but for what it sets up on first use."""
@@ -39,6 +41,29 @@ def is_stateless(dataset: Any) -> bool:
                 return True
     except Exception:  # besides `Writes`, such as the recursion limit
         return False
+
+
+def ignores_identity(collate_fn: Any) -> bool:
+    """Whether a collate function cannot tell a sample from the copy that another worker sends."""
+    for count, (_, value) in enumerate(generators.reached({"collate_fn": collate_fn})):
+        if count > _MOST_OBJECTS:
+            return False
+        if type(value) is types.FunctionType and not aliases.is_library(value):
+            trees = source.definitions(value)
+            if not trees or any(_asks_identity(x) for tree in trees for x in ast.walk(tree)):
+                return False
+    return True
+
+
+def _asks_identity(node: ast.AST) -> bool:
+    match node:
+        case ast.Compare(_, [_], [ast.Constant(None | True | False)]):
+            return False
+        case ast.Compare(_, operators):
+            return any(isinstance(x, (ast.Is, ast.IsNot)) for x in operators)
+        case ast.Name(name) | ast.Attribute(_, name):
+            return name in ("id", "is_", "is_not", "data_ptr", "shares_memory")
+    return False
 
 
 def _run(
