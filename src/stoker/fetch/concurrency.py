@@ -9,7 +9,7 @@ import operator
 import os
 import threading
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from stoker.fetch.interface import Samples, Task
@@ -19,6 +19,7 @@ from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Allocator
 from stoker.metrics import Meter, clock
+from stoker.threads import ThreadPool
 
 ASYNC_READS = 64
 """In flight in each process for an `async def __getitem__`, unless `threads` says otherwise."""
@@ -27,7 +28,7 @@ ASYNC_READS = 64
 class Threads:
     def __init__(self, dataset: Any, count: int) -> None:
         self._read = functools.partial(operator.getitem, dataset)
-        self._pool = ThreadPoolExecutor(count, "stoker-read")
+        self._pool = ThreadPool(count, "stoker-read")
 
     def submit(self, index: Any) -> Future[Any]:
         return self._pool.submit(self._read, index)

@@ -9,7 +9,7 @@ import functools
 import os
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from typing import Any
 
 import numpy as np
@@ -19,14 +19,15 @@ from stoker.fetch.map_style import MapPipeline
 from stoker.fetch.progress import POSITION, STOP, THREADS, WHOLE_BATCH
 from stoker.fetch.stacking import Allocator
 from stoker.metrics import clock
+from stoker.threads import ThreadPool
 
 MOST_THREADS = 16
 
 
 @functools.cache
-def _readers(_pid: int) -> ThreadPoolExecutor:
+def _readers(_pid: int) -> ThreadPool:
     """They outlast an epoch, since starting them costs as much as a batch."""
-    return ThreadPoolExecutor(MOST_THREADS, "stoker-read")
+    return ThreadPool(MOST_THREADS, "stoker-read")
 
 
 class OverlappingPipeline(MapPipeline):
