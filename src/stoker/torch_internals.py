@@ -111,8 +111,12 @@ def _are_collates_own(*functions: Any) -> bool:
 
 
 def has_modes() -> bool:
-    """Whether this thread has a mode that sees, and may change, each operation on tensors."""
-    return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
+    """Whether this thread has a mode that sees, and may change, each operation on tensors.
+
+    A default device is such a mode. The older `set_default_tensor_type` is not, but counts too.
+    """
+    modes = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
+    return bool(modes) or torch._C._get_default_device() != "cpu"
 
 
 def function_modes() -> list[Any]:

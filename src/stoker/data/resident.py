@@ -13,6 +13,7 @@ from stoker.devices import check_device, free_bytes
 from stoker.fetch.spec import look_through
 from stoker.loader import DataLoader
 from stoker.sizes import format_size
+from stoker.torch_internals import is_dense
 from stoker.warn import StokerWarning
 
 _READ_BYTES = 16 << 20
@@ -35,6 +36,11 @@ class Resident(Columns):
 
 def _fields(batch: Any, name: str = "sample") -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(batch, torch.Tensor):
+        if not is_dense(batch):
+            raise TypeError(
+                f"{name} is a sparse, nested or quantized tensor, and resident() holds only dense "
+                "ones. Return to_dense() or int_repr() from the dataset instead."
+            )
         yield name, batch
     elif isinstance(batch, (Mapping, list, tuple)):
         for key, part in batch.items() if isinstance(batch, Mapping) else enumerate(batch):

@@ -1,21 +1,20 @@
 """A batch's last steps, into pinned memory or onto a device. Runs in the trainer.
 
-They are made ready on the engine's only thread, while the training step before runs.
+With workers, a thread pins or copies the next batch while the training step runs.
 """
 
-import copy
 import functools
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
 import torch
-from torch.nn.utils.rnn import PackedSequence
 
 from stoker import torch_internals
 from stoker.engine.config import RuntimeConfig
-from stoker.introspect import walk
+from stoker.engine.containers import map_tensors
+from stoker.fetch.native_threads import libraries
 from stoker.metrics import Metrics, clock
+from stoker.threads import ThreadPool
 
 
 class Stage(Protocol):
@@ -29,44 +28,41 @@ DEPTH = 2
 """How many batches are begun before their turn is over: the one that is due, and the next."""
 
 
+def _copying_thread(name: str) -> ThreadPool:
+    """Return a thread whose copies use one core, and leave the others to the workers.
+
+    `torch.set_num_threads` would also set the count of each thread that has yet to run a parallel
+    operation, the trainer's included. OpenMP's own count is for one thread, except in Microsoft's.
+    """
+    # Searched here: on another thread, the search can deadlock with an import or a fork.
+    runtimes = [x for x in libraries() if x.user_api == "openmp" and x.prefix != "vcomp"]
+
+    def use_one_core() -> None:
+        torch.get_num_threads()  # a thread's first call takes up the process's count
+        for runtime in runtimes:
+            runtime.set_num_threads(1)
+
+    thread = ThreadPool(1, name)
+    thread.submit(use_one_core)
+    return thread
+
+
 class Pinner:
     """Pins into torch's own pinned memory, which guards the user's non-blocking copies."""
 
     def __init__(self) -> None:
-        device = torch.accelerator.current_device_index()
-        self._thread = ThreadPoolExecutor(1, "stoker-pin", _prepare_pinning, (device,))
+        self._device = torch.accelerator.current_device_index()
+        self._thread = _copying_thread("stoker-pin")
 
     def submit(self, batch: Any) -> Callable[[], Any]:
-        return self._thread.submit(torch_internals.pin, batch).result
+        return self._thread.submit(self._pin, batch).result
+
+    def _pin(self, batch: Any) -> Any:
+        torch.accelerator.set_device_index(self._device)
+        return torch_internals.pin(batch)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
-
-
-def _use_one_core() -> None:
-    torch.set_num_threads(1)
-
-
-def _prepare_pinning(device: int) -> None:
-    _use_one_core()
-    torch.accelerator.set_device_index(device)
-
-
-def map_tensors(batch: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """A copy of the batch's containers, of whatever class, around other tensors."""
-    if type(batch) is list and all(type(item) is torch.Tensor for item in batch):
-        return [function(item) for item in batch]
-    replacements: dict[int, Any] = {}
-    for _, value in walk.walk({"batch": batch}, functools.partial(walk.parts, longest=None)):
-        if id(value) in replacements:
-            continue
-        if isinstance(value, torch.Tensor):
-            replacements[id(value)] = function(value)
-        elif isinstance(value, PackedSequence):
-            replacements[id(value.batch_sizes)] = value.batch_sizes  # they belong on the CPU
-        elif next(walk.parts(value, None), None) is None:
-            replacements[id(value)] = value
-    return copy.deepcopy(batch, replacements)
 
 
 @functools.cache
@@ -75,74 +71,60 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def can_pin(tensor: torch.Tensor) -> bool:
+def _is_simple(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is one block of memory that `record_stream` can guard, with no gradient.
+
+    torch implements `record_stream` for no sparse, nested or quantized tensor.
+    """
+    is_one_block = torch_internals.is_dense(tensor) and not torch_internals.wraps_tensors(tensor)
+    return is_one_block and not tensor.requires_grad
+
+
+def _can_pin(tensor: torch.Tensor) -> bool:
     """`pin_memory` refuses an expanded tensor, and may lose a subclass's attributes."""
-    is_dense = type(tensor) is torch.Tensor and torch_internals.is_dense(tensor)
-    return is_dense and 0 not in tensor.stride()
+    return type(tensor) is torch.Tensor and 0 not in tensor.stride()
 
 
 class CudaCopier:
-    """A side stream. Everything that touches CUDA is here, so the rest runs without a GPU."""
+    """Copies on a side stream. All CUDA calls are here, so the rest runs without a GPU."""
 
     def __init__(self, device: torch.device) -> None:
         index = torch.cuda.current_device() if device.index is None else device.index
-        self._device = torch.device("cuda", index)
-        self._stream = _side_stream(self._device)
+        self.device = torch.device("cuda", index)
+        self._stream = _side_stream(self.device)
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_cpu:
-            return tensor  # see `claim`
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            locked = tensor.pin_memory() if can_pin(tensor) else tensor
-            return locked.to(self._device, non_blocking=True)
+        """Begin to copy a simple CPU tensor. Any other is left to `claim`."""
+        if not (tensor.is_cpu and _is_simple(tensor)):
+            return tensor
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            locked = tensor.pin_memory() if _can_pin(tensor) else tensor
+            return locked.to(self.device, non_blocking=True)
 
     def wait(self) -> None:
         self._stream.synchronize()
 
     def claim(self, tensor: torch.Tensor) -> torch.Tensor:
-        """In the trainer's thread, whose stream also orders a tensor that was on a GPU already."""
-        if not tensor.is_cuda:
-            return tensor
-        if tensor.device != self._device:
-            return tensor.to(self._device)
+        """Hand the tensor to the trainer's stream, or copy it there. Runs in that thread."""
+        if tensor.device != self.device or not _is_simple(tensor):
+            return tensor.to(self.device)
         # The memory belongs to the side stream. Once the user drops the batch, the next copy could
         # take it while a kernel that is still queued on the user's stream has yet to read it.
-        stream = torch.cuda.current_stream(self._device)
-        for part in torch_internals.dense_parts(tensor):
-            part.record_stream(stream)
+        tensor.record_stream(torch.cuda.current_stream(self.device))
         return tensor
-
-
-class PlainCopier:
-    """Any other device: the copy is made at delivery, in the trainer's thread."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
-    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor
-
-    def wait(self) -> None:
-        pass
-
-    def claim(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._device.type == "mps" and tensor.dtype in (torch.float64, torch.complex128):
-            raise TypeError(
-                f"device='mps' cannot hold the batch's {tensor.dtype} tensor. default_collate "
-                "makes those from Python's and NumPy's floats: return float32 instead."
-            )
-        return tensor.to(self._device)
 
 
 class DevicePrefetcher:
-    def __init__(self, copier: CudaCopier | PlainCopier, metrics: Metrics, *, ahead: bool) -> None:
+    """Copies a batch to a CUDA device: with `ahead` on a thread, and otherwise at its turn."""
+
+    def __init__(self, copier: CudaCopier, metrics: Metrics, *, ahead: bool) -> None:
         self._copier, self._metrics = copier, metrics
-        self._thread = ThreadPoolExecutor(1, "stoker-copy", _use_one_core) if ahead else None
+        self._thread = _copying_thread("stoker-copy") if ahead else None
 
     def submit(self, batch: Any) -> Callable[[], Any]:
         if self._thread is None:
             return lambda: self._claim(self._copy(batch))
-        future: Future[Any] = self._thread.submit(self._copy, batch)
+        future = self._thread.submit(self._copy, batch)
         return lambda: self._claim(future.result())
 
     def _copy(self, batch: Any) -> Any:
@@ -155,29 +137,52 @@ class DevicePrefetcher:
             self._metrics.record_device_copy(clock() - started)
 
     def _claim(self, batch: Any) -> Any:
-        return map_tensors(batch, self._copier.claim)
+        return map_tensors(batch, self._copier.claim, self._copier.device)
 
     def close(self) -> None:
         if self._thread is not None:
             self._thread.shutdown(wait=False, cancel_futures=True)
 
 
-class _PinNow:
+class _AtItsTurn:
+    """Does all the work when the batch is delivered, in the trainer's thread."""
+
+    def __init__(self, finish: Callable[[Any], Any]) -> None:
+        self._finish = finish
+
     def submit(self, batch: Any) -> Callable[[], Any]:
-        return functools.partial(torch_internals.pin, batch)
+        return functools.partial(self._finish, batch)
 
     def close(self) -> None:
         pass
 
 
-def copier_for(device: torch.device) -> CudaCopier | PlainCopier:
-    return CudaCopier(device) if device.type == "cuda" else PlainCopier(device)
+def _moved(device: torch.device, metrics: Metrics, batch: Any) -> Any:
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        if device.type == "mps" and tensor.dtype in (torch.float64, torch.complex128):
+            raise TypeError(
+                f"device='mps' cannot hold the batch's {tensor.dtype} tensor. default_collate "
+                "makes those from Python's and NumPy's floats: return float32 instead."
+            )
+        return tensor.to(device)
+
+    started = clock()
+    batch = map_tensors(batch, move, device)
+    metrics.record_device_copy(clock() - started)
+    return batch
+
+
+def copier_for(device: torch.device) -> CudaCopier | None:
+    """Return what copies to the device in the background, if it has such a thing."""
+    return CudaCopier(device) if device.type == "cuda" else None
 
 
 def stage_for(config: RuntimeConfig, metrics: Metrics, *, ahead: bool) -> Stage | None:
     """Without `ahead`, batches are loaded at their turn, so there is nothing for a thread to do."""
     if config.device is not None:
-        return DevicePrefetcher(copier_for(config.device), metrics, ahead=ahead)
+        if (copier := copier_for(config.device)) is not None:
+            return DevicePrefetcher(copier, metrics, ahead=ahead)
+        return _AtItsTurn(functools.partial(_moved, config.device, metrics))
     if config.pin:
-        return Pinner() if ahead else _PinNow()
+        return Pinner() if ahead else _AtItsTurn(torch_internals.pin)
     return None

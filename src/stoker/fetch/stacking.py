@@ -70,6 +70,8 @@ class Stacker:
                 return column.stacked
         first = batch[0]
         if not is_plain(first):
+            if first.is_quantized:  # torch's entry cannot make one in shared memory
+                return torch.stack(batch)
             return torch_internals.collate_tensors(batch, collate_fn_map=collate_fn_map)
         if self._promotes and (
             type(first) is not torch.Tensor

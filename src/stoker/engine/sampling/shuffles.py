@@ -16,6 +16,7 @@ from stoker.engine.sampling.index_queue import sliced
 from stoker.fetch.seeding import may_borrow_generators
 from stoker.sizes import format_size
 from stoker.system import limits
+from stoker.torch_internals import has_modes
 
 _CHECKED_COUNT = 1 << 24  # from here on, ask for room instead of meeting the OOM killer
 
@@ -23,6 +24,8 @@ _CHECKED_COUNT = 1 << 24  # from here on, ask for room instead of meeting the OO
 def applies(sampler: Any) -> bool:
     if type(sampler) is not BatchSampler or type(inner := sampler.sampler) is not RandomSampler:
         return False
+    if has_modes():
+        return False  # a default device would refuse the CPU generators of the comparison
     if not (may_borrow_generators() or _agrees.cache_info().currsize):
         return False  # the comparison with torch seeds the global generator
     return not inner.replacement and inner.num_samples == len(inner.data_source) > 0 and _agrees()
