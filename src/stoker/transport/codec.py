@@ -8,6 +8,7 @@ What shares memory afterwards is what does after torch's pickling: tensors of on
 nothing else. Two arrays, or two storages, over the same bytes arrive apart.
 """
 
+import contextlib
 import ctypes
 import functools
 import io
@@ -45,8 +46,13 @@ class Blob(NamedTuple):
         return ctypes.string_at(self.address, self.size)
 
 
-Item = tuple[int, Layout | Literal["storage", "array"]]
-"""A blob's number, and what lies in it: a tensor, a bare storage, or an array's bytes."""
+Item = tuple[int, Layout | Literal["storage", "array"] | bytes]
+"""A blob's number, and what lies in it: a tensor, a bare storage, or an array's bytes.
+
+A tensor on a device has no blob. Its item holds torch's handle to the sender's memory, pickled.
+"""
+
+_NO_BLOB = -1
 
 
 class Serialized(NamedTuple):
@@ -137,7 +143,11 @@ class Serializer(pickle.Pickler):
         elif id(value) in tokens.adopted:
             return tokens.redeem, (tokens.adopted[id(value)][0],)
         reducer = torch_internals.process_reducers.get(kind)
-        return NotImplemented if reducer is None else reducer(value)
+        if reducer is None:
+            return NotImplemented
+        if isinstance(value, torch.Tensor) and not value.is_cpu:
+            return _itself, (self._stand_in((_NO_BLOB, pickle.dumps(reducer(value)))),)
+        return reducer(value)
 
     def _swap(self, tensor: torch.Tensor) -> Any:
         """A stand-in, or the tensor itself where torch has to reduce it."""
@@ -273,6 +283,9 @@ def deserialize(batch: SerializedBatch, memory: Mapping[int, Any], *, shared: bo
     storages: dict[int, torch.UntypedStorage] = {}
     built: list[Any] = []
     for blob, layout in items:
+        if isinstance(layout, bytes):
+            built.append(_open_handle(layout))
+            continue
         place = places[blob]
         if layout == "array":
             built.append(_array_bytes(place, memory, shared))
@@ -290,6 +303,23 @@ def deserialize(batch: SerializedBatch, memory: Mapping[int, Any], *, shared: bo
         buffer, offset, size = payload
         pickled = memoryview(memory[buffer])[offset : offset + size]
     return pickle.loads(pickled, buffers=[built[use] for use in uses])
+
+
+def _open_handle(handle: bytes) -> Any:
+    rebuild, arguments = pickle.loads(handle)
+    return rebuild(*arguments)
+
+
+def release(batch: SerializedBatch) -> None:
+    """Let the sender free the device memory of a batch that will never be deserialized.
+
+    torch keeps a shared CUDA tensor's memory until the receiver has opened its handle and dropped
+    the tensor.
+    """
+    for _, layout in batch[2]:
+        if isinstance(layout, bytes):
+            with contextlib.suppress(RuntimeError):  # the sender has ended, and its memory with it
+                _open_handle(layout)
 
 
 def _array_bytes(place: Place, memory: Mapping[int, Any], shared: bool) -> np.ndarray[Any, Any]:
