@@ -1,13 +1,15 @@
 """The C extension. Without a compiler, the install goes on without it."""
 
 import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("src/stoker/kernels/c")
-IS_STABLE = sys.version_info >= (3, 11)  # from then on, buffers are in the stable ABI
+# Buffers are in the stable ABI from 3.11 on. Free-threaded builds have no stable ABI.
+IS_STABLE = sys.version_info >= (3, 11) and not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 # A fused multiply-add rounds otherwise than Pillow does. The rest lets the loops be vectorised.
 FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-fvisibility=hidden"]

@@ -296,6 +296,11 @@ PyMODINIT_FUNC PyInit__native(void) {
     }
     versions[0] = &PORTABLE, versions[1] = vector_version();
     PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    /* Nothing static is written after this point, and every argument is an immutable object or a
+     * buffer that is held for the call. The kernels run without the GIL in any build. */
+    if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED)) Py_CLEAR(module);
+#endif
     PyObject *names = versions[1] ? Py_BuildValue("(ss)", versions[0]->name, versions[1]->name)
                                   : Py_BuildValue("(s)", versions[0]->name);
     if (!module || PyModule_AddObjectRef(module, "VERSIONS", names) ||
