@@ -25,6 +25,7 @@ soak: .venv/ready
 	.venv/bin/python tests/chaos.py 1000
 
 .PHONY: test-windows test-like-macos test-kernels test-frameworks test-wheel test-python
+.PHONY: test-free-threaded test-gpu-benchmark
 
 test-kernels: .venv/ready
 	tests/kernels/other_builds.sh .venv/bin/python
@@ -54,6 +55,12 @@ test-frameworks: .venv-frameworks/ready .venv-vision/ready
 
 test-wheel:
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" tests/installed.sh
+
+test-free-threaded:
+	tests/free_threaded.sh
+
+test-gpu-benchmark: .venv/ready
+	.venv/bin/python benchmarks/gpu.py --device cpu
 
 # The core tests under another Python and torch, from conda-forge. By default, the oldest pair.
 PYTHON_VERSION ?= 3.10

@@ -17,7 +17,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make test test-programs test-like-macos
+      - run: sudo apt-get update -qq && sudo apt-get install -y -qq fuse3
+      - run: make test test-programs test-like-macos test-gpu-benchmark
 
   spawning:
     strategy:
