@@ -17,12 +17,12 @@ import sys
 import threading
 import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from stoker.system import handles, win32
 from stoker.system.memory import File
 from stoker.system.win32 import winapi
+from stoker.threads import ThreadPool
 
 MOST_FILES = 250
 _BUFFER_BYTES = 1 << 16
@@ -31,7 +31,7 @@ _DATA, _HELLO, _END = range(3)
 _LOCAL_BYTES = 8  # PIPE_REJECT_REMOTE_CLIENTS
 _SLICE_SECONDS = 0.05  # how long Ctrl-C may have to wait
 
-_writer = ThreadPoolExecutor(1, "stoker-write")
+_writer = ThreadPool(1, "stoker-write")
 """Windows cancels a write when the thread that began it ends, as one of the user's may."""
 
 
