@@ -30,10 +30,19 @@ pin: Callable[[Any], Any] = pin_memory.pin_memory
 profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 unquoted_key: Callable[[str], str] = KeyErrorMessage
 process_reducers: dict[type, Callable[[Any], Any]] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-module_call: Callable[..., Any] = torch.nn.Module._call_impl
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 OWN_HOOKS = *_HOOKS, "_compiled_call_impl", "_call_impl"
 GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
+
+
+def _module_call() -> object:
+    """What runs a module's hooks. If those cannot be found, an object that no module has."""
+    missing, own, module = object(), vars(torch.nn.Module()), vars(torch.nn.modules.module)
+    has_hooks = own.keys() >= set(_HOOKS) and module.keys() >= set(GLOBAL_HOOKS)
+    return getattr(torch.nn.Module, "_call_impl", missing) if has_hooks else missing
+
+
+module_call = _module_call()
 
 
 def untraced(function: Function) -> Function:
@@ -63,7 +72,7 @@ def _disabled_once_dynamo_is_imported(function: Function) -> Function:
 
 def only_forwards(module: torch.nn.Module) -> bool:
     """Whether calling it does nothing but call its `forward`."""
-    return type(module)._call_impl is module_call and not (
+    return getattr(type(module), "_call_impl", None) is module_call and not (
         any(map(vars(module).get, OWN_HOOKS))
         or any(map(vars(torch.nn.modules.module).get, GLOBAL_HOOKS))
     )
@@ -115,8 +124,11 @@ def has_modes() -> bool:
 
     A default device is such a mode. The older `set_default_tensor_type` is not, but counts too.
     """
-    modes = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
-    return bool(modes) or torch._C._get_default_device() != "cpu"
+    try:
+        modes = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
+        return bool(modes) or torch._C._get_default_device() != "cpu"
+    except AttributeError:  # renamed, so there may be one
+        return True
 
 
 def function_modes() -> list[Any]:

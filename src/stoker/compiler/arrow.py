@@ -36,7 +36,14 @@ def _dtype_of(feature: Any) -> torch.dtype | None:
 
 
 def _columns(spec: FetchSpec) -> dict[str, Any] | None:
-    """With their dtypes, if a batch may be gathered from them."""
+    """Return the columns' dtypes by name, or None if a batch cannot be gathered from them."""
+    try:
+        return _columns_by_private_names(spec)
+    except Exception:  # the library has changed inside
+        return None
+
+
+def _columns_by_private_names(spec: FetchSpec) -> dict[str, Any] | None:
     module, dataset = sys.modules.get(_MODULE), spec.dataset
     if module is None or type(dataset) is not module.Dataset:
         return None
@@ -47,6 +54,9 @@ def _columns(spec: FetchSpec) -> dict[str, Any] | None:
     if release not in _KNOWN_RELEASES or any(space is not vars(module) for space in readers):
         return None
     if dataset._format_type != "torch" or dataset._format_kwargs or dataset._output_all_columns:
+        return None
+    formatter = sys.modules["datasets.formatting"]._FORMAT_TYPES["torch"]
+    if formatter.__module__ != "datasets.formatting.torch_formatter":
         return None
     features, chosen = dataset._info.features, dataset._format_columns
     names = [name for name in dataset.data.column_names if chosen is None or name in chosen]
@@ -99,10 +109,11 @@ class ArrowPipeline(GetitemsPipeline):
             return None
         try:
             table = sys.modules[_MODULE].query_table(dataset.data, indices, dataset._indices)
-        except IndexError:
+            gathered = [_numbers(table[name]) for name in columns]
+        except Exception:  # a wrong index, which the library reports, or a change inside it
             return None
-        for name, dtype in columns.items():
-            if (numbers := _numbers(table[name])) is None:
+        for (name, dtype), numbers in zip(columns.items(), gathered, strict=True):
+            if numbers is None:
                 return None
             if (out := empty(numbers.shape, dtype)) is None:
                 out = torch.empty(numbers.shape, dtype=dtype, device="cpu")

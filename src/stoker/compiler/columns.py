@@ -124,7 +124,14 @@ class Column:
         return self.span
 
     def kinds(self) -> set[type]:
-        return set(map(type, self.samples())) if self.form is None else {self.form.kind}
+        if self.form is None or (self.is_real and self.form.kind is np.ndarray):  # or memory maps
+            return set(map(type, self.samples()))
+        return {self.form.kind}
+
+    def has_python_nan(self) -> bool:
+        """A dict or a list finds a NaN by identity, so such floats must stay the same objects."""
+        is_float = self.form is not None and self.form.kind is float
+        return is_float and self.is_real and bool(np.isnan(self.array()).any())
 
     def pack(self, *, lists: bool = False) -> Form | None:
         """Give it a form and an array, if its samples are alike."""
@@ -215,7 +222,7 @@ def _packed_lists(rows: list[Any]) -> tuple[Form | None, Array | None]:
 def merge(parts: Sequence[Column], positions: Sequence[Array]) -> Column:
     """One column, from columns for the samples at each set of positions."""
     size, form = sum(map(len, positions)), parts[0].pack()
-    if form is not None and all(part.pack() is form for part in parts):
+    if form is not None and all(x.pack() is form and not x.has_python_nan() for x in parts):
         data = np.empty_like(parts[0].array(), shape=(size, *form.shape))
         for part, at in zip(parts, positions, strict=True):
             data[at] = part.array()

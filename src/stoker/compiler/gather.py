@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 from stoker.fetch.interface import Batch, Task, Traits
 from stoker.fetch.map_style import MapPipeline
@@ -13,9 +13,12 @@ from stoker.fetch.progress import Progress
 from stoker.fetch.spec import FetchSpec, look_through
 from stoker.fetch.stacking import Allocator, stacks_by_default
 from stoker.metrics import Meter, clock
-from stoker.torch_internals import is_dense
+from stoker.torch_internals import is_dense, is_unpatched
 
 TRAITS = Traits(stateless=True, draws_globally=False, thread_safe=True, vectorized=True)
+
+_SEQUENCES = list, tuple, range, np.ndarray
+_INTEGERS = {int, *(np.dtype(code).type for code in "bBhHiIlLqQ")}
 
 
 class Columns(TensorDataset):
@@ -26,11 +29,18 @@ class Columns(TensorDataset):
 
 
 def can_gather(spec: FetchSpec) -> bool:
-    dataset, _ = look_through(spec.dataset)
+    return _is_table(*look_through(spec.dataset)) and stacks_by_default(spec)
+
+
+def _is_table(dataset: Any, subsets: list[Any]) -> bool:
+    """Whether torch's own code reads it, from tensors of one length."""
     return (
-        (type(dataset) is TensorDataset or isinstance(dataset, Columns))
-        and stacks_by_default(spec)
+        (isinstance(dataset, Columns) or type(dataset) is TensorDataset)
+        and is_unpatched(TensorDataset)
+        and (not subsets or is_unpatched(Subset))
+        and not any("__getitems__" in vars(one) for one in (dataset, *subsets))
         and all(map(_stacks_plainly, dataset.tensors))
+        and len({tensor.shape[0] for tensor in dataset.tensors}) == 1
     )
 
 
@@ -40,6 +50,8 @@ def _stacks_plainly(tensor: Any) -> bool:
         type(tensor) is torch.Tensor
         and is_dense(tensor)
         and not tensor.requires_grad
+        and tensor.dim() > 0
+        and tensor.numel() > 0  # without elements, `index_select` may not check an index
         and (tensor.dim() < 4 or tensor.is_contiguous())
     )
 
@@ -50,7 +62,17 @@ class GatherPipeline(MapPipeline):
     def __init__(self, spec: FetchSpec, progress: Progress, meter: Meter) -> None:
         super().__init__(spec, None, progress, meter)
         self._dataset, self._subsets = look_through(spec.dataset)
-        self._off_cpu = not all(tensor.is_cpu for tensor in self._dataset.tensors)
+        self._tensors: Any = None
+        self._is_table = self._off_cpu = False
+
+    def _follow_changes(self) -> None:
+        """Check the dataset again if it, or its tuple of tensors, was replaced."""
+        dataset, self._subsets = look_through(self._spec.dataset)
+        tensors = getattr(dataset, "tensors", ()) if isinstance(dataset, TensorDataset) else ()
+        if dataset is not self._dataset or tensors is not self._tensors:
+            self._dataset, self._tensors = dataset, tensors if type(tensors) is tuple else None
+            self._is_table = _is_table(dataset, self._subsets)
+            self._off_cpu = self._is_table and not all(tensor.is_cpu for tensor in tensors)
 
     def run(self, task: Task, allocator: Allocator | None) -> Batch:
         started = clock()
@@ -61,8 +83,9 @@ class GatherPipeline(MapPipeline):
 
     def _gather(self, indices: Any, allocator: Allocator | None) -> Any:
         """None if the indices are unusual or wrong: reading them one by one then decides."""
+        self._follow_changes()
         try:
-            if (rows := self._rows(indices)) is None:
+            if not self._is_table or (rows := self._rows(indices)) is None:
                 return None
             try:
                 return self._select(rows, allocator)
@@ -78,11 +101,13 @@ class GatherPipeline(MapPipeline):
             if not self._subsets and indices.size and indices.flags.writeable:
                 return torch.from_numpy(np.ascontiguousarray(indices))
             indices = indices.tolist()
+        if type(indices) not in _SEQUENCES:
+            return None
         for subset in self._subsets:
             inner = subset.indices
             indices = [inner[index] for index in indices]
-        first = indices[0]
-        if type(first) is not int and not isinstance(first, np.integer):
+        # A bool or a tensor of one element packs as an integer too, but does not index like one.
+        if not len(indices) or not _INTEGERS.issuperset(map(type, indices)):
             return None
         packed = bytearray(struct.pack(f"{len(indices)}q", *indices))
         return torch.frombuffer(packed, dtype=torch.int64)

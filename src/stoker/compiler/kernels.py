@@ -56,10 +56,13 @@ def cast(run: "Run", form: Form, value: Any, *arguments: Any, **keywords: Any) -
     """For a function that keeps each value and its place, in whatever type or dtype."""
     if type(value) is not Column:
         return _assembled(run, form, value) if type(value) in (list, tuple) else None
-    if Column in map(type, (*arguments, *keywords.values())):
-        return None
+    for option in (*arguments, *keywords.values()):
+        if type(option) is Column or (type(option) is str and option == "same_value"):
+            return None  # with that `casting`, NumPy's errors depend on the values
     source = value.form
     assert source is not None
+    if form.kind is float and value.has_python_nan():
+        return None
     if not can_cast(source.dtype, form.dtype, value.array):
         return None
     if source.shape != form.shape:

@@ -22,7 +22,7 @@ from stoker.compiler.draws import Draws, generator_behind
 from stoker.compiler.errors import Diverged, Unsupported, is_from_binding
 from stoker.compiler.forms import KINDS
 from stoker.compiler.lookup import MISSING, Lookup
-from stoker.compiler.objects import Bound, Internal, Lazy, Local, is_data
+from stoker.compiler.objects import CUSTOM, Bound, Internal, Lazy, Local, is_data
 from stoker.compiler.table import RULES, Rule
 
 _FOLLOWED = "torch.utils.data.dataset", "torch.nn.modules.container", "torch.nn.modules.linear"
@@ -277,7 +277,7 @@ class Run:
             require_plain([value] if kind in KINDS else ())
             return bool(value)
         if isinstance(value, Internal):
-            return True
+            return kind not in CUSTOM or self.refuse("there is no rule for the truth of a row")
         for name in "__bool__", "__len__":
             if self.lookup.member(kind, name) is not MISSING:
                 return self.truth(self.special(value, name))
@@ -303,7 +303,7 @@ class Run:
             return value
         self.doubt()
         first, *_ = samples = value.samples()
-        if type(first) in KINDS or type(first) is float:
+        if type(first) in KINDS or isinstance(first, (float, np.floating)):
             raise Unsupported("a value that differs between samples has to be the same here")
         is_atom = type(first) in ATOMS
         mask = [x is first or (is_atom and type(x) is type(first) and x == first) for x in samples]

@@ -81,7 +81,9 @@ def step(run: "Run", rule: Rule, *arguments: Any, **keywords: Any) -> Any:
         return run.new(result) if rule.is_fresh and type(result) in (list, dict) else result
     if rule.kernel is not None:
         for column in columns:
-            if (form := column.form or column.pack(lists=rule.takes_lists)) is None:
+            form = column.form or column.pack(lists=rule.takes_lists)
+            # An earlier step may have packed lists, which this function does not take as arrays.
+            if form is None or (form.kind in _SEQUENCES and not rule.takes_lists):
                 break
             key.append(form)
         else:
@@ -130,7 +132,13 @@ def _batched(
         result.writer = values
         run.put_off[values] = result
     if not is_compared:
-        _compare(rule, result, _learn(run, rule, arguments, keywords)[1])
+        # The outcome may be that of values which the kernel declined, such as a crop over the edge.
+        latest, expected = _learn(run, rule, arguments, keywords)
+        if latest != outcome:
+            run.put_off.pop(result.writer, None)  # type: ignore[arg-type]
+            _remember(key, latest)
+            return None
+        _compare(rule, result, expected)
         _remember(key, outcome._replace(is_compared=True))
         run.has_learnt = True
     if run.survey is not None:
@@ -201,8 +209,12 @@ def _looped(run: "Run", rule: Rule, columns: list[Column], arguments: Any, keywo
                 raise too_big()
     result = Column.of(values)
     result.is_varied = True
+    is_fresh = rule.is_fresh and not any(
+        type(value) in KINDS and given and value is given[0]  # as from `np.round` of integers
+        for value, (given, _) in zip(values, calls, strict=True)
+    )
     # A new container may hold what its arguments held.
-    if rule.is_fresh and (not isinstance(values[0], _SEQUENCES) or all(map(_is_flat, arguments))):
+    if is_fresh and (not isinstance(values[0], _SEQUENCES) or all(map(_is_flat, arguments))):
         result.memory = object()
     else:
         result.is_real = all(x.is_real or (x.form and x.form.is_scalar) for x in columns)
@@ -254,7 +266,8 @@ def write_to(run: "Run", rule: Rule, target: Any, *arguments: Any, **keywords: A
         raise Unsupported("an array is written to from a view of itself")
     run.writes += 1
     result = None
-    if rule.kernel is not None and None not in (forms := [column.pack() for column in columns]):
+    forms = [column.pack() for column in columns] if rule.kernel is not None else [None]
+    if None not in forms and target.form is not None and target.form.writeable:
         # The function is tried on copies, and would return the same object.
         pure = _pure_twins.setdefault(rule, _pure_twin(rule))
         result = _batched(run, pure, (key, *forms), columns, (target, *arguments), keywords)

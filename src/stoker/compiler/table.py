@@ -4,6 +4,7 @@ A rule is for one function object, so a subclass's method or a replaced function
 """
 
 import importlib
+import logging
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -98,6 +99,10 @@ def define(owner: Any, names: str, handler: Callable[..., Any], **details: Any) 
 
 
 def load_rules() -> None:
-    for library in [name for name in _waiting if name in sys.modules]:
-        importlib.import_module(f"stoker.compiler.rules.{_waiting[library]}")
+    """Import the rules of each library in use. Those that do not fit its version are left out."""
+    for library, rules in [x for x in _waiting.copy().items() if x[0] in sys.modules]:
+        try:
+            importlib.import_module(f"stoker.compiler.rules.{rules}")
+        except Exception:
+            logging.getLogger("stoker").debug("The rules for %s are off.", library, exc_info=True)
         _waiting.pop(library, None)

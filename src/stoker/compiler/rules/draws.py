@@ -70,7 +70,7 @@ def _key(value: Any) -> Any:
 
 
 def _method(run: Run, rule: Rule, generator: Any, /, *given: Any, **named: Any) -> Any:
-    given = _kept(given)
+    given, named = _kept(given), {name: _kept(value) for name, value in named.items()}
     if rule.function.__name__ in ("choice", "permutation") and not (
         given and isinstance(given[0], (int, np.integer))
     ):
@@ -96,7 +96,7 @@ def _choice(run: Run, rule: Rule, generator: Any, items: Any) -> Any:
 
 
 def _torch(run: Run, rule: Rule, *given: Any, generator: Any = None, **named: Any) -> Any:
-    given = _kept(given)
+    given, named = _kept(given), {name: _kept(value) for name, value in named.items()}
     call = functools.partial(rule.function, *given, **named)
     source = torch.default_generator if generator is None else generator
     of_words = _of_words(run, rule.function, given, named)

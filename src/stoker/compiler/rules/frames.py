@@ -1,7 +1,8 @@
 """Rules for pandas. Any process.
 
-pandas itself gives the first sample's row in each batch. That decides dtypes, labels and errors,
-and the other rows' values are then taken from the frame at once.
+pandas itself gives the first sample's row in each batch, for its dtype and labels. The other rows
+are taken from the frame at once, but only if the columns' dtypes show that no row can differ from
+the first in anything but its values.
 """
 
 import functools
@@ -62,9 +63,12 @@ class Rows(Internal):
         dtype = self.example.dtype
         if dtype.kind == "O" and isinstance(dtype, np.dtype):
             frame = self.frame.iloc[self.rows, self.places]
-            if not all(map(_is_numeric, frame.dtypes)):
+            if not all(map(_is_numeric, dtypes := frame.dtypes.tolist())):
                 raise Unsupported("a row's values are not all numbers", _NO_RULE)
-            return frame.to_numpy(np.float64)  # type: ignore[no-any-return]
+            data: Array = frame.to_numpy(np.float64)
+            if np.abs(data[:, [x.kind in "iu" for x in dtypes]]).max(initial=0) >= 1 << 53:
+                raise Unsupported("a row has integers that a float cannot hold", _NO_RULE)
+            return data
         if not _is_numeric(dtype):
             raise Unsupported(f"there is no rule for a row of {dtype}", _NO_RULE)
         if not self.block:
@@ -76,8 +80,39 @@ def _is_numeric(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.type in NUMPY_SCALARS
 
 
-def _is_shared(series: Any) -> bool:
-    return hasattr(series.dtype, "_stoker_reads_like_objects")
+def _is_shared(dtype: Any) -> bool:
+    return hasattr(dtype, "_stoker_reads_like_objects")
+
+
+def _unshared(dtype: Any) -> Any:
+    return dtype.original if _is_shared(dtype) else dtype
+
+
+def _has_plain_labels(index: Any) -> bool:
+    """Whether each label is found by equality, and names one row or column."""
+    return type(index) in (pd.Index, pd.RangeIndex) and bool(index.is_unique)
+
+
+def _rows_of(frame: Any, rows: Array, example: Any, places: Array) -> Rows:
+    """Return the rows, if making a row does nothing to a cell but a NumPy cast.
+
+    A nullable row turns NaN into `pd.NA`, and a categorical column's missing value may not fit.
+    """
+    dtype = _unshared(example.dtype)
+    if _is_numeric(dtype):
+        is_known = all(map(_is_numeric, set(frame.dtypes)))
+    elif isinstance(dtype, pd.StringDtype):
+        is_known = all(_unshared(x) == dtype for x in frame.dtypes)
+    else:
+        is_known = isinstance(dtype, np.dtype) and dtype.hasobject
+    if not is_known:
+        raise Unsupported(f"there is no rule for a row of {dtype} from those columns", _NO_RULE)
+    return Rows(frame, rows, example, places, [])
+
+
+def _has_numeric_categories(frame: Any) -> bool:
+    kinds = [x.categories.dtype.kind for x in frame.dtypes if type(x) is pd.CategoricalDtype]
+    return not set(kinds).isdisjoint("biuf")
 
 
 def _checked(run: Run, data: Array, example: Any, rule: Rule) -> Column:
@@ -95,10 +130,8 @@ def _checked(run: Run, data: Array, example: Any, rule: Rule) -> Column:
 def _cells(run: Run, series: Any, rows: Array, example: Any) -> Column:
     if _is_numeric(series.dtype):
         return _checked(run, series.to_numpy()[rows], example, _CELLS)
-    if not (
-        series.dtype == object or isinstance(series.dtype, pd.StringDtype) or _is_shared(series)
-    ):
-        raise Unsupported(f"there is no rule for a column of {series.dtype}", _NO_RULE)
+    if not ((dtype := _unshared(series.dtype)) == object or isinstance(dtype, pd.StringDtype)):
+        raise Unsupported(f"there is no rule for a column of {dtype}", _NO_RULE)
     cells = Column.of(list(series.array.take(rows)))
     if not same(cells.samples()[0], example):
         raise Mismatch("the rule for cells of a frame differs from pandas")
@@ -116,11 +149,7 @@ def _require_basic(key: Any) -> None:
 
 def _by_label(index: Any, key: Column) -> Array:
     labels = key.samples()
-    if (
-        not index.is_unique
-        or index.nlevels > 1
-        or not (key.kinds() == {str} or integers(key) is not None)
-    ):
+    if not _has_plain_labels(index) or not (key.kinds() == {str} or integers(key) is not None):
         raise Unsupported("a frame's labels repeat, or are neither numbers nor text", _NO_RULE)
     if (index.dtype.kind in "iu") == (key.kinds() == {str}) or index.dtype.kind not in "iuO":
         raise Unsupported("a frame's labels are of another type than its keys", "use iloc")
@@ -145,25 +174,29 @@ def _select(run: Run, indexer: Indexer, key: Any) -> Any:
     if type(row_key) is not Column:
         _require_basic(row_key)
         return real[key]
-    if not name and type(owner) is pd.DataFrame:
+    if not name and owner.ndim == 2:
         return _select(run, indexer, (run.agreed(row_key), *rest) if rest else run.agreed(row_key))
     rows = integers(row_key) if name.startswith("i") else _by_label(owner.index, row_key)
     if rows is None or row_key.kinds() & {np.ndarray, torch.Tensor}:
         raise Unsupported("a frame is indexed by something else than numbers", "pass int(index)")
     first = row_key.samples()[0]
     example = real[(first, *rest)] if rest else real[first]
-    if type(owner) is pd.Series:
+    if owner.ndim == 1:
         return _cells(run, owner, rows, example)
     places = _places(
         owner.columns, np.arange(owner.shape[1]), rest[0] if rest else slice(None), name
     )
     if not places.ndim:
+        if name == "loc" and not _has_plain_labels(owner.columns):  # pandas makes the row first
+            raise Unsupported("a frame's column names repeat, or have levels", "use iloc")
         return _cells(run, owner.iloc[:, int(places)], rows, example)
-    if rest and example.dtype != object:
+    if rest and _unshared(example.dtype) != object:
         # The dtype may be that of the whole row or of these columns, so they are taken apart.
+        if _has_numeric_categories(owner):
+            raise Unsupported("a frame has a categorical column of numbers", _NO_RULE)
         part = owner.iloc[rows, places]
-        return Rows(part, np.arange(len(rows)), example, np.arange(len(places)), [])
-    return Rows(owner, rows, example, places, [])
+        return _rows_of(part, np.arange(len(rows)), example, np.arange(len(places)))
+    return _rows_of(owner, rows, example, places)
 
 
 class Windows(Internal):
@@ -211,11 +244,11 @@ def _window_attribute(run: Run, windows: Windows, name: str) -> Any:
 
 
 def _dtypes(part: Any) -> list[Any]:
-    return list(part.dtypes) if type(part) is pd.DataFrame else [part.dtype]
+    return list(part.dtypes) if part.ndim == 2 else [part.dtype]
 
 
 def _of_windows(_run: Run, windows: Windows, key: Any) -> Windows:
-    if type(windows.example) is not pd.DataFrame or not set(
+    if windows.example.ndim != 2 or not set(
         map(type, key if type(key) is list else [key])
     ) <= {str}:
         raise Unsupported("a frame's window is indexed by something else than names", _NO_RULE)
@@ -241,7 +274,7 @@ def _of_row(run: Run, row: Rows, key: Any, name: str = "") -> Any:
     places = _places(getattr(row.example, "index", None), row.places, key, name)
     if places.ndim:
         return row.part(example, places)
-    if row.example.dtype == object or not _is_numeric(row.example.dtype):
+    if not _is_numeric(row.example.dtype):
         return _cells(run, row.frame.iloc[:, int(places)], row.rows, example)
     return _checked(run, row.part(row.example, places).numbers(), example, _ROWS)
 
@@ -252,17 +285,12 @@ def _converted(run: Run, row: Rows, function: Any, *given: Any, **named: Any) ->
         raise Unsupported("there is no rule for converting a row with those arguments", _NO_RULE)
     example = function(row.example, *given, **named)
     if type(example) is np.ndarray and example.dtype == object:
+        if _is_numeric(row.example.dtype):
+            raise Unsupported("there is no rule for turning a row's numbers into objects", _NO_RULE)
         return row.part(example, row.places)
-    is_float = (
-        example.dtype.is_floating_point
-        if type(example) is torch.Tensor
-        else example.dtype.kind == "f"
-    )
     data = row.numbers()
-    if row.example.dtype == object and not is_float and np.abs(data).max() >= 1 << 53:
-        raise Unsupported("a row has numbers that a float cannot hold", _NO_RULE)
-    if type(example) is pd.Series:
-        if example.dtype == object or not _is_numeric(example.dtype):
+    if isinstance(example, pd.Series):
+        if not _is_numeric(example.dtype):
             raise Unsupported(f"there is no rule for a row of {example.dtype}", _NO_RULE)
         data = _checked(run, data, example.to_numpy(), _ROWS).array()
         return Rows(None, row.rows, example, np.arange(len(row.places)), [data])
@@ -274,15 +302,16 @@ def _converted(run: Run, row: Rows, function: Any, *given: Any, **named: Any) ->
 
 def _row_attribute(run: Run, row: Rows, name: str) -> Any:
     example = row.example
-    is_series = type(example) is pd.Series
+    is_series = isinstance(example, pd.Series)
     if name == "__array__":
         return lambda rule, *given, **named: _converted(run, row, rule.function, *given, **named)
     if name in ("__len__", "__class__"):
         return len(example) if name == "__len__" else type(example)
     if name == "__iter__":
         items = [_of_row(run, row, at, "iloc") for at in range(len(example))]
-        # A series of numbers gives Python's own.
-        return [x if example.dtype == object else run.call(run.attribute(x, "item")) for x in items]
+        if not _is_numeric(example.dtype):
+            return items
+        return [run.call(run.attribute(x, "item")) for x in items]  # Python's own numbers
     if name in _INDEXERS and is_series:
         return Indexer(row, name)
     if name == "values":
@@ -293,9 +322,14 @@ def _row_attribute(run: Run, row: Rows, name: str) -> Any:
         return Local(functools.partial(_dropped, row))
     if name in ("shape", "dtype"):
         return getattr(example, name)
-    if is_series and not hasattr(pd.Series, name) and name in example.index:
+    if is_series and _is_label(example, example.index, name):
         return _of_row(run, row, name)
     raise Unsupported(f"there is no rule for .{name} of a frame's row", _NO_RULE)
+
+
+def _is_label(owner: Any, labels: Any, name: str) -> bool:
+    """Whether pandas answers that attribute by indexing."""
+    return not hasattr(type(owner), name) and name not in vars(owner) and name in labels
 
 
 def _dropped(row: Rows, labels: Any) -> Rows:
@@ -305,11 +339,11 @@ def _dropped(row: Rows, labels: Any) -> Rows:
 
 
 def _attribute(run: Run, owner: Any, name: str) -> Any:
-    kind = type(owner)
+    is_frame = owner.ndim == 2
     if name in _INDEXERS:
         return Indexer(owner, name)
-    if name == "values" and kind is pd.Series and _is_shared(owner) and not run.is_scalar:
-        return Indexer(owner, "iloc")
+    if name == "values" and not is_frame and _is_shared(owner.dtype) and not run.is_scalar:
+        return SharedValues(owner)
     if name == "__len__":
         return len(owner)
     if name == "__iter__":
@@ -321,16 +355,31 @@ def _attribute(run: Run, owner: Any, name: str) -> Any:
             else run.refuse("a whole frame is converted for each sample")
         )
     if name in ("shape", "columns", "index", "dtype") or (
-        name == "values" and (kind is not pd.DataFrame or run.is_scalar)
+        name == "values" and (not is_frame or run.is_scalar)
     ):
         return getattr(owner, name)
-    if kind is pd.DataFrame and not hasattr(kind, name) and name in owner.columns:
+    if is_frame and _is_label(owner, owner.columns, name):
         return owner[name]
     if run.is_scalar:
         return getattr(owner, name)
     raise Unsupported(
-        f"there is no rule for .{name} of a whole {kind.__name__}", "do that once, in __init__"
+        f"there is no rule for .{name} of a whole {type(owner).__name__}", "do that once, in __init__"
     )
+
+
+class SharedValues(Internal):
+    """The `values` of a column from `share`, whose cells are read without unpacking the rest."""
+
+    __slots__ = ("series",)
+
+    def __init__(self, series: Any) -> None:
+        self.series = series
+
+
+def _of_shared_values(run: Run, values: SharedValues, key: Any) -> Any:
+    if type(key) is not Column and type(key) is not int:
+        raise Unsupported("a shared column's values are indexed by something else than a number")
+    return _select(run, Indexer(values.series, "iloc"), key)
 
 
 def _of_index(run: Run, index: Any, key: Any) -> Any:
@@ -347,7 +396,7 @@ def _copier(value: Any) -> Any:
     """A deep copy leaves the objects in its cells shared, so those have to be immutable."""
     columns = (
         [value]
-        if type(value) is pd.Series
+        if value.ndim == 1
         else [x for _, x in value.items() if x.dtype == object]
         if object in set(value.dtypes)
         else []
@@ -361,13 +410,19 @@ def _refuse_attribute(_run: Run, _owner: Any, name: str) -> Any:
     raise Unsupported(f"there is no rule for .{name} of a frame's indexer")
 
 
+def add_rules(*kinds: type) -> None:
+    """Apply these rules to exactly those classes of frames and series."""
+    for kind in kinds:
+        CUSTOM[kind] = Custom(
+            _attribute, lambda run, owner, key: _select(run, Indexer(owner, ""), key)
+        )
+        COPIERS[kind] = _copier
+
+
+CUSTOM[SharedValues] = Custom(_refuse_attribute, _of_shared_values)
 CUSTOM[Indexer] = Custom(_refuse_attribute, _select)
 CUSTOM[Windows] = Custom(_window_attribute, _of_windows)
 CUSTOM[Rows] = Custom(_row_attribute, _of_row)
 for _kind in pd.Index, pd.RangeIndex:
     CUSTOM[_kind] = Custom(_attribute, _of_index)
-for _kind in pd.DataFrame, pd.Series:
-    CUSTOM[_kind] = Custom(
-        _attribute, lambda run, owner, key: _select(run, Indexer(owner, ""), key)
-    )
-    COPIERS[_kind] = _copier
+add_rules(pd.DataFrame, pd.Series)

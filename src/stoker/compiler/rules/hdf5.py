@@ -53,7 +53,7 @@ def _member(run: Run, group: Any, name: Any) -> Any:
 
 def _read(run: Run, dataset: Any, key: Any) -> Any:
     run.note(_READ, looped=True)
-    if dataset.dtype.kind not in "biuf" or not _WATCH.holds():
+    if dataset.dtype.kind not in "biuf" or dataset.shape is None or not _WATCH.holds():
         raise Unsupported("an HDF5 dataset does not hold plain numbers")
     if run.is_scalar:
         return dataset[key]

@@ -6,6 +6,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 import os.path
@@ -14,6 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from stoker.compiler.arguments import (
     ATOMS,
@@ -73,7 +75,7 @@ def _split(run: Run, column: Any) -> list[Any]:
     if survey is not None:
         survey.is_closed = bool(is_closed)  # the caller knows whether the length matters
     if count > _LONGEST or not all(
-        kind in KINDS or issubclass(kind, (tuple, list)) for kind in kinds
+        kind in KINDS or kind in (list, torch.Size) or _is_named_tuple(kind) for kind in kinds
     ):
         raise Unsupported("it loops over the items of a sample", "use an operation on whole arrays")
     return [run.getitem(column, at) for at in range(count)]
@@ -86,7 +88,9 @@ def _mapping(run: Run, value: Any) -> Any:
         raise Unsupported(f"a {name_of(type(value))} is used as a dict")
     run.doubt()
     keys = list(map(tuple, value.samples()))
-    require_plain(keys[0])
+    if not set(map(type, itertools.chain.from_iterable(keys))) <= {str}:
+        require_plain(keys)
+        run.agreed(Column.of(list(map(repr, keys))))  # 1, 1.0 and True are equal
     run.agreed(Column.of([one == keys[0] for one in keys]))
     return run.new({key: run.getitem(value, key) for key in keys[0]})
 

@@ -25,6 +25,10 @@ from stoker.compiler.torchvision_internals import v2_methods
 
 _IMAGES = {Image.Image, tv_tensors.Image, torch.Tensor, np.ndarray}
 _CHECK, _PARAMS, _APPLY = v2_methods(v2.Transform)
+# If a private name has gone, the import fails here, before any rule is defined.
+_get_kernel, _RandomApply = functional._utils._get_kernel, _transform._RandomApplyTransform
+for _name in _CHECK, _PARAMS, _APPLY, "_needs_transform_list", "_transformed_types", "_call_kernel":
+    getattr(v2.Transform, _name)
 
 
 def _plain(image: Any) -> torch.Tensor:
@@ -80,7 +84,7 @@ def _call_kernel(
     if id(function) not in RULES:
         return run.refuse(f"there is no rule for {function.__name__}")
     try:
-        functional._utils._get_kernel(function, _kind_of(run, image))
+        _get_kernel(function, _kind_of(run, image))
     except TypeError:
         return image
     return run.call(function, image, *given, **named)
@@ -111,7 +115,7 @@ def _size(run: Run, _rule: Rule, images: Any) -> Any:
 
 
 define(v2.Transform, "forward", _forward)
-define(_transform._RandomApplyTransform, "forward", _forward)
+define(_RandomApply, "forward", _forward)
 define(v2.Transform, "_call_kernel", _call_kernel)
 define(_utils, "_get_fill", _get_fill)
 define(_utils, "query_size", _size)
