@@ -1,6 +1,9 @@
 """`share` of a pandas frame, against the frame itself."""
 
+import inspect
 import pickle
+import re
+from collections.abc import Iterator
 
 import numpy as np
 import pytest
@@ -48,6 +51,97 @@ def test_it_reads_like_the_frame(size, read):
     pd.testing.assert_frame_equal(whole, frame(size))
 
 
+def with_gaps():
+    columns = {
+        "text": [None if at % 5 == 3 else f"a/{at % 4}.jpg" for at in range(12)],
+        "word": pd.Series([None if at % 4 == 2 else f"w{at % 3}" for at in range(12)], dtype=object),
+        "x": np.arange(12) / 2,
+        "k": np.arange(12) % 3,
+    }
+    return pd.DataFrame(columns).set_axis(np.arange(12)[::-1])
+
+
+def contents(value):
+    """What is equal for equal results, taking a shared column for the one that it was made from."""
+    if isinstance(value, pd.DataFrame):
+        return [contents(column) for _, column in value.items()]
+    if isinstance(value, pd.Series):
+        return value.name, repr(value.index.tolist()), contents(value.array)
+    if isinstance(value, (pd.Index, pd.api.extensions.ExtensionArray)):
+        return str(getattr(value.dtype, "original", value.dtype)), repr(list(value))
+    if isinstance(value, (list, tuple, Iterator)):
+        return list(map(contents, value))
+    return type(value) if " at 0x" in repr(value) else repr(value)
+
+
+def outcome(code, df):
+    names = {"df": df, "pd": pd, "np": np, "plain": with_gaps(), "one": 1, "pickle": pickle}
+    try:
+        return contents(eval(code, names)), contents(df)
+    except Exception as error:
+        return type(error)
+
+
+ABOUT_STORAGE = {"dtype", "dtypes", "nbytes", "memory_usage", "info", "infer_objects"}
+NOT_RESULTS = {"sample", "plot", "hist", "boxplot", "style", "to_clipboard"}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("table", ["df", "df.text", "df.word"])
+def test_each_method_without_arguments_gives_pandas_result(table):
+    whole = with_gaps()
+    kind, shared = type(eval(table, {"df": whole})), stoker.share(whole)
+    for name in {x for x in dir(kind) if x[0] != "_"} - ABOUT_STORAGE - NOT_RESULTS:
+        code = f"{table}.{name}" + "()" * inspect.isroutine(getattr(kind, name))
+        assert outcome(code, shared) == outcome(code, whole), code
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("column", ["text", "word"])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "df.groupby('k').C.first(), df.groupby('k').ffill(), df.groupby('C', dropna=False).size()",
+        "df.C.str.upper(), df.C.str.split('/', expand=True), df.C.replace('w1', 'q'), 'p' + df.C",
+        "df.C.values[1:3], df.C.values.astype(str), df.C.values.tolist(), df.C.values == 'w1'",
+        "isinstance(df.C.values, np.ndarray), df.C.values.reshape(-1, 1).shape, np.array(df.C)",
+        "df.C.where(df.k > 0, 'q'), df.C.isin(['w1', None]), df.C.map({'w1': 1}), df.C * 2",
+        "df.sort_values('C'), df.set_index('C'), df.drop_duplicates('C'), df.query('k == @one')",
+        "df.merge(df, on='C'), df.pivot_table('x', 'C', 'k'), df.select_dtypes(object)",
+        "df.iloc[3], df[['text', 'C']].iloc[3].values, df.iloc[::2].bfill(), df.C.reindex([1, 99])",
+        "df.ffill(inplace=True) is df, df.update(plain.shift(1))",
+        "df.dropna(subset='C', inplace=True) is df, df.pop('C').ffill()",
+        "pd.get_dummies(df.C), pd.factorize(df.C), pd.unique(df.C), pd.concat([df.C, plain.C])",
+        "plain.assign(z=df.C).ffill(), plain.assign(z=df.C).z.where(plain.k > 0, 'q')",
+        "pickle.loads(pickle.dumps(df)).ffill(), pd.DataFrame(df).bfill(), plain.C == df.C",
+    ],
+)
+def test_methods_and_functions_give_pandas_results(code, column):
+    code = re.sub(r"\bC\b", column, code)
+    expected = outcome(code, with_gaps())
+    assert not isinstance(expected, type)
+    assert outcome(code, stoker.share(with_gaps())) == expected
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "df[df.label > 0].reset_index(drop=True)",
+        "df.sample(frac=0.9).assign(y=1).drop(columns='x')",
+        "df.query('label > 0').dropna(subset='x').sort_values('path')",
+    ],
+)
+def test_a_selection_stays_packed(code):
+    assert str(eval(code, {"df": stoker.share(frame(24))}).tags.dtype) == "shared"
+
+
+def test_values_are_unpacked_once_and_not_pickled():
+    shared = stoker.share(frame(24))
+    before = pickle.dumps(shared)
+    assert shared.tags.values is shared.tags.values
+    assert pickle.dumps(shared) == before
+
+
 def test_its_objects_are_packed_and_a_row_travels_alone():
     whole = frame(20_000)
     assert biggest_collection(Calls(whole))[0] == "dataset.function"
@@ -70,6 +164,17 @@ def test_its_objects_are_packed_and_a_row_travels_alone():
 def test_the_compiler_reads_through_it(body):
     assert is_batched(dataset_of(body, df=stoker.share(frame(24))))
     assert compare(lambda: dataset_of(body, df=stoker.share(frame(24)))) > 0
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "str(self.df.tags.values[2:4]), str(self.df.tags.values[i : i + 1])",
+        "(path,) = self.df[['path']].iloc[i]\nreturn path, str(self.df.iloc[i, :2].values[1])",
+    ],
+)
+def test_the_compiler_keeps_the_types_of_its_parts(body):
+    compare(lambda: dataset_of(body, df=stoker.share(frame(24))))
 
 
 class Paths:

@@ -20,6 +20,7 @@ _waiting = {
     "torch": "indexing",
     "random": "draws",
     "pandas": "frames",
+    "stoker.data.frames": "shared_frames",
     "h5py": "hdf5",
     "PIL.Image": "pillow",
     "torchvision.transforms.functional": "vision",
