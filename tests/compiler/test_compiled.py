@@ -1,6 +1,7 @@
 """The compiler's invariants, through the loader."""
 
 import random
+import sys
 import warnings
 
 import numpy as np
@@ -11,7 +12,8 @@ from support import FORK, assert_parity, assert_same, own_processes, run_script,
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset, random_split
 
 import stoker
-from stoker.compiler import table
+from stoker import torch_internals
+from stoker.compiler import objects, table
 from stoker.fetch.map_style import MapPipeline
 
 SCALE = 1.0
@@ -226,6 +228,24 @@ def test_a_faulty_rule_ends_in_the_code_as_written_and_one_warning(fault, worker
         got = [*loader, *loader]
     assert_same(got, list(torch.utils.data.DataLoader(Rows(), 8)) * 2)
     assert ["fault in stoker" in str(one.message) for one in seen] == [True]
+
+
+def test_rules_that_cannot_be_imported_are_left_out(monkeypatch):
+    pd = pytest.importorskip("pandas")
+    table.load_rules()
+    monkeypatch.delitem(sys.modules, "stoker.compiler.rules.frames")
+    monkeypatch.setitem(table._waiting, "pandas", "frames")
+    monkeypatch.delitem(objects.CUSTOM, pd.Series)
+    monkeypatch.delattr(pd, "RangeIndex")  # stands for any name that the rules need
+    for x in pd.Series(range(24)), np.arange(24):
+        compare(lambda: dataset_of("self.x[i]", x=x))  # noqa: B023
+        assert is_batched(dataset_of("self.x[i]", x=x)) == (type(x) is np.ndarray)
+
+
+def test_hooks_under_new_names_are_not_passed_over(monkeypatch):
+    monkeypatch.setattr(torch_internals, "_HOOKS", ("_hooks_of_an_older_torch",))
+    monkeypatch.setattr(torch_internals, "module_call", torch_internals._module_call())
+    assert not torch_internals.only_forwards(torch.nn.Identity())
 
 
 def test_it_can_be_turned_off(counts, monkeypatch):

@@ -79,7 +79,7 @@ def test_a_row_of_text_is_unpacked_once_a_batch():
     "names", [["a", "a", "b"], pd.MultiIndex.from_tuples([("a", "x"), ("a", "y"), ("b", "")])]
 )
 def test_a_cell_that_pandas_reads_from_its_row(names):
-    df = pd.DataFrame(dict(a=with_hole("Int64"), c=range(24), b=with_hole("float64")))
+    df = pd.DataFrame({"a": with_hole("Int64"), "c": range(24), "b": with_hole("float64")})
     df.columns = names
     compare(lambda: dataset_of("str(self.df.loc[i, 'b'])", df=df))
 
@@ -132,6 +132,8 @@ ODD = {
         "self.v[i].sum() * 2",
         but([np.ones(2)] * 24, np.ma.array([1.0, 5.0], mask=[0, 1])),
     ),
+    "parameter": ("self.v[i].sum()", torch.nn.Parameter(torch.ones(24, 2), requires_grad=False)),
+    "subclass_of_array": ("float(self.v[i, 0, 0])", GRID.view(type("Sub", (np.ndarray,), {}))),
     "bool_among_indices": ("self.v[1][self.v[0][i]].sum()", (but([1] * 24, True), GRID)),
     "huge_index": ("self.v[1][self.v[0][i]]", (but([1] * 24, 2**63), GRID)),
     "numpy_scalar_among_floats": ("self.v[i] * 0.1", but([1.0] * 24, np.float32(3))),

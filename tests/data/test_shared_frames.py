@@ -54,7 +54,9 @@ def test_it_reads_like_the_frame(size, read):
 def with_gaps():
     columns = {
         "text": [None if at % 5 == 3 else f"a/{at % 4}.jpg" for at in range(12)],
-        "word": pd.Series([None if at % 4 == 2 else f"w{at % 3}" for at in range(12)], dtype=object),
+        "word": pd.Series(
+            [None if at % 4 == 2 else f"w{at % 3}" for at in range(12)], dtype=object
+        ),
         "x": np.arange(12) / 2,
         "k": np.arange(12) % 3,
     }
@@ -84,6 +86,7 @@ def outcome(code, df):
 
 ABOUT_STORAGE = {"dtype", "dtypes", "nbytes", "memory_usage", "info", "infer_objects"}
 NOT_RESULTS = {"sample", "plot", "hist", "boxplot", "style", "to_clipboard"}
+CHANGES_THE_FRAME = {"clip"}  # in pandas 2.0, by mistake
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -91,7 +94,9 @@ NOT_RESULTS = {"sample", "plot", "hist", "boxplot", "style", "to_clipboard"}
 def test_each_method_without_arguments_gives_pandas_result(table):
     whole = with_gaps()
     kind, shared = type(eval(table, {"df": whole})), stoker.share(whole)
-    for name in {x for x in dir(kind) if x[0] != "_"} - ABOUT_STORAGE - NOT_RESULTS:
+    for name in (
+        {x for x in dir(kind) if x[0] != "_"} - ABOUT_STORAGE - NOT_RESULTS - CHANGES_THE_FRAME
+    ):
         code = f"{table}.{name}" + "()" * inspect.isroutine(getattr(kind, name))
         assert outcome(code, shared) == outcome(code, whole), code
 
@@ -104,11 +109,11 @@ def test_each_method_without_arguments_gives_pandas_result(table):
         "df.groupby('k').C.first(), df.groupby('k').ffill(), df.groupby('C', dropna=False).size()",
         "df.C.str.upper(), df.C.str.split('/', expand=True), df.C.replace('w1', 'q'), 'p' + df.C",
         "df.C.values[1:3], df.C.values.astype(str), df.C.values.tolist(), df.C.values == 'w1'",
-        "isinstance(df.C.values, np.ndarray), df.C.values.reshape(-1, 1).shape, np.array(df.C)",
+        "isinstance(df.C.values, np.ndarray), df.word.values.reshape(-1, 1).shape, np.array(df.C)",
         "df.C.where(df.k > 0, 'q'), df.C.isin(['w1', None]), df.C.map({'w1': 1}), df.C * 2",
         "df.sort_values('C'), df.set_index('C'), df.drop_duplicates('C'), df.query('k == @one')",
         "df.merge(df, on='C'), df.pivot_table('x', 'C', 'k'), df.select_dtypes(object)",
-        "df.iloc[3], df[['text', 'C']].iloc[3].values, df.iloc[::2].bfill(), df.C.reindex([1, 99])",
+        "df.iloc[3], df[['x', 'C']].iloc[3].values, df.iloc[::2].bfill(), df.C.reindex([1, 99])",
         "df.ffill(inplace=True) is df, df.update(plain.shift(1))",
         "df.dropna(subset='C', inplace=True) is df, df.pop('C').ffill()",
         "pd.get_dummies(df.C), pd.factorize(df.C), pd.unique(df.C), pd.concat([df.C, plain.C])",

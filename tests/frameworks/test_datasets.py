@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import sys
 import warnings
 
 import datasets
@@ -197,6 +198,18 @@ def test_ragged_and_missing_cells_are_left_to_the_library(cells):
             return repr(error)
 
     assert last(stoker.DataLoader) == last(Stock)
+
+
+@pytest.mark.parametrize("name", ["_format_kwargs", "_indices", "_info", "_getitem"])
+def test_a_private_rename_leaves_the_batches_to_the_library(name, monkeypatch):
+    def hiding(dataset, asked):
+        if asked == name and sys._getframe(1).f_globals is vars(arrow):
+            raise AttributeError(asked)
+        return object.__getattribute__(dataset, asked)
+
+    dataset = numbers().with_format("torch")
+    monkeypatch.setattr(datasets.Dataset, "__getattribute__", hiding)
+    assert_same(list(stoker.DataLoader(dataset, 8)), list(Stock(dataset, 8)))
 
 
 def test_a_gather_that_differs_is_reported_and_dropped(monkeypatch):

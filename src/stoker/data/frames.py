@@ -181,7 +181,9 @@ class SharedArray(ExtensionArray):  # type: ignore[misc]
         shifted = self.ordinary().shift(periods, fill_value=fill_value)
         return self._from_sequence(shifted.array, dtype=self._dtype)
 
-    def fillna(self, value: Any = None, limit: int | None = None, **_how: Any) -> Any:
+    def fillna(self, value: Any = None, limit: int | None = None, **how: Any) -> Any:
+        if how.get("method"):  # before pandas 2.1
+            return self._pad_or_backfill(method=how["method"], limit=limit)
         filled = self.ordinary().fillna(value, limit=limit)
         return self._from_sequence(filled.array, dtype=self._dtype)
 
@@ -288,7 +290,7 @@ class Series(pd.Series):  # type: ignore[misc]
     def values(self) -> Any:
         """The array. pandas gives objects as a NumPy array, so those have to be unpacked."""
         values = super().values
-        is_objects = type(values) is SharedArray and values.dtype.original == object
+        is_objects = type(values) is SharedArray and values.dtype.original == _OBJECTS
         return values.objects if is_objects else values
 
 

@@ -61,7 +61,7 @@ class Rows(Internal):
     def numbers(self) -> Array:
         """As the row has them, or as float64 if it is of objects."""
         dtype = self.example.dtype
-        if dtype.kind == "O" and isinstance(dtype, np.dtype):
+        if _is_objects(dtype):
             frame = self.frame.iloc[self.rows, self.places]
             if not all(map(_is_numeric, dtypes := frame.dtypes.tolist())):
                 raise Unsupported("a row's values are not all numbers", _NO_RULE)
@@ -78,6 +78,10 @@ class Rows(Internal):
 
 def _is_numeric(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.type in NUMPY_SCALARS
+
+
+def _is_objects(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind == "O"
 
 
 def _is_shared(dtype: Any) -> bool:
@@ -104,7 +108,7 @@ def _rows_of(frame: Any, rows: Array, example: Any, places: Array) -> Rows:
     elif isinstance(dtype, pd.StringDtype):
         is_known = all(_unshared(x) == dtype for x in frame.dtypes)
     else:
-        is_known = isinstance(dtype, np.dtype) and dtype.hasobject
+        is_known = _is_objects(dtype)
     if not is_known:
         raise Unsupported(f"there is no rule for a row of {dtype} from those columns", _NO_RULE)
     return Rows(frame, rows, example, places, [])
@@ -130,7 +134,7 @@ def _checked(run: Run, data: Array, example: Any, rule: Rule) -> Column:
 def _cells(run: Run, series: Any, rows: Array, example: Any) -> Column:
     if _is_numeric(series.dtype):
         return _checked(run, series.to_numpy()[rows], example, _CELLS)
-    if not ((dtype := _unshared(series.dtype)) == object or isinstance(dtype, pd.StringDtype)):
+    if not (_is_objects(dtype := _unshared(series.dtype)) or isinstance(dtype, pd.StringDtype)):
         raise Unsupported(f"there is no rule for a column of {dtype}", _NO_RULE)
     cells = Column.of(list(series.array.take(rows)))
     if not same(cells.samples()[0], example):
@@ -190,7 +194,7 @@ def _select(run: Run, indexer: Indexer, key: Any) -> Any:
         if name == "loc" and not _has_plain_labels(owner.columns):  # pandas makes the row first
             raise Unsupported("a frame's column names repeat, or have levels", "use iloc")
         return _cells(run, owner.iloc[:, int(places)], rows, example)
-    if rest and _unshared(example.dtype) != object:
+    if rest and not _is_objects(_unshared(example.dtype)):
         # The dtype may be that of the whole row or of these columns, so they are taken apart.
         if _has_numeric_categories(owner):
             raise Unsupported("a frame has a categorical column of numbers", _NO_RULE)
@@ -248,9 +252,9 @@ def _dtypes(part: Any) -> list[Any]:
 
 
 def _of_windows(_run: Run, windows: Windows, key: Any) -> Windows:
-    if windows.example.ndim != 2 or not set(
-        map(type, key if type(key) is list else [key])
-    ) <= {str}:
+    if windows.example.ndim != 2 or not set(map(type, key if type(key) is list else [key])) <= {
+        str
+    }:
         raise Unsupported("a frame's window is indexed by something else than names", _NO_RULE)
     return Windows(windows.part[key], windows.example[key])
 
@@ -363,7 +367,8 @@ def _attribute(run: Run, owner: Any, name: str) -> Any:
     if run.is_scalar:
         return getattr(owner, name)
     raise Unsupported(
-        f"there is no rule for .{name} of a whole {type(owner).__name__}", "do that once, in __init__"
+        f"there is no rule for .{name} of a whole {type(owner).__name__}",
+        "do that once, in __init__",
     )
 
 

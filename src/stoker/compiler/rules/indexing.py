@@ -183,6 +183,12 @@ def _setitem(run: Run, owner: Any, key: Any, value: Any) -> None:
         setitem_of_object(run, owner, key, value)
 
 
+def _getitem_method(run: Run, _rule: Rule, owner: Any, key: Any) -> Any:
+    if not (owner.kinds() if type(owner) is Column else {type(owner)}) <= _INDEXED:
+        run.refuse("there is no rule for indexing a subclass of an array or a tensor")
+    return _getitem(run, owner, key)
+
+
 OPERATORS["getitem"], OPERATORS["setitem"] = _getitem, _setitem
 for _kind in _INDEXED:
-    define(_kind, "__getitem__", lambda run, _rule, owner, key: _getitem(run, owner, key))
+    define(_kind, "__getitem__", _getitem_method)
