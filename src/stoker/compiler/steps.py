@@ -6,6 +6,7 @@ only to compute the values. Those are compared too. Without a kernel, the step l
 """
 
 import enum
+import operator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -209,10 +210,9 @@ def _looped(run: "Run", rule: Rule, columns: list[Column], arguments: Any, keywo
                 raise too_big()
     result = Column.of(values)
     result.is_varied = True
-    is_fresh = rule.is_fresh and not any(
-        type(value) in KINDS and given and value is given[0]  # as from `np.round` of integers
-        for value, (given, _) in zip(values, calls, strict=True)
-    )
+    is_fresh = rule.is_fresh
+    if is_fresh and arguments and type(arguments[0]) is Column:  # `np.round` may return its input
+        is_fresh = not any(map(operator.is_, values, arguments[0].samples()))
     # A new container may hold what its arguments held.
     if is_fresh and (not isinstance(values[0], _SEQUENCES) or all(map(_is_flat, arguments))):
         result.memory = object()

@@ -97,26 +97,24 @@ def _has_plain_labels(index: Any) -> bool:
     return type(index) in (pd.Index, pd.RangeIndex) and bool(index.is_unique)
 
 
-def _rows_of(frame: Any, rows: Array, example: Any, places: Array) -> Rows:
-    """Return the rows, if making a row does nothing to a cell but a NumPy cast.
+def _require_plain_rows(example: Any, dtypes: Array) -> None:
+    """Refuse, unless making a row from those columns does nothing to a cell but a NumPy cast.
 
     A nullable row turns NaN into `pd.NA`, and a categorical column's missing value may not fit.
     """
     dtype = _unshared(example.dtype)
     if _is_numeric(dtype):
-        is_known = all(map(_is_numeric, set(frame.dtypes)))
+        is_known = all(map(_is_numeric, set(dtypes)))
     elif isinstance(dtype, pd.StringDtype):
-        is_known = all(_unshared(x) == dtype for x in frame.dtypes)
+        is_known = all(_unshared(x) == dtype for x in dtypes)
     else:
         is_known = _is_objects(dtype)
     if not is_known:
         raise Unsupported(f"there is no rule for a row of {dtype} from those columns", _NO_RULE)
-    return Rows(frame, rows, example, places, [])
 
 
-def _has_numeric_categories(frame: Any) -> bool:
-    kinds = [x.categories.dtype.kind for x in frame.dtypes if type(x) is pd.CategoricalDtype]
-    return not set(kinds).isdisjoint("biuf")
+def _has_numeric_categories(dtypes: Array) -> bool:
+    return any(type(x) is pd.CategoricalDtype and x.categories.dtype.kind in "biuf" for x in dtypes)
 
 
 def _checked(run: Run, data: Array, example: Any, rule: Rule) -> Column:
@@ -194,13 +192,15 @@ def _select(run: Run, indexer: Indexer, key: Any) -> Any:
         if name == "loc" and not _has_plain_labels(owner.columns):  # pandas makes the row first
             raise Unsupported("a frame's column names repeat, or have levels", "use iloc")
         return _cells(run, owner.iloc[:, int(places)], rows, example)
+    dtypes = owner.dtypes.to_numpy()
+    _require_plain_rows(example, dtypes[places])
     if rest and not _is_objects(_unshared(example.dtype)):
         # The dtype may be that of the whole row or of these columns, so they are taken apart.
-        if _has_numeric_categories(owner):
+        if _has_numeric_categories(dtypes):
             raise Unsupported("a frame has a categorical column of numbers", _NO_RULE)
         part = owner.iloc[rows, places]
-        return _rows_of(part, np.arange(len(rows)), example, np.arange(len(places)))
-    return _rows_of(owner, rows, example, places)
+        return Rows(part, np.arange(len(rows)), example, np.arange(len(places)), [])
+    return Rows(owner, rows, example, places, [])
 
 
 class Windows(Internal):
