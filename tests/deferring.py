@@ -4,7 +4,9 @@ import contextlib
 import copy
 import io
 import re
+import struct
 import warnings
+import zlib
 from unittest import mock
 
 import numpy as np
@@ -30,6 +32,10 @@ def picture(seed, size=None):
 def encoded(image, kind="JPEG", **options):
     image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
+
+
+def png_chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
 
 def write_photos(folder, count=8):

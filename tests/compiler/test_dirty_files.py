@@ -1,8 +1,11 @@
 """Files as they are found in real folders give what Pillow gives, at the same batch."""
 
+import struct
+import zlib
+
 import numpy as np
 import pytest
-from deferring import always_deferring, compare, encoded, picture, reading
+from deferring import always_deferring, compare, encoded, outcomes, picture, png_chunk, reading
 from PIL import Image, ImageFile
 
 import stoker
@@ -24,6 +27,13 @@ def resampled(file, luma):
     return file[:at] + bytes([luma]) + file[at + 1 :]
 
 
+def interlaced():
+    """A grey PNG of 2 x 2 pixels, in three passes."""
+    header, rows = struct.pack(">IIBBBBB", 2, 2, 8, 0, 0, 0, 1), b"\0\x10\0\x50\0\x90\xd0"
+    parts = (b"IHDR", header), (b"IDAT", zlib.compress(rows)), (b"IEND", b"")
+    return b"\x89PNG\r\n\x1a\n" + b"".join(png_chunk(*part) for part in parts)
+
+
 def dirty_files():
     image = picture(0, (96, 120))
     whole, restarts = encoded(image, quality=95), encoded(image, restart_marker_rows=1)
@@ -42,6 +52,8 @@ def dirty_files():
     yield from (b"", b"not an image", whole[:3], whole[:200], whole[:late], whole[:-2], whole[:-1])
     yield from (whole + b"trailing", whole[:late] + b"\xff\xd9", whole[:2] + b"junk" + whole[2:])
     yield encoded(image, "PNG")[:-200]
+    yield from (encoded(image, "PNG")[:-cut] for cut in (4, 12, 17))
+    yield from (interlaced(), encoded(picture(3, (200, 200)), "PNG"))  # the last has two chunks
     for junk in (
         b"\xff\xd8",
         b"\xff\xc0",
@@ -76,6 +88,18 @@ def _small_limit(monkeypatch):
 def test_each_file_gives_the_same_pixels_warning_or_error(paths, body, truncated, monkeypatch):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", truncated)
     assert compare(reading(paths, body), 1, collate_fn=list, fails=True)
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+def test_each_file_gives_the_same_from_the_cache(paths, truncated, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", truncated)
+    dataset = reading(paths, "Image.open(path).convert('RGB').resize((30, 20))")
+    expected = outcomes(stoker.DataLoader(dataset, collate_fn=list, compile=False))
+    with stoker.DataLoader(dataset, collate_fn=list, cache_bytes="50MB") as loader:
+        for _ in range(2):
+            assert [x == y for x, y in zip(outcomes(loader), expected, strict=True)].count(
+                False
+            ) == 0
 
 
 @pytest.mark.parametrize("limit", [100, 3000, 10_000, None])

@@ -1,21 +1,28 @@
 """The cache of files: what it keeps, and that it never changes a batch."""
 
+import json
 import logging
 import os
 import random
+import shutil
 import tempfile
 import time
+import warnings
+import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from compiling import described
-from deferring import encoded, picture, plain, reading, write_photos
+from deferring import encoded, picture, plain, png_chunk, reading, write_photos
+from PIL import ImageFile, PngImagePlugin
 from support import FORK, run_script, seed_all
 
 import stoker
 from stoker.base import context_of
-from stoker.compiler.deferred import files, nodes, sources
+from stoker.compiler.deferred import files, nodes, opened, slots, sources
+from stoker.system import file_systems, names
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 OPEN = "image = Image.open(path).convert('RGB')\n"
@@ -64,7 +71,13 @@ def test_it_keeps_the_last_value_before_a_draw_in_its_smallest_form(paths, body,
     assert loader.stats().cache_bytes - overhead.stats().cache_bytes == pixels - (14 * 3 + 2)
 
 
+def need_links(folder):
+    if not file_systems.trusted_mount(str(folder), folder.stat()):
+        pytest.skip("the temporary folder is on a file system whose files are always read")
+
+
 def test_a_hit_neither_reads_nor_decodes(tmp_path, monkeypatch):
+    need_links(tmp_path)
     monkeypatch.setattr(sources, "SETTLED_NS", 1)
     loader, first = epochs(reading(write_photos(tmp_path), FIXED), 1, 8, cache_bytes="10MB")
     for owner, name in (
@@ -165,6 +178,7 @@ def test_the_part_that_fits_gains(tmp_path):
 
 
 def test_slow_files_whose_pixels_do_not_fit_are_kept_as_bytes(tmp_path, monkeypatch):
+    need_links(tmp_path)
     monkeypatch.setattr(sources, "SETTLED_NS", 1)
     monkeypatch.setattr(files, "SLOW_SECONDS", -1)
     paths = [x for x in write_photos(tmp_path, 64) if not x.endswith("6.jpg")]
@@ -175,7 +189,6 @@ def test_slow_files_whose_pixels_do_not_fit_are_kept_as_bytes(tmp_path, monkeypa
 
 
 def test_it_stops_filling_when_memory_runs_short(paths, monkeypatch):
-    monkeypatch.setattr("stoker.storage.store._CHECK_MEMORY_EVERY", 1)
     monkeypatch.setattr("stoker.system.limits.free_memory", lambda: 0)
     loader, _ = epochs(reading(paths, FIXED), cache_bytes="10MB")
     assert (counts(loader)[0], loader.stats().cache_bytes) == (0, 0)
@@ -304,6 +317,8 @@ EDITS = "try:\n  x = {}\nexcept Exception as error:\n  return repr(error)\n{}\nr
 def test_other_readers_give_values_of_their_own(tmp_path, monkeypatch, pattern, read, edit, hits):
     monkeypatch.setattr(sources, "SETTLED_NS", 1)
     write_arrays(tmp_path)
+    if read.startswith("open"):
+        need_links(tmp_path)
     dataset = reading(sorted(tmp_path.glob(pattern)), EDITS.format(read, edit))
     loader, got = epochs(dataset, cache_bytes="1MB", collate_fn=list)
     assert got == epochs(dataset, compile=False, collate_fn=list)[1]
@@ -351,5 +366,101 @@ def test_a_cut_file_loads_as_the_flag_stood_when_the_dataset_loaded_it(tmp_path)
     )
     for side in "89":
         dataset = reading([path], body.replace("SIDE", side))
-        loader, got = epochs(dataset, 2, cache_dir=tmp_path / "cache")
-        assert got == epochs(dataset, 2, compile=False)[1] and counts(loader)[0]
+        _, got = epochs(dataset, 2, cache_dir=tmp_path / "cache")
+        assert got == epochs(dataset, 2, compile=False)[1]
+
+
+@pytest.mark.parametrize("change", ["os.remove(path)", "os.replace(self.other(), path)"])
+def test_a_file_may_go_between_its_line_and_its_rendering(tmp_path, monkeypatch, change):
+    def other():
+        (tmp_path / "other").write_bytes(encoded(picture(99)))
+        return tmp_path / "other"
+
+    monkeypatch.setattr(sources, "SETTLED_NS", 1)
+    body = OPEN + f"if self.side == 9: {change}\nreturn np.array(image.resize((self.side, 9)))"
+    got = []
+    for options in {"cache_bytes": "1MB"}, {"compile": False}:
+        dataset = reading(write_photos(tmp_path), body, other=other, side=8)
+        type(dataset).__getitem__.__globals__["os"] = os
+        loader = stoker.DataLoader(dataset, 4, **options)
+        got.append([described(list(loader)) for dataset.side in (8, 9)])
+    assert got[0] == got[1]
+
+
+def files_that_need_settings():
+    image, long_text = picture(0), png_chunk(b"zTXt", b"note\0\0" + zlib.compress(b"x" * (2 << 20)))
+    png = encoded(image, "PNG")
+    yield png[:33] + long_text + png[33:]
+    yield png[:-12] + long_text + png[-12:]
+    yield png[:33] + png_chunk(b"acTL", bytes(8)) + png[33:]
+    yield png[:33] + png_chunk(b"tEXt", b"a\0b")[:-1] + b"?" + png[33:]
+    yield png[:-200]
+    short_exif = b"Exif\0\0II*\0\x08\0\0\0\x05\0\x12\x01\x03\0\x01\0\0\0\x01\0\0\0"
+    yield encoded(image, exif=short_exif, progressive=True)
+    yield encoded(picture(0, (90, 90)))[:-200]
+
+
+RELAXED = """
+try:
+    image, is_strict = Image.open(path).convert("RGB"), True
+except Exception:
+    usual = Png.MAX_TEXT_CHUNK
+    ImageFile.LOAD_TRUNCATED_IMAGES, Png.MAX_TEXT_CHUNK = True, 8 << 20
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        image, is_strict = Image.open(path).convert("RGB"), False
+    ImageFile.LOAD_TRUNCATED_IMAGES, Png.MAX_TEXT_CHUNK = False, usual
+image = image.resize((self.side, self.side))
+return torch.from_numpy(np.array(image)).permute(2, 0, 1).float(), is_strict
+"""
+
+
+@pytest.mark.parametrize("age", [1, 10**12])
+def test_files_load_under_the_settings_of_the_datasets_line(tmp_path, monkeypatch, age):
+    monkeypatch.setattr(sources, "SETTLED_NS", age)
+    for at, data in enumerate(files_that_need_settings()):
+        (tmp_path / f"{at}.img").write_bytes(data)
+    dataset, got = reading(sorted(tmp_path.iterdir()), RELAXED), []
+    space = {"ImageFile": ImageFile, "Png": PngImagePlugin, "warnings": warnings}
+    type(dataset).__getitem__.__globals__.update(space)
+    for options in {"compile": False}, {"cache_bytes": "20MB"}:
+        with stoker.DataLoader(dataset, 7, **options) as loader:
+            got.append([described(list(loader)) for dataset.side in (130, 130, 140, 150)])
+            hits = loader.stats().cache_hits
+    assert got[0] == got[1]
+    assert hits >= 4
+
+
+@pytest.mark.parametrize("kind", ["npy", "pt"])
+def test_a_readers_warning_comes_in_every_epoch(tmp_path, kind):
+    path, module = tmp_path / f"old.{kind}", {"npy": "np", "pt": "torch"}[kind]
+    if kind == "npy":
+        np.save(path, np.arange(3))
+        path.write_bytes(path.read_bytes().replace(b"(3,), } ", b"(3L,), }"))
+    else:
+        torch.save(torch.arange(3), path, pickle_protocol=3)
+    with stoker.DataLoader(reading([path], f"{module}.load(path)"), cache_bytes="1MB") as loader:
+        for _ in range(2):
+            with pytest.warns(UserWarning, match="Python 2|pickle protocol"):
+                assert next(iter(loader)).tolist() == [[0, 1, 2]]
+
+
+def test_a_folder_of_the_first_release_still_hits(tmp_path, monkeypatch):
+    """Commit e4b2cf8 wrote the records, under the versions that their keys contain.
+
+    The images are lossless or flat, so that every version of Pillow gives the same pixels.
+    """
+    pinned = Path(__file__).parents[1] / "fixtures" / "cache-dir-e4b2cf8"
+    written = json.loads((pinned / "written.json").read_text())
+    monkeypatch.setattr(opened, "_READER", opened._READER.replace(slots.VERSIONS, written["PIL"]))
+    monkeypatch.setattr(slots, "VERSIONS", written["PIL"])
+    monkeypatch.setattr(np, "__version__", written["numpy"])
+    folder = tmp_path / f"stoker-v1-{names.user()}"
+    shutil.copytree(pinned / "records", folder).chmod(0o700)
+    monkeypatch.setattr(nodes.Decoded, "by_pillow", None)
+    monkeypatch.setattr("stoker.compiler.deferred.checks._REAL_IMAGES", 0)
+    for name, body in written["reads"].items():
+        dataset = reading([str(pinned / name)], body)
+        with stoker.DataLoader(dataset, cache_dir=tmp_path) as loader:
+            assert np.array_equal(next(iter(loader))[0], dataset[0])
+            assert counts(loader) == (1, 0), name

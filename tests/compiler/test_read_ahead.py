@@ -1,6 +1,8 @@
 """Reading ahead: which files are predicted, and that fetching them early changes nothing."""
 
+import json
 import os
+import shutil
 import threading
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 import stoker
 from stoker.compiler.deferred import files, paths
+from stoker.compiler.effects.read_only import only_reads
 from stoker.storage.read_ahead import ReadAhead
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
@@ -128,3 +131,33 @@ def test_it_holds_a_bounded_number_of_files(photos, monkeypatch):
     type(dataset).__getitem__.__globals__["os"] = os
     ((_, counts),) = stoker.DataLoader(dataset, 24)
     assert max(counts) <= before + 5 + 1
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (BY_NAME, True),
+        (BY_FILE, True),
+        (
+            "torch.load(os.path.join('a', path.replace('jpg', 'pt'))).float() * random.random()",
+            True,
+        ),
+        ("json.loads(Path(path).with_suffix('.json').read_text()), np.load(path).mean()", True),
+        ("open(path, 'w').close()", False),
+        ("Path(path).open(mode='a').close()", False),
+        ("Path(path).replace('b')", False),
+        ("Path(path).write_text('a')", False),
+        ("os.replace(path, 'b')", False),
+        ("shutil.copy(path, 'b')", False),
+        ("np.save(path, 1)", False),
+        ("np.zeros(1).tofile(path)", False),
+        ("Image.open(path).save(path)", False),
+        ("list(map(os.remove, self.paths))", False),
+        ("self.hook(path)", False),
+        ("self.event.wait()", False),
+    ],
+)
+def test_code_that_could_change_a_file_is_not_proved_to_only_read(body, expected):
+    dataset = reading([*NAMES], body, hook=os.system, event=threading.Event())
+    type(dataset).__getitem__.__globals__.update(os=os, Path=Path, shutil=shutil, json=json)
+    assert only_reads(dataset) == expected

@@ -5,6 +5,7 @@ import pickle
 import random
 import signal
 import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -124,15 +125,64 @@ def test_one_huge_sample_does_not_shut_out_the_rest():
     assert cached.info()[:3] == (1, 3, 1)
 
 
-def test_the_default_size_is_this_ranks_part_of_the_free_memory(monkeypatch):
-    monkeypatch.setattr(limits, "free_memory", lambda: 800_000_000)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert stoker.cache([]).info().max_bytes == 100_000_000
-    cached = stoker.cache(Counted(40, floats=250_000))
-    monkeypatch.setattr(limits, "free_memory", lambda: 100_000_000)
-    for index in range(40):
+def fill(cached):
+    for index in range(len(cached)):
         assert_right(cached[index], index)
-    assert cached.info().used_bytes <= 16 << 20
+    return cached.info().samples
+
+
+def test_caches_of_default_size_share_half_of_the_free_memory(monkeypatch):
+    monkeypatch.setattr(limits, "free_memory", lambda: 2_100_000)
+    first, second = (stoker.cache(Counted(8, floats=25_000)) for _ in range(2))
+    assert first.info().max_bytes == second.info().max_bytes == 1_050_000
+    assert exit_code(forked(fill, first)) == 0
+    assert (first.info().samples, fill(second)) == (8, 2)
+    assert fill(stoker.cache(Counted(8, floats=25_000), "1MB")) == 8
+    del first
+    assert fill(second) == 8
+
+
+def test_ranks_share_the_budget_and_a_killed_one_frees_its_part(monkeypatch, tmp_path):
+    monkeypatch.setattr(limits, "free_memory", lambda: 2_100_000)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    ours, theirs = FORK.Pipe()
+
+    def other_rank():
+        theirs.send(fill(_cached := stoker.cache(Counted(8, floats=25_000))))
+        signal.pause()
+
+    rank = forked(other_rank)
+    with ours, theirs:
+        assert ours.poll(PATIENCE) and ours.recv() == 8
+    cached = stoker.cache(Counted(8, floats=25_000))
+    held = fill(cached)
+    rank.kill()
+    assert (held, exit_code(rank)) == (2, -signal.SIGKILL)
+    iter(stoker.DataLoader(cached))
+    assert fill(cached) == 8
+
+
+def test_memory_is_given_back_when_the_machine_runs_short(monkeypatch):
+    monkeypatch.setattr(limits, "free_memory", lambda: 4_000_000)
+    cached, fixed = (stoker.cache(Counted(16, floats=25_000), size) for size in (None, "2MB"))
+    assert fill(cached) == fill(fixed) == 16
+    before = allocated(cached)
+    monkeypatch.setattr(limits, "free_memory", lambda: 450_000)
+    iter(stoker.DataLoader(range(4)))
+    assert (cached.info().samples, fixed.info().samples) == (10, 16)
+    assert sys.platform != "linux" or allocated(cached) < before - 550_000
+    monkeypatch.setattr(limits, "free_memory", lambda: 4_000_000)
+    assert fill(cached) == 16
+    assert list(cached.source.reads) == [1] * 10 + [2] * 6
+
+
+def test_it_stops_growing_before_memory_runs_short(monkeypatch):
+    monkeypatch.setattr(limits, "free_memory", lambda: 800_000_000)
+    cached = stoker.cache(Counted(40, floats=250_000))
+    cached[0]
+    monkeypatch.setattr(limits, "free_memory", lambda: 150_000_000)
+    assert 1 <= fill(cached) <= 17
 
 
 def test_a_machine_without_room_only_costs_hits(monkeypatch):
@@ -176,7 +226,7 @@ def test_a_record_overwritten_while_it_is_read_is_a_miss(monkeypatch):
     assert_right(cached[1], 1)
 
 
-def test_processes_and_threads_read_write_and_clear_at_once():
+def test_processes_and_threads_read_write_drop_and_clear_at_once():
     cached = stoker.cache(lambda key: bytes([key % 256]) * (key * 37 % 3000), "400kB")
 
     def churn(seed):
@@ -184,6 +234,8 @@ def test_processes_and_threads_read_write_and_clear_at_once():
             assert cached(key) == cached.source(key)
             if key == 0:
                 cached.clear()
+            if key == 1:
+                cached._home.store.drop({*list(cached._home.store.keys())[seed % 5 :: 3]})
 
     def threads(seed):
         with ThreadPoolExecutor(3) as pool:

@@ -5,9 +5,11 @@ import os
 import pickle
 import stat
 import tempfile
+import textwrap
+import types
 
 import pytest
-from support import FORK, PATIENCE, started_script
+from support import FORK, PATIENCE, Calls, started_script
 
 import stoker
 from stoker.system import host, limits, posix_names
@@ -83,14 +85,19 @@ def test_a_separate_program_attaches_and_cleans_up_at_exit(tmp_path, monkeypatch
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", None)
     source = """
-        import stoker
-        cached = stoker.cache(["theirs"], name="data")
+        import os, stoker, torch
+        class Pids:
+            words, weights = {"a", "b", "c", "d"}, torch.arange(3)
+            def __getitem__(self, index):
+                return os.getpid()
+        cached = stoker.cache(Pids(), name="data")
         print(cached[0], flush=True)
         input()
     """
     with started_script(tmp_path, source) as program:
-        assert program.stdout.readline() == "theirs\n"
-        assert stoker.cache(["ours"], name="data")[0] == "theirs"
+        assert int(program.stdout.readline()) == program.pid
+        exec(textwrap.dedent(source).partition("print")[0], space := {"__name__": "__main__"})
+        assert space.pop("cached")[0] == program.pid
         assert program.communicate("\n", PATIENCE) == ("", "")
     assert list((tmp_path / f"stoker-{os.geteuid()}").iterdir()) == []
 
@@ -111,10 +118,84 @@ def test_ranks_that_share_a_name_do_not_divide_the_memory(folder, monkeypatch):
     assert stoker.cache([], name="data").info().max_bytes == 4_000_000
 
 
-def test_one_name_for_two_sources_or_sizes_is_reported(folder):
+SOURCE = """
+import functools, threading, numpy as np, torch, stoker
+OFFSET = 0
+def helper(x, power=1): return x ** power
+def scaled(factor): return lambda x: x * factor
+class Base:
+    def finish(self, x): return x
+class Features(Base):
+    sign = 1
+    def __init__(self):
+        self.lock, self.me = threading.Lock(), self
+        self.load = stoker.cache(self.compute, "1MB", name="sweep")
+        self.scale, self.step, self.add = 1, scaled(1), functools.partial(np.add, 0)
+        self.table, self.tensor = np.zeros(5000), torch.zeros(2)
+        self.rows = [("a", 0)] * 5000 + [("b", 0)]
+        self.shared, self.handle = stoker.share([0]), stoker.per_worker(lambda: 0.0)
+    def compute(self, i):
+        x = self.add(self.step(helper(i) * self.scale)) + OFFSET + self.table[2500]
+        x += self.rows[-1][1] + self.tensor.sum().item() + self.shared[0] + self.handle()
+        return self.finish(self.sign * x + config.shift)
+"""
+EDITS = {
+    "OFFSET = 0": "OFFSET = 1",
+    "power=1": "power=2",
+    "x ** power": "x ** power + 1",
+    "x): return x\n": "x): return -x\n",
+    "sign = 1": "sign = -1",
+    "= 1, scaled": "= 100, scaled",
+    "scaled(1)": "scaled(2)",
+    "np.add": "np.subtract",
+    "np.zeros(5000)": "np.arange(5000.0) * (np.arange(5000) == 2500)",
+    "torch.zeros": "torch.ones",
+    '("b", 0)': '("b", 1)',
+    "share([0])": "share([1])",
+    "lambda: 0.0": "lambda: 1.0",
+}
+
+
+def features(source, shift=0):
+    config = types.ModuleType("settings")
+    config.shift = shift
+    exec(source, space := {"__name__": "__main__", "config": config})
+    return space["Features"]()
+
+
+def test_only_sources_with_the_same_code_and_parameters_share_samples():
+    first = features(SOURCE)
+    assert first.load(3) == 3
+    for other in [features(SOURCE, 1), *(features(SOURCE.replace(*x)) for x in EDITS.items())]:
+        assert other.load(3) == other.compute(3) != 3
+    assert first.load.info().hits == 0
+    assert features("\n# moved\n" + SOURCE).load(3) == 3
+    assert first.load.info().hits == 1
+
+
+def test_a_source_counts_as_it_is_when_it_is_used():
+    source = Calls(abs)
+    first, second = (stoker.cache(x, name="data") for x in (Calls(abs), source))
+    assert first[2] == second[2] == 2
+    second.function = float
+    assert type(second[2]) is float
+    source.function = str
+    second.clear()
+    assert (second[2], first[2], copy.deepcopy(second)[2]) == ("2", 2, "2")
+
+
+def test_a_source_that_cannot_be_compared_shares_nothing():
+    def source(value):
+        return Calls(lambda _, items=(x for x in [value]): next(items))
+
+    first, second = (stoker.cache(source(x), name="data") for x in "ab")
+    with pytest.warns(UserWarning, match="shares no samples.*generator"):
+        assert (first[0], second[0], first[0], second[0]) == ("a", "b", "a", "b")
+
+
+def test_one_name_for_two_sizes_is_reported(folder):
     _train = stoker.cache([1, 2, 3], "1MB", name="data")
-    with pytest.raises(ValueError, match="a name of its own"):
-        stoker.cache([1, 2], name="data")
+    assert stoker.cache([4, 5], name="data")[0] == 4
     with pytest.warns(UserWarning, match=r"keeps its size of 1\.0 MB"):
         stoker.cache([1, 2, 3], "2MB", name="data")
 

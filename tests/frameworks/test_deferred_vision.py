@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from torchvision import datasets, transforms, tv_tensors
 from torchvision.transforms import functional, v2
 
 import stoker
-from stoker.compiler.deferred import rows, tensors
+from stoker.compiler.deferred import rows, table, tensors
+from stoker.compiler.effects.read_only import only_reads
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -248,3 +250,37 @@ def test_torch_load_is_cached_beside_torchvision(tmp_path):
     loader = stoker.DataLoader(reading([path], "return torch.load(path)"), cache_bytes="1MB")
     assert [batch.tolist() for _ in range(2) for batch in loader] == [[[0, 1, 2]]] * 2
     assert loader.stats().cache_hits == 1
+
+
+@pytest.mark.parametrize(
+    ("library", "module", "private"),
+    [
+        ("torchvision.transforms.v2", "vision_v2", "v2.Transform._transformed_types"),
+        ("torchvision.transforms.v2", "vision_v2", "v2.functional._utils._get_kernel"),
+        ("torchvision.transforms.functional", "vision", "_functional_pil.adjust_hue"),
+    ],
+)
+def test_a_private_rename_turns_that_librarys_rules_off(
+    tmp_path, monkeypatch, library, module, private
+):
+    table.load_rules()
+    rules, watches = dict(table.RULES), list(table.WATCHES)
+    with monkeypatch.context() as patch:
+        patch.delattr(f"torchvision.transforms.{private}")
+        patch.delitem(sys.modules, f"stoker.compiler.deferred.rules.{module}")
+        patch.setitem(table._waiting, library, module)
+        patch.setattr(table, "UNKNOWN_LIBRARIES", unknown := {})
+        assert compare(
+            reading(write_photos(tmp_path), "np.array(Image.open(path).resize((9, 9)))"), 1
+        )
+    assert [*unknown] == [library]
+    assert (table.RULES.keys(), table.WATCHES) == (rules.keys(), watches)
+
+
+@pytest.mark.parametrize("library", [transforms, v2])
+def test_an_image_folder_is_proved_to_only_read(tmp_path, library):
+    write_photos(tmp_path)
+    steps = [library.RandomResizedCrop(9), library.PILToTensor(), library.RandAugment()]
+    assert only_reads(datasets.ImageFolder(tmp_path, library.Compose(steps)))
+    steps.append(library.Lambda(lambda _: tmp_path.rmdir()))
+    assert not only_reads(datasets.ImageFolder(tmp_path, library.Compose(steps)))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import pickle
+import uuid
 import warnings
 from collections.abc import Callable, Iterable, Sized
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, overload
@@ -14,12 +15,14 @@ from stoker.data.decorated import rename_if_replaced
 from stoker.data.keys import key_of, key_of_call
 from stoker.data.preload import preload
 from stoker.data.randomness import Watch
+from stoker.data.source_digest import Opaque, digest_of
 from stoker.fetch.spec import has_getitems, look_through
 from stoker.sizes import format_size, parse_size
 from stoker.storage import compression
 from stoker.storage.encoding import pack, unpack
-from stoker.storage.home import Request, find_home
+from stoker.storage.home import Request, find_home, relieve_memory
 from stoker.storage.store import SMALLEST
+from stoker.system.block import starting_a_process
 
 C = TypeVar("C", bound="Cache")
 Compression = Literal["lz4", "zstd"] | None
@@ -49,11 +52,40 @@ class CacheInfo(NamedTuple):
 class Cache:
     """What a cached dataset and a cached function have in common."""
 
+    _salt: tuple[int, int] | None = None
+    """What sets this source's keys apart under a name, and the count of clears that it is for."""
+    _private_salt = 0
+    """In place of that, for a source that cannot be compared with others."""
+
     def __init__(
         self, source: Any, request: Request, compress: Compression, transform: Transform
     ) -> None:
         self.source, self.transform = source, transform
+        self._private_salt = uuid.uuid4().int
         self._compress, self._home, self._watch = compress, find_home(request), Watch()
+
+    def _salted(self, key: int) -> int:
+        """Return the store's key. The source is read at its first use, when it is complete."""
+        if (name := self._home.request.name) is None:
+            return key
+        clears = self._home.store.clears
+        if (salt := self._salt) is None or salt[1] != clears:
+            try:
+                salt = digest_of(self.source), clears
+            except Opaque as error:
+                salt = self._private_salt, clears
+                if self._home.store.first_to_warn():
+                    warnings.warn(
+                        f"The cache named {name!r} shares no samples with other ranks or jobs, "
+                        f"because its source holds {error}, which cannot be compared. Open files "
+                        "and connections through stoker.per_worker.",
+                        stacklevel=4,
+                    )
+            vars(self)["_salt"] = salt
+        return key ^ salt[0]
+
+    def _key(self, index: Any) -> int:
+        return self._salted(key_of(index))
 
     def info(self) -> CacheInfo:
         store = self._home.store
@@ -78,7 +110,7 @@ class Cache:
                 "dataset with a length can do without one."
             )
         store = self._home.store
-        missing = [] if store.full else [key for key in keys if key_of(key) not in store]
+        missing = [] if store.full else [key for key in keys if self._key(key) not in store]
         preload(self._fill, missing, batched=self._batched(), progress=progress, options=options)
         return self
 
@@ -90,12 +122,13 @@ class Cache:
 
     def _fill(self, indices: list[Any]) -> bool:
         store = self._home.store
-        missing = [index for index in indices if key_of(index) not in store]
+        missing = [index for index in indices if self._key(index) not in store]
         if missing and not store.full:
-            return self._load(list(map(key_of, missing)), lambda: self._read(missing))[1]
+            return self._load(list(map(self._key, missing)), lambda: self._read(missing))[1]
         return not store.full
 
     def _look_up(self, key: int) -> Any:
+        relieve_memory()
         record = self._home.store.get(key)
         return _ABSENT if record is None else unpack(compression.inflate(record))
 
@@ -110,10 +143,10 @@ class Cache:
     def _load(self, keys: list[int], read: Callable[[], list[Any]]) -> tuple[list[Any], bool]:
         """The samples from the source, and whether there was room for any of them."""
         store = self._home.store
-        generation = store.generation
+        clears = store.clears
         samples = self._watched(read) if self._watch.is_due() else read()
         kept = [
-            not store.full and store.put(key, self._record(sample), generation)
+            not store.full and store.put(key, self._record(sample), clears)
             for key, sample in zip(keys, samples, strict=True)
         ]
         return samples, any(kept)
@@ -143,7 +176,17 @@ class Cache:
 
     def __getstate__(self) -> dict[str, Any]:
         rename_if_replaced(self.source, self, "source")
-        return vars(self)
+        if starting_a_process():
+            return vars(self)
+        return {x: y for x, y in vars(self).items() if x not in ("_salt", "_private_salt")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_private_salt": uuid.uuid4().int} | state)
+
+    def __copy__(self: C) -> C:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def __repr__(self) -> str:
         return f"<cache of {self.source!r}: {self.info()}>"
@@ -182,7 +225,7 @@ class CachedFunction(Cache):
                 f"write self.{name} = stoker.cache(self.{name}) in __init__."
             )
         read = functools.partial(self.source, *arguments, **options)
-        return self._get(key_of_call(arguments, options), read)
+        return self._get(self._salted(key_of_call(arguments, options)), read)
 
 
 class CachedDataset(Cache, Dataset[Any]):
@@ -192,7 +235,7 @@ class CachedDataset(Cache, Dataset[Any]):
         return len(self.source)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._get(key_of(index), lambda: self.source[index])
+        return self._get(self._key(index), lambda: self.source[index])
 
     def _batched(self) -> bool:
         return has_getitems(self.source)
@@ -210,7 +253,7 @@ class CachedDataset(Cache, Dataset[Any]):
 
     def _get_many(self, indices: Iterable[Any]) -> list[Any]:
         indices = list(indices)
-        keys = list(map(key_of, indices))
+        keys = list(map(self._key, indices))
         samples = list(map(self._look_up, keys))
         missing = [at for at, sample in enumerate(samples) if sample is _ABSENT]
         if missing:
@@ -235,6 +278,7 @@ class CachedDataset(Cache, Dataset[Any]):
             super().__setattr__(name, value)
         else:
             setattr(self.source, name, value)
+            vars(self).pop("_salt", None)
 
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *(x for x in dir(self.source) if x[:1] != "_")})
@@ -272,11 +316,12 @@ def cache(
     Args:
         source: A dataset with `__getitem__`, or a function such as path to bytes. The cache does
             not notice changes to it: call `clear()`.
-        max_bytes: A number or a size such as "8GB". A full cache keeps what it has. By default,
-            half of the free memory, divided among the machine's ranks unless there is a `name`.
+        max_bytes: A number or a size such as "8GB". A full cache keeps what it has. By default, it
+            shares half of the free memory with the other caches of this process and of all ranks.
         compress: "lz4" or "zstd" holds the samples compressed.
         transform: Applied to each sample after the cache, so augmentations stay fresh.
-        name: Your processes on this machine that give the same name share one cache.
+        name: Your processes on this machine share samples if they give the same name, and
+            sources with the same code and parameters.
     """
     is_dataset = hasattr(type(source), "__getitem__")
     if isinstance(source, IterableDataset):

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import random
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -34,6 +33,11 @@ class _BatchFiller(_Filler):
         return [self.fill(keys)]
 
 
+class _Loader(DataLoader[bool]):
+    def check_worker_number_rationality(self) -> None:
+        """Give no warning of more workers than cores, which is intended here."""
+
+
 def preload(
     fill: Fill, keys: list[Any], *, batched: bool, progress: bool, options: dict[str, Any]
 ) -> None:
@@ -46,18 +50,16 @@ def preload(
     workers = max(_LEAST_WORKERS, math.ceil(ranks.cores_for_rank()))
     batch_size = min(_BATCH_SIZE, math.ceil(len(keys) / workers))
     options = {"batch_size": batch_size, "num_workers": min(workers, len(keys))} | options
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This DataLoader will create")
-        loader: DataLoader[bool] = DataLoader(
-            (_BatchFiller if batched else _Filler)(fill),
-            sampler=keys[start:] + keys[:start],
-            collate_fn=any,
-            generator=torch.Generator(),  # or the trainer's random stream would move
-            in_order=False,
-            **options,
-        )
-        # The workers are forked before the bar starts its thread and redirects the output.
-        batches = iter(loader)
+    loader = _Loader(
+        (_BatchFiller if batched else _Filler)(fill),
+        sampler=keys[start:] + keys[:start],
+        collate_fn=any,
+        generator=torch.Generator(),  # or the trainer's random stream would move
+        in_order=False,
+        **options,
+    )
+    # The workers are forked before the bar starts its thread and redirects the output.
+    batches = iter(loader)
     with loader, _random_state_kept(), _bar(len(keys), progress) as advance:
         for has_room in batches:
             if not has_room:

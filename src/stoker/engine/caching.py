@@ -15,10 +15,12 @@ from stoker.pipeline import reads_files
 from stoker.sizes import format_size, parse_size
 from stoker.storage.file_cache import FileCache
 from stoker.storage.folder import Folder
-from stoker.storage.home import Request, find_home
+from stoker.storage.home import Request, find_home, relieve_memory
 from stoker.system import limits
 
 _COUNTS_ONLY = 1 << 16
+_LEDGER_BYTES = 1 << 30
+"""It takes memory only as it fills, at up to 250 bytes for each file."""
 _WINDOW = 8
 """Batches, over which the loop's waiting is judged."""
 _NO_WAIT = 0.02
@@ -33,17 +35,17 @@ def _outline(dataset: Any) -> tuple[str, int]:
 
     A wrong guess at either costs only hits, since records are found by the files' contents.
     """
-    words, longest = [], 0
+    words, lengths = [], [0]
     for _, value in itertools.islice(walk.walk({"dataset": dataset}), _MOST_OBJECTS):
         kind = type(value)
         words.append(str(value) if issubclass(kind, PurePath) else kind.__qualname__)
         if base := walk.container_type(value):
-            longest = max(longest, base.__len__(value))
+            lengths.append(base.__len__(value))
         elif kind.__qualname__ in _TABLES and getattr(value, "ndim", True):
-            longest = max(longest, len(value))
+            lengths.append(len(value))
         else:
             words += [x for _, x in walk.parts(value) if type(x) is str and len(x) < 1000]
-    return " ".join([*words, str(longest)]), longest
+    return " ".join([*words, str(lengths)]), max(lengths)
 
 
 class Caching:
@@ -56,6 +58,7 @@ class Caching:
         self._batches = 0
 
     def cache_for(self, spec: FetchSpec, options: Options, count: int) -> FileCache | None:
+        relieve_memory(now=True)
         if self._cache is None and options.has_cache(count) and reads_files(spec):
             self._cache = self._open(spec, options, options.caches_in_memory(count))
         return self._cache
@@ -73,25 +76,24 @@ class Caching:
                     f"cache_dir={os.fspath(options.cache_dir)!r} cannot be used: {error}. Give a "
                     "local folder that you can write to."
                 ) from None
-        if not in_memory:
-            size, keep_free = _COUNTS_ONLY, 0
-        elif options.cache_bytes is None:
-            size, keep_free = min(free // 2, limits.most_mapped()), max(free // 2, limit // 8)
-        else:
-            size, keep_free = (
-                parse_size(options.cache_bytes, "cache_bytes"),
-                min(free // 4, limit // 8),
-            )
+        size: tuple[int | None, int] = _COUNTS_ONLY, 0
+        if in_memory and options.cache_bytes is None:
+            size = None, limit // 8
+        elif in_memory and options.cache_bytes is not None:
+            asked = parse_size(options.cache_bytes, "cache_bytes")
+            size = max(asked, _COUNTS_ONLY), min(free // 4, limit // 8)
+        ledger_size = max(min(_LEDGER_BYTES, limits.most_mapped() // 8), _COUNTS_ONLY) & -8
         outline, files = _outline(spec.dataset)
-        is_shared = in_memory and (ranks.local_ranks() > 1 or options.cluster)
+        is_shared = ranks.local_ranks() > 1 or options.cluster
         name = f"files {options.cache_bytes} {outline}" if is_shared else None
         try:
-            home = find_home(Request(name, None, None, (max(size, _COUNTS_ONLY), keep_free)))
+            home = find_home(Request(name if in_memory else None, None, None, size))
+            ledger = find_home(Request(name and f"ledger of {name}", None, None, (ledger_size, 0)))
         except OSError:
             if options.cache_bytes is None and folder is None:
                 return None  # nobody asked for it
             raise
-        cache = FileCache(home, in_memory, folder, files)
+        cache = FileCache(home, ledger, in_memory, folder, files)
         if not self._has_said and home.store.first_to_warn():
             self._say(cache, home.store.size, is_asked=options.cache_bytes is not None)
         return cache
@@ -110,6 +112,7 @@ class Caching:
 
     def record_batch(self, waited: float, stepped: float) -> None:
         """Memory is not filled while the loop does not wait."""
+        relieve_memory()
         if self._cache is None or self._cache.home is None or not stepped:
             return
         self._waited, self._stepped = self._waited + waited, self._stepped + stepped
@@ -125,7 +128,7 @@ class Caching:
         return CacheUse(
             *store.counts(),
             memory=store.used if cache.in_memory and len(store) else 0,
-            most_memory=store.size * cache.in_memory,
+            most_memory=(store.used + max(store.room, 0)) * cache.in_memory,
             folder=folder.used if folder else 0,
             most_folder=folder.size if folder else 0,
             is_paused=store.paused,

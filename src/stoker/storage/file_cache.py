@@ -1,13 +1,16 @@
 """Where a loader keeps what it has made of files: in memory, and in a folder. Any process."""
 
 import os
+import time
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
+from stoker import ranks
 from stoker.storage.folder import Folder
-from stoker.storage.home import Home
-from stoker.system import times
+from stoker.storage.home import Home, relieve_memory
+from stoker.storage.ledger import Ledger
+from stoker.system import file_systems
 
 _REST_SECONDS = 2.0
 _SPARE = 4096
@@ -20,10 +23,14 @@ class FileCache:
     There is always a store, for the counts. It takes records only if `in_memory`.
     """
 
-    def __init__(self, home: Home, in_memory: bool, folder: Folder | None, files: int) -> None:
+    def __init__(
+        self, home: Home, ledger: Home, in_memory: bool, folder: Folder | None, files: int
+    ) -> None:
         self.home: Home | None = home
+        self._ledger: Ledger | None = Ledger(ledger)
         self.in_memory, self.folder, self.expected_files = in_memory, folder, files
         self.capacity = max(home.store.size * in_memory, folder.size if folder else 0)
+        self.opened_ns, self.rank = time.time_ns(), ranks.rank_and_world()[0]
         self._memory_rests = self._folder_rests = 0.0
         """Until when it is not asked again, after it has refused a record."""
 
@@ -55,22 +62,57 @@ class FileCache:
         """Whether it is worth making a record of that size."""
         return self._memory_wants(size) or self._folder_wants()
 
-    def put(self, key: int, parts: Sequence[Any]) -> bool:
+    def put(self, key: int, parts: Sequence[Any], sites: Sequence[str] = ()) -> bool:
+        """Keep a record, until one of the sites that it comes from is closed."""
+        if sites and not (self._ledger and self._ledger.note(key, list(sites))):
+            return False
         in_memory = in_folder = False
         if (home := self.home) is not None and self._memory_wants(sum(map(len, parts))):
-            in_memory = home.store.put(key, parts, home.store.generation)
+            in_memory = home.store.put(key, parts, home.store.clears)
             self._memory_rests = 0.0 if in_memory else monotonic() + _REST_SECONDS
         if self.folder is not None and self._folder_wants():
             in_folder = self.folder.put(key, parts)
             self._folder_rests = 0.0 if in_folder else monotonic() + _REST_SECONDS
         return in_memory or in_folder
 
-    def count(self, is_hit: bool) -> None:
+    def admits(self, site: str, slot: str, value: str, *, is_strict: bool) -> bool:
+        """Return whether a site may make a record for that value of a slot.
+
+        Another value in the slot counts against the site. If `is_strict`, it closes the site.
+        """
+        if (ledger := self._ledger) is None or ledger.is_closed(site):
+            return False
+        if not ledger.differs(slot, value):
+            return True
+        if (is_strict or ledger.count_waste(site)) and ledger.close_site(site):
+            self._drop({*ledger.records_of(site)})
+        return False
+
+    def fill(self, slot: str, value: str) -> bool:
+        return self._ledger is not None and self._ledger.fill(slot, value)
+
+    def _drop(self, keys: set[int]) -> None:
+        if keys and (home := self.home) is not None:
+            home.store.drop(keys)
+        if self.folder is not None:
+            self.folder.drop(keys)
+        self._memory_rests = self._folder_rests = 0.0
+
+    def count(self, is_hit: bool, site: str | None = None) -> None:
         if (home := self.home) is not None:
             home.store.count(is_hit, not is_hit)
+        if is_hit and site is not None and self._ledger is not None:
+            self._ledger.count_hit(site)
+        relieve_memory()
 
-    def times_follow_writes(self, status: os.stat_result) -> bool:
-        return times.follow_writes(status.st_dev)
+    def trusted_mount(self, descriptor: int, status: os.stat_result) -> str | None:
+        return file_systems.trusted_mount(descriptor, status)
+
+    def expose_writes(self, descriptor: int) -> bool:
+        return file_systems.expose_writes(descriptor)
+
+    def hold(self, descriptor: int) -> file_systems.HeldFile | None:
+        return file_systems.hold(descriptor)
 
     def close(self) -> None:
-        self.home = None
+        self.home = self._ledger = None

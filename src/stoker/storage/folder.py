@@ -1,7 +1,7 @@
 """Records by key in a local folder, which runs and processes share. Any process.
 
 Each record is one file, written under another name and then renamed. A reader takes no lock, and
-trusts nothing: docs/big-data.md has the format. Any failure of the disk is a miss.
+trusts nothing: docs/architecture.md has the format. Any failure of the disk is a miss.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import shutil
 import struct
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +98,13 @@ class Folder:
             os.unlink(path)
             self._change_count(-_on_disk(len(data)))
         return None
+
+    def drop(self, keys: Iterable[int]) -> None:
+        for path in map(self._file, keys):
+            with contextlib.suppress(OSError):
+                size = os.path.getsize(path)
+                os.unlink(path)
+                self._change_count(-_on_disk(size))
 
     def put(self, key: int, parts: Sequence[Any]) -> bool:
         """False if there is no room."""

@@ -4,10 +4,11 @@ import functools
 import uuid
 import warnings
 import weakref
+from time import monotonic
 from typing import Any, NamedTuple
 
-from stoker import ranks
 from stoker.sizes import format_size
+from stoker.storage.budget import Budget, find_budget
 from stoker.storage.store import SMALLEST, Store, prepare
 from stoker.system import limits, names
 from stoker.system.block import Block, Ticket, starting_a_process
@@ -15,23 +16,26 @@ from stoker.system.errors import explained
 
 _stores: "weakref.WeakValueDictionary[str, Store]" = weakref.WeakValueDictionary()
 """This process's one store for each block, by its name or by a token that stands for it."""
+_MEASURE_SECONDS = 0.1
+_measured_at = 0.0
 
 
 class Request(NamedTuple):
     name: str | None
     max_bytes: int | None
     length: int | None
-    """Of the source. It is all that can be checked of two sources that share a name."""
-    first_size: tuple[int, int] | None = None
-    """In place of `max_bytes`: the size, and the memory to leave free, if the store is new."""
+    """Of the source, if the store has a name. Sources of other lengths get other stores."""
+    first_size: tuple[int | None, int] | None = None
+    """For the cache of files: the size or None, and the memory to leave free, if it is new."""
 
     @property
     def option(self) -> str:
         return "max_bytes" if self.first_size is None else "cache_bytes"
 
     @property
-    def label(self) -> int:
-        return 0 if self.length is None else self.length + 1
+    def size(self) -> int | None:
+        """None for a store that draws on the common budget."""
+        return self.max_bytes if self.first_size is None else self.first_size[0]
 
 
 class Home:
@@ -42,25 +46,24 @@ class Home:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if starting_a_process():
-            return _inherit, (self.request, self._token, self.store.block.ticket())
+            ticket = self.store.block.ticket()
+            return _inherit, (self.request, self._token, ticket, self.store.budget)
         return find_home, (self.request,)
 
 
 def find_home(request: Request) -> Home:
-    token = uuid.uuid4().hex if request.name is None else f"named {request.name}"
+    name = f"{request.name} {request.length}"
+    token = uuid.uuid4().hex if request.name is None else f"named {name}"
     if (store := _stores.get(token)) is None:
         with explained("make the cache", f"If it is too big, pass a smaller {request.option}."):
+            budget = find_budget() if request.size is None else None
             if request.name is None:
-                block = Block.unnamed(0)
-                _prepare(request, block)
+                _prepare(request, budget, block := Block.unnamed(0))
             else:
-                block = names.attach(request.name, functools.partial(_prepare, request))
+                block = names.attach(name, functools.partial(_prepare, request, budget))
             store = _stores.setdefault(token, Store(block))
-    if store.label != request.label:
-        raise ValueError(
-            f"The cache named {request.name!r} is in use for {_describe(store.label)}, but this is "
-            f"{_describe(request.label)}. Give each source a name of its own."
-        )
+            if budget is not None:
+                store.join(budget)
     if request.max_bytes not in (None, store.size):
         warnings.warn(
             f"The cache named {request.name!r} exists already, and keeps its size of "
@@ -70,27 +73,34 @@ def find_home(request: Request) -> Home:
     return Home(request, token, store)
 
 
-def _describe(label: int) -> str:
-    return f"a dataset of {label - 1:,} samples" if label else "a source without a length"
+def _prepare(request: Request, budget: Budget | None, block: Block) -> None:
+    size, keep_free = request.size or 0, request.first_size[1] if request.first_size else 0
+    if budget is not None:
+        size = max(min(budget.limit, limits.most_mapped()), SMALLEST)
+        keep_free = max(keep_free, budget.limit // 2)
+    prepare(block, size, keep_free=keep_free)
 
 
-def _prepare(request: Request, block: Block) -> None:
-    size, keep_free = request.max_bytes, 0
-    if request.first_size is not None:
-        size, keep_free = request.first_size
-    elif size is None:
-        # Several caches may each be promised half, so all stop when a quarter is left.
-        free = limits.free_memory()
-        copies = ranks.local_ranks() if request.name is None else 1
-        size = max(min(free // 2 // copies, limits.most_mapped()), SMALLEST)
-        keep_free = free // 4
-    prepare(block, size, keep_free=keep_free, label=request.label)
+def relieve_memory(*, now: bool = False) -> None:
+    """Have this process's stores give memory back if the machine is short of it."""
+    global _measured_at
+    if not _stores or not (now or monotonic() - _measured_at > _MEASURE_SECONDS):
+        return
+    _measured_at, free = monotonic(), limits.free_memory()
+    for reference in _stores.valuerefs():  # a copy, since another thread may add a store
+        if (store := reference()) is None:
+            continue
+        if store.is_above(free):
+            store.give_back()
+        if store.budget is not None:
+            store.budget.forget_dead()
 
 
-def _inherit(request: Request, token: str, ticket: Ticket) -> Home:
+def _inherit(request: Request, token: str, ticket: Ticket, budget: Budget | None) -> Home:
     if (store := _stores.get(token)) is None:
         with explained("open the cache in this process", f"Or pass a smaller {request.option}."):
             store = _stores[token] = Store(Block(ticket.detach()))
+            store.budget = budget
     else:
         store.close_duplicate(ticket.detach())
     return Home(request, token, store)

@@ -1,7 +1,9 @@
 """Opening and reading files before they are asked for, many at once. Any process.
 
-The bytes go to the system's cache, and the open file to the dataset. So what the dataset reads is
-the file as it is then, and a wrong guess costs only a read.
+The bytes go to the system's cache, and the open file to the dataset. On a trusted file system that
+is the same as opening it later, if its path still leads to the same inode. Elsewhere even a look-up
+may leave old contents in a cache, and `stat` may not show a change. So there a file is touched
+early only for a dataset that is proved to change nothing, to which the moment makes no difference.
 """
 
 import os
@@ -9,9 +11,10 @@ import stat
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from stoker.system import files, limits
+from stoker.system.file_systems import trusted_mount
 
 _THREADS = 16
 _MOST_FILES = 64
@@ -19,27 +22,47 @@ _MOST_BYTES = 4 << 20
 """Of each file."""
 
 
-def identity(status: os.stat_result) -> tuple[int, ...]:
+class Fetched(NamedTuple):
+    file: IO[bytes]
+    status: os.stat_result
+    """From before the file was opened."""
+
+
+Fetch = Future[Fetched | None]
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _trusted_status(path: str) -> os.stat_result | None:
+    """Return a file's status, having looked up no file on a mount that is not trusted."""
+    folder = os.path.dirname(path) or "."
+    if trusted_mount(folder, os.stat(folder)) is None:
+        return None
+    if stat.S_ISLNK((status := os.lstat(path)).st_mode):
+        return _trusted_status(os.path.join(folder, os.readlink(path)))
+    return status if trusted_mount(path, status) else None
 
 
 class ReadAhead:
     """`is_held` tells of a file that needs only to be opened."""
 
-    def __init__(self, is_held: Callable[[os.stat_result], bool]) -> None:
+    def __init__(self, is_held: Callable[[IO[bytes]], bool], only_reads: bool) -> None:
         self.most_files = min(_MOST_FILES, limits.most_descriptors() // 8)
-        self._is_held = is_held
+        self._is_held, self._only_reads = is_held, only_reads
         self._pool = ThreadPoolExecutor(_THREADS, "stoker-read-ahead")
 
-    def _fetch(self, path: Any) -> IO[bytes] | None:
+    def _fetch(self, path: Any) -> Fetched | None:
         try:
-            if not stat.S_ISREG((status := os.stat(path)).st_mode):
+            status = os.stat(path) if self._only_reads else _trusted_status(os.fsdecode(path))
+            if status is None or not stat.S_ISREG(status.st_mode):
                 return None  # opening a pipe or a device has effects
             file = open(path, "rb", buffering=0)  # noqa: SIM115
-        except (OSError, ValueError):
+        except (OSError, ValueError, RecursionError):  # the last for a loop of links
             return None
         try:
-            if not self._is_held(status):
+            if not self._is_held(file):
                 file.read(min(status.st_size, _MOST_BYTES))
                 file.seek(0)
         except OSError:
@@ -48,30 +71,31 @@ class ReadAhead:
         if sys.platform == "win32":  # where nobody could replace or delete it meanwhile
             file.close()
             return None
-        return file
+        return Fetched(file, status)
 
-    def begin(self, path: Any) -> Future[IO[bytes] | None]:
+    def begin(self, path: Any) -> Fetch:
         try:
             return self._pool.submit(self._fetch, path)
         except RuntimeError:  # no thread can be had, as after the main one has ended
-            nothing: Future[IO[bytes] | None] = Future()
+            nothing: Fetch = Future()
             nothing.set_result(None)
             return nothing
 
-    def take(self, fetch: Future[IO[bytes] | None], path: Any) -> int | None:
-        """A descriptor, if opening `path` now would lead to the same file in the same state."""
-        if (file := fetch.result()) is None:
+    def take(self, fetch: Fetch, path: Any) -> int | None:
+        """Return the file's descriptor, unless the file has changed since it was fetched."""
+        if (fetched := fetch.result()) is None:
             return None
-        with file:
+        with fetched.file as file:
             try:
-                is_same = identity(os.stat(path)) == identity(os.fstat(file.fileno()))
+                statuses = fetched.status, os.fstat(file.fileno()), os.stat(path)
+                is_same = len({*map(_identity, statuses)}) == 1
                 return files.to_python(file.fileno()) if is_same else None
             except OSError:
                 return None
 
-    def drop(self, fetch: Future[IO[bytes] | None]) -> None:
+    def drop(self, fetch: Fetch) -> None:
         if not fetch.cancel():
-            fetch.add_done_callback(lambda done: (file := done.result()) and file.close())
+            fetch.add_done_callback(lambda done: (x := done.result()) and x.file.close())
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)

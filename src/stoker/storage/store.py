@@ -5,7 +5,8 @@ The block is a sparse file of exactly the cache's size, so nothing can exceed it
     header | counters | roots | nodes, growing up ->     <- records, growing down
 
 The index is a forest of tries. Each node holds a key, its record's place, and four children, chosen
-by the next two bits of the key. Nothing in it ever moves, so readers take no lock.
+by the next two bits of the key. Readers take no lock. Space is reused only after the *generation*
+has changed, which a reader checks when it has finished.
 
 A writer takes a POSIX lock, which the kernel releases if it dies. It writes the record and the
 node, and last the one aligned word that points to the node. Killed before that, it has changed
@@ -17,11 +18,13 @@ import contextlib
 import errno
 import os
 import threading
-from collections.abc import Sequence
+import uuid
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from stoker.storage.budget import Budget
 from stoker.system import limits
 from stoker.system.block import Block
 from stoker.system.locks import FileLock, fence
@@ -37,8 +40,9 @@ _KEY_LOW, _KEY_HIGH, _PLACE, _SIZE, _CHILDREN = range(5)
 _HALF = (1 << 64) - 1
 _MAX_DEPTH = 64
 
-_HEADER_WORDS = 8
-_GENERATION, _NEXT_NODE, _RECORDS, _LEAST_SIZE, _KEEP_FREE, _LABEL, _WARNED, _PAUSED = range(8)
+_HEADER_WORDS = 9
+_GENERATION, _CLEARS, _NEXT_NODE, _RECORDS, _LEAST_SIZE = range(5)
+_KEEP_FREE, _NUMBER, _WARNED, _PAUSED = range(5, _HEADER_WORDS)
 
 _WRITER_BYTE = 0
 _CHECK_MEMORY_EVERY = 16 << 20
@@ -49,12 +53,12 @@ def _table_sizes(size: int) -> tuple[int, int]:
     return min(max(size >> 12, 16), 1024), min(max(size >> 12, 16), 16384)
 
 
-def prepare(block: Block, size: int, *, keep_free: int, label: int) -> None:
-    """Lay out an empty store, which stops growing when free memory falls to `keep_free`."""
+def prepare(block: Block, size: int, *, keep_free: int) -> None:
+    """Lay out an empty store. It grows only while `keep_free` bytes of memory stay free."""
     counters, roots = _table_sizes(size)
     words = array.array("Q", bytes(_WORD * (_HEADER_WORDS + 2 * counters + roots)))
     words[_NEXT_NODE], words[_RECORDS] = len(words), size
-    words[_KEEP_FREE], words[_LABEL] = keep_free, label
+    words[_KEEP_FREE], words[_NUMBER] = keep_free, uuid.uuid4().int & _HALF
     block.resize(size)
     block.write(words, 0)
 
@@ -75,24 +79,32 @@ class Store:
         self._roots = _HEADER_WORDS + 2 * self._counter_count
         self._nodes = self._roots + self._root_count
         self._counter_pid, self._counter, self._counting = 0, 0, threading.Lock()
+        self.budget: Budget | None = None
+        """What it shares with the other stores of default size."""
+
+    def join(self, budget: Budget) -> None:
+        self.budget = budget
+        budget.join(self._words[_NUMBER], self._held(), self)
+
+    def _held(self) -> int:
+        return self.used - self._nodes * _WORD
+
+    def _report(self) -> None:
+        if self.budget is not None:
+            self.budget.report(self._words[_NUMBER], self._held())
 
     @property
-    def label(self) -> int:
-        return self._words[_LABEL]
-
-    @property
-    def generation(self) -> int:
-        """Changes at each `clear`."""
-        return self._words[_GENERATION]
+    def clears(self) -> int:
+        return self._words[_CLEARS]
 
     @property
     def used(self) -> int:
-        return self.size - self._room()
+        return self.size - self._gap()
 
     @property
     def full(self) -> bool:
         """Whether even the smallest record so far would not fit."""
-        return self._room() < _NODE_WORDS * _WORD + self._words[_LEAST_SIZE]
+        return self.room < _NODE_WORDS * _WORD + self._words[_LEAST_SIZE]
 
     @property
     def paused(self) -> bool:
@@ -104,9 +116,13 @@ class Store:
         self._words[_PAUSED] = value
 
     def has_room(self, size: int) -> bool:
-        return self._room() >= _NODE_WORDS * _WORD + size
+        return self.room >= _NODE_WORDS * _WORD + size
 
-    def _room(self) -> int:
+    @property
+    def room(self) -> int:
+        return self._gap() if self.budget is None else min(self._gap(), self.budget.room)
+
+    def _gap(self) -> int:
         return self._words[_RECORDS] - self._words[_NEXT_NODE] * _WORD
 
     def __len__(self) -> int:
@@ -137,8 +153,8 @@ class Store:
         if not (node := self._find(key)[1]):
             return None
         place, size = words[node + _PLACE : node + _CHILDREN]
-        # `clear` changes the generation before any space is reused. So whatever was read before
-        # the generation is seen unchanged is intact: first the size, then the record.
+        # The generation changes before any space is reused. So whatever was read before it is
+        # seen unchanged is intact: first the size, then the record.
         fence()
         if words[_GENERATION] != generation:
             return None
@@ -148,49 +164,110 @@ class Store:
         fence()
         return record if words[_GENERATION] == generation else None
 
-    def put(self, key: int, parts: Sequence[Any], generation: int) -> bool:
-        """Keep the record, unless a `clear` came after `generation`. False if there is no room."""
-        words, size = self._words, sum(map(len, parts))
+    def words_of(self, key: int) -> memoryview | None:
+        """Return the record itself, for a store of whole words from which nothing is removed."""
+        if not (node := self._find(key)[1]):
+            return None
+        fence()
+        place, size = self._words[node + _PLACE : node + _CHILDREN]
+        return self._words[place // _WORD : (place + size) // _WORD]
+
+    def keys(self) -> Iterator[int]:
+        words = self._words
+        nodes = range(self._nodes, words[_NEXT_NODE], _NODE_WORDS)
+        return (words[x + _KEY_HIGH] << 64 | words[x + _KEY_LOW] for x in nodes)
+
+    def put(self, key: int, parts: Sequence[Any], clears: int) -> bool:
+        """Keep the record, unless `self.clears` has changed. Return False if there is no room."""
+        size = sum(map(len, parts))
         with self._lock.holding(_WRITER_BYTE):
-            link, node = self._find(key)
-            if node or words[_GENERATION] != generation:
+            if key in self or self.clears != clears:
                 return True
-            node, place = words[_NEXT_NODE], words[_RECORDS] - size
-            if place < (node + _NODE_WORDS) * _WORD or self._memory_is_short(size):
+            if not self.has_room(size) or self._memory_is_short(size):
                 return False
-            try:
-                offset = place
-                for part in parts:
-                    self.block.write(part, offset)
-                    offset += len(part)
-                fields = array.array("Q", [key & _HALF, key >> 64, place, size, 0, 0, 0, 0])
-                self.block.write(fields, node * _WORD)
-            except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT, errno.EFBIG):
-                    return False
-                raise
-            words[_LEAST_SIZE] = min(words[_LEAST_SIZE] or size, size)
-            words[_RECORDS], words[_NEXT_NODE] = place, node + _NODE_WORDS
-            fence()
-            words[link] = node
+            is_kept = self._append(key, parts, size)
+            self._report()
+        return is_kept
+
+    def _append(self, key: int, parts: Sequence[Any], size: int) -> bool:
+        words = self._words
+        node, place = words[_NEXT_NODE], words[_RECORDS] - size
+        try:
+            offset = place
+            for part in parts:
+                self.block.write(part, offset)
+                offset += len(part)
+            fields = array.array("Q", [key & _HALF, key >> 64, place, size, 0, 0, 0, 0])
+            self.block.write(fields, node * _WORD)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT, errno.EFBIG):
+                return False
+            raise
+        words[_LEAST_SIZE] = min(words[_LEAST_SIZE] or size, size)
+        words[_RECORDS], words[_NEXT_NODE] = place, node + _NODE_WORDS
+        fence()
+        words[self._find(key)[0]] = node
         return True
 
     def _memory_is_short(self, size: int) -> bool:
+        """Measure at the first record, and then each time that the store has grown by a step."""
         keep_free, step = self._words[_KEEP_FREE], _CHECK_MEMORY_EVERY
-        if not keep_free or self.used % step + size + _NODE_WORDS * _WORD < step:
-            return False
-        return limits.free_memory() - size < keep_free
+        is_due = not len(self) or self.used % step + size + _NODE_WORDS * _WORD >= step
+        return bool(keep_free) and is_due and limits.free_memory() - size < keep_free
+
+    def _node_table(self) -> np.ndarray[Any, Any]:
+        nodes = self._words[self._nodes : self._words[_NEXT_NODE]]
+        return np.frombuffer(nodes, np.uint64).reshape(-1, _NODE_WORDS)
+
+    def _truncate(self, count: int) -> None:
+        """Keep only the oldest records. A node's children are all newer than it is."""
+        # Each step leaves a valid store, in case the process dies before the next.
+        words, kept = self._words, self._node_table()[:count]
+        end = self._nodes + count * _NODE_WORDS
+        roots = np.frombuffer(words[self._roots : self._nodes], np.uint64)
+        for links in roots, kept[:, _CHILDREN:]:
+            links[links >= end] = 0
+        fence()
+        words[_GENERATION] += 1
+        fence()
+        words[_NEXT_NODE] = end
+        words[_RECORDS] = int(kept[-1, _PLACE]) if count else self.size
+
+    def _release_gap(self) -> None:
+        self._mapping.discard_pages(self._words[_NEXT_NODE] * _WORD, self._words[_RECORDS])
+        self._report()
 
     def clear(self) -> None:
-        # Each step leaves a valid store, in case the process dies before the next.
-        words = self._words
         with self._lock.holding(_WRITER_BYTE):
-            for root in range(self._roots, self._nodes):
-                words[root] = 0
-            words[_GENERATION] += 1
-            fence()
-            words[_NEXT_NODE], words[_RECORDS], words[_LEAST_SIZE] = self._nodes, self.size, 0
-            self._mapping.discard_pages(self._nodes * _WORD)
+            self._words[_CLEARS] += 1
+            self._truncate(0)
+            self._words[_LEAST_SIZE] = 0
+            self._release_gap()
+
+    def drop(self, keys: Container[int]) -> None:
+        """Remove those records, and move the newer ones up into their space."""
+        with self._lock.holding(_WRITER_BYTE):
+            first = next((at for at, key in enumerate(self.keys()) if key in keys), len(self))
+            rest = self._node_table()[first:, :_CHILDREN].tolist()
+            # A writer that was killed may have left a node that nothing points to, which is whole.
+            self._truncate(first)
+            for low, high, place, size in rest:
+                if (key := high << 64 | low) not in keys and key not in self:
+                    self.block.read_into(record := memoryview(bytearray(size)), place)
+                    self._append(key, [record], size)
+            self._release_gap()
+
+    def is_above(self, free: int) -> bool:
+        """Return whether it should give memory back when the machine has that much free."""
+        return free < self._words[_KEEP_FREE] // 2 and len(self) > 0
+
+    def give_back(self) -> None:
+        """Remove the newest records until `keep_free` bytes are free again, or none are left."""
+        with self._lock.holding(_WRITER_BYTE):
+            if self.is_above(free := limits.free_memory()):
+                limit = self._words[_RECORDS] + self._words[_KEEP_FREE] - free
+                self._truncate(int(np.count_nonzero(self._node_table()[:, _PLACE] >= limit)))
+                self._release_gap()
 
     def first_to_warn(self) -> bool:
         """True once, for one process."""

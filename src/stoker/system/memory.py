@@ -114,10 +114,11 @@ class SharedMemory:
         """Give a fresh file's first `size` bytes their pages."""
         host.populate(self.address, self.view[:size])
 
-    def discard_pages(self, start: int = 0) -> None:
+    def discard_pages(self, start: int = 0, stop: int | None = None) -> None:
         """Free the memory now, though another process still maps it. It may then read as zeros."""
-        if (start := -(-start // mmap.PAGESIZE) * mmap.PAGESIZE) < self.size:
-            host.discard_pages(self.address + start, self.size - start)
+        stop = self.size if stop is None or stop == self.size else stop - stop % mmap.PAGESIZE
+        if (start := -(-start // mmap.PAGESIZE) * mmap.PAGESIZE) < stop:
+            host.discard_pages(self.address + start, stop - start)
 
     def __del__(self, _unmap: Callable[[int, int], None] = files.unmap) -> None:
         if self.size:

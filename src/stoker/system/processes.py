@@ -139,3 +139,8 @@ class ProcessWatch:
     @property
     def has_ended(self) -> bool:
         return os.getppid() != self._parent
+
+
+def exists(pid: int) -> bool:
+    """Return whether any process has that id."""
+    return bool(psutil.pid_exists(pid))

@@ -43,7 +43,8 @@ class ChannelsLast(Lazy):
         return self._array.is_pending
 
     def make(self) -> torch.Tensor:
-        return _from_numpy(real(self._array))
+        with torch.inference_mode(False):  # as at the dataset's line
+            return _from_numpy(real(self._array))
 
 
 def from_image(image: Any, /) -> Prepared | None:

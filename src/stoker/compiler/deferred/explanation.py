@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stoker.compiler.deferred import survey
-from stoker.compiler.deferred.table import rules_hold
+from stoker.compiler.deferred.table import UNKNOWN_LIBRARIES, rules_hold
 from stoker.compiler.survey import Explanation, Obstacle
 from stoker.kernels import pixels
 
@@ -17,6 +17,10 @@ _NO_EXTENSION = Obstacle(
 
 
 def _limits(steps: list[str]) -> Iterator[Obstacle]:
+    for library, error in UNKNOWN_LIBRARIES.items():
+        yield Obstacle(f"this version of {library} has no rules ({error})", "upgrade stoker")
+    if "PIL.Image" in UNKNOWN_LIBRARIES:
+        return
     from stoker.compiler.deferred import opened
     from stoker.compiler.deferred.rules import pillow
 

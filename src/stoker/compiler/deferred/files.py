@@ -1,6 +1,7 @@
 """How one pipeline's samples get at their files: the cache, and reading ahead. Any process."""
 
 import collections
+import numbers
 import os
 import statistics
 import threading
@@ -11,7 +12,8 @@ from typing import IO, Any, Protocol
 from stoker.compiler.deferred import paths
 from stoker.compiler.deferred.keeping import Keeper
 from stoker.compiler.deferred.log import LOG
-from stoker.compiler.deferred.sources import Cache, Source, link_key
+from stoker.compiler.deferred.sources import Cache, Origin, Source, changed_ns, link_key, status_of
+from stoker.compiler.effects.read_only import only_reads
 from stoker.fetch.interface import Task
 from stoker.metrics import clock
 
@@ -34,7 +36,7 @@ class ReadAhead(Protocol):
     def close(self) -> None: ...
 
 
-Readers = Callable[[Callable[[os.stat_result], bool]], ReadAhead]
+Readers = Callable[[Callable[[IO[bytes]], bool], bool], ReadAhead]
 Place = tuple[int, int]
 """A batch's number, and a position in it."""
 
@@ -53,6 +55,8 @@ class Files:
         self._begun: dict[Place, dict[Any, Any]] = {}
         self._own: dict[Any, Any] = {}
         self._kinds: set[str] = set()
+        self._sample: tuple[Any, int, int] = None, 0, 0
+        self._new_sources = 0
 
     @property
     def matters(self) -> bool:
@@ -62,7 +66,8 @@ class Files:
     def expect(self, tasks: Iterable[Task]) -> None:
         self._tasks.update((task.number, task.indices) for task in tasks if not task.singly)
 
-    def begin_sample(self, task: Task, position: int) -> None:
+    def begin_sample(self, task: Task, position: int, index: Any) -> None:
+        self._sample, self._new_sources = (index, task.number, position), 0
         if self._waited is not None:
             self._waits.append(self._waited)
             self._waited = None
@@ -79,7 +84,8 @@ class Files:
     def _read_ahead(self, task: Task, position: int) -> None:
         if self._readers is None:
             return
-        ahead = self._ahead = self._ahead or self._readers(self._is_held)
+        if (ahead := self._ahead) is None:
+            ahead = self._ahead = self._readers(self._is_held, only_reads(self._dataset))
         here, passed = (task.number, position), [self._own]
         passed += [self._begun.pop(x) for x in [x for x in self._begun if x < here]]
         for fetch in (fetch for fetches in passed for fetch in fetches.values()):
@@ -103,10 +109,12 @@ class Files:
         if self._own:
             self._waits.clear()
 
-    def _is_held(self, status: os.stat_result) -> bool:
-        """Asked on the readers' threads."""
-        keys = (link_key(status, reader) for reader in tuple(self._kinds))
-        return (cache := self.cache) is not None and any(key and cache.get(key) for key in keys)
+    def _is_held(self, file: IO[bytes]) -> bool:
+        """Return whether the file has a link. The readers' threads call this."""
+        if (cache := self.cache) is None or (status := status_of(file)) is None:
+            return False
+        keys = (link_key(file, status, reader, cache) for reader in tuple(self._kinds))
+        return any(key and cache.get(key) for key in keys)
 
     def timed(self, step: Callable[[], Any]) -> Any:
         """Time that it spends off the processor counts as waiting for the storage."""
@@ -137,10 +145,27 @@ class Files:
 
     def recall(self, file: IO[bytes], reader: str) -> Source | None:
         self._kinds.add(reader)
-        return None if self.cache is None else Source.recall(file, reader, self.cache)
+        if self.cache is None or (status := status_of(file)) is None:
+            return None
+        source = Source.recall(file, status, reader, self.cache)
+        return source and self._with_origin(source, status, reader)
 
     def read(self, file: IO[bytes], reader: str) -> Source:
-        return self.timed(lambda: Source.read(file, reader, self.cache))  # type: ignore[no-any-return]
+        status = None if self.cache is None else status_of(file)
+        source = self.timed(lambda: Source.read(file, status, reader, self.cache))
+        return self._with_origin(source, status, reader)
+
+    def _with_origin(self, source: Source, status: os.stat_result | None, reader: str) -> Source:
+        """Files that are older than the cache are a finite set. Other contents may never recur."""
+        cache = self.cache
+        if cache is not None and (status is None or changed_ns(status) >= cache.opened_ns):
+            index, *place = self._sample
+            # Another kind of index may hold an epoch or a seed, so its place in the epoch is used.
+            is_plain = isinstance(index, (numbers.Integral, str))
+            self._new_sources += 1
+            sample = str(index) if is_plain else f"{cache.rank} {place}"
+            source.origin = Origin(f"{reader} {self._new_sources}", sample)
+        return source
 
     def close(self) -> None:
         if (ahead := self._ahead) is not None:

@@ -1,7 +1,7 @@
 """Which step of an image's recipe the cache keeps: the smallest before the first draw. Any process.
 
-That choice is a guess from the first samples. A wrong one costs hits and nothing else, since a
-record's key is the file's digest and every step that made it.
+That choice is a guess from the first samples, which `slots.py` overrules where a step turns out to
+vary. A wrong one costs only hits, since a record's key is the file's digest and all its steps.
 """
 
 import functools

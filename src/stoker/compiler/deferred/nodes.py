@@ -2,14 +2,14 @@
 
 import copy
 import functools
-import io
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import PIL
 from PIL import Image, ImageEnhance, ImageFile
 
+from stoker.compiler.deferred.codecs import Codec
 from stoker.compiler.deferred.keeping import Keeper, Kinds
 from stoker.compiler.deferred.sources import Source
 from stoker.kernels import jpeg, pixels
@@ -136,7 +136,11 @@ class File(Node):
 
     def __init__(self, contents: Source, size: Size, mode: str) -> None:
         super().__init__(size, mode)
-        self.contents, self.held_bytes = contents, len(contents.data or b"")
+        self.contents, self.held_bytes = contents, contents.held_bytes
+        self.views = 0
+        """How many images that are made from it have been looked up in the cache."""
+        self.passed_over = 0
+        """How many steps were not kept, because they vary."""
         self._is_counted = False
 
     @property
@@ -148,13 +152,9 @@ class File(Node):
 
     def count(self, *, is_hit: bool) -> None:
         """Once, however many views it has."""
-        if self.keeper is not None and not self._is_counted:
-            self.keeper.cache.count(is_hit)
+        if not self._is_counted:
+            self.contents.count(is_hit=is_hit)
         self._is_counted = True
-
-    def load(self, image: Image.Image) -> None:
-        """Have Pillow's object for this file decode it."""
-        image.load()
 
 
 class Jpeg(File):
@@ -174,34 +174,23 @@ class Jpeg(File):
 
 
 class Decoded(File):
-    """One that Pillow has decoded before, now or in an earlier epoch."""
+    """A file that its codec has decoded without an error, now or in an earlier epoch."""
 
-    def __init__(self, contents: Source, size: Size, mode: str, kind: Any) -> None:
+    def __init__(self, contents: Source, size: Size, mode: str, codec: Codec) -> None:
         super().__init__(contents, size, mode)
-        self._kind, self.held_bytes = kind, 4 * size[0] * size[1]
-        self._may_be_cut = bool(ImageFile.LOAD_TRUNCATED_IMAGES)
+        self._codec, self.held_bytes = codec, self.held_bytes + 4 * size[0] * size[1]
+        # The flag does not change such a file's pixels, but is part of the keys in `cache_dir`.
+        self._recipe = f"{mode} {bool(ImageFile.LOAD_TRUNCATED_IMAGES)}"
         self.image: Image.Image | None = None
 
     def recipe(self) -> str:
-        return f"{self.mode} {self._may_be_cut}"
+        return self._recipe
 
     def compute(self, box: Box) -> Part:
         return box.of(from_pillow(self.image or self.by_pillow())), None
 
     def by_pillow(self) -> Image.Image:
-        image: Image.Image = self._kind(io.BytesIO(self.contents.contents()))
-        self.load(image)
-        return image
-
-    def load(self, image: Image.Image) -> None:
-        if not self._may_be_cut or ImageFile.LOAD_TRUNCATED_IMAGES:
-            return super().load(image)
-        # The dataset sets it only around its own loading, for which this stands.
-        ImageFile.LOAD_TRUNCATED_IMAGES = True
-        try:
-            return super().load(image)
-        finally:
-            ImageFile.LOAD_TRUNCATED_IMAGES = False
+        return self._codec.decode(self.contents.contents(), self.mode, self.size)
 
 
 class Step(Node):

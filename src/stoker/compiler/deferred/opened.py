@@ -4,27 +4,32 @@ import ast
 import contextlib
 import functools
 import io
+import operator
 import os
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
-from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin, _imaging
+from PIL import Image, JpegImagePlugin, PngImagePlugin, _imaging
 
 from stoker.compiler.deferred import checks, slots
+from stoker.compiler.deferred.codecs import codec_of
 from stoker.compiler.deferred.files import Files, current
 from stoker.compiler.deferred.log import LOG
 from stoker.compiler.deferred.nodes import MODES, Decoded, File, Jpeg, Node, Size, is_size
 from stoker.compiler.deferred.paths import is_path
-from stoker.compiler.deferred.sources import IMAGE_SIGNATURES, Source, link_key_of
+from stoker.compiler.deferred.sources import Source
 from stoker.compiler.deferred.values import Lazy
 from stoker.kernels import jpeg
 
 _Jpeg, _Png = JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile
+_SIGNATURES = b"\xff\xd8\xff", b"\x89PNG"
 _FILES = io.BufferedReader, io.BytesIO
 _QUIET_INFO = {"jfif", "jfif_version", "jfif_unit", "jfif_density", "dpi", "comment"}
 _QUIET_INFO |= {"adobe", "adobe_transform"}
 """Reading a header that has only these gives no warning."""
 _SOUND, _DECODES = b"S", b"D"
+_READER = f"Pillow {slots.VERSIONS} False"
+"""All that a note depends on besides the file. "False" means that no cut file was accepted."""
 _open_image = Image.open
 _RESOLVES_NAMES = "realpath" in getattr(getattr(_open_image, "__code__", None), "co_names", ())
 
@@ -53,9 +58,12 @@ def _checked_decoder() -> jpeg.Decoder | None:
     return found if found and checks.passes("decoding", lambda x: _trials(found, x)) else None
 
 
-def _reader() -> str:
-    """All that a note depends on, besides the file."""
-    return f"Pillow {slots.VERSIONS} {bool(ImageFile.LOAD_TRUNCATED_IMAGES)}"
+def check_internals() -> None:
+    """Raise `AttributeError` if Pillow has renamed a private attribute that `Opened` sets."""
+    for kind, names in (_Jpeg, "_exclusive_fp"), (_Png, "_exclusive_fp _fp png.fp"):
+        Image.new("L", (1, 1)).save(file := io.BytesIO(), kind.format)
+        file.seek(0)
+        operator.attrgetter("fp", "tile", *names.split())(kind(file))
 
 
 class Header(NamedTuple):
@@ -119,37 +127,40 @@ class Opened(Lazy):
         return self._node
 
     def _loaded(self) -> File | None:
-        files, reader, source = self._files, _reader(), self.source
-        if source is None or source.link != link_key_of(self.file, reader):
+        files, source = self._files, self.source
+        if source is None or not source.is_current(self.file):
             is_trusted = files.keeper is not None and files.keeper.trusts_links
-            source = (is_trusted and files.recall(self.file, reader)) or files.read(
-                self.file, reader
-            )
+            recalled = files.recall(self.file, _READER) if is_trusted else None
+            source = recalled or files.read(self.file, _READER)
+        if not source.hold_open(self.file):
+            source = files.read(self.file, _READER)
         found = _checked_decoder() if self.kind is _Jpeg else None
         if found and not source.note and found.is_sound(source.contents(), self.size):
             source.note = _SOUND if source.cache is None else _note_for(self.header)
         if found and source.note.startswith(_SOUND):
             return Jpeg(source, self.size, self.mode, found)
-        return None if source.cache is None else self._decoded(source, source.key(reader))
+        return None if source.cache is None else self._decoded(source)
 
-    def _decoded(self, source: Source, proof: int) -> File | None:
+    def _decoded(self, source: Source) -> File | None:
         """Of any other file, only an earlier decoding of the same bytes proves that it can be."""
         assert source.cache is not None
-        node = Decoded(source, self.size, self.mode, self.kind)
-        if source.note == _DECODES or source.cache.get(proof) is not None:
-            source.note = _DECODES
+        if self.parsed is None or (codec := codec_of(self.parsed, self.header.info)) is None:
+            return None
+        node, proof = Decoded(source, self.size, self.mode, codec), source.key(_READER)
+        if source.note == _DECODES:
             return node
-        if not source.cache.wants(self.width * self.height):
-            source.cache.count(is_hit=False)
-            return None
         try:
-            image = node.by_pillow()
-        except Exception:
+            codec.stream_in(source.contents())
+            is_proved = source.cache.get(proof) is not None
+            if not is_proved and source.wants(self.width * self.height):
+                node.image, is_proved = node.by_pillow(), True
+                source.keep(proof, [_DECODES])
+        except Exception:  # Pillow then meets the same trouble, at the dataset's line
+            is_proved = False
+        if not is_proved:
+            source.count(is_hit=False)
             return None
-        if (image.size, image.mode, image.info) != self.header[:3]:
-            return None  # a PNG can have more to say after its pixels
-        source.note, node.image = _DECODES, image
-        source.cache.put(proof, [_DECODES])
+        source.note = _DECODES
         return node
 
     def unloaded(self) -> Any:
@@ -168,7 +179,7 @@ class Opened(Lazy):
             image.fp = io.BytesIO(self._node.contents.contents())
             if self.kind is _Png:
                 image.png.fp = image._fp = image.fp
-            self._node.load(image)
+            image.load()  # the file is whole and ends with its pixels, so no setting has a say
         return image  # type: ignore[no-any-return]
 
     def example(self) -> Image.Image:
@@ -196,8 +207,10 @@ def _recalled(file: IO[bytes], files: Files) -> Opened | None:
     """Without Pillow, for a file whose header it has read before."""
     if files.keeper is None or not files.keeper.trusts_links or file.closed:
         return None
-    source = files.recall(file, _reader())
+    source = files.recall(file, _READER)
     if source is None or (header := _header_in(source.note)) is None:
+        return None
+    if not source.hold_open(file):
         return None
     limit, factory = Image.MAX_IMAGE_PIXELS, Image.OPEN.get("JPEG", [None])[0]
     if limit is not None and header.size[0] * header.size[1] > limit:
@@ -221,7 +234,7 @@ def _from_path(path: Any, files: Files) -> Any:
         return opened
     with contextlib.ExitStack() as stack, contextlib.suppress(Exception):
         stack.callback(file.close)
-        if file.peek(4).startswith(IMAGE_SIGNATURES):
+        if file.peek(4).startswith(_SIGNATURES):
             image: Any = _open_image(file)
             image.filename, image._exclusive_fp = name, True
             stack.pop_all()

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
+from torch.utils.data import default_collate
+
 from stoker import torch_internals
 from stoker.compiler.deferred import calls, survey
 from stoker.compiler.deferred.files import CURRENT, Files, Readers
@@ -110,7 +112,8 @@ class DeferredPipeline(MapPipeline):
             self._rows, CURRENT.files = None, outer
 
     def anticipate(self, tasks: Iterable[Task]) -> None:
-        if self._files.is_slow:
+        # A collate function of the user's runs between batches, and may change files.
+        if self._files.is_slow and self._spec.collate_fn is default_collate:
             self._files.expect(tasks)
 
     def close(self) -> None:
@@ -130,7 +133,7 @@ class DeferredPipeline(MapPipeline):
             self._give_up(LOG.fault, is_fault=True)
         if not self._is_on:
             return self._getitem(index)
-        self._files.begin_sample(task, self._progress[POSITION])
+        self._files.begin_sample(task, self._progress[POSITION], index)
         if self._files.matters:
             self._race = None  # the gain comes later
         if self._race is None and self._watched >= _WATCHED:

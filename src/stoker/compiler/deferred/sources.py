@@ -1,64 +1,95 @@
 """Knowing a file by its contents, mostly without reading it. Any process.
 
 What is made of a file is kept under a digest of its bytes, so it cannot be stale. A *link* leads
-from the file's identity to that digest. It is made only for a file that has been left alone for
-longer than a tick of any file system's clock, so that a later change must change the identity.
+from the file's mount, path and status to that digest. It is made only on a trusted file system, and
+for a file that has been left alone for longer than a tick of the clock, so that a later change must
+change the status. Any other file is read and hashed each time.
 """
 
-import contextlib
+import functools
 import io
 import os
 import stat
 import time
 from collections.abc import Sequence
-from typing import IO, Any, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 import xxhash
 
 SETTLED_NS = 3 * 10**9
-IMAGE_SIGNATURES = b"\xff\xd8\xff", b"\x89PNG"
 _DIGEST = 16
+_OPEN_FILE_BYTES = 128 << 10
+"""What an open file counts as, so that a batch is rendered before it holds many."""
+_LINK_VERSION = 2
+"""Links of version 1 named neither mount nor path. A folder may hold some, which no key reaches."""
+
+
+class HeldFile(Protocol):
+    def read(self) -> bytes: ...
 
 
 class Cache(Protocol):
     capacity: int
     expected_files: int
+    opened_ns: int
+    rank: int
 
     def get(self, key: int, start: int = 0, stop: int | None = None) -> memoryview | None: ...
 
     def wants(self, size: int) -> bool: ...
 
-    def put(self, key: int, parts: Sequence[Any]) -> bool: ...
+    def put(self, key: int, parts: Sequence[Any], sites: Sequence[str] = ()) -> bool: ...
 
-    def count(self, is_hit: bool) -> None: ...
+    def admits(self, site: str, slot: str, value: str, *, is_strict: bool) -> bool: ...
 
-    def times_follow_writes(self, status: os.stat_result) -> bool: ...
+    def fill(self, slot: str, value: str) -> bool: ...
+
+    def count(self, is_hit: bool, site: str | None = None) -> None: ...
+
+    def trusted_mount(self, descriptor: int, status: os.stat_result) -> str | None: ...
+
+    def expose_writes(self, descriptor: int) -> bool: ...
+
+    def hold(self, descriptor: int) -> HeldFile | None: ...
 
 
-def _age_ns(status: os.stat_result) -> int:
-    return time.time_ns() - max(status.st_mtime_ns, status.st_ctime_ns)
+class Origin(NamedTuple):
+    """Where the dataset got contents that it may have made itself: a buffer, or a new file."""
+
+    site: str
+    sample: str
+
+    @property
+    def slot(self) -> str:
+        return f"{self.site} of {self.sample}"
 
 
-def link_key(status: os.stat_result, reader: str) -> int | None:
-    """None for a file that its identity does not pin down."""
-    if not stat.S_ISREG(status.st_mode) or not (status.st_ino and status.st_ctime_ns > SETTLED_NS):
+def status_of(file: IO[bytes]) -> os.stat_result | None:
+    """Return the status of a regular file that was opened by its name, and None for any other."""
+    raw = file.raw if type(file) is io.BufferedReader else file
+    if type(raw) is not io.FileIO or type(raw.name) is int:
         return None
-    if _age_ns(status) < SETTLED_NS:
+    status = os.fstat(raw.fileno())
+    return status if stat.S_ISREG(status.st_mode) else None
+
+
+def changed_ns(status: os.stat_result) -> int:
+    return max(status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def link_key(file: IO[bytes], status: os.stat_result, reader: str, cache: Cache) -> int | None:
+    """Return the key of a file's link, or None if its status does not pin its contents down."""
+    # A change time in whole seconds was set by a tool that builds disk images, or is too coarse.
+    if not status.st_ctime_ns % 10**9 or time.time_ns() - changed_ns(status) < SETTLED_NS:
         return None
-    identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return xxhash.xxh3_128_intdigest(f"link {reader} {identity}".encode())
-
-
-def _is_written_back(status: os.stat_result) -> bool:
-    """Until then, more writes through a memory map leave the file's times as they are."""
-    return _age_ns(status) > 20 * SETTLED_NS
-
-
-def link_key_of(file: IO[bytes], reader: str) -> int | None:
-    is_named = type(file) is io.BufferedReader and type(file.raw) is io.FileIO
-    if not is_named or type(file.name) is int:
+    if (mount := cache.trusted_mount(file.fileno(), status)) is None:
         return None
-    return link_key(os.fstat(file.fileno()), reader)
+    identity = _LINK_VERSION, reader, mount, os.path.abspath(file.name), _stamp(status)
+    return xxhash.xxh3_128_intdigest(f"link {identity!a}".encode())
 
 
 class Source:
@@ -66,52 +97,102 @@ class Source:
 
     def __init__(self, data: bytes | None, cache: Cache | None = None) -> None:
         self.data, self.cache = data, cache
-        self.digest = xxhash.xxh3_128_digest(data) if cache and data is not None else b""
         self.note = b""
         """What its reader has found out about it. It is kept with the link."""
         self.link: int | None = None
+        self.origin: Origin | None = None
         self._path: Any = None
+        self._file: HeldFile | None = None
+        self._stamp: tuple[int, ...] = ()
         self._is_linked = False
 
+    @functools.cached_property
+    def digest(self) -> bytes:
+        return xxhash.xxh3_128_digest(self.contents())
+
     @classmethod
-    def recall(cls, file: IO[bytes], reader: str, cache: Cache) -> "Source | None":
-        """Without reading it, if it has a link."""
-        link = link_key_of(file, reader)
+    def recall(
+        cls, file: IO[bytes], status: os.stat_result, reader: str, cache: Cache
+    ) -> "Source | None":
+        """Return the source of a file that has a link, without reading the file."""
+        link = link_key(file, status, reader, cache)
         if link is None or (record := cache.get(link)) is None:
             return None
         source = cls(None, cache)
         source.digest, source.note = bytes(record[:_DIGEST]), bytes(record[_DIGEST:])
-        source.link, source._path, source._is_linked = link, file.name, True
+        source.link, source._is_linked = link, True
+        source._path, source._stamp = file.name, _stamp(status)
         return source
 
     @classmethod
-    def read(cls, file: IO[bytes], reader: str, cache: Cache | None) -> "Source":
-        link = None if cache is None else link_key_of(file, reader)
+    def read(
+        cls, file: IO[bytes], status: os.stat_result | None, reader: str, cache: Cache | None
+    ) -> "Source":
+        link = None
+        if cache is not None and status is not None:
+            link = link_key(file, status, reader, cache)
+            link = link if link is not None and cache.expose_writes(file.fileno()) else None
         file.seek(0)
         source = cls(data := file.read(), cache)
-        if cache is None or link is None:
-            return source
-        if link_key(status := os.fstat(file.fileno()), reader) == link:
-            # The kernel's own files keep their times, and tell a size that they do not have.
-            is_plain = len(data) == status.st_size and cache.times_follow_writes(status)
-            if is_plain and (data.startswith(IMAGE_SIGNATURES) or _is_written_back(status)):
-                source.link = link
+        if link is not None and status is not None and len(data) == status.st_size:
+            source._stamp = _stamp(status)
+            source.link = link if source.is_current(file) else None
         return source
+
+    def hold_open(self, file: IO[bytes]) -> bool:
+        """Keep the unread contents within reach after the dataset has closed the file."""
+        if self.data is None and self._file is None and self.cache is not None:
+            self._file = self.cache.hold(file.fileno())
+        return self.data is not None or self._file is not None
+
+    @property
+    def held_bytes(self) -> int:
+        return _OPEN_FILE_BYTES if self.data is None else len(self.data)
+
+    def is_current(self, file: IO[bytes]) -> bool:
+        """Return whether the file's status is as it was when this source was made from it."""
+        return _stamp(os.fstat(file.fileno())) == self._stamp
 
     def key(self, recipe: str) -> int:
         return xxhash.xxh3_128_intdigest(self.digest + recipe.encode())
 
+    @functools.cached_property
+    def may_be_kept(self) -> bool:
+        """False for contents that differ from those which the same sample had before."""
+        if self.cache is None or (origin := self.origin) is None:
+            return self.cache is not None
+        return self.cache.admits(origin.site, origin.slot, self.digest.hex(), is_strict=False)
+
+    def wants(self, size: int) -> bool:
+        """Return whether a record of that size should be made. Ask only after a miss."""
+        return self.cache is not None and self.may_be_kept and self.cache.wants(size)
+
+    def keep(self, key: int, parts: Sequence[Any], *sites: str) -> bool:
+        assert self.cache is not None
+        if (origin := self.origin) is None:
+            return self.cache.put(key, parts, sites)
+        is_noted = self.cache.fill(origin.slot, self.digest.hex())
+        return is_noted and self.cache.put(key, parts, (origin.site, *sites))
+
+    def count(self, *, is_hit: bool) -> None:
+        if self.cache is not None:
+            self.cache.count(is_hit, None if self.origin is None else self.origin.site)
+
     def remember(self) -> None:
-        """Once the cache holds something for it."""
+        """Make the file's link, once the cache holds something for it."""
         if self.cache is not None and self.link is not None and not self._is_linked:
             self._is_linked = self.cache.put(self.link, [self.digest, self.note])
 
-    def keep_bytes(self) -> None:
-        if self.cache is not None and self.cache.put(self.key("bytes"), [self.contents()]):
+    def keep_bytes(self) -> bool:
+        """Keep the contents themselves. Without a link, only reading them could find them."""
+        if self.link is None or not self.wants(len(self.contents())):
+            return False
+        if is_kept := self.keep(self.key("bytes"), [self.contents()]):
             self.remember()
+        return is_kept
 
     def has_kept_bytes(self) -> bool:
-        """It then has its data."""
+        """Return whether the cache holds the contents, which are then in `data`."""
         if self.cache is None or (record := self.cache.get(self.key("bytes"))) is None:
             return False
         self.data = bytes(record)
@@ -119,12 +200,11 @@ class Source:
 
     def contents(self) -> bytes:
         if self.data is None and not self.has_kept_bytes():
-            data = b""
-            with contextlib.suppress(FileNotFoundError), open(self._path, "rb") as file:
-                data = file.read()
+            assert self._file is not None
+            data = self._file.read()
             if xxhash.xxh3_128_digest(data) != self.digest:
                 raise OSError(
-                    f"{self._path} was changed or moved while a batch was being loaded from it. "
+                    f"{self._path} was overwritten while a batch was being loaded from it. "
                     "Pass cache_bytes=0, and no cache_dir, for a dataset that does so to its files."
                 )
             self.data = data

@@ -34,6 +34,8 @@ RULES: dict[int, Rule] = {}
 WATCHES: list[Watch] = []
 """The functions that those with rules would call in turn."""
 REFRESHERS: list[Callable[[], None]] = []
+UNKNOWN_LIBRARIES: dict[str, str] = {}
+"""The libraries whose rules could not be loaded, each with the error."""
 
 
 def given(value: Any) -> Prepared:
@@ -50,8 +52,18 @@ def define(
 
 
 def load_rules() -> None:
+    """Load the rules of the imported libraries. A library whose internals differ gets none."""
     for library in [name for name in _waiting if name in sys.modules]:
-        importlib.import_module(f"stoker.compiler.deferred.rules.{_waiting[library]}")
+        if (module := _waiting.get(library)) is None:
+            continue
+        known, watches, refreshers = set(RULES), len(WATCHES), len(REFRESHERS)
+        try:
+            importlib.import_module(f"stoker.compiler.deferred.rules.{module}")
+        except Exception as error:
+            for key in RULES.keys() - known:
+                del RULES[key]
+            del WATCHES[watches:], REFRESHERS[refreshers:]
+            UNKNOWN_LIBRARIES[library] = f"{type(error).__name__}: {error}"
         _waiting.pop(library, None)
 
 

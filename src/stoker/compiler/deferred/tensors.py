@@ -123,7 +123,8 @@ class Alias(LazyTensor):
         return is_pending(self._base)
 
     def make(self) -> torch.Tensor:
-        return self._step(real(self._base))  # type: ignore[no-any-return]
+        with torch.inference_mode(self.is_inference):
+            return self._step(real(self._base))  # type: ignore[no-any-return]
 
 
 _first_probes: dict[Hashable, Probe | None] = {}

@@ -11,7 +11,7 @@ from PIL import Image, ImageEnhance, ImageFile, ImageOps, ImageStat, JpegImagePl
 from stoker.compiler.deferred import arrays, checks, images, nodes, tensors
 from stoker.compiler.deferred.images import is_image, node_of, put_off
 from stoker.compiler.deferred.nodes import MODES, Box, Node, is_size
-from stoker.compiler.deferred.opened import Opened, open_image
+from stoker.compiler.deferred.opened import Opened, check_internals, open_image
 from stoker.compiler.deferred.table import REFRESHERS, WATCHES, Prepared, define, given
 from stoker.compiler.deferred.values import INVOLVED, Lazy, is_pending, real
 from stoker.compiler.table import Watch
@@ -210,6 +210,7 @@ def _note_classes() -> None:
     INVOLVED.update(kinds)
 
 
+check_internals()
 define(Image, "open", _open, needs_image=False)
 define(np, "array", arrays.from_image)
 define(torch, "from_numpy", arrays.to_tensor)
@@ -238,11 +239,12 @@ for _name in "Brightness", "Contrast", "Color":
 
 _METHODS = "load copy _new convert crop _crop resize transpose point paste split histogram"
 _METHODS += " __array_interface__ tobytes frombytes getbands __enter__ __exit__"
+_LOADING = "_open load_prepare load_read load_seek load_end"
 _CALLEES = {
     Image: "new blend merge frombytes fromarray _getdecoder _decompression_bomb_check",
     Image.Image: _METHODS,
-    JpegImagePlugin.JpegImageFile: f"{_METHODS} load_prepare load_read load_seek load_end",
-    PngImagePlugin.PngImageFile: f"{_METHODS} load_prepare load_read load_seek load_end",
+    JpegImagePlugin.JpegImageFile: f"{_METHODS} {_LOADING}",
+    PngImagePlugin.PngImageFile: f"{_METHODS} {_LOADING}",
     ImageStat: "Stat",
     ImageEnhance.Brightness: "__init__ enhance",
     ImageEnhance.Contrast: "__init__ enhance",

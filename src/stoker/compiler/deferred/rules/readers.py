@@ -6,6 +6,8 @@ A reader's result is a function of the file's bytes, so it is made from those, o
 import builtins
 import io
 import os
+import re
+import zipfile
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +25,12 @@ from stoker.compiler.deferred.values import real
 
 _MODES = "rb", "r", "rt"
 _MOST_BYTES = 256 << 20
+_QUIET_ARRAY = re.compile(
+    rb"\x93NUMPY\x01\0..\{'descr': '[<>|][biufc]\d+', 'fortran_order': \w+, 'shape': \([\d, ]*\)",
+    re.DOTALL,
+)
+"""The header of an array of numbers. NumPy warns of some others, which a hit would not repeat."""
+_USUAL_PICKLE = b"\x80\x02"
 _np_load, _torch_load = np.load, torch.load
 
 
@@ -47,10 +55,9 @@ def _read(file: Any, /) -> Prepared | None:
         file.seek(0, os.SEEK_END)
     else:
         source = files.read(file, "bytes")
-        if source.link is not None and files.cache.wants(len(source.contents())):
-            source.keep_bytes()
-    files.cache.count(is_hit)
+        source.keep_bytes()
     assert source is not None
+    source.count(is_hit=is_hit)
     return given(source.contents())
 
 
@@ -66,12 +73,11 @@ def _value_of(files: Files, file: Any, reader: str, decode: Callable[[bytes], An
         value = records.decode(record)
     elif (value := decode(source.contents())) is None:
         return None
-    if (cache := files.cache) is not None:
-        cache.count(record is not None)
-        is_wanted = record is None and cache.wants(len(source.contents()))
-        parts = records.encode(value) if is_wanted else None
-        if record is not None or (parts and cache.put(source.key(reader), parts)):
-            source.remember()
+    source.count(is_hit=record is not None)
+    is_wanted = record is None and source.wants(len(source.contents()))
+    parts = records.encode(value) if is_wanted else None
+    if record is not None or (parts and source.keep(source.key(reader), parts)):
+        source.remember()
     return value
 
 
@@ -101,7 +107,7 @@ def read_whole(
 
 def _load_array(file: Any, mmap_mode: Any = None, allow_pickle: Any = False) -> Prepared | None:
     def decode(data: bytes) -> Any:
-        return _np_load(io.BytesIO(data)) if data.startswith(b"\x93NUMPY") else None
+        return _np_load(io.BytesIO(data)) if _QUIET_ARRAY.match(data) else None
 
     if mmap_mode is not None or type(allow_pickle) is not bool or not is_path(file):
         return None
@@ -111,8 +117,22 @@ def _load_array(file: Any, mmap_mode: Any = None, allow_pickle: Any = False) -> 
     return read_whole(file, reader, decode, lambda: _np_load(file, allow_pickle=allow_pickle))
 
 
+def _is_quiet_checkpoint(data: bytes) -> bool:
+    """torch warns of TorchScript and of other pickle protocols, which a hit would not repeat."""
+    if not data.startswith(b"PK"):
+        return data.startswith(_USUAL_PICKLE)
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        names = {name.partition("/")[2]: name for name in archive.namelist()}
+        with archive.open(names["data.pkl"]) as pickled:
+            is_usual = pickled.read(2) == _USUAL_PICKLE
+    # Without a byte order of its own, a file is read as a setting of torch says.
+    return is_usual and "byteorder" in names and "constants.pkl" not in names
+
+
 def _load_tensors(f: Any, map_location: Any = None, **keywords: Any) -> Prepared | None:
     def decode(data: bytes) -> Any:
+        if not _is_quiet_checkpoint(data):
+            return None
         # With no class allowed, a pickle runs none of the user's code.
         return _torch_load(io.BytesIO(data), map_location, weights_only=True)
 

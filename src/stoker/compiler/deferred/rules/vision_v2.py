@@ -5,6 +5,7 @@ those, which takes a sample apart and puts it together again.
 """
 
 import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -126,6 +127,7 @@ def _add_kernels(dispatcher: Any, handler: Any) -> None:
             WATCHES.append(Callees(kernel, getattr(kernel, "__wrapped__", kernel)))
 
 
+operator.attrgetter(_CHECK, _PARAMS, _APPLY, "_transformed_types")(v2.Transform)  # they exist
 for _owner in v2.Transform, _transform._RandomApplyTransform:
     if _KNOWN_NAMES.issuperset(_owner.forward.__code__.co_names):
         define(_owner, "forward", functools.partial(_forward, _owner is not v2.Transform))
