@@ -165,7 +165,7 @@ def test_a_repeated_tensor_stays_one_and_the_rest_is_not_copied(rest):
         lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
         torch.Tensor.to_sparse,
         torch.Tensor.requires_grad_,
-        lambda x: torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged),
+        lambda x: torch.nested.nested_tensor([x, x[:1]]),
     ],
 )
 def test_the_side_stream_leaves_what_it_cannot_guard_to_the_trainers(monkeypatch, make):
