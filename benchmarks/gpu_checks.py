@@ -130,6 +130,7 @@ def shuffled(kind, device, seed=0, **options):
 def shuffling_works_under_a_default_device(device, _files):
     with device:
         assert_same(shuffled(stoker.DataLoader, device), shuffled(DataLoader, device), device)
+        assert len(stoker.resident(range(8), device)) == 8
 
 
 @on_any_device

@@ -311,6 +311,17 @@ def test_shuffling_under_a_default_device_uses_only_the_users_generator(workers)
     assert_same(got, expected)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_stokers_own_loaders_work_under_a_default_device(workers):
+    samples = [big(index) for index in range(4)]
+    with torch.device("meta"):
+        table = stoker.resident(samples, "cpu", num_workers=workers)
+        cached = stoker.cache(samples)
+        cached.preload(progress=False)
+        got = [table[3], cached[3]]
+    assert_same(got, [samples[3]] * 2)
+
+
 def test_a_default_tensor_type_on_the_gpu_turns_off_what_assumes_the_cpu(monkeypatch):
     loader = stoker.DataLoader(Calls(big), 4, shuffle=True)
     assert shuffles.applies(loader.batch_sampler)

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from support import PATIENCE
 
+import stoker
 from stoker import torch_internals
 from stoker.transport import codec
 
@@ -33,3 +35,15 @@ def test_a_delivered_batch_opens_each_handle_once(batch):
 def test_a_released_batch_opens_each_handle_once(batch):
     codec.release(batch)
     assert OPENED == [3, 5]
+
+
+@pytest.mark.usefixtures("batch")
+def test_the_handles_of_an_abandoned_epoch_are_opened():
+    samples = [torch.empty(length, device="meta") for length in range(3)]
+    options = {"num_workers": 1, "prefetch_factor": 3, "persistent_workers": True}
+    with stoker.DataLoader(samples, None, multiprocessing_context="fork", **options) as loader:
+        batches = iter(loader)
+        while any(task.result is None for task in batches._executor._scheduler.tasks.values()):
+            batches._executor._absorb(PATIENCE)
+        assert len(list(loader)) == 3
+    assert sorted(OPENED) == [0, 0, 1, 1, 2, 2]

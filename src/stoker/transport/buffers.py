@@ -29,6 +29,7 @@ from stoker.transport.codec import (
     aligned,
     buffers_of,
     deserialize,
+    release,
 )
 from stoker.transport.tensors import CPU, contiguous_over, lease
 
@@ -254,6 +255,7 @@ class MappedBuffers:
         return {buffer: self._memory(buffer, held.pop(buffer)) for buffer in [*held]}
 
     def discard(self, batch: SerializedBatch) -> None:
+        release(batch)
         self._reusable.extend(buffers_of(batch))
 
     def _memory(self, buffer: int, mapping: SharedMemory) -> Any:

@@ -74,7 +74,10 @@ class LoaderSampler:
             self.dated.set_epoch(epoch)
 
     def draw_seed(self) -> int:
-        return int(torch.empty((), dtype=torch.int64).random_(generator=self._generator))
+        # stoker's own loaders pass a CPU generator, whatever the default device is.
+        device = None if self._generator is None else self._generator.device
+        seed = torch.empty((), dtype=torch.int64, device=device)
+        return int(seed.random_(generator=self._generator))
 
     def open(
         self, epoch_start: EpochStart, start: Cursor, number: int = 0

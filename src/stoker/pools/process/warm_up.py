@@ -26,7 +26,7 @@ def warm_up() -> None:
         for turn in range(_TIMES):
             if seeds:
                 seed_worker(turn, 0)
-            rows = torch.zeros(2, 2)
+            rows = torch.zeros(2, 2, device="cpu")
             batch = default_collate([(rows[index], index) for index in range(2)])
             for sent in (batch, [batch]):
                 codec.deserialize(codec.inline(codec.serialize(sent)), {})
