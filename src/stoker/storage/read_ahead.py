@@ -10,11 +10,12 @@ import os
 import stat
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import IO, Any, NamedTuple
 
 from stoker.system import files, limits
 from stoker.system.file_systems import trusted_mount
+from stoker.threads import ThreadPool
 
 _THREADS = 16
 _MOST_FILES = 64
@@ -51,7 +52,7 @@ class ReadAhead:
     def __init__(self, is_held: Callable[[IO[bytes]], bool], only_reads: bool) -> None:
         self.most_files = min(_MOST_FILES, limits.most_descriptors() // 8)
         self._is_held, self._only_reads = is_held, only_reads
-        self._pool = ThreadPoolExecutor(_THREADS, "stoker-read-ahead")
+        self._pool = ThreadPool(_THREADS, "stoker-read-ahead")
 
     def _fetch(self, path: Any) -> Fetched | None:
         try:
@@ -76,7 +77,7 @@ class ReadAhead:
     def begin(self, path: Any) -> Fetch:
         try:
             return self._pool.submit(self._fetch, path)
-        except RuntimeError:  # no thread can be had, as after the main one has ended
+        except RuntimeError:  # no thread can be started
             nothing: Fetch = Future()
             nothing.set_result(None)
             return nothing

@@ -5,7 +5,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from stoker.compiler.deferred.values import Held, is_pending, keys_of, real
 from stoker.compiler.program import has_stock_collate
 from stoker.fetch.stacking import Allocator, Stacker
 from stoker.metrics import clock
+from stoker.threads import ThreadPool
 
 _NESTED = object()
 _THREADED_ITEMS = 3 * 128 * 128
@@ -35,10 +36,12 @@ class LocalAllocator(Allocator):
 
     def __init__(self) -> None:
         super().__init__(
-            Stacker(lambda shape, dtype: torch.empty(shape, dtype=dtype), promotes=True)
+            Stacker(
+                lambda shape, dtype: torch.empty(shape, dtype=dtype, device="cpu"), promotes=True
+            )
         )
         self.threads = torch.get_num_threads()
-        self._pool: ThreadPoolExecutor | None = None
+        self._pool: ThreadPool | None = None
         self._renders: list[Future[None]] = []
 
     def __enter__(self) -> "LocalAllocator":
@@ -49,10 +52,10 @@ class LocalAllocator(Allocator):
             self._pool.shutdown(cancel_futures=True)
 
     def submit(self, writers: Sequence[Writer]) -> None:
-        self._pool = self._pool or ThreadPoolExecutor(self.threads, "stoker-render")
+        self._pool = self._pool or ThreadPool(self.threads, "stoker-render")
         try:
             self._renders.append(self._pool.submit(_write_all, writers))
-        except RuntimeError:  # no thread can be had, as after the main one has ended
+        except RuntimeError:  # no thread can be started
             _write_all(writers)
         if len(self._renders) > 4 * self.threads:  # each holds a file, or a whole image
             self._renders.pop(0).result()
