@@ -45,7 +45,8 @@ def is_path(value: Any) -> bool:
 def _is_table(value: Any) -> bool:
     """Whether looking into it runs a library's code at most."""
     kind = type(value)
-    return package_of(kind) in ("numpy", "pandas") or kind.__module__ == "stoker.data.share"
+    is_shared = kind.__module__ in ("stoker.data.share", "stoker.data.frames")
+    return is_shared or package_of(kind) in ("numpy", "pandas")
 
 
 def _is_plain(value: Any) -> bool:

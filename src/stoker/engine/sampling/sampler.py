@@ -32,7 +32,7 @@ class _Inside:
 
 def _gpu_generator() -> dict[str, Any]:
     """Return CUDA's global generator, which serves a sampler's or a seed's draw on that device."""
-    if not torch.cuda.is_initialized():
+    if not (torch.cuda.is_initialized() and torch.cuda.default_generators):
         return {}
     return {"cuda": torch.cuda.default_generators[torch.cuda.current_device()]}
 

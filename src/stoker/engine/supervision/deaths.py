@@ -140,8 +140,9 @@ class Recovery:
         streams = self._group.streams
         if streams and not (streams[process.worker].state or streams[process.worker].ended):
             return (
-                "It cannot be replaced, because its place in the stream is not known. Give the "
-                "IterableDataset state_dict and load_state_dict methods that use plain data."
+                "It cannot be replaced, because its place in the stream is not known. That takes "
+                "state_dict and load_state_dict methods that use plain data. A Hugging Face "
+                "stream's count only while it is not shuffled or mapped in batches."
             )
         return None
 
