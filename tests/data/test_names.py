@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import stat
+import sys
 import tempfile
 import textwrap
 import types
@@ -171,6 +172,31 @@ def test_only_sources_with_the_same_code_and_parameters_share_samples():
     assert first.load.info().hits == 0
     assert features("\n# moved\n" + SOURCE).load(3) == 3
     assert first.load.info().hits == 1
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        "(lambda module: module.shift)(config)",
+        "getattr(config, 'shift')",
+        "os.environ['SHIFT']",
+        "os.getenv('shift'.upper())",
+        "sys.argv[0]",
+        "0\n    import settings\n    x = settings.shift",
+    ],
+)
+def test_a_parameter_that_is_read_indirectly_counts(monkeypatch, read):
+    source = f"import os, sys\ndef load(_):\n    x = {read}\n    return x"
+    caches = []
+    for shift in "121":
+        monkeypatch.setitem(sys.modules, "settings", config := types.ModuleType("settings"))
+        monkeypatch.setenv("SHIFT", shift)
+        monkeypatch.setattr(sys, "argv", [shift])
+        config.shift = shift
+        exec(source, space := {"__name__": "__main__", "config": config})
+        caches.append(stoker.cache(space["load"], "1MB", name="sweep"))
+        assert caches[-1](0) == shift
+    assert caches[0].info().hits == 1
 
 
 def test_a_source_counts_as_it_is_when_it_is_used():

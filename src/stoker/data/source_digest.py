@@ -35,6 +35,8 @@ _BOOKKEEPING |= {"__annotations__", "__orig_bases__", "__parameters__", "__first
 _BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__static_attributes__"}
 _BOOKKEEPING |= {"__annotate_func__", "__annotations_cache__"}
 _BY_NAME = types.BuiltinFunctionType, types.MemberDescriptorType, types.GetSetDescriptorType
+_ATTRIBUTE_LOADS = "LOAD_ATTR", "LOAD_METHOD"
+_FILLERS = "EXTENDED_ARG", "PUSH_NULL"
 _CHUNK = 4096
 
 
@@ -70,16 +72,25 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes(constant)
 
 
-def _imported_files(code: types.CodeType) -> Iterator[bytes]:
-    """Yield the text of the user's modules that a function imports, which may not be loaded yet."""
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "IMPORT_NAME":
-            with contextlib.suppress(ImportError, ValueError, OSError):
-                spec = importlib.util.find_spec(instruction.argval.partition(".")[0])
-                if spec and spec.has_location and spec.origin and not _is_installed(spec.origin):
-                    folders = spec.submodule_search_locations or ()
-                    files = [x for folder in folders for x in sorted(Path(folder).rglob("*.py"))]
-                    yield from map(Path.read_bytes, files or [Path(spec.origin)])
+def _own_files(package: str) -> list[Path]:
+    """Return the source files of a top-level module or package, unless it is installed."""
+    with contextlib.suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(package)
+        if spec and spec.has_location and spec.origin and not _is_installed(spec.origin):
+            folders = spec.submodule_search_locations or ()
+            files = [x for folder in folders for x in sorted(Path(folder).rglob("*.py"))]
+            return files or [Path(spec.origin)]
+    return []
+
+
+def _environment_read_by(steps: list[dis.Instruction]) -> object:
+    """Return the variable that those instructions look up by a literal name, or else all."""
+    literals = [x.argval for x in itertools.takewhile(lambda x: x.opname == "LOAD_CONST", steps)]
+    use = steps[len(literals)].opname
+    is_whole_key = "CALL" in use or (len(literals) == 1 and use.startswith("BINARY"))
+    if literals and type(literals[0]) is str and is_whole_key:
+        return os.environ.get(literals[0])
+    return tuple(sorted(os.environ.items()))
 
 
 def _is_flat(items: Any) -> bool:
@@ -143,7 +154,7 @@ class _Digest:
         elif isinstance(value, type):
             self._add_class(value)
         elif isinstance(value, types.ModuleType):
-            self._add_module(value, None)
+            self._add_module(value)
         elif kind is np.ndarray or kind is np.memmap:
             self._add_array(value)
         elif isinstance(value, torch.Tensor) and torch_internals.is_dense(value):
@@ -164,39 +175,43 @@ class _Digest:
             self._write(f"{library} {function.__code__.co_name} {function.__code__.co_firstlineno}")
             return
         self.add((function.__code__, tuple(vars(function).items())))
-        names = list(dict.fromkeys(name for code in codes for name in code.co_names))
-        steps = [step for code in codes for step in dis.get_instructions(code)]
-        used = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-        if not used.isdisjoint(("globals", "eval", "exec")):
-            raise Opaque(f"the function {function.__qualname__}, with its use of eval or globals")
-        self._add_named(space, [x for x in names if x in used and x != "__name__"], names)
-        self.add(tuple(data for code in codes for data in _imported_files(code)))
-        if "environ" in names or "getenv" in names:
-            texts = [x for code in codes for x in code.co_consts if type(x) is str]
-            self.add(tuple(os.environ.get(text) for text in texts if text.isidentifier()))
+        for code in codes:
+            steps = [x for x in dis.get_instructions(code) if x.opname not in _FILLERS]
+            for at, step in enumerate(steps):
+                if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval != "__name__":
+                    self._add_global(space, step.argval, steps[at + 1 :])
+                elif step.opname == "IMPORT_NAME":
+                    self._add_import(step.argval, steps[at - 2].argval, space)
 
-    def _add_named(self, space: dict[str, Any], wanted: list[str], names: list[str]) -> None:
-        """Add those variables. Of a module among them, add the attributes that are in `names`."""
-        for name in wanted:
-            if name in space:
-                self._write(name)
-                if isinstance(value := space[name], types.ModuleType):
-                    self._add_module(value, None if {"getattr", "vars"} & {*names} else names)
-                else:
-                    self.add(value)
+    def _add_global(self, space: dict[str, Any], name: str, after: list[dis.Instruction]) -> None:
+        """Add a global, or the attribute of a module that the next instructions take from it."""
+        if name in ("globals", "eval", "exec") and name not in space:
+            raise Opaque(f"a function that uses {name}")
+        value = space.get(name)
+        while isinstance(value, types.ModuleType) and after[0].opname in _ATTRIBUTE_LOADS:
+            if value not in (os, sys) and _library(value.__name__) is not None:
+                break
+            value, after = vars(value).get(after[0].argval, value), after[1:]
+        if value is os.environ or value is os.getenv:
+            value = _environment_read_by(after[1:] if after[0].argval == "get" else after)
+        is_stream = any(value is x for x in (sys.stdout, sys.stderr))
+        self.add(None if is_stream else value)
 
-    def _add_module(self, module: types.ModuleType, names: list[str] | None) -> None:
+    def _add_import(self, name: str, level: int, space: dict[str, Any]) -> None:
+        """Add a module of the user's that a function imports, which may not be loaded yet."""
+        try:
+            name = importlib.util.resolve_name("." * level + name, space.get("__package__"))
+        except ImportError:
+            return
+        self.add(tuple(map(Path.read_bytes, _own_files(name.partition(".")[0]))))
+        if name in sys.modules and _library(name) is None:
+            self.add(sys.modules[name])
+
+    def _add_module(self, module: types.ModuleType) -> None:
         if (library := _library(module.__name__)) is not None:
             self._write(library)
-            return
-        wanted = [x for x in vars(module) if not x.startswith("__")] if names is None else names
-        inner = [x for x in wanted if isinstance(vars(module).get(x), types.ModuleType)]
-        self._add_named(vars(module), [x for x in wanted if x not in inner], [])
-        for name in inner:
-            if names is None:
-                self.add(vars(module)[name])
-            else:
-                self._add_module(vars(module)[name], [x for x in names if x != name])
+        else:
+            self.add(tuple(x for x in list(vars(module).items()) if not x[0].startswith("__")))
 
     def _add_class(self, kind: type) -> None:
         self._write(kind.__qualname__)
@@ -261,6 +276,6 @@ def digest_of(source: object) -> int:
         digest.add((sys.version, source))
     except RecursionError:
         raise Opaque("objects that are nested too deeply") from None
-    except (RuntimeError, ValueError, TypeError) as error:
+    except (OSError, RuntimeError, ValueError, TypeError) as error:
         raise Opaque(f"something unreadable ({error})") from error
     return digest.hash.intdigest()
