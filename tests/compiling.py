@@ -14,7 +14,7 @@ import torch
 from support import seed_all
 
 import stoker
-from stoker.compiler.snapshot import take_snapshot
+from stoker.compiler.strategies.snapshot import take_snapshot
 from stoker.engine.config import spec_of
 from stoker.fetch.map_style import MapPipeline
 from stoker.introspect.ownership import Ownership
@@ -123,8 +123,8 @@ def counted():
         return run
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("stoker.compiler.compiled._TIMED_RUN", 0)
-        patch.setattr("stoker.compiler.compiled._COLD_SECONDS", 0)
+        patch.setattr("stoker.compiler.strategies.vectorised._TIMED_RUN", 0)
+        patch.setattr("stoker.compiler.strategies.vectorised._COLD_SECONDS", 0)
         for method in MapPipeline.run, MapPipeline.run_as_written:
             patch.setattr(MapPipeline, method.__name__, counting(method))
         yield counts

@@ -16,8 +16,8 @@ from PIL import Image, ImageEnhance, ImageOps
 from support import seed_all, trainer_draws
 
 import stoker
-from stoker.compiler.deferred import pipeline
-from stoker.compiler.deferred.log import LOG
+from stoker.compiler.lazy.log import LOG
+from stoker.compiler.strategies import lazy
 
 
 def picture(seed, size=None):
@@ -76,7 +76,7 @@ def plain(value):
 @contextlib.contextmanager
 def always_deferring():
     """The clock decides nothing."""
-    with mock.patch.object(pipeline.Race, "record", return_value=True):
+    with mock.patch.object(lazy.Race, "record", return_value=True):
         yield
 
 

@@ -4,16 +4,17 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 
-from stoker.compiler import arrow, gather, stock, survey
-from stoker.compiler.compiled import Compiled
-from stoker.compiler.deferred import explanation
-from stoker.compiler.deferred import survey as deferred_survey
-from stoker.compiler.deferred.pipeline import DeferredPipeline
-from stoker.compiler.effects import threads
-from stoker.compiler.effects.analysis import ignores_identity, is_stateless
-from stoker.compiler.snapshot import Snapshot, SnapshotPipeline, take_snapshot
-from stoker.compiler.survey import Explanation as Explanation
-from stoker.compiler.survey import refused
+from stoker.compiler import explain as explanation
+from stoker.compiler.analysis import reach as deferred_survey
+from stoker.compiler.analysis import threads
+from stoker.compiler.analysis.interpreter import ignores_identity, is_stateless
+from stoker.compiler.batch import dry_run
+from stoker.compiler.batch.dry_run import Explanation as Explanation
+from stoker.compiler.batch.dry_run import refused
+from stoker.compiler.strategies import arrow, gather, plain_copy
+from stoker.compiler.strategies.lazy import DeferredPipeline
+from stoker.compiler.strategies.snapshot import Snapshot, SnapshotPipeline, take_snapshot
+from stoker.compiler.strategies.vectorised import Compiled
 from stoker.fetch.concurrency import ConcurrentPipeline
 from stoker.fetch.getitems import GetitemsPipeline
 from stoker.fetch.interface import Traits
@@ -41,7 +42,7 @@ def _refusal(spec: FetchSpec) -> Explanation | None:
         return refused("an IterableDataset has no indices", "make it a map-style dataset")
     if not spec.batched:
         return refused("there are no batches", "pass a batch_size")
-    if spec.reads_whole and not stock.reads_one_by_one(spec.dataset):
+    if spec.reads_whole and not plain_copy.reads_one_by_one(spec.dataset):
         return refused("its own __getitems__ reads a whole batch already")
     if spec.threads > 1 or spec.is_async:
         return refused("its samples are read on threads or an event loop", "leave out threads=")
@@ -120,8 +121,8 @@ def traits_of(spec: FetchSpec) -> Traits:
     elif _looks_threaded(spec):
         traits = Traits(stateless=True, threaded=True)
     elif _is_tried(spec) and not (_may_defer(spec) and deferred_survey.opens_images(spec.dataset)):
-        traits = survey.traits_of(spec)
-    if spec.dynamic and stock.looks_provable(spec):
+        traits = dry_run.traits_of(spec)
+    if spec.dynamic and plain_copy.looks_provable(spec):
         traits = traits._replace(needs_worker=False)
     if spec.splits and traits.stateless is None and not traits.vectorized:
         traits = traits._replace(stateless=is_stateless(spec.dataset) or None)
@@ -132,9 +133,9 @@ def traits_of(spec: FetchSpec) -> Traits:
 
 def private_copy(spec: FetchSpec, room: int, ownership: Ownership) -> FetchSpec | None:
     """A spec that the trainer can read in place of workers, if that is proved to give the same."""
-    if stock.looks_provable(spec):
-        return stock.private_copy(spec, room, ownership)
-    room = min(room, stock.MOST_BYTES)
+    if plain_copy.looks_provable(spec):
+        return plain_copy.private_copy(spec, room, ownership)
+    room = min(room, plain_copy.MOST_BYTES)
     snapshot = take_snapshot(spec, room, ownership) if _is_tried(spec) else None
     return None if snapshot is None else dataclasses.replace(spec, dataset=snapshot)
 
@@ -154,7 +155,7 @@ def explain(
         return Explanation(True, ["one gather from the Arrow table"])
     if (refusal := _refusal(spec)) is not None:
         return refusal
-    found = survey.explain(spec)
+    found = dry_run.explain(spec)
     if found.compiled or spec.reads_whole:
         return found
     if _looks_threaded(spec):

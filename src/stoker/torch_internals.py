@@ -13,7 +13,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch._utils import KeyErrorMessage
@@ -309,42 +309,6 @@ def keep_finalizers_from_forks() -> None:
     """Keep the present `weakref.finalize` calls from running when a fork of this process exits."""
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False
-
-
-class ForkWithOwnExit(multiprocessing.process.BaseProcess):
-    """A forked process that ends by `exit`.
-
-    multiprocessing's own ends by `os._exit`, and from Python 3.12.4 on first drops the exit
-    handlers that it inherited, such as the one that flushes `logging`.
-    """
-
-    _start_method = None
-    exit: Callable[[int], NoReturn]
-
-    @staticmethod
-    def _Popen(process: Any) -> Any:
-        from multiprocessing import popen_fork, util
-
-        close = vars(util)["close_fds"]
-
-        class Popen(popen_fork.Popen):
-            def _launch(self, process: Any) -> None:
-                self.sentinel, childs_end = os.pipe()
-                parent_sentinel, parents_end = os.pipe()
-                ours, theirs = (self.sentinel, parents_end), (childs_end, parent_sentinel)
-                self.finalizer = util.Finalize(self, close, ours)
-                try:
-                    if (pid := os.fork()) == 0:
-                        try:
-                            close(*ours)
-                            process.exit(process._bootstrap(parent_sentinel=parent_sentinel))
-                        finally:
-                            os._exit(1)
-                    self.pid = pid
-                finally:
-                    close(*theirs)
-
-        return Popen(process)
 
 
 _spawning = threading.Lock()

@@ -13,7 +13,8 @@ from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset,
 
 import stoker
 from stoker import torch_internals
-from stoker.compiler import objects, table
+from stoker.compiler import registry
+from stoker.compiler.batch import objects
 from stoker.fetch.map_style import MapPipeline
 
 SCALE = 1.0
@@ -76,7 +77,7 @@ def test_helpers_parents_and_wrappers_are_followed(make, counts):
 
 
 def test_a_new_worker_compiles_once_it_has_worked_a_while(monkeypatch):
-    monkeypatch.setattr("stoker.compiler.compiled._COLD_SECONDS", 1e-9)
+    monkeypatch.setattr("stoker.compiler.strategies.vectorised._COLD_SECONDS", 1e-9)
     reads, read = FORK.Value("i"), MapPipeline.run_as_written
 
     def counting(*arguments):
@@ -219,8 +220,8 @@ def test_a_faulty_rule_ends_in_the_code_as_written_and_one_warning(fault, worker
     def kernel(run, form, *_arguments, **_keywords):
         return np.zeros((run.size, *form.shape), form.dtype) if fault == "values" else 1 / 0
 
-    table.load_rules()
-    monkeypatch.setattr(table.RULES[id(torch.tensor)], "kernel", kernel)
+    registry.load()
+    monkeypatch.setattr(registry.OPS[id(torch.tensor)], "kernel", kernel)
     options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
     loader = stoker.DataLoader(Rows(), 8, **options)
     with warnings.catch_warnings(record=True) as seen:
@@ -232,9 +233,9 @@ def test_a_faulty_rule_ends_in_the_code_as_written_and_one_warning(fault, worker
 
 def test_rules_that_cannot_be_imported_are_left_out(monkeypatch):
     pd = pytest.importorskip("pandas")
-    table.load_rules()
-    monkeypatch.delitem(sys.modules, "stoker.compiler.rules.frames")
-    monkeypatch.setitem(table._waiting, "pandas", "frames")
+    registry.load()
+    monkeypatch.delitem(sys.modules, "stoker.compiler.libraries.pandas")
+    monkeypatch.setitem(registry._unloaded, "pandas", "pandas")
     monkeypatch.delitem(objects.CUSTOM, pd.Series)
     monkeypatch.delattr(pd, "RangeIndex")  # stands for any name that the rules need
     for x in pd.Series(range(24)), np.arange(24):

@@ -12,8 +12,9 @@ from support import FORK, assert_parity
 from torch.utils.data import ConcatDataset, Subset
 
 import stoker
-from stoker.compiler.deferred import checks, nodes, pipeline
-from stoker.compiler.deferred.log import LOG
+from stoker.compiler.graph import checks, nodes
+from stoker.compiler.lazy.log import LOG
+from stoker.compiler.strategies import lazy
 from stoker.kernels import pixels
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
@@ -258,7 +259,7 @@ def test_it_gives_up_where_nothing_is_put_off(paths):
     ("ratio", "verdict", "pairs"), [(0.5, True, 3), (0.95, True, 32), (1.2, False, 32)]
 )
 def test_the_race_ends_early_only_on_a_clear_gain(ratio, verdict, pairs):
-    race = pipeline.Race()
+    race = lazy.Race()
     results = [race.record(seconds) for seconds in [ratio, 1.0] * pairs]
     assert results == [None] * (2 * pairs - 1) + [verdict]
 

@@ -13,7 +13,7 @@ from support import Calls
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 import stoker
-from stoker.compiler.effects.analysis import is_stateless
+from stoker.compiler.analysis.interpreter import is_stateless
 
 MODULE = """
 import collections, contextlib, copy, functools, io, itertools, os, queue, random, time, zlib

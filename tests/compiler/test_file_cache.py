@@ -21,7 +21,8 @@ from support import FORK, run_script, seed_all
 
 import stoker
 from stoker.base import context_of
-from stoker.compiler.deferred import files, nodes, opened, slots, sources
+from stoker.compiler.graph import nodes, slots, sources
+from stoker.compiler.lazy import files, opened
 from stoker.system import file_systems, names
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
@@ -458,7 +459,7 @@ def test_a_folder_of_the_first_release_still_hits(tmp_path, monkeypatch):
     folder = tmp_path / f"stoker-v1-{names.user()}"
     shutil.copytree(pinned / "records", folder).chmod(0o700)
     monkeypatch.setattr(nodes.Decoded, "by_pillow", None)
-    monkeypatch.setattr("stoker.compiler.deferred.checks._REAL_IMAGES", 0)
+    monkeypatch.setattr("stoker.compiler.graph.checks._REAL_IMAGES", 0)
     for name, body in written["reads"].items():
         dataset = reading([str(pinned / name)], body)
         with stoker.DataLoader(dataset, cache_dir=tmp_path) as loader:

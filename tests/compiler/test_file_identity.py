@@ -9,7 +9,8 @@ from deferring import reading
 from mounting import mounted
 
 import stoker
-from stoker.compiler.deferred import files, sources
+from stoker.compiler.graph import sources
+from stoker.compiler.lazy import files
 from stoker.storage.folder import Folder
 from stoker.storage.read_ahead import ReadAhead
 from stoker.system.file_systems import trusted_mount

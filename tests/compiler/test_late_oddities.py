@@ -11,7 +11,7 @@ from PIL import Image
 from torch.utils.data import Subset, TensorDataset
 
 import stoker
-from stoker.compiler import steps, table
+from stoker.compiler import registry
 
 pd = pytest.importorskip("pandas")
 
@@ -228,8 +228,8 @@ def test_a_view_is_not_taken_for_the_copy_that_other_values_gave(monkeypatch):
     def kernel(_run, _form, row, start):
         return None if start.array().any() else row.array()[:, :2]
 
-    table.load_rules()
-    rule = table.Rule("window", window, steps.step, kernel=kernel)
-    monkeypatch.setitem(table.RULES, id(window), rule)
+    registry.load()
+    rule = registry.Op("window", window, kernel=kernel)
+    monkeypatch.setitem(registry.OPS, id(window), rule)
     body = "x = self.window(self.x[i], i // 16 - 1)\nif i == 19: x += 1\nreturn x"
     compare(lambda: dataset_of(body, x=np.ones((24, 4)), window=window))

@@ -14,8 +14,9 @@ from support import FORK, assert_parity
 from torch.utils.data import ConcatDataset, Subset
 
 import stoker
-from stoker.compiler.deferred import files, paths
-from stoker.compiler.effects.read_only import only_reads
+from stoker.compiler.analysis import paths
+from stoker.compiler.analysis.read_only import only_reads
+from stoker.compiler.lazy import files
 from stoker.storage.read_ahead import ReadAhead
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")

@@ -16,10 +16,11 @@ from compiling import (
     tensor_of,
 )
 
-from stoker.compiler import table
-from stoker.compiler.rules import arrays
-from stoker.compiler.steps import step
+from stoker.compiler import examples, registry
+from stoker.compiler.batch import arrays
+from stoker.compiler.batch.steps import describe
 
+EFFECTS = registry.PURE, registry.writes_to(0)
 TRIALS = 12
 ARGUMENTS = [
     *[
@@ -53,12 +54,14 @@ ARGUMENTS = [
 
 def generic_rules():
     """Those that hand any arguments to the library's function. The others have tests below."""
-    table.load_rules()
-    generic = {step, arrays.describe, arrays.write_to, arrays._convert, arrays._create}
-    generic |= {arrays._legacy, arrays._on_cpu, arrays._tolist}
+    registry.load()
+    generic = {None, describe, arrays.convert, arrays.create}
+    generic |= {arrays.legacy, arrays.on_cpu, arrays.tolist}
     ours = ("PIL", "functional", "v2", "torchvision")
     found = [
-        x for x in table.RULES.values() if x.handler in generic and not x.name.startswith(ours)
+        x
+        for x in registry.OPS.values()
+        if x.batched in generic and x.effect in EFFECTS and not x.name.startswith(ours)
     ]
     return {rule.name: rule for rule in found}
 
@@ -73,7 +76,7 @@ def data(rng, library, dtype=None):
 
 
 def calling(rule, arguments, attributes):
-    x = "self.a[i - 4] * 1" if rule.handler is arrays.write_to else "self.a[i - 4]"
+    x = "self.a[i - 4] * 1" if rule.effect.writes_to == 0 else "self.a[i - 4]"
     body = f"x, y, name, DTYPE = {x}, self.b[i], self.names[i], self.kind\n"
     body += f"result = self.function({arguments})\nreturn result, x"
     return dataset_of(body, 16, function=rule.function, **copy.deepcopy(attributes))
@@ -99,7 +102,8 @@ def test_each_function_gives_the_librarys_result_or_error(initial):
         ):
             for dtype in "int64", "float32":
                 plain = data(random.Random(1), library, dtype)
-                calls += [(library, x, dtype) for x in ARGUMENTS if works(calling(rule, x, plain))]
+                tried = dict.fromkeys([*examples.argument_lists(rule), *ARGUMENTS])
+                calls += [(library, x, dtype) for x in tried if works(calling(rule, x, plain))]
         assert calls, f"no arguments suit {name}"
         for trial in range(TRIALS if rule.kernel else 3):
             library, arguments, dtype = rng.choice(calls)
@@ -115,7 +119,7 @@ def test_each_function_gives_the_librarys_result_or_error(initial):
 
 def is_repeatable(rule, arguments):
     """A legacy constructor leaves the memory for a size unset."""
-    return rule.handler is not arrays._legacy or arguments in ("x", "x[0].tolist()", "[1, 2]")
+    return rule.batched is not arrays.legacy or arguments in ("x", "x[0].tolist()", "[1, 2]")
 
 
 BATCHED = [

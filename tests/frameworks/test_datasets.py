@@ -14,7 +14,7 @@ from support import assert_parity, assert_same, seed_all
 from training import Stock, assert_loader_is_drop_in, assert_trains_as_stock
 
 import stoker
-from stoker.compiler import arrow
+from stoker.compiler.strategies import arrow
 from stoker.fetch.getitems import GetitemsPipeline
 
 

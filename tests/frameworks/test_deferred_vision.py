@@ -15,8 +15,9 @@ from torchvision import datasets, transforms, tv_tensors
 from torchvision.transforms import functional, v2
 
 import stoker
-from stoker.compiler.deferred import rows, table, tensors
-from stoker.compiler.effects.read_only import only_reads
+from stoker.compiler import registry, tensors
+from stoker.compiler.analysis.read_only import only_reads
+from stoker.compiler.graph import rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -255,26 +256,28 @@ def test_torch_load_is_cached_beside_torchvision(tmp_path):
 @pytest.mark.parametrize(
     ("library", "module", "private"),
     [
-        ("torchvision.transforms.v2", "vision_v2", "v2.Transform._transformed_types"),
-        ("torchvision.transforms.v2", "vision_v2", "v2.functional._utils._get_kernel"),
-        ("torchvision.transforms.functional", "vision", "_functional_pil.adjust_hue"),
+        ("torchvision.transforms.v2", "torchvision_v2", "v2.Transform._transformed_types"),
+        ("torchvision.transforms.v2", "torchvision_v2", "v2.functional._utils._get_kernel"),
+        ("torchvision.transforms.functional", "torchvision", "_functional_pil.adjust_hue"),
     ],
 )
 def test_a_private_rename_turns_that_librarys_rules_off(
     tmp_path, monkeypatch, library, module, private
 ):
-    table.load_rules()
-    rules, watches = dict(table.RULES), list(table.WATCHES)
+    registry.load()
+    rules, watches = dict(registry.OPS), list(registry.LOWERING_GUARDS)
     with monkeypatch.context() as patch:
         patch.delattr(f"torchvision.transforms.{private}")
-        patch.delitem(sys.modules, f"stoker.compiler.deferred.rules.{module}")
-        patch.setitem(table._waiting, library, module)
-        patch.setattr(table, "UNKNOWN_LIBRARIES", unknown := {})
+        patch.delitem(sys.modules, f"stoker.compiler.libraries.{module}")
+        patch.delitem(sys.modules, f"stoker.compiler.lazy.{module.removeprefix('torch')}")
+        patch.delattr(f"stoker.compiler.lazy.{module.removeprefix('torch')}")
+        patch.setitem(registry._unloaded, library, module)
+        patch.setattr(registry, "FAILED_LIBRARIES", unknown := {})
         assert compare(
             reading(write_photos(tmp_path), "np.array(Image.open(path).resize((9, 9)))"), 1
         )
     assert [*unknown] == [library]
-    assert (table.RULES.keys(), table.WATCHES) == (rules.keys(), watches)
+    assert (registry.OPS.keys(), registry.LOWERING_GUARDS) == (rules.keys(), watches)
 
 
 @pytest.mark.parametrize("library", [transforms, v2])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, default_collate
 
-from stoker.compiler.gather import Columns
+from stoker.compiler.strategies.gather import Columns
 from stoker.data.randomness import Watch
 from stoker.devices import check_device, free_bytes
 from stoker.fetch.spec import look_through

@@ -8,32 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stoker.introspect import walk
-
-_LIBRARIES = sys.stdlib_module_names | {
-    *("numpy", "scipy", "pandas", "pyarrow", "h5py", "lmdb", "sklearn", "stoker"),
-    *("torch", "torchvision", "torchaudio", "timm", "transformers", "tokenizers", "datasets"),
-    *("PIL", "cv2", "skimage", "imageio", "albumentations", "monai", "librosa", "soundfile"),
-    *("lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "matplotlib", "ray"),
-}
-"""The packages whose code is not read."""
-
-
-@functools.lru_cache(4096)
-def _is_library_package(package: str, file: str) -> bool:
-    # The user's own `datasets.py` is not the library of that name.
-    installed = "-packages" in file or package in sys.stdlib_module_names or package == "stoker"
-    return package in _LIBRARIES and installed
-
-
-def is_library(code: Any) -> bool:
-    """Whether a function, a class or a module belongs to a library whose code is not read."""
-    if type(code) is types.FunctionType:
-        module = code.__globals__.get("__name__")
-    else:
-        module = code.__name__ if issubclass(type(code), types.ModuleType) else code.__module__
-    package = str(module).partition(".")[0]
-    space = walk.instance_dict(sys.modules.get(package)) or {}
-    return _is_library_package(package, space.get("__file__") or "-packages")
+from stoker.introspect.libraries import is_library
 
 
 @functools.lru_cache(4096)

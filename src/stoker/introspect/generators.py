@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import Dataset
 
 from stoker.introspect import code, walk
+from stoker.introspect.libraries import is_library
 
 _KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _GLOBAL = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
@@ -70,7 +71,7 @@ def reached(roots: Mapping[str, Any]) -> Iterator[tuple[walk.Path, Any]]:
             named = code.referents(value)
         elif issubclass(kind, type):
             named = code.members(value)
-        elif issubclass(kind, types.ModuleType) and not code.is_library(value):
+        elif issubclass(kind, types.ModuleType) and not is_library(value):
             named = [
                 (x, y) for x, y in vars(value).items() if x[:2] != "__" and type(y) is not kind
             ]

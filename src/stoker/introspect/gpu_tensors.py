@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from stoker.introspect import code, walk
+from stoker.introspect.libraries import is_library
 
 _ENTRY_POINTS = ["__getitem__", "__getitems__", "__call__", "forward"]
 _MODULE_STORES = "_parameters", "_buffers", "_modules"
@@ -61,12 +62,12 @@ def _used_by(function: Any, *owner: Any) -> Iterator[Any]:
 
     A collate function is often a method of an object that also holds the model.
     """
-    if type(function) is not types.FunctionType or code.is_library(function):
+    if type(function) is not types.FunctionType or is_library(function):
         yield from owner
         return
     for value in (*owner, *(x for _, x in code.referents(function))):
         kind = type(value)
-        is_users = issubclass(kind, type) or (walk.is_open(kind) and not code.is_library(kind))
+        is_users = issubclass(kind, type) or (walk.is_open(kind) and not is_library(kind))
         named = _attributes(value, code.names(function)) if is_users else []
         is_owner = any(value is x for x in owner)
         yield from named if named or (is_users and is_owner) else [value]

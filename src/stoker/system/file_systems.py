@@ -92,3 +92,8 @@ def hold(descriptor: int) -> HeldFile | None:
         return HeldFile(os.dup(descriptor)) if len(HeldFile.descriptors) < _MAX_HELD else None
     except OSError:
         return None
+
+
+def is_kernel_file(path: str) -> bool:
+    """Whether an absolute path is a device's, or that of a file which the kernel makes up."""
+    return path.startswith(("/dev/", "/proc/", "/sys/")) and not path.startswith("/dev/shm/")

@@ -117,6 +117,10 @@ def is_stopped(pid: int | None) -> bool:
     return False
 
 
+def has_children() -> bool:
+    return bool(psutil.Process().children())
+
+
 def thread_count() -> int:
     return int(psutil.Process().num_threads())
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, Dataset
 
-from stoker.compiler.effects import aliases
+from stoker.compiler.analysis import aliases
 from stoker.introspect import generators, walk
 from stoker.introspect.changes import Fingerprint
 from stoker.introspect.exclusion import Target

@@ -6,8 +6,6 @@ import sys
 import time
 import warnings
 
-import psutil
-
 from stoker.system import host, processes
 
 _BACKENDS = ("cuda", "xpu", "mps", "mtia")
@@ -29,7 +27,7 @@ class ForkSafety:
             return f"leaves {min(left)[1]} open"
         if _shared_mappings() - self._mappings:
             return "maps shared memory"
-        if psutil.Process().children():
+        if processes.has_children():
             return "leaves a process running"
         # A pool that survives a fork, such as OpenBLAS's, does so by ending its threads before it.
         if (code := _trial_fork()) != 0:

@@ -17,6 +17,7 @@ from stoker.pools.process.preloading import Preloader, Refusal
 from stoker.pools.process.warm_up import warm_up
 from stoker.system import forks, host
 from stoker.system.memory import File
+from stoker.system.own_exit import ForkWithOwnExit
 from stoker.system.processes import finish_with
 from stoker.transport.channel import Channel
 
@@ -81,7 +82,7 @@ class _Server:
         )
 
 
-class _Worker(torch_internals.ForkWithOwnExit):
+class _Worker(ForkWithOwnExit):
     exit = staticmethod(ending.end)
 
 

@@ -23,6 +23,7 @@ from stoker.introspect import generators
 from stoker.introspect.fingerprints import generator_digest
 from stoker.pools.process import modules
 from stoker.pools.process.leading_imports import Library
+from stoker.system import file_systems
 
 _GENERATORS = random.Random, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence
 _GENERATORS += (torch.Generator,)  # type: ignore[assignment]
@@ -142,7 +143,7 @@ def _has(library: Library) -> bool:
 
 def _is_input(path: str, flags: int | None) -> bool:
     """Whether an opened file, or without `flags` a listed folder, is data that may change."""
-    if path.startswith(("/dev/", "/proc/", "/sys/")) and not path.startswith("/dev/shm/"):
+    if file_systems.is_kernel_file(path):
         return False
     if flags is None:  # the import system lists the folders of the path
         return not modules.is_installed(path) and path not in map(os.path.abspath, sys.path)

@@ -1,0 +1,1 @@
+"""Running a dataset's code once for a whole batch. Any process."""

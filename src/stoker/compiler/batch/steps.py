@@ -1,0 +1,295 @@
+"""Running one pure function on columns. Any process.
+
+The first time that a function meets arguments of some forms, the library itself runs on a few
+samples. That gives the result's form, the errors, and whether the result is a view, so a kernel has
+only to compute the values. Those are compared too. Without a kernel, the step loops.
+"""
+
+import enum
+import operator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from stoker.compiler import examples
+from stoker.compiler.batch.arguments import is_constant, per_sample, require_plain, signature
+from stoker.compiler.batch.columns import MOST_SAMPLE_BYTES, Column, too_big
+from stoker.compiler.batch.specs import KINDS, Form, array_of, form_of
+from stoker.compiler.errors import Mismatch, Unsupported, is_from_binding
+from stoker.compiler.registry import Op
+
+if TYPE_CHECKING:
+    from stoker.compiler.batch.run import Run
+
+_COMPARED = 3
+_SEQUENCES = list, tuple, dict
+_MOST_OUTCOMES = 4096
+_NOT_PURE = {"out", "inplace", "pin_memory", "requires_grad", "device", "overwrite_input", "where"}
+
+
+class Relation(enum.Enum):
+    FRESH = enum.auto()
+    VIEW = enum.auto()
+    """Of the first argument."""
+    SAME = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+_FRESH, _VIEW, _SAME = Relation.FRESH, Relation.VIEW, Relation.SAME  # an enum's lookup is slow
+
+
+class Outcome(NamedTuple):
+    form: Form | None
+    relation: Relation
+    is_compared: bool = False
+
+
+_outcomes: dict[Any, Outcome] = {}
+
+
+def _check(run: "Run", op: Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    if (guard := op.guard) is not None and guard not in run.checked:
+        if not guard.holds():
+            raise Unsupported(f"a function that {op.name} calls has been replaced")
+        run.checked.add(guard)
+    if not op.is_checked:
+        examples.check(op)
+    if len(arguments) > op.max_arguments:
+        raise Unsupported(f"{op.name} has no rule for so many arguments", "pass them by name")
+    for name in _NOT_PURE.intersection(keywords) if keywords else ():
+        value = keywords[name]
+        if not (value is None or value is False or (is_constant(value) and str(value) == "cpu")):
+            raise Unsupported(f"{op.name} has no rule for {name}=", "leave that argument out")
+
+
+def step(run: "Run", op: Op, *arguments: Any, **keywords: Any) -> Any:
+    if run.is_scalar:
+        return op.function(*arguments, **keywords)
+    if keywords or op.guard or len(arguments) > op.max_arguments or not op.is_checked:
+        _check(run, op, arguments, keywords)
+    columns: list[Column] = []
+    key: list[Any] = [op, run.default_dtype]
+    for value in arguments:
+        if type(value) is Column:
+            columns.append(value)
+            key.append(Column)
+        else:
+            key.append(signature(value, columns))
+    if keywords:
+        key.append(signature(keywords, columns))
+    if not columns:
+        with np.errstate(**run.numpy_errors):
+            result = op.function(*arguments, **keywords)
+        if run.survey is not None and _may_use_threads(op, [result, *arguments]):
+            run.doubt()
+        return run.new(result) if op.is_fresh and type(result) in (list, dict) else result
+    if op.kernel is not None:
+        for column in columns:
+            form = column.form or column.pack(lists=op.takes_lists)
+            # An earlier step may have packed lists, which this function does not take as arrays.
+            if form is None or (form.kind in _SEQUENCES and not op.takes_lists):
+                break
+            key.append(form)
+        else:
+            if (result := _batched(run, op, tuple(key), columns, arguments, keywords)) is not None:
+                return result
+    return _looped(run, op, columns, arguments, keywords)
+
+
+def _may_use_threads(op: Op, values: list[Any]) -> bool:
+    """Whether a step with that result and those arguments may round otherwise on more threads.
+
+    A worker has one thread and the trainer many. Only steps with a kernel are known to be exact.
+    """
+    is_general = op.kernel is None and op.batched is None
+    return is_general and any(type(value) in KINDS for value in values)
+
+
+def _batched(
+    run: "Run", op: Op, key: Any, columns: list[Column], arguments: Any, keywords: Any
+) -> Column | None:
+    if (outcome := _outcomes.get(key)) is None:
+        _remember(key, outcome := _learn(run, op, arguments, keywords)[0])
+    (form, relation, is_compared), first = outcome, arguments[0] if arguments else None
+    if form is None or op.kernel is None:
+        return None
+    if form.nbytes > MOST_SAMPLE_BYTES:
+        raise too_big()
+    if relation is _SAME:
+        return first if type(first) is Column and len(columns) == 1 else None
+    try:
+        values = op.kernel(run, form, *arguments, **keywords)
+    except TypeError as error:
+        if not is_from_binding(error):
+            raise
+        values = None
+    if values is None:
+        return None
+    result = Column(run.size, form)
+    if type(values) is np.ndarray:
+        if values.shape[1:] != form.shape or values.dtype != form.dtype:
+            return None
+        result.data = values
+    else:
+        result.writer = values
+        run.put_off[values] = result
+    if not is_compared:
+        # The outcome may be that of values which the kernel declined, such as a crop over the edge.
+        latest, expected = _learn(run, op, arguments, keywords)
+        if latest != outcome:
+            run.put_off.pop(result.writer, None)  # type: ignore[arg-type]
+            _remember(key, latest)
+            return None
+        _compare(op, result, expected)
+        _remember(key, outcome._replace(is_compared=True))
+        run.has_learnt = True
+    if run.survey is not None:
+        run.note(op)
+    for column in columns:
+        result.is_varied |= column.is_varied
+    if relation is _FRESH:
+        result.memory = object()
+    elif relation is _VIEW and type(first) is Column:
+        result.memory = first.memory
+        run.aliases.append([result, first])
+    else:
+        run.aliases.append([result, *columns])
+    return result
+
+
+def _remember(key: Any, outcome: Outcome) -> None:
+    if len(_outcomes) > _MOST_OUTCOMES:
+        _outcomes.clear()
+    _outcomes[key] = outcome
+
+
+def _learn(run: "Run", op: Op, arguments: Any, keywords: Any) -> tuple[Outcome, list[Any]]:
+    count = min(_COMPARED, run.size)
+    calls = per_sample((arguments, keywords), count, lambda column: column.first(count))
+    with np.errstate(**run.numpy_errors):
+        results = [op.function(*given, **named) for given, named in calls]
+    form = form_of(results[0])
+    if any(form_of(result) is not form for result in results):
+        form = None
+    given = [*calls[0][0], *calls[0][1].values()]
+    return Outcome(form, _relation(results[0], given) if form else Relation.UNKNOWN), results
+
+
+def _relation(result: Any, given: list[Any]) -> Relation:
+    if type(result) not in KINDS:
+        return Relation.FRESH
+    if result is given[0]:
+        return Relation.SAME
+    memory = array_of(result)
+    shared = [
+        type(x) in KINDS and bool(form_of(x)) and np.may_share_memory(memory, array_of(x))
+        for x in given
+    ]
+    if any(shared[1:]) or getattr(result, "readonly", False):  # Pillow's may be over an array
+        return Relation.UNKNOWN
+    return Relation.VIEW if shared[0] else Relation.FRESH
+
+
+def _compare(op: Op, result: Column, expected: list[Any]) -> None:
+    for row, sample in zip(result.array(), expected, strict=False):
+        if row.tobytes() != array_of(sample).tobytes():
+            op.kernel = None
+            raise Mismatch(f"the rule for {op.name} differs from the installed library")
+
+
+def _looped(run: "Run", op: Op, columns: list[Column], arguments: Any, keywords: Any) -> Column:
+    run.note(op, looped=True)
+    for column in columns:
+        if column.form is None:
+            require_plain(column.samples())
+    calls = per_sample((arguments, keywords), run.size, Column.samples)
+    function, values = op.function, []
+    with np.errstate(**run.numpy_errors):
+        for given, named in calls:
+            values.append(value := function(*given, **named))
+            if len(values) == 1 and (form := form_of(value)) and form.nbytes > MOST_SAMPLE_BYTES:
+                raise too_big()
+    result = Column.of(values)
+    result.is_varied = True
+    is_fresh = op.is_fresh
+    if is_fresh and arguments and type(arguments[0]) is Column:  # `np.round` may return its input
+        is_fresh = not any(map(operator.is_, values, arguments[0].samples()))
+    # A new container may hold what its arguments held.
+    if is_fresh and (not isinstance(values[0], _SEQUENCES) or all(map(_is_flat, arguments))):
+        result.memory = object()
+    else:
+        result.is_real = all(x.is_real or (x.form and x.form.is_scalar) for x in columns)
+        result.is_real &= not any(type(x) in KINDS or id(x) in run.made for x in arguments[1:])
+        result.is_real &= bool(arguments) and type(arguments[0]) is Column
+        run.alias(result, columns)
+    return result
+
+
+def _is_flat(value: Any) -> bool:
+    kinds = value.kinds() if type(value) is Column else {type(value)}
+    return not any(issubclass(kind, _SEQUENCES) for kind in kinds)
+
+
+def describe(run: "Run", op: Op, value: Any, *arguments: Any, **keywords: Any) -> Any:
+    """For a function whose result follows from its first argument's form."""
+    columns: list[Column] = []
+    if type(value) is not Column:
+        return step(run, op, value, *arguments, **keywords)
+    key = op, signature((arguments, keywords), columns), value.form
+    run.rely_on_form(value)
+    if columns or value.form is None:
+        return run.agreed(step(run, op, value, *arguments, **keywords))
+    _check(run, op, arguments, keywords)
+    if key not in _descriptions:
+        if len(_descriptions) > _MOST_OUTCOMES:
+            _descriptions.clear()
+        _descriptions[key] = op.function(value.first(1)[0], *arguments, **keywords)
+    result = _descriptions[key]
+    return run.new(result.copy()) if type(result) is list else result
+
+
+_descriptions: dict[Any, Any] = {}
+
+
+def write_to(run: "Run", op: Op, target: Any, *arguments: Any, **keywords: Any) -> Any:
+    """For a function that changes its first argument."""
+    if run.is_scalar:
+        return op.function(target, *arguments, **keywords)
+    if type(target) is not Column or target.memory is None:
+        raise Unsupported(
+            "it changes an array in place that may be the dataset's own",
+            "copy the array first, or compute a new one",
+        )
+    _check(run, op, arguments, keywords)
+    columns = [target]
+    key = op, signature((arguments, keywords), columns)
+    if not run.aliases_of(target).keys().isdisjoint(id(x) for x in columns[1:] if x is not target):
+        raise Unsupported("an array is written to from a view of itself")
+    run.writes += 1
+    result = None
+    forms = [column.pack() for column in columns] if op.kernel is not None else [None]
+    if None not in forms and target.form is not None and target.form.writeable:
+        # The function is tried on copies, and would return the same object.
+        pure = _pure_twins.setdefault(op, _pure_twin(op))
+        result = _batched(run, pure, (key, *forms), columns, (target, *arguments), keywords)
+    if result is None or result.form is None or target.form is None:
+        _looped(run, op, columns, (target, *arguments), keywords)
+        target.form = target.data = target.writer = None
+        target.is_varied = True
+    else:
+        target.data, target.writer, target.values = result.data, result.writer, None
+        target.is_real = False
+    run.expire_aliases(target)
+    return target
+
+
+_pure_twins: dict[Op, Op] = {}
+
+
+def _pure_twin(op: Op) -> Op:
+    def on_a_copy(target: Any, *arguments: Any, **keywords: Any) -> Any:
+        twin = target.copy() if type(target) is np.ndarray else target.clone()
+        op.function(twin, *arguments, **keywords)
+        return twin
+
+    return Op(op.name, on_a_copy, kernel=op.kernel, is_checked=True)

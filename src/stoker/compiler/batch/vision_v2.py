@@ -1,0 +1,121 @@
+"""Rules for the second version of torchvision's transforms, on one image. Any process.
+
+Each transform's own `make_params` and `transform` are followed. The rules here stand for the code
+around those, which looks for images in a sample of any structure.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+from torchvision.transforms.v2 import functional
+
+from stoker.compiler.batch import kernels
+from stoker.compiler.batch.columns import Column
+from stoker.compiler.batch.run import Run
+from stoker.compiler.batch.specs import KINDS, Form, Kind, make_form, tensor_form, view_of
+from stoker.compiler.errors import Unsupported
+from stoker.compiler.frontend.torchvision_internals import v2_methods
+from stoker.compiler.registry import OPS, Op
+from stoker.introspect.libraries import is_unpatched
+
+_IMAGES = {Image.Image, tv_tensors.Image, torch.Tensor, np.ndarray}
+_CHECK, _PARAMS, _APPLY = v2_methods(v2.Transform)
+# If a private name has gone, the import fails here, before any rule is defined.
+_get_kernel = functional._utils._get_kernel
+for _name in _CHECK, _PARAMS, _APPLY, "_needs_transform_list", "_transformed_types", "_call_kernel":
+    getattr(v2.Transform, _name)
+
+
+def _plain(image: Any) -> torch.Tensor:
+    return image.as_subclass(torch.Tensor)  # type: ignore[no-any-return]
+
+
+def _form_of(image: Any) -> Form | None:
+    form = tensor_form(_plain(image)) if not image.__dict__ else None
+    return form and make_form(tv_tensors.Image, form.dtype, form.shape, form.strides)
+
+
+KINDS[tv_tensors.Image] = Kind(
+    _form_of,
+    lambda image: view_of(_plain(image)),
+    lambda data: torch.from_numpy(data).as_subclass(tv_tensors.Image),
+)
+
+
+def _kind_of(run: Run, image: Any) -> type:
+    kind: type = run.call(type, image)
+    if kind not in _IMAGES:
+        raise Unsupported("a transform is given more than one image", "transform the image alone")
+    return kind
+
+
+def _is(run: Run, image: Any, kinds: Any) -> bool:
+    """What `check_type` says."""
+    checks = (
+        run.call(isinstance, image, x) if isinstance(x, type) else run.call(x, image) for x in kinds
+    )
+    return any(map(run.truth, checks))
+
+
+def forward(run: Run, op: Op, transform: Any, *inputs: Any) -> Any:
+    image = inputs[0] if len(inputs) == 1 else inputs
+    _kind_of(run, image)
+    if not is_unpatched(run.attribute(transform, "_needs_transform_list")):
+        raise Unsupported("a transform decides for itself what it applies to")
+    run.call(run.attribute(transform, _CHECK), run.new([image]))
+    if op.function is not v2.Transform.forward:
+        drawn = run.call(torch.rand, 1)
+        if run.truth(run.operate("ge", drawn, run.attribute(transform, "p"))):
+            return image
+    applies = _is(run, image, run.attribute(transform, "_transformed_types"))
+    params = run.call(run.attribute(transform, _PARAMS), run.new([image] * applies))
+    return run.call(run.attribute(transform, _APPLY), image, params) if applies else image
+
+
+def call_kernel(
+    run: Run, _op: Op, _transform: Any, function: Any, image: Any, *given: Any, **named: Any
+) -> Any:
+    """A kind of input that the function has no kernel for is passed through."""
+    if (op := OPS.get(id(function))) is None or op.effect is None:
+        return run.refuse(f"there is no rule for {function.__name__}")
+    try:
+        _get_kernel(function, _kind_of(run, image))
+    except TypeError:
+        return image
+    return run.call(function, image, *given, **named)
+
+
+def get_fill(run: Run, _op: Op, fills: Any, kind: type) -> Any:
+    return fills[kind] if kind in fills else fills["others"]
+
+
+def to_dtype(
+    run: Run, form: Form, image: Any, dtype: Any = None, scale: Any = False
+) -> kernels.Values:
+    if type(image) is not Column or image.form is None or type(scale) is not bool:
+        return None
+    source = image.form.dtype
+    if not scale or source.kind == form.dtype.kind == "f":
+        return kernels.cast(run, form, image)
+    if source != np.uint8 or form.dtype.kind != "f" or form.dtype.itemsize < 4:
+        return None
+    pixels = kernels.image_writer(run, image, form.dtype)
+    return kernels.then(pixels, np.multiply, np.array([1 / 255], form.dtype))
+
+
+def size(run: Run, _op: Op, images: Any) -> Any:
+    if len(images) != 1:
+        raise Unsupported("a transform is given no image")
+    return tuple(run.call(functional.get_size, images[0]))
+
+
+def has_any(run: Run, _op: Op, images: Any, *kinds: Any) -> bool:
+    return any(_is(run, image, kinds) for image in images)
+
+
+def is_pure_tensor(run: Run, _op: Op, image: Any) -> bool:
+    return _kind_of(run, image) is torch.Tensor

@@ -1,1 +1,0 @@
-"""The steps that can be put off, with a module for each library. Any process."""

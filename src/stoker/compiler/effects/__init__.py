@@ -1,1 +1,0 @@
-"""Whether reading one sample can leave something behind for the next. Any process."""

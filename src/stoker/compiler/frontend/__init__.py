@@ -1,0 +1,1 @@
+"""Finding the user's source, and resolving its attributes and calls. Any process."""

@@ -1,0 +1,188 @@
+"""How one pipeline's samples get at their files: the cache, and reading ahead. Any process."""
+
+import collections
+import numbers
+import os
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import IO, Any, Protocol
+
+from stoker.compiler.analysis import paths
+from stoker.compiler.analysis.read_only import only_reads
+from stoker.compiler.graph.keeping import Keeper
+from stoker.compiler.graph.sources import Cache, Origin, Source, changed_ns, link_key, status_of
+from stoker.compiler.lazy.log import LOG
+from stoker.fetch.interface import Task
+from stoker.metrics import clock
+
+SLOW_SECONDS = 0.001
+_TIMED_READS = 3
+_READS_AHEAD = 2048
+"""Samples, after which the storage is timed again."""
+_open: Any = open
+
+
+class ReadAhead(Protocol):
+    most_files: int
+
+    def begin(self, path: Any) -> Any: ...
+
+    def take(self, fetch: Any, path: Any) -> int | None: ...
+
+    def drop(self, fetch: Any) -> None: ...
+
+    def close(self) -> None: ...
+
+
+Readers = Callable[[Callable[[IO[bytes]], bool], bool], ReadAhead]
+Place = tuple[int, int]
+"""A batch's number, and a position in it."""
+
+
+class Files:
+    def __init__(self, dataset: Any, cache: Cache | None, readers: Readers | None) -> None:
+        self.cache, self.is_slow = cache, False
+        self.keeper = None if cache is None else Keeper(dataset, cache)
+        self._dataset, self._readers = dataset, readers
+        self._ahead: ReadAhead | None = None
+        self._waits: collections.deque[float] = collections.deque(maxlen=_TIMED_READS)
+        self._waited: float | None = None
+        self._samples_left = 0
+        self._tasks: dict[int, Any] = {}
+        self._next: Place = 0, 0
+        self._begun: dict[Place, dict[Any, Any]] = {}
+        self._own: dict[Any, Any] = {}
+        self._kinds: set[str] = set()
+        self._sample: tuple[Any, int, int] = None, 0, 0
+        self._new_sources = 0
+
+    @property
+    def matters(self) -> bool:
+        """Whether readers other than Pillow's have anything to gain."""
+        return self.cache is not None or self.is_slow
+
+    def expect(self, tasks: Iterable[Task]) -> None:
+        self._tasks.update((task.number, task.indices) for task in tasks if not task.singly)
+
+    def begin_sample(self, task: Task, position: int, index: Any) -> None:
+        self._sample, self._new_sources = (index, task.number, position), 0
+        if self._waited is not None:
+            self._waits.append(self._waited)
+            self._waited = None
+            if len(self._waits) == _TIMED_READS:
+                self.is_slow = statistics.median(self._waits) > SLOW_SECONDS
+                self._samples_left = _READS_AHEAD if self.is_slow else 0
+                if self.keeper is not None:
+                    self.keeper.is_slow = self.is_slow
+        if self._samples_left or self._begun or self._own:
+            self._read_ahead(task, position)
+        elif self._tasks:
+            self._tasks.clear()
+
+    def _read_ahead(self, task: Task, position: int) -> None:
+        if self._readers is None:
+            return
+        if (ahead := self._ahead) is None:
+            ahead = self._ahead = self._readers(self._is_held, only_reads(self._dataset))
+        here, passed = (task.number, position), [self._own]
+        passed += [self._begun.pop(x) for x in [x for x in self._begun if x < here]]
+        for fetch in (fetch for fetches in passed for fetch in fetches.values()):
+            ahead.drop(fetch)
+        self._tasks = {x: y for x, y in self._tasks.items() if x > task.number}
+        self._tasks[task.number] = task.indices
+        if here not in self._begun:
+            self._next = here
+        room = ahead.most_files - sum(max(1, len(x)) for x in self._begun.values())
+        for number in sorted(x for x in self._tasks if x >= self._next[0]):
+            indices, start = self._tasks[number], self._next[1] if number == self._next[0] else 0
+            for at in range(start, len(indices) if hasattr(indices, "__getitem__") else 0):
+                if room <= 0 or not self._samples_left:
+                    break
+                if (number, at) not in self._begun:
+                    found = paths.predict(self._dataset, indices[at])[:room]
+                    self._begun[number, at] = {path: ahead.begin(path) for path in found}
+                    room, self._samples_left = room - max(1, len(found)), self._samples_left - 1
+                self._next = number, at + 1
+        self._own = self._begun.pop(here, {})
+        if self._own:
+            self._waits.clear()
+
+    def _is_held(self, file: IO[bytes]) -> bool:
+        """Return whether the file has a link. The readers' threads call this."""
+        if (cache := self.cache) is None or (status := status_of(file)) is None:
+            return False
+        keys = (link_key(file, status, reader, cache) for reader in tuple(self._kinds))
+        return any(key and cache.get(key) for key in keys)
+
+    def timed(self, step: Callable[[], Any]) -> Any:
+        """Time that it spends off the processor counts as waiting for the storage."""
+        if self._samples_left and self._begun:
+            return step()
+        started = clock() - time.thread_time()
+        try:
+            return step()
+        finally:
+            self._waited = (self._waited or 0.0) + clock() - time.thread_time() - started
+
+    def has_fetched(self, path: Any) -> bool:
+        return bool(self._own) and os.fspath(path) in self._own
+
+    def open(self, path: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Python's own, for reading."""
+        if self._ahead is not None and self.has_fetched(path):
+            LOG.steps += 1
+            descriptor = self._ahead.take(self._own.pop(os.fspath(path)), path)
+            if descriptor is not None:
+                spare = [descriptor]
+                try:
+                    return _open(path, *arguments, **keywords, opener=lambda *_: spare.pop())
+                finally:
+                    for unused in spare:
+                        os.close(unused)
+        return self.timed(lambda: _open(path, *arguments, **keywords))
+
+    def recall(self, file: IO[bytes], reader: str) -> Source | None:
+        self._kinds.add(reader)
+        if self.cache is None or (status := status_of(file)) is None:
+            return None
+        source = Source.recall(file, status, reader, self.cache)
+        return source and self._with_origin(source, status, reader)
+
+    def read(self, file: IO[bytes], reader: str) -> Source:
+        status = None if self.cache is None else status_of(file)
+        source = self.timed(lambda: Source.read(file, status, reader, self.cache))
+        return self._with_origin(source, status, reader)
+
+    def _with_origin(self, source: Source, status: os.stat_result | None, reader: str) -> Source:
+        """Files that are older than the cache are a finite set. Other contents may never recur."""
+        cache = self.cache
+        if cache is not None and (status is None or changed_ns(status) >= cache.opened_ns):
+            index, *place = self._sample
+            # Another kind of index may hold an epoch or a seed, so its place in the epoch is used.
+            is_plain = isinstance(index, (numbers.Integral, str))
+            self._new_sources += 1
+            sample = str(index) if is_plain else f"{cache.rank} {place}"
+            source.origin = Origin(f"{reader} {self._new_sources}", sample)
+        return source
+
+    def close(self) -> None:
+        if (ahead := self._ahead) is not None:
+            for fetches in self._own, *self._begun.values():
+                for fetch in fetches.values():
+                    ahead.drop(fetch)
+            ahead.close()
+        self._ahead, self._own, self._begun = None, {}, {}
+
+
+class _Current(threading.local):
+    files: Files | None = None
+
+
+CURRENT = _Current()
+"""Those of the pipeline that is reading on this thread."""
+
+
+def current() -> Files:
+    return CURRENT.files or Files(None, None, None)

@@ -1,0 +1,255 @@
+"""Rewriting a function so that its variables, arguments and result may be stand-ins. Any process.
+
+`return f(x), y + 1` becomes `return hold((call(f, x)(), real(y) + 1))`. An expression is *loose*
+where its value may be a stand-in, and *strict* everywhere else, which is the default. The twin
+keeps the function's signature, globals, closure, order of evaluation and line numbers.
+"""
+
+import ast
+import inspect
+import sys
+import types
+from typing import Any
+
+from stoker.compiler.errors import Unsupported
+from stoker.compiler.frontend.source import Definition, compile_like, exact_definition
+from stoker.compiler.lazy.values import FIELDS, METHODS
+
+_PLACEHOLDER = "\0the helpers"
+_SEES_VARIABLES = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "set_trace"}
+_SEES_VARIABLES |= {"_getframe", "currentframe", "f_locals", "evaluate"}
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_LEFT_ALONE = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Match
+_ALWAYS_REAL = {"self", "cls"}  # which saves a check at each use
+
+
+def _help(name: str, *arguments: Any, keywords: Any = ()) -> ast.Call:
+    helper = ast.Attribute(ast.Constant(_PLACEHOLDER), name, ast.Load())
+    return ast.Call(helper, [*arguments], [*keywords])
+
+
+def _rebind(name: str, helper: str) -> ast.stmt:
+    return ast.Assign([ast.Name(name, ast.Store())], _help(helper, ast.Name(name, ast.Load())))
+
+
+def _has_slice(key: ast.expr) -> bool:
+    return any(
+        isinstance(x, ast.Slice) for x in (key.elts if isinstance(key, ast.Tuple) else [key])
+    )
+
+
+def _loose_names(node: Definition, code: types.CodeType) -> set[str]:
+    """The variables that only this function's own rewritten lines can reach."""
+    names, shared = {*code.co_varnames, *code.co_cellvars}, {*code.co_freevars, *_ALWAYS_REAL}
+    for part in ast.walk(node):
+        if isinstance(part, ast.ClassDef):
+            raise Unsupported("it defines a class")
+        if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
+            names.add(part.id)
+        elif isinstance(part, (ast.Global, ast.Nonlocal)):
+            shared.update(part.names)
+        elif isinstance(part, _LEFT_ALONE) and part is not node:
+            shared.update(x.id for x in ast.walk(part) if isinstance(x, ast.Name))
+    return {name for name in names - shared if "__" not in name}  # the others may be mangled
+
+
+class _Rewriter(ast.NodeTransformer):
+    """`visit` gives the strict form."""
+
+    def __init__(self, names: set[str], closed: set[str]) -> None:
+        self._names, self._closed = names, closed
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, _LEFT_ALONE):
+            return node
+        if isinstance(node, (ast.Name, ast.Call, ast.Subscript)):
+            if isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)):
+                return self.generic_visit(node)
+            new, may_be_lazy = self._either(node)
+            return ast.copy_location(_help("real", new), node) if may_be_lazy else new
+        return super().visit(node)
+
+    def loose(self, node: ast.expr) -> ast.expr:
+        return self._either(node)[0]
+
+    def _either(self, node: ast.expr) -> tuple[ast.expr, bool]:
+        """The loose form, and whether it may give a stand-in."""
+        rewrite = getattr(self, f"_loose_{type(node).__name__}", None)
+        new, may_be_lazy = rewrite(node) if rewrite else (self.visit(node), False)
+        return ast.copy_location(new, node), may_be_lazy
+
+    def _spread(self, node: ast.expr) -> ast.expr:
+        new, may_be_lazy = self._either(node)
+        return ast.copy_location(_help("spread", new), node) if may_be_lazy else new
+
+    def _is_loose(self, target: ast.AST | None) -> bool:
+        return isinstance(target, ast.Name) and target.id in self._names
+
+    def _loose_Name(self, node: ast.Name) -> tuple[ast.expr, bool]:
+        return node, node.id in self._names
+
+    def _loose_Starred(self, node: ast.Starred) -> tuple[ast.expr, bool]:
+        return ast.Starred(self._spread(node.value), ast.Load()), True
+
+    def _loose_Call(self, node: ast.Call) -> tuple[Any, bool]:
+        function = root = node.func
+        has_rule = getattr(function, "attr", "") in ("load", "open", "array", "from_numpy")
+        while isinstance(root, ast.Attribute):
+            root = root.value
+        if isinstance(root, ast.Name) and root.id in self._closed | {"super"} and not has_rule:
+            return self.generic_visit(node), False
+        match node:
+            case ast.Call(ast.Name("isinstance"), [ast.Name() as value, kinds], []) if (
+                not isinstance(kinds, ast.Starred)
+            ):
+                return _help("is_instance", self.visit(function), value, self.visit(kinds)), False
+        if isinstance(function, ast.Attribute) and function.attr in METHODS:
+            function = self._member("method", function)
+        else:
+            function = self.visit(function)
+        keywords = [
+            ast.keyword(x.arg, self.loose(x.value) if x.arg else self._spread(x.value))
+            for x in node.keywords
+        ]
+        prepared = _help("call", function, *map(self.loose, node.args), keywords=keywords)
+        return ast.Call(ast.copy_location(prepared, node), [], []), True
+
+    def _member(self, helper: str, node: ast.Attribute) -> ast.expr:
+        owner, may_be_lazy = self._either(node.value)
+        if may_be_lazy:
+            return ast.copy_location(_help(helper, owner, ast.Constant(node.attr)), node)
+        return ast.copy_location(ast.Attribute(owner, node.attr, ast.Load()), node)
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        is_field = node.attr in FIELDS and isinstance(node.ctx, ast.Load)
+        return self._member("field", node) if is_field else self.generic_visit(node)
+
+    def _loose_Subscript(self, node: ast.Subscript) -> tuple[Any, bool]:
+        if _has_slice(node.slice):
+            return self.generic_visit(node), False
+        prepared = _help("item", self.loose(node.value), self.visit(node.slice))
+        return ast.Call(prepared, [], []), True
+
+    def _loose_IfExp(self, node: ast.IfExp) -> tuple[ast.expr, bool]:
+        (body, first), (orelse, second) = self._either(node.body), self._either(node.orelse)
+        return ast.IfExp(self.visit(node.test), body, orelse), first or second
+
+    def _held(self, node: ast.expr, may_hold: bool) -> tuple[ast.expr, bool]:
+        return (_help("hold", node), True) if may_hold else (node, False)
+
+    def _loose_Tuple(self, node: ast.Tuple | ast.List) -> tuple[ast.expr, bool]:
+        items = [self._either(x) for x in node.elts]
+        node.elts = [item for item, _ in items]
+        return self._held(node, any(may_be_lazy for _, may_be_lazy in items))
+
+    _loose_List = _loose_Tuple
+
+    def _loose_Dict(self, node: ast.Dict) -> tuple[ast.expr, bool]:
+        pairs = list(zip(node.keys, node.values, strict=True))
+        node.keys = [key and self.visit(key) for key, _ in pairs]
+        node.values = [self.loose(value) if key else self._spread(value) for key, value in pairs]
+        return self._held(node, bool(pairs))
+
+    def _loose_ListComp(self, node: ast.ListComp) -> tuple[ast.expr, bool]:
+        node.generators = [self.visit(x) for x in node.generators]
+        node.elt, may_hold = self._either(node.elt)
+        return self._held(node, may_hold)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        other = node.comparators[0]
+        is_none = isinstance(other, ast.Constant) and other.value is None
+        if is_none and len(node.ops) == 1 and isinstance(node.ops[0], (ast.Is, ast.IsNot)):
+            node.left = self.loose(node.left)
+            return node
+        return self.generic_visit(node)
+
+    def visit_Return(self, node: ast.Return | ast.Expr) -> ast.AST:
+        node.value = node.value and self.loose(node.value)
+        return node
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        match node.value:
+            case ast.Call(ast.Attribute(owner, "load"), [], []):
+                return ast.copy_location(
+                    ast.Expr(ast.Call(_help("load", self.loose(owner)), [], [])), node
+                )
+        return self.visit_Return(node)
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        target = node.targets[0] if len(node.targets) == 1 else None
+        if self._is_loose(target):
+            node.value = self.loose(node.value)
+        elif isinstance(target, (ast.Tuple, ast.List)) and all(map(self._is_loose, target.elts)):
+            node.value = self._spread(node.value)
+        elif isinstance(target, ast.Subscript) and not _has_slice(target.slice):
+            parts = self.loose(node.value), self.loose(target.value), self.visit(target.slice)
+            return ast.copy_location(ast.Expr(_help("store", *parts)), node)
+        else:
+            return self.generic_visit(node)
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        rewrite = self.loose if self._is_loose(node.target) else self.visit
+        node.target, node.value = self.visit(node.target), node.value and rewrite(node.value)
+        return node
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> Any:
+        names = [node.target.id] if self._is_loose(node.target) else []  # type: ignore[union-attr]
+        before = [ast.copy_location(_rebind(name, "real"), node) for name in names]
+        return [*before, self.generic_visit(node)]
+
+    def visit_For(self, node: ast.For | ast.comprehension) -> ast.AST:
+        items, node.iter = node.iter, ast.Constant(None)
+        self.generic_visit(node)
+        node.iter = self._spread(items) if self._is_loose(node.target) else self.visit(items)
+        return node
+
+    visit_comprehension = visit_For
+
+    def visit_withitem(self, node: ast.withitem) -> ast.AST:
+        if node.optional_vars is None or self._is_loose(node.optional_vars):
+            manager = _help("manager", self.loose(node.context_expr))
+            node.context_expr = ast.copy_location(manager, node.context_expr)
+            return node
+        return self.generic_visit(node)
+
+
+def _prologue(parameters: ast.arguments, names: set[str]) -> list[ast.stmt]:
+    single = [*parameters.posonlyargs, *parameters.args, *parameters.kwonlyargs]
+    packs = [x.arg for x in (parameters.vararg, parameters.kwarg) if x is not None]
+    strict = [name for name in (*(x.arg for x in single), *packs) if name not in names]
+    return [*(_rebind(x, "hold") for x in packs), *(_rebind(x, "real") for x in strict)]
+
+
+def _finished(code: types.CodeType, helpers: Any, names: tuple[str, str]) -> types.CodeType:
+    def constant(value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            return _finished(value, helpers, names)
+        return helpers if type(value) is str and value == _PLACEHOLDER else value
+
+    if sys.version_info >= (3, 11):
+        code = code.replace(co_qualname=code.co_qualname.replace(*names, 1))
+    return code.replace(co_consts=tuple(map(constant, code.co_consts)))
+
+
+def rewritten(code: types.CodeType, helpers: types.ModuleType, closed: set[str]) -> types.CodeType:
+    """It raises `Unsupported` for a function that has to run as it is.
+
+    Calls through the `closed` globals stay as they are, with real arguments.
+    """
+    asks_pandas = "query" in code.co_names and any(
+        "@" in x for x in code.co_consts if type(x) is str
+    )
+    if code.co_flags & _SUSPENDS or asks_pandas or not _SEES_VARIABLES.isdisjoint(code.co_names):
+        raise Unsupported("it is a generator, or can look at its own variables")
+    node = exact_definition(code)
+    names = _loose_names(node, code)
+    body: Any = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
+    block: Any = _Rewriter(names, closed - names).generic_visit(ast.Module(body, []))
+    twin: Any = ast.parse("def twin(): pass").body[0]
+    twin.args, twin.body = node.args, _prologue(node.args, names) + block.body
+    new = compile_like(ast.fix_missing_locations(ast.copy_location(twin, node)), code)
+    if new.co_freevars != code.co_freevars:
+        raise Unsupported("its closure cannot be shared")
+    titles = getattr(new, "co_qualname", ""), getattr(code, "co_qualname", "")
+    return _finished(new, helpers, titles).replace(co_name=code.co_name)

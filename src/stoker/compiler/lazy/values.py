@@ -1,0 +1,106 @@
+"""Stand-ins for values that have not been made yet. Any process.
+
+One lives only in the variables, arguments and results of rewritten functions, or in a `Held`.
+Once its value has been made, anything may have changed that, and it is just another name for it.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+Prepared = Callable[[], Any]
+"""A call that is ready. The rewritten function makes it, so that it is the caller."""
+
+LAZY: set[type] = set()
+"""The classes of stand-ins."""
+INVOLVED: set[type] = set()
+"""Those, and Pillow's classes. A call that is given one of them is worth following."""
+
+FIELDS = {"size", "width", "height", "mode", "format", "info", "shape", "ndim", "dtype", "device"}
+"""The attributes that some stand-in has before it is made."""
+METHODS = {
+    *("convert", "copy", "crop", "resize", "transpose", "point", "close", "enhance"),
+    *("getbands", "getexif", "size", "dim", "is_floating_point", "float", "half", "double", "to"),
+    *("contiguous", "add", "sub", "mul", "div", "append", "read"),
+    *("permute", "add_", "sub_", "mul_", "div_"),
+}
+"""The methods that some stand-in has a rule for."""
+
+
+class Lazy:
+    fields: ClassVar[frozenset[str]] = frozenset()
+    kind: type
+    """The class of its value."""
+    value: Any = None
+
+    def __init_subclass__(cls) -> None:
+        LAZY.add(cls)
+        INVOLVED.add(cls)
+
+    @property
+    def is_pending(self) -> bool:
+        return self.value is None
+
+    def make(self) -> Any:
+        raise NotImplementedError
+
+    def example(self) -> Any:
+        """A real object of its class."""
+        return real(self)
+
+    def counts_as_loaded(self) -> bool:
+        """In place of an image's `load()`."""
+        return False
+
+
+def given(value: Any) -> Prepared:
+    return [value].pop
+
+
+def real(value: Any) -> Any:
+    if type(value) not in LAZY:
+        return value
+    if value.value is None:
+        value.value = value.make()
+    return value.value
+
+
+def is_pending(value: Any, kind: type[Lazy] = Lazy) -> bool:
+    return type(value) in LAZY and isinstance(value, kind) and value.is_pending
+
+
+def kind_of(value: Any) -> type:
+    return value.kind if is_pending(value) else type(real(value))
+
+
+class Held(Lazy):
+    """A tuple, list or dict that has stand-ins among its items."""
+
+    def __init__(self, items: Any) -> None:
+        self.items, self.kind = items, type(items)
+
+    def make(self) -> Any:
+        items = self.items
+        if self.kind is tuple:
+            made = tuple(map(real, items))
+            return made if self.value is None else self.value  # an item may have led back here
+        self.value = items
+        for key in list(keys_of(items)):
+            items[key] = real(items[key])
+        return items
+
+
+def keys_of(items: Any) -> Iterable[Any]:
+    return items if type(items) is dict else range(len(items))
+
+
+def hold(items: Any) -> Any:
+    """For a new container, which nothing else refers to."""
+    values = items.values() if type(items) is dict else items
+    return items if LAZY.isdisjoint(map(type, values)) else Held(items)
+
+
+def spread(value: Any) -> Any:
+    """For taking apart, where each part may be a stand-in."""
+    if type(value) not in LAZY:
+        return value
+    return value.items if type(value) is Held and value.value is None else real(value)

@@ -1,0 +1,69 @@
+"""Rules for h5py. Any process.
+
+h5py reads each sample's part. The gain is that a name is looked up once a batch, which costs
+more than a small read, and that the steps after the read run once a batch.
+"""
+
+from typing import Any
+
+import h5py
+
+from stoker.compiler.batch.arguments import columns_in, require_plain
+from stoker.compiler.batch.columns import MOST_SAMPLE_BYTES, Column, too_big
+from stoker.compiler.batch.objects import CUSTOM, Custom
+from stoker.compiler.batch.run import Run
+from stoker.compiler.errors import Unsupported
+from stoker.compiler.registry import Guard, Op
+
+_READ = Op("parts of an HDF5 dataset", None)
+_GUARD = Guard((kind, "__getitem__") for kind in (h5py.Group, h5py.Dataset))
+
+
+def _attribute(run: Run, owner: Any, name: str) -> Any:
+    run.note(_READ, looped=True)
+    if name == "__len__":
+        return len(owner)
+    if name in ("shape", "dtype") and type(owner) is h5py.Dataset:
+        return getattr(owner, name)
+    raise Unsupported(f"there is no rule for .{name} of h5py's {type(owner).__name__}")
+
+
+def _each(key: Any, size: int) -> list[Any]:
+    """Each sample's own key."""
+    if type(key) is Column:
+        require_plain(key.samples())
+        return key.samples()
+    if type(key) is slice:
+        return list(map(slice, *(_each(x, size) for x in (key.start, key.stop, key.step))))
+    if type(key) is tuple and key:
+        return list(zip(*(_each(part, size) for part in key), strict=True))
+    if next(columns_in(key), None) is not None:
+        raise Unsupported("an HDF5 dataset is indexed in a way that has no rule")
+    require_plain([key])
+    return [key] * size
+
+
+def _member(run: Run, group: Any, name: Any) -> Any:
+    run.note(_READ, looped=True)
+    if type(name) is not str or not _GUARD.holds():
+        raise Unsupported("each sample is a member of its own in the HDF5 file", "use one array")
+    return group[name]
+
+
+def _read(run: Run, dataset: Any, key: Any) -> Any:
+    run.note(_READ, looped=True)
+    if dataset.dtype.kind not in "biuf" or dataset.shape is None or not _GUARD.holds():
+        raise Unsupported("an HDF5 dataset does not hold plain numbers")
+    if run.is_scalar:
+        return dataset[key]
+    first, *rest = _each(key, run.size)
+    if (sample := dataset[first]).nbytes > MOST_SAMPLE_BYTES:
+        raise too_big()
+    column = Column.of([sample, *(dataset[one] for one in rest)])
+    column.memory, column.is_varied = object(), True
+    return column
+
+
+CUSTOM[h5py.Dataset] = Custom(_attribute, _read)
+for _kind in h5py.File, h5py.Group:
+    CUSTOM[_kind] = Custom(_attribute, _member)

@@ -1,0 +1,78 @@
+"""The entries for NumPy. Any process.
+
+Reductions and transcendental functions may round otherwise on a batch, so they have no kernel.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from stoker.compiler.batch import arrays, indexing, kernels, sampling
+from stoker.compiler.batch.specs import NUMPY_SCALARS
+from stoker.compiler.batch.steps import describe
+from stoker.compiler.lazy import readers
+from stoker.compiler.registry import DRAWS, define, reads_file
+
+_owner: Any
+_CONVERT: dict[str, Any] = {"batched": arrays.convert, "kernel": kernels.cast, "takes_lists": True}
+define(np, "array asarray asanyarray ascontiguousarray copy", **_CONVERT, examples="x")
+define(np, " ".join({kind.__name__ for kind in NUMPY_SCALARS}), **_CONVERT, examples="i")
+for _owner in *NUMPY_SCALARS, np.generic, ndarray:
+    _one = "x[:1, :1]" if _owner is ndarray else "x[0, 0]"
+    if _owner in NUMPY_SCALARS:
+        _one = f"np.{_owner.__name__}(i)"
+    define(_owner, "astype copy", kernel=kernels.cast, examples=f"{_one}; {_one}, 'f8'")
+    define(_owner, "item", kernel=arrays.item, examples=_one)
+define(ndarray, "tolist", batched=arrays.tolist, is_fresh=True, examples="x")
+define(np.generic, "tolist", batched=arrays.tolist, is_fresh=True, examples="x[0, 0]")
+define(ndarray, "__getitem__", batched=indexing.getitem_method)
+define(np.memmap, "__getitem__", batched=indexing.getitem_method)
+
+define(np, "shape ndim", batched=describe, examples="x")
+define(np, "dtype", examples="'f4'")
+for _owner in np, ndarray:
+    define(_owner, "reshape flatten ravel squeeze", kernel=arrays.reshape, examples="x; x, -1")
+    define(_owner, "transpose", kernel=arrays.permute, examples="x")
+    define(_owner, "swapaxes", kernel=arrays.swap, examples="x, 0, 1")
+define(np, "expand_dims", kernel=arrays.reshape, examples="x, 0")
+define(np, "moveaxis", kernel=arrays.move, examples="x, 0, 1")
+define(np, "flip", kernel=arrays.flip, examples="x, 0")
+define(np, "fliplr flipud rot90 split atleast_1d atleast_2d", examples="x; x, 3")
+define(np, "broadcast_to", examples="x, (2, 3, 4)")
+
+_FRESH: dict[str, Any] = {"is_fresh": True, "max_arguments": 2}
+define(np, "concatenate", kernel=arrays.joining(np.concatenate), **_FRESH, examples="[x, y]")
+define(np, "stack", kernel=arrays.joining(np.stack), **_FRESH, examples="[x, y]")
+define(np, "hstack vstack dstack column_stack", is_fresh=True, examples="[x, y]")
+define(np, "zeros ones full", batched=arrays.create, is_fresh=True, examples="3; 3, i")
+for _name, _value in ("zeros_like", 0), ("ones_like", 1):
+    _kernel = arrays.filled(_value)
+    define(np, _name, batched=arrays.create, kernel=_kernel, is_fresh=True, examples="x")
+define(np, "arange eye linspace", is_fresh=True, examples="3; 0, 1")
+define(np, "pad roll tile repeat append full_like delete", is_fresh=True, examples="x, i")
+
+_MATH = "sqrt exp log log2 log10 log1p expm1 sin cos tanh floor ceil sign square isnan isfinite"
+_REDUCTIONS = "sum mean std var min max prod argmax argmin any all cumsum round"
+define(np, f"{_MATH} abs rint logical_not", is_fresh=True, examples="x")
+define(np, "add subtract multiply divide maximum minimum power", is_fresh=True, examples="x, y")
+define(np, "logical_and logical_or arctan2 hypot", is_fresh=True, examples="x, y")
+define(np, f"{_REDUCTIONS} median nanmean nanmax nanmin ptp", **_FRESH, examples="x; x, 0")
+define(ndarray, f"{_REDUCTIONS} repeat", **_FRESH, examples="x; x, i")
+define(np, "sort argsort unique count_nonzero flatnonzero", is_fresh=True, examples="x")
+define(ndarray, "argsort", is_fresh=True, examples="x")
+define(np, "nonzero diff", examples="x")
+define(np, "searchsorted isin digitize", is_fresh=True, examples="[1, 5], [2, 3]")
+define(np, "bincount", is_fresh=True, examples="[1, i]")
+define(np, "interp", is_fresh=True, examples="x, [0, 9], [0, 1]")
+define(np.linalg, "norm", is_fresh=True, examples="x")
+define(np, "clip where", is_fresh=True, max_arguments=3, examples="x, 1, 3")
+define(ndarray, "clip", is_fresh=True, max_arguments=3, examples="x, 1, 3")
+
+define(np, "load", reads_file(0), lower=readers.load_array, examples="array_file")
+
+_DISTRIBUTIONS = "random normal uniform standard_normal beta binomial poisson exponential choice"
+_DISTRIBUTIONS += " permutation"
+_LEGACY = "rand randn randint random_sample"
+define(np.random.RandomState, f"{_LEGACY} {_DISTRIBUTIONS}", DRAWS, batched=sampling.method)
+define(np.random.Generator, f"integers {_DISTRIBUTIONS}", DRAWS, batched=sampling.method)

@@ -1,0 +1,119 @@
+"""The entries for Pillow, with the kernels for small grey and RGB images. Any process."""
+
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageEnhance, ImageFile, ImageOps, ImageStat, JpegImagePlugin, PngImagePlugin
+
+from stoker.compiler.batch import kernels
+from stoker.compiler.batch.columns import Column
+from stoker.compiler.batch.objects import PROPERTIES
+from stoker.compiler.batch.run import Run
+from stoker.compiler.batch.specs import KINDS, Form, Kind, make_form
+from stoker.compiler.batch.steps import describe
+from stoker.compiler.lazy import arrays, opened, tensors
+from stoker.compiler.lazy import pillow as lowering
+from stoker.compiler.lazy.values import INVOLVED
+from stoker.compiler.registry import LOWERING_GUARDS, Guard, Op, add_lowering, define, reads_file
+
+_BANDS = {"L": (), "RGB": (3,)}
+
+
+def _form_of(image: Image.Image) -> Form | None:
+    if image.mode not in _BANDS or image.info or image.palette is not None:
+        return None
+    return make_form(
+        Image.Image, np.dtype(np.uint8), (image.height, image.width, *_BANDS[image.mode])
+    )
+
+
+def from_array(
+    run: Run, form: Form, pixels: Any = None, /, *mode: Any, **named: Any
+) -> kernels.Values:
+    if type(pixels) is not Column or pixels.form is None or pixels.form.dtype != np.uint8:
+        return None
+    return kernels.cast(run, form, pixels, *mode, **named)
+
+
+def _convert(run: Run, form: Form, image: Column, *mode: Any, **named: Any) -> kernels.Values:
+    if image.form is None or (*mode, *named.values()) not in (("RGB",), ("L",)):
+        return None
+    if image.form.shape == form.shape:
+        return image.array()
+    return np.repeat(image.array()[..., None], 3, 3) if len(form.shape) == 3 else None
+
+
+class _Callees(Guard):
+    def holds(self) -> bool:
+        kinds = [Image.Image]
+        for kind in kinds:  # Pillow imports the class for a format when it meets one
+            kinds += kind.__subclasses__()
+        INVOLVED.update(kinds)
+        return super().holds()
+
+
+opened.check_internals()
+KINDS[Image.Image] = Kind(_form_of, np.asarray, Image.fromarray)
+for _name in "mode", "width", "height":
+    _op = Op(f".{_name}", operator.attrgetter(_name))
+    PROPERTIES[_name] = lambda run, owner, op=_op: describe(run, op, owner)  # type: ignore[misc]
+
+
+define(Image, "open", reads_file(0), lower=lowering.open_, examples="image_file")
+define(
+    Image,
+    "fromarray",
+    kernel=from_array,
+    guard=Guard([(Image, "frombuffer")]),
+    examples="x.astype('u1')",
+)
+define(
+    Image.Image,
+    "convert",
+    kernel=_convert,
+    lower=lowering.convert,
+    is_fresh=True,
+    examples="image, 'L'",
+)
+define(
+    Image.Image, "copy", kernel=kernels.cast, lower=lowering.copy, is_fresh=True, examples="image"
+)
+define(Image.Image, "crop", lower=lowering.crop, is_fresh=True, examples="image, (0, 1, 4, 5)")
+define(Image.Image, "resize", lower=lowering.resize, is_fresh=True, examples="image, (3, 4)")
+define(Image.Image, "transpose", lower=lowering.transpose, is_fresh=True, examples="image, 0")
+define(Image.Image, "rotate", is_fresh=True, examples="image, 30")
+define(Image.Image, "getbands", lower=lowering.getbands, examples="image")
+define(Image.Image, "point", None, lower=lowering.point)
+define(Image.Image, "getexif", None, lower=lowering.getexif)
+define(ImageFile.ImageFile, "close", None, lower=lowering.close)
+define(ImageOps, "expand", None, lower=lowering.expand)
+define(ImageEnhance, "Brightness Contrast Color", None, lower=lowering.make_enhancer)
+define(ImageEnhance.Color, "enhance", None, lower=lowering.enhance)
+
+add_lowering(np, "array", arrays.from_image)
+add_lowering(torch, "from_numpy", arrays.to_tensor)
+add_lowering(torch.Tensor, "permute", arrays.permute)
+add_lowering(torch.Tensor, "size", tensors.size)
+add_lowering(torch.Tensor, "dim is_floating_point", tensors.describe)
+add_lowering(torch.Tensor, "float half double to contiguous add sub mul div", tensors.method)
+add_lowering(torch.Tensor, "add_ sub_ mul_ div_", functools.partial(tensors.method, in_place=True))
+
+_METHODS = "load copy _new convert crop _crop resize transpose point paste split histogram"
+_METHODS += " __array_interface__ tobytes frombytes getbands __enter__ __exit__"
+_LOADING = "_open load_prepare load_read load_seek load_end"
+_CALLEES = {
+    Image: "new blend merge frombytes fromarray _getdecoder _decompression_bomb_check",
+    Image.Image: _METHODS,
+    JpegImagePlugin.JpegImageFile: f"{_METHODS} {_LOADING}",
+    PngImagePlugin.PngImageFile: f"{_METHODS} {_LOADING}",
+    ImageStat: "Stat",
+    ImageEnhance.Brightness: "__init__ enhance",
+    ImageEnhance.Contrast: "__init__ enhance",
+    ImageEnhance.Color: "__init__ enhance",
+}
+LOWERING_GUARDS.append(
+    _Callees((owner, x) for owner, names in _CALLEES.items() for x in names.split())
+)

@@ -1,0 +1,60 @@
+"""The entries for torchvision's functions. Its transforms are followed to these. Any process."""
+
+from typing import Any
+
+import torchvision
+from torchvision.transforms import _functional_pil, functional
+
+from stoker.compiler.batch import vision
+from stoker.compiler.batch.steps import describe
+from stoker.compiler.frontend.torchvision_internals import Callees
+from stoker.compiler.lazy import tensors
+from stoker.compiler.lazy import vision as lowering
+from stoker.compiler.libraries.pillow import from_array
+from stoker.compiler.registry import LOWERING_GUARDS, define
+
+LOOPED = "resize resized_crop rotate affine rgb_to_grayscale invert posterize solarize"
+LOOPED += " gaussian_blur adjust_brightness adjust_contrast adjust_saturation adjust_hue"
+LOOPED_EXAMPLES = "image, [3, 3]; image, 0.25; image, 4; image; image, 0, 0, 3, 3, [2, 2]"
+LOOPED_EXAMPLES += "; image, 9.0, [0, 0], 1.0, [0.0, 0.0]"
+NORMALIZE: dict[str, Any] = {"batched": vision.without_inplace, "kernel": vision.normalize}
+NORMALIZE |= {"is_fresh": True, "examples": "x[None], [0.5], [2.0]"}
+
+
+def define_guarded(module: Any, names: str, **details: Any) -> None:
+    """Add entries that hold only while the functions that they call are torchvision's own."""
+    for op in define(module, names, **details):
+        op.guard = Callees(op.function)
+        op.name = op.name.replace("torchvision.transforms.", "")
+        if op.lower is not None:
+            LOWERING_GUARDS.append(Callees(op.function))
+
+
+define_guarded(torchvision.utils, "_Image_fromarray", kernel=from_array)
+define_guarded(
+    functional, "to_tensor", kernel=vision.to_tensor, lower=lowering.to_tensor, examples="image"
+)
+define_guarded(
+    functional,
+    "pil_to_tensor",
+    kernel=vision.channels_first,
+    lower=tensors.from_image,
+    examples="image",
+)
+define_guarded(functional, "normalize", **NORMALIZE, lower=lowering.normalize)
+define_guarded(functional, "convert_image_dtype", lower=tensors.pointwise, examples="x")
+define_guarded(functional, "pad", kernel=vision.pad, examples="image, i")
+define_guarded(functional, "crop", kernel=vision.crop, examples="image, 1, 1, i, i")
+define_guarded(functional, "center_crop", kernel=vision.center_crop, examples="image, i")
+define_guarded(functional, "hflip", kernel=vision.hflip, examples="image")
+define_guarded(functional, "vflip", kernel=vision.vflip, examples="image")
+define_guarded(
+    functional, "get_dimensions", batched=describe, lower=lowering.dimensions, examples="image"
+)
+define_guarded(
+    functional, "get_image_size get_image_num_channels", batched=describe, examples="image"
+)
+define_guarded(functional, LOOPED, examples=LOOPED_EXAMPLES)
+define_guarded(functional, "to_pil_image", examples="x.byte()")
+define_guarded(_functional_pil, "adjust_hue", effect=None, lower=lowering.hue)
+define(_functional_pil, "_is_pil_image", None, lower=lowering.is_pil_image)

@@ -1,0 +1,59 @@
+"""The entries for the second version of torchvision's transforms. Any process.
+
+Each transform's own `make_params` and `transform` are followed. The entries for `forward` stand for
+the code around those, which looks for images in a sample of any structure.
+"""
+
+import torch
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+from torchvision.transforms.v2 import _transform, _utils, functional
+
+from stoker.compiler.batch import vision, vision_v2
+from stoker.compiler.batch.steps import describe
+from stoker.compiler.frontend.torchvision_internals import Callees
+from stoker.compiler.lazy import tensors
+from stoker.compiler.lazy import vision as lowering_v1
+from stoker.compiler.lazy import vision_v2 as lowering
+from stoker.compiler.libraries.torchvision import LOOPED, LOOPED_EXAMPLES, NORMALIZE, define_guarded
+from stoker.compiler.registry import LOWERING_GUARDS, OPS, Guard, Op, define
+from stoker.introspect.libraries import is_unpatched
+
+for _owner in v2.Transform, _transform._RandomApplyTransform:
+    _lower = lowering.forward if lowering.is_known_forward(_owner.forward) else None
+    define(_owner, "forward", None, batched=vision_v2.forward, lower=_lower)
+define(v2.Transform, "_call_kernel", None, batched=vision_v2.call_kernel)
+define(_utils, "_get_fill", None, batched=vision_v2.get_fill)
+define(_utils, "query_size", None, batched=vision_v2.size)
+define(_utils, "has_any", None, batched=vision_v2.has_any, lower=lowering.any_is)
+define(_utils, "is_pure_tensor", None, batched=vision_v2.is_pure_tensor)
+define(functional._meta, "_get_size_image_pil", None, lower=lowering.size)
+
+define_guarded(
+    functional, "get_size get_dimensions get_num_channels", batched=describe, examples="image"
+)
+define_guarded(
+    functional, "to_image", kernel=vision.channels_first, lower=lowering.to_image, examples="image"
+)
+define_guarded(tv_tensors, "Image", effect=None, lower=lowering.to_image)
+define_guarded(functional, "to_dtype", kernel=vision_v2.to_dtype, examples="x")
+define_guarded(functional, "normalize", **NORMALIZE)
+define_guarded(functional, "pad", kernel=vision.pad, examples="image, i")
+define_guarded(functional, "crop", kernel=vision.crop, examples="image, 1, 1, i, i")
+define_guarded(functional, "center_crop", kernel=vision.center_crop, examples="image, i")
+define_guarded(functional, "horizontal_flip", kernel=vision.hflip, examples="image")
+define_guarded(functional, "vertical_flip", kernel=vision.vflip, examples="image")
+define_guarded(functional, LOOPED, examples=LOOPED_EXAMPLES)
+
+# These are lowered where they are dispatched to. A kernel that the user registers has no entry.
+for _dispatcher, _lower in (
+    (functional.normalize, lowering_v1.normalize),
+    (functional.to_dtype, tensors.pointwise),
+):
+    for _kind in torch.Tensor, tv_tensors.Image:
+        if is_unpatched(_kernel := functional._utils._get_kernel(_dispatcher, _kind)):
+            OPS[id(_kernel)] = Op(f"v2._{_dispatcher.__name__}", _kernel, None, lower=_lower)
+            LOWERING_GUARDS.append(Callees(_kernel, getattr(_kernel, "__wrapped__", _kernel)))
+LOWERING_GUARDS.append(Callees(v2.Transform._needs_transform_list, _utils.has_any))
+LOWERING_GUARDS.append(Guard([(_transform, "tree_flatten"), (_transform, "tree_unflatten")]))
+LOWERING_GUARDS.append(Guard([(tv_tensors.Image, "__new__"), (tv_tensors.Image, "__init__")]))

@@ -1,0 +1,162 @@
+"""The registry: all that stoker knows about each library function. Any process.
+
+An entry is for one function object, so a subclass's method or a replaced function has none.
+"""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker.introspect.libraries import is_unpatched, package_of
+
+_unloaded = {
+    "builtins": "python",
+    "numpy": "numpy",
+    "torch": "torch",
+    "pandas": "pandas",
+    "stoker.data.frames": "shared_frames",
+    "h5py": "h5py",
+    "cv2": "opencv",
+    "PIL.Image": "pillow",
+    "torchvision.io": "torchvision_io",
+    "torchvision.transforms.functional": "torchvision",
+    "torchvision.transforms.v2": "torchvision_v2",
+}
+"""The module in `libraries/` for each library, until the user's program has imported that."""
+
+
+@dataclass(frozen=True, eq=False)
+class Effect:
+    """What a call does besides computing its result. There is one object for each effect."""
+
+    reads_file: int | None = None
+    """The position of the argument that names the only file that it reads."""
+    writes_to: int | None = None
+    """The position of the only argument that it changes."""
+    draws: bool = False
+    waits: bool = False
+
+
+PURE, DRAWS, WAITS = Effect(), Effect(draws=True), Effect(waits=True)
+
+
+@functools.cache
+def reads_file(position: int) -> Effect:
+    return Effect(reads_file=position)
+
+
+@functools.cache
+def writes_to(position: int) -> Effect:
+    return Effect(writes_to=position)
+
+
+class Guard:
+    """Tells whether attributes of modules and classes still are the library's own functions."""
+
+    def __init__(self, places: Iterable[tuple[Any, str]]) -> None:
+        pairs = list(places)
+        self._owners, self._names = [x for x, _ in pairs], [x for _, x in pairs]
+        self._nothing = [None] * len(pairs)
+        self._seen: list[Any] | None = None
+
+    def holds(self) -> bool:
+        now = list(map(getattr, self._owners, self._names, self._nothing))
+        if now != self._seen:
+            if not all(map(is_unpatched, now, self._owners)):
+                return False
+            self._seen = now
+        return True
+
+
+@dataclass(slots=True, eq=False)
+class Op:
+    """One library function."""
+
+    name: str
+    function: Any
+    effect: Effect | None = PURE
+    """None if it is not known, in which case the function may do anything."""
+    examples: str = ""
+    """Argument lists with `;` between them, over the names that `examples.py` defines."""
+    kernel: Callable[..., Any] | None = None
+    """Computes a whole batch's values from the result's spec and the arguments, or returns None."""
+    batched: Callable[..., Any] | None = None
+    """Replaces the call in a vectorised run, and gets the run and this entry first.
+
+    Without it, a function that is pure, or that writes to its first argument, uses its kernel, or
+    else is called in a loop.
+    """
+    lower: Callable[..., Any] | None = None
+    """Replaces the call in a lazy run, and gets the function first.
+
+    It returns None, having done nothing, to have the function called after all.
+    """
+    is_fresh: bool = False
+    """Whether the result is always in new memory."""
+    takes_lists: bool = False
+    """Whether the kernel takes a list of numbers as an array."""
+    max_arguments: int = 99
+    """How many may be passed by position. The next one would be written to, as `out` is."""
+    guard: Guard | None = None
+    """The functions that it calls in turn."""
+    is_checked: bool = False
+    """Whether its examples have been tried against the installed library in this process."""
+
+
+OPS: dict[int, Op] = {}
+"""The entries, by the id of the function."""
+LOWERING_GUARDS: list[Guard] = []
+"""The functions that those with a `lower` would have called."""
+FAILED_LIBRARIES: dict[str, str] = {}
+"""The libraries whose entries could not be loaded, each with the error."""
+
+
+def define(owner: Any, names: str, effect: Effect | None = PURE, **details: Any) -> list[Op]:
+    """Add an entry for each of those functions that the installed module or class has."""
+    prefix = getattr(owner, "__name__", "").lstrip("_")
+    if isinstance(owner, type) and owner.__module__ != "builtins":
+        prefix = f"{package_of(owner)}.{prefix}"
+    ops = []
+    for name in names.split():
+        if (function := getattr(owner, name, None)) is not None and is_unpatched(function, owner):
+            op = Op(f"{prefix}.{name}".removeprefix("builtins."), function, effect, **details)
+            if isinstance(function, np.ufunc):
+                op.max_arguments = function.nin
+            ops.append(op)
+            OPS[id(function)] = op
+    return ops
+
+
+def add_lowering(owner: Any, names: str, lower: Callable[..., Any]) -> None:
+    """Give another library's entries a `lower` for this library's values."""
+    for name in names.split():
+        if (op := OPS.get(id(getattr(owner, name, None)))) is not None:
+            op.lower = lower
+
+
+def load() -> None:
+    """Load the entries of each library in use. One whose internals have changed gets none."""
+    for library, module in [x for x in _unloaded.copy().items() if x[0] in sys.modules]:
+        before, lowerings = dict(OPS), [op.lower for op in OPS.values()]
+        guards = len(LOWERING_GUARDS)
+        try:
+            importlib.import_module(f"stoker.compiler.libraries.{module}")
+        except Exception as error:
+            FAILED_LIBRARIES[library] = f"{type(error).__name__}: {error}"
+            OPS.clear()
+            OPS.update(before)
+            for op, lower in zip(before.values(), lowerings, strict=True):
+                op.lower = lower
+            del LOWERING_GUARDS[guards:]
+        _unloaded.pop(library, None)
+
+
+def lowerings_hold() -> bool:
+    """Whether no function that a lowering stands for has been replaced."""
+    load()
+    return all(guard.holds() for guard in LOWERING_GUARDS)

@@ -1,1 +1,0 @@
-"""The rules, one module for each library. Each is imported once the user has imported that."""

@@ -1,0 +1,1 @@
+"""The fast ways to make a batch. Any process."""

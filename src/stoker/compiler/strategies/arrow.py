@@ -1,0 +1,121 @@
+"""A batch of a Hugging Face dataset in torch's format, straight from its Arrow table. Any process.
+
+The library makes a tensor of every cell, stacks those, and parts them again for the collate.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.compiler.batch.specs import same
+from stoker.fetch.getitems import GetitemsPipeline
+from stoker.fetch.interface import Batch, Task
+from stoker.fetch.probe import ProbeReport
+from stoker.fetch.spec import FetchSpec
+from stoker.fetch.stacking import Allocator, stacks_by_default
+from stoker.metrics import clock
+from stoker.torch_internals import has_modes
+
+_MODULE = "datasets.arrow_dataset"
+_READERS = "__getitem__", "__getitems__", "_getitem"
+_KNOWN_RELEASES = "3", "4", "5"
+_DTYPES = dict.fromkeys(("int8", "int16", "int32", "int64", "uint8"), torch.int64)
+_DTYPES |= {"float32": torch.float32, "float64": torch.float32, "bool": torch.bool}
+_LISTS = "List", "LargeList", "Sequence"
+
+
+def _dtype_of(feature: Any) -> torch.dtype | None:
+    """What the library makes of a number, or of a list of numbers."""
+    if type(feature).__name__ in _LISTS:
+        feature = feature.feature
+    is_plain = type(feature).__name__ in ("Value", "ClassLabel")
+    return _DTYPES.get(feature.dtype) if is_plain else None
+
+
+def _columns(spec: FetchSpec) -> dict[str, Any] | None:
+    """Return the columns' dtypes by name, or None if a batch cannot be gathered from them."""
+    try:
+        return _columns_by_private_names(spec)
+    except Exception:  # the library has changed inside
+        return None
+
+
+def _columns_by_private_names(spec: FetchSpec) -> dict[str, Any] | None:
+    module, dataset = sys.modules.get(_MODULE), spec.dataset
+    if module is None or type(dataset) is not module.Dataset:
+        return None
+    if not spec.compiles or not stacks_by_default(spec):
+        return None
+    readers = [getattr(getattr(dataset, name), "__globals__", None) for name in _READERS]
+    release = sys.modules["datasets"].__version__.partition(".")[0]
+    if release not in _KNOWN_RELEASES or any(space is not vars(module) for space in readers):
+        return None
+    if dataset._format_type != "torch" or dataset._format_kwargs or dataset._output_all_columns:
+        return None
+    formatter = sys.modules["datasets.formatting"]._FORMAT_TYPES["torch"]
+    if formatter.__module__ != "datasets.formatting.torch_formatter":
+        return None
+    features, chosen = dataset._info.features, dataset._format_columns
+    names = [name for name in dataset.data.column_names if chosen is None or name in chosen]
+    columns = {name: _dtype_of(features[name]) for name in names}
+    return columns if columns and all(columns.values()) else None
+
+
+def applies(spec: FetchSpec) -> bool:
+    return spec.reads_whole and _columns(spec) is not None
+
+
+def _numbers(column: Any) -> np.ndarray[Any, Any] | None:
+    """None where a cell is missing, or the lists differ in length."""
+    cells = column.combine_chunks()
+    if cells.null_count or not hasattr(cells, "flatten"):
+        return None if cells.null_count else cells.to_numpy(zero_copy_only=False)
+    lengths, values = cells.value_lengths().to_numpy(), cells.flatten()
+    if values.null_count or np.ptp(lengths) or not lengths[0]:
+        return None
+    return values.to_numpy(zero_copy_only=False).reshape(len(cells), -1)  # type: ignore[no-any-return]
+
+
+class ArrowPipeline(GetitemsPipeline):
+    """What it cannot take from the table, the library reads. Its first batch is read both ways."""
+
+    def __init__(self, *arguments: Any, report: Callable[[ProbeReport], None]) -> None:
+        super().__init__(*arguments)
+        self._report = report
+        self._is_checked = self._has_differed = False
+
+    def run(self, task: Task, allocator: Allocator | None) -> Batch:
+        started, batch = clock(), None
+        if not (self._has_differed or task.singly or has_modes()):
+            batch = self._gather(task.indices, allocator.empty if allocator else lambda *_: None)
+        if batch is not None and self._is_checked:
+            self._meter.count(clock() - started, len(task.indices), batches=1)
+            return Batch(batch)
+        expected = super().run(task, allocator)
+        if batch is not None:
+            self._is_checked = same(batch, expected.value)
+            self._has_differed = not self._is_checked
+            if self._has_differed:
+                reason = "its first batch differs from the library's"
+                self._report(ProbeReport(uncompiled=reason, is_fault=True))
+        return expected
+
+    def _gather(self, indices: Any, empty: Callable[..., Any]) -> dict[str, torch.Tensor] | None:
+        dataset, columns, batch = self._spec.dataset, _columns(self._spec), {}
+        if columns is None or type(indices) is not list or set(map(type, indices)) != {int}:
+            return None
+        try:
+            table = sys.modules[_MODULE].query_table(dataset.data, indices, dataset._indices)
+            gathered = [_numbers(table[name]) for name in columns]
+        except Exception:  # a wrong index, which the library reports, or a change inside it
+            return None
+        for (name, dtype), numbers in zip(columns.items(), gathered, strict=True):
+            if numbers is None:
+                return None
+            if (out := empty(numbers.shape, dtype)) is None:
+                out = torch.empty(numbers.shape, dtype=dtype, device="cpu")
+            batch[name] = out.copy_(torch.from_numpy(numbers.copy()))
+        return batch

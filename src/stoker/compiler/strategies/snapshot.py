@@ -1,0 +1,302 @@
+"""A compiled dataset as it was at `iter()`, for loading in the trainer. Runs in the trainer.
+
+Every way through the code is run once, and all that it reads is kept: data as copies, and the rest
+by name. Later runs read only what was kept, so they neither see a change nor run the user's code.
+"""
+
+import collections
+import dataclasses
+import functools
+import gc
+import operator
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.compiler.batch.arguments import ATOMS
+from stoker.compiler.batch.columns import Column
+from stoker.compiler.batch.dry_run import INDICES, try_every_way, try_once
+from stoker.compiler.batch.lookup import Lookup
+from stoker.compiler.batch.objects import CUSTOM, Custom, Internal
+from stoker.compiler.batch.program import Program
+from stoker.compiler.batch.run import Run, Survey
+from stoker.compiler.batch.specs import KINDS, array_of, build, form_of
+from stoker.compiler.errors import Mismatch, Unsupported
+from stoker.compiler.strategies.vectorised import compare
+from stoker.fetch.interface import Batch, Task
+from stoker.fetch.map_style import MapPipeline
+from stoker.fetch.progress import Progress
+from stoker.fetch.seeding import PieceSeeder, may_borrow_generators
+from stoker.fetch.spec import FetchSpec
+from stoker.fetch.stacking import Allocator
+from stoker.introspect import generators, walk
+from stoker.introspect.ownership import Ownership
+from stoker.metrics import Meter, clock
+
+_MANY_ROWS = 64
+_OBJECT_BYTES = 1000  # what could be copied in the time that one object takes
+
+COPIERS: dict[type, Callable[[Any], tuple[int, Callable[[], Any]] | None]] = {}
+"""For a library's type: the size of a value and a call that copies it, or None if it cannot be."""
+
+
+class _Table(Internal):
+    """A long list of equally long lists of numbers. As an array it is far quicker to copy."""
+
+    __slots__ = ("rows",)
+
+    def __init__(self, rows: Column) -> None:
+        self.rows = rows
+
+    def attribute(self, run: Run, name: str) -> Any:
+        known = {"__len__": self.rows.size, "__class__": list}
+        return known[name] if name in known else run.refuse("a table is used as a whole")
+
+    def getitem(self, run: Run, key: Any) -> Any:
+        form, data = self.rows.form, self.rows.array()
+        if type(key) is Column and key.pack() is not None and key.kinds() <= {int, np.int64}:
+            return Column.over(data.take(key.array(), 0), form)
+        if form is None or not (run.is_scalar or type(key) is int):
+            raise Unsupported("a table is indexed by something else than a number")
+        if not -len(data) <= (at := operator.index(key)) < len(data):
+            raise IndexError("list index out of range")
+        return form.kind(data[at].tolist())
+
+
+CUSTOM[_Table] = Custom(
+    lambda run, table, name: table.attribute(run, name),
+    lambda run, table, key: table.getitem(run, key),
+)
+
+
+class FrozenLookup(Lookup):
+    def __init__(self, room: int, ownership: Ownership) -> None:
+        super().__init__()
+        self._ownership = ownership
+        self._room, self._checked = room, set[Any]()
+        self._read: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+        self._copies: dict[int, tuple[Any, Any]] = {}
+        self._uniform: set[int] = set()
+        self._unfrozen: set[int] = set()
+
+    def _once(self, read: Callable[..., Any], owner: Any, name: Any) -> Any:
+        key = read, id(owner), name
+        if (kept := self._read.get(key)) is None:
+            kept = self._read[key] = self._copy(read(self, owner, name)), owner
+        return kept[0]
+
+    def member(self, kind: type, name: str) -> Any:
+        return self._once(Lookup.member, kind, name)
+
+    def field(self, owner: Any, name: str) -> Any:
+        return self._once(Lookup.field, owner, name)
+
+    def has_any(self, owner: Any, names: tuple[str, ...]) -> bool:
+        return bool(self._once(Lookup.has_any, owner, names))
+
+    def builtin(self, owner: Any, name: str) -> Any:
+        return self._once(Lookup.builtin, owner, name)
+
+    def checked(self) -> set[Any]:
+        return self._checked
+
+    def root(self, dataset: Any) -> Any:
+        return self._copy(dataset)
+
+    def is_frozen(self, container: Any) -> bool:
+        return id(container) not in self._unfrozen
+
+    def is_uniform(self, container: Any) -> bool:
+        return id(container) in self._uniform
+
+    def function(self, function: types.FunctionType) -> types.FunctionType:
+        key = (id(function),)
+        if (kept := self._read.get(key)) is None:
+            kept = self._read[key] = self._frozen(super().function(function)), function
+        return kept[0]
+
+    def _frozen(self, twin: Any) -> types.FunctionType:
+        live = twin.__globals__
+        names = _names_in(twin.__code__) | {"__name__"}
+        space = {name: self._copy(live[name]) for name in names if name in live}
+        space["__builtins__"] = dict(twin.__builtins__)
+        cells = tuple(types.CellType(self._copy(x.cell_contents)) for x in twin.__closure__ or ())
+        frozen = types.FunctionType(
+            twin.__code__, space, None, self._copy(twin.__defaults__), cells
+        )
+        frozen.__kwdefaults__ = self._copy(twin.__kwdefaults__)
+        return frozen
+
+    def _take(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0:
+            raise Unsupported("it is too big to copy")
+
+    def _copy(self, value: Any) -> Any:
+        """Other objects stay themselves, since they are read only through this lookup."""
+        kind = type(value)
+        if kind in ATOMS or not _is_copied(value):
+            return value
+        if (kept := self._copies.get(id(value))) is None:
+            self._take(_OBJECT_BYTES)
+            kept = self._copies[id(value)] = self._copied(value, kind), value
+            self._copies[id(kept[0])] = kept
+        return kept[0]
+
+    def _copied(self, value: Any, kind: Any) -> Any:
+        if kind is list and len(value) > _MANY_ROWS and type(value[0]) in (list, tuple):
+            self._take(8 * len(value) * len(value[0]))
+            if (rows := Column.of(value.copy())).pack(lists=True) is not None:
+                return _Table(Column.over(rows.array(), rows.form))
+        if kind in _COPIED or issubclass(kind, tuple):
+            self._take(8 * len(value))
+            make: Any = kind if kind in _COPIED else functools.partial(tuple.__new__, kind)
+            twin = make(value)
+            items = twin.values() if isinstance(twin, dict) else twin
+            if len(kinds := set(map(type, items))) == 1 and kinds <= ATOMS:
+                self._uniform.add(id(twin))
+            if kinds <= ATOMS or kind is set:
+                return twin
+            copies = list(map(self._copy, items))
+            twin = make(zip(twin, copies, strict=True) if isinstance(twin, dict) else copies)
+            if not all(
+                type(x) in ATOMS or (id(x) in self._copies and self.is_frozen(x)) for x in copies
+            ):
+                self._unfrozen.add(id(twin))
+            return twin
+        form = form_of(value) if kind in (np.ndarray, torch.Tensor) else None
+        if isinstance(value, np.ndarray):
+            if self._is_shared(value):
+                return value.view()
+            if form is None and (value.dtype.hasobject or not value.flags.c_contiguous):
+                raise Unsupported("an array cannot be copied as it is")
+            self._take(value.nbytes)
+            if form is not None and not form.is_dense:
+                return build(form, value[None])[0]  # with its gaps, which `view` and others notice
+            twin = value.copy("K")
+            twin.flags.writeable = value.flags.writeable
+            return twin
+        if kind is torch.Tensor and form is not None:
+            if self._is_shared(value):
+                return value.detach()
+            self._take(value.nbytes)
+            return value.clone() if form.is_dense else build(form, array_of(value)[None])[0]
+        if kind not in COPIERS or (found := COPIERS[kind](value)) is None:
+            raise Unsupported("it cannot be copied")
+        if any(map(self._is_shared, _arrays_in(value))):
+            raise Unsupported("a copy would not see what is written to its memory")
+        self._take(found[0])
+        return found[1]()
+
+    def _is_shared(self, value: Any) -> bool:
+        """Whether workers would share its memory, so that the trainer reads it in place too."""
+        if (sharing := self._ownership.sharing(value)) is None:
+            raise Unsupported("its memory may be shared with other processes")
+        return sharing == "shared"
+
+
+def _arrays_in(value: Any) -> Iterator[Any]:
+    """The arrays inside a library's object, such as the blocks of a frame."""
+
+    def parts(one: Any) -> list[tuple[walk.Step, Any]]:
+        inside = gc.get_referents(one) if walk.is_open(type(one)) else ()
+        return [(walk.Step(""), part) for part in inside]
+
+    return (x for _, x in walk.walk({"": value}, parts) if isinstance(x, np.ndarray))
+
+
+_COPIED = {list, tuple, dict, set, collections.OrderedDict}
+
+
+def _is_copied(value: Any) -> bool:
+    kind = type(value)
+    is_named_tuple = (
+        issubclass(kind, tuple) and hasattr(kind, "_fields") and not getattr(value, "__dict__", 0)
+    )
+    return kind in _COPIED or kind in KINDS or kind in COPIERS or is_named_tuple
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (_names_in(one) for one in code.co_consts if isinstance(one, types.CodeType))
+    return set(code.co_names).union(*inner)
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """It stands in a spec for the dataset. No worker can be given it."""
+
+    spec: FetchSpec
+    lookup: FrozenLookup
+
+
+def take_snapshot(spec: FetchSpec, room: int, ownership: Ownership) -> Snapshot | None:
+    """None unless every sample is proved to come from steps that have batch rules."""
+    live, survey = Program(spec, None, Lookup()), Survey()
+    if (
+        not (live.collates and spec.has_integer_indices)
+        or try_once(live, survey) is not None
+        or survey.loops
+    ):
+        return None
+    sources = [draw.generator for draw in live.draws.asked]
+    if any(map(generators.is_owned, sources)) or (sources and not may_borrow_generators()):
+        return None
+    program, survey = Program(spec, None, FrozenLookup(room, ownership)), Survey()
+    for stop in try_every_way(program, survey):
+        if not (isinstance(stop, AssertionError) or getattr(stop, "is_the_codes_own", False)):
+            return None
+    if survey.loops or not survey.is_closed or survey.draws_owned:
+        return None
+    try:
+        compare(live, INDICES)
+    except (Unsupported, Mismatch, Exception):
+        return None
+    assert isinstance(program.lookup, FrozenLookup)
+    return Snapshot(spec, program.lookup)
+
+
+class _Samples:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._program.one(index)
+
+
+class _PrivateSeeder(PieceSeeder):
+    """Seeds the generators that stand in for the global ones."""
+
+    program: Program
+
+    def seed(self, batch: int, piece: int, first_index: Any) -> None:
+        self.program.draws.seed(generators.GLOBALS.values(), batch, piece, first_index)
+
+
+class SnapshotPipeline(MapPipeline):
+    """A batch that fails is read sample by sample, for its error. That reads the snapshot too."""
+
+    def __init__(
+        self, snapshot: Snapshot, base_seed: int, progress: Progress, meter: Meter
+    ) -> None:
+        bare = dataclasses.replace(snapshot.spec, dataset=None)
+        self._program = Program(snapshot.spec, PieceSeeder(bare, base_seed), snapshot.lookup)
+        seeder = _PrivateSeeder(bare, base_seed)
+        seeder.program = self._program
+        spec = dataclasses.replace(
+            bare, dataset=_Samples(self._program), collate_fn=self._program.collate
+        )
+        super().__init__(spec, seeder, progress, meter)
+
+    def run(self, task: Task, allocator: Allocator | None) -> Batch:
+        started, empty = clock(), allocator.empty if allocator is not None else None
+        try:
+            batch = self._program.run(task.number, task.indices, empty, collates=True)
+        except (Unsupported, Mismatch, Exception):
+            pass
+        else:
+            self._meter.count(clock() - started, len(task.indices), batches=1)
+            return Batch(batch)
+        return super().run(task, None)

@@ -1,0 +1,64 @@
+"""What counts as a library, and whose code stoker reads. Any process."""
+
+import functools
+import sys
+import types
+from typing import Any
+
+from stoker.introspect import walk
+
+_OPAQUE = sys.stdlib_module_names | {"numpy", "torch", "pandas", "PIL", "h5py"}
+"""The compiler knows these packages by their registry entries alone, and never follows them."""
+_FOLLOWED = {"PIL.ImageOps", "torch.utils.data.dataset"}
+_FOLLOWED |= {"torch.nn.modules.container", "torch.nn.modules.linear"}
+"""The modules in those packages that are plain enough to follow all the same."""
+_LIBRARIES = _OPAQUE | {
+    *("scipy", "pyarrow", "lmdb", "sklearn", "stoker", "matplotlib", "ray"),
+    *("torchvision", "torchaudio", "timm", "transformers", "tokenizers", "datasets"),
+    *("cv2", "skimage", "imageio", "albumentations", "monai", "librosa", "soundfile"),
+    *("lightning", "pytorch_lightning", "lightning_fabric", "accelerate"),
+}
+"""The packages that are not the user's code. No search for state or generators reads them."""
+
+
+def module_of(code: Any) -> str:
+    """Return the module of a function, a class, or an object's class. A module is its own."""
+    kind = type(code)
+    if kind is types.FunctionType:  # a wrapper can copy `__module__`, but not its globals
+        return str(code.__globals__.get("__name__"))
+    if issubclass(kind, types.ModuleType):
+        return str(code.__name__)
+    has_own = issubclass(kind, type) or kind.__name__ == "cython_function_or_method"
+    return str((code if has_own else kind).__module__)
+
+
+def package_of(code: Any) -> str:
+    return module_of(code).partition(".")[0]
+
+
+@functools.lru_cache(4096)
+def _is_library_package(package: str, file: str) -> bool:
+    # The user's own `datasets.py` is not the library of that name.
+    installed = "-packages" in file or package in sys.stdlib_module_names or package == "stoker"
+    return package in _LIBRARIES and installed
+
+
+def is_library(code: Any) -> bool:
+    """Whether a function, a class or a module belongs to a library, and not to the user."""
+    package = package_of(code)
+    space = walk.instance_dict(sys.modules.get(package)) or {}
+    return _is_library_package(package, space.get("__file__") or "-packages")
+
+
+@functools.cache
+def is_followed(module: str) -> bool:
+    """Whether the compiler may rewrite the functions of that module."""
+    return module in _FOLLOWED or module.partition(".")[0] not in _OPAQUE
+
+
+def is_unpatched(function: Any, owner: Any = None) -> bool:
+    """Whether a function that was found on `owner` is a library's own, and no replacement."""
+    function = function.__func__ if type(function) is types.MethodType else function
+    package = package_of(function)
+    is_own = package in _OPAQUE or package == "torchvision" or package == package_of(owner)
+    return is_own and type(function).__module__ != "functools"

@@ -1,0 +1,72 @@
+"""Each entry's declared effect, against the installed library on the entry's own examples."""
+
+import contextlib
+import copy
+import importlib
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from stoker.compiler import examples, registry
+from stoker.compiler.batch.specs import same
+from stoker.compiler.errors import Mismatch
+from stoker.introspect import generators
+
+for library in "pandas", "h5py", "cv2", "torchvision.transforms.v2":
+    with contextlib.suppress(ImportError):
+        importlib.import_module(library)
+registry.load()
+OPS = [op for op in registry.OPS.values() if op.examples]
+
+
+@pytest.fixture
+def files(tmp_path):
+    names = {"text": "a.txt", "array": "a.npy", "tensor": "a.pt", "image": "a.png"}
+    paths = {f"{kind}_file": str(tmp_path / name) for kind, name in names.items()}
+    np.savetxt(paths["text_file"], np.eye(3))
+    np.save(paths["array_file"], np.eye(3))
+    torch.save(torch.eye(3), paths["tensor_file"])
+    Image.new("RGB", (4, 4)).save(paths["image_file"])
+    return paths
+
+
+def test_every_installed_librarys_entries_load():
+    assert registry.FAILED_LIBRARIES == {}
+
+
+def test_each_effect_holds_on_the_entrys_examples():
+    before, faults = generators.states_of(generators.GLOBALS), []
+    for op in [copy.copy(op) for op in OPS if op.effect.reads_file is None]:
+        try:
+            examples.check(op)
+        except Mismatch as fault:
+            faults.append(str(fault))
+    assert faults == []
+    assert same(generators.states_of(generators.GLOBALS), before)
+
+
+@pytest.mark.filterwarnings("ignore:The image decoding:DeprecationWarning")
+def test_each_reader_reads_its_example(files):
+    for op in (op for op in OPS if op.effect.reads_file is not None):
+        for given, named in examples.calls(op, **files):
+            assert given[op.effect.reads_file] in files.values()
+            result = op.function(*given, **named)
+            assert result is not None
+            getattr(result, "close", int)()
+
+
+@pytest.mark.parametrize(
+    ("function", "fault"),
+    [
+        (np.ndarray.sort, "changes an argument"),
+        (lambda x: np.random.default_rng().random(), "varying"),
+        (lambda: None, "none of its examples"),
+    ],
+)
+def test_a_false_entry_is_turned_off(function, fault):
+    op = registry.Op("false", function, examples="-x")
+    with pytest.raises(Mismatch, match=fault):
+        examples.check(op)
+    assert op.effect is None
