@@ -33,7 +33,7 @@ class _BatchFiller(_Filler):
         return [self.fill(keys)]
 
 
-class _Loader(DataLoader[bool]):
+class _PreloadingLoader(DataLoader[bool]):
     def check_worker_number_rationality(self) -> None:
         """Give no warning of more workers than cores, which is intended here."""
 
@@ -50,7 +50,7 @@ def preload(
     workers = max(_LEAST_WORKERS, math.ceil(ranks.cores_for_rank()))
     batch_size = min(_BATCH_SIZE, math.ceil(len(keys) / workers))
     options = {"batch_size": batch_size, "num_workers": min(workers, len(keys))} | options
-    loader = _Loader(
+    loader = _PreloadingLoader(
         (_BatchFiller if batched else _Filler)(fill),
         sampler=keys[start:] + keys[:start],
         collate_fn=any,

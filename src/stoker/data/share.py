@@ -26,12 +26,12 @@ _WORD = 8
 _SHOWN = 3
 
 
-class _Frame(Protocol):
+class _DataFrame(Protocol):
     @property
     def iloc(self) -> Any: ...
 
 
-Frame = TypeVar("Frame", bound=_Frame)
+Frame = TypeVar("Frame", bound=_DataFrame)
 
 
 @overload

@@ -27,7 +27,7 @@ from stoker.system import forks
 _MOST_REPORTS = 40
 
 
-class Record:
+class WatchedLoader:
     def __init__(self, loader: Stock[Any]) -> None:
         kind = type(loader)
         self.name = name_of(loader, "made")
@@ -52,14 +52,14 @@ class Watcher:
         self.disown()
 
     def disown(self) -> None:
-        self.records: list[Record] = []
+        self.records: list[WatchedLoader] = []
         self.report: dict[str, Any] = {"loaders": [], "not_taken_over": [], "left_out": 0}
         self._leaves_report = False
 
     def add(self, loader: Stock[Any]) -> None:
         # Closing the books on finished loaders lets their datasets go.
         self.close_books(lambda record: record.is_over)
-        self.records.append(Record(loader))
+        self.records.append(WatchedLoader(loader))
         if not self._leaves_report and os.getpid() != self.orders["root"]:
             self._leaves_report = True
             atexit.register(self.leave_report)
@@ -83,7 +83,7 @@ class Watcher:
         if self.orders["profile"] and record is not None and record.lines is None:
             record.lines = examine.hottest_lines(loader)
 
-    def close_books(self, chosen: Callable[[Record], bool] = lambda _: True) -> None:
+    def close_books(self, chosen: Callable[[WatchedLoader], bool] = lambda _: True) -> None:
         for record in [record for record in self.records if chosen(record)]:
             self.records.remove(record)
             used = record.context.metrics.epochs > 0

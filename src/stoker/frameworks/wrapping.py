@@ -50,7 +50,7 @@ def _wrap(owner: object, name: str, function: FunctionType, wrapper: Wrapper) ->
     vars(function)["__wrapped__"] = original
 
 
-class _Loader:
+class _FrameworkLoader:
     """Stands in for a module's loader until the module runs."""
 
     def __init__(self, loader: Any) -> None:
@@ -76,7 +76,7 @@ class _Finder:
         ]
         spec: Any = next(filter(None, (finder.find_spec(name, path) for finder in later)), None)
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader)
+            spec.loader = _FrameworkLoader(spec.loader)
         return spec  # type: ignore[no-any-return]
 
 

@@ -18,7 +18,7 @@ from stoker.introspect.fingerprints import (
     has_native_state,
     is_atom,
 )
-from stoker.introspect.graph import Graph, Survey
+from stoker.introspect.graph import Graph, GraphScan
 from stoker.introspect.walk import Path, Step
 
 MOST_PATHS = 2048
@@ -48,11 +48,11 @@ class Fingerprint:
         self._fingerprints: dict[Path, object] = {}
         self._owners: dict[Path, Any] = {}
         wholes = self._walk(roots, excluded, glance)
-        survey, earlier = Survey(), before._fingerprints if before else {}
-        survey.seen.update(map(id, self._owners.values()))
+        scan, earlier = GraphScan(), before._fingerprints if before else {}
+        scan.seen.update(map(id, self._owners.values()))
         for path, values in wholes:
-            self._fingerprints[path] = Graph(walk.spell(path), values, survey, earlier.get(path))
-            survey.alive.append(values)
+            self._fingerprints[path] = Graph(walk.spell(path), values, scan, earlier.get(path))
+            scan.alive.append(values)
 
     def _walk(
         self, roots: Mapping[str, Any], excluded: Iterable[Target], glance: bool

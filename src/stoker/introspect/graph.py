@@ -19,7 +19,7 @@ from stoker.introspect.fingerprints import Contents, atom_fingerprint, fingerpri
 _BY_VALUE = {*walk.CONTAINERS, types.MethodType, bytearray, np.void}
 
 
-class Survey:
+class GraphScan:
     """What the graphs of one comparison share, so that each object is read once."""
 
     def __init__(self) -> None:
@@ -44,36 +44,36 @@ class Graph:
     the same objects are reached, so they need not be found again.
     """
 
-    def __init__(self, name: str, tops: list[Any], survey: Survey, before: object) -> None:
+    def __init__(self, name: str, tops: list[Any], scan: GraphScan, before: object) -> None:
         self._objects: dict[type, list[Any]] = {}
         self._columns: dict[type | None, list[Column]] = {None: [tops]}
         self._borders: set[int] | None = None
         """The ids of the objects that others have read. None if it must be found again."""
         self._fingerprints: list[object] = []
         try:
-            if type(before) is Graph and before._holds(tops, survey):
+            if type(before) is Graph and before._holds(tops, scan):
                 self._objects, self._columns = before._objects, before._columns
                 self._borders = before._borders
                 others = (many for kind, many in self._objects.items() if kind is not tuple)
-                survey.seen.update(map(id, chain.from_iterable(others)))
-                survey.unlisted.append(self._objects.get(tuple, []))
+                scan.seen.update(map(id, chain.from_iterable(others)))
+                scan.unlisted.append(self._objects.get(tuple, []))
             else:
-                self._find(tops, survey)
+                self._find(tops, scan)
             for kind, many in self._objects.items():
                 if (fingerprint := fingerprinter(kind)) is not None:
-                    self._fingerprints.append(list(map(fingerprint, repeat(survey.contents), many)))
+                    self._fingerprints.append(list(map(fingerprint, repeat(scan.contents), many)))
         except (RuntimeError, KeyError):  # another thread is changing it: that counts as a change
             self._fingerprints, self._borders = [object()], None
-        self._drop_arrays(name, survey)
+        self._drop_arrays(name, scan)
 
-    def _find(self, level: list[Any], survey: Survey) -> None:
-        seen, met_again, parts = survey.seen, set(), [level]
+    def _find(self, level: list[Any], scan: GraphScan) -> None:
+        seen, met_again, parts = scan.seen, set(), [level]
         while parts:
             found = defaultdict(list)
             for part in parts:
                 if kinds := {kind for kind in set(map(type, part)) if not is_atom(kind)}:
                     if tuple in kinds:
-                        survey.list_tuples()
+                        scan.list_tuples()
                     for value in compress(part, map(kinds.__contains__, map(type, part))):
                         if (key := id(value)) in seen:
                             met_again.add(key)
@@ -94,12 +94,12 @@ class Graph:
             met_again.difference_update(map(id, chain.from_iterable(self._objects.values())))
         self._borders = met_again
 
-    def _drop_arrays(self, name: str, survey: Survey) -> None:
+    def _drop_arrays(self, name: str, scan: GraphScan) -> None:
         kinds = list(filter(_is_array, self._objects))
-        numbers, first = survey.numbers, xxhash.xxh3_128_intdigest(name.encode(errors="replace"))
+        numbers, first = scan.numbers, xxhash.xxh3_128_intdigest(name.encode(errors="replace"))
         if kinds or not numbers.keys().isdisjoint(self._borders or ()):
             arrays = [value for kind in kinds for value in self._objects.pop(kind)]
-            survey.alive.append((arrays, self._columns))
+            scan.alive.append((arrays, self._columns))
             numbers.update(zip(map(id, arrays), count(first)))
             self._borders = None
             self._columns = {
@@ -107,10 +107,10 @@ class Graph:
                 for kind, read in self._columns.items()
             }
 
-    def _holds(self, tops: list[Any], survey: Survey) -> bool:
-        if self._borders and not self._borders <= survey.seen:
-            survey.list_tuples()
-        if self._borders is None or not self._borders <= survey.seen:
+    def _holds(self, tops: list[Any], scan: GraphScan) -> bool:
+        if self._borders and not self._borders <= scan.seen:
+            scan.list_tuples()
+        if self._borders is None or not self._borders <= scan.seen:
             return False
         with contextlib.suppress(TypeError):  # an object's class has changed
             return _are_identical([tops], self._columns[None]) and all(

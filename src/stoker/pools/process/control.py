@@ -46,7 +46,7 @@ class Payload(NamedTuple):
 
 
 @message
-class Request(NamedTuple):
+class SessionRequest(NamedTuple):
     """To the launcher: serve a group on `control`."""
 
     control: File
@@ -55,7 +55,7 @@ class Request(NamedTuple):
 
 
 @message
-class Opened(NamedTuple):
+class SessionOpened(NamedTuple):
     """From the launcher, first on `control`: it is ready for `Start`, or must be replaced."""
 
     refusal: Refusal | None

@@ -24,7 +24,13 @@ from stoker import ranks, torch_internals
 from stoker.fetch.spec import FetchSpec, WorkerPayload
 from stoker.introspect import exclusion
 from stoker.pools.process import leading_imports, script
-from stoker.pools.process.control import Environment, Opened, Payload, Prepare, Request
+from stoker.pools.process.control import (
+    Environment,
+    Payload,
+    Prepare,
+    SessionOpened,
+    SessionRequest,
+)
 from stoker.pools.process.leading_imports import Library
 from stoker.pools.process.preloading import Refusal
 from stoker.pools.process.session import Session
@@ -91,7 +97,7 @@ class _Launcher:
         ours, theirs = connected_pair()
         control = Channel(ours)
         try:
-            self.requests.post(Request(theirs, prepare, payload))
+            self.requests.post(SessionRequest(theirs, prepare, payload))
             refusal = self._answer(control).refusal
         except BaseException:
             control.close()
@@ -101,7 +107,7 @@ class _Launcher:
         self.has_served |= refusal is None
         return refusal or control
 
-    def _answer(self, channel: Channel) -> Opened:
+    def _answer(self, channel: Channel) -> SessionOpened:
         poller = Poller()
         poller.watch(channel)
         while not (channel.ended or self.requests.ended):

@@ -11,7 +11,7 @@ import sys
 from stoker import torch_internals
 from stoker.fetch.spec import FetchSpec
 from stoker.pools.process import adoption, ending, launcher, startup
-from stoker.pools.process.control import Opened, Payload, Prepare, Request
+from stoker.pools.process.control import Payload, Prepare, SessionOpened, SessionRequest
 from stoker.pools.process.fork_safety import ForkSafety
 from stoker.pools.process.preloading import Preloader, Refusal
 from stoker.pools.process.warm_up import warm_up
@@ -38,11 +38,11 @@ class _Server:
         match message:
             case Prepare():
                 self._prepare(message)
-            case Request(control, prepare, payload):
+            case SessionRequest(control, prepare, payload):
                 channel = Channel(control)
                 if (refusal := self._prepare(prepare)) is None:
                     self._launcher.groups.append(self._group(channel, payload))
-                channel.send(Opened(refusal))
+                channel.send(SessionOpened(refusal))
             case _:
                 raise TypeError(f"The launcher cannot act on {message!r}")
 

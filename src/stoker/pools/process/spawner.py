@@ -6,7 +6,7 @@ make the first epoch wait for a second import of torch.
 
 import threading
 
-from stoker.pools.process.control import Opened, Prepare, Request
+from stoker.pools.process.control import Prepare, SessionOpened, SessionRequest
 from stoker.pools.process.launcher import Launcher
 from stoker.pools.process.standbys import SpawningGroup, Standbys
 from stoker.system.memory import File
@@ -43,12 +43,12 @@ class Spawner:
             case Prepare():
                 self._standbys.prepare(message)
                 self._standbys.fill()
-            case Request(control, prepare, payload):
+            case SessionRequest(control, prepare, payload):
                 channel = Channel(control)
                 if (refusal := self._standbys.prepare(prepare)) is None:
                     group = SpawningGroup(channel, standbys=self._standbys, payload=payload)
                     self._launcher.groups.append(group)
-                channel.send(Opened(refusal))
+                channel.send(SessionOpened(refusal))
             case _:
                 raise TypeError(f"The launcher cannot act on {message!r}")
 

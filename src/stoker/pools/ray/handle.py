@@ -31,7 +31,7 @@ _STACK_SECONDS = 3.0
 
 
 @dataclass
-class Calls:
+class ActorCalls:
     """The calls of one proxy. Their results come in any order, and are read in the actor's."""
 
     actor: Actor
@@ -50,7 +50,7 @@ class StatusCopy:
     stack: str = ""
 
 
-Watch = Callable[["RemoteWorker", Calls, Future[Any]], None]
+Watch = Callable[["RemoteWorker", ActorCalls, Future[Any]], None]
 
 
 class RemoteWorker:
@@ -69,7 +69,7 @@ class RemoteWorker:
         self.worker = worker
         self.record, self.status_page, self.buffers = Record(), StatusCopy(), ReceivedMemory()
         self.ended_by_user = False
-        self.calls: Calls | None = None
+        self.calls: ActorCalls | None = None
         self._actor_pool, self._spec, self._watch, self._listen = actor_pool, spec, watch, listen
         self._replays = replays
         self._unsent: list[Any] = []
@@ -93,19 +93,19 @@ class RemoteWorker:
             calls.actor.call("post", calls.sent, messages)
             calls.sent += 1
 
-    def _open(self) -> Calls:
+    def _open(self) -> ActorCalls:
         actor = self._actor_pool.take()
-        calls = self.calls = Calls(actor, reused=actor.ending is not None)
+        calls = self.calls = ActorCalls(actor, reused=actor.ending is not None)
         path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         self._ask(calls, "begin", Begin(self.worker, path, os.getcwd(), self._had), self._spec)
         for _ in range(RECEIVES):
             self._ask(calls, "receive")
         return calls
 
-    def _ask(self, calls: Calls, method: str, *arguments: Any) -> None:
+    def _ask(self, calls: ActorCalls, method: str, *arguments: Any) -> None:
         self._watch(self, calls, calls.actor.call(method, *arguments).future())
 
-    def take(self, calls: Calls, result: Any, came_at: float) -> list[Any]:
+    def take(self, calls: ActorCalls, result: Any, came_at: float) -> list[Any]:
         """The events that follow from one call's result."""
         if calls is not self.calls or result is None or self.record.exitcode is not None:
             return []
@@ -122,7 +122,7 @@ class RemoteWorker:
             self._history = None
         return [event for event in events if event is not None]
 
-    def _event(self, calls: Calls, answer: Answer, message: Any) -> Any:
+    def _event(self, calls: ActorCalls, answer: Answer, message: Any) -> Any:
         if type(message) in RESULTS:
             epoch, count = self._had
             self._had = message.epoch, count + 1 if message.epoch == epoch else 1
@@ -144,7 +144,7 @@ class RemoteWorker:
                 return Died()
         return message
 
-    def _lose(self, calls: Calls, error: BaseException) -> list[Any]:
+    def _lose(self, calls: ActorCalls, error: BaseException) -> list[Any]:
         placed = not isinstance(error, ActorUnschedulableError)
         self._actor_pool.write_off(calls.actor, placed=placed)
         if getattr(error, "actor_init_failed", False):

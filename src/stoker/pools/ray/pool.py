@@ -11,14 +11,14 @@ from stoker.introspect import exclusion
 from stoker.metrics import clock
 from stoker.pools.interface import PoolTraits, WorkerHandle
 from stoker.pools.ray.actor_pool import ActorPool
-from stoker.pools.ray.handle import Calls, RemoteWorker
+from stoker.pools.ray.handle import ActorCalls, RemoteWorker
 from stoker.transport import packing, shipping
 from stoker.transport.codec import Serialized
 
-_Results = queue.SimpleQueue[tuple[int, Calls, Any, float]]
+_Results = queue.SimpleQueue[tuple[int, ActorCalls, Any, float]]
 
 
-def _report(results: _Results, worker: int, calls: Calls, future: Future[Any]) -> None:
+def _report(results: _Results, worker: int, calls: ActorCalls, future: Future[Any]) -> None:
     """Ray calls this in a thread of its own, once it has fetched the result to this node."""
     results.put((worker, calls, future.exception() or future.result(), clock()))
 
@@ -78,7 +78,7 @@ class RayPool:
         events, self._events = self._events, []
         return events
 
-    def _watch(self, handle: RemoteWorker, calls: Calls, future: Future[Any]) -> None:
+    def _watch(self, handle: RemoteWorker, calls: ActorCalls, future: Future[Any]) -> None:
         future.add_done_callback(functools.partial(_report, self._results, handle.worker, calls))
 
     def _listen(self, seconds: float | None) -> None:
