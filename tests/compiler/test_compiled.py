@@ -236,7 +236,7 @@ def test_rules_that_cannot_be_imported_are_left_out(monkeypatch):
     registry.load()
     monkeypatch.delitem(sys.modules, "stoker.compiler.libraries.pandas")
     monkeypatch.setitem(registry._unloaded, "pandas", "pandas")
-    monkeypatch.delitem(objects.CUSTOM, pd.Series)
+    monkeypatch.delitem(objects.TYPE_HANDLERS, pd.Series)
     monkeypatch.delattr(pd, "RangeIndex")  # stands for any name that the rules need
     for x in pd.Series(range(24)), np.arange(24):
         compare(lambda: dataset_of("self.x[i]", x=x))  # noqa: B023

@@ -10,13 +10,13 @@ import torch
 
 from stoker.compiler.batch.columns import Column
 from stoker.compiler.batch.specs import (
+    ARRAY_TYPES,
     ARRAYS,
-    KINDS,
     NUMBERS,
     NUMPY_SCALARS,
     array_of,
-    form_of,
     is_ordinary,
+    spec_of,
 )
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.registry import OPS, PURE
@@ -79,7 +79,7 @@ def _is_plain_array(value: Any) -> bool:
         return not value.dtype.hasobject
     if kind is torch.Tensor:
         return is_ordinary(value)
-    return kind in KINDS and form_of(value) is not None
+    return kind in ARRAY_TYPES and spec_of(value) is not None
 
 
 def signature(value: Any, columns: list[Column]) -> Any:
@@ -98,9 +98,9 @@ def signature(value: Any, columns: list[Column]) -> Any:
         return kind, *[signature(item, columns) for item in value]
     if kind is dict:
         return kind, signature(list(value.items()), columns)
-    if kind in KINDS and (form := form_of(value)) is not None:
+    if kind in ARRAY_TYPES and (spec := spec_of(value)) is not None:
         # A small array can stand for sizes or axes.
-        return form, array_of(value).tobytes() if form.nbytes <= 64 else None
+        return spec, array_of(value).tobytes() if spec.nbytes <= 64 else None
     require_plain([value])
     return value if is_constant(value) else object()
 

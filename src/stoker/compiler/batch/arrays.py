@@ -14,11 +14,11 @@ from torch import Tensor
 from stoker import torch_internals
 from stoker.compiler.batch import kernels
 from stoker.compiler.batch.arguments import columns_in
-from stoker.compiler.batch.columns import MOST_SAMPLE_BYTES, Column, too_big
+from stoker.compiler.batch.columns import MAX_SAMPLE_BYTES, Column, too_big
 from stoker.compiler.batch.kernels import NUMERIC, Values
-from stoker.compiler.batch.objects import CUSTOM, PROPERTIES
+from stoker.compiler.batch.objects import PROPERTIES, TYPE_HANDLERS
 from stoker.compiler.batch.run import OPERATORS, Run
-from stoker.compiler.batch.specs import ARRAYS, Array, Form, array_of, form_of
+from stoker.compiler.batch.specs import ARRAYS, Array, ArraySpec, array_of, spec_of
 from stoker.compiler.batch.steps import describe, step, write_to
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.registry import Guard, Op, define, writes_to
@@ -67,13 +67,13 @@ OPERATORS["matmul"] = lambda run, *_: run.refuse("a matrix product may round dif
 
 def in_place(name: str) -> Callable[..., Values]:
     def kernel(
-        run: Run, form: Form, target: Column, other: Any, *rest: Any, **named: Any
+        run: Run, spec: ArraySpec, target: Column, other: Any, *rest: Any, **named: Any
     ) -> Values:
         """In place, a wider operand is not rounded to the target's dtype first."""
-        wide = other.form if type(other) is Column else form_of(other)
-        if wide is None or (wide.dtype != form.dtype and wide.kind not in (int, float, bool)):
+        wide = other.spec if type(other) is Column else spec_of(other)
+        if wide is None or (wide.dtype != spec.dtype and wide.kind not in (int, float, bool)):
             return None
-        return OPERATOR_KERNELS[name](run, form, target, other, *rest, **named)  # type: ignore[no-any-return]
+        return OPERATOR_KERNELS[name](run, spec, target, other, *rest, **named)  # type: ignore[no-any-return]
 
     return kernel
 
@@ -106,7 +106,7 @@ OPERATORS["augment"] = _augment
 
 
 def convert(run: Run, op: Op, *arguments: Any, **keywords: Any) -> Any:
-    if arguments and (custom := CUSTOM.get(type(arguments[0]))) is not None:
+    if arguments and (custom := TYPE_HANDLERS.get(type(arguments[0]))) is not None:
         return custom.attribute(run, arguments[0], "__array__")(op, *arguments[1:], **keywords)
     return step(run, op, *arguments, **keywords)
 
@@ -136,8 +136,8 @@ def legacy(run: Run, op: Op, *arguments: Any, **keywords: Any) -> Any:
     return step(run, op, *arguments, **keywords)
 
 
-def item(run: Run, form: Form, value: Any, *at: Any) -> Values:
-    return None if at else kernels.cast(run, form, value)
+def item(run: Run, spec: ArraySpec, value: Any, *at: Any) -> Values:
+    return None if at else kernels.cast(run, spec, value)
 
 
 @functools.cache
@@ -146,7 +146,7 @@ def _as_cast(op: Op) -> Op:
 
 
 def tolist(run: Run, op: Op, value: Any) -> Any:
-    is_number = type(value) is Column and value.form is not None and not value.form.shape
+    is_number = type(value) is Column and value.spec is not None and not value.spec.shape
     return step(run, _as_cast(op) if is_number else op, value)
 
 
@@ -157,21 +157,21 @@ def _only_first(kernel: Callable[..., Values]) -> Callable[..., Values]:
     """For a kernel whose first argument alone may be a column, and is given as its array."""
 
     def checked(
-        _run: Run, form: Form, value: Any = None, /, *arguments: Any, **keywords: Any
+        _run: Run, spec: ArraySpec, value: Any = None, /, *arguments: Any, **keywords: Any
     ) -> Values:
         if type(value) is not Column or next(columns_in((arguments, keywords)), None) is not None:
             return None
-        if value.form is None or value.form.kind not in NUMERIC or value.form.dtype != form.dtype:
+        if value.spec is None or value.spec.kind not in NUMERIC or value.spec.dtype != spec.dtype:
             return None
-        return kernel(form, value.array(), *arguments, **keywords)
+        return kernel(spec, value.array(), *arguments, **keywords)
 
     return checked
 
 
 @_only_first
-def reshape(form: Form, data: Array, *arguments: Any, **keywords: Any) -> Values:
+def reshape(spec: ArraySpec, data: Array, *arguments: Any, **keywords: Any) -> Values:
     has_order = any(type(x) is str and x != "C" for x in (*arguments, *keywords.values()))
-    return None if has_order else data.reshape(len(data), *form.shape)
+    return None if has_order else data.reshape(len(data), *spec.shape)
 
 
 def _axes(axes: Any, count: int) -> list[int] | None:
@@ -186,44 +186,46 @@ def _axes(axes: Any, count: int) -> list[int] | None:
 
 
 @_only_first
-def permute(_form: Form, data: Array, *axes: Any, **named: Any) -> Values:
+def permute(_spec: ArraySpec, data: Array, *axes: Any, **named: Any) -> Values:
     order = (*axes, *named.values()) or tuple(range(data.ndim - 1))[::-1]
     listed = _axes(order[0] if len(order) == 1 else order, data.ndim - 1)
     return listed and data.transpose(0, *listed)  # type: ignore[return-value]
 
 
 @_only_first
-def swap(_form: Form, data: Array, *axes: Any, **named: Any) -> Values:
+def swap(_spec: ArraySpec, data: Array, *axes: Any, **named: Any) -> Values:
     listed = _axes((*axes, *named.values()), data.ndim - 1)
     return listed and data.swapaxes(*listed)  # type: ignore[return-value]
 
 
 @_only_first
-def move(_form: Form, data: Array, *axes: Any, **named: Any) -> Values:
+def move(_spec: ArraySpec, data: Array, *axes: Any, **named: Any) -> Values:
     listed = None if named else _axes(axes, data.ndim - 1)
     return listed and np.moveaxis(data, *listed)  # type: ignore[return-value]
 
 
 @_only_first
-def flip(_form: Form, data: Array, *axes: Any, **named: Any) -> Values:
+def flip(_spec: ArraySpec, data: Array, *axes: Any, **named: Any) -> Values:
     given = (*axes, *named.values())
     listed = _axes(given[0] if len(given) == 1 else given, data.ndim - 1)
     return listed and np.flip(data, tuple(listed))  # type: ignore[return-value]
 
 
 def joining(join: Callable[..., Array]) -> Callable[..., Values]:
-    def kernel(run: Run, form: Form, items: Any = None, /, *given: Any, **named: Any) -> Values:
+    def kernel(
+        run: Run, spec: ArraySpec, items: Any = None, /, *given: Any, **named: Any
+    ) -> Values:
         if type(items) not in _SEQUENCES or not named.keys() <= {"dim", "axis"} or given[1:]:
             return None
-        axes = _axes((*given, *named.values()) or 0, len(form.shape))
+        axes = _axes((*given, *named.values()) or 0, len(spec.shape))
         dtypes = {
-            x.form.dtype if type(x) is Column and x.form else getattr(form_of(x), "dtype", None)
+            x.spec.dtype if type(x) is Column and x.spec else getattr(spec_of(x), "dtype", None)
             for x in items
         }
-        parts = [kernels.rows_of(run, item, form.dtype) for item in items]
+        parts = [kernels.rows_of(run, item, spec.dtype) for item in items]
         if (
             axes is None
-            or (len(dtypes) > 1 and form.dtype.itemsize < 4)
+            or (len(dtypes) > 1 and spec.dtype.itemsize < 4)
             or any(x is None for x in parts)
         ):
             return None
@@ -239,31 +241,33 @@ def create(run: Run, op: Op, *arguments: Any, **keywords: Any) -> Any:
     made = step(run, op, *arguments, **keywords)
     if type(made) is Column or run.is_scalar:
         return made
-    if (form := form_of(made)) is None:
+    if (spec := spec_of(made)) is None:
         raise Unsupported(f"{op.name} makes an array that is empty, or not of numbers")
-    if form.nbytes > MOST_SAMPLE_BYTES:
+    if spec.nbytes > MAX_SAMPLE_BYTES:
         raise too_big()
     run.note(op)
-    column = Column.over(np.broadcast_to(array_of(made), (run.size, *form.shape)), form)
+    column = Column.over(np.broadcast_to(array_of(made), (run.size, *spec.shape)), spec)
     column.memory = object()
     return column
 
 
 def filled(value: int) -> Callable[..., Values]:
-    def kernel(run: Run, form: Form, _like: Any = None, /, *given: Any, **named: Any) -> Values:
+    def kernel(
+        run: Run, spec: ArraySpec, _like: Any = None, /, *given: Any, **named: Any
+    ) -> Values:
         if next(columns_in((given, named)), None) is not None:
             return None
-        return np.full((run.size, *form.shape), value, form.dtype)
+        return np.full((run.size, *spec.shape), value, spec.dtype)
 
     return kernel
 
 
-def clamp(_run: Run, form: Form, value: Any, min: Any = None, max: Any = None) -> Values:
+def clamp(_run: Run, spec: ArraySpec, value: Any, min: Any = None, max: Any = None) -> Values:
     """Libraries differ over NaN and the sign of zero, so it takes neither."""
     bounds = [x for x in (min, max) if x is not None]
-    if type(value) is not Column or value.form is None or value.form.dtype != form.dtype:
+    if type(value) is not Column or value.spec is None or value.spec.dtype != spec.dtype:
         return None
-    if form.dtype not in (np.float32, np.float64) or not set(map(type, bounds)) <= {int, float}:
+    if spec.dtype not in (np.float32, np.float64) or not set(map(type, bounds)) <= {int, float}:
         return None
     if not all(x == 0 or 1e-30 < abs(x) < 1 << 24 for x in bounds) or "-0.0" in map(str, bounds):
         return None
@@ -271,12 +275,14 @@ def clamp(_run: Run, form: Form, value: Any, min: Any = None, max: Any = None) -
         0 in bounds and (np.signbit(data) & (data == 0)).any()
     ):
         return None
-    low, high = (None if x is None else form.dtype.type(x) for x in (min, max))
+    low, high = (None if x is None else spec.dtype.type(x) for x in (min, max))
     return np.asarray(np.clip(data, low, high))
 
 
 def search(side: Any) -> Callable[..., Values]:
-    def kernel(_run: Run, _form: Form, items: Any, item: Any, *rest: Any, **named: Any) -> Values:
+    def kernel(
+        _run: Run, _spec: ArraySpec, items: Any, item: Any, *rest: Any, **named: Any
+    ) -> Values:
         if rest or named or type(items) is not list or type(item) is not Column:
             return None
         bounds = (

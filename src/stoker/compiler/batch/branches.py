@@ -8,18 +8,18 @@ import numpy as np
 
 from stoker.compiler.batch.arguments import ATOMS
 from stoker.compiler.batch.columns import Column, merge
-from stoker.compiler.batch.objects import Internal
+from stoker.compiler.batch.objects import BatchProxy
 from stoker.compiler.batch.specs import Array
 from stoker.compiler.errors import Diverged, Mismatch, Unsupported
 
 if TYPE_CHECKING:
     from stoker.compiler.batch.run import Run
 
-_MOST_SPLITS = 24
+_MAX_SPLITS = 24
 _VIEWS: tuple[type, ...] = type({}.keys()), type({}.values()), type({}.items())
 
 
-def each_way(
+def each_branch(
     run: "Run", mask: Array, call: Callable[[Any, Any], Any], arguments: Any, keywords: Any
 ) -> Any:
     """The call must not have changed anything before its samples parted."""
@@ -31,7 +31,7 @@ def each_way(
         raise Diverged(mask)  # so that the call which made it is run again instead
     results, cursors, writes = [], set(), run.writes
     run.splits += 1
-    if run.splits > _MOST_SPLITS:
+    if run.splits > _MAX_SPLITS:
         raise Unsupported("the samples of a batch go too many different ways")
     try:
         for way in ways:
@@ -67,7 +67,7 @@ def require_whole(count: int, size: int) -> None:
 def _may_hold_columns(run: "Run", value: Any) -> bool:
     if type(value) is types.MethodType:
         return _may_hold_columns(run, value.__self__)
-    return id(value) in run.made or isinstance(value, (Internal, slice, *_VIEWS))
+    return id(value) in run.made or isinstance(value, (BatchProxy, slice, *_VIEWS))
 
 
 def _joined(
@@ -106,5 +106,5 @@ def _as_column(run: "Run", value: Any, size: int) -> Column:
     if _may_hold_columns(run, value):
         raise Unsupported("the samples differ in their structure")
     column = Column.of([value] * size)
-    column.is_real = type(value) in ATOMS
+    column.is_original = type(value) in ATOMS
     return column

@@ -13,7 +13,7 @@ from stoker.compiler.batch.arguments import ATOMS, name_of, require_plain
 from stoker.compiler.batch.branches import require_whole
 from stoker.compiler.batch.columns import Column
 from stoker.compiler.batch.run import Run
-from stoker.compiler.batch.specs import FROM_TORCH, KINDS, TO_TORCH, Form, build, view_of
+from stoker.compiler.batch.specs import ARRAY_TYPES, FROM_TORCH, TO_TORCH, ArraySpec, build, view_of
 from stoker.compiler.errors import Unsupported
 from stoker.fetch.stacking import Empty
 
@@ -41,37 +41,37 @@ def collated(
 
 
 def _stacked(run: Run, column: Column, collate: Collate, empty: Empty | None, outer: type) -> Any:
-    if column.form is None and not column.kinds() & KINDS.keys():
+    if column.spec is None and not column.kinds() & ARRAY_TYPES.keys():
         column.pack()
-    if (form := column.form) is None or (dtype := _dtype_for(form, column, collate)) is None:
+    if (spec := column.spec) is None or (dtype := _dtype_for(spec, column, collate)) is None:
         require_plain(column.samples())
         return collate(outer(column.samples()))
-    if not form.shape:
+    if not spec.shape:
         return tensor(np.ascontiguousarray(column.array()))  # for a few numbers, in one call
-    shape = column.size, *form.shape
+    shape = column.size, *spec.shape
     out = empty(shape, dtype) if empty is not None else None
     if out is None:
         out = torch.empty(shape, dtype=dtype)
     column.write(view_of(out))
-    run.put_off.pop(column.writer, None)  # type: ignore[arg-type]
+    run.deferred.pop(column.writer, None)  # type: ignore[arg-type]
     return out
 
 
-def _dtype_for(form: Form, column: Column, collate: Collate) -> torch.dtype | None:
+def _dtype_for(spec: ArraySpec, column: Column, collate: Collate) -> torch.dtype | None:
     """The batch's, if the collate only copies such samples into a contiguous tensor."""
     key = (
-        form,
+        spec,
         collate,
         type(torch_internals.collate_registry.get(torch.Tensor)),
         torch.get_default_dtype(),
     )
     # How a subclass of `Tensor` is stacked can change while a program runs.
-    if key not in _dtypes or torch.Tensor in form.kind.__mro__[1:]:
+    if key not in _dtypes or torch.Tensor in spec.kind.__mro__[1:]:
         dtype = None
-        if form.dtype in TO_TORCH and form.kind not in (list, tuple):
-            batch = collate(build(form, column.array()[[0, 0]]))
-            is_copy = type(batch) is torch.Tensor and FROM_TORCH.get(batch.dtype) == form.dtype
-            if is_copy and batch.stride() == torch.empty(2, *form.shape, device="meta").stride():
+        if spec.dtype in TO_TORCH and spec.kind not in (list, tuple):
+            batch = collate(build(spec, column.array()[[0, 0]]))
+            is_copy = type(batch) is torch.Tensor and FROM_TORCH.get(batch.dtype) == spec.dtype
+            if is_copy and batch.stride() == torch.empty(2, *spec.shape, device="meta").stride():
                 dtype = batch.dtype
         _dtypes[key] = dtype
     return _dtypes[key]
@@ -110,23 +110,23 @@ def _each(run: Run, value: Any, seen: set[Any]) -> list[Any]:
 
 
 def _own_samples(run: Run, column: Column, seen: set[Any]) -> list[Any]:
-    form = column.form
-    if form.is_scalar if form else column.kinds() <= ATOMS:
+    spec = column.spec
+    if spec.is_scalar if spec else column.kinds() <= ATOMS:
         return column.samples()
     aliases = run.aliases_of(column).keys()
     is_apart = seen.isdisjoint(aliases)
     seen.add(id(column))
-    if column.is_real and is_apart:
+    if column.is_original and is_apart:
         return column.samples()
     if column.memory is None or not is_apart or run.has_memory_map:
         raise _not_its_own("a sample may be a view of the dataset, or of another of its parts")
-    if form is not None and not form.is_dense:
+    if spec is not None and not spec.is_dense:
         raise _not_its_own("a sample is a view with gaps")
-    if form is not None and form.kind is torch.Tensor:
+    if spec is not None and spec.kind is torch.Tensor:
         # Unlike tensors over arrays, these can be resized.
         rows = torch.from_numpy(column.array().copy()).unbind()
         empty = functools.partial(
-            torch.empty_strided, form.shape, form.strides, dtype=rows[0].dtype
+            torch.empty_strided, spec.shape, spec.strides, dtype=rows[0].dtype
         )
         return [empty().copy_(row) for row in rows]
     return column.samples()

@@ -9,20 +9,20 @@ import numpy as np
 import torch
 
 from stoker.compiler.batch.specs import (
-    KINDS,
+    ARRAY_TYPES,
     NUMBERS,
     NUMPY_SCALARS,
     Array,
-    Form,
+    ArraySpec,
     array_of,
     build,
-    form_of,
-    make_form,
+    make_spec,
+    spec_of,
 )
 from stoker.compiler.errors import Unsupported
 from stoker.torch_internals import has_modes
 
-MOST_SAMPLE_BYTES = 128 << 10
+MAX_SAMPLE_BYTES = 128 << 10
 """For a bigger value, Python's share of the time is small, and a batch of them leaves the cache."""
 
 _CHUNK_BYTES = 256 << 10
@@ -47,24 +47,24 @@ class Column:
 
     __slots__ = (
         "data",
-        "form",
-        "is_real",
+        "is_original",
         "is_varied",
         "memory",
         "size",
         "span",
+        "spec",
         "values",
         "writer",
     )
 
-    def __init__(self, size: int, form: Form | None = None) -> None:
-        self.size, self.form = size, form
+    def __init__(self, size: int, spec: ArraySpec | None = None) -> None:
+        self.size, self.spec = size, spec
         self.data: Array | None = None
         self.writer: Writer | None = None
         self.values: list[Any] | None = None
         self.memory: object = None
         """Stands for a sample's memory, if this run made it. Its views have the same one."""
-        self.is_real = False
+        self.is_original = False
         """Whether `values` are the very objects that the code as written would have."""
         self.span: tuple[int, int] | None = None
         """Bounds on a column of Python's integers."""
@@ -74,20 +74,20 @@ class Column:
     @classmethod
     def of(cls, values: list[Any]) -> "Column":
         column = cls(len(values))
-        column.values, column.is_real = values, True
+        column.values, column.is_original = values, True
         return column
 
     @classmethod
-    def over(cls, data: Array, form: Form | None) -> "Column":
-        column = cls(len(data), form)
+    def over(cls, data: Array, spec: ArraySpec | None) -> "Column":
+        column = cls(len(data), spec)
         column.data = data
         return column
 
     def array(self) -> Array:
         """For a column that has a form."""
         if self.data is None:
-            assert self.form is not None
-            self.data = self.write(np.empty((self.size, *self.form.shape), self.form.dtype))
+            assert self.spec is not None
+            self.data = self.write(np.empty((self.size, *self.spec.shape), self.spec.dtype))
             self.writer = None
         return self.data
 
@@ -106,15 +106,15 @@ class Column:
 
     def samples(self) -> list[Any]:
         if self.values is None:
-            if self.form is None:
+            if self.spec is None:
                 raise _stale()
-            self.values = build(self.form, self.array())
+            self.values = build(self.spec, self.array())
         return self.values
 
     def first(self, count: int) -> list[Any]:
         """Some samples, in new memory where they are arrays."""
         return (
-            self.samples()[:count] if self.form is None else build(self.form, self.array()[:count])
+            self.samples()[:count] if self.spec is None else build(self.spec, self.array()[:count])
         )
 
     def bounds(self) -> tuple[int, int]:
@@ -124,34 +124,36 @@ class Column:
         return self.span
 
     def kinds(self) -> set[type]:
-        if self.form is None or (self.is_real and self.form.kind is np.ndarray):  # or memory maps
+        if self.spec is None or (
+            self.is_original and self.spec.kind is np.ndarray
+        ):  # or memory maps
             return set(map(type, self.samples()))
-        return {self.form.kind}
+        return {self.spec.kind}
 
     def has_python_nan(self) -> bool:
         """A dict or a list finds a NaN by identity, so such floats must stay the same objects."""
-        is_float = self.form is not None and self.form.kind is float
-        return is_float and self.is_real and bool(np.isnan(self.array()).any())
+        is_float = self.spec is not None and self.spec.kind is float
+        return is_float and self.is_original and bool(np.isnan(self.array()).any())
 
-    def pack(self, *, lists: bool = False) -> Form | None:
+    def pack(self, *, lists: bool = False) -> ArraySpec | None:
         """Give it a form and an array, if its samples are alike."""
-        if self.form is None:
-            self.form, self.data = _packed(self.samples(), lists)
-        return self.form
+        if self.spec is None:
+            self.spec, self.data = _packed(self.samples(), lists)
+        return self.spec
 
     def take(self, positions: Array) -> "Column":
         """Nothing may write to the result, since this column would not show it."""
-        part = Column(len(positions), self.form)
-        part.is_real, part.is_varied = self.is_real, self.is_varied
-        if self.form is not None:
+        part = Column(len(positions), self.spec)
+        part.is_original, part.is_varied = self.is_original, self.is_varied
+        if self.spec is not None:
             part.data = self.array()[positions]
-        if self.form is None or self.is_real:
+        if self.spec is None or self.is_original:
             part.values = list(map(self.samples().__getitem__, positions.tolist()))
         return part
 
     def expire(self) -> None:
         """Its memory was written to through another column."""
-        self.form = self.data = self.writer = self.values = None
+        self.spec = self.data = self.writer = self.values = None
 
     def _leaked(self, *_arguments: object) -> NoReturn:
         raise Unsupported("a sample's value is used in a way that has no rule")
@@ -166,32 +168,32 @@ def _stale() -> Unsupported:
     )
 
 
-def _packed(values: list[Any], lists: bool) -> tuple[Form | None, Array | None]:
+def _packed(values: list[Any], lists: bool) -> tuple[ArraySpec | None, Array | None]:
     kind = type(values[0])
     if kind in (list, tuple):
         return _packed_lists(values) if lists else (None, None)
-    if len(set(map(type, values))) > 1 or (form := form_of(values[0])) is None:
+    if len(set(map(type, values))) > 1 or (spec := spec_of(values[0])) is None:
         return None, None
     if kind is int:
         try:
-            return form, np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
+            return spec, np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
         except struct.error:
             return None, None
     if kind in NUMBERS or kind in NUMPY_SCALARS:
-        return form, np.array(values, form.dtype)
-    if form.nbytes > MOST_SAMPLE_BYTES:
+        return spec, np.array(values, spec.dtype)
+    if spec.nbytes > MAX_SAMPLE_BYTES:
         raise too_big()
-    if any(other is not form for other in map(KINDS[kind].form_of, values)):
+    if any(other is not spec for other in map(ARRAY_TYPES[kind].spec_of, values)):
         return None, None
     if kind is torch.Tensor and not has_modes():
-        return form, array_of(torch.stack(values).contiguous())
-    return form, np.array(list(map(array_of, values)))
+        return spec, array_of(torch.stack(values).contiguous())
+    return spec, np.array(list(map(array_of, values)))
 
 
 _ITEMS = {int: (b"i", "<i4"), float: (b"g", "<f8")}
 
 
-def _packed_lists(rows: list[Any]) -> tuple[Form | None, Array | None]:
+def _packed_lists(rows: list[Any]) -> tuple[ArraySpec | None, Array | None]:
     """Lists of numbers, all of one length and type.
 
     `marshal` is the one call that both copies the items and tells their exact types. Its format 2
@@ -216,20 +218,20 @@ def _packed_lists(rows: list[Any]) -> tuple[Form | None, Array | None]:
         return None, None
     items = np.ndarray(shape, dtype, stream, 11, strides)
     sequence: Any = type(rows[0])
-    return make_form(sequence, NUMBERS[kind], (count,)), items.astype(NUMBERS[kind])
+    return make_spec(sequence, NUMBERS[kind], (count,)), items.astype(NUMBERS[kind])
 
 
 def merge(parts: Sequence[Column], positions: Sequence[Array]) -> Column:
     """One column, from columns for the samples at each set of positions."""
-    size, form = sum(map(len, positions)), parts[0].pack()
-    if form is not None and all(x.pack() is form and not x.has_python_nan() for x in parts):
-        data = np.empty_like(parts[0].array(), shape=(size, *form.shape))
+    size, spec = sum(map(len, positions)), parts[0].pack()
+    if spec is not None and all(x.pack() is spec and not x.has_python_nan() for x in parts):
+        data = np.empty_like(parts[0].array(), shape=(size, *spec.shape))
         for part, at in zip(parts, positions, strict=True):
             data[at] = part.array()
-        merged = Column.over(data, form)
+        merged = Column.over(data, spec)
     else:
         values = [value for part in parts for value in part.samples()]
         merged = Column.of([values[at] for at in np.concatenate(positions).argsort().tolist()])
-        merged.is_real = all(part.is_real for part in parts)
-    merged.is_varied = merged.form is None or any(part.is_varied for part in parts)
+        merged.is_original = all(part.is_original for part in parts)
+    merged.is_varied = merged.spec is None or any(part.is_varied for part in parts)
     return merged

@@ -23,14 +23,21 @@ from stoker.compiler.batch.arguments import (
 )
 from stoker.compiler.batch.columns import Column
 from stoker.compiler.batch.lookup import MISSING
-from stoker.compiler.batch.objects import CONTAINERS, CUSTOM, Internal, Lazy, Super, is_data
+from stoker.compiler.batch.objects import (
+    CONTAINERS,
+    TYPE_HANDLERS,
+    BatchProxy,
+    LocalIterator,
+    Super,
+    is_data,
+)
 from stoker.compiler.batch.run import OPERATORS, Run
-from stoker.compiler.batch.specs import KINDS
+from stoker.compiler.batch.specs import ARRAY_TYPES
 from stoker.compiler.batch.steps import describe, step
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.registry import Op
 
-_LONGEST = 256  # a sample's own sequence is taken apart into a column for each item
+_MAX_ITEMS = 256  # a sample's own sequence is taken apart into a column for each item
 _VIEWS = {type({}.keys()), type({}.values()), type({}.items())}
 _DICTS = dict, collections.OrderedDict
 _PLAIN_METACLASSES = type, abc.ABCMeta
@@ -49,16 +56,16 @@ def _owned(run: Run, container: Any) -> Any:
 def _iterate(run: Run, value: Any) -> Iterator[Any]:
     kind = type(value)
     if kind is Column:
-        run.rely_on_form(value)
+        run.rely_on_spec(value)
         return iter(_split(run, value))
-    if kind is Lazy:
+    if kind is LocalIterator:
         run.writes += 1  # it is used up
         return value.items  # type: ignore[no-any-return]
     if is_data(kind) or kind in _VIEWS or _is_named_tuple(kind):
-        require_plain([value] if kind in KINDS else ())
+        require_plain([value] if kind in ARRAY_TYPES else ())
         return map(run.new, value) if kind is type({}.items()) else iter(value)
-    if kind in CUSTOM:
-        return iter(CUSTOM[kind].attribute(run, value, "__iter__"))  # type: ignore[no-any-return]
+    if kind in TYPE_HANDLERS:
+        return iter(TYPE_HANDLERS[kind].attribute(run, value, "__iter__"))  # type: ignore[no-any-return]
     return _iterate(run, run.special(value, "__iter__"))
 
 
@@ -67,12 +74,12 @@ def _split(run: Run, column: Any) -> list[Any]:
     kinds = column.kinds() if type(column) is Column else ()
     if kinds == {dict}:
         return list(_mapping(run, column))
-    survey, is_closed = run.survey, run.survey and run.survey.is_closed
+    dry_run, is_closed = run.dry_run, run.dry_run and run.dry_run.is_closed
     count = run.agreed(run.call(len, column))
-    if survey is not None:
-        survey.is_closed = bool(is_closed)  # the caller knows whether the length matters
-    if count > _LONGEST or not all(
-        kind in KINDS or kind in (list, torch.Size) or _is_named_tuple(kind) for kind in kinds
+    if dry_run is not None:
+        dry_run.is_closed = bool(is_closed)  # the caller knows whether the length matters
+    if count > _MAX_ITEMS or not all(
+        kind in ARRAY_TYPES or kind in (list, torch.Size) or _is_named_tuple(kind) for kind in kinds
     ):
         raise Unsupported("it loops over the items of a sample", "use an operation on whole arrays")
     return [run.getitem(column, at) for at in range(count)]
@@ -94,10 +101,10 @@ def _mapping(run: Run, value: Any) -> Any:
 
 def _truth(run: Run, column: Column) -> Any:
     if (
-        (form := column.form) is not None
-        and form.nbytes == form.dtype.itemsize
-        and form.kind not in (list, tuple)
-        and (form.is_scalar or hasattr(form.kind, "__bool__"))
+        (spec := column.spec) is not None
+        and spec.nbytes == spec.dtype.itemsize
+        and spec.kind not in (list, tuple)
+        and (spec.is_scalar or hasattr(spec.kind, "__bool__"))
     ):
         return column.array().reshape(-1) != 0
     if not column.kinds() <= CONTAINERS:
@@ -123,7 +130,7 @@ def _from_container(run: Run, container: Any, key: Any) -> Any:
         )
     if id(container) in run.made and not set(map(type, _items(container))) <= ATOMS:
         return container[run.agreed(key)]
-    if key.form is None:
+    if key.spec is None:
         require_plain(key.samples())
     run.note(_PICK)
     keys = key.samples()
@@ -136,7 +143,7 @@ def _from_container(run: Run, container: Any, key: Any) -> Any:
 
 
 def _rely_on_items(run: Run, container: Any) -> None:
-    if run.survey is not None and not run.lookup.is_frozen(container):
+    if run.dry_run is not None and not run.lookup.is_frozen(container):
         run.doubt()
 
 
@@ -173,11 +180,11 @@ def getitem_of_object(run: Run, owner: Any, key: Any) -> Any:
     kind = type(owner)
     if kind in CONTAINERS or kind is range or _is_named_tuple(kind):
         return _from_container(run, owner, key)
-    if kind in CUSTOM:
-        return CUSTOM[kind].getitem(run, owner, key)
+    if kind in TYPE_HANDLERS:
+        return TYPE_HANDLERS[kind].getitem(run, owner, key)
     if is_data(kind):
         return step(run, _ITEM, owner, key)
-    if isinstance(owner, (type, Internal)):
+    if isinstance(owner, (type, BatchProxy)):
         raise Unsupported("a class or an iterator is indexed")
     return run.special(owner, "__getitem__", key)
 
@@ -201,7 +208,7 @@ def _identical(run: Run, left: Any, right: Any, *, negate: bool = False) -> Any:
         return (left is right) != negate
     if right is not None and right is not True and right is not False:
         raise Unsupported("it compares a sample's value with `is`")
-    if left.form is not None and left.form.kind is not bool and not left.is_varied:
+    if left.spec is not None and left.spec.kind is not bool and not left.is_varied:
         return negate
     return Column.of([(one is right) != negate for one in left.samples()])
 
@@ -260,9 +267,9 @@ def _is_bare_dataclass(kind: Any) -> bool:
 
 def length(run: Run, op: Op, value: Any) -> Any:
     kind = type(value)
-    if kind is Column and value.form is None and all(map(is_data, value.kinds())):
+    if kind is Column and value.spec is None and all(map(is_data, value.kinds())):
         return Column.of(list(map(len, value.samples())))
-    if kind is Column and value.form is None:
+    if kind is Column and value.spec is None:
         return (
             length(run, op, run.agreed(value))
             if not all(map(_is_named_tuple, value.kinds()))
@@ -270,23 +277,23 @@ def length(run: Run, op: Op, value: Any) -> Any:
         )
     if kind is Column:
         return describe(run, op, value)
-    if kind in CUSTOM:
-        return CUSTOM[kind].attribute(run, value, "__len__")
+    if kind in TYPE_HANDLERS:
+        return TYPE_HANDLERS[kind].attribute(run, value, "__len__")
     if is_data(kind) or kind in _VIEWS or _is_named_tuple(kind):
         return len(value)
     return run.special(value, "__len__")
 
 
 def _kinds(run: Run, value: Any) -> set[type]:
-    if isinstance(value, Internal):
+    if isinstance(value, BatchProxy):
         return (
-            {CUSTOM[type(value)].attribute(run, value, "__class__")}
-            if type(value) in CUSTOM
+            {TYPE_HANDLERS[type(value)].attribute(run, value, "__class__")}
+            if type(value) in TYPE_HANDLERS
             else run.refuse("it asks for the type of a function or an iterator")
         )
     if type(value) is not Column:
         return {type(value)}
-    run.rely_on_form(value)
+    run.rely_on_spec(value)
     return value.kinds()
 
 
@@ -323,8 +330,8 @@ def type_(run: Run, _op: Op, value: Any) -> type:
 
 def getattr_(run: Run, _op: Op, owner: Any, name: Any, *default: Any) -> Any:
     if default and type(owner) is Column:
-        run.rely_on_form(owner)
-        if owner.form is None:
+        run.rely_on_spec(owner)
+        if owner.spec is None:
             raise Unsupported("it asks whether samples have an attribute")
     try:
         return run.attribute(owner, run.key(name))
@@ -347,28 +354,28 @@ def collect(run: Run, op: Op, items: Any = ()) -> Any:
 def dict_(run: Run, _op: Op, items: Any = (), /, **keywords: Any) -> Any:
     if type(items) in _DICTS or type(items) is Column:
         return run.new({**run.mapping(items), **keywords})
-    if not isinstance(items, (list, tuple, Lazy)):
+    if not isinstance(items, (list, tuple, LocalIterator)):
         raise Unsupported(f"there is no rule for making a dict of a {name_of(type(items))}")
     return run.new({run.key(key): x for key, x in run.iterate(items, (None, None))} | keywords)
 
 
-def zip_(run: Run, op: Op, *iterables: Any, **keywords: Any) -> Lazy:
+def zip_(run: Run, op: Op, *iterables: Any, **keywords: Any) -> LocalIterator:
     require_plain(keywords.values())
-    return Lazy(map(run.new, zip(*map(run.iterate, iterables), **keywords)))  # noqa: B905
+    return LocalIterator(map(run.new, zip(*map(run.iterate, iterables), **keywords)))  # noqa: B905
 
 
-def enumerate_(run: Run, _op: Op, items: Any, start: Any = 0) -> Lazy:
-    return Lazy(map(run.new, enumerate(run.iterate(items), run.key(start))))
+def enumerate_(run: Run, _op: Op, items: Any, start: Any = 0) -> LocalIterator:
+    return LocalIterator(map(run.new, enumerate(run.iterate(items), run.key(start))))
 
 
-def map_(run: Run, op: Op, function: Any, *iterables: Any) -> Lazy:
-    return Lazy(run.call(function, *row) for row in zip_(run, op, *iterables).items)
+def map_(run: Run, op: Op, function: Any, *iterables: Any) -> LocalIterator:
+    return LocalIterator(run.call(function, *row) for row in zip_(run, op, *iterables).items)
 
 
-def reversed_(run: Run, _op: Op, items: Any) -> Lazy:
+def reversed_(run: Run, _op: Op, items: Any) -> LocalIterator:
     if not _kinds(run, items) <= {list, tuple, range, str}:
         raise Unsupported("reversed has a rule only for Python's sequences")
-    return Lazy(run.iterate(run.getitem(items, slice(None, None, -1))))
+    return LocalIterator(run.iterate(run.getitem(items, slice(None, None, -1))))
 
 
 def any_or_all(run: Run, op: Op, items: Any) -> Any:
@@ -378,7 +385,7 @@ def any_or_all(run: Run, op: Op, items: Any) -> Any:
 
 
 def reduce(run: Run, op: Op, *arguments: Any, **keywords: Any) -> Any:
-    listed = [list(run.iterate(x)) if type(x) is Lazy else x for x in arguments]
+    listed = [list(run.iterate(x)) if type(x) is LocalIterator else x for x in arguments]
     return step(run, op, *listed, **keywords)
 
 
@@ -450,8 +457,8 @@ def super_(_run: Run, _op: Op, after: type, owner: Any) -> Super:
     return Super(after, owner)
 
 
-def iter_(run: Run, _op: Op, items: Any) -> Lazy:
-    return Lazy(run.iterate(items))
+def iter_(run: Run, _op: Op, items: Any) -> LocalIterator:
+    return LocalIterator(run.iterate(items))
 
 
 def slice_(_run: Run, _op: Op, *parts: Any) -> slice:

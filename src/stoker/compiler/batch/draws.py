@@ -13,14 +13,14 @@ import numpy as np
 import torch
 
 from stoker.compiler.batch.columns import Column
-from stoker.compiler.batch.specs import Array, Form, form_of
+from stoker.compiler.batch.specs import Array, ArraySpec, spec_of
 from stoker.compiler.errors import Unsupported
 from stoker.fetch.seeding import PieceSeeder
 from stoker.introspect import generators
 from stoker.plan import keys
 
 _GENERATORS = random.Random, np.random.RandomState, np.random.Generator
-_MOST_DRAWS = 64
+_MAX_DRAWS = 64
 _SCRATCH: dict[type, Callable[[], Any]] = {
     random.Random: lambda: random.Random(0),
     np.random.RandomState: lambda: np.random.RandomState(0),
@@ -57,7 +57,7 @@ class Draws:
         """What this run has asked for so far."""
         self.is_off_plan = False
         self._seeder = seeder
-        self._forms: list[Form | None] = []
+        self._specs: list[ArraySpec | None] = []
         self._columns: list[Column] = []
         self._private: dict[int, Any] = {}
         self._scratch: dict[type, Any] = {}
@@ -73,14 +73,14 @@ class Draws:
             )
         self.is_off_plan |= at >= len(self._columns) or self.plan[at].key != draw.key
         if self.is_off_plan:
-            if at >= _MOST_DRAWS:
+            if at >= _MAX_DRAWS:
                 raise Unsupported("a sample makes too many draws", "draw them as one array")
             column = Column.of([self._made_up(draw)] * size)
         else:
             column = self._columns[at] if positions is None else self._columns[at].take(positions)
         if column.values is None or column.pack() is not None:
             # Another column over the same array, which a write to it then leaves as it is.
-            column = Column.over(column.array(), column.form)
+            column = Column.over(column.array(), column.spec)
             column.memory = object()
         return column
 
@@ -95,7 +95,7 @@ class Draws:
             return True
         self.undo()
         self.plan = self.asked
-        self._forms = [form_of(self._made_up(draw)) for draw in self.plan]
+        self._specs = [spec_of(self._made_up(draw)) for draw in self.plan]
         return False
 
     def reset(self) -> None:
@@ -111,7 +111,7 @@ class Draws:
         used = {key: self.in_use(generator) for key, generator in sources.items()}
         self._before = [(x, generators.state_of(x)) for key, x in sources.items() if used[key] is x]
         spans = [(0, len(indices))] if self._seeder is None else keys.cut(len(indices))
-        is_bulk = len(used) == 1 and all(draw.of_words for draw in self.plan) and all(self._forms)
+        is_bulk = len(used) == 1 and all(draw.of_words for draw in self.plan) and all(self._specs)
         parts: list[Any] = []
         for piece, (start, stop) in enumerate(spans):
             self.seed(sources.values(), number, piece, indices[start])
@@ -164,9 +164,9 @@ class Draws:
                 words, ends[[(stop - start) * count % 2 == 1 for start, stop in spans]] - 1
             )
         return [
-            Column.over(draw.of_words(words[at::count]).reshape(size, *form.shape), form)
-            for at, (draw, form) in enumerate(zip(self.plan, self._forms, strict=True))
-            if form is not None and draw.of_words is not None
+            Column.over(draw.of_words(words[at::count]).reshape(size, *spec.shape), spec)
+            for at, (draw, spec) in enumerate(zip(self.plan, self._specs, strict=True))
+            if spec is not None and draw.of_words is not None
         ]
 
     def undo(self) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from stoker.compiler.batch.lookup import Lookup
 from stoker.compiler.batch.program import Program
-from stoker.compiler.batch.run import Survey, place_in
+from stoker.compiler.batch.run import DryRun, place_in
 from stoker.compiler.errors import Mismatch, Unsupported
 from stoker.fetch.interface import Traits
 from stoker.fetch.spec import FetchSpec
@@ -77,9 +77,9 @@ def _obstacle(error: BaseException) -> Obstacle:
     return Obstacle(f"trying indices 0 and 1 raised {text}", cure, *place)
 
 
-def try_once(program: Program, survey: Survey) -> BaseException | None:
+def try_once(program: Program, dry_run: DryRun) -> BaseException | None:
     try:
-        program.survey(INDICES, survey)
+        program.try_out(INDICES, dry_run)
     except (Unsupported, Mismatch, Exception) as error:
         return error
     return None
@@ -87,52 +87,52 @@ def try_once(program: Program, survey: Survey) -> BaseException | None:
 
 def traits_of(spec: FetchSpec) -> Traits:
     """From every way through the code. This also reads the source before any worker is forked."""
-    program, survey = Program(spec, None, Lookup()), Survey()
-    if try_once(program, survey) is not None:
+    program, dry_run = Program(spec, None, Lookup()), DryRun()
+    if try_once(program, dry_run) is not None:
         return Traits()
-    if survey.has_conditions and any(
-        isinstance(x, Unsupported) for x in try_every_way(program, survey)
+    if dry_run.has_conditions and any(
+        isinstance(x, Unsupported) for x in try_every_way(program, dry_run)
     ):
         return Traits()
     looks_closed = (
-        survey.is_closed
+        dry_run.is_closed
         and program.collates
         and spec.has_integer_indices
-        and not (survey.loops or survey.draws_owned)
+        and not (dry_run.loops or dry_run.draws_owned)
     )
     return Traits(needs_worker=False if looks_closed else None, vectorized=True)
 
 
-def try_every_way(program: Program, survey: Survey) -> list[BaseException]:
+def try_every_way(program: Program, dry_run: DryRun) -> list[BaseException]:
     """Force each condition that differs between samples both ways. Returns what stopped a way."""
-    stops, survey.decisions = [], []
+    stops, dry_run.decisions = [], []
     for _ in range(_MOST_WAYS):
-        survey.decided, loops = 0, dict(survey.loops)
-        if (stop := try_once(program, survey)) is not None:
+        dry_run.decided, loops = 0, dict(dry_run.loops)
+        if (stop := try_once(program, dry_run)) is not None:
             stops.append(stop)
-            survey.loops = loops  # such as those that word an error
-        del survey.decisions[survey.decided :]
-        while survey.decisions and survey.decisions[-1]:
-            survey.decisions.pop()
-        if not survey.decisions:
+            dry_run.loops = loops  # such as those that word an error
+        del dry_run.decisions[dry_run.decided :]
+        while dry_run.decisions and dry_run.decisions[-1]:
+            dry_run.decisions.pop()
+        if not dry_run.decisions:
             return stops
-        survey.decisions[-1] = True
-    survey.is_closed = False
+        dry_run.decisions[-1] = True
+    dry_run.is_closed = False
     return stops
 
 
 def explain(spec: FetchSpec) -> Explanation:
-    program, survey = Program(spec, None, Lookup()), Survey()
-    if (stop := try_once(program, survey)) is not None:
+    program, dry_run = Program(spec, None, Lookup()), DryRun()
+    if (stop := try_once(program, dry_run)) is not None:
         return Explanation(False, obstacles=[_obstacle(stop)])
     obstacles = [
         dataclasses.replace(one, reason=f"a batch that comes here runs as written: {one.reason}")
         for one in map(
-            _obstacle, (x for x in try_every_way(program, survey) if isinstance(x, Unsupported))
+            _obstacle, (x for x in try_every_way(program, dry_run) if isinstance(x, Unsupported))
         )
     ]
-    for name, place in survey.loops:
+    for name, place in dry_run.loops:
         reason = f"{name} is called for each sample"
         obstacles.append(Obstacle(reason, "do it once, in __init__", *(place or (None, None))))
     collate = ["default_collate"] if program.collates else []
-    return Explanation(True, [*survey.steps, *collate], list(dict.fromkeys(obstacles)))
+    return Explanation(True, [*dry_run.steps, *collate], list(dict.fromkeys(obstacles)))

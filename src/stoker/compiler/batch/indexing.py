@@ -16,7 +16,7 @@ from stoker.compiler.batch.containers import (
 )
 from stoker.compiler.batch.kernels import Values
 from stoker.compiler.batch.run import OPERATORS, Run
-from stoker.compiler.batch.specs import ARRAYS, Array, Form, array_of, make_form
+from stoker.compiler.batch.specs import ARRAYS, Array, ArraySpec, array_of, make_spec
 from stoker.compiler.batch.steps import step, write_to
 from stoker.compiler.registry import Guard, Op, writes_to
 
@@ -26,10 +26,10 @@ _BASIC = {int, type(None), type(...)}
 
 def integers(value: Any) -> Array | None:
     """A column of single whole numbers, as an index takes them."""
-    form = value.pack() if type(value) is Column else None
-    if form is None or form.shape or form.dtype.kind not in "iu" or form.dtype == np.uint64:
+    spec = value.pack() if type(value) is Column else None
+    if spec is None or spec.shape or spec.dtype.kind not in "iu" or spec.dtype == np.uint64:
         return None
-    if form.kind is torch.Tensor and form.dtype == np.uint8:
+    if spec.kind is torch.Tensor and spec.dtype == np.uint8:
         return None  # a mask
     return value.array().astype(np.int64, copy=False)  # type: ignore[no-any-return]
 
@@ -57,7 +57,7 @@ def _along(base: Any, parts: tuple[Any, ...], at: int) -> tuple[Array, int] | No
     return data, sum(type(part) is not int for part in parts[:at])
 
 
-def _gather(_run: Run, form: Form, base: Any, key: Any) -> Values:
+def _gather(_run: Run, spec: ArraySpec, base: Any, key: Any) -> Values:
     if type(base) is Column:
         return _within(base, key)
     if type(key) is Column and (rows := integers(key)) is not None:
@@ -75,8 +75,8 @@ def _rows(data: Array, rows: Array) -> Array:
 
 
 def _within(column: Column, key: Any) -> Array | None:
-    assert column.form is not None
-    if column.form.kind not in _INDEXED:
+    assert column.spec is not None
+    if column.spec.kind not in _INDEXED:
         return None
     parts = key if type(key) is tuple else (key,)
     if all(map(_is_basic, parts)):
@@ -95,7 +95,7 @@ def _window(base: Any, start: int, length: int, step: Any, before: Any, after: A
 
 def _windows(
     _run: Run,
-    _form: Form,
+    _spec: ArraySpec,
     base: Any,
     start: Column,
     length: int,
@@ -131,7 +131,7 @@ def _as_window(key: Any) -> tuple[Any, ...] | None:
     length = int(lengths[0])
     if min(length, cut.step or 1) <= 0 or np.count_nonzero(lengths - length):
         return None
-    start = Column.over(starts, make_form(int, starts.dtype))
+    start = Column.over(starts, make_spec(int, starts.dtype))
     start.span = cut.start.span
     return start, length, cut.step, parts[:at], parts[at + 1 :]
 
@@ -155,11 +155,11 @@ def _getitem(run: Run, owner: Any, key: Any) -> Any:
     return getitem_of_object(run, owner, key)
 
 
-def _assign(run: Run, form: Form, target: Column, key: Any, value: Any) -> Values:
+def _assign(run: Run, spec: ArraySpec, target: Column, key: Any, value: Any) -> Values:
     parts = key if type(key) is tuple else (key,)
-    rows = kernels.rows_of(run, value, form.dtype)
+    rows = kernels.rows_of(run, value, spec.dtype)
     if rows is None or (
-        form.kind is torch.Tensor and type(value) is Column and value.kinds() == {np.ndarray}
+        spec.kind is torch.Tensor and type(value) is Column and value.kinds() == {np.ndarray}
     ):
         return None
     data, at = target.array().copy(), integers(parts[0])

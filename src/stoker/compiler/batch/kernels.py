@@ -17,9 +17,9 @@ from stoker.compiler.batch.specs import (
     NUMBERS,
     NUMPY_SCALARS,
     Array,
-    Form,
+    ArraySpec,
     array_of,
-    form_of,
+    spec_of,
 )
 from stoker.kernels import pixels
 
@@ -53,84 +53,86 @@ def can_cast(source: np.dtype[Any], target: np.dtype[Any], data: Callable[[], Ar
 
 def writer_of(run: "Run", column: Column, dtype: np.dtype[Any]) -> Writer:
     """It computes the column's values, as that dtype."""
-    if column.data is None and column.writer and column.form and column.form.dtype == dtype:
-        run.put_off.pop(column.writer, None)
+    if column.data is None and column.writer and column.spec and column.spec.dtype == dtype:
+        run.deferred.pop(column.writer, None)
         return column.writer
     data = column.array()
     return lambda out, rows: np.copyto(out, data[rows], casting="unsafe")
 
 
-def cast(run: "Run", form: Form, value: Any, *arguments: Any, **keywords: Any) -> Values:
+def cast(run: "Run", spec: ArraySpec, value: Any, *arguments: Any, **keywords: Any) -> Values:
     """For a function that keeps each value and its place, in whatever type or dtype."""
     if type(value) is not Column:
-        return _assembled(run, form, value) if type(value) in (list, tuple) else None
+        return _assembled(run, spec, value) if type(value) in (list, tuple) else None
     for option in (*arguments, *keywords.values()):
         if type(option) is Column or (type(option) is str and option == "same_value"):
             return None  # with that `casting`, NumPy's errors depend on the values
-    source = value.form
+    source = value.spec
     assert source is not None
-    if form.kind is float and value.has_python_nan():
+    if spec.kind is float and value.has_python_nan():
         return None
-    if not can_cast(source.dtype, form.dtype, value.array):
+    if not can_cast(source.dtype, spec.dtype, value.array):
         return None
-    if source.shape != form.shape:
-        is_number = source.nbytes == source.dtype.itemsize and form.nbytes == form.dtype.itemsize
-        return value.array().reshape(-1, *form.shape).astype(form.dtype) if is_number else None
-    if source.dtype == form.dtype and value.data is not None:
+    if source.shape != spec.shape:
+        is_number = source.nbytes == source.dtype.itemsize and spec.nbytes == spec.dtype.itemsize
+        return value.array().reshape(-1, *spec.shape).astype(spec.dtype) if is_number else None
+    if source.dtype == spec.dtype and value.data is not None:
         return value.data
-    return writer_of(run, value, form.dtype) if form.shape else value.array().astype(form.dtype)
+    return writer_of(run, value, spec.dtype) if spec.shape else value.array().astype(spec.dtype)
 
 
 def rows_of(run: "Run", value: Any, dtype: np.dtype[Any]) -> Array | None:
     """A column or a value as an array of that dtype. A value's has one row."""
     if type(value) is Column:
-        is_numeric, data = value.form is not None and value.form.kind in NUMERIC, value.array()
-    elif is_numeric := type(value) in NUMERIC and form_of(value) is not None:
+        is_numeric, data = value.spec is not None and value.spec.kind in NUMERIC, value.array()
+    elif is_numeric := type(value) in NUMERIC and spec_of(value) is not None:
         data = array_of(value)[None]
     if not is_numeric or not can_cast(data.dtype, dtype, lambda: data):
         return None
     return data.astype(dtype, copy=False)
 
 
-def _assembled(run: "Run", form: Form, items: Any) -> Array | None:
+def _assembled(run: "Run", spec: ArraySpec, items: Any) -> Array | None:
     """For `torch.tensor([a, b])`."""
-    parts = [rows_of(run, item, form.dtype) for item in items]
-    if not form.shape or len(parts) != form.shape[0]:
+    parts = [rows_of(run, item, spec.dtype) for item in items]
+    if not spec.shape or len(parts) != spec.shape[0]:
         return None
-    out = np.empty((run.size, *form.shape), form.dtype)
+    out = np.empty((run.size, *spec.shape), spec.dtype)
     for at, part in enumerate(parts):
-        if part is None or part.shape[1:] != form.shape[1:]:
+        if part is None or part.shape[1:] != spec.shape[1:]:
             return None
         out[:, at] = part
     return out
 
 
-def _form(value: Any) -> Form | None:
-    form = value.form if type(value) is Column else form_of(value)
-    return form if form is not None and form.kind in NUMERIC else None
+def _numeric_spec(value: Any) -> ArraySpec | None:
+    spec = value.spec if type(value) is Column else spec_of(value)
+    return spec if spec is not None and spec.kind in NUMERIC else None
 
 
-def _aligned(data: Array, form: Form) -> Array:
-    missing = len(form.shape) + 1 - data.ndim
+def _aligned(data: Array, spec: ArraySpec) -> Array:
+    missing = len(spec.shape) + 1 - data.ndim
     return data.reshape(len(data), *[1] * missing, *data.shape[1:]) if missing else data
 
 
-def _are_comparable(left: Any, right: Any, forms: tuple[Form, Form]) -> bool:
+def _are_comparable(left: Any, right: Any, specs: tuple[ArraySpec, ArraySpec]) -> bool:
     """Whether both are one library's business, with a promotion that does not depend on values."""
-    kinds = [form.kind for form in forms]
+    kinds = [spec.kind for spec in specs]
     if torch.Tensor in kinds:
         return np.ndarray not in kinds and kinds[0] not in NUMPY_SCALARS
     varies = any(
-        type(x) is Column and not form.shape for x, form in zip((left, right), forms, strict=True)
+        type(x) is Column and not spec.shape for x, spec in zip((left, right), specs, strict=True)
     )
     is_numpys = not all(kind in NUMBERS for kind in kinds)
-    return not (_CASTS_BY_VALUE and is_numpys and varies and forms[0].dtype != forms[1].dtype)
+    return not (_CASTS_BY_VALUE and is_numpys and varies and specs[0].dtype != specs[1].dtype)
 
 
 def arithmetic(ufunc: np.ufunc) -> Callable[..., Values]:
-    def kernel(run: "Run", form: Form, left: Any, right: Any, *rest: Any, **named: Any) -> Values:
-        first, second, dtype = _form(left), _form(right), form.dtype
-        if rest or named or first is None or second is None or form.kind not in NUMERIC:
+    def kernel(
+        run: "Run", spec: ArraySpec, left: Any, right: Any, *rest: Any, **named: Any
+    ) -> Values:
+        first, second, dtype = _numeric_spec(left), _numeric_spec(right), spec.dtype
+        if rest or named or first is None or second is None or spec.kind not in NUMERIC:
             return None
         if (
             dtype.kind == "b"
@@ -148,20 +150,20 @@ def arithmetic(ufunc: np.ufunc) -> Callable[..., Values]:
             return None
         if (other := rows_of(run, right, dtype)) is None:
             return None
-        if form.kind is float and ufunc is np.true_divide and not other.all():
+        if spec.kind is float and ufunc is np.true_divide and not other.all():
             return None  # Python raises for infinity and NaN too
-        other = _aligned(other, form)
+        other = _aligned(other, spec)
         if (
             type(left) is Column
-            and first.shape == form.shape != ()
+            and first.shape == spec.shape != ()
             and can_cast(first.dtype, dtype, left.array)
         ):
             return then(writer_of(run, left, dtype), ufunc, other)
         if (own := rows_of(run, left, dtype)) is None:
             return None
-        if dtype.kind != "f" and form.is_scalar and not _fits(ufunc, own, other, dtype):
+        if dtype.kind != "f" and spec.is_scalar and not _fits(ufunc, own, other, dtype):
             return None
-        return ufunc(_aligned(own, form), other)  # type: ignore[no-any-return]
+        return ufunc(_aligned(own, spec), other)  # type: ignore[no-any-return]
 
     return kernel
 
@@ -172,7 +174,7 @@ def on_indices(operation: Callable[..., Any], left: Any, right: Any) -> Column |
     for value in left, right:
         if type(value) is int:
             spans.append((value, value))
-        elif type(value) is Column and value.form is not None and value.form.kind is int:
+        elif type(value) is Column and value.spec is not None and value.spec.kind is int:
             spans.append(value.bounds())
         else:
             return None
@@ -181,7 +183,7 @@ def on_indices(operation: Callable[..., Any], left: Any, right: Any) -> Column |
         return None
     column = left if type(left) is Column else right
     data = operation(*[x.array() if type(x) is Column else x for x in (left, right)])
-    result = Column.over(data, column.form)
+    result = Column.over(data, column.spec)
     result.span = min(ends), max(ends)
     result.is_varied = column.is_varied or (type(right) is Column and right.is_varied)
     return result
@@ -238,8 +240,8 @@ def _fits(ufunc: np.ufunc, left: Array, right: Array, dtype: np.dtype[Any]) -> b
 
 
 def comparison(ufunc: np.ufunc) -> Callable[..., Values]:
-    def kernel(run: "Run", form: Form, left: Any, right: Any) -> Values:
-        first, second = _form(left), _form(right)
+    def kernel(run: "Run", spec: ArraySpec, left: Any, right: Any) -> Values:
+        first, second = _numeric_spec(left), _numeric_spec(right)
         if first is None or second is None or not _are_comparable(left, right, (first, second)):
             return None
         dtype = first.dtype
@@ -257,27 +259,27 @@ def comparison(ufunc: np.ufunc) -> Callable[..., Values]:
         own, other = rows_of(run, left, dtype), rows_of(run, right, dtype)
         if own is None or other is None:
             return None
-        return ufunc(_aligned(own, form), _aligned(other, form))  # type: ignore[no-any-return]
+        return ufunc(_aligned(own, spec), _aligned(other, spec))  # type: ignore[no-any-return]
 
     return kernel
 
 
 def unary(ufunc: np.ufunc) -> Callable[..., Values]:
-    def kernel(_run: "Run", form: Form, value: Any, *rest: Any, **named: Any) -> Values:
-        source = _form(value)
+    def kernel(_run: "Run", spec: ArraySpec, value: Any, *rest: Any, **named: Any) -> Values:
+        source = _numeric_spec(value)
         if (
             rest
             or named
             or source is None
-            or source.dtype != form.dtype
-            or form.dtype == np.float16
+            or source.dtype != spec.dtype
+            or spec.dtype == np.float16
         ):
             return None
         data = value.array()
-        if form.dtype.kind == "f" and np.isnan(data).any():
+        if spec.dtype.kind == "f" and np.isnan(data).any():
             return None  # libraries differ on the sign of a NaN
-        is_safe = form.dtype.kind == "f" or (
-            form.dtype.kind == "i" and _magnitude(data) <= np.iinfo(form.dtype).max
+        is_safe = spec.dtype.kind == "f" or (
+            spec.dtype.kind == "i" and _magnitude(data) <= np.iinfo(spec.dtype).max
         )
         return ufunc(data) if is_safe else None
 

@@ -12,7 +12,7 @@ import torch
 from stoker.compiler.batch.arguments import ATOMS, name_of
 from stoker.compiler.batch.columns import Column
 from stoker.compiler.batch.lookup import MISSING
-from stoker.compiler.batch.specs import KINDS
+from stoker.compiler.batch.specs import ARRAY_TYPES
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.registry import OPS
 from stoker.introspect.libraries import is_unpatched
@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     from stoker.compiler.batch.run import Run
 
 
-class Internal:
+class BatchProxy:
     """A stand-in for one of Python's objects. It never reaches code that has no rule."""
 
     __slots__ = ()
 
 
-class Bound(Internal):
+class BoundMethod(BatchProxy):
     """A method of data or of a column."""
 
     __slots__ = ("function", "owner")
@@ -36,7 +36,7 @@ class Bound(Internal):
         self.function, self.owner = function, owner
 
 
-class Local(Internal):
+class LocalFunction(BatchProxy):
     """A function that the rewritten code has defined, and that is rewritten already."""
 
     __slots__ = ("function",)
@@ -45,7 +45,7 @@ class Local(Internal):
         self.function = function
 
 
-class Lazy(Internal):
+class LocalIterator(BatchProxy):
     """An iterator that this run has made."""
 
     __slots__ = ("items",)
@@ -54,21 +54,21 @@ class Lazy(Internal):
         self.items = items
 
 
-class Super(Internal):
+class Super(BatchProxy):
     __slots__ = ("after", "owner")
 
     def __init__(self, after: type, owner: Any) -> None:
         self.after, self.owner = after, owner
 
 
-class Custom(NamedTuple):
+class TypeHandlers(NamedTuple):
     """How a library's type, or a stand-in for one, answers."""
 
     attribute: Callable[..., Any]
     getitem: Callable[..., Any]
 
 
-CUSTOM: dict[type, Custom] = {}
+TYPE_HANDLERS: dict[type, TypeHandlers] = {}
 CONTAINERS = {list, tuple, dict, set, frozenset, collections.OrderedDict}
 _METHODS = {types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType}
 _SLOTS = {types.MemberDescriptorType, type(collections.namedtuple("Pair", "a b").a)}  # type: ignore[attr-defined]
@@ -79,7 +79,7 @@ _MODULE_STORES = "_parameters", "_buffers", "_modules"
 
 
 def is_data(kind: type) -> bool:
-    return kind in ATOMS or kind in KINDS or kind in CONTAINERS
+    return kind in ATOMS or kind in ARRAY_TYPES or kind in CONTAINERS
 
 
 def attribute(run: "Run", owner: Any, name: str) -> Any:
@@ -92,8 +92,8 @@ def attribute(run: "Run", owner: Any, name: str) -> Any:
         return value
     if is_data(kind):
         return _of_data(run, owner, kind, name)
-    if kind in CUSTOM:
-        return CUSTOM[kind].attribute(run, owner, name)
+    if kind in TYPE_HANDLERS:
+        return TYPE_HANDLERS[kind].attribute(run, owner, name)
     if kind is Super:
         bases = type(owner.owner).__mro__
         later = bases[bases.index(owner.after) + 1 :] if owner.after in bases else ()
@@ -102,7 +102,7 @@ def attribute(run: "Run", owner: Any, name: str) -> Any:
         return _bound(run, run.lookup.member(base, name), owner.owner, name)
     if issubclass(kind, type):
         return _of_class(run, owner, name)
-    if issubclass(kind, Internal):
+    if issubclass(kind, BatchProxy):
         raise Unsupported(f"there is no rule for .{name} of a function or an iterator")
     return _of_instance(run, owner, kind, name)
 
@@ -152,7 +152,7 @@ def _bound(run: "Run", member: Any, owner: Any, name: str) -> Any:
     if kind is functools.cached_property:
         raise Unsupported(f"{name} is cached at its first use", "compute it in __init__")
     if is_unpatched(member) and callable(member):
-        return Bound(member, owner)
+        return BoundMethod(member, owner)
     raise Unsupported(f"there is no rule for {name_of(type(owner))}.{name}")
 
 
@@ -176,15 +176,15 @@ PROPERTIES: dict[str, Callable[["Run", Any], Any]] = {}
 def _of_data(run: "Run", owner: Any, kind: type, name: str) -> Any:
     member = run.lookup.member(kind, name)
     if id(member) in OPS or type(member) in _METHODS:
-        return Bound(member, owner)
-    is_field = member is MISSING and kind in KINDS
+        return BoundMethod(member, owner)
+    is_field = member is MISSING and kind in ARRAY_TYPES
     if name in PROPERTIES and (
         is_field or (member is not MISSING and is_unpatched(getattr(member, "fget", member)))
     ):
         return PROPERTIES[name](run, owner)
     if run.is_scalar:
         return getattr(owner, name)
-    if member is MISSING and kind not in KINDS:
+    if member is MISSING and kind not in ARRAY_TYPES:
         raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
     raise Unsupported(f"there is no rule for {name_of(kind)}.{name}")
 
@@ -203,10 +203,10 @@ def _of_column(run: "Run", column: Column, name: str) -> Any:
     if type(member) is types.FunctionType and not any(
         run.lookup.field(one, name) is not MISSING for one in column.samples()
     ):
-        return Bound(member, column)
+        return BoundMethod(member, column)
     if hasattr(type(member), "__get__") and type(member) not in _SLOTS:
         return attribute(run, run.agreed(column), name)
-    if kind in CUSTOM or run.lookup.member(kind, "__getattr__") is not MISSING:
+    if kind in TYPE_HANDLERS or run.lookup.member(kind, "__getattr__") is not MISSING:
         return attribute(run, run.agreed(column), name)
     if kind.__getattribute__ not in _GETTERS:
         raise Unsupported(f"{name_of(kind)} has a __getattribute__ of its own")

@@ -11,24 +11,24 @@ from stoker import torch_internals
 from stoker.compiler import registry
 from stoker.compiler.batch import collate
 from stoker.compiler.batch.arguments import ATOMS
-from stoker.compiler.batch.branches import each_way
+from stoker.compiler.batch.branches import each_branch
 from stoker.compiler.batch.columns import Column
 from stoker.compiler.batch.draws import Draws
 from stoker.compiler.batch.lookup import Lookup
-from stoker.compiler.batch.run import Run, Survey
-from stoker.compiler.batch.specs import NUMBERS, make_form
+from stoker.compiler.batch.run import DryRun, Run
+from stoker.compiler.batch.specs import NUMBERS, make_spec
 from stoker.compiler.errors import Diverged, Unsupported
 from stoker.compiler.registry import Guard
 from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Empty, Stacker, stacks_by_default
 
-_INTEGER = make_form(int, NUMBERS[int])
+_INTEGER = make_spec(int, NUMBERS[int])
 _COLLATE_CALLS = Guard((torch, name) for name in ("stack", "tensor", "as_tensor"))
 _promoting = Stacker(lambda *_: None, promotes=True)
 
 
-def has_stock_collate() -> bool:
+def has_unpatched_collate() -> bool:
     """Whether `default_collate`, and what it calls, are torch's own."""
     return torch_internals.has_stock_entries() and _COLLATE_CALLS.holds()
 
@@ -63,7 +63,7 @@ class Program:
 
     @property
     def collates(self) -> bool:
-        return has_stock_collate() and stacks_by_default(self.spec)
+        return has_unpatched_collate() and stacks_by_default(self.spec)
 
     def run(self, number: int, indices: Sequence[Any], empty: Empty | None, collates: bool) -> Any:
         """The batch, or else its samples. On an error, the generators are as before."""
@@ -81,17 +81,17 @@ class Program:
                 return result
         raise Unsupported("what it draws depends on what it has drawn", "draw in a fixed order")
 
-    def survey(self, indices: Sequence[Any], survey: Survey) -> None:
+    def try_out(self, indices: Sequence[Any], dry_run: DryRun) -> None:
         """Run it for what it meets. No generator moves."""
         self.draws.reset()
-        self._run(indices, None, self.collates, survey)
+        self._run(indices, None, self.collates, dry_run)
 
     def _run(
-        self, indices: Sequence[Any], empty: Empty | None, collates: bool, survey: Survey | None
+        self, indices: Sequence[Any], empty: Empty | None, collates: bool, dry_run: DryRun | None
     ) -> Any:
         if torch_internals.has_modes():
             raise Unsupported("a mode of torch is on, such as a default device")
-        run = Run(len(indices), self.lookup, self.draws, np.geterr(), survey)  # type: ignore[arg-type]
+        run = Run(len(indices), self.lookup, self.draws, np.geterr(), dry_run)  # type: ignore[arg-type]
         # Whether such a case warns, raises or passes depends on the library, so it runs as written.
         with np.errstate(all="raise"):
             value = self._samples(run, (indices,), {})
@@ -101,7 +101,7 @@ class Program:
                 result = collate.collated(run, value, self.collate, empty)
             else:
                 result = collate.samples(run, value)
-            for column in list(run.put_off.values()):
+            for column in list(run.deferred.values()):
                 if column.writer is not None:
                     column.array()  # for its errors
         self.has_learnt = run.has_learnt
@@ -118,7 +118,7 @@ class Program:
         except Diverged as split:
             mask = split.mask
         run.draws.cursor = 0
-        return each_way(run, mask, lambda *_: self._samples(run, arguments, {}), (), {})
+        return each_branch(run, mask, lambda *_: self._samples(run, arguments, {}), (), {})
 
     def one(self, index: Any) -> Any:
         """A sample by the libraries' own functions, which `lookup` leads to."""

@@ -70,7 +70,7 @@ def _pattern(target: ast.expr) -> Any:
     return "*" if isinstance(target, ast.Starred) else None
 
 
-class _Rewriter(ast.NodeTransformer):
+class _BatchRewriter(ast.NodeTransformer):
     def __init__(self, code: types.CodeType) -> None:
         self._code = code
 
@@ -297,7 +297,7 @@ def _rewritten(code: types.CodeType, _file: str) -> types.CodeType | tuple[str, 
             )
         if isinstance(node, ast.AsyncFunctionDef):
             raise Unsupported("it is async")
-        _Rewriter(code).function(node)
+        _BatchRewriter(code).function(node)
     except Unsupported as refusal:
         return refusal.reason, refusal.cure
     node.name, node.decorator_list = "_stoker_function", []

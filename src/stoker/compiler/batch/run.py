@@ -14,12 +14,19 @@ import torch
 
 from stoker.compiler.batch import objects
 from stoker.compiler.batch.arguments import ATOMS, is_constant, name_of, require_plain
-from stoker.compiler.batch.branches import each_way
+from stoker.compiler.batch.branches import each_branch
 from stoker.compiler.batch.columns import Column, Writer
 from stoker.compiler.batch.draws import Draws, generator_behind
 from stoker.compiler.batch.lookup import MISSING, Lookup
-from stoker.compiler.batch.objects import CUSTOM, Bound, Internal, Lazy, Local, is_data
-from stoker.compiler.batch.specs import KINDS
+from stoker.compiler.batch.objects import (
+    TYPE_HANDLERS,
+    BatchProxy,
+    BoundMethod,
+    LocalFunction,
+    LocalIterator,
+    is_data,
+)
+from stoker.compiler.batch.specs import ARRAY_TYPES
 from stoker.compiler.batch.steps import step, write_to
 from stoker.compiler.errors import Diverged, Unsupported, is_from_binding
 from stoker.compiler.frontend.calls import DIRECT, resolve
@@ -27,30 +34,30 @@ from stoker.compiler.registry import OPS, PURE, Op, writes_to
 from stoker.introspect.libraries import is_followed
 
 _BY_EFFECT: dict[Any, Callable[..., Any]] = {PURE: step, writes_to(0): write_to}
-_MOST_DECISIONS = 12
+_MAX_DECISIONS = 12
 
 OPERATORS: dict[str, Callable[..., Any]] = {}
 """By the name in `operator`, what is called with the run and the operands."""
 
 
-class Place(NamedTuple):
+class SourceLine(NamedTuple):
     file: str
     line: int
 
 
-def place_in(frames: Iterable[tuple[types.FrameType, int]]) -> Place | None:
+def place_in(frames: Iterable[tuple[types.FrameType, int]]) -> SourceLine | None:
     """The first that runs rewritten code, the user's own before a library's."""
     ours = [x for x in frames if x[0].f_code.co_varnames[:1] == ("_stoker_run",)]
     own = [x for x in ours if not x[0].f_globals.get("__name__", "").startswith("torch")]
-    return next((Place(frame.f_code.co_filename, line) for frame, line in own + ours), None)
+    return next((SourceLine(frame.f_code.co_filename, line) for frame, line in own + ours), None)
 
 
-class Survey:
+class DryRun:
     """What a run has met, where it is made only to find that out."""
 
     def __init__(self) -> None:
         self.steps: dict[str, None] = {}
-        self.loops: dict[tuple[str, Place | None], None] = {}
+        self.loops: dict[tuple[str, SourceLine | None], None] = {}
         self.is_closed = True
         """Whether other samples could only take the ways that `decisions` can force."""
         self.decisions: list[bool] | None = None
@@ -60,7 +67,7 @@ class Survey:
         self.draws_owned = False
 
 
-class _Target(Internal):
+class _Target(BatchProxy):
     """What an assignment to an item or an attribute writes to."""
 
     __slots__ = ("_owner", "_run")
@@ -82,8 +89,8 @@ class Run:
     """With `is_scalar` there is one sample and no column, and each function is simply called."""
 
     slice = slice
-    local = Local
-    lazy = Lazy
+    local = LocalFunction
+    lazy = LocalIterator
     attribute = objects.attribute
 
     def __init__(
@@ -92,36 +99,36 @@ class Run:
         lookup: Lookup,
         draws: Draws,
         numpy_errors: dict[str, Any],
-        survey: Survey | None = None,
+        dry_run: DryRun | None = None,
         *,
         is_scalar: bool = False,
     ) -> None:
-        self.size, self.lookup, self.draws, self.survey = size, lookup, draws, survey
+        self.size, self.lookup, self.draws, self.dry_run = size, lookup, draws, dry_run
         self.is_scalar, self.numpy_errors = is_scalar, numpy_errors
         self.default_dtype = torch.get_default_dtype()
         self.positions: Any = None
         """Those of the batch that are being run, if not all."""
         self.made: dict[int, Any] = {}
         """The containers that this run has made, and so may change."""
-        self.put_off: dict[Writer, Column] = {}
+        self.deferred: dict[Writer, Column] = {}
         self.writes = self.splits = 0
         self.has_learnt = self.has_memory_map = False
         self.checked = lookup.checked()
         self.aliases: list[list[Column]] = []
 
     def note(self, op: Op, *, looped: bool = False) -> None:
-        if self.survey is not None:
+        if self.dry_run is not None:
             if looped:
-                self.survey.loops[op.name, place_in(traceback.walk_stack(None))] = None
+                self.dry_run.loops[op.name, place_in(traceback.walk_stack(None))] = None
             else:
-                self.survey.steps[op.name] = None
+                self.dry_run.steps[op.name] = None
 
     def doubt(self) -> None:
         """Another batch might go a way that a survey does not see."""
-        if self.survey is not None:
-            self.survey.is_closed = False
+        if self.dry_run is not None:
+            self.dry_run.is_closed = False
 
-    def rely_on_form(self, column: Column) -> None:
+    def rely_on_spec(self, column: Column) -> None:
         if column.is_varied:
             self.doubt()
 
@@ -143,7 +150,7 @@ class Run:
     def picked(self, values: list[Any], source: Column) -> Column:
         """Parts of a column's samples."""
         part = Column.of(values)
-        part.is_real, part.is_varied = source.is_real, True
+        part.is_original, part.is_varied = source.is_original, True
         self.alias(part, [source])
         return part
 
@@ -161,14 +168,14 @@ class Run:
 
     def expire_aliases(self, changed: Column) -> None:
         for column in self.aliases_of(changed).values():
-            if column is not changed and not (column.form and column.form.is_scalar):
+            if column is not changed and not (column.spec and column.spec.is_scalar):
                 column.expire()
 
     def call(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         kind = type(function)
-        if kind is Bound:
+        if kind is BoundMethod:
             function, arguments = function.function, (function.owner, *arguments)
-        elif kind is Local:
+        elif kind is LocalFunction:
             try:
                 return function.function(*arguments, **keywords)
             except TypeError as error:
@@ -217,7 +224,7 @@ class Run:
         def again(given: Any, named: Any) -> Any:
             return self._follow(function, given, named)
 
-        return each_way(self, mask, again, arguments, keywords)
+        return each_branch(self, mask, again, arguments, keywords)
 
     def special(self, owner: Any, name: str, *arguments: Any) -> Any:
         """Call a method that Python looks for on the class."""
@@ -274,10 +281,12 @@ class Run:
         if kind is Column:
             return self._truth_of_column(value)
         if is_data(kind):
-            require_plain([value] if kind in KINDS else ())
+            require_plain([value] if kind in ARRAY_TYPES else ())
             return bool(value)
-        if isinstance(value, Internal):
-            return kind not in CUSTOM or self.refuse("there is no rule for the truth of a row")
+        if isinstance(value, BatchProxy):
+            return kind not in TYPE_HANDLERS or self.refuse(
+                "there is no rule for the truth of a row"
+            )
         for name in "__bool__", "__len__":
             if self.lookup.member(kind, name) is not MISSING:
                 return self.truth(self.special(value, name))
@@ -285,14 +294,14 @@ class Run:
 
     def _truth_of_column(self, column: Column) -> bool:
         mask = OPERATORS["truth"](self, column)
-        if (survey := self.survey) is not None:
-            survey.has_conditions = True
-        if survey is not None and survey.decisions is not None:
-            if survey.decided == _MOST_DECISIONS:
+        if (dry_run := self.dry_run) is not None:
+            dry_run.has_conditions = True
+        if dry_run is not None and dry_run.decisions is not None:
+            if dry_run.decided == _MAX_DECISIONS:
                 raise Unsupported("too many conditions depend on the sample")
-            survey.decided += 1
-            survey.decisions += [False] * (survey.decided - len(survey.decisions))
-            return survey.decisions[survey.decided - 1]
+            dry_run.decided += 1
+            dry_run.decisions += [False] * (dry_run.decided - len(dry_run.decisions))
+            return dry_run.decisions[dry_run.decided - 1]
         if 0 < (count := np.count_nonzero(mask)) < len(mask):
             raise Diverged(mask)
         return bool(count)
@@ -303,13 +312,13 @@ class Run:
             return value
         self.doubt()
         first, *_ = samples = value.samples()
-        if type(first) in KINDS or isinstance(first, (float, np.floating)):
+        if type(first) in ARRAY_TYPES or isinstance(first, (float, np.floating)):
             raise Unsupported("a value that differs between samples has to be the same here")
         is_atom = type(first) in ATOMS
         mask = [x is first or (is_atom and type(x) is type(first) and x == first) for x in samples]
         if not all(mask):
             raise Diverged(np.array(mask))
-        if not is_atom and not value.is_real:
+        if not is_atom and not value.is_original:
             raise Unsupported("a value that differs between samples has to be the same here")
         return first
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from stoker.compiler.batch.arguments import ATOMS, signature
-from stoker.compiler.batch.columns import MOST_SAMPLE_BYTES, Column, too_big
+from stoker.compiler.batch.columns import MAX_SAMPLE_BYTES, Column, too_big
 from stoker.compiler.batch.draws import Draw
 from stoker.compiler.batch.run import Run
-from stoker.compiler.batch.specs import KINDS, array_of, form_of
+from stoker.compiler.batch.specs import ARRAY_TYPES, array_of, spec_of
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.registry import Op
 from stoker.introspect import generators
@@ -47,10 +47,10 @@ def _draw(
         raise Unsupported(f"{op.name} has no rule for those arguments")
     key = op, id(generator), run.default_dtype, _key((*given, *named, *named.values()))
     run.note(op)
-    if run.survey is not None:
-        run.survey.draws_owned |= generators.is_owned(generator)
+    if run.dry_run is not None:
+        run.dry_run.draws_owned |= generators.is_owned(generator)
     column = run.draws.take(Draw(key, generator, call, of_words), run.size, run.positions)
-    if column.form is not None and column.form.nbytes > MOST_SAMPLE_BYTES:
+    if column.spec is not None and column.spec.nbytes > MAX_SAMPLE_BYTES:
         raise too_big()
     return column
 
@@ -62,11 +62,11 @@ def _key(value: Any) -> Any:
         return kind, *map(_key, value)
     if kind is Column:
         raise _varying()
-    if kind not in KINDS:
+    if kind not in ARRAY_TYPES:
         return signature(value, [])
-    if (form := form_of(value)) is None or form.nbytes > MOST_SAMPLE_BYTES:
+    if (spec := spec_of(value)) is None or spec.nbytes > MAX_SAMPLE_BYTES:
         raise too_big()
-    return form, array_of(value).tobytes()
+    return spec, array_of(value).tobytes()
 
 
 def method(run: Run, op: Op, generator: Any, /, *given: Any, **named: Any) -> Any:
@@ -120,15 +120,15 @@ def _of_words(run: Run, function: Any, given: Any, named: Any) -> Any:
 
 def like(run: Run, op: Op, value: Any) -> Any:
     if type(value) is not Column or value.pack() is None:
-        form = form_of(value) if type(value) is torch.Tensor else None
+        spec = spec_of(value) if type(value) is torch.Tensor else None
     else:
-        form = value.form
-        run.rely_on_form(value)
+        spec = value.spec
+        run.rely_on_spec(value)
     if (
-        form is None
-        or form.kind is not torch.Tensor
-        or form.strides != torch.empty(form.shape, device="meta").stride()
+        spec is None
+        or spec.kind is not torch.Tensor
+        or spec.strides != torch.empty(spec.shape, device="meta").stride()
     ):
         raise Unsupported(f"{op.name} has a rule only for a contiguous tensor")
     function = getattr(torch, op.function.__name__.removesuffix("_like"))
-    return run.call(function, form.shape, dtype=run.attribute(value, "dtype"))
+    return run.call(function, spec.shape, dtype=run.attribute(value, "dtype"))

@@ -23,7 +23,7 @@ ARRAYS = np.ndarray, np.memmap
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Form:
+class ArraySpec:
     """There is one object for each form."""
 
     kind: type
@@ -41,14 +41,14 @@ class Form:
 
 
 @functools.lru_cache(4096)
-def make_form(
+def make_spec(
     kind: Any,
     dtype: np.dtype[Any],
     shape: tuple[int, ...] = (),
     strides: tuple[int, ...] = (),
     writeable: bool = True,
     _code: str = "",
-) -> Form | None:
+) -> ArraySpec | None:
     """None for what is empty, or overlaps itself. Equal dtypes can differ in their `_code`."""
     narrowed, extent, real_extent, is_dense = list(strides), 1, 1, True
     for axis in sorted(range(len(strides)), key=lambda at: abs(strides[at])):
@@ -60,14 +60,16 @@ def make_form(
             narrowed[axis] = extent if strides[axis] > 0 else -extent
             extent, real_extent = extent * shape[axis], step * shape[axis]
     size = math.prod(shape) * dtype.itemsize
-    return Form(kind, dtype, shape, tuple(narrowed), writeable, is_dense, size) if size else None
+    return (
+        ArraySpec(kind, dtype, shape, tuple(narrowed), writeable, is_dense, size) if size else None
+    )
 
 
 @dataclass(frozen=True)
-class Kind:
+class ArrayType:
     """A library's type whose values are arrays of numbers."""
 
-    form_of: Callable[[Any], Form | None]
+    spec_of: Callable[[Any], ArraySpec | None]
     array_of: Callable[[Any], Array]
     build: Callable[[Array], Any]
     """From an array that has the form's layout."""
@@ -97,56 +99,56 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return is_plain(tensor) and not (tensor.requires_grad or tensor.is_neg() or tensor.__dict__)
 
 
-def tensor_form(tensor: torch.Tensor) -> Form | None:
+def tensor_spec(tensor: torch.Tensor) -> ArraySpec | None:
     if (dtype := FROM_TORCH.get(tensor.dtype)) is None or not is_ordinary(tensor):
         return None
-    return make_form(type(tensor), dtype, tuple(tensor.shape), tensor.stride())
+    return make_spec(type(tensor), dtype, tuple(tensor.shape), tensor.stride())
 
 
-def _array_form(array: Array) -> Form | None:
+def _array_spec(array: Array) -> ArraySpec | None:
     dtype, flags = array.dtype, array.flags
     if dtype.type not in NUMPY_SCALARS or not dtype.isnative or not flags.aligned:
         return None
     strides = tuple([stride // dtype.itemsize for stride in array.strides])
-    return make_form(np.ndarray, dtype, array.shape, strides, flags.writeable, dtype.char)
+    return make_spec(np.ndarray, dtype, array.shape, strides, flags.writeable, dtype.char)
 
 
-KINDS: dict[type, Kind] = {
-    torch.Tensor: Kind(tensor_form, view_of, torch.from_numpy),
-    **dict.fromkeys(ARRAYS, Kind(_array_form, np.asarray, np.asarray)),
+ARRAY_TYPES: dict[type, ArrayType] = {
+    torch.Tensor: ArrayType(tensor_spec, view_of, torch.from_numpy),
+    **dict.fromkeys(ARRAYS, ArrayType(_array_spec, np.asarray, np.asarray)),
 }
 
 
-def form_of(value: Any) -> Form | None:
+def spec_of(value: Any) -> ArraySpec | None:
     kind: Any = type(value)
-    if (known := KINDS.get(kind)) is not None:
-        return known.form_of(value)
+    if (known := ARRAY_TYPES.get(kind)) is not None:
+        return known.spec_of(value)
     if kind in NUMBERS:
         fits = kind is not int or abs(value) < 1 << 63
-        return make_form(kind, NUMBERS[kind]) if fits else None
-    return make_form(kind, value.dtype) if kind in NUMPY_SCALARS else None
+        return make_spec(kind, NUMBERS[kind]) if fits else None
+    return make_spec(kind, value.dtype) if kind in NUMPY_SCALARS else None
 
 
 def array_of(value: Any) -> Array:
-    known = KINDS.get(type(value))
+    known = ARRAY_TYPES.get(type(value))
     return np.asarray(value) if known is None else known.array_of(value)
 
 
-def build(form: Form, data: Array) -> list[Any]:
+def build(spec: ArraySpec, data: Array) -> list[Any]:
     """The sample for each row, in memory of its own."""
-    if form.is_scalar:
-        return data.tolist() if form.kind in NUMBERS else list(data.view(form.kind))
-    if form.kind in (list, tuple):
-        return list(map(form.kind, data.tolist()))
-    spans = [(size - 1) * step for size, step in zip(form.shape, form.strides, strict=False)]
-    count = 1 + sum(map(abs, spans)) if form.strides else math.prod(form.shape)
-    size, samples, finish = form.dtype.itemsize, [], KINDS[form.kind].build
+    if spec.is_scalar:
+        return data.tolist() if spec.kind in NUMBERS else list(data.view(spec.kind))
+    if spec.kind in (list, tuple):
+        return list(map(spec.kind, data.tolist()))
+    spans = [(size - 1) * step for size, step in zip(spec.shape, spec.strides, strict=False)]
+    count = 1 + sum(map(abs, spans)) if spec.strides else math.prod(spec.shape)
+    size, samples, finish = spec.dtype.itemsize, [], ARRAY_TYPES[spec.kind].build
     start = -size * sum(span for span in spans if span < 0)
-    strides = [step * size for step in form.strides] or None
+    strides = [step * size for step in spec.strides] or None
     for row in data:
-        sample = np.ndarray(form.shape, form.dtype, np.empty(count, form.dtype), start, strides)
+        sample = np.ndarray(spec.shape, spec.dtype, np.empty(count, spec.dtype), start, strides)
         sample[...] = row
-        sample.flags.writeable = form.writeable
+        sample.flags.writeable = spec.writeable
         samples.append(finish(sample))
     return samples
 
@@ -162,7 +164,7 @@ def same(left: Any, right: Any) -> bool:
         return len(left) == len(right) and all(map(same, left, right))
     if isinstance(left, dict):
         return same(list(left.items()), list(right.items()))
-    if kind in KINDS and form_of(left) and form_of(right):
+    if kind in ARRAY_TYPES and spec_of(left) and spec_of(right):
         left, right = array_of(left), array_of(right)
         return (left.dtype, left.shape, left.tobytes()) == (
             right.dtype,

@@ -13,8 +13,8 @@ import numpy as np
 
 from stoker.compiler import examples
 from stoker.compiler.batch.arguments import is_constant, per_sample, require_plain, signature
-from stoker.compiler.batch.columns import MOST_SAMPLE_BYTES, Column, too_big
-from stoker.compiler.batch.specs import KINDS, Form, array_of, form_of
+from stoker.compiler.batch.columns import MAX_SAMPLE_BYTES, Column, too_big
+from stoker.compiler.batch.specs import ARRAY_TYPES, ArraySpec, array_of, spec_of
 from stoker.compiler.errors import Mismatch, Unsupported, is_from_binding
 from stoker.compiler.registry import Op
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _COMPARED = 3
 _SEQUENCES = list, tuple, dict
-_MOST_OUTCOMES = 4096
+_MAX_OUTCOMES = 4096
 _NOT_PURE = {"out", "inplace", "pin_memory", "requires_grad", "device", "overwrite_input", "where"}
 
 
@@ -39,7 +39,7 @@ _FRESH, _VIEW, _SAME = Relation.FRESH, Relation.VIEW, Relation.SAME  # an enum's
 
 
 class Outcome(NamedTuple):
-    form: Form | None
+    spec: ArraySpec | None
     relation: Relation
     is_compared: bool = False
 
@@ -80,16 +80,16 @@ def step(run: "Run", op: Op, *arguments: Any, **keywords: Any) -> Any:
     if not columns:
         with np.errstate(**run.numpy_errors):
             result = op.function(*arguments, **keywords)
-        if run.survey is not None and _may_use_threads(op, [result, *arguments]):
+        if run.dry_run is not None and _may_use_threads(op, [result, *arguments]):
             run.doubt()
         return run.new(result) if op.is_fresh and type(result) in (list, dict) else result
     if op.kernel is not None:
         for column in columns:
-            form = column.form or column.pack(lists=op.takes_lists)
+            spec = column.spec or column.pack(lists=op.takes_lists)
             # An earlier step may have packed lists, which this function does not take as arrays.
-            if form is None or (form.kind in _SEQUENCES and not op.takes_lists):
+            if spec is None or (spec.kind in _SEQUENCES and not op.takes_lists):
                 break
-            key.append(form)
+            key.append(spec)
         else:
             if (result := _batched(run, op, tuple(key), columns, arguments, keywords)) is not None:
                 return result
@@ -102,7 +102,7 @@ def _may_use_threads(op: Op, values: list[Any]) -> bool:
     A worker has one thread and the trainer many. Only steps with a kernel are known to be exact.
     """
     is_general = op.kernel is None and op.batched is None
-    return is_general and any(type(value) in KINDS for value in values)
+    return is_general and any(type(value) in ARRAY_TYPES for value in values)
 
 
 def _batched(
@@ -110,40 +110,40 @@ def _batched(
 ) -> Column | None:
     if (outcome := _outcomes.get(key)) is None:
         _remember(key, outcome := _learn(run, op, arguments, keywords)[0])
-    (form, relation, is_compared), first = outcome, arguments[0] if arguments else None
-    if form is None or op.kernel is None:
+    (spec, relation, is_compared), first = outcome, arguments[0] if arguments else None
+    if spec is None or op.kernel is None:
         return None
-    if form.nbytes > MOST_SAMPLE_BYTES:
+    if spec.nbytes > MAX_SAMPLE_BYTES:
         raise too_big()
     if relation is _SAME:
         return first if type(first) is Column and len(columns) == 1 else None
     try:
-        values = op.kernel(run, form, *arguments, **keywords)
+        values = op.kernel(run, spec, *arguments, **keywords)
     except TypeError as error:
         if not is_from_binding(error):
             raise
         values = None
     if values is None:
         return None
-    result = Column(run.size, form)
+    result = Column(run.size, spec)
     if type(values) is np.ndarray:
-        if values.shape[1:] != form.shape or values.dtype != form.dtype:
+        if values.shape[1:] != spec.shape or values.dtype != spec.dtype:
             return None
         result.data = values
     else:
         result.writer = values
-        run.put_off[values] = result
+        run.deferred[values] = result
     if not is_compared:
         # The outcome may be that of values which the kernel declined, such as a crop over the edge.
         latest, expected = _learn(run, op, arguments, keywords)
         if latest != outcome:
-            run.put_off.pop(result.writer, None)  # type: ignore[arg-type]
+            run.deferred.pop(result.writer, None)  # type: ignore[arg-type]
             _remember(key, latest)
             return None
         _compare(op, result, expected)
         _remember(key, outcome._replace(is_compared=True))
         run.has_learnt = True
-    if run.survey is not None:
+    if run.dry_run is not None:
         run.note(op)
     for column in columns:
         result.is_varied |= column.is_varied
@@ -158,7 +158,7 @@ def _batched(
 
 
 def _remember(key: Any, outcome: Outcome) -> None:
-    if len(_outcomes) > _MOST_OUTCOMES:
+    if len(_outcomes) > _MAX_OUTCOMES:
         _outcomes.clear()
     _outcomes[key] = outcome
 
@@ -168,21 +168,21 @@ def _learn(run: "Run", op: Op, arguments: Any, keywords: Any) -> tuple[Outcome, 
     calls = per_sample((arguments, keywords), count, lambda column: column.first(count))
     with np.errstate(**run.numpy_errors):
         results = [op.function(*given, **named) for given, named in calls]
-    form = form_of(results[0])
-    if any(form_of(result) is not form for result in results):
-        form = None
+    spec = spec_of(results[0])
+    if any(spec_of(result) is not spec for result in results):
+        spec = None
     given = [*calls[0][0], *calls[0][1].values()]
-    return Outcome(form, _relation(results[0], given) if form else Relation.UNKNOWN), results
+    return Outcome(spec, _relation(results[0], given) if spec else Relation.UNKNOWN), results
 
 
 def _relation(result: Any, given: list[Any]) -> Relation:
-    if type(result) not in KINDS:
+    if type(result) not in ARRAY_TYPES:
         return Relation.FRESH
     if result is given[0]:
         return Relation.SAME
     memory = array_of(result)
     shared = [
-        type(x) in KINDS and bool(form_of(x)) and np.may_share_memory(memory, array_of(x))
+        type(x) in ARRAY_TYPES and bool(spec_of(x)) and np.may_share_memory(memory, array_of(x))
         for x in given
     ]
     if any(shared[1:]) or getattr(result, "readonly", False):  # Pillow's may be over an array
@@ -200,14 +200,14 @@ def _compare(op: Op, result: Column, expected: list[Any]) -> None:
 def _looped(run: "Run", op: Op, columns: list[Column], arguments: Any, keywords: Any) -> Column:
     run.note(op, looped=True)
     for column in columns:
-        if column.form is None:
+        if column.spec is None:
             require_plain(column.samples())
     calls = per_sample((arguments, keywords), run.size, Column.samples)
     function, values = op.function, []
     with np.errstate(**run.numpy_errors):
         for given, named in calls:
             values.append(value := function(*given, **named))
-            if len(values) == 1 and (form := form_of(value)) and form.nbytes > MOST_SAMPLE_BYTES:
+            if len(values) == 1 and (spec := spec_of(value)) and spec.nbytes > MAX_SAMPLE_BYTES:
                 raise too_big()
     result = Column.of(values)
     result.is_varied = True
@@ -218,9 +218,11 @@ def _looped(run: "Run", op: Op, columns: list[Column], arguments: Any, keywords:
     if is_fresh and (not isinstance(values[0], _SEQUENCES) or all(map(_is_flat, arguments))):
         result.memory = object()
     else:
-        result.is_real = all(x.is_real or (x.form and x.form.is_scalar) for x in columns)
-        result.is_real &= not any(type(x) in KINDS or id(x) in run.made for x in arguments[1:])
-        result.is_real &= bool(arguments) and type(arguments[0]) is Column
+        result.is_original = all(x.is_original or (x.spec and x.spec.is_scalar) for x in columns)
+        result.is_original &= not any(
+            type(x) in ARRAY_TYPES or id(x) in run.made for x in arguments[1:]
+        )
+        result.is_original &= bool(arguments) and type(arguments[0]) is Column
         run.alias(result, columns)
     return result
 
@@ -235,13 +237,13 @@ def describe(run: "Run", op: Op, value: Any, *arguments: Any, **keywords: Any) -
     columns: list[Column] = []
     if type(value) is not Column:
         return step(run, op, value, *arguments, **keywords)
-    key = op, signature((arguments, keywords), columns), value.form
-    run.rely_on_form(value)
-    if columns or value.form is None:
+    key = op, signature((arguments, keywords), columns), value.spec
+    run.rely_on_spec(value)
+    if columns or value.spec is None:
         return run.agreed(step(run, op, value, *arguments, **keywords))
     _check(run, op, arguments, keywords)
     if key not in _descriptions:
-        if len(_descriptions) > _MOST_OUTCOMES:
+        if len(_descriptions) > _MAX_OUTCOMES:
             _descriptions.clear()
         _descriptions[key] = op.function(value.first(1)[0], *arguments, **keywords)
     result = _descriptions[key]
@@ -267,18 +269,18 @@ def write_to(run: "Run", op: Op, target: Any, *arguments: Any, **keywords: Any) 
         raise Unsupported("an array is written to from a view of itself")
     run.writes += 1
     result = None
-    forms = [column.pack() for column in columns] if op.kernel is not None else [None]
-    if None not in forms and target.form is not None and target.form.writeable:
+    specs = [column.pack() for column in columns] if op.kernel is not None else [None]
+    if None not in specs and target.spec is not None and target.spec.writeable:
         # The function is tried on copies, and would return the same object.
         pure = _pure_twins.setdefault(op, _pure_twin(op))
-        result = _batched(run, pure, (key, *forms), columns, (target, *arguments), keywords)
-    if result is None or result.form is None or target.form is None:
+        result = _batched(run, pure, (key, *specs), columns, (target, *arguments), keywords)
+    if result is None or result.spec is None or target.spec is None:
         _looped(run, op, columns, (target, *arguments), keywords)
-        target.form = target.data = target.writer = None
+        target.spec = target.data = target.writer = None
         target.is_varied = True
     else:
         target.data, target.writer, target.values = result.data, result.writer, None
-        target.is_real = False
+        target.is_original = False
     run.expire_aliases(target)
     return target
 

@@ -13,7 +13,7 @@ from stoker.compiler.batch.columns import Column
 from stoker.compiler.batch.indexing import integers
 from stoker.compiler.batch.kernels import Values
 from stoker.compiler.batch.run import Run
-from stoker.compiler.batch.specs import Array, Form
+from stoker.compiler.batch.specs import Array, ArraySpec
 from stoker.compiler.batch.steps import step
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.registry import Op
@@ -23,19 +23,21 @@ _MODES = "constant", "edge", "reflect", "symmetric"
 
 def planes(image: Any) -> Array | None:
     """An image column's values, with the height and the width last."""
-    form = image.form if type(image) is Column else None
-    if form is None or len(form.shape) < 2:
+    spec = image.spec if type(image) is Column else None
+    if spec is None or len(spec.shape) < 2:
         return None
-    if form.kind is Image.Image:
-        return image.array().transpose(0, 3, 1, 2) if len(form.shape) == 3 else image.array()  # type: ignore[no-any-return]
-    return image.array() if issubclass(form.kind, torch.Tensor) else None
+    if spec.kind is Image.Image:
+        return image.array().transpose(0, 3, 1, 2) if len(spec.shape) == 3 else image.array()  # type: ignore[no-any-return]
+    return image.array() if issubclass(spec.kind, torch.Tensor) else None
 
 
 def _geometric(kernel: Callable[..., Array | None]) -> Callable[..., Values]:
-    def on_planes(_run: Run, form: Form, image: Any = None, /, *given: Any, **named: Any) -> Values:
+    def on_planes(
+        _run: Run, spec: ArraySpec, image: Any = None, /, *given: Any, **named: Any
+    ) -> Values:
         data = planes(image)
         result = None if data is None else kernel(data, *given, **named)
-        if result is not None and form.kind is Image.Image and result.ndim == 4:
+        if result is not None and spec.kind is Image.Image and result.ndim == 4:
             return result.transpose(0, 2, 3, 1)
         return result
 
@@ -112,24 +114,24 @@ def vflip(data: Array) -> Array:
     return data[..., ::-1, :]
 
 
-def channels_first(_run: Run, form: Form, image: Any = None, /, **_named: Any) -> Values:
-    source = image.form if type(image) is Column else None
+def channels_first(_run: Run, spec: ArraySpec, image: Any = None, /, **_named: Any) -> Values:
+    source = image.spec if type(image) is Column else None
     if source is None or len(source.shape) not in (2, 3):
         return None
     data = image.array()
     if issubclass(source.kind, torch.Tensor):
-        return data.reshape(len(data), *form.shape)  # type: ignore[no-any-return]
+        return data.reshape(len(data), *spec.shape)  # type: ignore[no-any-return]
     return data[:, None] if data.ndim == 3 else data.transpose(0, 3, 1, 2)  # type: ignore[no-any-return]
 
 
-def to_tensor(run: Run, form: Form, image: Any = None, /, **_named: Any) -> Values:
-    data = channels_first(run, form, image)
+def to_tensor(run: Run, spec: ArraySpec, image: Any = None, /, **_named: Any) -> Values:
+    data = channels_first(run, spec, image)
     if type(data) is not np.ndarray or data.dtype != np.uint8:
         return data
-    if form.dtype.itemsize < 4:
+    if spec.dtype.itemsize < 4:
         return None
-    pixels = kernels.image_writer(run, Column.over(data, None), form.dtype)
-    return kernels.then(pixels, np.true_divide, np.array([255], form.dtype))
+    pixels = kernels.image_writer(run, Column.over(data, None), spec.dtype)
+    return kernels.then(pixels, np.true_divide, np.array([255], spec.dtype))
 
 
 def _by_channel(dtype: np.dtype[Any], *values: float) -> Array:
@@ -137,16 +139,16 @@ def _by_channel(dtype: np.dtype[Any], *values: float) -> Array:
 
 
 def normalize(
-    run: Run, form: Form, image: Any, mean: Any, std: Any, inplace: Any = False
+    run: Run, spec: ArraySpec, image: Any, mean: Any, std: Any, inplace: Any = False
 ) -> Values:
-    if type(image) is not Column or inplace is not False or form.dtype.itemsize < 4:
+    if type(image) is not Column or inplace is not False or spec.dtype.itemsize < 4:
         return None
     if not all(type(x) in (list, tuple) and set(map(type, x)) <= {int, float} for x in (mean, std)):
         return None
-    shift, scale = _by_channel(form.dtype, *mean), _by_channel(form.dtype, *std)
-    if image.form is None or image.form.shape != form.shape or len(form.shape) != 3:
+    shift, scale = _by_channel(spec.dtype, *mean), _by_channel(spec.dtype, *std)
+    if image.spec is None or image.spec.shape != spec.shape or len(spec.shape) != 3:
         return None
-    shifted = kernels.then(kernels.writer_of(run, image, form.dtype), np.subtract, shift)
+    shifted = kernels.then(kernels.writer_of(run, image, spec.dtype), np.subtract, shift)
     return kernels.then(shifted, np.true_divide, scale)
 
 

@@ -16,7 +16,14 @@ from torchvision.transforms.v2 import functional
 from stoker.compiler.batch import kernels
 from stoker.compiler.batch.columns import Column
 from stoker.compiler.batch.run import Run
-from stoker.compiler.batch.specs import KINDS, Form, Kind, make_form, tensor_form, view_of
+from stoker.compiler.batch.specs import (
+    ARRAY_TYPES,
+    ArraySpec,
+    ArrayType,
+    make_spec,
+    tensor_spec,
+    view_of,
+)
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.frontend.torchvision_internals import v2_methods
 from stoker.compiler.registry import OPS, Op
@@ -34,13 +41,13 @@ def _plain(image: Any) -> torch.Tensor:
     return image.as_subclass(torch.Tensor)  # type: ignore[no-any-return]
 
 
-def _form_of(image: Any) -> Form | None:
-    form = tensor_form(_plain(image)) if not image.__dict__ else None
-    return form and make_form(tv_tensors.Image, form.dtype, form.shape, form.strides)
+def _spec_of(image: Any) -> ArraySpec | None:
+    spec = tensor_spec(_plain(image)) if not image.__dict__ else None
+    return spec and make_spec(tv_tensors.Image, spec.dtype, spec.shape, spec.strides)
 
 
-KINDS[tv_tensors.Image] = Kind(
-    _form_of,
+ARRAY_TYPES[tv_tensors.Image] = ArrayType(
+    _spec_of,
     lambda image: view_of(_plain(image)),
     lambda data: torch.from_numpy(data).as_subclass(tv_tensors.Image),
 )
@@ -94,17 +101,17 @@ def get_fill(run: Run, _op: Op, fills: Any, kind: type) -> Any:
 
 
 def to_dtype(
-    run: Run, form: Form, image: Any, dtype: Any = None, scale: Any = False
+    run: Run, spec: ArraySpec, image: Any, dtype: Any = None, scale: Any = False
 ) -> kernels.Values:
-    if type(image) is not Column or image.form is None or type(scale) is not bool:
+    if type(image) is not Column or image.spec is None or type(scale) is not bool:
         return None
-    source = image.form.dtype
-    if not scale or source.kind == form.dtype.kind == "f":
-        return kernels.cast(run, form, image)
-    if source != np.uint8 or form.dtype.kind != "f" or form.dtype.itemsize < 4:
+    source = image.spec.dtype
+    if not scale or source.kind == spec.dtype.kind == "f":
+        return kernels.cast(run, spec, image)
+    if source != np.uint8 or spec.dtype.kind != "f" or spec.dtype.itemsize < 4:
         return None
-    pixels = kernels.image_writer(run, image, form.dtype)
-    return kernels.then(pixels, np.multiply, np.array([1 / 255], form.dtype))
+    pixels = kernels.image_writer(run, image, spec.dtype)
+    return kernels.then(pixels, np.multiply, np.array([1 / 255], spec.dtype))
 
 
 def size(run: Run, _op: Op, images: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from stoker import torch_internals
-from stoker.compiler.batch.program import has_stock_collate
+from stoker.compiler.batch.program import has_unpatched_collate
 from stoker.compiler.lazy.values import Held, is_pending, keys_of, real
 from stoker.fetch.stacking import Allocator, Stacker
 from stoker.metrics import clock
@@ -92,7 +92,7 @@ class Rows:
 
     @classmethod
     def of(cls, allocator: Allocator, size: int) -> "Rows | None":
-        return cls(allocator, size) if has_stock_collate() else None
+        return cls(allocator, size) if has_unpatched_collate() else None
 
     @staticmethod
     def _stacks_plainly(probe: Any) -> bool:

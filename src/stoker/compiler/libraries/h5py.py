@@ -9,8 +9,8 @@ from typing import Any
 import h5py
 
 from stoker.compiler.batch.arguments import columns_in, require_plain
-from stoker.compiler.batch.columns import MOST_SAMPLE_BYTES, Column, too_big
-from stoker.compiler.batch.objects import CUSTOM, Custom
+from stoker.compiler.batch.columns import MAX_SAMPLE_BYTES, Column, too_big
+from stoker.compiler.batch.objects import TYPE_HANDLERS, TypeHandlers
 from stoker.compiler.batch.run import Run
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.registry import Guard, Op
@@ -57,13 +57,13 @@ def _read(run: Run, dataset: Any, key: Any) -> Any:
     if run.is_scalar:
         return dataset[key]
     first, *rest = _each(key, run.size)
-    if (sample := dataset[first]).nbytes > MOST_SAMPLE_BYTES:
+    if (sample := dataset[first]).nbytes > MAX_SAMPLE_BYTES:
         raise too_big()
     column = Column.of([sample, *(dataset[one] for one in rest)])
     column.memory, column.is_varied = object(), True
     return column
 
 
-CUSTOM[h5py.Dataset] = Custom(_attribute, _read)
+TYPE_HANDLERS[h5py.Dataset] = TypeHandlers(_attribute, _read)
 for _kind in h5py.File, h5py.Group:
-    CUSTOM[_kind] = Custom(_attribute, _member)
+    TYPE_HANDLERS[_kind] = TypeHandlers(_attribute, _member)

@@ -17,9 +17,9 @@ from stoker.compiler.batch import kernels
 from stoker.compiler.batch.arguments import ATOMS, columns_in, require_plain
 from stoker.compiler.batch.columns import Column
 from stoker.compiler.batch.indexing import integers
-from stoker.compiler.batch.objects import CUSTOM, Custom, Internal, Local
+from stoker.compiler.batch.objects import TYPE_HANDLERS, BatchProxy, LocalFunction, TypeHandlers
 from stoker.compiler.batch.run import Run
-from stoker.compiler.batch.specs import NUMPY_SCALARS, Array, form_of, same
+from stoker.compiler.batch.specs import NUMPY_SCALARS, Array, same, spec_of
 from stoker.compiler.errors import Mismatch, Unsupported
 from stoker.compiler.registry import Guard, Op
 from stoker.compiler.strategies.snapshot import COPIERS
@@ -35,14 +35,14 @@ _ROWS = Op("rows of a frame", None)
 _CELLS = Op("cells of a frame", None)
 
 
-class Indexer(Internal):
+class FrameIndexer(BatchProxy):
     __slots__ = ("name", "owner")
 
     def __init__(self, owner: Any, name: str) -> None:
         self.owner, self.name = owner, name
 
 
-class Rows(Internal):
+class FrameRows(BatchProxy):
     """For each sample, a row of a frame or some of that row."""
 
     __slots__ = ("block", "example", "frame", "places", "rows")
@@ -54,8 +54,8 @@ class Rows(Internal):
         self.block = block
         """The rows as one array, once that is made. All parts of a row share the list."""
 
-    def part(self, example: Any, places: Array) -> "Rows":
-        return Rows(self.frame, self.rows, example, places, self.block)
+    def part(self, example: Any, places: Array) -> "FrameRows":
+        return FrameRows(self.frame, self.rows, example, places, self.block)
 
     def numbers(self) -> Array:
         """As the row has them, or as float64 if it is of objects."""
@@ -117,15 +117,15 @@ def _has_numeric_categories(dtypes: Array) -> bool:
 
 
 def _checked(run: Run, data: Array, example: Any, op: Op) -> Column:
-    if (form := form_of(example)) is None or not kernels.can_cast(
-        data.dtype, form.dtype, lambda: data
+    if (spec := spec_of(example)) is None or not kernels.can_cast(
+        data.dtype, spec.dtype, lambda: data
     ):
         raise Unsupported("there is no rule for those values of a frame", _NO_RULE)
-    data = data.astype(form.dtype, copy=False)
-    if data.shape[1:] != form.shape or data[0].tobytes() != np.asarray(example).tobytes():
+    data = data.astype(spec.dtype, copy=False)
+    if data.shape[1:] != spec.shape or data[0].tobytes() != np.asarray(example).tobytes():
         raise Mismatch(f"the rule for {op.name} differs from pandas")
     run.note(op)
-    return Column.over(data, form)
+    return Column.over(data, spec)
 
 
 def _cells(run: Run, series: Any, rows: Array, example: Any) -> Column:
@@ -154,15 +154,15 @@ def _by_label(index: Any, key: Column) -> Array:
         raise Unsupported("a frame's labels repeat, or are neither numbers nor text", _NO_RULE)
     if (index.dtype.kind in "iu") == (key.kinds() == {str}) or index.dtype.kind not in "iuO":
         raise Unsupported("a frame's labels are of another type than its keys", "use iloc")
-    rows = index.get_indexer(labels if key.form is None else key.array())
+    rows = index.get_indexer(labels if key.spec is None else key.array())
     if rows.min() < 0:
         raise KeyError(labels[rows.argmin()])
     return rows  # type: ignore[no-any-return]
 
 
-def _select(run: Run, indexer: Indexer, key: Any) -> Any:
+def _select(run: Run, indexer: FrameIndexer, key: Any) -> Any:
     owner, name = indexer.owner, indexer.name
-    if type(owner) is Rows:
+    if type(owner) is FrameRows:
         return _of_row(run, owner, key, name)
     if not _GUARD.holds():
         raise Unsupported("a method of pandas has been replaced")
@@ -198,11 +198,11 @@ def _select(run: Run, indexer: Indexer, key: Any) -> Any:
         if _has_numeric_categories(dtypes):
             raise Unsupported("a frame has a categorical column of numbers", _NO_RULE)
         part = owner.iloc[rows, places]
-        return Rows(part, np.arange(len(rows)), example, np.arange(len(places)), [])
-    return Rows(owner, rows, example, places, [])
+        return FrameRows(part, np.arange(len(rows)), example, np.arange(len(places)), [])
+    return FrameRows(owner, rows, example, places, [])
 
 
-class Windows(Internal):
+class FrameWindows(BatchProxy):
     """For each sample, a run of rows of a frame or a series."""
 
     __slots__ = ("example", "part")
@@ -212,7 +212,7 @@ class Windows(Internal):
         """All the samples' rows one after another, and the first sample's alone."""
 
 
-def _windows(run: Run, owner: Any, cut: slice, rest: list[Any]) -> Windows:
+def _windows(run: Run, owner: Any, cut: slice, rest: list[Any]) -> FrameWindows:
     starts, stops = integers(cut.start), integers(cut.stop)
     if starts is None or stops is None or cut.step is not None or np.ptp(stops - starts):
         raise Unsupported("the windows of a frame differ in length", _NO_RULE)
@@ -222,10 +222,10 @@ def _windows(run: Run, owner: Any, cut: slice, rest: list[Any]) -> Windows:
         (starts[:, None] + np.arange(stops[0] - starts[0])).ravel(),
         slice(starts[0], stops[0]),
     )
-    return Windows(*(owner.iloc[(x, *rest) if rest else x] for x in (rows, first)))
+    return FrameWindows(*(owner.iloc[(x, *rest) if rest else x] for x in (rows, first)))
 
 
-def _window_attribute(run: Run, windows: Windows, name: str) -> Any:
+def _window_attribute(run: Run, windows: FrameWindows, name: str) -> Any:
     def convert(function: Any, *given: Any, **named: Any) -> Column:
         require_plain([*given, *named.values()])
         if not all(map(_is_numeric, _dtypes(windows.example))):
@@ -238,7 +238,7 @@ def _window_attribute(run: Run, windows: Windows, name: str) -> Any:
     if name == "values":
         return convert(operator.attrgetter(name))
     if name == "to_numpy":
-        return Local(functools.partial(convert, type(windows.example).to_numpy))
+        return LocalFunction(functools.partial(convert, type(windows.example).to_numpy))
     if name == "__array__":
         return lambda op, *given, **named: convert(op.function, *given, **named)
     if name == "__len__":
@@ -250,12 +250,12 @@ def _dtypes(part: Any) -> list[Any]:
     return list(part.dtypes) if part.ndim == 2 else [part.dtype]
 
 
-def _of_windows(_run: Run, windows: Windows, key: Any) -> Windows:
+def _of_windows(_run: Run, windows: FrameWindows, key: Any) -> FrameWindows:
     if windows.example.ndim != 2 or not set(map(type, key if type(key) is list else [key])) <= {
         str
     }:
         raise Unsupported("a frame's window is indexed by something else than names", _NO_RULE)
-    return Windows(windows.part[key], windows.example[key])
+    return FrameWindows(windows.part[key], windows.example[key])
 
 
 def _places(labels: Any, places: Array, key: Any, name: str) -> Array:
@@ -268,7 +268,7 @@ def _places(labels: Any, places: Array, key: Any, name: str) -> Array:
     return np.asarray((getattr(numbered, name) if name else numbered)[key])
 
 
-def _of_row(run: Run, row: Rows, key: Any, name: str = "") -> Any:
+def _of_row(run: Run, row: FrameRows, key: Any, name: str = "") -> Any:
     _require_basic(key)
     if type(row.example) is np.ndarray:
         example, name = row.example[key], "iloc"
@@ -282,7 +282,7 @@ def _of_row(run: Run, row: Rows, key: Any, name: str = "") -> Any:
     return _checked(run, row.part(row.example, places).numbers(), example, _ROWS)
 
 
-def _converted(run: Run, row: Rows, function: Any, *given: Any, **named: Any) -> Any:
+def _converted(run: Run, row: FrameRows, function: Any, *given: Any, **named: Any) -> Any:
     require_plain([*given, *named.values()])
     if not named.keys() <= {"dtype", "copy"}:
         raise Unsupported("there is no rule for converting a row with those arguments", _NO_RULE)
@@ -296,14 +296,14 @@ def _converted(run: Run, row: Rows, function: Any, *given: Any, **named: Any) ->
         if not _is_numeric(example.dtype):
             raise Unsupported(f"there is no rule for a row of {example.dtype}", _NO_RULE)
         data = _checked(run, data, example.to_numpy(), _ROWS).array()
-        return Rows(None, row.rows, example, np.arange(len(row.places)), [data])
+        return FrameRows(None, row.rows, example, np.arange(len(row.places)), [data])
     column = _checked(run, data, example, _ROWS)
     if type(example) is np.ndarray and example.flags.owndata and example.dtype != row.example.dtype:
         column.memory = object()
     return column
 
 
-def _row_attribute(run: Run, row: Rows, name: str) -> Any:
+def _row_attribute(run: Run, row: FrameRows, name: str) -> Any:
     example = row.example
     is_series = isinstance(example, pd.Series)
     if name == "__array__":
@@ -316,13 +316,13 @@ def _row_attribute(run: Run, row: Rows, name: str) -> Any:
             return items
         return [run.call(run.attribute(x, "item")) for x in items]  # Python's own numbers
     if name in _INDEXERS and is_series:
-        return Indexer(row, name)
+        return FrameIndexer(row, name)
     if name == "values":
         return _converted(run, row, operator.attrgetter(name))
     if name in ("to_numpy", "astype"):
-        return Local(functools.partial(_converted, run, row, getattr(type(example), name)))
+        return LocalFunction(functools.partial(_converted, run, row, getattr(type(example), name)))
     if name == "drop" and is_series:
-        return Local(functools.partial(_dropped, row))
+        return LocalFunction(functools.partial(_dropped, row))
     if name in ("shape", "dtype"):
         return getattr(example, name)
     if is_series and _is_label(example, example.index, name):
@@ -335,7 +335,7 @@ def _is_label(owner: Any, labels: Any, name: str) -> bool:
     return not hasattr(type(owner), name) and name not in vars(owner) and name in labels
 
 
-def _dropped(row: Rows, labels: Any) -> Rows:
+def _dropped(row: FrameRows, labels: Any) -> FrameRows:
     require_plain([labels])
     places = pd.Series(row.places, row.example.index).drop(labels).to_numpy()
     return row.part(row.example.drop(labels), places)
@@ -344,7 +344,7 @@ def _dropped(row: Rows, labels: Any) -> Rows:
 def _attribute(run: Run, owner: Any, name: str) -> Any:
     is_frame = owner.ndim == 2
     if name in _INDEXERS:
-        return Indexer(owner, name)
+        return FrameIndexer(owner, name)
     if name == "values" and not is_frame and _is_shared(owner.dtype) and not run.is_scalar:
         return SharedValues(owner)
     if name == "__len__":
@@ -371,7 +371,7 @@ def _attribute(run: Run, owner: Any, name: str) -> Any:
     )
 
 
-class SharedValues(Internal):
+class SharedValues(BatchProxy):
     """The `values` of a column from `share`, whose cells are read without unpacking the rest."""
 
     __slots__ = ("series",)
@@ -383,7 +383,7 @@ class SharedValues(Internal):
 def _of_shared_values(run: Run, values: SharedValues, key: Any) -> Any:
     if type(key) is not Column and type(key) is not int:
         raise Unsupported("a shared column's values are indexed by something else than a number")
-    return _select(run, Indexer(values.series, "iloc"), key)
+    return _select(run, FrameIndexer(values.series, "iloc"), key)
 
 
 def _of_index(run: Run, index: Any, key: Any) -> Any:
@@ -417,16 +417,16 @@ def _refuse_attribute(_run: Run, _owner: Any, name: str) -> Any:
 def add_rules(*kinds: type) -> None:
     """Apply these rules to exactly those classes of frames and series."""
     for kind in kinds:
-        CUSTOM[kind] = Custom(
-            _attribute, lambda run, owner, key: _select(run, Indexer(owner, ""), key)
+        TYPE_HANDLERS[kind] = TypeHandlers(
+            _attribute, lambda run, owner, key: _select(run, FrameIndexer(owner, ""), key)
         )
         COPIERS[kind] = _copier
 
 
-CUSTOM[SharedValues] = Custom(_refuse_attribute, _of_shared_values)
-CUSTOM[Indexer] = Custom(_refuse_attribute, _select)
-CUSTOM[Windows] = Custom(_window_attribute, _of_windows)
-CUSTOM[Rows] = Custom(_row_attribute, _of_row)
+TYPE_HANDLERS[SharedValues] = TypeHandlers(_refuse_attribute, _of_shared_values)
+TYPE_HANDLERS[FrameIndexer] = TypeHandlers(_refuse_attribute, _select)
+TYPE_HANDLERS[FrameWindows] = TypeHandlers(_window_attribute, _of_windows)
+TYPE_HANDLERS[FrameRows] = TypeHandlers(_row_attribute, _of_row)
 for _kind in pd.Index, pd.RangeIndex:
-    CUSTOM[_kind] = Custom(_attribute, _of_index)
+    TYPE_HANDLERS[_kind] = TypeHandlers(_attribute, _of_index)
 add_rules(pd.DataFrame, pd.Series)

@@ -12,7 +12,7 @@ from stoker.compiler.batch import kernels
 from stoker.compiler.batch.columns import Column
 from stoker.compiler.batch.objects import PROPERTIES
 from stoker.compiler.batch.run import Run
-from stoker.compiler.batch.specs import KINDS, Form, Kind, make_form
+from stoker.compiler.batch.specs import ARRAY_TYPES, ArraySpec, ArrayType, make_spec
 from stoker.compiler.batch.steps import describe
 from stoker.compiler.lazy import arrays, opened, tensors
 from stoker.compiler.lazy import pillow as lowering
@@ -22,28 +22,28 @@ from stoker.compiler.registry import LOWERING_GUARDS, Guard, Op, add_lowering, d
 _BANDS = {"L": (), "RGB": (3,)}
 
 
-def _form_of(image: Image.Image) -> Form | None:
+def _spec_of(image: Image.Image) -> ArraySpec | None:
     if image.mode not in _BANDS or image.info or image.palette is not None:
         return None
-    return make_form(
+    return make_spec(
         Image.Image, np.dtype(np.uint8), (image.height, image.width, *_BANDS[image.mode])
     )
 
 
 def from_array(
-    run: Run, form: Form, pixels: Any = None, /, *mode: Any, **named: Any
+    run: Run, spec: ArraySpec, pixels: Any = None, /, *mode: Any, **named: Any
 ) -> kernels.Values:
-    if type(pixels) is not Column or pixels.form is None or pixels.form.dtype != np.uint8:
+    if type(pixels) is not Column or pixels.spec is None or pixels.spec.dtype != np.uint8:
         return None
-    return kernels.cast(run, form, pixels, *mode, **named)
+    return kernels.cast(run, spec, pixels, *mode, **named)
 
 
-def _convert(run: Run, form: Form, image: Column, *mode: Any, **named: Any) -> kernels.Values:
-    if image.form is None or (*mode, *named.values()) not in (("RGB",), ("L",)):
+def _convert(run: Run, spec: ArraySpec, image: Column, *mode: Any, **named: Any) -> kernels.Values:
+    if image.spec is None or (*mode, *named.values()) not in (("RGB",), ("L",)):
         return None
-    if image.form.shape == form.shape:
+    if image.spec.shape == spec.shape:
         return image.array()
-    return np.repeat(image.array()[..., None], 3, 3) if len(form.shape) == 3 else None
+    return np.repeat(image.array()[..., None], 3, 3) if len(spec.shape) == 3 else None
 
 
 class _Callees(Guard):
@@ -56,7 +56,7 @@ class _Callees(Guard):
 
 
 opened.check_internals()
-KINDS[Image.Image] = Kind(_form_of, np.asarray, Image.fromarray)
+ARRAY_TYPES[Image.Image] = ArrayType(_spec_of, np.asarray, Image.fromarray)
 for _name in "mode", "width", "height":
     _op = Op(f".{_name}", operator.attrgetter(_name))
     PROPERTIES[_name] = lambda run, owner, op=_op: describe(run, op, owner)  # type: ignore[misc]

@@ -20,10 +20,10 @@ from stoker.compiler.batch.arguments import ATOMS
 from stoker.compiler.batch.columns import Column
 from stoker.compiler.batch.dry_run import INDICES, try_every_way, try_once
 from stoker.compiler.batch.lookup import Lookup
-from stoker.compiler.batch.objects import CUSTOM, Custom, Internal
+from stoker.compiler.batch.objects import TYPE_HANDLERS, BatchProxy, TypeHandlers
 from stoker.compiler.batch.program import Program
-from stoker.compiler.batch.run import Run, Survey
-from stoker.compiler.batch.specs import KINDS, array_of, build, form_of
+from stoker.compiler.batch.run import DryRun, Run
+from stoker.compiler.batch.specs import ARRAY_TYPES, array_of, build, spec_of
 from stoker.compiler.errors import Mismatch, Unsupported
 from stoker.compiler.strategies.vectorised import compare
 from stoker.fetch.interface import Batch, Task
@@ -43,7 +43,7 @@ COPIERS: dict[type, Callable[[Any], tuple[int, Callable[[], Any]] | None]] = {}
 """For a library's type: the size of a value and a call that copies it, or None if it cannot be."""
 
 
-class _Table(Internal):
+class _Table(BatchProxy):
     """A long list of equally long lists of numbers. As an array it is far quicker to copy."""
 
     __slots__ = ("rows",)
@@ -56,17 +56,17 @@ class _Table(Internal):
         return known[name] if name in known else run.refuse("a table is used as a whole")
 
     def getitem(self, run: Run, key: Any) -> Any:
-        form, data = self.rows.form, self.rows.array()
+        spec, data = self.rows.spec, self.rows.array()
         if type(key) is Column and key.pack() is not None and key.kinds() <= {int, np.int64}:
-            return Column.over(data.take(key.array(), 0), form)
-        if form is None or not (run.is_scalar or type(key) is int):
+            return Column.over(data.take(key.array(), 0), spec)
+        if spec is None or not (run.is_scalar or type(key) is int):
             raise Unsupported("a table is indexed by something else than a number")
         if not -len(data) <= (at := operator.index(key)) < len(data):
             raise IndexError("list index out of range")
-        return form.kind(data[at].tolist())
+        return spec.kind(data[at].tolist())
 
 
-CUSTOM[_Table] = Custom(
+TYPE_HANDLERS[_Table] = TypeHandlers(
     lambda run, table, name: table.attribute(run, name),
     lambda run, table, key: table.getitem(run, key),
 )
@@ -150,7 +150,7 @@ class FrozenLookup(Lookup):
         if kind is list and len(value) > _MANY_ROWS and type(value[0]) in (list, tuple):
             self._take(8 * len(value) * len(value[0]))
             if (rows := Column.of(value.copy())).pack(lists=True) is not None:
-                return _Table(Column.over(rows.array(), rows.form))
+                return _Table(Column.over(rows.array(), rows.spec))
         if kind in _COPIED or issubclass(kind, tuple):
             self._take(8 * len(value))
             make: Any = kind if kind in _COPIED else functools.partial(tuple.__new__, kind)
@@ -167,23 +167,23 @@ class FrozenLookup(Lookup):
             ):
                 self._unfrozen.add(id(twin))
             return twin
-        form = form_of(value) if kind in (np.ndarray, torch.Tensor) else None
+        spec = spec_of(value) if kind in (np.ndarray, torch.Tensor) else None
         if isinstance(value, np.ndarray):
             if self._is_shared(value):
                 return value.view()
-            if form is None and (value.dtype.hasobject or not value.flags.c_contiguous):
+            if spec is None and (value.dtype.hasobject or not value.flags.c_contiguous):
                 raise Unsupported("an array cannot be copied as it is")
             self._take(value.nbytes)
-            if form is not None and not form.is_dense:
-                return build(form, value[None])[0]  # with its gaps, which `view` and others notice
+            if spec is not None and not spec.is_dense:
+                return build(spec, value[None])[0]  # with its gaps, which `view` and others notice
             twin = value.copy("K")
             twin.flags.writeable = value.flags.writeable
             return twin
-        if kind is torch.Tensor and form is not None:
+        if kind is torch.Tensor and spec is not None:
             if self._is_shared(value):
                 return value.detach()
             self._take(value.nbytes)
-            return value.clone() if form.is_dense else build(form, array_of(value)[None])[0]
+            return value.clone() if spec.is_dense else build(spec, array_of(value)[None])[0]
         if kind not in COPIERS or (found := COPIERS[kind](value)) is None:
             raise Unsupported("it cannot be copied")
         if any(map(self._is_shared, _arrays_in(value))):
@@ -216,7 +216,7 @@ def _is_copied(value: Any) -> bool:
     is_named_tuple = (
         issubclass(kind, tuple) and hasattr(kind, "_fields") and not getattr(value, "__dict__", 0)
     )
-    return kind in _COPIED or kind in KINDS or kind in COPIERS or is_named_tuple
+    return kind in _COPIED or kind in ARRAY_TYPES or kind in COPIERS or is_named_tuple
 
 
 def _names_in(code: types.CodeType) -> set[str]:
@@ -234,21 +234,21 @@ class Snapshot:
 
 def take_snapshot(spec: FetchSpec, room: int, ownership: Ownership) -> Snapshot | None:
     """None unless every sample is proved to come from steps that have batch rules."""
-    live, survey = Program(spec, None, Lookup()), Survey()
+    live, dry_run = Program(spec, None, Lookup()), DryRun()
     if (
         not (live.collates and spec.has_integer_indices)
-        or try_once(live, survey) is not None
-        or survey.loops
+        or try_once(live, dry_run) is not None
+        or dry_run.loops
     ):
         return None
     sources = [draw.generator for draw in live.draws.asked]
     if any(map(generators.is_owned, sources)) or (sources and not may_borrow_generators()):
         return None
-    program, survey = Program(spec, None, FrozenLookup(room, ownership)), Survey()
-    for stop in try_every_way(program, survey):
+    program, dry_run = Program(spec, None, FrozenLookup(room, ownership)), DryRun()
+    for stop in try_every_way(program, dry_run):
         if not (isinstance(stop, AssertionError) or getattr(stop, "is_the_codes_own", False)):
             return None
-    if survey.loops or not survey.is_closed or survey.draws_owned:
+    if dry_run.loops or not dry_run.is_closed or dry_run.draws_owned:
         return None
     try:
         compare(live, INDICES)
