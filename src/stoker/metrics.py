@@ -16,7 +16,7 @@ TRAINER = -1
 
 _REPORT_SECONDS = 0.02
 _SILENT_SECONDS = 0.25  # or the tuner would seldom hear from many workers with little to do
-_MOST_LISTED = 100_000
+_MAX_LISTED = 100_000
 _SLOWEST = 10
 _SPANS = 3000
 _MEMORY_SAMPLES = 256
@@ -190,7 +190,7 @@ class Totals:
         self.queued += work.queued
 
 
-class Snapshot(NamedTuple):
+class MetricsSnapshot(NamedTuple):
     time: float
     batches: int
     waited: float
@@ -309,18 +309,20 @@ class Metrics:
         self.replaced_for = attribute
 
     def record_skip(self, skip: Skip) -> None:
-        if len(self.skipped) < _MOST_LISTED:
+        if len(self.skipped) < _MAX_LISTED:
             self.skipped.append(skip)
 
     def record_fill(self, fill: Fill) -> None:
-        if len(self.filled) < _MOST_LISTED:
+        if len(self.filled) < _MAX_LISTED:
             self.filled.append(fill)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> MetricsSnapshot:
         work = replace(self.work)
-        return Snapshot(clock(), self.batches, self.waited, self.stepped, work, self._warm_reports)
+        return MetricsSnapshot(
+            clock(), self.batches, self.waited, self.stepped, work, self._warm_reports
+        )
 
-    def warm_work_since(self, earlier: Snapshot) -> Totals:
+    def warm_work_since(self, earlier: MetricsSnapshot) -> Totals:
         """What was begun after that, as far as it is still kept."""
         totals, count = Totals(), self._warm_reports - earlier.warm_reports
         for work in itertools.islice(reversed(self._warm), count):
@@ -335,9 +337,9 @@ class CacheUse(NamedTuple):
     hits: int
     misses: int
     memory: int
-    most_memory: int
+    max_memory: int
     folder: int
-    most_folder: int
+    max_folder: int
     is_paused: bool
 
 

@@ -17,7 +17,7 @@ from stoker.pools import is_users_module
 from stoker.stats.report import Stats, printable
 from stoker.system import forks
 
-_MOST_KEPT = 40
+_MAX_KEPT = 40
 _IN_ORDER, _SHUFFLED = ", in order", ", shuffled"
 
 
@@ -71,7 +71,7 @@ class _Registry:
     def disown(self) -> None:
         self._count = 0
         self._live = weakref.WeakKeyDictionary[LoaderContext, tuple[int, str]]()
-        self._ended = deque[tuple[tuple[int, str], Metrics, Circumstances]](maxlen=_MOST_KEPT)
+        self._ended = deque[tuple[tuple[int, str], Metrics, Circumstances]](maxlen=_MAX_KEPT)
 
     def add(self, loader: data.DataLoader[Any], context: LoaderContext) -> None:
         if context not in self._live:

@@ -264,7 +264,7 @@ def test_a_timeout_gives_the_stack_and_the_index():
 
 @pytest.mark.usefixtures("stacks_are_awaited")
 def test_a_long_wait_is_logged_once_and_goes_on(monkeypatch):
-    monkeypatch.setattr(hangs, "LEAST_SECONDS", 0.5)
+    monkeypatch.setattr(hangs, "MIN_SECONDS", 0.5)
     go, texts, handler = FORK.Event(), [], logging.Handler()
     handler.emit = lambda record: (texts.append(record.getMessage()), go.set())
     monkeypatch.setattr(hangs.log, "handlers", [handler])

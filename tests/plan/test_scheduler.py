@@ -8,7 +8,15 @@ from stoker.engine.sampling.index_queue import LOOKAHEAD
 from stoker.plan.dynamic import DynamicScheduler
 from stoker.plan.pace import depth_for, sleep_for, steal_after
 from stoker.plan.restarts import Restarts, Verdict
-from stoker.plan.scheduler import HandBack, Release, Send, Stage, StaticScheduler, Steal, TaskState
+from stoker.plan.scheduler import (
+    HandBack,
+    Release,
+    Send,
+    StaticScheduler,
+    Steal,
+    TaskStage,
+    TaskState,
+)
 
 SIZE = 100
 
@@ -53,7 +61,7 @@ class Simulation:
 
     def step(self):
         scheduler, rng = self.scheduler, self.rng
-        sent = [task for task in scheduler.tasks.values() if task.stage is Stage.SENT]
+        sent = [task for task in scheduler.tasks.values() if task.stage is TaskStage.SENT]
         match rng.choice(["work"] * 4 + ["deliver", "steal", "answer", "die", "resize"]):
             case "work" if sent:
                 task = rng.choice(sent)
@@ -88,7 +96,7 @@ def test_every_batch_comes_once_in_order_and_within_bounds(policy):
             if not tasks:
                 break
             assert len(tasks) <= run.workers * run.prefetch
-            done = sum(task.stage is Stage.DONE for task in tasks.values())
+            done = sum(task.stage is TaskStage.DONE for task in tasks.values())
             assert done * SIZE <= max(SIZE, run.budget)
             run.step()
         numbers = [number for number, _ in run.delivered]

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from stoker.plan.tuner import MOST_WORKERS, Reading, Tuner
+from stoker.plan.tuner import MAX_WORKERS, Reading, Tuner
 
 
 @dataclasses.dataclass
@@ -19,7 +19,7 @@ class Machine:
     step: float = 0.001
     disk: float = math.inf
     """Batches a second."""
-    room: int = MOST_WORKERS
+    room: int = MAX_WORKERS
     may_inline: bool = True
     hidden_cores: float | None = None
     """What is really to be had, where others use the cores too."""
@@ -78,7 +78,7 @@ def test_cheap_data_ends_in_the_trainer(cores):
 
 
 def test_slow_storage_gets_far_more_than_the_cores():
-    assert settle(Machine(2, cpu=0.005, io=0.64)) == MOST_WORKERS
+    assert settle(Machine(2, cpu=0.005, io=0.64)) == MAX_WORKERS
     assert 20 <= settle(Machine(2, cpu=0.05, io=0.5)) <= 25
 
 
@@ -101,7 +101,7 @@ def test_a_passing_stall_of_the_storage_does_not_hold_the_count_down():
     tuner, machine = Tuner(2), Machine(2, cpu=0.005, io=0.64)
     stalled = dataclasses.replace(machine, disk=3)
     assert [tuner.observe(one.reading(tuner.count, 1)) for one in (machine, stalled)] == [8, 2]
-    assert settle(machine, tuner, readings=60) == MOST_WORKERS
+    assert settle(machine, tuner, readings=60) == MAX_WORKERS
 
 
 def test_workers_that_find_no_free_core_are_not_kept():
@@ -123,7 +123,7 @@ def test_memory_bounds_the_count_and_can_lower_it():
 def test_it_follows_a_change_of_pace():
     tuner = Tuner(4)
     assert settle(Machine(4, cpu=0.01, io=0.5, disk=10), tuner) <= 7
-    assert settle(Machine(4, cpu=0.01, io=2.0), tuner) == MOST_WORKERS
+    assert settle(Machine(4, cpu=0.01, io=2.0), tuner) == MAX_WORKERS
     assert settle(Machine(4, cpu=0.2), tuner) == 4
     assert settle(Machine(4, cpu=0.2, step=1.0), tuner) == 1
     assert settle(Machine(4, cpu=0.0002), tuner) == 0

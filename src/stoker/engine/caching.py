@@ -24,7 +24,7 @@ _LEDGER_BYTES = 1 << 30
 _WINDOW = 8
 """Batches, over which the loop's waiting is judged."""
 _NO_WAIT = 0.02
-_MOST_OBJECTS = 64
+_MAX_OBJECTS = 64
 _TABLES = "ndarray", "DataFrame", "Series", "Shared"
 
 logger = logging.getLogger("stoker")
@@ -36,7 +36,7 @@ def _outline(dataset: Any) -> tuple[str, int]:
     A wrong guess at either costs only hits, since records are found by the files' contents.
     """
     words, lengths = [], [0]
-    for _, value in itertools.islice(walk.walk({"dataset": dataset}), _MOST_OBJECTS):
+    for _, value in itertools.islice(walk.walk({"dataset": dataset}), _MAX_OBJECTS):
         kind = type(value)
         words.append(str(value) if issubclass(kind, PurePath) else kind.__qualname__)
         if base := walk.container_type(value):
@@ -128,9 +128,9 @@ class Caching:
         return CacheUse(
             *store.counts(),
             memory=store.used if cache.in_memory and len(store) else 0,
-            most_memory=(store.used + max(store.room, 0)) * cache.in_memory,
+            max_memory=(store.used + max(store.room, 0)) * cache.in_memory,
             folder=folder.used if folder else 0,
-            most_folder=folder.size if folder else 0,
+            max_folder=folder.size if folder else 0,
             is_paused=store.paused,
         )
 

@@ -19,7 +19,7 @@ from stoker.system import limits
 from stoker.warn import warn_user
 
 _PREFETCH_SHARE = 0.25  # of free memory; a batch being built takes twice its size
-_MOST_AHEAD = 1 << 16  # batches of indices, over all workers
+_MAX_AHEAD = 1 << 16  # batches of indices, over all workers
 _DEEP_ENOUGH = 1024  # for one worker
 
 
@@ -43,8 +43,8 @@ def why_torchs_engine(loader: DataLoader[Any]) -> str | None:
 def _gives_integers(batch_sampler: Any) -> bool:
     data = torch.utils.data
     kinds = data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler
-    is_stock = type(batch_sampler) is data.BatchSampler
-    return is_stock and type(batch_sampler.sampler) in (*kinds, data.DistributedSampler)
+    is_builtin = type(batch_sampler) is data.BatchSampler
+    return is_builtin and type(batch_sampler.sampler) in (*kinds, data.DistributedSampler)
 
 
 def spec_of(loader: DataLoader[Any], options: Options) -> FetchSpec:
@@ -136,18 +136,18 @@ def _depth(loader: DataLoader[Any], options: Options, workers: int, factor: Any)
     """`prefetch_factor`. A huge one is cut where that cannot change the data, or else refused."""
     if factor % 1:
         raise TypeError(f"prefetch_factor must be a whole number of batches, not {factor!r}.")
-    if int(factor) * workers <= _MOST_AHEAD:
+    if int(factor) * workers <= _MAX_AHEAD:
         return int(factor)
     if torch_internals.is_stream(loader) or options.is_dynamic(loader.num_workers):
         return min(int(factor), _DEEP_ENOUGH)
     # How far ahead a sampler is read decides which random numbers it gets.
     sampler: Any = torch_internals.index_sampler(loader)
     with contextlib.suppress(TypeError, NotImplementedError):
-        if (batches := len(sampler)) <= _MOST_AHEAD:
+        if (batches := len(sampler)) <= _MAX_AHEAD:
             return batches // workers + 1
     raise ValueError(
-        f"prefetch_factor={factor} would have iter() draw more than {_MOST_AHEAD:,} batches from "
-        f"the sampler at once. Pass at most {_MOST_AHEAD // workers}; 2 to 8 is usual."
+        f"prefetch_factor={factor} would have iter() draw more than {_MAX_AHEAD:,} batches from "
+        f"the sampler at once. Pass at most {_MAX_AHEAD // workers}; 2 to 8 is usual."
     )
 
 

@@ -51,7 +51,7 @@ def map_tensors(batch: Any, function: Function, device: torch.device | None = No
         results = {key: function(x) for key, x in {id(x): x for x in items}.items()}
         replaced = [results[id(item)] for item in items]
         return dict(zip(batch, replaced, strict=True)) if kind is dict else kind(replaced)
-    return _Copier(function, device, _bystanders(batch)).copy(batch)
+    return _BatchPickler(function, device, _bystanders(batch)).copy(batch)
 
 
 def _is_tensordict(kind: type) -> bool:
@@ -106,7 +106,7 @@ def _set_attributes(owner: Any, attributes: dict[str, Any]) -> None:
         walk.rebind(owner, name, value)
 
 
-class _Copier(pickle.Pickler):
+class _BatchPickler(pickle.Pickler):
     """Makes one copy. Tensors, and all that is not copied, go around the pickle in a list."""
 
     def __init__(self, function: Function, device: torch.device | None, kept: dict[int, Any]):
@@ -119,7 +119,7 @@ class _Copier(pickle.Pickler):
     def copy(self, batch: Any) -> Any:
         self.dump(batch)
         self._file.seek(0)
-        return _Loader(self._file, self._outside).load()
+        return _BatchUnpickler(self._file, self._outside).load()
 
     def persistent_id(self, value: Any) -> int | None:
         if (kind := type(value)) in _SCALARS:
@@ -153,7 +153,7 @@ class _Copier(pickle.Pickler):
         return NotImplemented
 
 
-class _Loader(pickle.Unpickler):
+class _BatchUnpickler(pickle.Unpickler):
     def __init__(self, file: io.BytesIO, outside: list[Any]) -> None:
         super().__init__(file)
         self._outside = outside

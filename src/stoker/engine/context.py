@@ -16,7 +16,7 @@ from stoker.engine.sampling.numbering import Numbering
 from stoker.engine.sampling.seed_source import SeedSource
 from stoker.fetch.interface import Traits
 from stoker.fetch.spec import FetchSpec
-from stoker.metrics import Metrics, Snapshot
+from stoker.metrics import Metrics, MetricsSnapshot
 from stoker.plan.state import State
 from stoker.plan.tuner import Tuner
 from stoker.pools import Resources
@@ -47,7 +47,7 @@ class Profile:
     tuner: Tuner | None = None
     threads: int = 1
     """For each worker, of the reads in flight that the tuner has asked for."""
-    epoch_mark: Snapshot | None = None
+    epoch_mark: MetricsSnapshot | None = None
     """The metrics when the latest epoch began."""
     probed_after: int | None = None
     """How often workers had been replaced for a change, when one last watched its first reads."""

@@ -17,7 +17,7 @@ from stoker.metrics import Metrics, clock
 from stoker.threads import ThreadPool
 
 
-class Stage(Protocol):
+class DeviceStage(Protocol):
     def submit(self, batch: Any) -> Callable[[], Any]:
         """Begin on a batch. Calling the result, in the trainer's thread, finishes it."""
 
@@ -177,7 +177,7 @@ def copier_for(device: torch.device) -> CudaCopier | None:
     return CudaCopier(device) if device.type == "cuda" else None
 
 
-def stage_for(config: RuntimeConfig, metrics: Metrics, *, ahead: bool) -> Stage | None:
+def stage_for(config: RuntimeConfig, metrics: Metrics, *, ahead: bool) -> DeviceStage | None:
     """Without `ahead`, batches are loaded at their turn, so there is nothing for a thread to do."""
     if config.device is not None:
         if (copier := copier_for(config.device)) is not None:

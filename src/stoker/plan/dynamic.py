@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from stoker.plan.scheduler import HandBack, Scheduler, Stage, Steal, TaskState
+from stoker.plan.scheduler import HandBack, Scheduler, Steal, TaskStage, TaskState
 
 
 def _longest_run(task: TaskState) -> int:
@@ -67,7 +67,7 @@ class DynamicScheduler(Scheduler):
         """
         if not self.tasks:
             return
-        first, *later = [task for task in self.tasks.values() if task.stage is Stage.SENT]
+        first, *later = [task for task in self.tasks.values() if task.stage is TaskStage.SENT]
         others = [worker for worker in range(self._workers) if worker != first.worker]
         others.sort(key=self._loads.__getitem__)
         for turn in range(first.pieces - -(-first.pieces // self._workers)):
@@ -90,7 +90,7 @@ class DynamicScheduler(Scheduler):
             for task in self.tasks.values():
                 if not idle:
                     return
-                if task.stage is Stage.SENT and task.kept > (limit := least(task)):
+                if task.stage is TaskStage.SENT and task.kept > (limit := least(task)):
                     limit = max(limit, begun(task))
                     while idle and task.kept > limit:
                         self._steal(task, idle.pop())
@@ -105,7 +105,7 @@ class DynamicScheduler(Scheduler):
         """A thief has answered. Returns the task, unless it no longer needs that piece."""
         self._stealing[thief] -= 1
         task = self.tasks.get(number)
-        if task is None or task.stage is Stage.DONE or task.thieves.get(piece) != thief:
+        if task is None or task.stage is TaskStage.DONE or task.thieves.get(piece) != thief:
             return None
         del task.thieves[piece]
         return task
@@ -115,6 +115,6 @@ class DynamicScheduler(Scheduler):
         for task in self.tasks.values():
             for piece in [piece for piece, thief in task.thieves.items() if thief == worker]:
                 del task.thieves[piece]
-                if task.stage is not Stage.DONE:
+                if task.stage is not TaskStage.DONE:
                     self.outbox.append(HandBack(task, piece))
         super().worker_lost(worker)

@@ -10,7 +10,7 @@ from typing import Any
 
 from xxhash import xxh3_128_intdigest
 
-MOST_PIECES = 8
+MAX_PIECES = 8
 COLLATE = -1
 """The piece number of the collate step."""
 
@@ -19,7 +19,7 @@ _64_BITS = (1 << 64) - 1
 
 
 def piece_count(size: int) -> int:
-    return max(1, min(size, MOST_PIECES))
+    return max(1, min(size, MAX_PIECES))
 
 
 @functools.lru_cache(256)

@@ -8,9 +8,9 @@ _LONG_WAIT_SECONDS = 0.01
 
 _QUEUE_SECONDS = 0.016
 _QUEUE_BYTES = 4 << 20
-_MOST_QUEUED = 32
-_MOST_IN_FLIGHT = 128  # the sampler is read this far ahead whatever the depth
-_LEAST_FOR_SLEEP = 4
+_MAX_QUEUED = 32
+_MAX_IN_FLIGHT = 128  # the sampler is read this far ahead whatever the depth
+_MIN_FOR_SLEEP = 4
 
 
 def steal_after(batch_seconds: float | None, batch_bytes: int, pieces: int) -> float:
@@ -31,7 +31,7 @@ def depth_for(batch_seconds: float, batch_bytes: int, workers: int, budget: int)
         return 0
     fitting = min(_QUEUE_BYTES, budget // workers) // batch_bytes
     lasting = math.ceil(_QUEUE_SECONDS / batch_seconds)
-    return min(lasting, fitting, _MOST_QUEUED, _MOST_IN_FLIGHT // workers)
+    return min(lasting, fitting, _MAX_QUEUED, _MAX_IN_FLIGHT // workers)
 
 
 def sleep_for(batch_seconds: float, shortest_queue: int) -> float:
@@ -40,6 +40,6 @@ def sleep_for(batch_seconds: float, shortest_queue: int) -> float:
     Waking costs the trainer, and the worker whose core it takes, more than a small batch's
     messages do. So it takes in several at once.
     """
-    if shortest_queue < _LEAST_FOR_SLEEP:
+    if shortest_queue < _MIN_FOR_SLEEP:
         return 0.0
     return min(_QUEUE_SECONDS, shortest_queue * batch_seconds) / 2

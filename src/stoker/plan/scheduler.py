@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
-class Stage(enum.Enum):
+class TaskStage(enum.Enum):
     HELD = enum.auto()
     """Drawn from the sampler, and waiting for room under the memory bound."""
     SENT = enum.auto()
@@ -34,7 +34,7 @@ class TaskState:
     message: Any = None
     """`work`, as it is sent."""
     worker: int = -1
-    stage: Stage = Stage.HELD
+    stage: TaskStage = TaskStage.HELD
     result: Any = None
     kept: int = 0
     """The owner loads the pieces below this, and `thieves` the rest."""
@@ -78,7 +78,7 @@ class Scheduler:
         self.tasks: dict[int, TaskState] = {}
         self.batch_bytes = batch_bytes
         """The size of the biggest recent batch, or 0 before the first."""
-        self.bound_bit = False
+        self.hit_bound = False
         self._sized_by = -1
         self._in_order, self._budget = in_order, budget
         self._held: deque[TaskState] = deque()
@@ -120,32 +120,32 @@ class Scheduler:
             self._assign(task)
             self._send(task, ahead)
         if self._held or self._paused:
-            self.bound_bit = True
+            self.hit_bound = True
 
     def _send(self, task: TaskState, ahead: int = 0) -> None:
         """Behind other batches it gets an allowance, since batches may have grown by its turn."""
-        if task.stage is Stage.PAUSED:
+        if task.stage is TaskStage.PAUSED:
             self._paused.remove(task)
-        task.stage, task.kept = Stage.SENT, task.pieces
+        task.stage, task.kept = TaskStage.SENT, task.pieces
         task.thieves.clear()
         self.outbox.append(Send(task, max(1, self._budget // (ahead + 1)) if ahead else 0))
 
     def _release(self, task: TaskState) -> None:
         self._paused.remove(task)
-        task.stage = Stage.SENT
+        task.stage = TaskStage.SENT
         self.outbox.append(Release(task))
 
     def too_big(self, number: int, size: int) -> None:
         self.batch_bytes, self._sized_by = max(self.batch_bytes, size), max(self._sized_by, number)
         task = self.tasks[number]
-        task.stage = Stage.PAUSED
+        task.stage = TaskStage.PAUSED
         self._paused.append(task)
 
     def finished(self, number: int, result: Any, size: int = 0) -> None:
         task = self.tasks[number]
-        if task.stage is Stage.PAUSED:
+        if task.stage is TaskStage.PAUSED:
             self._paused.remove(task)
-        task.stage, task.result = Stage.DONE, result
+        task.stage, task.result = TaskStage.DONE, result
         # An earlier batch that arrives late does not show that batches have shrunk again.
         if size >= self.batch_bytes or (size and number > self._sized_by):
             self.batch_bytes = max(size, self.batch_bytes - self.batch_bytes // 16)
@@ -158,7 +158,7 @@ class Scheduler:
         if self._arrived:
             return self._arrived[0]
         for task in self.tasks.values():
-            return task if task.stage is Stage.DONE else None
+            return task if task.stage is TaskStage.DONE else None
         return None
 
     def next_due(self, count: int) -> Iterable[TaskState]:
@@ -166,7 +166,7 @@ class Scheduler:
 
     def has_ready(self, count: int) -> bool:
         """Whether so many batches could be delivered without a wait."""
-        return sum(task.stage is Stage.DONE for task in self.next_due(count)) == count
+        return sum(task.stage is TaskStage.DONE for task in self.next_due(count)) == count
 
     def delivered(self, task: TaskState) -> None:
         del self.tasks[task.number]
@@ -183,7 +183,7 @@ class Scheduler:
     def worker_lost(self, worker: int) -> None:
         """A new worker has taken its number, and gets its unfinished tasks."""
         for rank, task in enumerate(self.tasks.values()):
-            if task.worker == worker and task.stage in (Stage.SENT, Stage.PAUSED):
+            if task.worker == worker and task.stage in (TaskStage.SENT, TaskStage.PAUSED):
                 self._send(task, rank)
 
     def unsent(self) -> list[TaskState]:
@@ -241,7 +241,7 @@ class StaticScheduler(Scheduler):
         self._active[worker] = False
         self._pulls += 1
         for task in list(self.tasks.values()):
-            if task.worker == worker and task.stage is not Stage.DONE:
+            if task.worker == worker and task.stage is not TaskStage.DONE:
                 del self.tasks[task.number]
         self._held = deque(task for task in self._held if task.worker != worker)
         self._paused = [task for task in self._paused if task.worker != worker]

@@ -4,8 +4,8 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-MOST_WORKERS = 128
-MOST_READS = 256
+MAX_WORKERS = 128
+MAX_READS = 256
 """The highest count, which only workers with threads reach."""
 _GROWTH = 4
 _HEADROOM = 1.25  # workers beyond the average need, for batches that are slower than average
@@ -47,7 +47,7 @@ class Reading:
     batch_size: float = 1
     steady: bool = True
     """Whether it covers many batches for each worker, rather than the start of an epoch."""
-    room: int = MOST_WORKERS
+    room: int = MAX_WORKERS
     """How many workers memory, descriptors and the epoch's length allow."""
     may_inline: bool = False
 
@@ -72,7 +72,7 @@ class Tuner:
         """More workers were tried, and did not deliver more."""
         self._rates: dict[int, float] = {}  # batches a second that each tried count can deliver
         self._trial_from = 0
-        self._floor, self._ceiling = 1, MOST_READS
+        self._floor, self._ceiling = 1, MAX_READS
         self._paces: dict[int, tuple[float, float]] = {}
         self._since = 0.0
         self._forget_after, self._retrial_seconds = _FORGET_SECONDS, _RETRIAL_SECONDS
@@ -131,7 +131,7 @@ class Tuner:
         self._odd_paces = self._odd_paces + 1 if changed else 0
         if self._odd_paces >= _PERSISTENCE or self._since > self._forget_after:
             self._paces, self._rates, self._since = {self.count: pace}, {}, 0.0
-            self._floor, self._ceiling, self._trial_from = 1, MOST_READS, 0
+            self._floor, self._ceiling, self._trial_from = 1, MAX_READS, 0
             self.saturated, self._odd_paces, self._forget_after = False, 0, _FORGET_SECONDS
 
     def _is_trivial(self, reading: Reading, cost: float, slack: float = 1.0) -> bool:

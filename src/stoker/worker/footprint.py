@@ -6,8 +6,8 @@ from stoker.metrics import Usage, clock
 from stoker.system.processes import memory_of
 
 FIRST_SECONDS = 0.3
-_LEAST_SECONDS = 0.5
-_MOST_SHARE = 0.003
+_MIN_SECONDS = 0.5
+_MAX_SHARE = 0.003
 _WATCHED_WORKERS = 4  # they all run the same code, so a few stand for the rest
 
 
@@ -22,5 +22,5 @@ class Footprint:
 
     def measure(self) -> Usage | None:
         started, usage = clock(), usage_of()
-        self.due_at = started + max(_LEAST_SECONDS, (clock() - started) / _MOST_SHARE)
+        self.due_at = started + max(_MIN_SECONDS, (clock() - started) / _MAX_SHARE)
         return usage

@@ -19,14 +19,14 @@ from stoker.fetch.spec import FetchSpec
 from stoker.introspect.ownership import Ownership
 from stoker.metrics import Totals, clock
 from stoker.pipeline import is_gathered, private_copy, suits_workers, traits_of
-from stoker.plan.tuner import MOST_READS, MOST_WORKERS, Reading, Tuner
+from stoker.plan.tuner import MAX_READS, MAX_WORKERS, Reading, Tuner
 from stoker.pools.interface import WorkerHandle
 from stoker.system import limits
 
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.015, 1.0
 _SHORT_EPOCH_SECONDS = 0.25
 _START_SECONDS = 0.01  # what one more worker adds to an epoch that starts its own
-_LEAST_WORKER_BYTES = 16 << 20
+_MIN_WORKER_BYTES = 16 << 20
 _ACTORS_A_CORE = 4  # each holds torch in memory, on a node whose free memory is not known
 
 
@@ -249,18 +249,18 @@ class AutoExecutor:
 
     def _room(self, count: int, load: float) -> int:
         metrics, config = self._context.metrics, self._config
-        each = max(_LEAST_WORKER_BYTES, metrics.worker_growth if self._is_local else 0)
+        each = max(_MIN_WORKER_BYTES, metrics.worker_growth if self._is_local else 0)
         each += (config.prefetch + 1) * self._context.profile.batch_bytes
         limit, free = limits.memory()
         spare = (free - 0.1 * limit) / 2 / ranks.local_ranks()
-        bounds = [MOST_WORKERS, count + spare / each, limits.most_workers() / 2]
+        bounds = [MAX_WORKERS, count + spare / each, limits.most_workers() / 2]
         if self._is_local:
             tasks = limits.spare_tasks(limits.cgroups("pids")) / 2 / ranks.local_ranks()
             bounds.append(count + tasks / (1 + self._most_threads))
         if not self._is_local:
             bounds.append(_ACTORS_A_CORE * self._cores)
         if (threads := self._most_threads) > 1:
-            bounds.append(max(self._cores, MOST_READS / threads))
+            bounds.append(max(self._cores, MAX_READS / threads))
         if self._batches is not None:
             is_shared = self._spec.splits and self._batch_size > 3 and threads == 1
             bounds.append(self._batches * (4 if is_shared else 1))

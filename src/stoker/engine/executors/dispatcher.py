@@ -201,8 +201,8 @@ class Dispatcher:
             self._carry_out(command)
         scheduler.outbox.clear()
         group.pool.flush()
-        if scheduler.bound_bit:
-            scheduler.bound_bit = False
+        if scheduler.hit_bound:
+            scheduler.hit_bound = False
             if not self.depth:
                 self._tell_of_bound()
         if len(group.handles) > group.count:

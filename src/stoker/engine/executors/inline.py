@@ -140,7 +140,7 @@ class InlineExecutor:
                         )
             except Emptied as emptied:
                 assert self._skips is not None
-                indices = self._skips.stand_ins(number, indices, emptied.skips, ())
+                indices = self._skips.substitutes(number, indices, emptied.skips, ())
                 continue
             except Exception as error:
                 with contextlib.suppress(Exception):

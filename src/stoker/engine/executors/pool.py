@@ -8,7 +8,7 @@ from typing import Any
 
 from stoker.engine.config import RuntimeConfig
 from stoker.engine.context import LoaderContext
-from stoker.engine.device import DEPTH, Stage, stage_for
+from stoker.engine.device import DEPTH, DeviceStage, stage_for
 from stoker.engine.executors import probes
 from stoker.engine.executors.dispatcher import Dispatcher
 from stoker.engine.executors.group import WorkerGroup
@@ -46,7 +46,7 @@ class ReceivedBatch:
     held: Any
     finish: Callable[[], Any] | None = None
 
-    def make_ready(self, stage: Stage) -> None:
+    def make_ready(self, stage: DeviceStage) -> None:
         """An error waits for the batch's turn."""
         if self.finish is None:
             try:
@@ -222,7 +222,7 @@ class PoolExecutor:
         tasks = self._scheduler.tasks.values()
         later = (other.original.indices for other in tasks if other.number > task.number)
         try:
-            indices = self._skips.stand_ins(
+            indices = self._skips.substitutes(
                 task.number, task.work.indices, task.result.skips, later
             )
         except RuntimeError:

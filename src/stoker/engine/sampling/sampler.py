@@ -10,7 +10,7 @@ from stoker import torch_internals
 from stoker.engine.sampling import shuffles
 from stoker.engine.sampling.index_queue import IndexQueue
 from stoker.engine.sampling.sampler_tree import SamplerTree, has_epoch
-from stoker.engine.sampling.steering import is_stock_sampler
+from stoker.engine.sampling.steering import is_builtin_sampler
 from stoker.fetch import cursors
 from stoker.fetch.spec import has_getitems
 from stoker.introspect import generators
@@ -103,6 +103,6 @@ class LoaderSampler:
         # A stock sampler has made its global draws by its first batch, unless that is its own.
         own = getattr(self.stateful, "generator", None)
         order.draws_at_random = (
-            not is_stock_sampler(self.stateful) or own is torch.default_generator
+            not is_builtin_sampler(self.stateful) or own is torch.default_generator
         )
         return order, seed

@@ -21,7 +21,7 @@ from xxhash import xxh3_64_hexdigest
 from stoker.introspect import walk
 from stoker.plan.state import History
 
-_MOST_OBJECTS = 10_000
+_MAX_OBJECTS = 10_000
 _HEAD = 32  # items of a container that its digest covers
 _NUMBERS = (int, float, bool)
 
@@ -69,9 +69,9 @@ class SamplerTree:
                 yield from walk.captured(value)
             elif value is not dataset and not issubclass(type(value), torch.nn.Module):
                 of_samplers = type(value) in (list, tuple) and any(map(_is_sampler, value[:1]))
-                yield from walk.parts(value, _MOST_OBJECTS if of_samplers else walk.SHORT)
+                yield from walk.parts(value, _MAX_OBJECTS if of_samplers else walk.SHORT)
 
-        reached = itertools.islice(walk.walk({"sampler": root}, parts), _MOST_OBJECTS)
+        reached = itertools.islice(walk.walk({"sampler": root}, parts), _MAX_OBJECTS)
         self.samplers = {
             walk.spell(path): value
             for path, value in reached

@@ -14,7 +14,7 @@ from stoker.introspect.exclusion import Target
 from stoker.metrics import clock
 
 _FREE_SECONDS = 0.005  # a comparison this cheap is never left out
-_MOST_SHARE = 0.02  # of the time that may go into dearer ones
+_MAX_SHARE = 0.02  # of the time that may go into dearer ones
 
 
 def _functions(value: Any) -> Iterator[types.FunctionType]:
@@ -64,14 +64,14 @@ def _inputs(sampler: Any, dataset: Any) -> tuple[dict[str, Any], list[Target]]:
         for name in walk.attributes(owner).keys() - names
         if not _is_sampler(owner)
     ]
-    return {name: x for name, x in roots.items() if not _is_stock_data(x, dataset)}, unread
+    return {name: x for name, x in roots.items() if not _is_dataset_or_global(x, dataset)}, unread
 
 
 def _is_sampler(value: Any) -> bool:
     return hasattr(type(value), "__iter__") and not isinstance(value, Dataset)
 
 
-def _is_stock_data(value: Any, dataset: Any) -> bool:
+def _is_dataset_or_global(value: Any, dataset: Any) -> bool:
     return value is dataset or any(value is one for one in generators.GLOBALS.values())
 
 
@@ -87,12 +87,12 @@ class SteeringWatch:
         started, sampler, found = clock(), self._sampler, None
         inner = sampler.sampler if type(sampler) is BatchSampler else sampler
         with contextlib.suppress(Exception):  # it only serves a warning
-            if is_stock_sampler(inner):
+            if is_builtin_sampler(inner):
                 found = Fingerprint({"sampler.batch_size": getattr(sampler, "batch_size", 0)})
             else:
                 found = Fingerprint(*_inputs(sampler, self._dataset), self._seen)
         if (seconds := clock() - started) > _FREE_SECONDS:
-            self._next_at = clock() + seconds / _MOST_SHARE
+            self._next_at = clock() + seconds / _MAX_SHARE
         return found
 
     def sampler_ran(self) -> None:
@@ -112,14 +112,14 @@ class SteeringWatch:
             )
 
 
-def is_stock_sampler(sampler: Any) -> bool:
+def is_builtin_sampler(sampler: Any) -> bool:
     """Whether it is of a class that settles an epoch's order without the user's code."""
     return type(sampler) is range or (
         aliases.is_library(type(sampler))
-        and type(sampler).__name__ in _STOCK
+        and type(sampler).__name__ in _BUILTIN_SAMPLERS
         and type(sampler).__module__.startswith(("torch.", "stoker."))
     )
 
 
-_STOCK = {"SequentialSampler", "RandomSampler", "DistributedSampler", "ChunkSampler"}
-_STOCK |= {"WeightedRandomSampler", "SubsetRandomSampler"}
+_BUILTIN_SAMPLERS = {"SequentialSampler", "RandomSampler", "DistributedSampler", "ChunkSampler"}
+_BUILTIN_SAMPLERS |= {"WeightedRandomSampler", "SubsetRandomSampler"}

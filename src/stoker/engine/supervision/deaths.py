@@ -11,8 +11,8 @@ from stoker.engine.supervision.hangs import position_of
 from stoker.fetch.progress import BATCH, POSITION
 from stoker.fetch.spec import FetchSpec
 from stoker.metrics import clock
-from stoker.plan.restarts import Restarts, Verdict
-from stoker.plan.scheduler import Scheduler, Stage
+from stoker.plan.restarts import RestartAction, Restarts
+from stoker.plan.scheduler import Scheduler, TaskStage
 from stoker.pools.interface import Lost, WorkerHandle
 from stoker.sizes import format_size
 from stoker.system import limits, signals
@@ -94,15 +94,15 @@ class Recovery:
         """Count the death against its sample. The result says why to give up, if that is due."""
         progress, restarts = process.status_page.progress, self.restarts
         task = scheduler.tasks.get(progress[BATCH])
-        if task is not None and task.stage is Stage.DONE:
+        if task is not None and task.stage is TaskStage.DONE:
             task = None
         position = progress[POSITION] if progress[POSITION] >= 0 else None
-        verdict = restarts.died(task.number if task else None, position)
-        if task is not None and verdict is Verdict.SINGLY and not self._spec.stream:
+        action = restarts.died(task.number if task else None, position)
+        if task is not None and action is RestartAction.SINGLY and not self._spec.stream:
             task.work = task.work._replace(singly=True)
-        elif task is not None and verdict is Verdict.SKIP:
+        elif task is not None and action is RestartAction.SKIP:
             task.work = task.work._replace(avoid=(*task.work.avoid, position))
-        if verdict is not Verdict.GIVE_UP:
+        if action is not RestartAction.GIVE_UP:
             return None
         if task is not None and (deaths := restarts.deaths_at(task.number, position)) > 1:
             what = "That batch" if position is None else "That sample"
@@ -110,12 +110,12 @@ class Recovery:
                 f"{what} has killed a worker {deaths} times. Load it with num_workers=0 to "
                 "debug it, or pass on_error='skip' to leave such samples out."
             )
-        return f"All {restarts.most} restarts are used up (max_restarts={restarts.most})."
+        return f"All {restarts.limit} restarts are used up (max_restarts={restarts.limit})."
 
     def _obstacle(self, process: WorkerHandle) -> str | None:
         if process.ended_by_user or process.record.exitcode in signals.ENDED_ON_PURPOSE:
             return "It was ended on purpose, so it is not replaced."
-        if not self.restarts.most:
+        if not self.restarts.limit:
             return "Pass max_restarts=3 or schedule='dynamic' to have dead workers replaced."
         return self._stream_obstacle(process)
 

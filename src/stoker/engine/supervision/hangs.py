@@ -8,11 +8,11 @@ from stoker.fetch import progress as stages
 from stoker.fetch.interface import name_samples
 from stoker.fetch.spec import FetchSpec
 from stoker.metrics import clock
-from stoker.plan.scheduler import Scheduler, Stage
+from stoker.plan.scheduler import Scheduler, TaskStage
 from stoker.pools.interface import WorkerHandle
 from stoker.system.limits import LONGEST_WAIT
 
-LEAST_SECONDS = 10.0
+MIN_SECONDS = 10.0
 FIRST_BATCH_SECONDS = 30.0
 _TIMES_USUAL = 20
 
@@ -53,7 +53,7 @@ class WaitLimit:
             return None
         limit = FIRST_BATCH_SECONDS
         if self._longest is not None:
-            limit = max(LEAST_SECONDS, _TIMES_USUAL * self._longest)
+            limit = max(MIN_SECONDS, _TIMES_USUAL * self._longest)
         if waited < limit:
             return limit - waited
         self._logged = True
@@ -84,7 +84,7 @@ def position_of(process: WorkerHandle, spec: FetchSpec, scheduler: Scheduler) ->
 
 def explain(spec: FetchSpec, group: WorkerGroup, scheduler: Scheduler) -> str:
     """Where the workers stand that the trainer is waiting for."""
-    task = next((x for x in scheduler.tasks.values() if x.stage is not Stage.DONE), None)
+    task = next((x for x in scheduler.tasks.values() if x.stage is not TaskStage.DONE), None)
     awaited = [] if task is None else sorted({task.worker, *task.thieves.values()})
     lines = []
     for process in filter(None, map(group.pool.workers.get, awaited)):

@@ -55,15 +55,15 @@ class SkipLog:
         bad = {position for position, _ in skips}
         good = [index for position, index in enumerate(listed) if position not in bad]
         gaps = len(skips) if self._spec.drop_last else 0
-        stand_ins = list(itertools.islice(itertools.cycle(good), gaps))
+        fillers = list(itertools.islice(itertools.cycle(good), gaps))
         if self._candidates.pop(number, None) is not None:
-            stand_ins = good + stand_ins
+            fillers = good + fillers
         else:
             self._run.donor = good
-        if stand_ins:
-            self._context.metrics.record_fill(Fill(number, list(map(plain_index, stand_ins))))
+        if fillers:
+            self._context.metrics.record_fill(Fill(number, list(map(plain_index, fillers))))
 
-    def stand_ins(self, number: int, indices: Any, skips: Skips, drawn: Iterable[Any]) -> Any:
+    def substitutes(self, number: int, indices: Any, skips: Skips, drawn: Iterable[Any]) -> Any:
         """Indices to load in place of an emptied batch.
 
         They are the good ones of the batch before, or failing that of the batches after. Only the
