@@ -7,7 +7,7 @@ import pytest
 from stoker.engine.sampling.index_queue import LOOKAHEAD
 from stoker.plan.dynamic import DynamicScheduler
 from stoker.plan.pace import depth_for, sleep_for, steal_after
-from stoker.plan.restarts import Restarts, Verdict
+from stoker.plan.restarts import RestartAction, Restarts
 from stoker.plan.scheduler import (
     HandBack,
     Release,
@@ -130,9 +130,12 @@ def test_sharing_starts_at_once_only_where_it_pays():
 def test_the_restart_budget_refills_with_progress():
     restarts = Restarts(2, may_skip=False)
     for batch in range(100):
-        assert restarts.died(batch, 0) is Verdict.RETRY
+        assert restarts.died(batch, 0) is RestartAction.RETRY
         restarts.delivered(batch)
-    assert [restarts.died(None, None) for _ in range(3)][1:] == [Verdict.RETRY, Verdict.GIVE_UP]
+    assert [restarts.died(None, None) for _ in range(3)][1:] == [
+        RestartAction.RETRY,
+        RestartAction.GIVE_UP,
+    ]
 
 
 def test_progress_elsewhere_does_not_excuse_a_sample_that_always_kills():
@@ -140,7 +143,7 @@ def test_progress_elsewhere_does_not_excuse_a_sample_that_always_kills():
     for other in range(4):
         verdicts.append(restarts.died(99, 5))
         restarts.delivered(other)
-    assert verdicts == [Verdict.RETRY] * 3 + [Verdict.GIVE_UP]
+    assert verdicts == [RestartAction.RETRY] * 3 + [RestartAction.GIVE_UP]
 
 
 def test_only_quick_small_batches_are_queued_deeper():
