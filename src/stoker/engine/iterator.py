@@ -1,4 +1,4 @@
-"""What `iter(loader)` returns. Runs in the trainer."""
+"""The iterator that `iter(loader)` returns. Runs in the trainer."""
 
 import dataclasses
 import threading
@@ -37,7 +37,10 @@ from stoker.warn import warn_user
 
 
 class LoaderIterator(torch_internals.BaseIterator):
-    """Nothing that it owns refers back to it, so its workers end with its last reference."""
+    """Opens each epoch, chooses an executor for it, and delivers that executor's batches.
+
+    Nothing that the iterator owns refers back to it, so its workers end with its last reference.
+    """
 
     def __init__(self, loader: DataLoader[Any], options: Options, context: LoaderContext) -> None:
         self._options, self._context = options, context
@@ -47,9 +50,8 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._detector: ChangeDetector | None = None
         self._run: EpochRun | None = None
         self._workers: list[WorkerHandle] = []
-        self._refusal = ""
+        self._closed_message = ""
         self._restart_from: DataLoader[Any] | None = None
-        forks.register(self)
         self._reset(loader, first_iter=True)
 
     @untraced
@@ -59,19 +61,21 @@ class LoaderIterator(torch_internals.BaseIterator):
         context.metrics.record_epoch()
         self._index_sampler = torch_internals.index_sampler(loader)
         self._reported_length = torch_internals.reported_length(loader)
-        self._num_yielded, self._refusal, self._returned_at = 0, "", 0.0
-        self._kept_back: list[Any] = []
+        self._num_yielded, self._closed_message, self._returned_at = 0, "", 0.0
+        self._undelivered: list[Any] = []
         run = self._run = context.checkpoint.run = self._open_epoch(loader)
         context.numbering.note_iter(run, context.notices.add)
-        self._may_be_spent = run.resumed and self._spec.stream and not context.numbering.is_driving
-        self._restart_from = loader if self._may_be_spent or run.unchecked else None
+        self._may_be_exhausted = (
+            run.resumed and self._spec.stream and not context.numbering.is_driving
+        )
+        self._restart_from = loader if self._may_be_exhausted or run.unchecked else None
         if self._spec.dynamic:
             run.queue.watch = SteeringWatch(
                 self._index_sampler, self._spec.dataset, context.notices.add
             )
             run.queue.watch.sampler_ran()
         try:
-            self._follow_changes(loader)
+            self._follow_changes(loader, first_iter)
             self._begin(run)
         except BaseException:
             self.close("could not begin its epoch")
@@ -115,11 +119,14 @@ class LoaderIterator(torch_internals.BaseIterator):
             self._context.notices.add(notice)
         return run
 
-    def _follow_changes(self, loader: DataLoader[Any]) -> None:
+    def _follow_changes(self, loader: DataLoader[Any], first_iter: bool) -> None:
         """Make this epoch's spec, and end the workers if their dataset is out of date."""
         if self._executor is not None and not (self._config.workers and self._config.tracks):
             return
-        self._spec = spec_of(loader, self._options).salted()
+        if not first_iter:
+            self._spec = spec_of(loader, self._options)
+        if self._spec.dynamic:
+            self._spec = self._spec.salted()
         if self._context.metrics.epochs < self._context.profile.compile_again_at:
             self._spec = dataclasses.replace(self._spec, may_gain=False)
         if self._context.metrics.epochs < self._context.profile.defer_again_at:
@@ -140,6 +147,8 @@ class LoaderIterator(torch_internals.BaseIterator):
     def _adopt(self, executor: Executor) -> Executor:
         self._executor, self._workers = executor, executor.handles
         self._close_executor = weakref.finalize(self, _close, executor)
+        if self._config.workers:
+            forks.register(self)
         return executor
 
     def _begin(self, run: EpochRun) -> None:
@@ -169,7 +178,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         return executor if isinstance(executor, InlineExecutor) else None
 
     def _leave_generators_alone(self, inline: InlineExecutor) -> None:
-        """Seeding on this thread would disturb the training loop's draws, so a worker does it."""
+        """Move loading to a worker, since seeding on this thread would disturb the loop's draws."""
         if holds_gpu_tensors(self._spec):
             return inline.draw_unseeded()
         assert self._run is not None
@@ -181,7 +190,7 @@ class LoaderIterator(torch_internals.BaseIterator):
 
     @untraced
     def _next_index(self) -> Any:
-        """Pass over the next indices that no worker has yet, as code written for torch expects."""
+        """Skip and return the next indices that no worker has, as code for torch expects."""
         assert self._run is not None
         number, indices = self._run.queue.draw()
         self._run.queue.deliver(number, indices)
@@ -196,20 +205,22 @@ class LoaderIterator(torch_internals.BaseIterator):
         return self._next()
 
     def _next(self) -> Any:
-        if self._kept_back:
-            return self._kept_back.pop()
+        if self._undelivered:
+            return self._undelivered.pop()
         inline = self._inline() if self._spec.dynamic else None
         if inline is not None and inline.borrows_generators and not may_borrow_generators():
             self._leave_generators_alone(inline)
         if (executor := self._executor) is None:
-            raise RuntimeError(self._refusal) if self._refusal else self._end_of_epoch()
+            raise (
+                RuntimeError(self._closed_message) if self._closed_message else self._end_of_epoch()
+            )
         started, context = clock(), self._context
         stepped, batch = started - self._returned_at if self._num_yielded else 0.0, _NOTHING_LEFT
         try:
             batch = executor.next()
         except StopIteration:
             # The state was taken after a stream's last batch, which could not be known then.
-            if not self._may_be_spent:
+            if not self._may_be_exhausted:
                 self._restart_from = None
         except ReplayMismatch:
             context.notices.add(resume.REPLAY_MISMATCH)
@@ -242,18 +253,18 @@ class LoaderIterator(torch_internals.BaseIterator):
         transform = self._options.device_transform
         batch = batch if transform is None else transform(batch)
         if context.notices.pending:
-            self._kept_back = [batch]  # in case the warning is raised as an error
+            self._undelivered = [batch]  # in case the warning is raised as an error
             context.notices.warn()
-            self._kept_back = []
+            self._undelivered = []
         return batch
 
     def _end_of_epoch(self) -> StopIteration:
-        """As under torch, the loop ends only when all that its workers wrote can be read."""
+        """Return `StopIteration` once dismissed workers have exited, so their output is on disk."""
         self._context.resources.await_dismissed()
         return StopIteration()
 
     def _may_end_workers(self, last: Any) -> bool:
-        """One that has made a CUDA tensor must outlive the step that uses it."""
+        """Whether workers may end now. The producer of a CUDA tensor must outlive its use."""
         is_in_use = last is not _NOTHING_LEFT and torch.cuda.is_initialized()
         return not (self._config.persistent or is_in_use)
 
@@ -268,7 +279,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         return self._next()
 
     def _note_first_batch(self, seconds: float) -> None:
-        run, seen, self._may_be_spent = self._run, None, False
+        run, seen, self._may_be_exhausted = self._run, None, False
         if run and run.resumed:
             self._context.seeds.unbroken.go_on()  # the program may restore it after iter()
         is_shuffled = run and getattr(run.sampling.dated, "shuffle", run.sampling.dated is not None)
@@ -297,22 +308,26 @@ class LoaderIterator(torch_internals.BaseIterator):
             inline.settle()
 
     def live_workers(self) -> list[WorkerHandle]:
-        """Those on this machine, where their process ids mean something."""
+        """Return the running workers on this machine, whose process ids are meaningful here."""
         is_local = pools.traits_of(remote=self._config.remote).shares_memory
         return list(self._workers) if self._executor is not None and is_local else []
 
     @untraced
     def close(self, reason: str = "was closed") -> None:
-        """End the workers. Going on would cut the epoch short in silence, so that then raises."""
+        """End the workers. A later `next()` raises, so that no epoch is cut short silently."""
         if self._executor is not None and not self._executor.finished:
-            self._refusal = f"This iterator {reason}. Call iter() on the loader for a new epoch."
+            self._closed_message = (
+                f"This iterator {reason}. Call iter() on the loader for a new epoch."
+            )
         self._shutdown_workers()
 
     def disown(self) -> None:
-        """In a forked child, whose next `iter()` gets workers of its own."""
+        """Forget the parent's workers in a forked child. Its next `iter()` starts new ones."""
         if self._executor is not None and self._config.workers:
             self._executor, self._workers = None, []
-            self._refusal = "This iterator's workers are the parent process's. Call iter() here."
+            self._closed_message = (
+                "This iterator's workers are the parent process's. Call iter() here."
+            )
 
     @untraced
     def _shutdown_workers(self) -> None:

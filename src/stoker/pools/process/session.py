@@ -103,7 +103,7 @@ class Session:
 
 def finish_stopped(wait: Callable[[Session], bool] = lambda _session: False) -> None:
     """Wait until no dismissed worker can write any more, and for the chosen sessions' launchers."""
-    for session in list(_running):
+    for session in list(_running) if _running else ():
         # The traceback of an interrupted iter() can hold one that no iterator came to own.
         if not session.stopped and not session.records and wait(session):
             session.stop()
