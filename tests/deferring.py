@@ -16,7 +16,7 @@ from PIL import Image, ImageEnhance, ImageOps
 from support import seed_all, trainer_draws
 
 import stoker
-from stoker.compiler.lazy.log import LOG
+from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.strategies import lazy
 
 
@@ -80,6 +80,14 @@ def always_deferring():
         yield
 
 
+@contextlib.contextmanager
+def lazy_runs():
+    """Collect the contexts of the lazy runs that start in this process."""
+    runs, start = [], LazyRun.__init__
+    with mock.patch.object(LazyRun, "__init__", lambda *x: runs.append(x[0]) or start(*x)):
+        yield runs
+
+
 def outcomes(loader):
     """For each batch, its value or its error, its warnings, and the trainer's next draws."""
     seed_all(3)
@@ -100,14 +108,13 @@ def compare(dataset, batch_size=4, *, fails=False, **options):
     """Asserts that both loaders give the same. Returns how many steps were put off."""
     ours, theirs = copy.deepcopy(dataset), copy.deepcopy(dataset)
     expected = outcomes(torch.utils.data.DataLoader(theirs, batch_size, **options))
-    steps = LOG.steps
-    with always_deferring():
+    with always_deferring(), lazy_runs() as runs:
         got = outcomes(stoker.DataLoader(ours, batch_size, **options))
-    assert LOG.fault is None
+    assert not any(run.checks.fault for run in runs)
     for at, (left, right) in enumerate(zip(got, expected, strict=True)):
         if left != right:  # pytest would take minutes over the difference
             raise AssertionError(f"batch {at}:\n{str(left)[:600]}\n{str(right)[:600]}")
     errors = [x for x, *_ in expected if issubclass(x[0], Exception)]
     assert fails is None or bool(errors) == fails, errors
     assert plain(getattr(ours, "seen", None)) == plain(getattr(theirs, "seen", None))
-    return LOG.steps - steps
+    return sum(run.steps for run in runs)

@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 import torch
 from compiling import defined
-from deferring import always_deferring, compare, reading, write_photos
+from deferring import always_deferring, compare, lazy_runs, reading, write_photos
 from PIL import Image
 from support import FORK, assert_parity
 from torch.utils.data import ConcatDataset, Subset
 
 import stoker
 from stoker.compiler.graph import checks, nodes
-from stoker.compiler.lazy.log import LOG
 from stoker.compiler.strategies import lazy
 from stoker.kernels import pixels
 
@@ -208,9 +207,9 @@ def test_a_replaced_method_is_called(paths, name, monkeypatch):
 def test_wrappers_are_followed_at_any_worker_count(paths, workers):
     dataset = Subset(ConcatDataset([reading(paths, PLAIN)] * 3), range(1, 24))
     options = {"num_workers": workers, "multiprocessing_context": FORK if workers else None}
-    steps = LOG.steps
-    assert_parity(lambda kind: kind(dataset, 4, shuffle=True, **options))
-    assert workers or LOG.steps > steps
+    with lazy_runs() as runs:
+        assert_parity(lambda kind: kind(dataset, 4, shuffle=True, **options))
+    assert workers or any(run.steps for run in runs)
 
 
 def test_auto_gives_the_same_with_and_without_it(paths):
@@ -222,9 +221,9 @@ def test_auto_gives_the_same_with_and_without_it(paths):
 
 
 def test_it_can_be_turned_off(paths):
-    steps = LOG.steps
-    assert len(list(stoker.DataLoader(reading(paths, PLAIN), 4, compile=False))) == 2
-    assert LOG.steps == steps
+    with lazy_runs() as runs:
+        assert len(list(stoker.DataLoader(reading(paths, PLAIN), 4, compile=False))) == 2
+    assert not any(run.steps for run in runs)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -267,9 +266,8 @@ def test_the_race_ends_early_only_on_a_clear_gain(ratio, verdict, pairs):
 @pytest.mark.parametrize("is_seen_on_noise", [True, False])
 def test_a_kernel_that_differs_costs_one_warning_and_no_data(paths, monkeypatch, is_seen_on_noise):
     compare(reading(paths, PLAIN))
-    monkeypatch.setattr(LOG, "fault", None)
-    monkeypatch.setattr(checks, "_compared", 0)
-    monkeypatch.setattr(checks, "_passed", {} if is_seen_on_noise else checks._passed)
+    on_noise = {name: None for name in checks._verdicts if type(name) is str}
+    monkeypatch.setattr(checks, "_verdicts", {} if is_seen_on_noise else on_noise)
     right = nodes.pixels.resize
     monkeypatch.setattr(nodes.pixels, "resize", lambda *x: right(*x) ^ np.uint8(1))
     with warnings.catch_warnings(record=True) as caught, always_deferring():

@@ -92,7 +92,7 @@ class Op:
     else is called in a loop.
     """
     lower: Callable[..., Any] | None = None
-    """Replaces the call in a lazy run, and gets the function first.
+    """Replaces the call in a lazy run, and gets the run and the function first.
 
     It returns None, having done nothing, to have the function called after all.
     """

@@ -12,11 +12,10 @@ from PIL import Image
 
 from stoker.compiler.graph import slots
 from stoker.compiler.graph.nodes import Box, Node, Part, Stored, applied, from_pillow
-from stoker.compiler.lazy.log import LOG
 
 _REAL_IMAGES = 2
-_compared = 0
-_passed: dict[object, bool] = {}
+_verdicts: dict[str | int, str | None] = {}
+"""A memo of the checks that this process has made, each with its fault if it found one."""
 
 
 @functools.cache
@@ -28,26 +27,36 @@ def _is_right(node: Node, box: Box, part: Part) -> bool:
     return np.array_equal(applied(*part)[..., :3], box.of(from_pillow(node.by_pillow()))[..., :3])
 
 
-def passes(name: str, trials: Callable[[Node], Iterable[Node]]) -> bool:
-    """Whether a step may be put off. At its first use, `trials` applies it to noise."""
-    if name not in _passed:
-        LOG.one_offs += 1
-        boxes = ((x, Box(3, 5, x.size[0] - 6, x.size[1] - 7)) for x in trials(Stored(noise())))
-        _passed[name] = all(_is_right(node, box, node.part(box)) for node, box in boxes)
-    if not _passed[name]:
-        LOG.fault = f"{name} gives other pixels than the installed Pillow does"
-    return _passed[name]
+class KernelChecks:
+    """Makes each check that this process has not made yet, and holds the first fault."""
 
+    def __init__(self) -> None:
+        self.count = 0
+        self.fault = next(filter(None, [*_verdicts.values()]), None)
+        """A difference from the installed Pillow. Nothing is deferred after one."""
 
-def rendered(node: Node) -> Part:
-    global _compared
-    if _compared < _REAL_IMAGES:
-        _compared += 1
-        LOG.one_offs += 1
-        # On a copy, so that nothing gets into the cache before it has been compared.
-        if not _is_right(trial := node.afresh(), node.whole, trial.part(node.whole)):
-            LOG.fault = "an image has other pixels than the installed Pillow gives"
-    if LOG.fault is not None:
-        return from_pillow(node.by_pillow()), None
-    slots.assign(node)
-    return node.part(node.whole)
+    def _record(self, check: str | int, is_right: bool, fault: str) -> None:
+        self.count += 1
+        _verdicts[check] = None if is_right else f"{fault} than the installed Pillow gives"
+
+    def passes(self, name: str, trials: Callable[[Node], Iterable[Node]]) -> bool:
+        """Return whether a step may be deferred. At its first use, `trials` applies it to noise."""
+        if name not in _verdicts:
+            boxes = ((x, Box(3, 5, x.size[0] - 6, x.size[1] - 7)) for x in trials(Stored(noise())))
+            is_right = all(_is_right(node, box, node.part(box)) for node, box in boxes)
+            self._record(name, is_right, f"{name} gives other pixels")
+        self.fault = self.fault or _verdicts[name]
+        return self.fault is None
+
+    def rendered(self, node: Node) -> Part:
+        """Compute a whole image, and compare the first few in this process with Pillow's."""
+        if _REAL_IMAGES and _REAL_IMAGES - 1 not in _verdicts:
+            number = next((x for x in range(_REAL_IMAGES) if x not in _verdicts), 0)
+            # A copy goes past the cache, so that nothing is stored before it has been compared.
+            is_right = _is_right(trial := node.afresh(), node.whole, trial.part(node.whole))
+            self._record(number, is_right, "an image has other pixels")
+            self.fault = self.fault or _verdicts[number]
+        if self.fault is not None:
+            return from_pillow(node.by_pillow()), None
+        slots.assign(node)
+        return node.part(node.whole)

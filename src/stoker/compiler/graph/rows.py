@@ -12,7 +12,7 @@ import torch
 
 from stoker import torch_internals
 from stoker.compiler.batch.program import has_unpatched_collate
-from stoker.compiler.lazy.values import Held, is_pending, keys_of, real
+from stoker.compiler.lazy.values import LazyContainer, is_pending, keys_of, materialise
 from stoker.fetch.stacking import Allocator, Stacker
 from stoker.metrics import clock
 from stoker.threads import ThreadPool
@@ -141,7 +141,7 @@ class Rows:
         return [stamps[0], *map(operator.add, stamps[1:], shifts)]
 
     def _placed(self, value: Any, path: tuple[Any, ...], position: int, tensors: list[Any]) -> Any:
-        if is_pending(value, Held):
+        if is_pending(value, LazyContainer):
             items = value.items
             parts = [self._placed(items[x], (*path, x), position, tensors) for x in keys_of(items)]
             return dict(zip(items, parts, strict=True)) if value.kind is dict else value.kind(parts)
@@ -151,7 +151,7 @@ class Rows:
             if row is not None:
                 tensors.append((value, row))
                 return row
-        return real(value)
+        return materialise(value)
 
 
 def _is_tensor(value: Any) -> bool:
@@ -160,8 +160,8 @@ def _is_tensor(value: Any) -> bool:
 
 def _make_the_rest(value: Any, depth: int) -> None:
     """All but the tensors, and containers so deep that they may hold themselves."""
-    if is_pending(value, Held) and depth < 8:
+    if is_pending(value, LazyContainer) and depth < 8:
         for key in keys_of(value.items):
             _make_the_rest(value.items[key], depth + 1)
     elif not _is_tensor(value):
-        real(value)
+        materialise(value)

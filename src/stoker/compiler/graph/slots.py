@@ -11,7 +11,6 @@ from PIL import _imaging
 
 from stoker.compiler.graph.nodes import Box, File, Node, Part, Step, applied
 from stoker.compiler.graph.sources import Cache
-from stoker.compiler.lazy.log import LOG
 from stoker.kernels import pixels
 
 VERSIONS = " ".join(
@@ -76,7 +75,7 @@ def _through_cache(node: Node, box: Box) -> Part:
     elif source.wants(_bytes_of(node)) and (not node.kinds or cache.fill(slot, recipe)):
         image = applied(*node.compute(node.whole))
         parts = [pixels.narrowed(image, node.channels).data.cast("B")]
-        if LOG.fault is None and source.keep(key, parts, *[_site_of(node)] * bool(node.kinds)):
+        if source.keep(key, parts, *[_site_of(node)] * bool(node.kinds)):
             source.remember()
         return box.of(image), None
     return node.compute(box)

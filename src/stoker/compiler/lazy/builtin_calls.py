@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from stoker import torch_internals
-from stoker.compiler.lazy.calls import call
-from stoker.compiler.lazy.values import METHODS, Held, Prepared, given, is_pending
+from stoker.compiler.lazy.run import LazyRun
+from stoker.compiler.lazy.values import METHODS, LazyContainer, Prepared, given, is_pending
 
 _PLAIN_CHECKS = type.__instancecheck__, abc.ABCMeta.__instancecheck__
 
@@ -18,33 +18,33 @@ def _goes_by_class(kinds: Any) -> bool:
     return isinstance(kinds, type) and type(kinds).__instancecheck__ in _PLAIN_CHECKS
 
 
-def isinstance_(_function: Any, value: Any, kinds: Any, /) -> Prepared | None:
+def isinstance_(run: LazyRun, _function: Any, value: Any, kinds: Any, /) -> Prepared | None:
     is_known = is_pending(value) and (type(kinds) is type or _goes_by_class(kinds))
     return given(issubclass(value.kind, kinds)) if is_known else None
 
 
-def type_(_function: Any, value: Any, /) -> Prepared | None:
+def type_(run: LazyRun, _function: Any, value: Any, /) -> Prepared | None:
     return given(value.kind) if is_pending(value) else None
 
 
-def hasattr_(_function: Any, value: Any, name: Any, /) -> Prepared | None:
+def hasattr_(run: LazyRun, _function: Any, value: Any, name: Any, /) -> Prepared | None:
     if is_pending(value) and type(name) is str:
         is_there = name in value.fields or (name in METHODS and hasattr(value.kind, name))
         return given(True) if is_there else None
     return None
 
 
-def len_(_function: Any, value: Any, /) -> Prepared | None:
-    return given(len(value.items)) if is_pending(value, Held) else None
+def len_(run: LazyRun, _function: Any, value: Any, /) -> Prepared | None:
+    return given(len(value.items)) if is_pending(value, LazyContainer) else None
 
 
-def append(_function: Any, items: Any, value: Any, /) -> Prepared | None:
-    is_open = is_pending(items, Held) and items.kind is list
+def append(run: LazyRun, _function: Any, items: Any, value: Any, /) -> Prepared | None:
+    is_open = is_pending(items, LazyContainer) and items.kind is list
     return given(items.items.append(value)) if is_open else None
 
 
 def call_module(
-    _function: Any, module: Any, /, *arguments: Any, **keywords: Any
+    run: LazyRun, _function: Any, module: Any, /, *arguments: Any, **keywords: Any
 ) -> Prepared | None:
     is_plain = isinstance(module, torch.nn.Module) and torch_internals.only_forwards(module)
-    return call(module.forward, *arguments, **keywords) if is_plain else None
+    return run.call(run.site, module.forward, *arguments, **keywords) if is_plain else None

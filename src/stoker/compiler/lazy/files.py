@@ -4,7 +4,6 @@ import collections
 import numbers
 import os
 import statistics
-import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import IO, Any, Protocol
@@ -13,7 +12,6 @@ from stoker.compiler.analysis import paths
 from stoker.compiler.analysis.read_only import only_reads
 from stoker.compiler.graph.keeping import Keeper
 from stoker.compiler.graph.sources import Cache, Origin, Source, changed_ns, link_key, status_of
-from stoker.compiler.lazy.log import LOG
 from stoker.fetch.interface import Task
 from stoker.metrics import clock
 
@@ -56,7 +54,7 @@ class Files:
         self._own: dict[Any, Any] = {}
         self._kinds: set[str] = set()
         self._sample: tuple[Any, int, int] = None, 0, 0
-        self._new_sources = 0
+        self._new_sources = self.fetches_taken = 0
 
     @property
     def matters(self) -> bool:
@@ -132,7 +130,7 @@ class Files:
     def open(self, path: Any, *arguments: Any, **keywords: Any) -> Any:
         """Python's own, for reading."""
         if self._ahead is not None and self.has_fetched(path):
-            LOG.steps += 1
+            self.fetches_taken += 1
             descriptor = self._ahead.take(self._own.pop(os.fspath(path)), path)
             if descriptor is not None:
                 spare = [descriptor]
@@ -174,15 +172,3 @@ class Files:
                     ahead.drop(fetch)
             ahead.close()
         self._ahead, self._own, self._begun = None, {}, {}
-
-
-class _Current(threading.local):
-    files: Files | None = None
-
-
-CURRENT = _Current()
-"""Those of the pipeline that is reading on this thread."""
-
-
-def current() -> Files:
-    return CURRENT.files or Files(None, None, None)

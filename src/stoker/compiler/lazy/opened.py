@@ -16,9 +16,8 @@ from stoker.compiler.graph import checks, slots
 from stoker.compiler.graph.codecs import codec_of
 from stoker.compiler.graph.nodes import MODES, Decoded, File, Jpeg, Node, Size, is_size
 from stoker.compiler.graph.sources import Source
-from stoker.compiler.lazy.files import Files, current
-from stoker.compiler.lazy.log import LOG
-from stoker.compiler.lazy.values import Lazy
+from stoker.compiler.lazy.run import LazyRun
+from stoker.compiler.lazy.values import Proxy
 from stoker.kernels import jpeg
 
 _Jpeg, _Png = JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile
@@ -53,9 +52,9 @@ def _trials(found: jpeg.Decoder, _noise: Node) -> Iterator[Node]:
         yield Jpeg(Source(file.getvalue()), checks.noise().size, "RGB", found)
 
 
-def _checked_decoder() -> jpeg.Decoder | None:
+def _checked_decoder(run: LazyRun) -> jpeg.Decoder | None:
     found = decoder()
-    return found if found and checks.passes("decoding", lambda x: _trials(found, x)) else None
+    return found if found and run.checks.passes("decoding", lambda x: _trials(found, x)) else None
 
 
 def check_internals() -> None:
@@ -90,13 +89,13 @@ def _note_for(header: Header) -> bytes:
     return _SOUND
 
 
-class Opened(Lazy):
+class Opened(Proxy):
     """Where Pillow would decode it, its bytes are read, or found to be known."""
 
     fields = frozenset({"size", "width", "height", "mode", "info", "format"})
 
-    def __init__(self, kind: Any, header: Header, file: Any, files: Files) -> None:
-        self.kind, self.format, self.file, self._files = kind, kind.format, file, files
+    def __init__(self, kind: Any, header: Header, file: Any, run: LazyRun) -> None:
+        self.kind, self.format, self.file, self.run = kind, kind.format, file, run
         self.size, self.mode, self.info, _ = header
         self.width, self.height = self.size
         self.parsed: Any = None
@@ -120,21 +119,21 @@ class Opened(Lazy):
             with contextlib.suppress(OSError, ValueError):
                 self._node = self._loaded()
             if self._node is not None:
-                self._node.keeper = self._files.keeper
+                self._node.keeper = self.run.files.keeper
                 if not self.owns_file:
                     self.file.seek(0, os.SEEK_END)
                 self.__exit__()
         return self._node
 
     def _loaded(self) -> File | None:
-        files, source = self._files, self.source
+        files, source = self.run.files, self.source
         if source is None or not source.is_current(self.file):
             is_trusted = files.keeper is not None and files.keeper.trusts_links
             recalled = files.recall(self.file, _READER) if is_trusted else None
             source = recalled or files.read(self.file, _READER)
         if not source.hold_open(self.file):
             source = files.read(self.file, _READER)
-        found = _checked_decoder() if self.kind is _Jpeg else None
+        found = _checked_decoder(self.run) if self.kind is _Jpeg else None
         if found and not source.note and found.is_sound(source.contents(), self.size):
             source.note = _SOUND if source.cache is None else _note_for(self.header)
         if found and source.note.startswith(_SOUND):
@@ -172,8 +171,8 @@ class Opened(Lazy):
         self.parsed.fp = self.file
         return self.parsed
 
-    def make(self) -> Image.Image:
-        LOG.note_place()
+    def compute(self) -> Image.Image:
+        self.run.note_place()
         image = self.unloaded()
         if self._node is not None:
             image.fp = io.BytesIO(self._node.contents.contents())
@@ -189,8 +188,8 @@ class Opened(Lazy):
         return self.load() is not None
 
 
-def _standing_for(image: Any, files: Files) -> Any:
-    kind = type(image)
+def _standing_for(image: Any, run: LazyRun) -> Any:
+    kind, files = type(image), run.files
     has_rule = kind is _Jpeg and decoder() is not None
     has_rule |= files.cache is not None and (
         kind is _Jpeg or (kind is _Png and not image.is_animated)
@@ -198,13 +197,14 @@ def _standing_for(image: Any, files: Files) -> Any:
     if not has_rule or image.mode not in MODES or not is_size(*image.size):
         return image
     end = image.fp.tell() if files.cache is not None and type(image.fp) in _FILES else 0
-    opened = Opened(kind, Header(image.size, image.mode, image.info, end), image.fp, files)
+    opened = Opened(kind, Header(image.size, image.mode, image.info, end), image.fp, run)
     opened.parsed, opened.owns_file = image, image._exclusive_fp
     return opened
 
 
-def _recalled(file: IO[bytes], files: Files) -> Opened | None:
+def _recalled(file: IO[bytes], run: LazyRun) -> Opened | None:
     """Without Pillow, for a file whose header it has read before."""
+    files = run.files
     if files.keeper is None or not files.keeper.trusts_links or file.closed:
         return None
     source = files.recall(file, _READER)
@@ -217,19 +217,19 @@ def _recalled(file: IO[bytes], files: Files) -> Opened | None:
         return None
     if factory is not JpegImagePlugin.jpeg_factory or "JPEG" not in Image.ID or not decoder():
         return None
-    opened = Opened(_Jpeg, header._replace(info=dict(header.info)), file, files)
+    opened = Opened(_Jpeg, header._replace(info=dict(header.info)), file, run)
     opened.source = source
     return opened
 
 
-def _from_path(path: Any, files: Files) -> Any:
+def _from_path(path: Any, run: LazyRun) -> Any:
     """None where Pillow is to open it, as for its own error."""
     try:
-        file = files.open(path, "rb")
+        file = run.files.open(path, "rb")
     except (OSError, ValueError):
         return None
     name = os.path.realpath(path) if _RESOLVES_NAMES else os.fspath(path)
-    if (opened := _recalled(file, files)) is not None:
+    if (opened := _recalled(file, run)) is not None:
         opened.owns_file, opened.filename = True, name
         return opened
     with contextlib.ExitStack() as stack, contextlib.suppress(Exception):
@@ -238,22 +238,23 @@ def _from_path(path: Any, files: Files) -> Any:
             image: Any = _open_image(file)
             image.filename, image._exclusive_fp = name, True
             stack.pop_all()
-            return _standing_for(image, files)
+            return _standing_for(image, run)
     return None
 
 
-def open_image(*arguments: Any, **keywords: Any) -> Any:
+def open_image(run: LazyRun, /, *arguments: Any, **keywords: Any) -> Any:
     """In place of `Image.open`."""
-    files, LOG.files = current(), LOG.files + 1
+    files = run.files
+    run.files_opened += 1
     if len(arguments) == 1 and not keywords:
         if type(given := arguments[0]) is io.BufferedReader:
-            if (found := _recalled(given, files)) is not None:
+            if (found := _recalled(given, run)) is not None:
                 given.seek(found.header.end)
         else:
             is_ours = is_path(given) and (
                 files.has_fetched(given) or (files.cache and os.path.isfile(given))
             )
-            found = _from_path(given, files) if is_ours else None
+            found = _from_path(given, run) if is_ours else None
         if found is not None:
             return found
-    return _standing_for(files.timed(lambda: _open_image(*arguments, **keywords)), files)
+    return _standing_for(files.timed(lambda: _open_image(*arguments, **keywords)), run)

@@ -17,9 +17,9 @@ from stoker import torch_internals
 from stoker.compiler.analysis.paths import is_path
 from stoker.compiler.graph import records
 from stoker.compiler.graph.sources import Source
-from stoker.compiler.lazy.files import Files, current
-from stoker.compiler.lazy.log import LOG
-from stoker.compiler.lazy.values import Prepared, given, real
+from stoker.compiler.lazy.files import Files
+from stoker.compiler.lazy.run import LazyRun
+from stoker.compiler.lazy.values import Prepared, given, materialise
 
 _MODES = "rb", "r", "rt"
 _MOST_BYTES = 256 << 20
@@ -33,23 +33,24 @@ _np_load, _torch_load = np.load, torch.load
 
 
 def open_(
-    _function: Any, file: Any, mode: Any = "r", *rest: Any, **keywords: Any
+    run: LazyRun, _function: Any, file: Any, mode: Any = "r", *rest: Any, **keywords: Any
 ) -> Prepared | None:
     if not is_path(file) or type(mode) is not str or mode not in _MODES:
         return None
     if len(rest) > 4 or "opener" in keywords or "closefd" in keywords:
         return None
-    named = {name: real(value) for name, value in keywords.items()}
-    return lambda: current().open(file, mode, *map(real, rest), **named)
+    named = {name: materialise(value) for name, value in keywords.items()}
+    return lambda: run.files.open(file, mode, *map(materialise, rest), **named)
 
 
-def read(_function: Any, file: Any, /) -> Prepared | None:
-    files = current()
+def read(run: LazyRun, _function: Any, file: Any, /) -> Prepared | None:
+    files = run.files
     if type(file) is not io.BufferedReader or type(file.raw) is not io.FileIO or file.closed:
         return None
     if files.cache is None or not file.seekable() or file.tell():
         return lambda: files.timed(file.read)
-    LOG.steps, LOG.files = LOG.steps + 1, LOG.files + 1
+    run.deferred_steps += 1
+    run.files_opened += 1
     source = files.recall(file, "bytes")
     if is_hit := source is not None and source.has_kept_bytes():
         file.seek(0, os.SEEK_END)
@@ -82,23 +83,23 @@ def _value_of(files: Files, file: Any, reader: str, decode: Callable[[bytes], An
 
 
 def read_whole(
-    path: Any, reader: str, decode: Callable[[bytes], Any], as_written: Prepared
+    run: LazyRun, path: Any, reader: str, decode: Callable[[bytes], Any], as_written: Prepared
 ) -> Prepared | None:
     """`reader` is all that the result depends on besides the file. `decode` may give None.
 
     Whatever goes wrong, the library's own function is called, and gives its own error.
     """
-    files = current()
+    files = run.files
     if not is_path(path) or torch_internals.has_modes():
         return None
-    LOG.files += 1
+    run.files_opened += 1
     if files.cache is not None or files.has_fetched(path):
         try:
             if os.path.isfile(path) and os.path.getsize(path) <= _MOST_BYTES:
                 with files.open(path, "rb") as file:
                     value = _value_of(files, file, reader, decode)
                 if value is not None:
-                    LOG.steps += 1
+                    run.deferred_steps += 1
                     return given(value)
         except Exception:
             return as_written
@@ -106,7 +107,7 @@ def read_whole(
 
 
 def load_array(
-    _function: Any, file: Any, mmap_mode: Any = None, allow_pickle: Any = False
+    run: LazyRun, _function: Any, file: Any, mmap_mode: Any = None, allow_pickle: Any = False
 ) -> Prepared | None:
     def decode(data: bytes) -> Any:
         return _np_load(io.BytesIO(data)) if _QUIET_ARRAY.match(data) else None
@@ -116,7 +117,7 @@ def load_array(
     if os.fspath(file).endswith(".npz"):  # which is read lazily
         return None
     reader = f"np.load {np.__version__}"
-    return read_whole(file, reader, decode, lambda: _np_load(file, allow_pickle=allow_pickle))
+    return read_whole(run, file, reader, decode, lambda: _np_load(file, allow_pickle=allow_pickle))
 
 
 def _is_quiet_checkpoint(data: bytes) -> bool:
@@ -132,7 +133,7 @@ def _is_quiet_checkpoint(data: bytes) -> bool:
 
 
 def load_tensors(
-    _function: Any, f: Any, map_location: Any = None, **keywords: Any
+    run: LazyRun, _function: Any, f: Any, map_location: Any = None, **keywords: Any
 ) -> Prepared | None:
     def decode(data: bytes) -> Any:
         if not _is_quiet_checkpoint(data):
@@ -149,4 +150,4 @@ def load_tensors(
     ):
         return None
     reader = f"torch.load {torch.__version__} {map_location}"
-    return read_whole(f, reader, decode, lambda: _torch_load(f, map_location, **keywords))
+    return read_whole(run, f, reader, decode, lambda: _torch_load(f, map_location, **keywords))

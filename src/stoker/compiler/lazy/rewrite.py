@@ -1,8 +1,8 @@
-"""Rewriting a function so that its variables, arguments and result may be stand-ins. Any process.
+"""Rewriting a function so that its variables, arguments and result may be proxies. Any process.
 
-`return f(x), y + 1` becomes `return hold((call(f, x)(), real(y) + 1))`. An expression is *loose*
-where its value may be a stand-in, and *strict* everywhere else, which is the default. The twin
-keeps the function's signature, globals, closure, order of evaluation and line numbers.
+`return f(x), y + 1` becomes `return run.hold((run.call(f, x)(), run.materialise(y) + 1))`. An
+expression is *loose* where its value may be a proxy, and *strict* everywhere else, which is the
+default. The rewritten function keeps its globals, closure, order of evaluation and line numbers.
 """
 
 import ast
@@ -15,7 +15,11 @@ from stoker.compiler.errors import Unsupported
 from stoker.compiler.frontend.source import Definition, compile_like, exact_definition
 from stoker.compiler.lazy.values import FIELDS, METHODS
 
-_PLACEHOLDER = "\0the helpers"
+Site = tuple[int, int]
+"""The id of a function's original code, and a line in it."""
+
+RUN_PARAMETER = "__lazy_run__"
+"""The keyword-only parameter through which a rewritten function gets its `LazyRun`."""
 _SEES_VARIABLES = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "set_trace"}
 _SEES_VARIABLES |= {"_getframe", "currentframe", "f_locals", "evaluate"}
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -24,7 +28,7 @@ _ALWAYS_REAL = {"self", "cls"}  # which saves a check at each use
 
 
 def _help(name: str, *arguments: Any, keywords: Any = ()) -> ast.Call:
-    helper = ast.Attribute(ast.Constant(_PLACEHOLDER), name, ast.Load())
+    helper = ast.Attribute(ast.Name(RUN_PARAMETER, ast.Load()), name, ast.Load())
     return ast.Call(helper, [*arguments], [*keywords])
 
 
@@ -66,7 +70,7 @@ class _Rewriter(ast.NodeTransformer):
             if isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)):
                 return self.generic_visit(node)
             new, may_be_lazy = self._either(node)
-            return ast.copy_location(_help("real", new), node) if may_be_lazy else new
+            return ast.copy_location(_help("materialise", new), node) if may_be_lazy else new
         return super().visit(node)
 
     def loose(self, node: ast.expr) -> ast.expr:
@@ -195,7 +199,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
         names = [node.target.id] if self._is_loose(node.target) else []  # type: ignore[union-attr]
-        before = [ast.copy_location(_rebind(name, "real"), node) for name in names]
+        before = [ast.copy_location(_rebind(name, "materialise"), node) for name in names]
         return [*before, self.generic_visit(node)]
 
     def visit_For(self, node: ast.For | ast.comprehension) -> ast.AST:
@@ -218,21 +222,27 @@ def _prologue(parameters: ast.arguments, names: set[str]) -> list[ast.stmt]:
     single = [*parameters.posonlyargs, *parameters.args, *parameters.kwonlyargs]
     packs = [x.arg for x in (parameters.vararg, parameters.kwarg) if x is not None]
     strict = [name for name in (*(x.arg for x in single), *packs) if name not in names]
-    return [*(_rebind(x, "hold") for x in packs), *(_rebind(x, "real") for x in strict)]
+    return [*(_rebind(x, "hold") for x in packs), *(_rebind(x, "materialise") for x in strict)]
 
 
-def _finished(code: types.CodeType, helpers: Any, names: tuple[str, str]) -> types.CodeType:
-    def constant(value: Any) -> Any:
-        if isinstance(value, types.CodeType):
-            return _finished(value, helpers, names)
-        return helpers if type(value) is str and value == _PLACEHOLDER else value
+def _add_sites(definition: ast.AST, code: types.CodeType) -> None:
+    """Give each call of the run its `Site` as the first argument."""
+    for node in ast.walk(definition):
+        match node:
+            case ast.Call(ast.Attribute(ast.Name(name), helper)) if name == RUN_PARAMETER:
+                site: Any = id(code), node.lineno
+                node.args[:0] = [ast.copy_location(ast.Constant(site), node)] * (helper != "hold")
 
+
+def _renamed(code: types.CodeType, names: tuple[str, str]) -> types.CodeType:
+    """Restore the qualified names of a function and of those inside it."""
     if sys.version_info >= (3, 11):
         code = code.replace(co_qualname=code.co_qualname.replace(*names, 1))
-    return code.replace(co_consts=tuple(map(constant, code.co_consts)))
+    constants = (_renamed(x, names) if type(x) is types.CodeType else x for x in code.co_consts)
+    return code.replace(co_consts=tuple(constants))
 
 
-def rewritten(code: types.CodeType, helpers: types.ModuleType, closed: set[str]) -> types.CodeType:
+def rewritten(code: types.CodeType, closed: set[str]) -> types.CodeType:
     """It raises `Unsupported` for a function that has to run as it is.
 
     Calls through the `closed` globals stay as they are, with real arguments.
@@ -248,8 +258,11 @@ def rewritten(code: types.CodeType, helpers: types.ModuleType, closed: set[str])
     block: Any = _Rewriter(names, closed - names).generic_visit(ast.Module(body, []))
     twin: Any = ast.parse("def twin(): pass").body[0]
     twin.args, twin.body = node.args, _prologue(node.args, names) + block.body
-    new = compile_like(ast.fix_missing_locations(ast.copy_location(twin, node)), code)
+    twin.args.kwonlyargs.append(ast.arg(RUN_PARAMETER))
+    twin.args.kw_defaults.append(None)
+    _add_sites(ast.fix_missing_locations(ast.copy_location(twin, node)), code)
+    new = compile_like(twin, code)
     if new.co_freevars != code.co_freevars:
         raise Unsupported("its closure cannot be shared")
     titles = getattr(new, "co_qualname", ""), getattr(code, "co_qualname", "")
-    return _finished(new, helpers, titles).replace(co_name=code.co_name)
+    return _renamed(new, titles).replace(co_name=code.co_name)

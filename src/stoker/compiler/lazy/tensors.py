@@ -13,11 +13,10 @@ import torch
 from PIL import Image
 
 from stoker import torch_internals
-from stoker.compiler.graph import checks
 from stoker.compiler.graph.nodes import Node, composed
 from stoker.compiler.lazy import images
-from stoker.compiler.lazy.log import LOG
-from stoker.compiler.lazy.values import Lazy, Prepared, given, is_pending, real
+from stoker.compiler.lazy.run import LazyRun
+from stoker.compiler.lazy.values import Prepared, Proxy, given, is_pending, materialise
 from stoker.kernels import pixels
 
 _HEIGHT, _WIDTH = 8, 32
@@ -49,10 +48,14 @@ class Probe:
 
 
 def _probed(
-    known: dict[Hashable, Probe | None], key: Hashable, channels: int, step: Callable[[], Any]
+    run: LazyRun,
+    known: dict[Hashable, Probe | None],
+    key: Hashable,
+    channels: int,
+    step: Callable[[], Any],
 ) -> Probe | None:
     if key not in known and len(known) < _MOST_PROBES:
-        LOG.one_offs += 1
+        run.count_one_off()
         known[key] = None
         try:
             result = step()
@@ -79,27 +82,27 @@ def _key_of(value: Any) -> str | None:
     return None
 
 
-class LazyTensor(Lazy):
+class LazyTensor(Proxy):
     fields = frozenset({"shape", "ndim", "dtype", "device"})
     ndim, device = 3, torch.device("cpu")
     is_shared = False
     """Whether another stand-in has its memory."""
 
-    def __init__(self, node: Node, probe: Probe) -> None:
+    def __init__(self, run: LazyRun, node: Node, probe: Probe) -> None:
         self.node, self.probe, self.kind, self.dtype = node, probe, probe.kind, probe.dtype
         self.shape = torch.Size((len(probe.table), node.size[1], node.size[0]))
-        self.is_inference = torch.is_inference_mode_enabled()
+        self.run, self.is_inference = run, torch.is_inference_mode_enabled()
 
     def write(self, target: pixels.Array) -> None:
         """Into integers of its item size."""
-        image, before = checks.rendered(self.node)
+        image, before = self.run.checks.rendered(self.node)
         table = self.probe.table if before is None else composed(before, self.probe.table)
         pixels.lookup(pixels.planes_of(image, len(table)), table, target[None])
 
     def writer(self, target: torch.Tensor) -> Callable[[], None]:
         return functools.partial(self.write, _bits(target))
 
-    def make(self) -> torch.Tensor:
+    def compute(self) -> torch.Tensor:
         strides = self.probe.strides_for(*self.shape[1:])
         with torch.inference_mode(self.is_inference):
             tensor = torch.empty_strided(self.shape, strides, dtype=self.dtype, device=self.device)
@@ -114,7 +117,7 @@ class Alias(LazyTensor):
     """Another object over the same memory, so that making one of them makes both."""
 
     def __init__(self, base: Any, probe: Probe, step: Callable[[Any], Any]) -> None:
-        super().__init__(base.node, probe)
+        super().__init__(base.run, base.node, probe)
         self._base, self._step = base, step
         self.is_shared = base.is_shared = True
 
@@ -122,9 +125,9 @@ class Alias(LazyTensor):
     def is_pending(self) -> bool:
         return is_pending(self._base)
 
-    def make(self) -> torch.Tensor:
+    def compute(self) -> torch.Tensor:
         with torch.inference_mode(self.is_inference):
-            return self._step(real(self._base))  # type: ignore[no-any-return]
+            return self._step(materialise(self._base))  # type: ignore[no-any-return]
 
 
 _first_probes: dict[Hashable, Probe | None] = {}
@@ -134,27 +137,35 @@ def _ramp(mode: str) -> Image.Image:
     return Image.frombytes("L", (_WIDTH, _HEIGHT), bytes(range(256))).convert(mode)
 
 
-def first_probe(function: Any, node: Node, prepare: Callable[[Any], Any]) -> Probe | None:
+def first_probe(
+    run: LazyRun, function: Any, node: Node, prepare: Callable[[Any], Any]
+) -> Probe | None:
     """For a function that gives an image's channels first, from what `prepare` makes of it."""
     if torch_internals.has_modes() or 1 in node.size:  # such a side has a stride of no rule
         return None
     key = function, prepare, node.mode, torch.get_default_dtype()
-    return _probed(_first_probes, key, len(node.mode), lambda: function(prepare(_ramp(node.mode))))
+    return _probed(
+        run, _first_probes, key, len(node.mode), lambda: function(prepare(_ramp(node.mode)))
+    )
 
 
-def from_node(function: Any, node: Node, prepare: Callable[[Any], Any] = real) -> Prepared | None:
-    if (probe := first_probe(function, node, prepare)) is None:
+def from_node(
+    run: LazyRun, function: Any, node: Node, prepare: Callable[[Any], Any] = materialise
+) -> Prepared | None:
+    if (probe := first_probe(run, function, node, prepare)) is None:
         return None
-    LOG.steps += 1
-    return given(LazyTensor(node, probe))
+    run.deferred_steps += 1
+    return given(LazyTensor(run, node, probe))
 
 
-def from_image(function: Any, image: Any, /) -> Prepared | None:
-    found = images.node_or_copy_of(image)
-    return None if found is None else from_node(function, found[0])
+def from_image(run: LazyRun, function: Any, image: Any, /) -> Prepared | None:
+    found = images.node_or_copy_of(run, image)
+    return None if found is None else from_node(run, function, found[0])
 
 
-def pointwise(function: Any, tensor: Any, /, *arguments: Any, **keywords: Any) -> Prepared | None:
+def pointwise(
+    run: LazyRun, function: Any, tensor: Any, /, *arguments: Any, **keywords: Any
+) -> Prepared | None:
     """For a pure function of each value and its channel, which rounds as IEEE 754 says."""
     if not is_pending(tensor, LazyTensor) or torch_internals.has_modes():
         return None
@@ -168,17 +179,19 @@ def pointwise(function: Any, tensor: Any, /, *arguments: Any, **keywords: Any) -
         return function(value, *arguments, **keywords)
 
     old, key = tensor.probe, (function, keys, *keywords, torch.get_default_dtype())
-    if (new := _probed(old.after, key, len(old.table), lambda: step(old.tensor))) is None:
+    if (new := _probed(run, old.after, key, len(old.table), lambda: step(old.tensor))) is None:
         return None
     if new.tensor is old.tensor:
         return given(tensor)
     return given(
-        Alias(tensor, new, step) if new.address == old.address else LazyTensor(tensor.node, new)
+        Alias(tensor, new, step)
+        if new.address == old.address
+        else LazyTensor(run, tensor.node, new)
     )
 
 
 def method(
-    function: Any, tensor: Any, /, *arguments: Any, in_place: bool = False
+    run: LazyRun, function: Any, tensor: Any, /, *arguments: Any, in_place: bool = False
 ) -> Prepared | None:
     """With one number or dtype at most: `alpha=` is rounded in more than one way."""
     if not is_pending(tensor, LazyTensor) or tensor.kind is not torch.Tensor or len(arguments) > 1:
@@ -187,10 +200,10 @@ def method(
     if not kinds.issuperset(map(type, arguments)):
         return None
     if not in_place:
-        return pointwise(function, tensor, *arguments)
+        return pointwise(run, function, tensor, *arguments)
     if tensor.is_shared or tensor.is_inference != torch.is_inference_mode_enabled():
         return None
-    if (changed := pointwise(_on_a_copy(function), tensor, *arguments)) is None:
+    if (changed := pointwise(run, _on_a_copy(function), tensor, *arguments)) is None:
         return None
     tensor.probe = changed().probe
     return given(tensor)
@@ -201,9 +214,9 @@ def _on_a_copy(function: Any) -> Any:
     return lambda tensor, *arguments: function(tensor.clone(), *arguments)
 
 
-def describe(function: Any, tensor: Any, /) -> Prepared | None:
+def describe(run: LazyRun, function: Any, tensor: Any, /) -> Prepared | None:
     return given(function(tensor.example())) if is_pending(tensor, LazyTensor) else None
 
 
-def size(_function: Any, tensor: Any, /) -> Prepared | None:
+def size(run: LazyRun, _function: Any, tensor: Any, /) -> Prepared | None:
     return given(tensor.shape) if is_pending(tensor, LazyTensor) else None

@@ -1,7 +1,7 @@
-"""Stand-ins for values that have not been made yet. Any process.
+"""Proxies for values that have not been computed yet. Any process.
 
-One lives only in the variables, arguments and results of rewritten functions, or in a `Held`.
-Once its value has been made, anything may have changed that, and it is just another name for it.
+A proxy lives only in the variables, arguments and results of rewritten functions, or in a
+`LazyContainer`. Once materialised, it is just another name for its value, which may then change.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 Prepared = Callable[[], Any]
 """A call that is ready. The rewritten function makes it, so that it is the caller."""
 
-LAZY: set[type] = set()
+PROXIES: set[type] = set()
 """The classes of stand-ins."""
 INVOLVED: set[type] = set()
 """Those, and Pillow's classes. A call that is given one of them is worth following."""
@@ -26,26 +26,26 @@ METHODS = {
 """The methods that some stand-in has a rule for."""
 
 
-class Lazy:
+class Proxy:
     fields: ClassVar[frozenset[str]] = frozenset()
     kind: type
     """The class of its value."""
     value: Any = None
 
     def __init_subclass__(cls) -> None:
-        LAZY.add(cls)
+        PROXIES.add(cls)
         INVOLVED.add(cls)
 
     @property
     def is_pending(self) -> bool:
         return self.value is None
 
-    def make(self) -> Any:
+    def compute(self) -> Any:
         raise NotImplementedError
 
     def example(self) -> Any:
         """A real object of its class."""
-        return real(self)
+        return materialise(self)
 
     def counts_as_loaded(self) -> bool:
         """In place of an image's `load()`."""
@@ -56,36 +56,36 @@ def given(value: Any) -> Prepared:
     return [value].pop
 
 
-def real(value: Any) -> Any:
-    if type(value) not in LAZY:
+def materialise(value: Any) -> Any:
+    if type(value) not in PROXIES:
         return value
     if value.value is None:
-        value.value = value.make()
+        value.value = value.compute()
     return value.value
 
 
-def is_pending(value: Any, kind: type[Lazy] = Lazy) -> bool:
-    return type(value) in LAZY and isinstance(value, kind) and value.is_pending
+def is_pending(value: Any, kind: type[Proxy] = Proxy) -> bool:
+    return type(value) in PROXIES and isinstance(value, kind) and value.is_pending
 
 
 def kind_of(value: Any) -> type:
-    return value.kind if is_pending(value) else type(real(value))
+    return value.kind if is_pending(value) else type(materialise(value))
 
 
-class Held(Lazy):
+class LazyContainer(Proxy):
     """A tuple, list or dict that has stand-ins among its items."""
 
     def __init__(self, items: Any) -> None:
         self.items, self.kind = items, type(items)
 
-    def make(self) -> Any:
+    def compute(self) -> Any:
         items = self.items
         if self.kind is tuple:
-            made = tuple(map(real, items))
+            made = tuple(map(materialise, items))
             return made if self.value is None else self.value  # an item may have led back here
         self.value = items
         for key in list(keys_of(items)):
-            items[key] = real(items[key])
+            items[key] = materialise(items[key])
         return items
 
 
@@ -96,11 +96,13 @@ def keys_of(items: Any) -> Iterable[Any]:
 def hold(items: Any) -> Any:
     """For a new container, which nothing else refers to."""
     values = items.values() if type(items) is dict else items
-    return items if LAZY.isdisjoint(map(type, values)) else Held(items)
+    return items if PROXIES.isdisjoint(map(type, values)) else LazyContainer(items)
 
 
 def spread(value: Any) -> Any:
     """For taking apart, where each part may be a stand-in."""
-    if type(value) not in LAZY:
+    if type(value) not in PROXIES:
         return value
-    return value.items if type(value) is Held and value.value is None else real(value)
+    return (
+        value.items if type(value) is LazyContainer and value.value is None else materialise(value)
+    )

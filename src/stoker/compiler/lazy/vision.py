@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from torchvision.transforms import _functional_pil
 
-from stoker.compiler.graph import checks, nodes
+from stoker.compiler.graph import nodes
 from stoker.compiler.lazy import arrays, images, tensors
 from stoker.compiler.lazy.images import is_image
 from stoker.compiler.lazy.pillow import is_factor
+from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.tensors import LazyTensor
-from stoker.compiler.lazy.values import Prepared, given, is_pending, real
+from stoker.compiler.lazy.values import Prepared, given, is_pending, materialise
 
 _adjust_hue = _functional_pil.adjust_hue
 
@@ -24,32 +25,34 @@ def _shifted(node: nodes.Node, factor: float) -> nodes.Node:
     return nodes.HueShifted(node, int(factor * 255) % 256, by_library)
 
 
-def hue(_function: Any, img: Any, hue_factor: Any) -> Prepared | None:
+def hue(run: LazyRun, _function: Any, img: Any, hue_factor: Any) -> Prepared | None:
     if not is_factor(hue_factor) or abs(hue_factor) > 0.5:
         return None
-    if getattr(img if is_image(img) else real(img), "mode", None) != "RGB":
+    if getattr(img if is_image(img) else materialise(img), "mode", None) != "RGB":
         return None
-    if not checks.passes("hue", lambda x: [_shifted(x, one) for one in (-0.301, 0.101)]):
+    if not run.checks.passes("hue", lambda x: [_shifted(x, one) for one in (-0.301, 0.101)]):
         return None
-    found = images.node_or_copy_of(img)
-    return None if found is None else images.put_off(_shifted(found[0], float(hue_factor)), {})
+    found = images.node_or_copy_of(run, img)
+    return None if found is None else images.defer(run, _shifted(found[0], float(hue_factor)), {})
 
 
-def dimensions(_function: Any, img: Any) -> Prepared | None:
+def dimensions(run: LazyRun, _function: Any, img: Any) -> Prepared | None:
     if is_image(img):
         return given([len(img.mode), img.height, img.width])
     return given(list(img.shape)) if is_pending(img, LazyTensor) else None
 
 
-def normalize(function: Any, tensor: Any, mean: Any, std: Any, inplace: Any = False) -> Any:
-    return tensors.pointwise(function, tensor, mean, std) if inplace is False else None
+def normalize(
+    run: LazyRun, function: Any, tensor: Any, mean: Any, std: Any, inplace: Any = False
+) -> Any:
+    return tensors.pointwise(run, function, tensor, mean, std) if inplace is False else None
 
 
-def to_tensor(function: Any, picture: Any, /) -> Prepared | None:
+def to_tensor(run: LazyRun, function: Any, picture: Any, /) -> Prepared | None:
     if is_pending(picture, arrays.LazyArray):
-        return tensors.from_node(function, picture.node, np.array)
-    return tensors.from_image(function, picture)
+        return tensors.from_node(run, function, picture.node, np.array)
+    return tensors.from_image(run, function, picture)
 
 
-def is_pil_image(_function: Any, img: Any) -> Prepared | None:
+def is_pil_image(run: LazyRun, _function: Any, img: Any) -> Prepared | None:
     return given(True) if is_image(img) else None

@@ -17,17 +17,17 @@ from torchvision.transforms.v2 import _utils
 
 from stoker.compiler.frontend.torchvision_internals import v2_methods
 from stoker.compiler.lazy import tensors
-from stoker.compiler.lazy.calls import call
 from stoker.compiler.lazy.images import is_image
+from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.tensors import LazyTensor
 from stoker.compiler.lazy.values import (
-    Held,
+    LazyContainer,
     Prepared,
     given,
     hold,
     is_pending,
     kind_of,
-    real,
+    materialise,
     spread,
 )
 
@@ -62,7 +62,7 @@ def _skeleton(tree: Any) -> Any:
 
 
 def _examples(values: Any) -> list[Any]:
-    return [x.example() if is_pending(x) else real(x) for x in values]
+    return [x.example() if is_pending(x) else materialise(x) for x in values]
 
 
 def _go_by_class(checks: Any) -> bool:
@@ -73,24 +73,24 @@ def _is_class(check: Any) -> bool:
     return isinstance(check, type) and type(check).__instancecheck__ is type.__instancecheck__
 
 
-def _choices(transform: Any, leaves: list[Any]) -> list[bool]:
+def _choices(call: Any, transform: Any, leaves: list[Any]) -> list[bool]:
     """Which leaves it applies to, by its own method."""
     choose, checks = transform._needs_transform_list, transform._transformed_types
     if getattr(choose, "__func__", None) is not _choose or not _go_by_class(checks):
-        return real(call(choose, hold(leaves))())  # type: ignore[no-any-return]
+        return materialise(call(choose, hold(leaves))())  # type: ignore[no-any-return]
     key = checks, *map(kind_of, leaves)
     if key not in _chosen:
         _chosen[key] = choose(_examples(leaves))
     return _chosen[key]
 
 
-def _run(transform: Any, tree: Any, flat: Any, is_random: bool) -> Any:
+def _run(call: Any, transform: Any, tree: Any, flat: Any, is_random: bool) -> Any:
     skeleton = _skeleton(tree)
     call(getattr(transform, _CHECK), flat)()
     if is_random and torch.rand(1) >= transform.p:
         return tree
     leaves = list(spread(flat))
-    pairs = list(zip(leaves, _choices(transform, leaves), strict=False))
+    pairs = list(zip(leaves, _choices(call, transform, leaves), strict=False))
     params = call(getattr(transform, _PARAMS), hold([x for x, applies in pairs if applies]))()
     results = [
         call(getattr(transform, _APPLY), x, params)() if applies else x for x, applies in pairs
@@ -98,29 +98,30 @@ def _run(transform: Any, tree: Any, flat: Any, is_random: bool) -> Any:
     return _rebuilt(skeleton, iter(results))
 
 
-def forward(function: Any, transform: Any, /, *inputs: Any) -> Prepared | None:
+def forward(run: LazyRun, function: Any, transform: Any, /, *inputs: Any) -> Prepared | None:
     if not inputs or is_pending(transform):
         return None
     tree = inputs[0] if len(inputs) == 1 else hold(inputs)
     leaves = _leaves(tree)
     if not all(issubclass(kind_of(x), _LEAVES) for x in leaves):
         return None
-    return functools.partial(_run, transform, tree, hold(leaves), function is not _FORWARD)
+    call = functools.partial(run.call, run.site)
+    return functools.partial(_run, call, transform, tree, hold(leaves), function is not _FORWARD)
 
 
-def any_is(_function: Any, values: Any, /, *checks: Any) -> Prepared | None:
-    if not is_pending(values, Held) or values.kind is not list or not _go_by_class(checks):
+def any_is(run: LazyRun, _function: Any, values: Any, /, *checks: Any) -> Prepared | None:
+    if not is_pending(values, LazyContainer) or values.kind is not list or not _go_by_class(checks):
         return None
     return given(_has_any(_examples(values.items), *checks))
 
 
-def to_image(function: Any, data: Any, /) -> Prepared | None:
+def to_image(run: LazyRun, function: Any, data: Any, /) -> Prepared | None:
     if is_pending(data, LazyTensor):
-        return tensors.pointwise(function, data)
-    return tensors.from_image(function, data)
+        return tensors.pointwise(run, function, data)
+    return tensors.from_image(run, function, data)
 
 
-def size(_function: Any, inpt: Any) -> Prepared | None:
+def size(run: LazyRun, _function: Any, inpt: Any) -> Prepared | None:
     return given([inpt.height, inpt.width]) if is_image(inpt) else None
 
 

@@ -7,6 +7,7 @@ import torchvision
 from torchvision import io
 
 from stoker.compiler.lazy.readers import read_whole
+from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared
 from stoker.compiler.registry import define, reads_file
 
@@ -18,6 +19,7 @@ def _as_tensor(data: bytes) -> torch.Tensor:
 
 
 def _image(
+    run: LazyRun,
     function: Any,
     path: Any,
     /,
@@ -28,6 +30,7 @@ def _image(
         return None
     options = mode, apply_exif_orientation
     return read_whole(
+        run,
         path,
         f"decode_image {torchvision.__version__} {options}",
         lambda data: _decode_image(_as_tensor(data), *options),
@@ -35,8 +38,8 @@ def _image(
     )
 
 
-def _file(_function: Any, path: Any) -> Prepared | None:
-    return read_whole(path, "read_file", _as_tensor, lambda: _read_file(path))
+def _file(run: LazyRun, _function: Any, path: Any) -> Prepared | None:
+    return read_whole(run, path, "read_file", _as_tensor, lambda: _read_file(path))
 
 
 define(io, "read_image decode_image", reads_file(0), lower=_image, examples="image_file")

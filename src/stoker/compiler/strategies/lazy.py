@@ -9,10 +9,9 @@ from torch.utils.data import default_collate
 from stoker import torch_internals
 from stoker.compiler.analysis import reach
 from stoker.compiler.graph.rows import LocalAllocator, Rows
-from stoker.compiler.lazy import calls
-from stoker.compiler.lazy.files import CURRENT, Files, Readers
-from stoker.compiler.lazy.log import LOG, Place
-from stoker.compiler.lazy.values import real
+from stoker.compiler.lazy.files import Files, Readers
+from stoker.compiler.lazy.run import LazyRun, MaterialisedAt
+from stoker.compiler.lazy.values import materialise
 from stoker.compiler.registry import lowerings_hold
 from stoker.fetch.interface import Batch, Samples, Task
 from stoker.fetch.map_style import MapPipeline
@@ -68,12 +67,12 @@ class DeferredPipeline(MapPipeline):
         self._report = report
         self._is_on = reach.reads_files(spec.dataset)
         self._files = Files(spec.dataset, spec.cache, readers)
+        self._run = LazyRun(self._files)
         self._is_decided = self._is_first = self._is_on
         self._rows: Rows | None = None
         self._race: Race | None = Race()
         self._watched = self._steps = 0
-        self._places: set[Place] = set()
-        calls.forget_trials()
+        self._places: set[MaterialisedAt] = set()
 
     def _defers(self) -> bool:
         """Images that are in memory may run once a batch, which is quicker still."""
@@ -111,11 +110,10 @@ class DeferredPipeline(MapPipeline):
             fetch = functools.partial(self._sample, task)
             if allocator is not None and self._places_early and isinstance(task.indices, Sized):
                 self._rows = Rows.of(allocator, len(task.indices))
-        outer, CURRENT.files = CURRENT.files, self._files
         try:
             return super()._read_each(fetch, task, indices, start, allocator, may_skip)
         finally:
-            self._rows, CURRENT.files = None, outer
+            self._rows = None
 
     def anticipate(self, tasks: Iterable[Task]) -> None:
         # A collate function of the user's runs between batches, and may change files.
@@ -129,14 +127,14 @@ class DeferredPipeline(MapPipeline):
         return stamps if self._rows is None else self._rows.render_all(stamps, start)
 
     def _deferred(self, index: Any, *, is_timed: bool) -> Any:
-        sample = calls.item(self._spec.dataset, index)()
+        sample = self._run.sample(self._spec.dataset, index)
         if self._rows is None:
-            return real(sample)
+            return materialise(sample)
         return self._rows.add(sample, self._progress[POSITION], at_once=is_timed)
 
     def _sample(self, task: Task, index: Any) -> Any:
-        if self._is_on and LOG.fault is not None:
-            self._give_up(LOG.fault, is_fault=True)
+        if self._is_on and self._run.checks.fault is not None:
+            self._give_up(self._run.checks.fault, is_fault=True)
         if not self._is_on:
             return self._getitem(index)
         self._files.begin_sample(task, self._progress[POSITION], index)
@@ -144,12 +142,12 @@ class DeferredPipeline(MapPipeline):
             self._race = None  # the gain comes later
         if self._race is None and self._watched >= _WATCHED:
             return self._deferred(index, is_timed=False)
-        started, one_offs = clock(), LOG.one_offs
+        started, one_offs = clock(), self._run.one_offs
         if self._race is None or self._race.defers:
             sample = self._watching(index)
         else:
             sample = self._getitem(index)
-        if self._is_on and self._race is not None and LOG.one_offs == one_offs:
+        if self._is_on and self._race is not None and self._run.one_offs == one_offs:
             verdict = self._race.record(clock() - started)
             self._race = self._race if verdict is None else None
             if verdict is False:
@@ -157,7 +155,8 @@ class DeferredPipeline(MapPipeline):
         return sample
 
     def _watching(self, index: Any) -> Any:
-        steps, files, LOG.places = LOG.steps, LOG.files, set()
+        run = self._run
+        steps, files, run.places = run.steps, run.files_opened, set()
         keeper = self._files.keeper
         try:
             if keeper is not None:
@@ -166,13 +165,13 @@ class DeferredPipeline(MapPipeline):
         finally:
             if keeper is not None:
                 keeper.watch(False)
-            places, LOG.places = LOG.places or set(), None
-        if LOG.files > files:
+            places, run.places = run.places or set(), None
+        if run.files_opened > files:
             self.fast_path = None  # a file has no rule there
         if not places <= self._places:
             self._places |= places
             self._report(ProbeReport(real_at=tuple(places)))
-        self._watched, self._steps = self._watched + 1, self._steps + LOG.steps - steps
+        self._watched, self._steps = self._watched + 1, self._steps + run.steps - steps
         if self._watched == _WATCHED and not self._steps:
             self._give_up("its first samples had no image step that has a rule, and no slow file")
         return sample

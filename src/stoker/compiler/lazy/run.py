@@ -1,0 +1,244 @@
+"""The context of a lazy run, whose methods the rewritten functions call. Any process.
+
+Each call is lowered, or followed into a rewritten function, or made on materialised arguments.
+"""
+
+import functools
+import io
+import sys
+import types
+from operator import getitem
+from typing import Any, NamedTuple
+
+from stoker.compiler.errors import Unsupported, is_from_binding
+from stoker.compiler.frontend.calls import DIRECT, class_member, resolve
+from stoker.compiler.graph.checks import KernelChecks
+from stoker.compiler.lazy import scope
+from stoker.compiler.lazy.files import Files
+from stoker.compiler.lazy.rewrite import RUN_PARAMETER, Site, rewritten
+from stoker.compiler.lazy.values import (
+    INVOLVED,
+    PROXIES,
+    LazyContainer,
+    Prepared,
+    given,
+    hold,
+    is_pending,
+    materialise,
+    spread,
+)
+from stoker.compiler.registry import OPS
+
+_MAX_FRUITLESS_CALLS = 16
+_MAX_FUNCTIONS = 4096
+_PLAIN = {list, tuple, dict, str}
+_HEAP_TYPE = 1 << 9
+_NEEDS_NAME = sys.version_info < (3, 11)  # later, the code has its qualified name
+_ROOT: Site = 0, 0
+_Function, _Method, _partial = types.FunctionType, types.MethodType, functools.partial
+
+_rewritten: dict[int, tuple[types.CodeType, types.CodeType | None]] = {}
+"""A memo of `rewritten`, by the id of the original code, which it keeps alive."""
+
+
+class MaterialisedAt(NamedTuple):
+    """A line that needed an image's pixels, and the transform that the line is part of."""
+
+    file: str
+    line: int
+    owner: str
+
+
+class _Callee:
+    """What one run has learnt about a function's code."""
+
+    def __init__(self, function: types.FunctionType) -> None:
+        self.original, self.globals = function.__code__, function.__globals__
+        self.takes_images = scope.may_take_images(function)
+        self.may_open = scope.may_open_images(function)
+        self.tries = _MAX_FRUITLESS_CALLS * self.may_open
+        """How many more calls without an image are followed, unless one of them pays."""
+        self.pays = False
+        """Whether a call has been lowered in this function, or in one that it calls."""
+        self.caller: _Callee | None = None
+        *outer, name = function.__qualname__.split(".")
+        self.transform = outer[-1] if outer and name in ("forward", "__call__", "transform") else ""
+        self.owner = self.transform
+
+    def credit(self) -> None:
+        if not self.pays:
+            self.pays, self.tries = True, self.may_open
+            if self.caller is not None:
+                self.caller.credit()
+
+
+class LazyRun:
+    """All the state of one strategy's lazy samples. Rewritten functions and lowerings get it.
+
+    The counts steer the strategy's choices, and never the data.
+    """
+
+    hold = staticmethod(hold)
+
+    def __init__(self, files: Files) -> None:
+        self.files, self.checks = files, KernelChecks()
+        self.deferred_steps = self.files_opened = 0
+        self.places: set[MaterialisedAt] | None = None
+        """Collects the lines that materialise an image, while it is a set."""
+        self.site = _ROOT
+        """Where the dataset's code last called this object."""
+        self._one_offs = 0
+        self._callees = {_ROOT[0]: _Callee(LazyRun.sample)}  # type: ignore[arg-type]
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been deferred, or served by the cache or by reading ahead."""
+        return self.deferred_steps + self.files.fetches_taken
+
+    @property
+    def one_offs(self) -> int:
+        """How often slow work was done that will not be repeated."""
+        return self._one_offs + self.checks.count
+
+    def count_one_off(self) -> None:
+        self._one_offs += 1
+
+    def sample(self, dataset: Any, index: Any) -> Any:
+        """Return `dataset[index]`, which may be a proxy."""
+        sample = self.item(_ROOT, dataset, index)()
+        self.site = _ROOT
+        return sample
+
+    def note_place(self) -> None:
+        """Record that the current line materialises an image."""
+        if self.places is not None and self.site is not _ROOT:
+            callee = self._callees[self.site[0]]
+            self.places.add(MaterialisedAt(callee.original.co_filename, self.site[1], callee.owner))
+
+    def call(self, site: Site, function: Any, /, *arguments: Any, **keywords: Any) -> Prepared:
+        self.site = site
+        if type(function) not in DIRECT:
+            function, arguments, keywords = resolve(function, arguments, keywords)
+        is_involved = not INVOLVED.isdisjoint(map(type, arguments))
+        if keywords and not is_involved:
+            is_involved = not INVOLVED.isdisjoint(map(type, keywords.values()))
+        op = OPS.get(id(function))
+        if op and op.lower and (is_involved or (op.effect and op.effect.reads_file is not None)):
+            try:
+                if (prepared := op.lower(self, function, *arguments, **keywords)) is not None:
+                    self._callees[site[0]].credit()
+                    return prepared  # type: ignore[no-any-return]
+            except TypeError as error:
+                if not is_from_binding(error):
+                    raise
+        if type(function) is _Function:
+            if (prepared := self._follow(function, arguments, keywords, is_involved)) is not None:
+                return prepared
+        elif not callable(function):
+            return function  # type: ignore[no-any-return]
+        if is_involved:
+            arguments = (*map(materialise, arguments),)
+            keywords = {name: materialise(value) for name, value in keywords.items()}
+        return _partial(function, *arguments, **keywords)
+
+    def _follow(
+        self, function: Any, arguments: Any, keywords: Any, is_involved: bool
+    ) -> Prepared | None:
+        """Prepare a call of the rewritten function, or return None if that would not pay."""
+        key = id(function.__code__)
+        if (callee := self._callees.get(key)) is None:
+            if len(self._callees) >= _MAX_FUNCTIONS:
+                return None
+            callee = self._callees[key] = _Callee(function)
+        if not (callee.takes_images if is_involved else callee.tries):
+            return None
+        if (code := (_rewritten.get(key) or self._rewrite(callee))[1]) is None:
+            return None
+        caller = callee.caller = self._callees[self.site[0]]
+        callee.owner = callee.transform or caller.owner
+        if callee.pays:
+            caller.credit()
+        elif not is_involved:
+            callee.tries -= 1
+        copy = _Function(
+            code, function.__globals__, None, function.__defaults__, function.__closure__
+        )
+        copy.__kwdefaults__ = {**(function.__kwdefaults__ or {}), RUN_PARAMETER: self}
+        if _NEEDS_NAME:
+            copy.__qualname__ = function.__qualname__
+        return _partial(copy, *arguments, **keywords)
+
+    def _rewrite(self, callee: _Callee) -> tuple[types.CodeType, types.CodeType | None]:
+        self.count_one_off()
+        if len(_rewritten) >= _MAX_FUNCTIONS:
+            _rewritten.clear()
+        original = callee.original
+        try:
+            code = rewritten(original, scope.closed_names(original, callee.globals))
+        except (Unsupported, RecursionError):
+            code = None
+        return _rewritten.setdefault(id(original), (original, code))
+
+    def materialise(self, site: Site, value: Any) -> Any:
+        if type(value) not in PROXIES:
+            return value
+        self.site = site
+        return materialise(value)
+
+    def spread(self, site: Site, value: Any) -> Any:
+        self.site = site
+        return spread(value)
+
+    def is_instance(self, site: Site, function: Any, value: Any, kinds: Any) -> Any:
+        """Make the commonest call by a shorter route."""
+        if function is isinstance and type(value) not in PROXIES:
+            return isinstance(value, kinds)
+        return materialise(self.call(site, function, value, kinds)())
+
+    def method(self, site: Site, owner: Any, name: str) -> Any:
+        """Look up a method that goes straight to `call`, so that it may be bound to a proxy."""
+        op = OPS.get(id(getattr(owner.kind, name, None))) if is_pending(owner) else None
+        if op is not None and op.lower is not None:
+            return _Method(op.function, owner)
+        if type(owner) is io.BufferedReader and name == "read" and name not in vars(owner):
+            return _Method(io.BufferedReader.read, owner)
+        return getattr(self.materialise(site, owner), name)
+
+    def load(self, site: Site, owner: Any) -> Prepared:
+        """Prepare `owner.load()` as a statement. Its result would give access to the pixels."""
+        if is_pending(owner) and owner.counts_as_loaded():
+            return given(None)
+        return self.call(site, self.materialise(site, owner).load)
+
+    def field(self, site: Site, owner: Any, name: str) -> Any:
+        if type(owner) in PROXIES and not (name in owner.fields and owner.is_pending):
+            owner = self.materialise(site, owner)
+        return getattr(owner, name)
+
+    def manager(self, site: Site, value: Any) -> Any:
+        is_usable = is_pending(value) and hasattr(value, "__enter__")
+        return value if is_usable else self.materialise(site, value)
+
+    def item(self, site: Site, owner: Any, key: Any) -> Prepared:
+        if type(owner) not in _PLAIN:
+            self.site, items = site, _items_of(owner, key)
+            owner = materialise(owner) if items is None else items
+            if type(owner).__flags__ & _HEAP_TYPE:
+                method = class_member(type(owner), "__getitem__")
+                if type(method) is _Function and (
+                    prepared := self._follow(method, (owner, key), {}, False)
+                ):
+                    return prepared
+        return _partial(getitem, owner, key)
+
+    def store(self, site: Site, value: Any, owner: Any, key: Any) -> None:
+        if (items := _items_of(owner, key)) is not None:
+            items[key] = value
+        else:
+            self.materialise(site, owner)[key] = self.materialise(site, value)
+
+
+def _items_of(owner: Any, key: Any) -> Any:
+    """Return the items of a pending container, if that key can be used on them directly."""
+    is_open = type(owner) is LazyContainer and owner.value is None
+    return owner.items if is_open and (owner.kind is dict or type(key) is int) else None
