@@ -1,5 +1,6 @@
 """A drop-in PyTorch DataLoader that keeps the training loop fed."""
 
+from stoker import migration as _migration
 from stoker.data.cache import cache
 from stoker.data.chunks import ChunkSampler
 from stoker.data.per_worker import per_worker
@@ -30,3 +31,4 @@ __all__ = [
 
 _accelerate.follow_rebuilds()
 _lightning.follow()
+_migration.register_former_modules()

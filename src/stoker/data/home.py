@@ -1,5 +1,0 @@
-"""The names in older pickles of a cache."""
-
-from stoker.storage.home import Request, find_home
-
-__all__ = ["Request", "find_home"]

@@ -1,5 +1,0 @@
-"""The name of `BaseLoader` in older pickles."""
-
-from stoker.base import BaseLoader
-
-EnginedLoader = BaseLoader
