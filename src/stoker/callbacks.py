@@ -1,6 +1,6 @@
 """Callbacks that log a training loader's figures to the framework's loggers. Runs in the trainer.
 
-Each class is made when it is first named, so that only its own framework is imported.
+Each class is created on first access, so that only its own framework is imported.
 """
 
 import functools
@@ -29,7 +29,7 @@ class _Readings:
         self._before: list[float] = [0, 0, 0, 0]
 
     def since_last(self, loaders: Iterable[Any]) -> dict[str, float]:
-        """Nothing for loaders that stoker does not run."""
+        """Return the figures since the last call. Loaders that stoker does not run are ignored."""
         contexts = [x for x in map(context_of, loaders) if x.metrics.epochs]
         if not contexts and not self._has_warned:
             self._has_warned = True
@@ -45,7 +45,7 @@ class _Readings:
             sum(use.hits for use in uses),
             sum(use.hits + use.misses for use in uses),
         ]
-        if totals[1] < self._before[1]:  # the framework has made its loaders anew
+        if totals[1] < self._before[1]:  # the framework has rebuilt its loaders
             self._before = [0, 0, 0, 0]
         waited, seconds, hits, reads = (a - b for a, b in zip(totals, self._before, strict=True))
         self._before = totals
@@ -75,7 +75,7 @@ def _lightning() -> type:
     base: Any = importlib.import_module(name).Callback
 
     class LightningCallback(base):  # type: ignore[misc]
-        """Logs every `log_every_n_steps` batches."""
+        """Logs the training loaders' figures every `log_every_n_steps` batches."""
 
         def __init__(self) -> None:
             self._readings = _Readings()
@@ -93,13 +93,13 @@ def _transformers() -> type:
     base: Any = importlib.import_module("transformers").TrainerCallback
 
     class TransformersCallback(base):  # type: ignore[misc]
-        """Adds to each log of the training loss."""
+        """Adds the training loader's figures to each log of the training loss."""
 
         def __init__(self) -> None:
             self._readings = _Readings()
 
     def on_log(log: Callable[..., Any], handler: Any, *given: Any, **named: Any) -> Any:
-        """The trainer's own loggers come before any callback of the user's, so this goes first."""
+        """Add the figures before any callback runs, since the trainer's own loggers go first."""
         _, state, _, logs = *given, *named.values()
         for callback in handler.callbacks:
             if isinstance(callback, TransformersCallback) and "loss" in logs:

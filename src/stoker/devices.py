@@ -1,4 +1,4 @@
-"""Whether a device exists, and how much room it has. Runs in the trainer."""
+"""Checks that a device exists, and how much free memory it has. Runs in the trainer."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ from stoker.system import limits
 
 
 def check_device(given: Any) -> torch.device:
-    """Makes no context on the device, though counting the devices may start their driver."""
+    """Return the device, or raise `ValueError` if it does not exist.
+
+    This creates no context on the device, though counting the devices may start their driver.
+    """
     try:
         device = torch.device("cuda", given) if type(given) is int else torch.device(given)
     except (RuntimeError, TypeError) as error:
@@ -34,10 +37,10 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def built_accelerator() -> torch.device | None:
-    """The kind that torch was built for. Starts no driver."""
+    """Return the kind of accelerator that torch was built for, without starting its driver."""
     if torch.__version__ >= "2.7":
         return torch.accelerator.current_accelerator()
-    # Before that, the call above counts the devices, after which no fork can use them.
+    # Before torch 2.7, the call above counts the devices, after which no fork can use them.
     built = {
         "cuda": torch.backends.cuda.is_built(),
         "xpu": bool(getattr(torch.version, "xpu", None)),

@@ -1,4 +1,4 @@
-"""Sizes, times, counts and arguments, as people write and read them. Any process."""
+"""Parses and formats sizes, times, counts and arguments for people. Any process."""
 
 import numbers
 import re
@@ -8,7 +8,7 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECA
 
 
 def parse_size(value: object, name: str) -> int:
-    """A positive number of bytes from a number or text such as "8GB". `name` is for the error."""
+    """Return the bytes in a positive number or a text such as "8GB". Errors mention `name`."""
     size = 0.0
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         size = float(value)
@@ -41,7 +41,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_arguments(arguments: Mapping[str, object]) -> str:
-    """As they stand in a call."""
+    """Format keyword arguments as they would appear in a call."""
     return ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in arguments.items())
 
 

@@ -1,7 +1,7 @@
-"""A pool of threads that works until the program really ends. Any process.
+"""A thread pool that keeps working until the program really ends. Any process.
 
-`ThreadPoolExecutor` refuses work once the main thread has ended, though a training thread may run
-for hours after that, and so does each process that is forked from then on.
+`ThreadPoolExecutor` refuses work once the main thread has ended, and so does its copy in each
+process that is forked later. A training thread may run for hours after that.
 """
 
 import atexit
@@ -36,7 +36,7 @@ _started: weakref.WeakKeyDictionary[threading.Thread, _Jobs] = weakref.WeakKeyDi
 
 
 class ThreadPool(Executor):
-    """Starts up to `count` threads, as they are needed. They end when the pool is dropped."""
+    """Starts up to `count` threads on demand. The threads end when the pool is dropped."""
 
     def __init__(self, count: int, name: str) -> None:
         self._count, self._name = count, name
@@ -62,7 +62,7 @@ class ThreadPool(Executor):
                     target=_serve,
                     args=(self._jobs, self._idle),
                     name=f"{self._name}_{number}",
-                    daemon=True,  # or Python would wait for an idle one before it ran `atexit`
+                    daemon=True,  # otherwise Python would wait for an idle thread before `atexit`
                 )
                 thread.start()
                 self._threads.append(thread)
@@ -79,7 +79,7 @@ def _serve(jobs: _Jobs, idle: threading.Semaphore) -> None:
         _run(*job)
         del job  # its arguments may hold a batch's buffers
         idle.release()
-    jobs.put(None)  # for the next thread
+    jobs.put(None)  # pass the signal on to the next thread
 
 
 def _run(future: Future[Any], call: Callable[[], Any]) -> None:
@@ -93,7 +93,7 @@ def _run(future: Future[Any], call: Callable[[], Any]) -> None:
 
 @atexit.register
 def _finish() -> None:
-    """Wait for the calls in hand: a daemon thread that exits inside torch aborts the process."""
+    """Wait for the running calls, since a daemon thread that exits in torch aborts the process."""
     alive = [(thread, jobs) for thread, jobs in list(_started.items()) if thread.is_alive()]
     for _, jobs in alive:
         jobs.close(cancel=True)

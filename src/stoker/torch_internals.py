@@ -1,4 +1,4 @@
-"""What stoker relies on inside torch and Python, with every private name. Any process."""
+"""Every private name of torch and Python that stoker relies on. Any process."""
 
 import contextlib
 import ctypes
@@ -36,7 +36,7 @@ GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
 
 
 def _module_call() -> object:
-    """What runs a module's hooks. If those cannot be found, an object that no module has."""
+    """Return the method that runs a module's hooks, or a unique object if they cannot be found."""
     missing, own, module = object(), vars(torch.nn.Module()), vars(torch.nn.modules.module)
     has_hooks = own.keys() >= set(_HOOKS) and module.keys() >= set(GLOBAL_HOOKS)
     return getattr(torch.nn.Module, "_call_impl", missing) if has_hooks else missing
@@ -71,7 +71,7 @@ def _disabled_once_dynamo_is_imported(function: Function) -> Function:
 
 
 def only_forwards(module: torch.nn.Module) -> bool:
-    """Whether calling it does nothing but call its `forward`."""
+    """Return whether calling the module does nothing but call its `forward`."""
     return getattr(type(module), "_call_impl", None) is module_call and not (
         any(map(vars(module).get, OWN_HOOKS))
         or any(map(vars(torch.nn.modules.module).get, GLOBAL_HOOKS))
@@ -95,21 +95,23 @@ def is_datapipe(dataset: object) -> bool:
 
 
 def is_unpatched(kind: type) -> bool:
-    """Whether each method of one of torch's classes is still the one that its module defined."""
+    """Return whether each method of one of torch's classes is the one that its module defined."""
     space = vars(sys.modules[kind.__module__])
     methods = (getattr(kind, name, None) for name in ("__getitem__", "__getitems__", "__len__"))
     return all(getattr(method, "__globals__", None) is space for method in filter(None, methods))
 
 
 def has_stock_collate() -> bool:
-    """Whether the registry of `default_collate` holds torch's own entries, and no others."""
+    """Return whether the registry of `default_collate` holds only torch's own entries."""
     functions = collate.collate, *collate_registry.values()
-    stock = all(getattr(function, "__globals__", None) is vars(collate) for function in functions)
-    return stock and collate_registry.get(torch.Tensor) is collate_tensors
+    unpatched = all(
+        getattr(function, "__globals__", None) is vars(collate) for function in functions
+    )
+    return unpatched and collate_registry.get(torch.Tensor) is collate_tensors
 
 
 def has_stock_entries() -> bool:
-    """The same, but the entry for tensors may be another."""
+    """Return whether the collate registry holds only torch's entries, ignoring that for tensors."""
     entries = [x for kind, x in collate_registry.items() if kind is not torch.Tensor]
     return _are_collates_own(collate.collate, *entries)
 
@@ -120,19 +122,19 @@ def _are_collates_own(*functions: Any) -> bool:
 
 
 def has_modes() -> bool:
-    """Whether this thread has a mode that sees, and may change, each operation on tensors.
+    """Return whether this thread has a mode that sees, and may change, each tensor operation.
 
     A default device is such a mode. The older `set_default_tensor_type` is not, but counts too.
     """
     try:
         modes = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
         return bool(modes) or torch._C._get_default_device() != "cpu"
-    except AttributeError:  # renamed, so there may be one
+    except AttributeError:  # torch has renamed these, so assume that there is a mode
         return True
 
 
 def function_modes() -> list[Any]:
-    """This thread's torch function modes, outermost first."""
+    """Return this thread's torch function modes, outermost first."""
     count = torch._C._len_torch_function_stack()
     return [torch._C._get_function_stack_at(at) for at in range(count)] if count else []
 
@@ -145,14 +147,14 @@ def set_function_modes(modes: Iterable[Any]) -> None:
 
 
 def uses_ipc_memory() -> bool:
-    """Whether a tensor in this process lies in GPU memory that another process has allocated."""
+    """Return whether a tensor here uses GPU memory that another process has allocated."""
     # `rebuild_cuda_tensor` lists such storages by (handle, offset). No other key has that form.
     opened = list(torch.multiprocessing.reductions.shared_cache.items())
     return any(type(x) is tuple and type(x[0]) is bytes and not y.expired() for x, y in opened)
 
 
 def loads_specially() -> bool:
-    """Whether `torch.load` has been told to allow more classes, to map files or the like."""
+    """Return whether `torch.load` has non-default settings, such as more classes or `mmap`."""
     config = sys.modules.get("torch.utils.serialization.config")  # torch 2.6 has none
     is_forced = any(f"TORCH_FORCE_{x}WEIGHTS_ONLY_LOAD" in os.environ for x in ("", "NO_"))
     classes = (x[0] if type(x) is tuple else x for x in torch.serialization.get_safe_globals())
@@ -162,7 +164,7 @@ def loads_specially() -> bool:
 
 
 def reported_length(loader: DataLoader[Any]) -> int | None:
-    """What an iterable dataset gave as its length, if `len(loader)` has asked."""
+    """Return the length that an iterable dataset reported, if `len(loader)` has been called."""
     return loader._IterableDataset_len_called
 
 
@@ -188,7 +190,7 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStora
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether a storage, an offset, a shape and strides say all there is about its values."""
+    """Return whether a storage, offset, shape and strides fully describe the tensor's values."""
     return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
@@ -197,24 +199,24 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def is_flat(tensor: torch.Tensor) -> bool:
-    """Whether a copy of a plain tensor's bytes is all that there is to copying it."""
+    """Return whether copying a plain tensor's bytes is enough to copy the tensor."""
     return tensor.is_contiguous() and not (
         tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
     )
 
 
 def version(tensor: torch.Tensor) -> int:
-    """How often it was changed in place, as far as autograd knows."""
+    """Return how often the tensor was changed in place, as far as autograd knows."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def wraps_tensors(tensor: torch.Tensor) -> bool:
-    """Whether it is of a subclass that runs its own operations, and may have no memory."""
+    """Return whether the tensor's class runs its own operations, and so may have no memory."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def owns_storage_alone(tensor: torch.Tensor) -> bool:
-    """Whether no other tensor, and no NumPy array, can reach its memory."""
+    """Return whether no other tensor, and no NumPy array, can reach the tensor's memory."""
     if not hasattr(torch._C, "_storage_Use_Count"):  # torch 2.6 has it only when built for CUDA
         return False
     storage = tensor.untyped_storage()
@@ -228,7 +230,10 @@ def _references(samples: list[Any], key: Any) -> tuple[int, int]:
 
 
 def _counts_when_alone() -> tuple[int, int] | None:
-    """They differ between Python versions. None where they would miss another holder."""
+    """Return the reference counts of an unshared sample, which differ between Python versions.
+
+    Return None if the counts would not reveal another holder.
+    """
     field = object()
     sample = [object()]
     alone, held = _references([[object()]], 0), _references([sample], 0)
@@ -239,12 +244,12 @@ _ALONE = _counts_when_alone()
 
 
 def is_unreferenced(samples: list[Any], key: Any) -> bool:
-    """Whether nothing but the list holds its last sample, or that sample's field `key`."""
+    """Return whether only the list holds its last sample, and only that sample its field `key`."""
     return _references(samples, key) == _ALONE
 
 
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The tensors that hold its memory."""
+    """Return the dense tensors that hold a tensor's memory."""
     if tensor.layout is torch.sparse_coo:
         return [tensor._indices(), tensor._values()]
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
@@ -262,7 +267,7 @@ def shared_name(storage: torch.UntypedStorage) -> tuple[bytes, bytes, int]:
 
 
 def open_shared_name(manager: bytes, name: bytes, size: int) -> torch.UntypedStorage:
-    """Opened without a reference of its own, so the result is kept even from finalization."""
+    """Open a shared storage without taking a reference, and keep it from being finalized."""
     storage = torch.UntypedStorage._new_shared_filename_cpu(manager, name, size)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(storage))
     return storage._shared_decref()  # type: ignore[return-value]
@@ -286,7 +291,7 @@ def use_tracker(descriptor: int) -> None:
 
 @contextlib.contextmanager
 def importing_main() -> Iterator[None]:
-    """Have multiprocessing refuse to start processes from the script's top level."""
+    """Make multiprocessing refuse to start processes from the script's top level."""
     state = vars(multiprocessing.current_process())
     state["_inheriting"] = True
     try:
@@ -306,7 +311,7 @@ def allow_children() -> None:
 
 
 def keep_finalizers_from_forks() -> None:
-    """Keep the present `weakref.finalize` calls from running when a fork of this process exits."""
+    """Keep the existing `weakref.finalize` calls from running when a fork of this process exits."""
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False
 
@@ -315,24 +320,25 @@ _spawning = threading.Lock()
 
 
 def spawn_apart(process: Any, *, imports_main: bool) -> None:
-    """Start it as multiprocessing does, but leave its end to the caller, and the script perhaps.
+    """Start a spawned process that multiprocessing does not track, so the caller must end it.
 
-    multiprocessing offers no way to leave out the script, which may have no `__main__` guard.
+    Without `imports_main`, the child does not import the script, which may have no `__main__`
+    guard. multiprocessing offers no option for that.
     """
     thread = threading.get_ident()
 
     def prepare(name: str) -> dict[str, Any]:
-        data = stock(name)
+        data = original(name)
         if not imports_main and threading.get_ident() == thread:
             return {key: x for key, x in data.items() if not key.startswith("init_main")}
         return data
 
     with _spawning:
-        stock = multiprocessing.spawn.get_preparation_data
+        original = multiprocessing.spawn.get_preparation_data
         multiprocessing.spawn.get_preparation_data = prepare
         try:
             process._popen = process._Popen(process)
         finally:
-            multiprocessing.spawn.get_preparation_data = stock
+            multiprocessing.spawn.get_preparation_data = original
     process._sentinel = process._popen.sentinel
     del process._target, process._args, process._kwargs

@@ -5,7 +5,7 @@ import warnings
 
 
 class StokerWarning(UserWarning):
-    """Something that stoker did, or saw, that the user should know of."""
+    """A warning about something that stoker did or noticed."""
 
 
 def warn_user(text: str, category: type[Warning] = UserWarning) -> None:

@@ -1,4 +1,7 @@
-"""`cache`: each sample is read from storage once. Built in the trainer, used in any process."""
+"""`cache`: reads each sample from storage only once.
+
+Created in the trainer, used in any process.
+"""
 
 import contextlib
 import functools
@@ -29,8 +32,8 @@ Compression = Literal["lz4", "zstd"] | None
 Transform = Callable[[Any], Any] | None
 
 _ABSENT: Any = object()
-_LARGEST = 1 << 45
-"""The block is mapped whole, so it has to fit in the address space."""
+_MAX_BYTES = 1 << 45
+"""The largest `max_bytes`. The whole cache is mapped, so it must fit in the address space."""
 
 
 class CacheInfo(NamedTuple):
@@ -50,12 +53,12 @@ class CacheInfo(NamedTuple):
 
 
 class Cache:
-    """What a cached dataset and a cached function have in common."""
+    """The base class of a cached dataset and a cached function."""
 
     _salt: tuple[int, int] | None = None
-    """What sets this source's keys apart under a name, and the count of clears that it is for."""
+    """The source's digest, which separates its keys in a named cache, and the clear count then."""
     _private_salt = 0
-    """In place of that, for a source that cannot be compared with others."""
+    """A random salt, used instead of the digest if the source cannot be compared with others."""
 
     def __init__(
         self, source: Any, request: Request, compress: Compression, transform: Transform
@@ -65,7 +68,7 @@ class Cache:
         self._compress, self._home, self._watch = compress, find_home(request), Watch()
 
     def _salted(self, key: int) -> int:
-        """Return the store's key. The source is read at its first use, when it is complete."""
+        """Return the store's key. The source is digested at first use, when it is fully set up."""
         if (name := self._home.request.name) is None:
             return key
         clears = self._home.store.clears
@@ -141,7 +144,7 @@ class Cache:
         return sample if self.transform is None else self.transform(sample)
 
     def _load(self, keys: list[int], read: Callable[[], list[Any]]) -> tuple[list[Any], bool]:
-        """The samples from the source, and whether there was room for any of them."""
+        """Read and store samples. Return them, and whether there was room for any of them."""
         store = self._home.store
         clears = store.clears
         samples = self._watched(read) if self._watch.is_due() else read()
@@ -184,9 +187,9 @@ class Cache:
         vars(self).update({"_private_salt": uuid.uuid4().int} | state)
 
     def __copy__(self: C) -> C:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self))
+        return duplicate
 
     def __repr__(self) -> str:
         return f"<cache of {self.source!r}: {self.info()}>"
@@ -204,10 +207,10 @@ class Cache:
 
 
 class CachedFunction(Cache):
-    """A function whose results are kept by its arguments."""
+    """A function whose results are cached by its arguments."""
 
     _method: str | None = None
-    """Its name, if it stands in place of a method."""
+    """The method's name, if this object was used to decorate a method."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         function = inspect.unwrap(self.source)
@@ -229,7 +232,7 @@ class CachedFunction(Cache):
 
 
 class CachedDataset(Cache, Dataset[Any]):
-    """A dataset whose samples are kept by their index. Other attributes are the source's."""
+    """A dataset whose samples are cached by index. Other attributes come from the source."""
 
     def __len__(self) -> int:
         return len(self.source)
@@ -265,7 +268,7 @@ class CachedDataset(Cache, Dataset[Any]):
         return samples if self.transform is None else list(map(self.transform, samples))
 
     def __getattr__(self, name: str) -> Any:
-        if "source" in vars(self):  # not so while it is being unpickled
+        if "source" in vars(self):  # absent during unpickling
             if name == "__getitems__" and self._batched():
                 return self._get_many
             if not name.startswith(("__", "_stoker")):
@@ -338,9 +341,9 @@ def cache(
     if compress is not None:
         compression.codec(compress)
     size = None if max_bytes is None else parse_size(max_bytes, "max_bytes")
-    if size is not None and not SMALLEST <= size <= _LARGEST:
+    if size is not None and not SMALLEST <= size <= _MAX_BYTES:
         raise ValueError(
-            f"max_bytes must be between {format_size(SMALLEST)} and {format_size(_LARGEST)}, not "
+            f"max_bytes must be between {format_size(SMALLEST)} and {format_size(_MAX_BYTES)}, not "
             f'{max_bytes!r}. A plain number counts bytes; write a size such as "8GB".'
         )
     length = None

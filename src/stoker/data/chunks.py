@@ -13,7 +13,7 @@ from stoker import ranks
 from stoker.fetch.spec import look_through
 
 _VERSION = 1
-"""Of the state, and of the order: a state is a position in that order."""
+"""The version of the state and of the order, since a state is a position in that order."""
 
 _REMAINDERS = ("keep", "pad", "drop")
 
@@ -91,7 +91,7 @@ class ChunkSampler(DistributedSampler[int]):
         return len(self._share())
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order. A loaded position stays in force if it belongs to this epoch."""
+        """Select the epoch's order. A loaded position is kept if it belongs to this epoch."""
         epoch = _whole(epoch, "epoch", 0)
         if epoch != self.epoch:
             self.epoch, self._drawn, self._resume_at = epoch, 0, 0
@@ -105,7 +105,7 @@ class ChunkSampler(DistributedSampler[int]):
         return self._draw()
 
     def _draw(self) -> Iterator[int]:
-        # A loader may discard its first iter(), so only drawing uses the loaded position up.
+        # A loader may discard its first iter(), so the loaded position is consumed only here.
         drawn, self._resume_at = self._resume_at, 0
         epoch = self.epoch
         self._warn_of_traps()
@@ -134,7 +134,7 @@ class ChunkSampler(DistributedSampler[int]):
             )
 
     def _share(self) -> range:
-        """This rank's part of the shuffled chunks, laid end to end. Padding runs past the end."""
+        """Return this rank's positions in the shuffled chunks. Padding runs past the end."""
         size, rank, ranks = len(self.dataset), self.rank, self.num_replicas
         if rank >= ranks:
             raise ValueError(f"rank must be below num_replicas, which is {ranks}, not {rank}.")
@@ -145,7 +145,7 @@ class ChunkSampler(DistributedSampler[int]):
         return range(rank * size // ranks, (rank + 1) * size // ranks)
 
     def _chunks(self) -> tuple[Integers, Integers | None]:
-        """Each chunk's length, and for a `Subset` its indices sorted by where they are stored."""
+        """Return each chunk's length, and for a `Subset` its indices in storage order."""
         stored, subsets = look_through(self.dataset)
         if isinstance(self.chunk_size, int):
             edges = np.append(np.arange(0, len(stored), self.chunk_size), len(stored))
@@ -183,7 +183,7 @@ class ChunkSampler(DistributedSampler[int]):
             skip, position = max(0, skip - size), position + size
 
     def _shape(self) -> dict[str, int]:
-        """What a position depends on. Not the rank, since one rank may save for all."""
+        """Return the settings that a position depends on, less the rank: one may save for all."""
         return {
             "samples": len(self.dataset),
             "chunk_size": self.chunk_size if isinstance(self.chunk_size, int) else 0,
@@ -194,14 +194,14 @@ class ChunkSampler(DistributedSampler[int]):
         }
 
     def state_dict(self) -> dict[str, int]:
-        """The epoch, and how many of its indices have been drawn."""
+        """Return the epoch, and how many of its indices have been drawn."""
         position = {"seed": self.seed, "epoch": self.epoch, "drawn": self._drawn}
         return {"version": _VERSION, **position, **self._shape()}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """The next `iter()` continues from where `state` was taken.
+        """Make the next `iter()` continue from where `state` was taken.
 
-        A state of a sampler with another order gives a warning, and its epoch starts afresh.
+        A state from a sampler with a different order gives a warning, and its epoch starts afresh.
         """
         own = self.state_dict()
         if not isinstance(state, Mapping) or state.get("version") != _VERSION or own.keys() - state:
@@ -220,10 +220,10 @@ class ChunkSampler(DistributedSampler[int]):
             self._drawn = self._resume_at = saved["drawn"]
 
     def _stoker_misfit(self, state: Mapping[str, int]) -> str | None:
-        """Why the state's position is not one in this sampler's order."""
+        """Return why the state does not fit this sampler's order, or None if it fits."""
         for name, own in self._shape().items():
             if state.get(name, own) != own:
-                return f"it has {name}={state[name]}, and this ChunkSampler {name}={own}"
+                return f"it has {name}={state[name]}, but this sampler has {name}={own}"
         return None
 
 
@@ -238,12 +238,15 @@ def _whole(value: Any, name: str, least: int) -> int:
 
 
 def _permutation(size: int, *key: int) -> Integers:
-    """NumPy keeps a bit generator's raw stream the same across versions, but not its shuffles."""
+    """Return a permutation that is the same in every NumPy version.
+
+    NumPy keeps a bit generator's raw stream stable across versions, but not its shuffles.
+    """
     return np.argsort(np.random.PCG64(key).random_raw(size), kind="stable")
 
 
 def _cut(starts: list[int], lengths: list[int], share: range) -> Iterator[range]:
-    """The parts of the chunks that fall in `share`, with the chunks laid end to end in a ring."""
+    """Yield the parts of the chunks that fall in `share`, with the chunks laid out in a ring."""
     position = 0
     for start, length in itertools.cycle(zip(starts, lengths, strict=True)):
         if position >= share.stop:

@@ -15,7 +15,7 @@ from stoker.introspect.weight import holds_objects
 
 _OBJECTS = np.dtype(object)
 _MOST_COPIED = 4096
-"""A selection of so few cells is packed again, so that its pickle does not bring all the rest."""
+"""A selection of up to this many cells is repacked, so that its pickle omits the other cells."""
 
 _SELECTING = {
     *("copy", "take", "head", "tail", "sample", "get", "xs", "filter", "drop", "squeeze", "item"),
@@ -23,9 +23,9 @@ _SELECTING = {
     *("rename", "rename_axis", "set_axis", "set_flags", "reset_index", "sort_index"),
     *("assign", "insert", "pop", "isetitem"),
 }
-"""Methods that only pick, move or name cells, and so leave the columns packed."""
+"""Methods that only select, move or rename cells, and so leave the columns packed."""
 _SHARED_AGAIN = {"query", "dropna", "drop_duplicates", "sort_values", "set_index"}
-"""Methods that pick rows by their values. Their results are packed again."""
+"""Methods that select rows by value. Their results are packed again."""
 _OPERATORS = {
     *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "neg", "pos", "abs", "invert"),
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "divmod", "pow", "matmul", "array_ufunc"),
@@ -34,7 +34,7 @@ _PROPERTIES = "values", "str", "plot", "style", "is_monotonic_increasing", "is_m
 
 
 class SharedDtype(ExtensionDtype):  # type: ignore[misc]
-    """The dtype of a packed column. Each column has its own, so a row of several is ordinary."""
+    """The dtype of a packed column. Each column's differs, so rows get an ordinary dtype."""
 
     name, type, kind = "shared", object, "O"
     _metadata = ("column", "original")
@@ -48,7 +48,7 @@ class SharedDtype(ExtensionDtype):  # type: ignore[misc]
         return getattr(self.original, "na_value", np.nan)
 
     def __hash__(self) -> int:
-        return self.column  # pandas asks for each row, and its own way is slow
+        return self.column  # pandas hashes the dtype for each row, and its own hash is slow
 
     @classmethod
     def construct_array_type(cls) -> Any:
@@ -63,7 +63,7 @@ class SharedDtype(ExtensionDtype):  # type: ignore[misc]
 
 
 def _as_ordinary(name: str) -> Callable[..., Any]:
-    """A method that unpacks the column, and has pandas do the work."""
+    """Return a method that unpacks the column and calls pandas' method of that name."""
 
     def method(self: "SharedArray", *given: Any, **named: Any) -> Any:
         if any(isinstance(x, (pd.Series, pd.DataFrame, pd.Index)) for x in given) and "__" in name:
@@ -78,7 +78,7 @@ def _as_ordinary(name: str) -> Callable[..., Any]:
 class SharedArray(ExtensionArray):  # type: ignore[misc]
     """The read-only cells of a packed column.
 
-    Its methods serve pandas' functions, and a column that was put into an ordinary frame.
+    The methods are for pandas' own functions, and for a column that was put into an ordinary frame.
     """
 
     def __init__(self, cells: Shared[Any], dtype: SharedDtype, rows: Any = None) -> None:
@@ -94,7 +94,7 @@ class SharedArray(ExtensionArray):  # type: ignore[misc]
 
     @functools.cached_property
     def objects(self) -> Any:
-        """The cells as a read-only NumPy array. It is kept, since code may ask for each sample."""
+        """The cells as a read-only NumPy array. Cached, since code may ask once per sample."""
         objects = np.asarray(self)
         objects.flags.writeable = False
         return objects
@@ -156,7 +156,7 @@ class SharedArray(ExtensionArray):  # type: ignore[misc]
     map, isin = _as_ordinary("map"), _as_ordinary("isin")
 
     def __getattr__(self, name: str) -> Any:
-        """Look up what only the original array has, such as `reshape`."""
+        """Look up an attribute that only the original array has, such as `reshape`."""
         # Asking for a missing name must not unpack the cells.
         if name.startswith("_") or not hasattr(self[:0].ordinary().array, name):
             raise AttributeError(f"A shared column has no attribute {name!r}.")
@@ -233,7 +233,7 @@ def _unpacked(value: Any) -> Any:
 
 
 def _classed(table: Any) -> Any:
-    """Give a new frame or series the subclass if it has a shared column, and else pandas' class."""
+    """Give a new frame or series our subclass if it has a shared column, or else pandas' class."""
     classes = (pd.Series, Series) if isinstance(table, pd.Series) else (pd.DataFrame, DataFrame)
     if type(table) is not (kind := classes[_has_shared_column(table)]):
         object.__setattr__(table, "__class__", kind)
@@ -242,22 +242,23 @@ def _classed(table: Any) -> Any:
 
 def _constructor_of(kind: type) -> Any:
     def construct(*given: Any, **named: Any) -> Any:
-        is_made = len(given) == 1 and not named and type(given[0]) is kind  # as by indexing
-        return _classed(given[0] if is_made else kind(*given, **named))
+        # true for the result of indexing
+        is_built = len(given) == 1 and not named and type(given[0]) is kind
+        return _classed(given[0] if is_built else kind(*given, **named))
 
     return staticmethod(construct)
 
 
-def _on_unpacked(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a method that has pandas run `stock` on ordinary columns."""
+def _on_unpacked(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a method that runs pandas' `original` on unpacked columns."""
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def method(self: Any, *given: Any, **named: Any) -> Any:
-        if name in ("query", "eval"):  # they read the caller's variables
+        if name in ("query", "eval"):  # these read the caller's variables
             named["level"] = named.get("level", 0) + 1
         table = _unpacked(self)
         given = tuple(table if x is self else _unpacked(x) for x in given)
-        result = stock(table, *given, **{key: _unpacked(x) for key, x in named.items()})
+        result = original(table, *given, **{key: _unpacked(x) for key, x in named.items()})
         if named.get("inplace") or name == "update":
             type(table).__init__(self, share_frame(table) if name in _SHARED_AGAIN else table)
             _classed(self).__finalize__(table)
@@ -268,7 +269,7 @@ def _on_unpacked(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _unpacking(kind: Any) -> Any:
-    """Have each method of that subclass unpack its columns, unless it only selects from them."""
+    """Make each method of the subclass unpack its columns, unless it only selects from them."""
     (base,) = kind.__bases__
     for name in dir(base):
         is_public = not name.startswith("_") or name.strip("_").removeprefix("r") in _OPERATORS
@@ -288,7 +289,7 @@ class Series(pd.Series):  # type: ignore[misc]
 
     @property
     def values(self) -> Any:
-        """The array. pandas gives objects as a NumPy array, so those have to be unpacked."""
+        """The column's array. pandas returns objects as a NumPy array, so they are unpacked."""
         values = super().values
         is_objects = type(values) is SharedArray and values.dtype.original == _OBJECTS
         return values.objects if is_objects else values
@@ -302,7 +303,7 @@ class DataFrame(pd.DataFrame):  # type: ignore[misc]
 
 
 def share_frame(table: Any, column: int = 0) -> Any:
-    """Return a frame or a series like the given one. Numbers and Arrow arrays need no packing."""
+    """Return a shared copy of a frame or series. Numbers and Arrow arrays need no packing."""
     if isinstance(table, pd.Series):
         if not holds_objects(table.dtype):
             return table.copy()
@@ -312,5 +313,5 @@ def share_frame(table: Any, column: int = 0) -> Any:
     for at in range(table.shape[1]):
         # One by one, since a block of several columns would keep all their objects alive.
         shared.isetitem(at, share_frame(table.iloc[:, at], at).array)
-    # A subclass of the user's keeps its class, and with it its own methods.
+    # A user's subclass keeps its class, and so its own methods.
     return _classed(shared.copy()) if type(shared) in (pd.DataFrame, DataFrame) else shared.copy()

@@ -1,4 +1,4 @@
-"""An index, or a function's arguments, as a number that every process agrees on. Any process."""
+"""Hashes an index or a call's arguments to a key that is the same in every process."""
 
 import enum
 import io
@@ -24,7 +24,7 @@ def key_of_call(arguments: tuple[Any, ...], options: dict[str, Any]) -> int:
 
 
 def _spell(value: Any) -> bytes:
-    """Bytes that differ for different values. NumPy's integers are ints, and paths strings."""
+    """Return bytes that differ for different values. NumPy integers count as ints, paths as str."""
     if isinstance(value, os.PathLike) and "://" not in str(value):
         value = os.fspath(value)
     if isinstance(value, torch.Tensor) and not value.dim() and type(value.item()) is int:

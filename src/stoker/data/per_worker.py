@@ -13,12 +13,15 @@ from stoker.transport.packing import exported
 T = TypeVar("T")
 
 _inherited: list[object] = []
-"""The parent's handles, which a forked child neither uses nor drops. Dropping one would close it,
-and that can roll back the parent's transaction or write its buffered data a second time."""
+"""The parent's handles, which a forked child neither uses nor drops.
+
+Dropping a handle would close it, which can roll back the parent's transaction or write its buffered
+data a second time.
+"""
 
 
 def per_worker(factory: Callable[[], T]) -> "PerWorker[T]":
-    """A function that returns this process's own `factory()`, which is opened on first use."""
+    """Return a function that gives this process's own `factory()`, opened on first use."""
     if not callable(factory):
         raise TypeError(
             f"per_worker() takes a function that opens the handle, not a {type(factory).__name__}. "
@@ -28,7 +31,7 @@ def per_worker(factory: Callable[[], T]) -> "PerWorker[T]":
 
 
 class PerWorker(Generic[T]):
-    """What `per_worker` returns. The threads of a process share its handle."""
+    """The result of `per_worker`. The threads of a process share one handle."""
 
     def __init__(self, factory: Callable[[], T]) -> None:
         self._factory = factory
@@ -70,7 +73,7 @@ class PerWorker(Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         rename_if_replaced(self._factory, self, "_factory")
-        # As state, since the factory may be a method of the dataset that holds this object.
+        # Pickle the factory as state, since it may be a method of the dataset that holds us.
         return PerWorker, (None,), {"_factory": _picklable(self._factory)}
 
     def __repr__(self) -> str:
@@ -81,7 +84,7 @@ class PerWorker(Generic[T]):
 
 
 def _picklable(factory: Callable[[], Any]) -> Callable[[], Any]:
-    """For torch's loader, whose pickler cannot find a type such as `lmdb.open`."""
+    """Adapt the factory for torch's loader, whose pickler cannot find a type like `lmdb.open`."""
     if type(factory) is functools.partial and (export := exported(factory.func)):
         return functools.partial(export, *factory.args, **factory.keywords)
     return exported(factory) or factory
@@ -95,7 +98,7 @@ def _is_lmdb(value: object) -> bool:
 
 
 def _holds_lmdb(handle: object, depth: int = 3) -> bool:
-    """Whether it is an LMDB object, or a small wrapper around one."""
+    """Return whether the handle is an LMDB object, or a small wrapper around one."""
     if _is_lmdb(handle):
         return True
     parts = gc.get_referents(handle) if depth and not isinstance(handle, type) else ()

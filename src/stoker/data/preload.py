@@ -13,11 +13,11 @@ from stoker import ranks
 from stoker.loader import DataLoader
 
 Fill = Callable[[list[Any]], bool]
-"""Reads those of the keys that the cache lacks, and says whether it has room for more."""
+"""Reads the keys that the cache lacks, and returns whether it has room for more."""
 
 _BATCH_SIZE = 16
 _LEAST_WORKERS = 8
-"""More than a small machine has cores, since a source that is worth caching mostly waits."""
+"""The fewest workers. This may exceed the cores, since a source worth caching mostly waits."""
 
 
 class _Filler(Dataset[bool]):
@@ -41,7 +41,10 @@ class _PreloadingLoader(DataLoader[bool]):
 def preload(
     fill: Fill, keys: list[Any], *, batched: bool, progress: bool, options: dict[str, Any]
 ) -> None:
-    """Workers are processes, since a source that shares a file handle is wrong under threads."""
+    """Call `fill` on all the keys in worker processes, until the cache is full.
+
+    Threads would give wrong data for a source that shares a file handle.
+    """
     if not keys:
         return
     # Ranks that fill one cache start in different places, or all would miss the same key at once.
@@ -54,7 +57,7 @@ def preload(
         (_BatchFiller if batched else _Filler)(fill),
         sampler=keys[start:] + keys[:start],
         collate_fn=any,
-        generator=torch.Generator(),  # or the trainer's random stream would move
+        generator=torch.Generator(),  # otherwise the trainer's random stream would advance
         in_order=False,
         **options,
     )
@@ -69,7 +72,7 @@ def preload(
 
 @contextlib.contextmanager
 def _random_state_kept() -> Iterator[None]:
-    """rich draws from `random`, and a preload must not change what the trainer draws next."""
+    """Restore the state of `random` afterwards, since rich's progress bar draws from it."""
     state = random.getstate()
     try:
         yield

@@ -1,4 +1,4 @@
-"""Notices a cached source drawing random numbers. Any process."""
+"""Detects a cached source that draws random numbers. Any process."""
 
 import contextlib
 import random
@@ -34,7 +34,7 @@ class Watch:
 
     @contextlib.contextmanager
     def draws(self, source: object) -> Iterator[set[str]]:
-        """Gives a set that, afterwards, names the generators that the body drew from."""
+        """Yield a set that, after the block, names the generators that the block drew from."""
         self._threaded |= threading.current_thread() is not threading.main_thread()
         drawn: set[str] = set()
         if self._threaded:
@@ -58,9 +58,9 @@ def _states(source: object) -> dict[str, int]:
 
 @contextlib.contextmanager
 def _calls_in_this_thread(drawn: set[str]) -> Iterator[None]:
-    """Another thread's augmentations change the same states, so look at the calls instead.
+    """Detect draws by profiling calls, since other threads change the same generator states.
 
-    NumPy's calls are not reported to a profile function, and go unseen.
+    NumPy's calls are not reported to a profile function, so they are missed.
     """
     if sys.getprofile() is not None:
         yield

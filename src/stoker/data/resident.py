@@ -21,11 +21,11 @@ _MOST_ROWS = 256
 
 
 class Resident(Columns):
-    """Its samples have the source's structure, with numbers and arrays as tensors."""
+    """A dataset on a device. Samples keep their structure, with numbers and arrays as tensors."""
 
-    def __init__(self, form: Any, tensors: list[torch.Tensor]) -> None:
+    def __init__(self, structure: Any, tensors: list[torch.Tensor]) -> None:
         super().__init__(*tensors)
-        self._form = form
+        self._form = structure  # stored pickles have this attribute name
 
     def __getitem__(self, index: Any) -> Any:
         return self.assemble([tensor[index] for tensor in self.tensors])
@@ -54,12 +54,12 @@ def _fields(batch: Any, name: str = "sample") -> Iterator[tuple[str, torch.Tenso
         raise TypeError(f"{name} is a {type(batch).__name__}, and resident() holds only tensors.")
 
 
-def _rebuild(form: Any, leaves: Iterator[Any]) -> Any:
-    if isinstance(form, Mapping):
-        return {key: _rebuild(part, leaves) for key, part in form.items()}
-    if isinstance(form, (list, tuple)):
-        parts = [_rebuild(part, leaves) for part in form]
-        return type(form)(*parts) if hasattr(form, "_fields") else parts
+def _rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
+    if isinstance(structure, Mapping):
+        return {key: _rebuild(part, leaves) for key, part in structure.items()}
+    if isinstance(structure, (list, tuple)):
+        parts = [_rebuild(part, leaves) for part in structure]
+        return type(structure)(*parts) if hasattr(structure, "_fields") else parts
     return next(leaves)
 
 
@@ -80,7 +80,7 @@ def _first_sample(dataset: Any) -> Any:
 def resident(dataset: Any, device: Any, *, num_workers: int = 0) -> Resident:
     """Read `dataset` once onto `device`. stoker's loader then makes each batch by one gather.
 
-    Every sample must have the same shapes. `num_workers` is for that one reading.
+    Every sample must have the same shapes. `num_workers` applies to that one pass.
     """
     target = check_device(device)
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):

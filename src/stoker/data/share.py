@@ -20,7 +20,7 @@ from stoker.transport.tensors import lease
 T_co = TypeVar("T_co", covariant=True)
 
 _SPILL_BYTES = 1 << 20
-"""A smaller list stays in ordinary bytes, so that a thousand small datasets need no descriptors."""
+"""A list smaller than this stays in ordinary bytes, so small datasets use no descriptors."""
 
 _WORD = 8
 _SHOWN = 3
@@ -45,9 +45,9 @@ def share(sequence: Iterable[T_co]) -> "Shared[T_co]": ...
 def share(sequence: Any) -> Any:
     """Pack the items into one read-only sequence that workers read without copying it.
 
-    Each read gives a fresh copy of the item. Keep no other reference to the original list, or its
+    Each read returns a fresh copy of the item. Keep no other reference to the original list, or its
     memory stays in use. A generator works too, and then the list never has to exist. A pandas frame
-    or series gives another, whose columns of objects are packed.
+    or series gives a new frame or series, whose columns of objects are packed.
     """
     if is_pandas(type(sequence)) and hasattr(sequence, "iloc"):
         from stoker.data.frames import share_frame
@@ -70,7 +70,7 @@ def share(sequence: Any) -> Any:
 
 
 def _pack(items: Iterator[T_co]) -> "Shared[T_co]":
-    """The layout is each item's pickle, then where each one starts and where the last one ends."""
+    """Pack the items as their pickles, followed by each one's offset and the end of the last."""
     pending, bounds = io.BytesIO(), array.array("q", [0])
     packer, block, spilled = Packer(pending), None, 0
     for item in items:
@@ -103,13 +103,13 @@ def _spill(block: Block | None, data: bytes, offset: int) -> Block:
 
 
 class Shared(Sequence[T_co]):
-    """What `share` returns: a sequence that reads like the list it came from."""
+    """The result of `share`: a read-only sequence that behaves like the original list."""
 
     def __init__(
         self, memory: Block | bytes | memoryview, size: int, classes: tuple[type, ...]
     ) -> None:
         self._memory, self._size = memory, size
-        self._classes = classes  # so that a pickler which sends classes by value meets them
+        self._classes = classes  # held so that a pickler which sends classes by value finds them
         self._bytes = (
             lease(memory.map(touch=True)).data.toreadonly()
             if isinstance(memory, Block)
@@ -157,7 +157,7 @@ class Shared(Sequence[T_co]):
         return [*other, *self]
 
     def copy(self) -> list[T_co]:
-        """An ordinary list of the items."""
+        """Return the items as an ordinary list."""
         return list(self)
 
     def _refuse(self, *_arguments: object, **_options: object) -> NoReturn:
@@ -189,7 +189,7 @@ class Shared(Sequence[T_co]):
         return self
 
     def _stoker_ship(self, in_place: Callable[[memoryview], object]) -> tuple[Any, ...]:
-        """On a cluster, each node holds one copy of the bytes, which its workers read in place."""
+        """Reduce for a cluster, where each node holds one copy that its workers read in place."""
         return Shared, (in_place(self._bytes), self._size, self._classes)
 
     def _stoker_parts(self) -> tuple[str, ...]:

@@ -1,7 +1,8 @@
 """A digest of a source's code and parameters, which is the same in every process. Any process.
 
-The user's own functions and classes count by their bytecode and by all that it names. A library's
-count by their names and the library's file. Other objects count by what they would pickle.
+The user's own functions and classes are identified by their bytecode and everything that it names.
+Those of a library are identified by their names and the library's file. Other objects are
+identified by what they would pickle.
 """
 
 import contextlib
@@ -84,7 +85,7 @@ def _own_files(package: str) -> list[Path]:
 
 
 def _environment_read_by(steps: list[dis.Instruction]) -> object:
-    """Return the variable that those instructions look up by a literal name, or else all."""
+    """Return the environment variable that the code reads by a literal name, or else all."""
     literals = [x.argval for x in itertools.takewhile(lambda x: x.opname == "LOAD_CONST", steps)]
     use = steps[len(literals)].opname
     is_whole_key = "CALL" in use or (len(literals) == 1 and use.startswith("BINARY"))
@@ -114,7 +115,7 @@ class _Digest:
             self._write(repr(value))
         elif kind is tuple:
             self._add_items("tuple", value)
-        elif kind is frozenset or kind is set:  # whose order differs between processes
+        elif kind is frozenset or kind is set:  # a set's order differs between processes
             self._write(f"set {sorted(map(self._digest_apart, value))}")
         elif id(value) in self._seen:
             self._write(f"object {self._seen[id(value)][0]}")
@@ -198,7 +199,7 @@ class _Digest:
         self.add(None if is_stream else value)
 
     def _add_import(self, name: str, level: int, space: dict[str, Any]) -> None:
-        """Add a module of the user's that a function imports, which may not be loaded yet."""
+        """Add a user's module that a function imports, and that may not be loaded yet."""
         try:
             name = importlib.util.resolve_name("." * level + name, space.get("__package__"))
         except ImportError:
@@ -248,7 +249,7 @@ class _Digest:
 
 
 def _parts_of(value: Any) -> tuple[Any, ...] | None:
-    """Return what an object consists of, if its pickle would not tell."""
+    """Return the parts of an object whose pickle would not reveal them, or else None."""
     kind = type(value)
     if kind is types.MethodType:
         return value.__func__, value.__self__
@@ -270,7 +271,7 @@ def _parts_of(value: Any) -> tuple[Any, ...] | None:
 
 
 def digest_of(source: object) -> int:
-    """Return 128 bits that differ if code or parameters do. Raise `Opaque` if that is unknown."""
+    """Return a 128-bit digest of the code and parameters, or raise `Opaque` if that is unknown."""
     digest = _Digest({})
     try:
         digest.add((sys.version, source))

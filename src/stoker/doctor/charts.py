@@ -13,7 +13,7 @@ _NOTHING = "<p>Nothing was measured: the run was too short, or had no workers.</
 
 
 def _ticks(most: float) -> list[float]:
-    """Round numbers from 0 to at least `most`."""
+    """Return round numbers from 0 to at least `most`."""
     most = most or 1.0
     unit = 10.0 ** math.floor(math.log10(most / 5))
     step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor * 5 >= most)
@@ -56,7 +56,7 @@ def timeline(lanes: Mapping[str, Points]) -> str:
 
 
 def lines(series: Mapping[str, Points], unit: str, *, evenly: bool = False) -> str:
-    """With `evenly`, each x that occurs gets the same room, whatever its value."""
+    """Draw a line chart. With `evenly`, the x values are spaced equally, whatever their size."""
     shown = [(name, points) for name, points in series.items() if points][: len(_COLOURS)]
     if not shown:
         return _NOTHING

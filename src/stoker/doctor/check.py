@@ -1,4 +1,4 @@
-"""`stoker run --check`: the same batches from two engines, or the first field that differs."""
+"""`stoker run --check`: compare two engines' batches, and name the first field that differs."""
 
 import functools
 import itertools
@@ -11,9 +11,9 @@ import torch
 from xxhash import xxh3_64_hexdigest
 
 from stoker import ranks, torch_internals
-from stoker.doctor.trials import TrialFailed, Way, apart, iterate
+from stoker.doctor.trials import TrialFailed, TrialSetting, in_subprocess, iterate
 from stoker.engine.config import why_torchs_engine
-from stoker.frameworks.patching import Stock
+from stoker.frameworks.patching import TorchLoader
 from stoker.introspect import walk
 from stoker.metrics import clock
 
@@ -47,53 +47,62 @@ def _fields(value: Any, path: walk.Path, above: tuple[int, ...] = ()) -> Iterato
             yield from _fields(part, (*path, step), (*above, id(value)))
 
 
-def _contents(loader: Stock[Any], way: Way, count: int) -> list[dict[str, str]]:
-    batches = itertools.islice(iterate(loader, way), count)
+def _contents(loader: TorchLoader[Any], setting: TrialSetting, count: int) -> list[dict[str, str]]:
+    batches = itertools.islice(iterate(loader, setting), count)
     return [dict(_fields(batch, (walk.Step("batch"),))) for batch in batches]
 
 
-def _rate(loader: Stock[Any], way: Way, count: int) -> float:
-    started, batches = clock(), iterate(loader, way)
+def _rate(loader: TorchLoader[Any], setting: TrialSetting, count: int) -> float:
+    started, batches = clock(), iterate(loader, setting)
     return sum(1 for _ in itertools.islice(batches, count)) / (clock() - started)
 
 
-def _difference(ways: list[Way], runs: list[list[dict[str, str]]]) -> str | None:
+def _difference(settings: list[TrialSetting], runs: list[list[dict[str, str]]]) -> str | None:
     for number, (left, right) in enumerate(zip(*runs, strict=False)):
         for path in left | right:
             if left.get(path) != right.get(path):
                 found = [
-                    f"{way}: {x.get(path, 'missing')}"
-                    for way, x in zip(ways, (left, right), strict=True)
+                    f"{setting}: {x.get(path, 'missing')}"
+                    for setting, x in zip(settings, (left, right), strict=True)
                 ]
                 return f"Batch {number} differs at {path}. {'; '.join(found)}."
     if len(runs[0]) != len(runs[1]):
-        return f"{ways[0]} gave {len(runs[0])} batches, and {ways[1]} gave {len(runs[1])}."
+        return f"{settings[0]} gave {len(runs[0])} batches, and {settings[1]} gave {len(runs[1])}."
     return None
 
 
-def compare(name: str, loader: Stock[Any], count: int, *, auto: bool) -> dict[str, Any]:
-    """Speeds are from runs of their own, start-up included, with nothing done to the batches."""
-    ways = [Way(engine, int(loader.num_workers)) for engine in ("torch", "stoker")]
+def compare(name: str, loader: TorchLoader[Any], count: int, *, auto: bool) -> dict[str, Any]:
+    """Compare the first `count` batches under two settings, and time both.
+
+    The speeds come from separate runs, which include start-up and do nothing with the batches.
+    """
+    settings = [TrialSetting(engine, int(loader.num_workers)) for engine in ("torch", "stoker")]
     if auto and not torch_internals.is_stream(loader):
         counts = 1, max(2, round(ranks.cores_for_rank()))
-        ways = [Way("stoker", workers, dynamic=True, compiles=workers > 1) for workers in counts]
+        settings = [
+            TrialSetting("stoker", workers, dynamic=True, compiles=workers > 1)
+            for workers in counts
+        ]
     result: dict[str, Any] = {"name": name, "equal": False, "batches": 0, "batches_per_second": {}}
     if reason := why_torchs_engine(loader):
         return result | {"text": f"Nothing to compare: torch's own iterator runs {reason}."}
     runs = []
     try:
-        for way in ways:
-            runs.append(apart(functools.partial(_contents, loader, way, count)))
-        for way in ways:
-            rate = apart(functools.partial(_rate, loader, way, count))
-            result["batches_per_second"][str(way)] = rate
+        for setting in settings:
+            runs.append(in_subprocess(functools.partial(_contents, loader, setting, count)))
+        for setting in settings:
+            rate = in_subprocess(functools.partial(_rate, loader, setting, count))
+            result["batches_per_second"][str(setting)] = rate
     except TrialFailed as error:
-        return result | {"text": f"The loader failed under {way}: {error}"}
-    text = _difference(ways, runs)
+        return result | {"text": f"The loader failed under {setting}: {error}"}
+    text = _difference(settings, runs)
     result |= {"equal": text is None and bool(runs[0]), "batches": len(runs[0])}
-    if text is not None and apart(functools.partial(_contents, loader, ways[0], count)) != runs[0]:
+    if (
+        text is not None
+        and in_subprocess(functools.partial(_contents, loader, settings[0], count)) != runs[0]
+    ):
         text += (
-            f" Two runs of {ways[0]} differ too, so the data depends on something that no seed "
+            f" Two runs of {settings[0]} differ too, so the data depends on something that no seed "
             "sets, such as the clock or in_order=False."
         )
     same = f"The first {len(runs[0])} batches are equal, bit for bit."

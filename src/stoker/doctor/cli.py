@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("target", metavar="FILE.py:FUNCTION", help="returns a dataset or a loader")
     doctor.add_argument("--budget", type=_above(0, float), default=30.0, metavar="SECONDS")
     doctor.add_argument(
-        "--step-ms", type=_above(-1e-9, float), default=0.0, help="stands in for the model's step"
+        "--step-ms", type=_above(-1e-9, float), default=0.0, help="the simulated time of a step"
     )
     doctor.add_argument(
         "--batch-size", type=_above(0, int), default=32, help="for a dataset (default: 32)"
@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _with_defaults(words: list[str]) -> list[str]:
-    """A bare option must not take the script for its value: `--json` would overwrite it."""
+    """Insert the default after each bare option, or `--json` would overwrite the script."""
     words, at = list(words), 1
     while at < len(words) and (words[at].startswith("-") or words[0] != "run"):
         word, following = words[at], "".join(words[at + 1 : at + 2])
@@ -87,7 +87,7 @@ def fail(text: str) -> NoReturn:
 
 
 def _destination(name: str | None) -> str | None:
-    """Checked now, and not after a day of training."""
+    """Resolve a report's path, and check now, not after a day of training, that it is writable."""
     if name in (None, "-"):
         return name
     path = Path(name or "").absolute()
@@ -99,7 +99,7 @@ def _destination(name: str | None) -> str | None:
 
 
 def _run(arguments: argparse.Namespace, to: Destinations) -> NoReturn:
-    """Become the script's own interpreter, so its signals, output and exit code are its own."""
+    """Replace this process by the script, which then has its own signals, output and exit code."""
     if not (script := arguments.script):
         fail("run needs a script, as in: stoker run train.py --epochs 3")
     if not arguments.module and not os.path.exists(script[0]):

@@ -17,8 +17,8 @@ from stoker import ranks, torch_internals
 from stoker.base import context_of
 from stoker.doctor import hotlines, output
 from stoker.doctor.summary import summarise
-from stoker.doctor.trials import SPAWN_SECONDS, TrialFailed, Way, apart, iterate
-from stoker.frameworks.patching import Stock
+from stoker.doctor.trials import SPAWN_SECONDS, TrialFailed, TrialSetting, in_subprocess, iterate
+from stoker.frameworks.patching import TorchLoader
 from stoker.metrics import clock
 from stoker.sizes import format_arguments
 
@@ -29,7 +29,7 @@ _LEVEL = 0.9  # a rate this close to the best counts as the same
 
 
 class Unusable(Exception):
-    """One line that says what is wrong with the target."""
+    """Raised with one line that says what is wrong with the target."""
 
 
 def _call(target: str) -> Any:
@@ -62,13 +62,13 @@ def _call(target: str) -> Any:
         raise Unusable(f"{doing} raised {type(error).__name__}: {error}") from error
 
 
-def _loader_from(target: str, batch_size: int) -> Stock[Any]:
+def _loader_from(target: str, batch_size: int) -> TorchLoader[Any]:
     with contextlib.redirect_stdout(sys.stderr):
         value = _call(target)
-    if isinstance(value, Stock):
+    if isinstance(value, TorchLoader):
         return value
     if isinstance(value, IterableDataset):
-        return Stock(value, batch_size)
+        return TorchLoader(value, batch_size)
     indexable = hasattr(value, "__getitem__") and hasattr(value, "__len__")
     if not indexable or isinstance(value, (str, bytes, dict, tuple)):
         raise Unusable(
@@ -76,13 +76,13 @@ def _loader_from(target: str, batch_size: int) -> Stock[Any]:
         )
     if not len(value):
         raise Unusable(f"{target} returned an empty dataset.")
-    return Stock(value, batch_size, shuffle=True)
+    return TorchLoader(value, batch_size, shuffle=True)
 
 
-def _epochs(loader: Stock[Any], way: Way) -> Iterator[Any]:
+def _epochs(loader: TorchLoader[Any], setting: TrialSetting) -> Iterator[Any]:
     while True:
         empty = True
-        for batch in iterate(loader, way):
+        for batch in iterate(loader, setting):
             empty = False
             yield batch
         if empty:
@@ -90,7 +90,7 @@ def _epochs(loader: Stock[Any], way: Way) -> Iterator[Any]:
 
 
 def steady_rate(times: list[float], workers: int) -> float:
-    """Batches a second, from the start and the time of each batch.
+    """Return the batches per second, given the start time and each batch's arrival time.
 
     Workers that start together deliver in waves, so this counts whole waves of the later half.
     """
@@ -100,10 +100,12 @@ def steady_rate(times: list[float], workers: int) -> float:
     return max(done / (times[done] - times[0]) for done in range(1, count + 1))
 
 
-def _trial(loader: Stock[Any], way: Way, seconds: float, step: float) -> dict[str, Any]:
-    """Short epochs start within the measured time, as they would in training."""
+def _trial(
+    loader: TorchLoader[Any], setting: TrialSetting, seconds: float, step: float
+) -> dict[str, Any]:
+    """Measure one setting's throughput. Starting short epochs counts, as it would in training."""
     sys.stdout = sys.stderr
-    batches = _epochs(loader, way)
+    batches = _epochs(loader, setting)
     if SPAWN_SECONDS:  # the first spawn would be the whole trial
         next(batches)
     times = [clock()]
@@ -114,51 +116,66 @@ def _trial(loader: Stock[Any], way: Way, seconds: float, step: float) -> dict[st
         if times[-1] - times[0] > seconds:
             break
     size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
-    workers = context_of(loader).metrics.workers if way.workers == "auto" else int(way.workers)
+    workers = (
+        context_of(loader).metrics.workers if setting.workers == "auto" else int(setting.workers)
+    )
     result: dict[str, Any] = {"rate": size * steady_rate(times, workers), "batches": len(times) - 1}
-    if way.engine == "stoker":
-        result["summary"] = summarise(str(way), context_of(loader))
+    if setting.engine == "stoker":
+        result["summary"] = summarise(str(setting), context_of(loader))
     return result
 
 
-def _profile(loader: Stock[Any], seconds: float) -> dict[str, Any]:
+def _profile(loader: TorchLoader[Any], seconds: float) -> dict[str, Any]:
     result: dict[str, Any] = {}
-    way = Way("stoker", 0, compiles=False)
-    lines = hotlines.hottest(lambda: result.update(_trial(loader, way, seconds, 0)))
+    setting = TrialSetting("stoker", 0, compiles=False)
+    lines = hotlines.hottest(lambda: result.update(_trial(loader, setting, seconds, 0)))
     for line in lines:
         line["seconds"] = line["share"] / result["rate"]
     return result | {"lines": lines}
 
 
-def hottest_lines(loader: Stock[Any]) -> list[dict[str, Any]]:
-    """Of the code as written. Empty where it fails, which the script will meet by itself."""
+def hottest_lines(loader: TorchLoader[Any]) -> list[dict[str, Any]]:
+    """Profile the uncompiled code.
+
+    Return nothing on an error, which the script will raise itself.
+    """
     with contextlib.suppress(TrialFailed):
         profile = functools.partial(_profile, loader, _PROFILE_SECONDS)
-        return list(apart(profile, 30 * _PROFILE_SECONDS)["lines"])
+        return list(in_subprocess(profile, 30 * _PROFILE_SECONDS)["lines"])
     return []
 
 
-def _ways(loader: Stock[Any], stats: dict[str, Any]) -> list[Way]:
-    """The likeliest first, in case the time runs out."""
+def _settings(loader: TorchLoader[Any], stats: dict[str, Any]) -> list[TrialSetting]:
+    """Return the settings to try, the most promising first in case time runs out."""
     cores = max(1, round(ranks.cores_for_rank()))
     computing = max(stats["computing_seconds"], 1e-6)
     filling = min(_MOST_TRIED, round(cores * (1 + stats["io_seconds"] / computing)))
     counts = [cores, 0, max(1, cores // 2), 2 * cores]
     if filling > 1.5 * cores:
         counts = [filling, cores, (filling + cores) // 2]
-    ways = [Way(engine, count) for count in dict.fromkeys(counts) for engine in ("stoker", "torch")]
-    return ways if torch_internals.is_stream(loader) else [Way("stoker", "auto"), *ways]
+    settings = [
+        TrialSetting(engine, count)
+        for count in dict.fromkeys(counts)
+        for engine in ("stoker", "torch")
+    ]
+    return (
+        settings
+        if torch_internals.is_stream(loader)
+        else [TrialSetting("stoker", "auto"), *settings]
+    )
 
 
-def _choose(results: dict[Way, dict[str, Any]]) -> Way:
-    ours = {way: result["rate"] for way, result in results.items() if way.engine == "stoker"}
-    level = [way for way, rate in ours.items() if rate >= _LEVEL * max(ours.values())]
-    return min(level, key=lambda way: -1 if way.workers == "auto" else int(way.workers))
+def _choose(results: dict[TrialSetting, dict[str, Any]]) -> TrialSetting:
+    ours = {
+        setting: result["rate"] for setting, result in results.items() if setting.engine == "stoker"
+    }
+    level = [setting for setting, rate in ours.items() if rate >= _LEVEL * max(ours.values())]
+    return min(level, key=lambda setting: -1 if setting.workers == "auto" else int(setting.workers))
 
 
-def _call_to_use(loader: Stock[Any], way: Way, change: dict[str, Any]) -> str:
+def _call_to_use(loader: TorchLoader[Any], setting: TrialSetting, change: dict[str, Any]) -> str:
     options: dict[str, Any] = {"batch_size": loader.batch_size} if loader.batch_size else {}
-    options["num_workers"] = way.workers
+    options["num_workers"] = setting.workers
     options |= {name: value for name, value in change.items() if name != "num_workers"}
     return f"stoker.DataLoader(dataset, {format_arguments(options)}, ...)"
 
@@ -168,7 +185,7 @@ def examine(
 ) -> None:
     loader = _loader_from(target, batch_size)
     deadline = clock() + budget
-    results: dict[Way, dict[str, Any]] = {}
+    results: dict[TrialSetting, dict[str, Any]] = {}
     failures = []
     console = Console(stderr=True)
     # Refreshed by hand, since a thread that draws it could hold a lock at a fork.
@@ -183,7 +200,9 @@ def examine(
         task = bar.add_task("finding the hottest lines", total=budget)
         bar.refresh()
         try:
-            profile = apart(functools.partial(_profile, loader, budget / 10), budget / 2 + 1)
+            profile = in_subprocess(
+                functools.partial(_profile, loader, budget / 10), budget / 2 + 1
+            )
         except TrialFailed as error:
             raise Unusable(
                 f"loading a batch from {target} failed: {error}"
@@ -191,39 +210,45 @@ def examine(
             ) from None
         if SPAWN_SECONDS:
             deadline = clock() + 0.9 * budget
-        ways = _ways(loader, profile["summary"]["stats"])
+        settings = _settings(loader, profile["summary"]["stats"])
         least = _WAVES * (profile["summary"]["stats"]["seconds"] / profile["batches"] + step)
-        for done, way in enumerate(ways):
+        for done, setting in enumerate(settings):
             if (left := deadline - clock()) <= (least if done else 0):
-                failures.append(f"No time was left for {ways[done]} and on: raise --budget.")
+                failures.append(
+                    f"No time was left for {settings[done]} and later trials: raise --budget."
+                )
                 break
-            bar.update(task, description=str(way), completed=budget - left, refresh=True)
-            seconds = 0.8 * left / (len(ways) - done) * (2 if way.workers == "auto" else 1)
+            bar.update(task, description=str(setting), completed=budget - left, refresh=True)
+            seconds = 0.8 * left / (len(settings) - done) * (2 if setting.workers == "auto" else 1)
             seconds = min(max(seconds, least), 0.8 * left)
             try:
-                results[way] = apart(
-                    functools.partial(_trial, loader, way, seconds, step), left + 2
+                results[setting] = in_subprocess(
+                    functools.partial(_trial, loader, setting, seconds, step), left + 2
                 )
             except TrialFailed as error:
-                failures.append(f"{way} failed: {error}")
+                failures.append(f"{setting} failed: {error}")
             if SPAWN_SECONDS:  # only the measured time counts against the budget
                 deadline = clock() + left - seconds
-    if not any(way.engine == "stoker" for way in results):
-        results[Way("stoker", 0)] = profile
+    if not any(setting.engine == "stoker" for setting in results):
+        results[TrialSetting("stoker", 0)] = profile
     best = _choose(results)
     summary = results[best]["summary"] | {"name": f"{target} under {best}"}
     summary["throughput"] = {}
-    for way, result in sorted(results.items(), key=lambda pair: str(pair[0].workers).zfill(4)):
-        settled = result["summary"]["stats"]["workers"] if way.workers == "auto" else way.workers
-        series = 'stoker, "auto"' if way.workers == "auto" else way.engine
+    for setting, result in sorted(results.items(), key=lambda pair: str(pair[0].workers).zfill(4)):
+        settled = (
+            result["summary"]["stats"]["workers"] if setting.workers == "auto" else setting.workers
+        )
+        series = 'stoker, "auto"' if setting.workers == "auto" else setting.engine
         summary["throughput"].setdefault(series, []).append([settled, result["rate"]])
-    if "num_workers" in summary["stats"]["change"]:  # the trials know better
+    if "num_workers" in summary["stats"]["change"]:  # the trials are better evidence
         rest = "The other worker counts were tried, and were no quicker."
         summary["rows"] = [(x, rest if x == "change" else text) for x, text in summary["rows"]]
         summary["stats"] |= {"advice": rest, "change": {}, "gain": None}
     advice = {
         "call": _call_to_use(loader, best, summary["stats"]["change"]),
-        "trials": [way._asdict() | {"samples_per_second": x["rate"]} for way, x in results.items()],
+        "trials": [
+            setting._asdict() | {"samples_per_second": x["rate"]} for setting, x in results.items()
+        ],
         "hottest_lines": profile["lines"],
         "problems": failures,
     }

@@ -1,4 +1,4 @@
-"""The lines of the user's code in which loading spends its time. Runs in a trial's fork."""
+"""Finds the lines of the user's code where loading spends its time. Runs in a trial's process."""
 
 import inspect
 import linecache
@@ -22,7 +22,7 @@ Place = tuple[str, int, str]
 
 
 def _blamed(frame: FrameType | None) -> Place | None:
-    """The innermost line of the user's own files, or else of a library's dataset."""
+    """Return the innermost line in the user's own files, or else in a library's dataset."""
     entry, step = None, ""
     while frame is not None and frame.f_code is not hottest.__code__:
         code, place = frame.f_code, (frame.f_code.co_filename, frame.f_lineno or 0, step)
@@ -39,7 +39,7 @@ def _blamed(frame: FrameType | None) -> Place | None:
 
 
 def hottest(work: Callable[[], object]) -> list[dict[str, Any]]:
-    """By wall time, so a line that waits on I/O counts as much as one that computes."""
+    """Run `work` and return its costliest lines by wall time, so that waiting on I/O counts."""
     seconds: dict[Place | None, float] = defaultdict(float)
     last = clock()
 

@@ -1,4 +1,4 @@
-"""A report on the terminal, as JSON and as HTML."""
+"""Writes a report to the terminal, as JSON and as HTML."""
 
 import errno
 import json
@@ -16,7 +16,7 @@ from stoker.stats.report import printable
 
 
 class Destinations(NamedTuple):
-    """File names, or "-" for standard output."""
+    """Where to write the reports: file names, or "-" for standard output."""
 
     json: str | None
     html: str | None

@@ -1,4 +1,4 @@
-"""What a report says, for the terminal and the HTML page alike."""
+"""The contents of a report, shared by the terminal and the HTML page."""
 
 import os
 from collections.abc import Iterator
@@ -23,12 +23,12 @@ def _sections(report: dict[str, Any]) -> Iterator[Section]:
     for check in report.get("checks", ()):
         rates = check["batches_per_second"].items()
         speeds = [
-            ("speed", f"{rate:,.1f} batches/s under {way}, start-up included")
-            for way, rate in rates
+            ("speed", f"{rate:,.1f} batches/s under {setting}, start-up included")
+            for setting, rate in rates
         ]
         yield Section(f"stoker check: {check['name']}", [("result", check["text"]), *speeds])
     if report.get("checks"):
-        note = "Any loader that the script makes after its first batch, since it stops there."
+        note = "The script stops at its first batch, so loaders that it creates later are missed."
         yield Section("Not checked", [("note", note)])
     for loader in report.get("loaders", ()):
         yield Section(f"stoker: {loader['name']}", [(a, b) for a, b in loader["rows"]], loader)
@@ -37,7 +37,7 @@ def _sections(report: dict[str, Any]) -> Iterator[Section]:
         rows = [("loader", f"{one['name']}: {one['reason']}") for one in missed]
         yield Section("stoker could not take over", rows)
     if left_out := report.get("left_out"):
-        yield Section("More loaders", [("left out", f"{left_out:,} later ones")])
+        yield Section("More loaders", [("left out", f"{left_out:,} later loaders")])
     if advice := report.get("doctor"):
         yield from _advice(advice)
 
@@ -67,4 +67,4 @@ def _lines(lines: list[dict[str, Any]]) -> Iterator[Section]:
             f"{1 - sum(line['share'] for line in lines):.0%}",
             "other lines, collating and the loader",
         )
-        yield Section("Hottest lines, for a sample as written", [*map(row, lines), rest])
+        yield Section("Hottest lines, for one uncompiled sample", [*map(row, lines), rest])

@@ -1,4 +1,4 @@
-"""One loader's part of a report, as plain data. Runs in the trainer."""
+"""Builds one loader's part of a report, as plain data. Runs in the trainer."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from stoker.stats.report import Stats
 
 def summarise(name: str, context: LoaderContext) -> dict[str, Any]:
     stats, metrics = Stats.of(*observe(context)), context.metrics
-    # Only the latest spans are kept, so the timeline begins where both kinds are whole.
+    # Only the latest spans are kept, so the timeline starts where both work and waits are complete.
     kept = [[span[-2] for span in spans] for spans in (metrics.spans, metrics.waits) if spans]
     full = [min(starts) for starts in kept if len(starts) == metrics.spans.maxlen]
     zero = max(full) if full else min(map(min, kept), default=0.0)

@@ -14,7 +14,7 @@ import torch
 
 from stoker import torch_internals
 from stoker.base import BaseLoader, engine_iterator
-from stoker.frameworks.patching import Stock, options_for, stock_iterator
+from stoker.frameworks.patching import TorchLoader, options_for, stock_iterator
 from stoker.options import Options
 from stoker.pools.process import script
 from stoker.pools.process.pool import close_all
@@ -23,14 +23,14 @@ from stoker.system import host, processes
 from stoker.transport import packing
 
 SPAWN_SECONDS = 0 if host.FORKS_SAFELY else 120
-"""What a trial may take beyond its time, where its workers have to be spawned."""
+"""The extra time that a trial may take on platforms where its workers must be spawned."""
 
 
 class TrialFailed(Exception):
     pass
 
 
-class Way(NamedTuple):
+class TrialSetting(NamedTuple):
     engine: str
     """Either "torch" or "stoker"."""
     workers: int | str
@@ -42,34 +42,34 @@ class Way(NamedTuple):
         return f"{self.engine} at {count}"
 
 
-def iterate(loader: Stock[Any], way: Way) -> Iterator[Any]:
-    """Changes the loader, so it is for `apart`."""
-    count = 1 if way.workers == "auto" else int(way.workers)
+def iterate(loader: TorchLoader[Any], setting: TrialSetting) -> Iterator[Any]:
+    """Iterate with the given settings. This modifies the loader, so call it in a subprocess."""
+    count = 1 if setting.workers == "auto" else int(setting.workers)
     prefetch = (loader.prefetch_factor or 2) if count else None
     vars(loader).update(num_workers=count, prefetch_factor=prefetch, pin_memory=False)
     vars(loader).update(persistent_workers=False, timeout=loader.timeout if count else 0)
-    if way.engine == "torch":
+    if setting.engine == "torch":
         return stock_iterator(loader)  # type: ignore[no-any-return]
     own = loader._options() if isinstance(loader, BaseLoader) else Options(track_changes=False)
     options = dataclasses.replace(
         own,
-        auto=way.workers == "auto",
-        schedule="dynamic" if way.dynamic else None,
-        compile=own.compile and way.compiles,
+        auto=setting.workers == "auto",
+        schedule="dynamic" if setting.dynamic else None,
+        compile=own.compile and setting.compiles,
         device=None,  # CUDA does not survive the fork
         device_transform=None,
     )
     return engine_iterator(loader, options_for(loader, options))
 
 
-def apart(function: Callable[[], Any], seconds: float | None = None) -> Any:
-    """The function's result, from a process in which the three global generators have one seed."""
+def in_subprocess(function: Callable[[], Any], seconds: float | None = None) -> Any:
+    """Return the function's result from a subprocess with the three global generators seeded."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
     end = _fork(function, theirs) if host.FORKS_SAFELY else _spawn(function, theirs)
     theirs.close()
     patience = 0.0
     try:
-        ours.recv()  # that it has started
+        ours.recv()  # the first message says that the process has started
         if not ours.poll(seconds and seconds + SPAWN_SECONDS):
             raise TrialFailed(f"no answer in {seconds:.0f} s")
         succeeded, value = ours.recv()
@@ -78,7 +78,8 @@ def apart(function: Callable[[], Any], seconds: float | None = None) -> Any:
         raise TrialFailed("its process died") from None
     finally:
         if patience:
-            multiprocessing.connection.wait([ours], patience)  # readable at its exit
+            # the pipe is readable once the process exits
+            multiprocessing.connection.wait([ours], patience)
         ours.close()
         end()
     if not succeeded:
@@ -133,6 +134,6 @@ def _outcome(function: Callable[[], Any]) -> tuple[bool, Any]:
         return True, function()
     except Exception as error:
         lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
-        # A worker's error ends with the original one, and then perhaps with stoker's own line.
+        # A worker's error text ends with the original error, and perhaps a line from stoker.
         original = [line for line in lines if line.startswith(type(error).__name__)]
         return False, (original or lines)[-1]

@@ -1,4 +1,4 @@
-"""Inside a script under `stoker run`: take over its loaders, and report on them at its end."""
+"""Takes over the loaders of a script under `stoker run`, and reports on them when it ends."""
 
 import atexit
 import contextlib
@@ -18,7 +18,7 @@ from stoker.doctor import check, examine, output
 from stoker.doctor.summary import summarise
 from stoker.engine.config import why_torchs_engine
 from stoker.engine.sampling.epoch import length
-from stoker.frameworks.patching import Stock, patch
+from stoker.frameworks.patching import TorchLoader, patch
 from stoker.frameworks.trainers import build_later_loaders
 from stoker.loader import DataLoader
 from stoker.registry import name_of
@@ -28,15 +28,17 @@ _MOST_REPORTS = 40
 
 
 class WatchedLoader:
-    def __init__(self, loader: Stock[Any]) -> None:
+    def __init__(self, loader: TorchLoader[Any]) -> None:
         kind = type(loader)
         self.name = name_of(loader, "made")
         self.loader, self.context = weakref.ref(loader), context_of(loader)
         self.lines: list[dict[str, Any]] | None = None
         self.obstacle: str | None = None
-        if kind._get_iterator not in [x._get_iterator for x in (Stock, BaseLoader, DataLoader)]:
+        if kind._get_iterator not in [
+            x._get_iterator for x in (TorchLoader, BaseLoader, DataLoader)
+        ]:
             self.obstacle = "its class has an iterator of its own"
-        elif kind.__iter__ is not Stock.__iter__:
+        elif kind.__iter__ is not TorchLoader.__iter__:
             self.obstacle = "its class has an __iter__ of its own, or it was never iterated"
 
     @property
@@ -45,7 +47,7 @@ class WatchedLoader:
 
 
 class Watcher:
-    """The loaders of one process."""
+    """Tracks the loaders of one process."""
 
     def __init__(self, orders: dict[str, Any]) -> None:
         self.orders = orders
@@ -56,9 +58,9 @@ class Watcher:
         self.report: dict[str, Any] = {"loaders": [], "not_taken_over": [], "left_out": 0}
         self._leaves_report = False
 
-    def add(self, loader: Stock[Any]) -> None:
-        # Closing the books on finished loaders lets their datasets go.
-        self.close_books(lambda record: record.is_over)
+    def add(self, loader: TorchLoader[Any]) -> None:
+        # Summarising finished loaders now lets their datasets be freed.
+        self.summarise_loaders(lambda record: record.is_over)
         self.records.append(WatchedLoader(loader))
         if not self._leaves_report and os.getpid() != self.orders["root"]:
             self._leaves_report = True
@@ -66,13 +68,14 @@ class Watcher:
             multiprocessing.util.Finalize(None, self.leave_report, exitpriority=0)
         forks.register(self)
 
-    def before_iterator(self, loader: Stock[Any]) -> None:
+    def before_iterator(self, loader: TorchLoader[Any]) -> None:
         record = next((one for one in self.records if one.loader() is loader), None)
         if record is not None and (reason := why_torchs_engine(loader)):
             record.obstacle = f"torch's own iterator runs {reason}"
         if count := self.orders["check"]:
             self.orders["check"] = None  # the comparison iterates too
-            _kept = build_later_loaders()  # each gets a record, which lasts only as long as it does
+            # hold them, since each loader's record refers to it weakly
+            _kept = build_later_loaders()
             others = [(x.name, x.loader()) for x in self.records if x is not record]
             first = record.name if record else "The first loader", loader
             loaders = [
@@ -83,7 +86,7 @@ class Watcher:
         if self.orders["profile"] and record is not None and record.lines is None:
             record.lines = examine.hottest_lines(loader)
 
-    def close_books(self, chosen: Callable[[WatchedLoader], bool] = lambda _: True) -> None:
+    def summarise_loaders(self, chosen: Callable[[WatchedLoader], bool] = lambda _: True) -> None:
         for record in [record for record in self.records if chosen(record)]:
             self.records.remove(record)
             used = record.context.metrics.epochs > 0
@@ -97,10 +100,10 @@ class Watcher:
                 entries.append({"name": record.name, "reason": record.obstacle})
 
     def leave_report(self) -> None:
-        """For the first process to pick up."""
+        """Write this process's report to a file, for the root process to collect."""
         if self._leaves_report:
             self._leaves_report = False
-            self.close_books()
+            self.summarise_loaders()
             leave(self.orders, self.report)
 
 
@@ -117,14 +120,14 @@ def start(orders: dict[str, Any]) -> None:
     watcher = Watcher(orders)
     _watchers.append(watcher)
     patch(**({"num_workers": "auto"} if orders["auto"] else {}))
-    build = Stock.__init__
+    build = TorchLoader.__init__
 
     @functools.wraps(build)
-    def build_and_record(loader: Stock[Any], *arguments: Any, **options: Any) -> None:
+    def build_and_record(loader: TorchLoader[Any], *arguments: Any, **options: Any) -> None:
         build(loader, *arguments, **options)
         watcher.add(loader)
 
-    setattr(Stock, "__init__", build_and_record)  # noqa: B010
+    setattr(TorchLoader, "__init__", build_and_record)  # noqa: B010
     observers.append(watcher.before_iterator)
 
 
@@ -135,15 +138,15 @@ def _check_and_exit(orders: dict[str, Any], loaders: list[tuple[str, Any]], coun
     else:
         leave(orders, {"checks": checks})
     forks.flush_output()
-    # Not an exception, which the script could catch. The first process gives the exit code.
+    # Exit without an exception, which the script could catch. The root process sets the exit code.
     os._exit(int(os.getpid() == orders["root"] and not all(one["equal"] for one in checks)))
 
 
 def finish(orders: dict[str, Any]) -> None:
-    """In the first process, as it exits."""
+    """Merge and print the reports of all processes. Runs in the root process as it exits."""
     parts = []
     for watcher in _watchers:
-        watcher.close_books()
+        watcher.summarise_loaders()
         parts.append(watcher.report)
     if (folder := Path(orders["folder"])).is_dir():
         for path in sorted(folder.iterdir()):

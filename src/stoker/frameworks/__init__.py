@@ -1,1 +1,1 @@
-"""`patch`, and what single frameworks need."""
+"""`patch`, and the integrations with individual frameworks."""

@@ -1,7 +1,7 @@
-"""Keeping the engine through Accelerate's `prepare()`. Runs in the trainer.
+"""Keeps stoker's engine through Accelerate's `prepare()`. Runs in the trainer.
 
-Accelerate builds a stock loader from torch's arguments. This gives it the engine and the options of
-the loader that it was built from.
+Accelerate builds a plain torch loader from torch's arguments. This module gives that loader the
+engine and the options of the loader that it was built from.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import Any
 
 from stoker.base import BaseLoader
 from stoker.frameworks import patching
-from stoker.frameworks.patching import Stock
+from stoker.frameworks.patching import TorchLoader
 from stoker.frameworks.wrapping import wrap_on_import
 from stoker.warn import StokerWarning, warn_user
 
@@ -24,7 +24,7 @@ def _rebuild(build: Callable[..., Any], /, dataloader: Any, *arguments: Any, **m
     source, rebuilt = _inner(dataloader), _inner(result)
     if not isinstance(source, BaseLoader):
         return result
-    if type(rebuilt) is not Stock:
+    if type(rebuilt) is not TorchLoader:
         _lost("use_stateful_dataloader", "Turn that off, and resume by skip_first_batches.")
     elif rebuilt is result and not patching.is_in_force():
         _lost("skip_first_batches on an unprepared loader", "Pass it the result of prepare().")
@@ -35,8 +35,8 @@ def _rebuild(build: Callable[..., Any], /, dataloader: Any, *arguments: Any, **m
 
 
 def _inner(loader: Any) -> Any:
-    """The loader that does the loading, inside Accelerate's adapter and its wrapper for XLA."""
-    if not isinstance(loader, Stock):
+    """Return the real loader inside Accelerate's adapter and its wrapper for XLA."""
+    if not isinstance(loader, TorchLoader):
         loader = getattr(loader, "dataloader", loader)
     return getattr(loader, "base_dataloader", loader)
 

@@ -1,8 +1,8 @@
-"""Making a saved state mean what Lightning's fit loop takes it to mean. Runs in the trainer.
+"""Adapts a loader's saved state to Lightning's fit loop. Runs in the trainer.
 
-Lightning saves and loads a loader's state unasked, and tells the loader nothing else: not that it
-has cut the epoch short, nor that it holds a batch back, nor which epoch `iter()` is for. All that
-is in its fit loop, so the two methods that make these calls are wrapped.
+Lightning saves and loads a loader's state automatically, but does not tell the loader that it has
+cut the epoch short, that it is holding a batch back, or which epoch `iter()` is for. Only the fit
+loop knows those facts, so this module wraps the two methods of the loop that make these calls.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ from stoker.plan.state import State
 _MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 _inside = {name: ContextVar[Any](name) for name in ("setup_data", "on_save_checkpoint")}
 _series = weakref.WeakKeyDictionary[Any, dict[int, SeedSeries]]()
-"""For each fit loop, by a loader's position in it. Lightning may build new loaders every epoch."""
+"""Each fit loop's seed series, by loader position. Lightning may rebuild loaders each epoch."""
 
 
 def follow() -> None:
@@ -54,7 +54,7 @@ def _entered(method: str, run: Callable[..., Any], loop: Any, /, *given: Any, **
 
 
 def _fit_loop(method: str) -> Any:
-    """The fit loop, if this call comes from that method of it."""
+    """Return the fit loop if the current call is inside that method of it, or else None."""
     return _inside[method].get(None)
 
 
@@ -79,9 +79,10 @@ def state_to_load(state: State | None, context: LoaderContext) -> State | None:
     if batches.is_last_batch or (type(limit) is int and batches.current.ready >= limit):
         return dataclasses.replace(state, complete=True)
     if state.streams and ranks.rank_and_world()[1] > 1:
-        # If the rank that saved went on alone, it would run out first and the others would hang.
+        # Start afresh: if only the saving rank resumed, it would finish first and the rest would
+        # hang.
         context.notices.add(
-            "Lightning saves the place of only one rank's IterableDataset, so every rank starts "
+            "Lightning saves the position of only one rank's IterableDataset, so every rank starts "
             "its stream afresh. Resume from an epoch's end to repeat no sample."
         )
         return None
@@ -89,7 +90,7 @@ def state_to_load(state: State | None, context: LoaderContext) -> State | None:
 
 
 def get_iterator(loader: DataLoader[Any], make: Callable[[], Any]) -> Any:
-    """Return `make()`. A training loader of Lightning's gets its epoch and its series of seeds."""
+    """Return `make()`, giving a Lightning training loader its epoch and its series of seeds."""
     if (loop := _fit_loop("setup_data")) is None:
         return make()
     loaders = getattr(loop._combined_loader, "flattened", ())
@@ -103,7 +104,8 @@ def get_iterator(loader: DataLoader[Any], make: Callable[[], Any]) -> Any:
         context.seeds.series = known.get(position)
     iterator, run = make(), context.checkpoint.run
     if context.seeds.series is None and run is not None and run.epoch_start.in_blocks:
-        # Every rank makes this call. One rank alone may save a checkpoint, so that cannot gather.
+        # Gather here, since every rank makes this call. Only one rank may save a checkpoint, so
+        # gathering then could hang.
         strategy = loop.trainer.strategy
         own = torch.tensor([run.epoch_start.base_seed], device=strategy.root_device)
         context.seeds.series = SeedSeries(strategy.all_gather(own).flatten().tolist())
@@ -113,7 +115,7 @@ def get_iterator(loader: DataLoader[Any], make: Callable[[], Any]) -> Any:
 
 
 def _set_resumed_epoch(loader: DataLoader[Any], loop: Any) -> None:
-    """On resume Lightning calls `set_epoch` only after `iter()`, when workers have their order."""
+    """Call `set_epoch` on resume. Lightning does so after `iter()`, when the order is fixed."""
     epochs = loop.epoch_progress.current
     uncounted = loop.epoch_loop.batch_progress.is_last_batch and epochs.started > epochs.processed
     samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)

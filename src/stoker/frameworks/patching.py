@@ -1,4 +1,4 @@
-"""`patch`: the engine for loaders that other people's code builds. Runs in the trainer."""
+"""`patch`: gives stoker's engine to loaders that other code builds. Runs in the trainer."""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,23 +12,23 @@ from stoker.engine.config import why_torchs_engine
 from stoker.introspect import exclusion
 from stoker.options import Options
 
-Stock = torch.utils.data.DataLoader
-stock_iterator: Callable[[Any], Any] = Stock._get_iterator
+TorchLoader = torch.utils.data.DataLoader
+stock_iterator: Callable[[Any], Any] = TorchLoader._get_iterator
 _active: list["Patch"] = []
 
 
 class Patch:
-    """In force until `undo()`, or the end of its `with` block. The latest one decides."""
+    """A patch that applies until `undo()`, or the end of its `with` block. The latest one wins."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
 
     def undo(self) -> None:
-        """Iterators that exist go on as they are."""
+        """Remove the patch. Existing iterators are not affected."""
         if self in _active:
             _active.remove(self)
         if not _active:
-            Stock._get_iterator = stock_iterator  # type: ignore[method-assign,assignment]
+            TorchLoader._get_iterator = stock_iterator  # type: ignore[method-assign,assignment]
 
     def __enter__(self) -> "Patch":
         return self
@@ -41,16 +41,16 @@ def is_in_force() -> bool:
     return bool(_active)
 
 
-def options_for(loader: Stock[Any], options: Options) -> Options:
-    """One patch serves every loader, so each takes the options that can apply to it."""
+def options_for(loader: TorchLoader[Any], options: Options) -> Options:
+    """Return the patch's options that can apply to this loader, since one patch serves them all."""
     if torch_internals.is_stream(loader):
         options = dataclasses.replace(options, auto=False, threads=1, on_error="raise")
     present = [name for name in options.excluded if exclusion.exists(loader.dataset, name)]
     return dataclasses.replace(options, exclude=tuple(present))
 
 
-def _get_iterator(loader: Stock[Any]) -> Any:
-    """The one hook on torch's class. Code that only watches goes in `engined.observers`."""
+def _get_iterator(loader: TorchLoader[Any]) -> Any:
+    """Replace torch's method of this name. Code that only observes belongs in `observers`."""
     if not _active or isinstance(loader, BaseLoader):
         return stock_iterator(loader)
     notify_observers(loader)
@@ -60,10 +60,10 @@ def _get_iterator(loader: Stock[Any]) -> Any:
 
 
 def patch(**options: Any) -> Patch:
-    """Have torch's `DataLoader` and its subclasses use stoker's engine, however they were imported.
+    """Make torch's `DataLoader` and its subclasses use stoker's engine, however they were imported.
 
-    It takes stoker's options, and `num_workers="auto"` for map-style loaders. `track_changes` is
-    off by default, so that the batches are torch's.
+    The arguments are stoker's options, and `num_workers="auto"` for map-style loaders.
+    `track_changes` is off by default, so that the batches are torch's.
     """
     known = {"num_workers", *Options.names()}
     if unknown := sorted(options.keys() - known):
@@ -76,5 +76,5 @@ def patch(**options: Any) -> Patch:
     chosen = Options(**options, auto=count is not None)
     chosen.check(1, stream=False)
     _active.append(Patch(chosen))
-    Stock._get_iterator = _get_iterator  # type: ignore[method-assign,assignment]
+    TorchLoader._get_iterator = _get_iterator  # type: ignore[method-assign,assignment]
     return _active[-1]

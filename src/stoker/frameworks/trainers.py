@@ -1,4 +1,4 @@
-"""The loaders that a framework's trainer has yet to build. Runs in the trainer."""
+"""Builds the loaders that a framework's trainer has not built yet. Runs in the trainer."""
 
 import inspect
 import sys
@@ -8,7 +8,7 @@ _LIGHTNING = "lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.tra
 
 
 def _caller(*modules: str) -> Any:
-    """The `Trainer` of one of those modules from which this call comes."""
+    """Return the `Trainer` of one of those modules that is on the call stack, or None."""
     kinds = tuple(sys.modules[name].Trainer for name in modules if name in sys.modules)
     frame = inspect.currentframe()
     while frame is not None:
@@ -40,7 +40,7 @@ def _of_transformers(trainer: Any) -> list[Any]:
 
 
 def build_later_loaders() -> list[Any]:
-    """Those for training and validation. It runs the user's hooks, and returns what they do."""
+    """Call the user's hooks to build the missing training and validation loaders."""
     if (trainer := _caller(*_LIGHTNING)) is not None and trainer.state.fn == "fit":
         return _of_lightning(trainer)
     if (trainer := _caller("transformers.trainer")) is not None and trainer.is_in_train:

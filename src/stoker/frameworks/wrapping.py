@@ -1,4 +1,4 @@
-"""Wrapping a framework's function without importing the framework. Runs in the trainer."""
+"""Wraps a framework's function without importing the framework. Runs in the trainer."""
 
 import functools
 import sys
@@ -8,11 +8,11 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 Wrapper = Callable[..., Any]
-"""Called in the function's place, with the function and then its arguments."""
+"""A replacement for a function. It receives the original function, and then the arguments."""
 
 
 def wrap_on_import(module: str, name: str, wrapper: Wrapper) -> None:
-    """Now if the module is imported, and otherwise as soon as it is. `name` may be a method's."""
+    """Wrap a module's function or method now, or as soon as the module is imported."""
     _wrappers.setdefault(module, {})[name] = wrapper
     if module in sys.modules:
         _wrap_all(sys.modules[module])
@@ -35,8 +35,8 @@ def _redirect(*arguments: Any, _target: Wrapper, **keywords: Any) -> Any:
 
 
 def _wrap(owner: object, name: str, function: FunctionType, wrapper: Wrapper) -> None:
-    """In place, since `from framework import function` may have run before stoker's import."""
-    if function.__closure__:  # a closure fixes a function's code
+    """Wrap in place, since `from framework import function` may have run before stoker's import."""
+    if function.__closure__:  # the code of a function with a closure cannot be swapped
         outer = functools.wraps(function)(
             lambda *given, **named: wrapper(function, *given, **named)
         )
@@ -51,7 +51,7 @@ def _wrap(owner: object, name: str, function: FunctionType, wrapper: Wrapper) ->
 
 
 class _FrameworkLoader:
-    """Stands in for a module's loader until the module runs."""
+    """A proxy for a module's import loader, which wraps its functions once the module has run."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -66,7 +66,7 @@ class _FrameworkLoader:
 
 
 class _Finder:
-    """Lets the other finders do the finding."""
+    """An import hook that lets other finders find a module, and then replaces its loader."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, _: Any = None) -> ModuleSpec | None:
         if name not in _wrappers:

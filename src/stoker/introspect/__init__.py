@@ -1,1 +1,1 @@
-"""Looking into a dataset without running its code: parts, changes and generators. Any process."""
+"""Inspects a dataset's parts, changes and generators without running its code. Any process."""

@@ -1,4 +1,4 @@
-"""What has changed in a dataset since it was last looked at. Any process."""
+"""Detects what has changed in a dataset since it was last inspected. Any process."""
 
 import types
 from collections import deque
@@ -22,19 +22,19 @@ from stoker.introspect.graph import Graph, GraphScan
 from stoker.introspect.walk import Path, Step
 
 MOST_PATHS = 2048
-"""Objects nearest the roots get a path each. A path costs many times what pickling does."""
+"""How many objects, nearest the roots first, get a path. A path costs far more than pickling."""
 
 _LONGEST_PATH = 32
 _GLANCE_BYTES = 1 << 20
 _ITEMS, _REST = Step(..., False), Step(...)
-"""After a path: its items, and all else under it, where those got no paths of their own."""
+"""Final steps that mean a path's items, and everything else under it that has no path."""
 
 
 class Fingerprint:
-    """A fingerprint for each path near the roots, and a `Graph` for all that lies beyond one.
+    """A fingerprint for each path near the roots, and a `Graph` for everything beyond a path.
 
-    A `glance` is for a worker, where reading every object would copy the pages that it shares with
-    the trainer: big things count by identity and length, and generators by identity.
+    `glance` is for a worker, where reading every object would copy the pages that it shares with
+    the trainer. Large objects are then compared by identity and length, and generators by identity.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Fingerprint:
     def _walk(
         self, roots: Mapping[str, Any], excluded: Iterable[Target], glance: bool
     ) -> list[tuple[Path, list[Any]]]:
-        """Fingerprints what gets a path of its own, and returns the rest."""
+        """Fingerprint the objects that get their own paths, and return the rest."""
         fingerprints, skipped = (
             self._fingerprints,
             {(id(x.owner), Step(x.attribute)) for x in excluded},
@@ -101,7 +101,7 @@ class Fingerprint:
         return len(path) < _LONGEST_PATH and size < MOST_PATHS
 
     def changes(self, before: "Fingerprint") -> list[Path]:
-        """The paths that differ, outermost first."""
+        """Return the paths that differ, outermost first."""
         now, then = self._fingerprints, before._fingerprints
         changed = [path for path in now if path not in then or now[path] != then[path]]
         changed += [path for path in then if path not in now]
@@ -121,7 +121,7 @@ def _glance(value: Any, path: Path) -> object:
 
 
 def _has_paths(value: Any, glance: bool) -> bool:
-    """Whether `walk.parts` gives all that it holds, each by a step that means the same anywhere."""
+    """Return whether `walk.parts` lists all the value's contents, each under a stable step."""
     kind, base = type(value), walk.container_type(value)
     if fingerprinter(kind) is not None:
         return glance and has_native_state(kind) and not hasattr(kind, "__next__")
@@ -135,15 +135,15 @@ def _has_paths(value: Any, glance: bool) -> bool:
 
 
 def _has_both(value: Any) -> bool:
-    """Attributes and items, as a dataset has that derives from `list`."""
+    """Return whether the value has attributes and items, like a dataset derived from `list`."""
     return walk.container_type(value) is not None and bool(walk.attributes(value))
 
 
 def _frame(value: Any, parts: list[tuple[Step, Any]]) -> object:
-    """The fingerprint of something whose parts have fingerprints of their own."""
+    """Return the fingerprint of an object whose parts have fingerprints of their own."""
     base, kind = walk.container_type(value), type(value)
     if base is None:
-        # A bound method is made anew at each use, and its parts say all there is.
+        # A bound method is recreated at each use, and its parts describe it fully.
         return kind if kind is types.MethodType else (kind, Same(value))
     keys = [step.key for step, _ in parts if not step.is_attribute]
     rest = [*keys, *columns.hidden(value)] if base is dict else columns.hidden(value)
@@ -151,7 +151,7 @@ def _frame(value: Any, parts: list[tuple[Step, Any]]) -> object:
 
 
 class ChangeDetector:
-    """Whether persistent workers still have the trainer's objects."""
+    """Detects whether persistent workers' copies of the trainer's objects are out of date."""
 
     def __init__(self, roots: dict[str, Any], excluded: Any) -> None:
         self._seen = Fingerprint(roots, excluded)

@@ -1,4 +1,4 @@
-"""What many objects of one class refer to, with no Python call for each. Any process.
+"""Lists what many objects of one class refer to, without a Python call for each. Any process.
 
 Each column is copied by one call into C, during which no other thread can resize a container.
 """
@@ -18,7 +18,8 @@ Column = list[Any]
 Reader = Callable[[list[Any]], list[Column]]
 VIEWS: tuple[type, ...] = (types.BuiltinMethodType, types.MappingProxyType)
 VIEWS += type({}.keys()), type({}.values()), type({}.items())
-"""Each stands for another object, which only the garbage collector can name for all of them."""
+"""Types that are views of another object, which only the garbage collector can find for them all.
+"""
 
 _flat = chain.from_iterable
 
@@ -28,7 +29,7 @@ def is_pandas(kind: type) -> bool:
 
 
 def memmap_under(array: Any) -> np.memmap[Any, Any] | None:
-    """The memmap whose file holds this array's values, if one does."""
+    """Return the memmap whose file holds this array's values, or None."""
     while isinstance(array.base, np.ndarray):
         array = array.base
     mapped = isinstance(array, np.memmap) and array.base is not None and array.mode != "c"
@@ -68,16 +69,16 @@ _VISIBLE: dict[Any, Reader] = {
 
 
 def hidden(value: Any) -> Column:
-    """What a container has besides the items and attributes that `walk.parts` gives."""
+    """Return what a container holds besides the items and attributes that `walk.parts` lists."""
     readers = (read for base, read in _HIDDEN.items() if issubclass(type(value), base))
     try:
         return [part for read in readers for part in read([value])[0]]
-    except (RuntimeError, KeyError):  # another thread is changing it, so this equals nothing
+    except (RuntimeError, KeyError):  # another thread is changing it; this equals nothing
         return [object()]
 
 
 def items(value: Any) -> Column:
-    """All that a container has besides its attributes."""
+    """Return everything that a container holds besides its attributes."""
     return [*_flat(_VISIBLE[walk.container_type(value)]([value])), *hidden(value)]
 
 
@@ -105,5 +106,8 @@ def _instance_dicts(many: list[Any]) -> list[Column]:
 
 
 def columns(kind: type, many: list[Any]) -> list[Column]:
-    """The columns of two lists, joined one by one, are those of the joined list."""
+    """Return the objects' references as columns.
+
+    Concatenating the columns of two lists gives the columns of the concatenated list.
+    """
     return [column for read in _readers(kind) for column in read(many)]

@@ -19,7 +19,7 @@ class ExcludedError(RuntimeError):
 
 
 class Excluded:
-    """Stands where an excluded attribute was, and raises on use."""
+    """A placeholder for an excluded attribute, which raises on use."""
 
     __slots__ = ("_name",)
 
@@ -84,20 +84,24 @@ def _target(dataset: Any, name: str) -> Target:
 
 
 def replace(found: Iterable[Target]) -> None:
-    """In a forked worker, whose objects are its own copies."""
+    """Replace the attributes by placeholders.
+
+    Only for a forked worker, which has its own copies.
+    """
     for owner, attribute, name in found:
-        # Kept, or its finalizer would close a connection or remove a folder under the trainer.
+        # Keep the value, or its finalizer could close a connection or remove a folder that the
+        # trainer still uses.
         _replaced.append(own_attributes(owner).get(attribute))
         rebind(owner, attribute, Excluded(name))
 
 
 def reduce_without(owner: Any, found: Iterable[Target]) -> Any:
-    """What pickle would make of `owner` if it had the placeholders."""
+    """Return how pickle would reduce `owner` if its excluded attributes were placeholders."""
     copy, kind = _copy_without(owner, found), type(owner)
     try:
         return copy.__reduce_ex__(5)
     finally:
-        if hasattr(kind, "__del__"):  # it would close what the copy shares with the trainer's own
+        if hasattr(kind, "__del__"):  # this could close what the copy shares with the original
             members = {"__slots__": (), "__del__": lambda _: None}
             object.__setattr__(
                 copy,
@@ -107,7 +111,7 @@ def reduce_without(owner: Any, found: Iterable[Target]) -> Any:
 
 
 def _copy_without(owner: Any, found: Iterable[Target]) -> Any:
-    """A shallow copy of `owner` with placeholders, made without calling the user's code."""
+    """Return a shallow copy of `owner` with placeholders, without calling the user's code."""
     kind = type(owner)
     base: Any = next(
         base for base in kind.__mro__ if not base.__flags__ & 1 << 9

@@ -1,6 +1,6 @@
-"""A fingerprint of what an object holds besides references, such as an array's memory. Any process.
+"""Fingerprints what an object holds besides references, such as an array's memory. Any process.
 
-Nothing is sampled. Memory is hashed whole, and what cannot be looked into is compared by identity.
+Nothing is sampled. Memory is hashed in full, and opaque objects are compared by identity.
 """
 
 import array
@@ -43,7 +43,7 @@ if sys.version_info >= (3, 12):
 
 @dataclass(frozen=True, eq=False)
 class Same:
-    """Identity. It keeps the object, so that no other can take its address."""
+    """Compares by identity. It keeps the object alive, so that no other can take its address."""
 
     value: Any
 
@@ -53,7 +53,7 @@ class Same:
 
 @walk.remembered
 def is_atom(kind: type) -> bool:
-    """Whether such objects cannot change."""
+    """Return whether objects of this type are immutable."""
     if issubclass(kind, (enum.Enum, pathlib.PurePath, re.Pattern)):
         return True
     bare = not (kind.__dictoffset__ or walk.slots(kind))
@@ -61,7 +61,7 @@ def is_atom(kind: type) -> bool:
 
 
 def atom_fingerprint(value: Any) -> object:
-    """By type and text where `==` would not do: nan is nan, and -0.0 is not 0.0."""
+    """Return the type and value, using `repr` where `==` is wrong: for nan, and for -0.0."""
     kind = type(value)
     exact = issubclass(kind, (int, str, bytes, enum.Enum))
     return kind, value if exact else repr(value)
@@ -78,13 +78,13 @@ def _digest(chunks: Iterable[Any]) -> bytes:
 
 
 def _is_a_file(address: int, size: int) -> bool:
-    """Hashing a mapped file would read all of it from the disk."""
+    """Return whether large memory is a mapped file, which hashing would read from the disk."""
     return size >= _LOOK_UP_BYTES and host.is_mapped_file(address)
 
 
 @walk.remembered
 def has_native_state(kind: type) -> bool:
-    """Whether it is an extension type that tells pickle what it holds."""
+    """Return whether this is an extension type that reveals its contents to pickle."""
     walked = kind in walk.CALLS or issubclass(kind, (*walk.CONTAINERS, types.SimpleNamespace))
     if walked or not walk.is_open(kind):
         return False
@@ -95,7 +95,7 @@ def has_native_state(kind: type) -> bool:
 
 
 class Contents:
-    """Makes the fingerprints of one comparison."""
+    """Computes the fingerprints for one comparison."""
 
     def __init__(self) -> None:
         self._spans: dict[tuple[int, int], tuple[Any, object]] = {}
@@ -107,15 +107,15 @@ class Contents:
 
     def array(self, value: Any) -> object:
         dtype, flags, size = value.dtype, value.flags, value.nbytes
-        form = dtype, dtype.names, value.shape, flags.writeable
+        layout = dtype, dtype.names, value.shape, flags.writeable
         if dtype.hasobject:
-            return form, None
+            return layout, None
         if value.base is not None and (mapped := memmap_under(value)) is not None:
-            return form, Same(mapped), np.asarray(value).ctypes.data, value.strides
+            return layout, Same(mapped), np.asarray(value).ctypes.data, value.strides
         if size <= _CHUNK_BYTES and flags.c_contiguous and type(value) is np.ndarray:
-            return form, xxhash.xxh3_128_digest(memoryview(value.tobytes()))
+            return layout, xxhash.xxh3_128_digest(memoryview(value.tobytes()))
         if _is_a_file(np.asarray(value).ctypes.data, size):
-            return form, Same(value)
+            return layout, Same(value)
         if not flags.forc:  # a view, which cannot be resized; as bytes, so that padding is copied
             value = np.asarray(value).view(f"V{dtype.itemsize}").copy("K")
         # Hashing lets other threads run, and one may resize the array. So each chunk is found and
@@ -124,33 +124,34 @@ class Contents:
         cuts = [slice(at, at + step) for at in range(0, value.size, step)]
         flat = map(methodcaller("ravel", "K"), map(np.asarray, repeat(value)))
         chunks = map(np.ndarray.tobytes, map(getitem, flat, cuts))  # type: ignore[arg-type]
-        return form, np.asarray(value).strides, _digest(chunks)
+        return layout, np.asarray(value).strides, _digest(chunks)
 
     def tensor(self, value: torch.Tensor) -> object:
         if isinstance(value, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)):
-            return Same(value)  # it raises at any use
+            return Same(value)  # an uninitialized tensor raises at any use
         if not is_plain(value) or torch_internals.wraps_tensors(value):
             return Same(value), torch_internals.version(value), value.requires_grad
         storage, size = value.untyped_storage(), value.nbytes
         start = int(value.storage_offset()) * value.itemsize
-        form = value.dtype, value.shape, value.stride(), value.requires_grad
-        form += value.is_conj(), value.is_neg()  # type: ignore[assignment]
+        layout = value.dtype, value.shape, value.stride(), value.requires_grad
+        layout += value.is_conj(), value.is_neg()  # type: ignore[assignment]
         if storage.is_shared():
-            return form, Same(storage), start
+            return layout, Same(storage), start
         if value.is_contiguous():
             place, start = (storage.data_ptr() + start, min(size, storage.nbytes() - start)), 0
         else:
             place = storage.data_ptr(), storage.nbytes()
         if _is_a_file(*place):
-            return form, Same(value), torch_internals.version(value)
+            return layout, Same(value), torch_internals.version(value)
         if place not in self._spans:
             self._spans[place] = storage, self._memory(*place)
-        return form, start, self._spans[place][1]
+        return layout, start, self._spans[place][1]
 
     def _memory(self, address: int, size: int) -> object:
-        """`resize_` frees a storage's memory without the GIL, whoever refers to the storage.
+        """Hash a tensor's memory, safely even if another thread resizes the tensor.
 
-        So beside other threads the kernel makes the copy, and answers a lost page with an error.
+        `resize_` frees a storage's memory without the GIL, whoever refers to the storage. So when
+        other threads exist, the kernel copies the memory, and reports a freed page as an error.
         """
         read = bytes_at if self._alone else self._copy
         starts = range(0, size, _CHUNK_BYTES)
@@ -167,7 +168,7 @@ class Contents:
         return value.dtype, value.dtype.hasobject or value.tobytes()
 
     def buffer(self, value: Any) -> object:
-        """From a copy, since nobody can resize it while its own memory is being read."""
+        """Hash a copy, since hashing the buffer itself would stop other threads resizing it."""
         copy = bytearray.copy(value) if isinstance(value, bytearray) else value.tobytes()
         return getattr(value, "typecode", ""), _digest([copy])
 
@@ -181,7 +182,7 @@ class Contents:
         return generators.is_owned(value) and generator_digest(value)
 
     def pixels(self, core: Any) -> object:
-        """Through an image of our own, since `tobytes` on the user's may load its file."""
+        """Hash the pixels through a new image, since `tobytes` on the user's may load its file."""
         image = sys.modules["PIL.Image"].Image()._new(core)
         return core.mode, core.size, _digest([image.tobytes()])
 
@@ -211,7 +212,7 @@ class _NativePickler(pickle.Pickler):
 
 @walk.remembered
 def fingerprinter(kind: type) -> Callable[[Contents, Any], object] | None:
-    """The method for such objects. None if they hold only references, or are opaque."""
+    """Return the `Contents` method for this type, or None if opaque or only references."""
     for bases, method in (
         (np.ndarray, Contents.array),
         (torch.Tensor, Contents.tensor),

@@ -29,7 +29,7 @@ def is_owned(value: Any) -> bool:
 
 
 def _held(value: Any) -> Iterator[tuple[walk.Step, Any]]:
-    """The instance and class attributes of a value, its closure, or its items if they are few."""
+    """Yield a value's instance and class attributes, its closure, or its items if they are few."""
     kind = type(value)
     if kind is types.BuiltinMethodType and is_owned(value.__self__):
         yield walk.Step("__self__"), value.__self__
@@ -54,13 +54,13 @@ def _search(objects: Iterable[tuple[walk.Path, Any]]) -> Iterator[tuple[str, Any
 
 
 def find(roots: Mapping[str, Any], skip: Collection[Any] = ()) -> dict[str, Any]:
-    """The generators that the roots hold, by path."""
+    """Return the generators that the roots hold, by path."""
     skipped = {id(value) for value in skip}
     return dict(_search(walk.walk(roots, lambda x: () if id(x) in skipped else _held(x))))
 
 
 def reached(roots: Mapping[str, Any]) -> Iterator[tuple[walk.Path, Any]]:
-    """The objects that the roots hold, the user's code among them, and what that code names."""
+    """Yield the objects that the roots hold, including the user's code and what it names."""
     classes: set[type] = set()
 
     def parts(value: Any) -> Iterator[tuple[walk.Step, Any]]:
@@ -86,7 +86,7 @@ def reached(roots: Mapping[str, Any]) -> Iterator[tuple[walk.Path, Any]]:
 
 
 def find_used(roots: Mapping[str, Any]) -> dict[str, Any]:
-    """The generators that the roots hold or that their code refers to, by path.
+    """Return the generators that the roots hold or that their code refers to, by path.
 
     A path decides a generator's seeds, so it names no module: a script has another name in a
     spawned worker. Saved states rely on the paths of `find`, which therefore come first.
@@ -102,7 +102,7 @@ def find_used(roots: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _lists_behaviour(value: Any) -> bool:
-    """Whether it is a long container of generators or transforms, as opposed to one of samples."""
+    """Return whether this is a long container of generators or transforms, rather than samples."""
     base = walk.container_type(value)
     if base not in (list, tuple, dict) or not walk.SHORT < base.__len__(value) <= _MOST_LISTED:
         return False
@@ -111,7 +111,7 @@ def _lists_behaviour(value: Any) -> bool:
 
 
 def bit_generator_of(generator: Any) -> Any:
-    """That of either of NumPy's kinds, or None."""
+    """Return the bit generator of a NumPy `Generator` or `RandomState`, or None."""
     if isinstance(generator, np.random.RandomState):
         return generator._bit_generator
     return generator.bit_generator if isinstance(generator, np.random.Generator) else None
@@ -130,7 +130,7 @@ def reseed(generator: Any, key: int) -> None:
 
 
 def state_of(generator: Any) -> Any:
-    """As plain data. Serves the global generators too."""
+    """Return a generator's state as plain data. This works on the global generators too."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
@@ -168,7 +168,7 @@ GLOBALS = with_globals({})
 
 
 class Preserved:
-    """A context that puts the generators back as they were."""
+    """A context manager that restores the generators' states on exit."""
 
     def __init__(self, generators: Collection[Any]) -> None:
         self._generators = generators

@@ -1,4 +1,4 @@
-"""Searching a dataset and its collate function for CUDA tensors. Runs in the trainer."""
+"""Searches a dataset and its collate function for CUDA tensors. Runs in the trainer."""
 
 import gc
 import types
@@ -17,7 +17,7 @@ _MODULE_STORES = "_parameters", "_buffers", "_modules"
 
 
 def reaches_gpu(roots: Iterable[Any], *, thorough: bool) -> bool:
-    """Whether the roots hold a CUDA tensor. Only a `thorough` search enters long containers.
+    """Return whether the roots hold a CUDA tensor. Only `thorough` searches long containers.
 
     The search goes level by level, so that a million rows take a few passes in C.
     """
@@ -58,7 +58,7 @@ def _parts(kind: type, values: list[Any], thorough: bool) -> Iterable[Any]:
 
 
 def _used_by(function: Any, *owner: Any) -> Iterator[Any]:
-    """What a function refers to, narrowed to the attributes that it names.
+    """Yield what a function refers to, narrowed to the attributes that it names.
 
     A collate function is often a method of an object that also holds the model.
     """
@@ -74,14 +74,14 @@ def _used_by(function: Any, *owner: Any) -> Iterator[Any]:
 
 
 def _attributes(owner: Any, names: list[str]) -> list[Any]:
-    """The owner's attributes of those names, and those that its methods of those names use."""
+    """Return the owner's named attributes, and the attributes that the named methods use."""
     is_class = issubclass(type(owner), type)
     space = dict(reversed(list(code.members(owner if is_class else type(owner)))))
     space |= {} if is_class else walk.own_attributes(owner)
     for store in _MODULE_STORES if issubclass(type(owner), torch.nn.Module) else ():
         space |= space.get(store, {})
     found, wanted = [], list(names)
-    for name in wanted:  # which grows meanwhile
+    for name in wanted:  # the list grows during this loop
         if name in space:
             found.append(value := space.pop(name))
             wanted += code.names(value) if type(value) is types.FunctionType else ()

@@ -20,17 +20,23 @@ _BY_VALUE = {*walk.CONTAINERS, types.MethodType, bytearray, np.void}
 
 
 class GraphScan:
-    """What the graphs of one comparison share, so that each object is read once."""
+    """The state shared by the graphs of one comparison, so that each object is read once."""
 
     def __init__(self) -> None:
         self.seen: set[int] = set()
         self.numbers: dict[int, int] = {}
-        """By id, what stands for each array and tensor. NumPy cannot resize one that is kept."""
+        """A number for each array and tensor, by id.
+
+        Holding an array would stop NumPy resizing it.
+        """
         self.alive: list[Any] = []
-        """So that no other object takes one of those ids."""
+        """Objects kept alive so that no other object takes one of those ids."""
         self.contents = Contents()
         self.unlisted: list[list[Any]] = []
-        """Tuples that belong in `seen`. Listing them is most of the cost of an unchanged index."""
+        """Tuples not yet added to `seen`.
+
+        Adding them is most of the cost for an unchanged index.
+        """
 
     def list_tuples(self) -> None:
         while self.unlisted:
@@ -38,17 +44,17 @@ class GraphScan:
 
 
 class Graph:
-    """The objects by class, and a copy of their references.
+    """The reachable objects by class, and a copy of their references.
 
-    It is found level by level, without recursion. If the copy still holds at the next comparison,
-    the same objects are reached, so they need not be found again.
+    The objects are found level by level, without recursion. If the references are unchanged at the
+    next comparison, the same objects are reachable, so they need not be found again.
     """
 
     def __init__(self, name: str, tops: list[Any], scan: GraphScan, before: object) -> None:
         self._objects: dict[type, list[Any]] = {}
         self._columns: dict[type | None, list[Column]] = {None: [tops]}
         self._borders: set[int] | None = None
-        """The ids of the objects that others have read. None if it must be found again."""
+        """The ids of objects that other graphs have read, or None if this must be rebuilt."""
         self._fingerprints: list[object] = []
         try:
             if type(before) is Graph and before._holds(tops, scan):
@@ -128,12 +134,12 @@ class Graph:
             return True
         if list(self._columns) != list(other._columns):
             return False
-        twins: dict[int, Any] = {}
+        counterparts: dict[int, Any] = {}
         for kind, many in self._objects.items():
             if kind in _BY_VALUE or is_pandas(kind):
-                twins.update(zip(map(id, many), other._objects.get(kind, ()), strict=False))
+                counterparts.update(zip(map(id, many), other._objects.get(kind, ()), strict=False))
         return all(
-            _are_identical(read, other._columns[kind], twins)
+            _are_identical(read, other._columns[kind], counterparts)
             for kind, read in self._columns.items()
         )
 
@@ -148,9 +154,14 @@ def _numbered(column: Column, numbers: dict[int, int]) -> Column:
 
 
 def _are_identical(
-    these: list[Column], those: list[Column], twins: Mapping[int, Any] = types.MappingProxyType({})
+    these: list[Column],
+    those: list[Column],
+    counterparts: Mapping[int, Any] = types.MappingProxyType({}),
 ) -> bool:
-    """But for equal atoms, and for `twins`, whose contents are compared elsewhere."""
+    """Compare columns by identity, allowing equal atoms and `counterparts`.
+
+    The contents of counterparts are compared elsewhere.
+    """
     for now, then in zip(these, those, strict=True):
         if len(now) != len(then):
             return False
@@ -162,7 +173,7 @@ def _are_identical(
             if kind is int or kind is str:
                 if new != old:
                     return False
-            elif twins.get(id(new)) is not old and not (
+            elif counterparts.get(id(new)) is not old and not (
                 is_atom(kind) and atom_fingerprint(new) == atom_fingerprint(old)
             ):
                 return False

@@ -1,4 +1,4 @@
-"""Whether a worker has its own copy of an array's memory. Any process."""
+"""Determines whether a worker has its own copy of an array's memory. Any process."""
 
 import bisect
 import functools
@@ -12,7 +12,7 @@ from stoker.system import host
 from stoker.system.libc import Region
 
 Sharing = Literal["private", "shared"] | None
-"""What a worker has of some memory: its contents at `iter()`, the memory itself, or unknown."""
+"""A worker's view of memory: a copy from `iter()`, the memory itself, or None for unknown."""
 
 
 class Ownership:
@@ -45,7 +45,7 @@ class Ownership:
         return None
 
     def of_mapping(self, value: np.ndarray[Any, Any] | torch.Tensor) -> Sharing:
-        """What a fork does with the mapping that holds the value.
+        """Return how a fork treats the mapping that holds the value.
 
         A private map of a file is neither kind, since it still sees writes to the file.
         """
@@ -59,5 +59,5 @@ class Ownership:
 
     @functools.cached_property
     def _regions(self) -> list[Region]:
-        """Only Linux lists them."""
+        """This process's memory mappings. Only Linux lists them."""
         return getattr(host, "regions", list)()

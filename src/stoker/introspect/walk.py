@@ -1,4 +1,4 @@
-"""What an object is made of, found without running any of its code. Any process."""
+"""Walks an object's parts without running any of its code. Any process."""
 
 import contextlib
 import enum
@@ -22,7 +22,7 @@ class Step(NamedTuple):
 
 
 Path = tuple[Step, ...]
-"""The first step names a root, such as the dataset."""
+"""The steps from a root to an object. The first step names the root, such as the dataset."""
 
 SHORT = 64
 """Containers up to this length are walked item by item."""
@@ -41,13 +41,13 @@ def remembered(function: Callable[[Any], T]) -> Callable[[Any], T]:
 
 
 def is_data(kind: type) -> bool:
-    """Whether it is a value, an array or a tensor, in whose attributes no search looks."""
+    """Return whether this is a value, array or tensor type, whose attributes no search visits."""
     return issubclass(kind, (*VALUES, np.ndarray, torch.Tensor))
 
 
 @remembered
 def is_open(kind: type) -> bool:
-    """False where the attributes of such objects are their own business."""
+    """Return whether searches may look at the attributes of objects of this type."""
     return not (
         is_data(kind)
         or issubclass(kind, (*_CODE, torch.utils.data.DataLoader))
@@ -85,7 +85,7 @@ def own_attributes(value: Any) -> dict[str, Any]:
 
 
 def rebind(owner: Any, name: str, value: Any) -> None:
-    """Set an attribute without the owner's `__setattr__` or properties having a say."""
+    """Set an attribute, bypassing the owner's `__setattr__` and properties."""
     for slot in slots(type(owner)):
         if slot.__name__ == name:
             slot.__set__(owner, value)
@@ -95,7 +95,7 @@ def rebind(owner: Any, name: str, value: Any) -> None:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """The attributes that are part of a dataset's content."""
+    """Return the attributes that are part of a dataset's content."""
     kind = type(value)
     if not is_open(kind):
         return {}
@@ -110,13 +110,13 @@ def attributes(value: Any) -> dict[str, Any]:
 
 
 def container_type(value: Any) -> Any:
-    """The built-in container that `value` is, whose methods bypass any that a subclass has."""
+    """Return the value's built-in container type, whose methods bypass a subclass's, or None."""
     kind = type(value)
     return next((base for base in CONTAINERS if issubclass(kind, base)), None)
 
 
 def parts(value: Any, longest: int | None = SHORT) -> Iterator[tuple[Step, Any]]:
-    """Its attributes, and its items if it is a container of at most `longest`."""
+    """Yield the value's attributes, and its items if it is a container of at most `longest`."""
     for name, part in attributes(value).items():
         yield Step(name), part
     base = container_type(value)
@@ -126,7 +126,7 @@ def parts(value: Any, longest: int | None = SHORT) -> Iterator[tuple[Step, Any]]
 
 
 def _items(value: Any, base: Any) -> Iterable[tuple[Any, Any]]:
-    """From a copy that one call makes, so another thread cannot resize the container under it."""
+    """Return items from a copy made in one call, so another thread cannot resize it meanwhile."""
     if base is not dict:
         return enumerate(list(itertools.chain.from_iterable(map(base.__iter__, [value]))))
     both = list(itertools.chain(dict.keys(value), dict.values(value)))
@@ -142,7 +142,7 @@ def captured(function: types.FunctionType) -> Iterator[tuple[Step, Any]]:
 def walk(
     roots: Mapping[str, Any], parts_of: Callable[[Any], Iterable[tuple[Step, Any]]] = parts
 ) -> Iterator[tuple[Path, Any]]:
-    """Each object that the roots reach, once, by its shortest path."""
+    """Yield each object that the roots reach, once, with its shortest path."""
     queue: deque[tuple[Path, Any]] = deque(((Step(name),), root) for name, root in roots.items())
     seen: dict[int, Any] = {}
     while queue:

@@ -1,4 +1,4 @@
-"""Roughly how many bytes a sample or an attribute holds. Any process."""
+"""Estimates how many bytes a sample or an attribute holds. Any process."""
 
 import itertools
 import sys
@@ -15,7 +15,7 @@ _LONG = 10_000
 
 
 def weigh(value: Any, depth: int = 6) -> int:
-    """A long container is judged by its first items."""
+    """Estimate a value's size in bytes. A long container is judged by its first items."""
     if isinstance(value, np.ndarray) or (
         isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
     ):
@@ -31,7 +31,7 @@ def weigh(value: Any, depth: int = 6) -> int:
 
 
 def holds_objects(dtype: Any) -> bool:
-    """Whether a pandas column of that type has a Python object for each cell."""
+    """Return whether a pandas column of that dtype has a Python object for each cell."""
     is_text = str(getattr(dtype, "storage", "")) == "python"
     return is_text or (isinstance(dtype, np.dtype) and dtype.hasobject)
 
@@ -48,6 +48,6 @@ def _objects_in(value: Any) -> int:
 
 
 def biggest_collection(dataset: Any) -> tuple[str, int] | None:
-    """The path and size of the list or frame whose objects a worker would copy most of."""
+    """Return the path and size of the list or frame that a worker would copy most of."""
     sizes = [(walk.spell(path), _objects_in(x)) for path, x in walk.walk({"dataset": dataset})]
     return max((pair for pair in sizes if pair[1]), key=lambda pair: pair[1], default=None)

@@ -1,4 +1,4 @@
-"""Where work runs: workers, and the launcher that starts them. The engine enters here."""
+"""Pools of workers, and the launchers that start them. This is the engine's entry point."""
 
 from typing import TYPE_CHECKING
 
@@ -23,13 +23,13 @@ __all__ = [
 
 
 class Resources:
-    """What a loader keeps between its pools, until it is closed."""
+    """The resources that a loader keeps from one pool to the next, until it is closed."""
 
     def __init__(self) -> None:
         self.actor_pool: ActorPool | None = None
 
     def await_dismissed(self) -> None:
-        """Wait until the workers that were told to end have gone, whichever loader had them."""
+        """Wait until all workers that were told to stop have exited, those of other loaders too."""
         finish_stopped()
         if self.actor_pool is not None:
             self.actor_pool.await_endings()
@@ -44,7 +44,7 @@ class Resources:
 def open_pool(
     spec: FetchSpec, resources: Resources, workers: int, *, remote: bool, fork: bool
 ) -> Pool:
-    """`workers` is how many it will have at first."""
+    """Open a local or remote pool. `workers` is the number of workers that it will start with."""
     resources.await_dismissed()
     if not remote and fork:
         return ProcessPool(forked.open_session(spec, resources))
@@ -67,7 +67,7 @@ def traits_of(*, remote: bool) -> PoolTraits:
 
 
 def share_of_cores(*, remote: bool) -> float:
-    """This rank's."""
+    """Return the number of cores available to this rank's workers."""
     if not remote:
         return ranks.cores_for_rank()
     from stoker.pools.ray import connection

@@ -1,4 +1,4 @@
-"""What the engine asks of a pool of workers, wherever they run. Used in the trainer."""
+"""The interface between the engine and a pool of workers, local or remote. Runs in the trainer."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,15 +10,15 @@ from stoker.transport.codec import Serialized, SerializedBatch
 
 class PoolTraits(NamedTuple):
     shares_memory: bool
-    """Its workers use this machine's memory, and their process ids mean something here."""
+    """Whether the workers use this machine's memory, and their process ids are valid here."""
     copies_batches: bool
-    """Whatever a worker sends is copied on its way, so stealing work does not pay."""
+    """Whether everything that a worker sends is copied, so that work stealing does not pay."""
     survives_crashes: bool
 
 
 @dataclass
 class Record:
-    """What is known of a worker's process."""
+    """The known state of a worker's process."""
 
     pid: int | None = None
     exitcode: int | None = None
@@ -26,17 +26,17 @@ class Record:
 
 
 class Died(NamedTuple):
-    """An event: the worker is gone, and every message that it completed has been reported."""
+    """An event: the worker has exited, and all its complete messages have been reported."""
 
 
 class Lost(NamedTuple):
-    """An event: a remote worker went with its actor or node, and what it was doing is unknown."""
+    """An event: a remote worker was lost with its actor or node, and its progress is unknown."""
 
     node: str
     reason: str
     started_at: float
     replay: Callable[[], None] | None
-    """Has a new worker do all that this one was asked to, and so reach the same state."""
+    """Makes a new worker repeat all of this worker's tasks, so that it reaches the same state."""
 
 
 class Status(Protocol):
@@ -48,19 +48,20 @@ class Buffers(Protocol):
     """The memory in which a worker's batches arrive."""
 
     def hold(self, batch: SerializedBatch, at_once: int = 0) -> Any:
-        """What `open` needs, even if the worker is gone by then.
+        """Return what `open` needs, and keep it valid even if the worker exits in the meantime.
 
-        The buffers of `at_once` batches may come free before the worker is next written to.
+        The buffers of up to `at_once` batches may be released before the next message to the
+        worker.
         """
 
     def open(self, batch: SerializedBatch, held: Any) -> Any:
-        """The batch. It is writable, and nothing else writes to it while a view of it exists."""
+        """Rebuild the batch. It is writable, and nothing else writes to it while a view exists."""
 
     def discard(self, batch: SerializedBatch) -> None: ...
 
 
 class WorkerHandle(Protocol):
-    """One worker. From `pid` on, this is the part of `multiprocessing.Process` that users call."""
+    """A handle on one worker. `pid` and the later members imitate `multiprocessing.Process`."""
 
     worker: int
     record: Record
@@ -68,7 +69,7 @@ class WorkerHandle(Protocol):
 
     @property
     def status_page(self) -> Status:
-        """For a remote worker, a copy made at its death or at the last `stack()`."""
+        """The worker's status page. A remote one is a copy from its death or the last `stack()`."""
 
     @property
     def buffers(self) -> Buffers: ...
@@ -95,7 +96,7 @@ class WorkerHandle(Protocol):
 
 
 class Pool(Protocol):
-    """`ProcessPool` says what each method does. Only `wait` waits for a worker."""
+    """A pool of workers. `ProcessPool` documents the methods. Only `wait` blocks on a worker."""
 
     traits: ClassVar[PoolTraits]
     waiting: bool
@@ -105,10 +106,10 @@ class Pool(Protocol):
 
     @property
     def fork_seconds(self) -> float:
-        """What it cost the trainer to fork for this pool, if it did."""
+        """The time that the trainer spent forking for this pool, or 0 if it did not fork."""
 
     def serialize(self, value: object) -> Serialized:
-        """Pickle it in the way that these workers can load."""
+        """Pickle a value in a way that these workers can load."""
 
     def add(self, worker: int) -> WorkerHandle: ...
 
@@ -123,6 +124,6 @@ class Pool(Protocol):
     def wait(self, seconds: float | None) -> Sequence[tuple[WorkerHandle, Any]]: ...
 
     def explain(self, handle: WorkerHandle, stack: str) -> list[str]:
-        """What this kind of pool can tell of why a worker has not started, or is stuck."""
+        """Return the likely reasons why a worker has not started, or is stuck."""
 
     def close(self) -> None: ...

@@ -1,1 +1,1 @@
-"""What `loader.stats()` returns: the figures, the verdict and the report."""
+"""The result of `loader.stats()`: the figures, the verdict and the report."""

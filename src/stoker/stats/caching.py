@@ -1,4 +1,4 @@
-"""What a loader's cache of files holds, and what more of it would gain. Runs in the trainer."""
+"""Describes a loader's file cache, and what a larger one would gain. Runs in the trainer."""
 
 from stoker.metrics import CacheUse
 from stoker.sizes import format_size
@@ -18,7 +18,7 @@ def gain_from_more(use: CacheUse | None, epochs: int) -> str:
     if use is None:
         return (
             'Each epoch reads and decodes every file. With cache_bytes=, or num_workers="auto", '
-            "only the first would, and with cache_dir= only the first run."
+            "only the first epoch would, and with cache_dir= only the first run."
         )
     if use.is_paused:
         return "The loop does not wait, so the cache takes no more memory."

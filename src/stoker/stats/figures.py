@@ -1,4 +1,4 @@
-"""A loader's metrics as figures. Runs in the trainer."""
+"""Turns a loader's metrics into the figures that `stats()` shows. Runs in the trainer."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,28 +8,28 @@ from stoker.metrics import TRAINER, CacheUse, Circumstances, Fill, Metrics, Skip
 
 @dataclass(frozen=True)
 class Figures:
-    """Since the loader was made. Times are in seconds and sizes in bytes."""
+    """Measurements since the loader was created. Times are in seconds and sizes in bytes."""
 
     epochs: int = 0
     batches: int = 0
     samples: int = 0
     workers: int = 0
     seconds: float = 0.0
-    """In epochs, from each `iter()` to its last `next()`."""
+    """The total time in epochs, from each `iter()` to its last `next()`."""
     waiting_share: float = 0.0
-    """The part of that which the loop spent in `iter()` and `next()`."""
+    """The fraction of `seconds` that the loop spent in `iter()` and `next()`."""
 
     startup_seconds: float = 0.0
-    """`iter()`, for an epoch."""
+    """The time in `iter()`, per epoch."""
     first_batch_seconds: float = 0.0
     fork_seconds: float = 0.0
 
     computing_seconds: float = 0.0
-    """For a sample, as are the next two."""
+    """The CPU time per sample. The next two fields are per sample too."""
     io_seconds: float = 0.0
     core_wait_seconds: float = 0.0
     collate_seconds: float = 0.0
-    """For a batch, as are the next two."""
+    """The collate time per batch. The next two fields are per batch too."""
     transport_seconds: float = 0.0
     device_copy_seconds: float = 0.0
     slowest: list[tuple[Any, float]] = field(default_factory=list)
@@ -37,23 +37,23 @@ class Figures:
 
     batch_bytes: int = 0
     worker_memory: dict[int, int] = field(default_factory=dict)
-    """PSS by worker."""
+    """Each worker's proportional memory (PSS)."""
     memory_trend: float = 0.0
-    """Bytes a second by which a worker grows."""
+    """The growth of the fastest-growing worker, in bytes per second."""
 
     restarts: int = 0
     replaced_for: str | None = None
-    """The attribute whose change last had persistent workers replaced."""
+    """The attribute whose change last caused persistent workers to be replaced."""
     skipped: list[Skip] = field(default_factory=list)
     filled: list[Fill] = field(default_factory=list)
     cache_hits: int = 0
     cache_misses: int = 0
-    """Both count the loader's cache of files, and each `stoker.cache` in the dataset."""
+    """Hits and misses count both the loader's file cache and each `stoker.cache` in the dataset."""
     cache_bytes: int = 0
     cache_dir_bytes: int = 0
-    """What the cache of files holds in memory, and in its folder."""
+    """The bytes that the file cache holds in its folder. `cache_bytes` is those in memory."""
     compiled: str = ""
-    """What `explain()` says, in a line."""
+    """A one-line summary of `explain()`."""
 
     @property
     def batch_size(self) -> float:
@@ -67,9 +67,9 @@ class Figures:
 def figures_of(metrics: Metrics, around: Circumstances) -> Figures:
     work = metrics.work
     epochs, batches, samples = (max(1, n) for n in (metrics.epochs, metrics.batches, work.samples))
-    # Collating and sending compute, so whatever else the clocks show belongs to the reads.
+    # Collating and sending only compute, so any idle time is attributed to the reads.
     idle = min(work.read, max(0.0, work.busy - work.cpu - work.queued))
-    # Only what computes can wait for a core.
+    # Only code that computes can wait for a core.
     queued = (work.read - idle) * work.queued / (work.cpu + work.queued) if work.queued else 0.0
     handling = metrics.waited - metrics.starting - metrics.blocked
     in_trainer = metrics.by_worker.get(TRAINER)

@@ -19,14 +19,14 @@ _WIDTH, _LABEL = 100, 12
 @dataclass(frozen=True, repr=False)
 class Stats(Figures):
     verdict: Cause | None = None
-    """None where there is too little evidence."""
+    """The cause of the waiting, or None if there is too little evidence."""
     evidence: str = ""
     advice: str = ""
     change: dict[str, Any] = field(default_factory=dict)
-    """The loader's arguments that the advice sets, where it is a matter of arguments."""
+    """The loader arguments that the advice recommends, if any."""
     notes: list[str] = field(default_factory=list)
     gain: float | None = None
-    """How many times as fast the loop should then be, where that can be worked out."""
+    """The speed-up expected from the advice, if it can be estimated."""
 
     @classmethod
     def of(cls, metrics: Metrics, around: Circumstances) -> "Stats":
@@ -37,7 +37,7 @@ class Stats(Figures):
         return cls(**vars(figures), **vars(judge(figures, around)), notes=notes)
 
     def as_dict(self) -> dict[str, Any]:
-        """Plain data, for a logger or for JSON."""
+        """Return the report as plain data, for a logger or for JSON."""
         values = {one.name: getattr(self, one.name) for one in dataclasses.fields(self)}
         return values | {
             "slowest": [{"index": index, "seconds": seconds} for index, seconds in self.slowest],
@@ -47,7 +47,7 @@ class Stats(Figures):
         }
 
     def rows(self) -> list[tuple[str, str]]:
-        """The report, as labels and text."""
+        """Return the report as (label, text) pairs."""
         rows = [("verdict", self.verdict or "none yet"), ("evidence", self.evidence)]
         promise = f" Expect about {self.gain:.1f} times the speed." if self.gain else ""
         rows.append(("change", self.advice + promise))
@@ -128,7 +128,7 @@ class Stats(Figures):
 
 
 def printable(text: str) -> str:
-    """Text from the user must not steer the terminal."""
+    """Escape control characters, so that the user's text cannot control the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

@@ -1,4 +1,4 @@
-"""From figures to the cause of the waiting, and the change to make. Pure."""
+"""Diagnoses why the loop waits, and recommends a change. These functions have no side effects."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -16,17 +16,17 @@ _WAITING = 0.08
 _COPIES_BYTES = 256 << 20
 _SLOW_FORK_SECONDS = 0.025
 _START_SECONDS = 0.015
-_KEPT = 0.7  # of the time that a change could save, since it has costs of its own
+_KEPT = 0.7  # the share of a possible saving that is promised, since a change has its own costs
 
 
 @dataclass(frozen=True)
 class Verdict:
     verdict: Cause | None
-    """None where there is too little evidence."""
+    """The cause of the waiting, or None if there is too little evidence."""
     evidence: str
     advice: str
     change: dict[str, Any] = field(default_factory=dict)
-    """The loader's arguments that the advice sets, where it is a matter of arguments."""
+    """The loader arguments that the advice recommends, if any."""
     gain: float | None = None
 
 
@@ -52,13 +52,13 @@ class _Case:
         self.share = f"The loop waits {f.waiting_share:.0%} of the time"
 
     def promising(self, verdict: Verdict, batch_seconds: float) -> Verdict:
-        """With the gain, if a batch and its step could take that long."""
+        """Add the expected gain to a verdict, if a batch and its step took `batch_seconds`."""
         now = self.f.seconds / self.f.batches
         gain = now / (now - _KEPT * (now - max(self.step, batch_seconds)))
         return replace(verdict, gain=gain if gain >= 1.1 else None)
 
     def with_workers(self, count: int) -> float:
-        """The seconds for a batch, starting the workers included."""
+        """Estimate the seconds per batch with `count` workers, including their start-up."""
         f = self.f
         computing = f.computing_seconds * f.batch_size + f.collate_seconds + f.transport_seconds
         starting = 0 if self.c.persistent else count * _START_SECONDS * f.epochs / f.batches
@@ -66,7 +66,7 @@ class _Case:
         return max(self.load / count, (computing + self.step) / self.cores) + starting + first
 
     def without(self, seconds: float) -> float:
-        """The seconds for a batch, if each epoch but the first were shorter by that much."""
+        """Estimate the seconds per batch if each epoch but the first were `seconds` shorter."""
         return (self.f.seconds - seconds * max(1, self.f.epochs - 1)) / self.f.batches
 
     def memory(self) -> Verdict | None:
@@ -204,7 +204,7 @@ class _Case:
             f"{self.share}. A sample waits {format_seconds(f.io_seconds)} on I/O, and computes "
             f"for {format_seconds(f.computing_seconds)}."
         )
-        # Behind one queue, a read takes as many times its best as there are readers.
+        # If readers queue for one device, a read takes its best time multiplied by their number.
         queue = f.io_seconds / c.fastest_sample / f.workers if c.fastest_sample and f.workers else 0
         if c.saturated or (f.workers >= 3 and 0.5 < queue < 1.5):
             evidence += (
@@ -295,7 +295,7 @@ def _heeding_warnings(verdict: Verdict, figures: Figures, around: Circumstances)
     }
     for kind, (conflicts, text) in against.items():
         if conflicts and kind in around.warnings:
-            advice = f"First act on the warning {text}. What would speed this up makes that worse."
+            advice = f"First act on the warning {text}. A faster setting would make that worse."
             return Verdict(verdict.verdict, verdict.evidence, advice)
     return verdict
 

@@ -1,7 +1,7 @@
-"""The only place for system calls. Any process.
+"""The only package that makes system calls. Runs in any process.
 
-`host` is the module for this platform, and each such module has the same functions. So have the
-two that `files` may be, which work on descriptors or on Windows' handles.
+`host` is the module for this platform, and every such module has the same functions. `files` is
+likewise one of two modules, which work on POSIX descriptors or on Windows handles.
 """
 
 import sys

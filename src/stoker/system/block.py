@@ -10,18 +10,18 @@ from stoker.system.memory import File, SharedMemory
 
 
 class Ticket(Protocol):
-    """A descriptor on its way to a process that is being started."""
+    """A descriptor that is being passed to a new process."""
 
     def detach(self) -> int: ...
 
 
 def starting_a_process() -> bool:
-    """Whether the pickle being written is for a new process, and so can carry descriptors."""
+    """Return whether the pickle being written is for a new process, and so can carry files."""
     return context.get_spawning_popen() is not None
 
 
 class Block:
-    """A file that stays open in forked children, which may pass it on to a spawn of their own."""
+    """A shared file that stays open in forked children, which may pass it to spawned ones."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -49,7 +49,7 @@ class Block:
             file.detach()
 
     def write(self, data: Any, offset: int) -> None:
-        """Where there is no room this raises, whereas a write to a mapping would be SIGBUS."""
+        """Write at an offset. A full disk raises here, where a write to a mapping gets SIGBUS."""
         files.write(self.descriptor, memoryview(data).cast("B"), offset)
 
     def read_into(self, view: memoryview, offset: int) -> None:

@@ -15,12 +15,12 @@ unmap = libc().munmap
 
 
 def from_python(descriptor: int) -> int:
-    """A duplicate of one that `os.open` could have given."""
+    """Duplicate a descriptor such as `os.open` returns."""
     return os.dup(descriptor)
 
 
 def to_python(descriptor: int) -> int:
-    """A duplicate for `os.close`."""
+    """Return a duplicate that the `os` module can use and close."""
     return os.dup(descriptor)
 
 
@@ -29,15 +29,15 @@ def keep_from_children(descriptor: int) -> None:
 
 
 def ticket(descriptor: int) -> Any:
-    """For the pickle of a process that is being started. There, `detach` gives a duplicate."""
+    """Wrap a descriptor for a new process's pickle. `detach` returns a duplicate there."""
     return reduction.DupFd(descriptor)
 
 
 def create(size: int, *, as_file: bool) -> int:
-    """Unnamed memory. With `as_file` it can be resized, locked and written as a stream."""
+    """Create unnamed memory. With `as_file`, it can be resized, locked and written as a stream."""
     descriptor = system.host.memory_file()
     if descriptor < 0:
-        # The blocks are taken now, since on a full disk a write to a mapped hole is SIGBUS.
+        # Allocate the blocks now, because on a full disk a write to a mapped hole gets SIGBUS.
         with tempfile.TemporaryFile() as file:
             for start in range(0, size, HUGE_PAGE):
                 file.write(bytes(min(HUGE_PAGE, size - start)))
@@ -53,7 +53,7 @@ def create(size: int, *, as_file: bool) -> int:
 
 
 def open_path(path: str) -> int:
-    """It is made, for this user alone, if it is missing."""
+    """Open a file. If it is missing, create it so that only this user can access it."""
     return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
 

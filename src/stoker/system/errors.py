@@ -1,4 +1,4 @@
-"""Errors for a system that refuses memory or a file, each with its remedy. Any process."""
+"""Error messages, with remedies, for when the system refuses memory or a file. Any process."""
 
 import contextlib
 import errno
@@ -19,11 +19,14 @@ _REMEDIES: dict[int | None, str] = {
 
 @contextlib.contextmanager
 def explained(doing: str, otherwise: str = "") -> Iterator[None]:
-    """Where these nest the outermost speaks, since it knows what the room was for."""
+    """Add a remedy to an `OSError` about a lack of resources.
+
+    If calls are nested, the outermost message wins, since that caller knows what the space was for.
+    """
     try:
         yield
     except OSError as error:
-        # `tempfile` takes a folder in which it cannot write a few bytes for a missing one.
+        # `tempfile` reports a folder that is too full to write to as missing.
         code = errno.ENOSPC if "No usable temporary directory" in str(error) else error.errno
         if code is None or code not in _REMEDIES:
             raise

@@ -1,4 +1,4 @@
-"""Which file systems are known to keep the promises of `stat`. Any process.
+"""The file systems whose `stat` results can be trusted to reveal a change. Any process.
 
 On these, the kernel itself numbers the inodes, and sets a file's change time at every change. Any
 other may invent both. FUSE mounts of object stores number files anew at each mount, a file server
@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 from stoker.system.libc import libc
 
 _TRUSTED = {0xEF53: "ext4", 0x58465342: "xfs", 0x9123683E: "btrfs", 0xF2F52010: "f2fs"}
-"""By the magic number that `statfs` gives."""
+"""The trusted file systems' names, keyed by the magic number that `statfs` returns."""
 _START_WRITEBACK = 3  # SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE
 _MAX_HELD = 64
 _untrusted_devices: set[int] = set()
@@ -66,7 +66,7 @@ def expose_writes(descriptor: int) -> bool:
 
 
 class HeldFile:
-    """A descriptor that keeps a file readable, though it is deleted or replaced meanwhile."""
+    """A descriptor that keeps a file readable even if it is deleted or replaced."""
 
     descriptors: ClassVar[set[int]] = set()
 
@@ -75,7 +75,7 @@ class HeldFile:
         self.descriptors.add(descriptor)
 
     def read(self) -> bytes:
-        """Read all of it, without moving the offset that it shares with the original."""
+        """Read the whole file, without moving the offset shared with the original descriptor."""
         data, size = b"", os.fstat(self._descriptor).st_size
         while more := os.pread(self._descriptor, size - len(data), len(data)):
             data += more
@@ -95,5 +95,5 @@ def hold(descriptor: int) -> HeldFile | None:
 
 
 def is_kernel_file(path: str) -> bool:
-    """Whether an absolute path is a device's, or that of a file which the kernel makes up."""
+    """Return whether an absolute path names a device, or a file that the kernel generates."""
     return path.startswith(("/dev/", "/proc/", "/sys/")) and not path.startswith("/dev/shm/")

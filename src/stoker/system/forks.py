@@ -1,8 +1,8 @@
-"""What a forked child must not keep. Runs in every process.
+"""Releases the resources that a forked child must not keep. Runs in every process.
 
-A child that inherits one of stoker's descriptors keeps a channel open after its owner has died,
-and one that inherits an idle buffer keeps its memory. So every such object registers here, and one
-hook makes it let go in each child.
+A child that inherits one of stoker's descriptors keeps a channel open after its owner has died, and
+a child that inherits an idle buffer keeps its memory allocated. So every such object registers
+here, and one fork hook releases them all in each child.
 """
 
 import contextlib
@@ -16,11 +16,11 @@ from typing import Protocol
 
 class Inherited(Protocol):
     def disown(self) -> None:
-        """In a forked child: let go of everything without disturbing the parent's use of it."""
+        """Release this resource in a forked child, without disturbing the parent's use of it."""
 
 
 count = 0
-"""How often this process has forked. Memory held across a change may be in use in a child."""
+"""A count that rises at each fork. Memory held while it changed may be in use in a child."""
 
 _registered: weakref.WeakSet[Inherited] = weakref.WeakSet()
 _thread = threading.local()
@@ -41,7 +41,7 @@ def keeping(*resources: object) -> Iterator[None]:
 
 
 def flush_output() -> None:
-    """Text still buffered at a fork would be printed once by each process."""
+    """Flush the standard streams. Text still buffered at a fork would be printed twice."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
@@ -62,6 +62,6 @@ def _in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    # Counted on both sides of the fork, so that a lease which another thread takes in between
-    # is seen to span it.
+    # Count both before and after the fork, so that a buffer which another thread leases in between
+    # is also seen to have been held during a fork.
     os.register_at_fork(before=_before, after_in_parent=_before, after_in_child=_in_child)

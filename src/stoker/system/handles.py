@@ -27,7 +27,7 @@ close = winapi.CloseHandle
 
 
 def duplicate(descriptor: int, into: int | None = None) -> int:
-    """`into` is a handle of the process that is to own it."""
+    """Duplicate a handle. `into` is a handle of the process that will own the duplicate."""
     here = winapi.GetCurrentProcess()
     same = winapi.DUPLICATE_SAME_ACCESS
     return int(winapi.DuplicateHandle(here, descriptor, into or here, 0, False, same))
@@ -42,7 +42,7 @@ def to_python(descriptor: int) -> int:
 
 
 def keep_from_children(_descriptor: int) -> None:
-    """None is inheritable."""
+    """Do nothing, since stoker's handles are never inheritable on Windows."""
 
 
 class _Ticket(NamedTuple):
@@ -80,7 +80,7 @@ def create(size: int, *, as_file: bool) -> int:
 
 
 def open_path(path: str) -> int:
-    """Nobody can delete the file while it is open."""
+    """Open or create a file, which nobody can delete while it is open."""
     return _open(path, _OPEN_ALWAYS, _TEMPORARY)
 
 
@@ -89,7 +89,7 @@ def _set_size(file: int, size: int) -> None:
 
 
 def resize(descriptor: int, size: int) -> None:
-    """It takes room only where it is written, if the file system can do that."""
+    """Resize a file, sparsely if the file system allows, so that unwritten parts use no space."""
     returned = ctypes.byref(ctypes.c_uint32())
     win32.DeviceIoControl(descriptor, _SET_SPARSE, None, 0, None, 0, returned, None)
     _set_size(descriptor, size)
@@ -101,7 +101,7 @@ def size_of(descriptor: int) -> int:
 
 
 def identity(descriptor: int) -> str:
-    """The same for every handle of a file: its volume and its number there."""
+    """Return a file's volume and index, which are the same for every handle of that file."""
     win32.GetFileInformation(descriptor, words := (ctypes.c_uint32 * 13)())
     return f"{words[7]:x}-{words[11]:x}-{words[12]:x}"
 
@@ -133,7 +133,7 @@ def write(descriptor: int, view: memoryview, offset: int) -> None:
 
 
 def read_into(descriptor: int, view: memoryview, offset: int) -> None:
-    """From one that was created `as_file`."""
+    """Fill `view` from a file that was created with `as_file`."""
     count = ctypes.c_uint32()
     while part := view[:_MOST_AT_ONCE]:
         place = win32.Overlapped(0, 0, offset)

@@ -9,7 +9,7 @@ HUGE_PAGE = 2 << 20
 
 
 class Region(NamedTuple):
-    """One of a process's mappings."""
+    """A memory mapping of this process."""
 
     start: int
     end: int

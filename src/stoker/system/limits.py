@@ -1,4 +1,4 @@
-"""What this process may use of the machine: cores and memory, within cgroups. Any process."""
+"""The cores and memory that this process may use, within its cgroups. Any process."""
 
 import contextlib
 import functools
@@ -10,13 +10,13 @@ from pathlib import Path
 import psutil
 
 LONGEST_WAIT = 86_400.0
-"""In seconds. `poll` overflows at 25 days, so a longer wait is made of several."""
+"""The longest single wait, in seconds. `poll` overflows at 25 days, so longer waits are split."""
 _NO_LIMIT = 1 << 60
 
 
 @functools.cache
 def cgroups(controller: str, root: Path = Path("/")) -> list[Path]:
-    """The folders of this process's cgroup and its visible ancestors, innermost first."""
+    """Return the folders of this process's cgroup and its visible ancestors, innermost first."""
     folders = []
     for line in _lines(root / "proc/self/cgroup"):
         _, controllers, path = line.split(":", 2)
@@ -28,7 +28,10 @@ def cgroups(controller: str, root: Path = Path("/")) -> list[Path]:
 
 
 def _mount(controllers: str, root: Path) -> tuple[str, str]:
-    """The cgroup at the top of a hierarchy's mount, and its mount point. Version 2 has no names."""
+    """Return the root cgroup of a hierarchy's mount, and its mount point.
+
+    `controllers` is empty for cgroup version 2.
+    """
     for line in reversed(_lines(root / "proc/self/mountinfo")):
         place, _, source = line.partition(" - ")
         kind, *_, options = source.split(" ")
@@ -47,7 +50,7 @@ def _lines(file: Path) -> list[str]:
 
 
 def _words(folder: Path, *names: str) -> list[str]:
-    """The words in the first of these files that exists."""
+    """Return the words in the first of the named files that exists."""
     for name in names:
         with contextlib.suppress(OSError):
             return (folder / name).read_text().split()
@@ -62,12 +65,12 @@ def cpu_quotas(folders: list[Path]) -> Iterator[float]:
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:
-    """The values of those files that exist and hold a number, as opposed to "max"."""
+    """Return the values of the named files that exist and hold a number rather than "max"."""
     return [int(word) for name in names for word in _words(folder, name) if word.isdigit()]
 
 
 def memory_limits(folders: list[Path]) -> Iterator[tuple[int, int]]:
-    """(limit, free) for each cgroup that has one. File pages that can be dropped count as free."""
+    """Yield (limit, free) for each cgroup with a limit. Reclaimable file pages count as free."""
     for folder in folders:
         words = _words(folder, "memory.stat")
         counts = dict(zip(words[::2], map(int, words[1::2]), strict=False))
@@ -83,7 +86,7 @@ def memory_limits(folders: list[Path]) -> Iterator[tuple[int, int]]:
 
 
 def spare_tasks(folders: list[Path]) -> int:
-    """How many more processes and threads these cgroups allow."""
+    """Return how many more processes and threads these cgroups allow."""
     spare = (
         limit - sum(_numbers(folder, "pids.current"))
         for folder in folders
@@ -93,7 +96,7 @@ def spare_tasks(folders: list[Path]) -> int:
 
 
 def cpuset_size(folders: list[Path]) -> int:
-    """The number of cores in the innermost cpuset, or in the machine if there is none."""
+    """Return the number of cores in the innermost cpuset, or in the machine if there is none."""
     for folder in folders:
         for text in _words(folder, "cpuset.cpus.effective", "cpuset.effective_cpus", "cpuset.cpus"):
             spans = [part.split("-") for part in text.split(",")]
@@ -102,7 +105,7 @@ def cpuset_size(folders: list[Path]) -> int:
 
 
 def memory() -> tuple[int, int]:
-    """(limit, free) in bytes, for the machine or for the cgroup that has least room."""
+    """Return (limit, free) in bytes, for the machine or cgroup that has the least free memory."""
     system = psutil.virtual_memory()
     limits = [(system.total, system.available), *memory_limits(cgroups("memory"))]
     return min(limits, key=lambda pair: pair[1])
@@ -119,7 +122,7 @@ def allowed_cores() -> int:
 
 
 def cores() -> float:
-    """The cores that this process may run on, which other ranks may be using too."""
+    """Return how many cores this process may run on. Other ranks may be using them too."""
     return min([allowed_cores(), *cpu_quotas(cgroups("cpu"))])
 
 
@@ -137,11 +140,14 @@ def most_descriptors() -> int:
 
 
 def most_workers() -> int:
-    """A launcher holds two descriptors for each worker, and a few of its own."""
+    """Return how many workers `ulimit -n` allows.
+
+    A launcher holds two descriptors for each worker, and a few of its own.
+    """
     return max(1, (most_descriptors() - 16) // 2)
 
 
 def most_mapped() -> int:
-    """The size of a mapped file that `ulimit -f` allows and that leaves most of `ulimit -v`."""
+    """Return the largest mapping that `ulimit -f` allows and that leaves most of `ulimit -v`."""
     addresses = _ulimit("RLIMIT_AS") - psutil.Process().memory_info().vms
     return min(_ulimit("RLIMIT_FSIZE"), int(addresses) // 4)

@@ -1,4 +1,4 @@
-"""What only Linux offers, or offers in a way of its own. Any process."""
+"""The Linux versions of the platform-specific calls. Any process."""
 
 import contextlib
 import fcntl
@@ -19,13 +19,16 @@ _DEVICE_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/accel", "/dev/dxg
 
 
 def memory_file() -> int:
-    """A descriptor, or -1. conda's Python lacks `os.memfd_create`, so this asks the C library."""
+    """Create an unnamed file and return its descriptor, or -1 on failure.
+
+    conda's Python lacks `os.memfd_create`, so this calls the C library.
+    """
     create = getattr(libc(), "memfd_create", None)
     return -1 if create is None else int(create(b"stoker", _MFD_CLOEXEC))
 
 
 def map_file(descriptor: int, size: int, flags: int) -> int:
-    """A big mapping begins at a multiple of a huge page, or it could not use the file's."""
+    """Map a file and return the address. A large mapping is aligned so it can use huge pages."""
     access, start = mmap.PROT_READ | mmap.PROT_WRITE, None
     if size >= HUGE_PAGE and size % mmap.PAGESIZE == 0:
         room = libc().mmap(None, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
@@ -37,9 +40,9 @@ def map_file(descriptor: int, size: int, flags: int) -> int:
 
 
 def populate(address: int, view: memoryview) -> None:
-    """Give a fresh mapping its pages: huge ones, from Linux 6.1 on."""
+    """Allocate the pages of a new mapping, as huge pages on Linux 6.1 and later."""
     if whole := len(view) - len(view) % HUGE_PAGE:
-        view[:whole:HUGE_PAGE] = bytes(whole // HUGE_PAGE)  # only a range with a page collapses
+        view[:whole:HUGE_PAGE] = bytes(whole // HUGE_PAGE)  # an empty range cannot collapse
         libc().madvise(address, whole, _MADV_COLLAPSE)
     libc().madvise(address, len(view), _MADV_POPULATE_WRITE)
 
@@ -59,7 +62,7 @@ def regions() -> list[Region]:
 
 
 def is_mapped_file(address: int) -> bool:
-    """Not counting shared memory."""
+    """Return whether the address lies in a mapped file other than shared memory."""
     return any(
         start <= address < end and is_file and not name.startswith(("/memfd:", "/dev/"))
         for start, end, _, is_file, name in regions()
@@ -67,7 +70,10 @@ def is_mapped_file(address: int) -> bool:
 
 
 def keep_big_blocks() -> None:
-    """glibc hands big blocks back to the system, and fresh pages cost more than filling them."""
+    """Stop glibc from returning large blocks to the system when they are freed.
+
+    Faulting fresh pages in for each sample would cost more than filling them.
+    """
     tuned = "GLIBC_TUNABLES", "MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"
     if hasattr(libc(), "mallopt") and not any(name in os.environ for name in tuned):
         libc().mallopt(_M_MMAP_THRESHOLD, 32 << 20)
@@ -75,7 +81,10 @@ def keep_big_blocks() -> None:
 
 
 def use_huge_pages() -> None:
-    """For the heap. A fork and an exit visit every page, and a write still copies a small one."""
+    """Move the heap to huge pages.
+
+    A fork and an exit visit every page, so both get faster. A write still copies only a small page.
+    """
     for start, end, access, is_file, name in regions():
         is_heap = access == "rw-p" and not is_file and name in ("", "[heap]")
         if is_heap and HUGE_PAGE <= end - start <= _MOST_COLLAPSED:
@@ -83,21 +92,21 @@ def use_huge_pages() -> None:
 
 
 def path_of(descriptor: int) -> str:
-    """A path that opens the same file again."""
+    """Return a path that opens the same file again."""
     return f"/proc/self/fd/{descriptor}"
 
 
 def descriptor_folder() -> str | None:
-    """Where other processes of this user can open this one's descriptors, if they can."""
+    """Return the folder through which this user's other processes can open our descriptors."""
     folder = f"/proc/{os.getpid()}/fd"
     return folder if os.path.isdir(folder) else None
 
 
 def open_descriptors() -> dict[int, str]:
-    """Return what each of this process's descriptors leads to."""
+    """Return the target of each of this process's descriptors."""
     found = {}
     for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):  # that of the listing itself
+        with contextlib.suppress(OSError):  # the listing's own descriptor is closed by now
             found[int(name)] = os.readlink(f"/proc/self/fd/{name}")
     return found
 
@@ -107,7 +116,7 @@ def has_gpu_open() -> bool:
 
 
 def writes_to_files() -> bool:
-    """Whether a file with a name, other than the standard streams, is open for writing."""
+    """Return whether a named file, other than the standard streams, is open for writing."""
     for descriptor in open_descriptors().keys() - {0, 1, 2}:
         with contextlib.suppress(OSError):  # another thread has closed it
             status = os.fstat(descriptor)
@@ -130,7 +139,7 @@ def thread_names() -> list[str]:
 
 
 def seconds_queued() -> float:
-    """How long this thread has waited for a core so far."""
+    """Return how long this thread has waited for a core so far."""
     with contextlib.suppress(OSError, IndexError):
         descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
         try:
@@ -141,28 +150,31 @@ def seconds_queued() -> float:
 
 
 def yield_to_waker() -> None:
-    """A batch process has the same share of a core, but does not preempt whoever wakes it."""
+    """Use `SCHED_BATCH`, so that this process does not preempt the one that wakes it.
+
+    The process keeps the same share of a core.
+    """
     with contextlib.suppress(AttributeError, OSError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def exit_descriptor(pid: int) -> int:
-    """One that becomes readable when the process ends."""
+    """Return a descriptor that becomes readable when the process ends."""
     return os.pidfd_open(pid)
 
 
 def die_with_parent() -> None:
-    """The signal comes when the thread that forked ends, so that one must last."""
+    """Ask for SIGKILL when the parent thread ends. That thread must therefore be long-lived."""
     libc().prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def take_along(_sentinel: int) -> None:
-    """The parent's side of `die_with_parent`, which only Windows has."""
+    """Do nothing. Only Windows needs the parent's help with `die_with_parent`."""
 
 
 def handles_sigterm(pid: int) -> bool:
-    """True also where the system cannot tell."""
+    """Return whether a process catches or ignores SIGTERM, or True if that is unknown."""
     try:
         with open(f"/proc/{pid}/status") as status:
             masks = [line.split()[1] for line in status if line.startswith(("SigCgt", "SigIgn"))]

@@ -12,9 +12,10 @@ __all__ = ["FileLock", "fence"]
 
 
 def fence() -> None:
-    """Other processors see this thread's reads and writes before it first, and then those after.
+    """Act as a memory barrier: other processors see earlier accesses before later ones.
 
-    A release orders what came before, an acquisition what comes after, and the two stay in order.
+    Releasing a lock orders the accesses before it, acquiring a lock orders the accesses after it,
+    and the two operations stay in order.
     """
     lock = threading.Lock()
     lock.acquire()

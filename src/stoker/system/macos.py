@@ -1,4 +1,4 @@
-"""The functions of `linux.py` on macOS, which lacks most of what they use. Any process."""
+"""The macOS versions of the functions in `linux.py`. Many do nothing here. Any process."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,7 @@ FORKS_SAFELY = False
 """Objective-C aborts in the fork of a process that had threads, and MPS refuses to work there."""
 _F_GETPATH = 50
 _REGION_AND_PATH = 8
-_REGION = struct.Struct("80xQQ152x1024s")  # its start, its size, and its file's path
+_REGION = struct.Struct("80xQQ152x1024s")  # start address, size, and the file's path
 
 
 def _nothing(*_arguments: object) -> None:
@@ -35,7 +35,7 @@ def map_file(descriptor: int, size: int, flags: int) -> int:
 
 
 def is_mapped_file(address: int) -> bool:
-    """Shared memory is a file too, but no folder lists it."""
+    """Return whether the address lies in a mapped file. Shared memory has no path, so is not."""
     answer = ctypes.create_string_buffer(_REGION.size)
     where = ctypes.c_uint64(address)
     if libc().proc_pidinfo(os.getpid(), _REGION_AND_PATH, where, answer, len(answer)) != len(

@@ -19,7 +19,7 @@ _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
 
 
 def bytes_at(address: int, size: int) -> memoryview:
-    """Raw memory as a buffer. The caller keeps that memory alive."""
+    """Return a buffer over raw memory. The caller must keep that memory alive."""
     return _view_of(address, size, _PYBUF_WRITE) if size else memoryview(bytearray())
 
 
@@ -32,7 +32,7 @@ class File:
 
     @classmethod
     def unnamed(cls, size: int, *, as_file: bool = False) -> "File":
-        """A crash leaves nothing of it, and /dev/shm sets no limit.
+        """Create shared memory that leaves nothing after a crash, and that /dev/shm does not limit.
 
         With `as_file` it can also be read, and written as a stream.
         """
@@ -45,7 +45,7 @@ class File:
 
     @classmethod
     def output(cls, number: int) -> "File":
-        """Where standard output (1) or standard error (2) leads now."""
+        """Duplicate the current standard output (1) or standard error (2)."""
         try:
             return cls(files.from_python(number))
         except OSError:  # a program without a console has neither
@@ -53,7 +53,7 @@ class File:
 
     @classmethod
     def inherited(cls, descriptor: int) -> "File":
-        """One that this program was started with, and that its own children are not to get."""
+        """Wrap an inherited descriptor, and keep this process's children from inheriting it."""
         files.keep_from_children(descriptor)
         return cls(descriptor)
 
@@ -94,14 +94,15 @@ reduction.register(File, lambda file: (_spawned_file, (files.ticket(file.descrip
 
 
 class SharedMemory:
-    """A file's pages, unmapped with the last reference to this object. `view` is not one.
+    """A mapping of a file, unmapped with the last reference to this object.
 
-    Python's own `mmap` keeps a descriptor open, which would limit how many batches a user can keep.
+    `view` does not count as a reference. Python's own `mmap` keeps a descriptor open, which would
+    limit how many batches a user can keep.
     """
 
     size = 0
     addresses: ClassVar[set[int]] = set()
-    """Of all that this process has."""
+    """The addresses of all such mappings in this process."""
 
     def __init__(self, file: File, size: int, *, private: bool = False, touch: bool = False):
         with explained(f"map {format_size(size)} of shared memory"):
@@ -111,11 +112,11 @@ class SharedMemory:
         self.view = bytes_at(self.address, size)
 
     def populate(self, size: int) -> None:
-        """Give a fresh file's first `size` bytes their pages."""
+        """Allocate the pages of a new file's first `size` bytes."""
         host.populate(self.address, self.view[:size])
 
     def discard_pages(self, start: int = 0, stop: int | None = None) -> None:
-        """Free the memory now, though another process still maps it. It may then read as zeros."""
+        """Free the pages now, even if another process maps them. They may then read as zeros."""
         stop = self.size if stop is None or stop == self.size else stop - stop % mmap.PAGESIZE
         if (start := -(-start // mmap.PAGESIZE) * mmap.PAGESIZE) < stop:
             host.discard_pages(self.address + start, stop - start)

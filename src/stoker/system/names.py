@@ -1,4 +1,4 @@
-"""How unrelated processes of one user find the same block by a name. Any process."""
+"""Named shared memory, which unrelated processes of one user can find. Any process."""
 
 import contextlib
 import hashlib
@@ -19,9 +19,10 @@ user = _platform.user
 
 
 def attach(name: str, prepare: Callable[[Block], None]) -> Block:
-    """The block of that name, which keeps it for as long as this process keeps the block.
+    """Return the block with that name. The name lasts as long as this process keeps the block.
 
-    If there is none yet, `prepare` gets an empty one before any other process can see it.
+    If no such block exists yet, `prepare` is called on an empty one before any other process can
+    see it.
     """
     folder = Path(tempfile.gettempdir()) / f"stoker-{user()}"
     make_private(folder, "A named cache", "Remove it, or set TMPDIR to another place.")

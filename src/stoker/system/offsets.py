@@ -28,7 +28,7 @@ def _identity(status: os.stat_result) -> tuple[int, int]:
 
 
 def record() -> list[OpenFile]:
-    """Read-only regular files. One open for writing stays shared, as its users expect."""
+    """List the open read-only regular files. Writable files stay shared, as their users expect."""
     if sys.platform == "win32":
         return []
     try:
@@ -47,7 +47,7 @@ def record() -> list[OpenFile]:
 
 
 def reopen(files: list[OpenFile]) -> None:
-    """A file that cannot be opened again is left as it is."""
+    """Give each file a private offset. A file that cannot be opened again is left as it is."""
     for file in files:
         with contextlib.suppress(OSError):
             if _identity(os.fstat(file.descriptor)) != file.identity:

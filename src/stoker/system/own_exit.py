@@ -34,4 +34,4 @@ class _Fork(popen_fork.Popen):
 class ForkWithOwnExit(BaseProcess):
     _start_method, _Popen = None, _Fork
     exit: Callable[[int], NoReturn]
-    """Called in the child with its exit code, once the target has returned."""
+    """The function that the child calls with its exit code once the target has returned."""

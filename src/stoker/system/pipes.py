@@ -1,9 +1,9 @@
-"""What `sockets.py` offers, on Windows: named pipes, with overlapped I/O. Any process.
+"""The Windows version of `sockets.py`: named pipes with overlapped I/O. Any process.
 
-A pipe carries only bytes and cannot be half closed, so it carries records. Each end first tells its
-process id, and the other then duplicates the handles that it sends into that process. Such a handle
-outlives its sender, and leaks unless its record is read. So a closed end goes on reading, on a
-thread, until the other has said that nothing more will come.
+A pipe carries only bytes and cannot be half closed, so the bytes are framed as records. Each end
+first sends its process id, and the other end duplicates any handles that it sends into that
+process. Such a handle outlives its sender, and leaks unless its record is read. So a closed end
+keeps reading, on a thread, until the other end has said that nothing more will come.
 """
 
 import _thread
@@ -26,13 +26,13 @@ from stoker.threads import ThreadPool
 
 MOST_FILES = 250
 _BUFFER_BYTES = 1 << 16
-_RECORD = struct.Struct("<BIQ")  # its kind, a count of handles or a process id, and its size
+_RECORD = struct.Struct("<BIQ")  # kind, a count of handles or a process id, and size
 _DATA, _HELLO, _END = range(3)
 _LOCAL_BYTES = 8  # PIPE_REJECT_REMOTE_CLIENTS
 _SLICE_SECONDS = 0.05  # how long Ctrl-C may have to wait
 
 _writer = ThreadPool(1, "stoker-write")
-"""Windows cancels a write when the thread that began it ends, as one of the user's may."""
+"""A lasting thread for writes. Windows cancels a write if the thread that began it ends."""
 
 
 def connected_pair() -> tuple[File, File]:
@@ -61,15 +61,15 @@ class _Pipe:
         self.data, self.files = bytearray(), list[File]()
         self.peer: File | None = None
         self.is_over = False
-        """Nothing more will come."""
+        """Whether the other end has finished sending."""
 
     def take_in(self) -> None:
-        """Parse what has come. Unless it is over, a read is then under way."""
+        """Parse the data that has arrived, and leave a read pending unless the pipe has ended."""
         while not self.is_over:
             try:
                 if self._reading is None:
                     self._reading = winapi.ReadFile(self._file.descriptor, _BUFFER_BYTES, True)[0]
-                # A read that ended with its thread gives no bytes, and is begun again.
+                # A read that was cancelled with its thread returns no bytes, and is restarted.
                 if self._reading.GetOverlappedResult(False)[1] == win32.INCOMPLETE:
                     return
                 self._unparsed += self._reading.getbuffer()
@@ -88,7 +88,7 @@ class _Pipe:
                 self.files += map(File, struct.unpack_from(f"<{number}Q", unparsed, _RECORD.size))
                 self.data += unparsed[_RECORD.size + 8 * number : end]
             elif kind == _HELLO:
-                with contextlib.suppress(OSError):  # it has died, which the next read shows
+                with contextlib.suppress(OSError):  # the peer has died, as the next read shows
                     self.peer = File(winapi.OpenProcess(winapi.PROCESS_DUP_HANDLE, False, number))
             else:
                 self.is_over = True
@@ -112,7 +112,7 @@ class _Pipe:
         return bool(self._writes)
 
     def under_way(self, *, reading: bool, writing: bool) -> list[Any] | None:
-        """The operations to wait for, or None if there is no need to wait."""
+        """Return the pending operations to wait for, or None if there is no need to wait."""
         with self.lock:
             self.take_in()
             if reading and (self.data or self.is_over):
@@ -146,7 +146,7 @@ class _Pipe:
 
 
 class Connection:
-    """One end of a pair, for bytes and files."""
+    """An end of a pipe, which carries bytes and files."""
 
     def __init__(self, file: File) -> None:
         self.descriptor = self._pipe = _Pipe(File(file.detach()))
@@ -171,7 +171,7 @@ class Connection:
                 pipe.put(_DATA, len(sent), struct.pack(f"<{len(sent)}Q", *sent) + data)
             except OSError as error:
                 pipe.take_in()
-                if pipe.is_over or isinstance(error, PermissionError):  # from a process that ends
+                if pipe.is_over or isinstance(error, PermissionError):  # the peer is exiting
                     raise BrokenPipeError from error
                 raise
         if block and pipe.is_writing:
@@ -205,7 +205,7 @@ class Connection:
         if self._pipe.is_over and not self._pipe.is_writing:
             self._pipe.release()
             return
-        # `threading` takes locks, and this may be a finalizer.
+        # Avoid `threading`, which takes locks, since this may run in a finalizer.
         with contextlib.suppress(RuntimeError):
             _thread.start_new_thread(self._pipe.finish, ())
 
@@ -220,7 +220,7 @@ def _wait(events: list[int], seconds: float) -> None:
 
 
 class Poller:
-    """Waits for several things at once."""
+    """Waits for any of several connections or events."""
 
     def __init__(self) -> None:
         self._watched: dict[Any, tuple[Waitable, bool]] = {}
@@ -243,7 +243,7 @@ class Poller:
                 elif (begun := descriptor.under_way(reading=True, writing=writing)) is None:
                     ready.append(source)
                 else:
-                    operations += begun  # which keeps their events open
+                    operations += begun  # holding these keeps their events open
             if ready or (left := deadline - time.perf_counter()) <= 0:
                 return ready
             _wait(events + [one.event for one in operations], min(left, _SLICE_SECONDS))

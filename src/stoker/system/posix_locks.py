@@ -1,4 +1,4 @@
-"""`FileLock` on Linux and macOS. Any process."""
+"""The Linux and macOS version of `FileLock`. Any process."""
 
 import contextlib
 import fcntl
@@ -10,10 +10,11 @@ from stoker.system.block import Block
 
 
 class FileLock:
-    """On single bytes of a block.
+    """Locks on single bytes of a block.
 
-    A POSIX lock belongs to a process, so its threads take turns first. One turn serves every
-    block: threads that held the locks of two at once would look like a deadlock to the kernel.
+    A POSIX lock belongs to a process, so threads first take the thread lock `turn`. All blocks
+    share that one lock, because threads that held locks on two blocks at once would look like a
+    deadlock to the kernel.
     """
 
     turn = threading.RLock()
@@ -31,7 +32,7 @@ class FileLock:
                 fcntl.lockf(self._block.descriptor, fcntl.LOCK_UN, 1, byte)
 
     def claim(self, byte: int) -> bool:
-        """For as long as this process lives, unless another has it."""
+        """Lock a byte for the life of this process. Return False if another process holds it."""
         try:
             fcntl.lockf(self._block.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
         except (BlockingIOError, PermissionError):
@@ -39,7 +40,10 @@ class FileLock:
         return True
 
     def close_duplicate(self, descriptor: int) -> None:
-        """Closing any descriptor of a file drops this process's locks on it, claims included."""
+        """Close a descriptor of the block while no thread holds a lock.
+
+        Closing any descriptor of a file drops all of this process's locks on it, claims included.
+        """
         with self.turn:
             os.close(descriptor)
 

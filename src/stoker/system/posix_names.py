@@ -5,7 +5,7 @@ that lead to the block, and each holder keeps a shared `flock` on it. The kernel
 however the holder dies, so a file that nobody has locked is stale, and anyone may remove it.
 
 On Linux the paths are the holders' own descriptors in /proc. The memory itself then has no name,
-and goes with its last process. Elsewhere the block is a second file in the folder.
+and is freed when its last process exits. Elsewhere the block is a second file in the folder.
 """
 
 import contextlib
@@ -59,7 +59,7 @@ def _find_or_create(name: str, entry: Path, prepare: Callable[[Block], None]) ->
         prepare(block)
     path = f"{folder}/{block.descriptor}" if folder else str(data)
     own = f"{_identity(block.descriptor)} {path}"
-    # Appended, so that a process killed here cannot lose the others' addresses.
+    # Append, so that a process killed here cannot lose the other holders' addresses.
     if own not in addresses:
         with entry.open("a") as file:
             file.write(f"{own}\n")
@@ -99,7 +99,7 @@ def is_private(folder: Path) -> bool:
 
 
 def _locked(path: Path, how: int) -> File:
-    """The file at `path`, locked. It is opened again if it was removed as stale meanwhile."""
+    """Open and lock the file at `path`, retrying if it is removed as stale in the meantime."""
     while True:
         file = File(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
         fcntl.flock(file.descriptor, how)

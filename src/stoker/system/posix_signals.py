@@ -1,4 +1,4 @@
-"""Which signals the launcher and the workers obey, and when the trainer does. Any process."""
+"""Signal handling for the launcher and the workers, on Linux and macOS. Any process."""
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
@@ -14,18 +14,18 @@ from stoker.system.termination import Terminated, die_of_sigterm
 
 CRASHES: dict[int, str] = {}
 _ALL = signal.valid_signals()
-_STACK_SIGNAL = signal.SIGURG  # does nothing until a worker listens for it
-# Without the public one's enum for each signal, which takes a millisecond in a fresh fork.
+_STACK_SIGNAL = signal.SIGURG  # ignored until a worker registers a handler
+# The public function builds an enum for each signal, which takes a millisecond in a new fork.
 mask_signals: Callable[[int, Iterable[int]], set[int]] = _signal.pthread_sigmask
 
 
 def overlook(_number: int, _frame: FrameType | None) -> None:
-    """Unlike `SIG_IGN`, a handler is not inherited by the programs that a dataset runs."""
+    """Ignore a signal. Unlike `SIG_IGN`, this is not inherited by programs that a dataset runs."""
 
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """Hold signals across a fork, or the child could run its parent's handler."""
+    """Block signals across a fork, so that the child cannot run its parent's handler."""
     before = mask_signals(signal.SIG_BLOCK, _ALL)
     try:
         yield
@@ -34,7 +34,10 @@ def held() -> Iterator[None]:
 
 
 def set_for_launcher(wakeup: File) -> None:
-    """The launcher goes when the trainer does, so it outlives whatever the trainer may handle."""
+    """Make the launcher survive every signal that the trainer may handle.
+
+    The launcher exits by itself when the trainer does.
+    """
     # Timers are not inherited, so a worker only gets these signals from a timer that it set itself.
     for number in _ALL - {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}:
         if callable(signal.getsignal(number)):
@@ -84,7 +87,7 @@ def ask_for_stack(pid: int) -> None:
 
 @contextlib.contextmanager
 def ticking(seconds: float, on_tick: Callable[[FrameType | None], None]) -> Iterator[None]:
-    """Interrupt the main thread that often."""
+    """Call `on_tick` with the main thread's current frame, at intervals of `seconds`."""
     signal.signal(signal.SIGALRM, lambda _number, frame: on_tick(frame))
     signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
     try:

@@ -28,7 +28,7 @@ _REMEDIES = {
 
 @contextlib.contextmanager
 def explaining_refusal() -> Iterator[None]:
-    """Around the start of a launcher."""
+    """Add a remedy to the error raised when the system refuses to start a launcher."""
     try:
         yield
     except OSError as error:
@@ -43,7 +43,7 @@ def explaining_refusal() -> Iterator[None]:
 
 
 def fork(run: Callable[[], object]) -> int:
-    """The pid of a child that calls `run`, and leaves without its parent's exit handlers."""
+    """Fork a child that calls `run` and exits without running exit handlers. Return its pid."""
     forks.flush_output()
     if (pid := os.fork()) == 0:
         finish_with(run)
@@ -63,13 +63,16 @@ def finish_with(run: Callable[[], object]) -> NoReturn:
 
 
 def finalize_and_exit(code: int) -> NoReturn:
-    """End as Python does after a script, without returning to the frames that called this."""
+    """Exit as Python does after a script, without returning to the calling frames."""
     ctypes.pythonapi.Py_Exit(code)
     raise AssertionError("Py_Exit does not return")
 
 
 def reap(child: int, *, kill: bool) -> bool:
-    """Whether it has gone. It is still this process's child, so the pid is still its own."""
+    """Reap a child, killing it first if `kill` is set, and return whether it has ended.
+
+    The pid cannot be reused before the child is reaped, so the kill cannot hit another process.
+    """
     with contextlib.suppress(ChildProcessError):  # the user's own handler may have reaped it
         if os.waitpid(child, os.WNOHANG)[0] == 0:
             if not kill:
@@ -80,7 +83,7 @@ def reap(child: int, *, kill: bool) -> bool:
 
 
 def become(command: list[str], environment: dict[str, str]) -> NoReturn:
-    """On Windows, where a process cannot, this waits for the command and ends as it did."""
+    """Replace this process by a command. Windows cannot, so there wait and copy its exit code."""
     if sys.platform != "win32":
         os.execve(command[0], command, environment)
     with subprocess.Popen(command, env=environment) as program:
@@ -89,20 +92,20 @@ def become(command: list[str], environment: dict[str, str]) -> NoReturn:
 
 
 def can_fork_afresh() -> bool:
-    """Whether a new interpreter can be started for the purpose, and its forks trusted."""
+    """Return whether a fork server can be used: a new interpreter whose forks are safe."""
     return host.FORKS_SAFELY and not getattr(sys, "frozen", False)
 
 
 @functools.cache
 def die_with(parent: int) -> None:
-    """For a process that was started by a thread which lasts as long as its parent."""
+    """Make this process die with its parent, whose forking thread must last until it exits."""
     host.die_with_parent()
     if sys.platform != "win32" and os.getppid() != parent:
         raise Terminated
 
 
 def memory_of(pid: int | None = None) -> tuple[int, int, int] | None:
-    """Its pid, its share of all that it maps (PSS), and what it alone holds."""
+    """Return a process's pid, proportional memory (PSS) and private memory (USS), or None."""
     try:
         process = psutil.Process(pid)
         memory = process.memory_full_info()
@@ -126,13 +129,13 @@ def thread_count() -> int:
 
 
 class ProcessWatch:
-    """Tells when this process's parent has ended.
+    """Detects the end of this process's parent.
 
-    The parent-death signal would not do: it fires when the thread that forked ends.
+    The parent-death signal is unsuitable, because it fires when the thread that forked ends.
     """
 
     BLIND_SECONDS = 0.5
-    """How often to ask, where there is no `event` to wait for."""
+    """The polling interval, where there is no `event` to wait for."""
 
     def __init__(self, parent: int) -> None:
         self._parent = parent

@@ -9,7 +9,7 @@ import psutil
 
 @functools.cache
 def count(pid: int) -> int:
-    """How many children of this process's parent run the same command, or 0 if it has no parent."""
+    """Count the parent's children that run the same command, or return 0 if there is no parent."""
     if (parent := multiprocessing.parent_process()) is None:
         return 0
     try:

@@ -27,9 +27,10 @@ set_for_idle_worker = _platform.set_for_idle_worker
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Put off Ctrl-C until a new process is on record.
+    """Defer Ctrl-C until the block ends, so that a new process is always recorded.
 
-    `held` is not enough: another thread takes the signal, and Python runs the handler in this one.
+    `held` is not enough: another thread receives the signal, and Python runs the handler in this
+    one.
     """
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
@@ -46,7 +47,7 @@ def uninterrupted() -> Iterator[None]:
 
 
 def cause_of(exitcode: int) -> str:
-    """Programs match on the words for a signal, which are torch's."""
+    """Describe an exit code. The wording for a signal is torch's, since programs match on it."""
     if exitcode < 0:
         names = {-number: number.name for number in signal.Signals}
         return f"is killed by signal: {names.get(exitcode, -exitcode)}"
@@ -55,7 +56,7 @@ def cause_of(exitcode: int) -> str:
 
 
 def record_stacks(file: File, offset: int) -> None:
-    """Write Python's stack there at a crash, and at `ask_for_stack`."""
+    """Arrange to write Python's stack to the file at a crash, and at `ask_for_stack`."""
     stream = files.to_python(file.descriptor)
     os.lseek(stream, offset, os.SEEK_SET)
     faulthandler.enable(stream)

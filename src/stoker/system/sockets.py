@@ -14,7 +14,7 @@ from stoker.system.limits import LONGEST_WAIT
 from stoker.system.memory import File
 
 MOST_FILES = 250
-"""In one write. Linux passes at most 253 descriptors in a call."""
+"""The most files in one write. Linux passes at most 253 descriptors in a call."""
 _READ_BYTES = 1 << 16
 _SEND = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _RECEIVE = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
@@ -30,7 +30,7 @@ def connected_pair() -> tuple[File, File]:
 
 
 class Connection:
-    """One end of a socket pair, for bytes and files."""
+    """An end of a socket pair, which carries bytes and files."""
 
     def __init__(self, file: File) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, file.detach())
@@ -39,7 +39,11 @@ class Connection:
         self.descriptor = self._socket.fileno()
 
     def write(self, data: bytes | memoryview, files: list[File], block: bool) -> int:
-        """How many bytes went. Raises `BlockingIOError` for none, or `ConnectionError`."""
+        """Send data and files, and return the number of bytes sent.
+
+        Raises `BlockingIOError` if nothing can be sent yet, and `ConnectionError` if the peer has
+        closed.
+        """
         while True:
             try:
                 if not files:
@@ -58,10 +62,13 @@ class Connection:
                     raise
                 if not block:
                     raise BlockingIOError from error
-                time.sleep(0.005)  # no event tells of that room
+                time.sleep(0.005)  # no event signals that there is room again
 
     def read(self) -> tuple[bytes, list[File]]:
-        """No bytes once the other end has closed. Raises `BlockingIOError` if none have come."""
+        """Return the bytes and files that have arrived, or no bytes once the other end has closed.
+
+        Raises `BlockingIOError` if nothing has arrived.
+        """
         try:
             data, rights, outcome, _ = self._socket.recvmsg(_READ_BYTES, self._file_space, _RECEIVE)
         except ConnectionError:
@@ -91,14 +98,14 @@ class Waitable(Protocol):
 
 
 class Poller:
-    """Waits for several things at once."""
+    """Waits for any of several connections or events."""
 
     def __init__(self) -> None:
         self._poll = select.poll()
         self._watched: dict[int, Waitable] = {}
 
     def watch(self, source: Waitable, *, writing: bool = False) -> None:
-        """Until it is readable, or with `writing` has room. A second call replaces the first."""
+        """Watch for input, and with `writing` for room too. A second call replaces the first."""
         self._watched[source.descriptor] = source
         self._poll.register(source.descriptor, select.POLLIN | select.POLLOUT * writing)
 
@@ -108,7 +115,7 @@ class Poller:
             self._poll.unregister(source.descriptor)
 
     def wait(self, seconds: float | None) -> list[Waitable]:
-        """Those that are ready. It may return none before a very long time is over."""
+        """Return the sources that are ready. A very long wait may end early with none."""
         if seconds is not None:
             seconds = 1000 * (max(0.0, seconds) if seconds < LONGEST_WAIT else LONGEST_WAIT)
         return [self._watched[descriptor] for descriptor, _ in self._poll.poll(seconds)]
@@ -124,7 +131,7 @@ class Wakeup:
         os.set_blocking(self.writer.descriptor, False)
 
     def set(self) -> None:
-        with contextlib.suppress(BlockingIOError):  # then it is set already
+        with contextlib.suppress(BlockingIOError):  # a full socket means that it is set already
             os.write(self.writer.descriptor, b"!")
 
     def clear(self) -> None:

@@ -1,4 +1,4 @@
-"""A worker's end by SIGTERM. Runs in the worker."""
+"""Ending a worker on SIGTERM. Runs in the worker."""
 
 import signal
 

@@ -1,4 +1,4 @@
-"""The calls of Windows that stoker makes, with their types. Any process."""
+"""The Windows API calls that stoker makes, with their types. Any process."""
 
 import ctypes
 import errno
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ctypes import POINTER, c_int, c_size_t, c_uint32, c_uint64, c_void_p, c_wchar_p
 from typing import Any
 
-# Named this way, they pass the type check on every platform.
+# Imported dynamically, so that they pass the type check on every platform.
 winapi: Any = importlib.import_module("_winapi")
 msvcrt: Any = importlib.import_module("msvcrt")
 _ctypes: Any = ctypes
@@ -95,7 +95,7 @@ MOST_WAITED = 64
 
 
 def wait_for_any(handles: list[int], milliseconds: int) -> bool:
-    """Whether one is signalled. Ctrl-C does not end the wait."""
+    """Wait for any of the handles, and return whether one is signalled. Ctrl-C has no effect."""
     array = (c_void_p * len(handles))(*handles)
     outcome = WaitForMultipleObjects(len(handles), array, False, milliseconds)
     if outcome == FOREVER:
@@ -104,7 +104,7 @@ def wait_for_any(handles: list[int], milliseconds: int) -> bool:
 
 
 def is_section(handle: int) -> bool:
-    """As opposed to a file. Wine's `GetFileType` does not tell them apart."""
+    """Return whether a handle is a section and not a file. Wine's `GetFileType` cannot tell."""
     answer = (c_uint64 * 3)()
     size = c_size_t(ctypes.sizeof(answer))
     return not _ntdll.NtQuerySection(c_void_p(handle), 0, answer, size, None)

@@ -1,4 +1,4 @@
-"""The functions of `linux.py` on Windows. Any process."""
+"""The Windows versions of the functions in `linux.py`. Any process."""
 
 import ctypes
 import functools
@@ -33,7 +33,10 @@ def seconds_queued() -> float:
 
 @functools.cache
 def _job() -> int:
-    """Its only handle is this process's, which the system closes however the process ends."""
+    """Return a job object that kills its processes when this process ends.
+
+    This process holds the job's only handle, which the system closes however the process ends.
+    """
     job = win32.CreateJobObject(None, None)
     limits = win32.JobLimits(flags=_KILL_ON_CLOSE | _CHILDREN_BREAK_AWAY)
     win32.SetJobInformation(job, _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits))
@@ -41,5 +44,5 @@ def _job() -> int:
 
 
 def take_along(sentinel: int) -> None:
-    """It fails only for a child that has ended already."""
+    """Make a child die with this process. This fails only if the child has already ended."""
     win32.AssignProcessToJob(_job(), sentinel)

@@ -1,6 +1,6 @@
-"""`FileLock` on Windows, from objects that are named after the file. Any process.
+"""The Windows version of `FileLock`, built on objects named after the file. Any process.
 
-Windows' own locks on a file's bytes would stop other processes' reads and writes.
+Windows' own byte-range locks would block other processes' reads and writes.
 """
 
 import contextlib

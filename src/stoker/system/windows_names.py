@@ -1,6 +1,6 @@
 """A named block on Windows: a file in the user's temporary folder. Any process.
 
-A file that a process has open cannot be deleted, so one that can be is stale.
+A file that a process has open cannot be deleted, so any file that can be deleted is stale.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ def user() -> str:
 
 
 def is_private(folder: Path) -> bool:
-    """Who may enter it is left to the access list that Python's `mkdir` gave it."""
+    """Return whether this is a real folder. The access list from Python's `mkdir` protects it."""
     return stat.S_ISDIR(folder.lstat().st_mode)
 
 

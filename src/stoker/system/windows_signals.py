@@ -1,4 +1,4 @@
-"""What `posix_signals.py` offers, on Windows, whose only signal is Ctrl-C. Any process."""
+"""The Windows version of `posix_signals.py`. The only signal there is Ctrl-C. Any process."""
 
 import _thread
 import contextlib
@@ -22,7 +22,7 @@ def set_for_launcher(_wakeup: File) -> None:
 
 
 def set_for_idle_worker() -> None:
-    """Every process of a console gets its Ctrl-C, and what that means is for the trainer to say."""
+    """Ignore Ctrl-C. Every process of a console receives it, but only the trainer should react."""
     for number in signal.SIGINT, vars(signal)["SIGBREAK"]:
         signal.signal(number, signal.SIG_IGN)
 
@@ -36,7 +36,7 @@ def _stack_event(pid: int) -> File:
 
 
 def start_recording_stacks(stream: int) -> None:
-    """A thread answers `ask_for_stack`, so code that holds the GIL keeps it from answering."""
+    """Start a thread that answers `ask_for_stack`. Code that holds the GIL delays the answer."""
 
     def answer(event: File) -> None:
         while win32.wait_for_any([event.descriptor], win32.FOREVER):

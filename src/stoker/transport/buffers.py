@@ -34,25 +34,26 @@ from stoker.transport.codec import (
 from stoker.transport.tensors import CPU, contiguous_over, lease
 
 UNCACHED_BYTES = 1 << 20
-"""A buffer this big has left the processor's cache by the time it is used again."""
+"""A buffer of this size has left the processor's cache by the time it is reused."""
 
 _MESSAGE_BYTES = 32 << 10  # a longer message could fill the socket and stall the worker
-_BUNDLE_BYTES = 1 << 20  # smaller blobs share a buffer, so keeping one pins little else
-_ROOMY_BYTES = 8 << 20  # up to here, a new buffer may be twice the size that is needed
-_CHECKED_BYTES = 256 << 20  # from here on, ask for room instead of meeting the OOM killer
-# A buffer that went unused for this many batches and this long is given back.
+# smaller blobs share a buffer of about this size, so keeping one pins little
+_BUNDLE_BYTES = 1 << 20
+_ROOMY_BYTES = 8 << 20  # up to this size, a new buffer may be twice as large as needed
+_CHECKED_BYTES = 256 << 20  # above this size, check free memory to avoid the OOM killer
+# A buffer that has been unused for this many batches and this many seconds is freed.
 _IDLE_BATCHES, _IDLE_SECONDS = 64, 2.0
 
 MOST_LEASES = 20_000
 """Linux allows a process 65,530 mappings. Past this many, kept batches are copied to the heap."""
 
 _SPARE_BATCHES = 4
-_leased: set[int] = set()  # addresses, over all workers
+_leased: set[int] = set()  # the addresses of leased buffers, over all workers
 
 
 @message
 class NewBuffer(NamedTuple):
-    """Worker to trainer: map this; batches will name it."""
+    """Worker to trainer: map this buffer, which later batches will refer to."""
 
     buffer: int
     size: int
@@ -61,18 +62,18 @@ class NewBuffer(NamedTuple):
 
 @message
 class DroppedBuffer(NamedTuple):
-    """Worker to trainer: unmap this; no batch will name it again."""
+    """Worker to trainer: unmap this buffer, which no batch will refer to again."""
 
     buffer: int
 
 
 @message
 class Returned(NamedTuple):
-    """Trainer to worker: the last view of these buffers has gone."""
+    """Trainer to worker: the last view of each of these buffers has been dropped."""
 
     reusable: list[int]
     retired: list[int]
-    """Never to be written again: the trainer has already let go of them."""
+    """Buffers that must never be written again. The trainer has already unmapped them."""
 
 
 def size_class(size: int) -> int:
@@ -89,13 +90,13 @@ def room_for_batch(size: int) -> AbstractContextManager[None]:
 
 
 class BufferPool:
-    """Grows whenever nothing free fits, so a user who keeps batches never blocks a worker."""
+    """A worker's buffers. The pool grows as needed, so keeping batches never blocks a worker."""
 
     def __init__(self, tell: Callable[[NewBuffer | DroppedBuffer], None]) -> None:
         self._tell = tell
         self._thread = threading.get_ident()
         self._mappings: dict[int, SharedMemory] = {}
-        self._free: dict[int, int] = {}  # buffer: the batch count at which it came free
+        self._free: dict[int, int] = {}  # buffer: the batch count when it was freed
         self._leased: dict[int, int] = {}  # address: buffer
         self._unleased: deque[int] = deque()  # addresses, from finalizers in any thread
         self._made = 0
@@ -107,7 +108,7 @@ class BufferPool:
         return bool(self._free)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor | None:
-        """A tensor that will reach the trainer without a copy, where that is worth a buffer."""
+        """Return a tensor that reaches the trainer without a copy, or None if that does not pay."""
         size = math.prod(shape) * dtype.itemsize
         if size < SMALL_BYTES or threading.get_ident() != self._thread:
             return None
@@ -119,10 +120,14 @@ class BufferPool:
         return contiguous_over(memory, size, dtype, shape)
 
     def lend(self, serialized: Serialized) -> SerializedBatch:
-        """Give every blob a place. The caller has dropped the batch. `serialized` is used up."""
+        """Place every blob in a buffer or in the message, and return the batch to send.
+
+        The caller must have dropped its references to the batch. `serialized` cannot be used again.
+        """
         blobs = serialized.blobs
         places: dict[int, Place] = {}
-        # One blob to a buffer. A second one over the same bytes keeps the lease, and so is copied.
+        # Each buffer carries one blob. A second blob over the same bytes keeps the lease alive, and
+        # so is copied.
         ours = {x.address: at for at, x in enumerate(blobs) if x.address in self._leased}.values()
         for at in ours:
             blobs[at] = blobs[at]._replace(owner=None)
@@ -179,7 +184,10 @@ class BufferPool:
             offset += aligned(blob.size)
 
     def _take(self, size: int) -> int:
-        """A free buffer that wastes at most half: the warmest, or of uncached ones the tightest."""
+        """Return a free buffer that wastes at most half its size, or else a new one.
+
+        Small requests get the most recently used buffer, and large ones get the tightest fit.
+        """
         wanted, mappings = size_class(size), self._mappings
         fitting = (x for x in reversed(self._free) if size <= mappings[x].size <= 2 * wanted)
         if size >= UNCACHED_BYTES:
@@ -216,7 +224,7 @@ class BufferPool:
             del self._mappings[buffer]
 
     def trim(self, idle_batches: int = 0) -> None:
-        """Give back the buffers that have been free for that many batches."""
+        """Free the buffers that have been unused for `idle_batches` batches."""
         for buffer, since in list(self._free.items()):
             if self._batches - since >= idle_batches:
                 del self._free[buffer]
@@ -242,13 +250,13 @@ class MappedBuffers:
         del self._mappings[buffer]
 
     def hold(self, batch: SerializedBatch, at_once: int = 0) -> dict[int, SharedMemory]:
-        """The batch's buffers, which then outlast their worker until the batch's turn."""
+        """Return the batch's buffers. Holding them keeps them valid even if the worker exits."""
         held = {buffer: self._mappings[buffer] for buffer in buffers_of(batch)}
         self._most_spare = max(self._most_spare, (_SPARE_BATCHES + at_once) * len(held))
         return held
 
     def open(self, batch: SerializedBatch, held: dict[int, SharedMemory]) -> Any:
-        """Each buffer goes back when the last view of it has gone."""
+        """Rebuild the batch. Each buffer returns to the worker when its last view is dropped."""
         return deserialize(batch, self.lease(held), shared=True)
 
     def lease(self, held: dict[int, SharedMemory]) -> dict[int, Any]:
@@ -294,7 +302,7 @@ class MappedBuffers:
         )
 
     def close(self) -> None:
-        """Unmap what is idle. A leased buffer lasts as long as its lease."""
+        """Unmap the idle buffers. A leased buffer stays mapped until its lease ends."""
         self._mappings.clear()
 
     disown = close

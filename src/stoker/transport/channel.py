@@ -44,14 +44,14 @@ _kinds: dict[str, Any] = {}
 
 
 def message(kind: _Kind) -> _Kind:
-    """Let a named tuple travel. It goes as its name and fields, far cheaper than as a class."""
+    """Register a named tuple as a message. Its name is far cheaper to pickle than its class."""
     if _kinds.setdefault(kind.__name__, kind) is not kind:
         raise TypeError(f"Two messages are called {kind.__name__}")
     return kind
 
 
 class Channel:
-    """One end of a socket pair. A `File` inside a message arrives as a `File`."""
+    """An end of a socket pair. A `File` inside a message arrives as an open `File`."""
 
     def __init__(self, file: File) -> None:
         self._connection = Connection(file)
@@ -62,7 +62,7 @@ class Channel:
         self.descriptor = self._connection.descriptor
         self._poller = Poller()
         self.ended = False
-        """The other end has closed, and all that it sent has been returned."""
+        """Whether the other end has closed, and all that it sent has been returned."""
         forks.register(self)
 
     def post(self, message: Any) -> None:
@@ -78,7 +78,7 @@ class Channel:
         return bool(self._unsent)
 
     def flush(self, *, block: bool = False) -> bool:
-        """Write what is posted, and say whether all of it went. A closed peer takes anything."""
+        """Write the posted messages, and return whether all were sent or the peer has closed."""
         if self._posted:
             self._frame()
         while self._unsent:
@@ -106,7 +106,7 @@ class Channel:
         self._unsent.append((_HEADER.pack(len(body)) + body, files))
 
     def receive(self) -> list[Any]:
-        """Read once, and return the messages of every frame that is now whole."""
+        """Read once, and return the messages of every frame that is now complete."""
         try:
             data, files = self._connection.read()
         except BlockingIOError:
@@ -130,12 +130,12 @@ class Channel:
         return [tuple.__new__(_kinds[fields[0]], fields[1:]) for fields in messages]
 
     def wait(self, seconds: float | None) -> bool:
-        """Whether there is something to read, or room for unsent frames, within `seconds`."""
+        """Wait up to `seconds` for input, or room for unsent frames. Return whether either came."""
         self._poller.watch(self._connection, writing=self.backed_up)
         return bool(self._poller.wait(seconds))
 
     def stop_sending(self) -> None:
-        """Show the other end that nothing more will come, and go on reading."""
+        """Tell the other end that nothing more will be sent. Reading remains possible."""
         self._posted.clear()
         self._unsent.clear()
         self._connection.stop_writing()

@@ -1,11 +1,12 @@
-"""Pickling that sets the bytes of tensors and arrays aside. Any process.
+"""Pickling that keeps the bytes of tensors and arrays out of the pickle. Any process.
 
-`serialize` gives a pickle and a list of blobs. Whoever moves the blobs records where they went in a
-`SerializedBatch`, and `deserialize` rebuilds the object over that memory. It is a plain tuple,
-because looking up a class is most of the cost of pickling something small.
+`serialize` returns a pickle and a list of blobs. The code that moves the blobs records where they
+went in a `SerializedBatch`, and `deserialize` rebuilds the object over that memory. A
+`SerializedBatch` is a plain tuple, because looking up a class is most of the cost of pickling
+something small.
 
-What shares memory afterwards is what does after torch's pickling: tensors of one storage, and
-nothing else. Two arrays, or two storages, over the same bytes arrive apart.
+Aliasing is preserved exactly as by torch's pickling: tensors of one storage still share memory, and
+nothing else does. Two arrays, or two storages, over the same bytes arrive as separate copies.
 """
 
 import contextlib
@@ -25,10 +26,10 @@ from stoker.transport import slivers, tensors, tokens
 from stoker.transport.tensors import CPU, Layout
 
 SMALL_BYTES = 16 << 10
-"""Below this, a copy through the message is cheaper than a shared buffer."""
+"""Data smaller than this is cheaper to copy through the message than to put in a shared buffer."""
 
 ALIGNMENT = 64
-"""As torch's allocator aligns. Some kernels round differently at other alignments."""
+"""The alignment of torch's allocator. Some kernels round differently at other alignments."""
 
 
 class Blob(NamedTuple):
@@ -47,7 +48,7 @@ class Blob(NamedTuple):
 
 
 Item = tuple[int, Layout | Literal["storage", "array"] | bytes]
-"""A blob's number, and what lies in it: a tensor, a bare storage, or an array's bytes.
+"""A blob's number, and what the blob holds: a tensor, a bare storage, or an array's bytes.
 
 A tensor on a device has no blob. Its item holds torch's handle to the sender's memory, pickled.
 """
@@ -67,7 +68,7 @@ Place = bytes | tuple[int, int, int]
 """The bytes themselves, or (buffer, offset, size)."""
 
 SerializedBatch = tuple[Place, list[Place], list[Item], list[int]]
-"""A `Serialized` whose payload and blobs have been given places."""
+"""A `Serialized` whose payload and blobs have each been put in a buffer or in the message."""
 
 _NO_BYTES = bytearray()
 
@@ -77,7 +78,7 @@ def aligned(size: int) -> int:
 
 
 def aligned_bytes(size: int) -> np.ndarray[Any, Any]:
-    """Private memory, aligned as torch aligns a tensor."""
+    """Allocate private memory, aligned as torch aligns a tensor."""
     memory = np.empty(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size]
@@ -87,18 +88,21 @@ def _itself(item: object) -> object:
     return item
 
 
-class _StandIns:
-    """Pickle fetches each out-of-band buffer from a list given at loading, and passes on whatever
-    object it finds there. So an empty buffer can stand for a tensor or a storage."""
+class _Placeholders:
+    """Empty out-of-band buffers that take the place of tensors and storages in a pickle.
+
+    When loading, pickle fetches each out-of-band buffer from a given list, and passes on whatever
+    object it finds there.
+    """
 
     def __init__(self) -> None:
         self.uses: list[int] = []
         self._made: dict[int, tuple[int, pickle.PickleBuffer]] = {}
 
     def make(self, item: int) -> pickle.PickleBuffer:
-        stand_in = pickle.PickleBuffer(_NO_BYTES)
-        self._made[id(stand_in)] = item, stand_in
-        return stand_in
+        placeholder = pickle.PickleBuffer(_NO_BYTES)
+        self._made[id(placeholder)] = item, placeholder
+        return placeholder
 
     def is_foreign(self, buffer: pickle.PickleBuffer) -> bool:
         if made := self._made.get(id(buffer)):
@@ -114,30 +118,30 @@ class Serializer(pickle.Pickler):
         self._blobs: list[Blob] = []
         self._items: list[Any] = []
         self._blob_of: dict[torch.UntypedStorage, int] = {}
-        self._slivers: dict[torch.UntypedStorage, dict[int, torch.Tensor]] = {}  # by item
+        self._slivers: dict[torch.UntypedStorage, dict[int, torch.Tensor]] = {}  # keyed by item
         self._seen: dict[int, tuple[Any, torch.Tensor]] = {}
-        self._stand_ins = _StandIns()
-        super().__init__(self._file, 5, buffer_callback=self._stand_ins.is_foreign)
+        self._placeholders = _Placeholders()
+        super().__init__(self._file, 5, buffer_callback=self._placeholders.is_foreign)
 
     def serialize(self, value: Any) -> Serialized:
         self.dump(value)
         for storage, views in self._slivers.items():
             self._place_slivers(storage, views)
-        return Serialized(self._file.getvalue(), self._blobs, self._items, self._stand_ins.uses)
+        return Serialized(self._file.getvalue(), self._blobs, self._items, self._placeholders.uses)
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is torch.Tensor:
             if value.is_conj() and not value.requires_grad:
                 return torch.conj, (value.conj(),)
-            if (stand_in := self._swap(value)) is not value:
-                return _itself, (stand_in,)
+            if (placeholder := self._swap(value)) is not value:
+                return _itself, (placeholder,)
             if value.is_quantized:
                 return NotImplemented
         elif kind is np.ndarray:
             return self._reduce_array(value)
         elif kind is torch.UntypedStorage and value.device == CPU:
-            return _itself, (self._stand_in((self._whole(value), "storage")),)
+            return _itself, (self._placeholder((self._whole(value), "storage")),)
         elif kind is torch.TypedStorage:
             return torch_internals.typed, (torch_internals.untyped(value), value.dtype)
         elif id(value) in tokens.adopted:
@@ -146,18 +150,18 @@ class Serializer(pickle.Pickler):
         if reducer is None:
             return NotImplemented
         if isinstance(value, torch.Tensor) and not value.is_cpu:
-            return _itself, (self._stand_in((_NO_BLOB, pickle.dumps(reducer(value)))),)
+            return _itself, (self._placeholder((_NO_BLOB, pickle.dumps(reducer(value)))),)
         return reducer(value)
 
     def _swap(self, tensor: torch.Tensor) -> Any:
-        """A stand-in, or the tensor itself where torch has to reduce it."""
+        """Return a placeholder for the tensor, or the tensor itself if torch has to reduce it."""
         if (seen := self._seen.get(id(tensor))) is None:
             plain = is_plain(tensor) and tensor.is_leaf and self.moves(tensor)
             seen = self._seen[id(tensor)] = self._take_apart(tensor) if plain else tensor, tensor
         return seen[0]
 
     def moves(self, tensor: torch.Tensor) -> bool:
-        """Whether the tensor's bytes are to be copied. A subclass may share some instead."""
+        """Return whether to copy the tensor's bytes. A subclass may share some tensors instead."""
         return True
 
     def _take_apart(self, tensor: torch.Tensor) -> pickle.PickleBuffer:
@@ -167,8 +171,8 @@ class Serializer(pickle.Pickler):
         storage = tensor.untyped_storage()
         if self.is_sliver(tensor.nbytes, storage.nbytes()):
             self._slivers.setdefault(storage, {})[len(self._items)] = tensor
-            return self._stand_in(None)  # it depends on what else the pickle holds
-        return self._stand_in(self._in_storage(tensor, storage))
+            return self._placeholder(None)  # filled in once all views of the storage are known
+        return self._placeholder(self._in_storage(tensor, storage))
 
     def _in_storage(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> Item:
         offset, grad = int(tensor.storage_offset()), tensor.requires_grad
@@ -180,7 +184,7 @@ class Serializer(pickle.Pickler):
         return self._blob_of[storage]
 
     def _place_slivers(self, storage: torch.UntypedStorage, views: dict[int, torch.Tensor]) -> None:
-        """Only their own elements travel, or as much more as keeps their aliases."""
+        """Send only these small views' elements, and whatever else preserves their aliasing."""
         if storage in self._blob_of:
             for at, view in views.items():
                 self._items[at] = self._in_storage(view, storage)
@@ -190,7 +194,7 @@ class Serializer(pickle.Pickler):
             starts, ends = zip(*map(slivers.span, members), strict=True)
             start = min(starts)
             if members[0].untyped_storage() is storage:
-                # Each must begin at a whole number of its own elements.
+                # Each view's offset must be a whole number of its own elements.
                 start -= (start - storage.data_ptr()) % max(x.itemsize for x in members)
             size = max(ends) - start
             blob = self._blob(start, size, members)
@@ -209,7 +213,7 @@ class Serializer(pickle.Pickler):
             return array.__reduce__()  # the older protocol, whose arrays arrive writable
         if not array.flags.forc:
             array = np.ascontiguousarray(array)
-        flat = self._stand_in((self._blob(array.ctypes.data, array.nbytes, array), "array"))
+        flat = self._placeholder((self._blob(array.ctypes.data, array.nbytes, array), "array"))
         order = "C" if array.flags.c_contiguous else "F"
         return np.ndarray, (array.shape, array.dtype, flat, 0, None, order)
 
@@ -217,9 +221,9 @@ class Serializer(pickle.Pickler):
         self._blobs.append(Blob(address, size, owner))
         return len(self._blobs) - 1
 
-    def _stand_in(self, item: Item | None) -> pickle.PickleBuffer:
+    def _placeholder(self, item: Item | None) -> pickle.PickleBuffer:
         self._items.append(item)
-        return self._stand_ins.make(len(self._items) - 1)
+        return self._placeholders.make(len(self._items) - 1)
 
 
 def serialize(value: object) -> Serialized:
@@ -227,7 +231,10 @@ def serialize(value: object) -> Serialized:
 
 
 def _serialize_columns(batch: Any) -> Serialized | None:
-    """Most batches hold only tensors that each fill a storage, so they all have one pickle."""
+    """Serialize a flat batch of tensors that each fill a storage, or return None for any other.
+
+    Most batches are of this kind, and they can share one cached pickle.
+    """
     kind: Any = type(batch)
     if kind is dict and set(map(type, batch)) == {str}:
         keys, columns = tuple(batch), batch.values()
@@ -249,8 +256,8 @@ def _serialize_columns(batch: Any) -> Serialized | None:
 
 @functools.lru_cache(64)
 def _skeleton(kind: type, keys: tuple[str, ...] | None, count: int) -> bytes:
-    stand_ins = [pickle.PickleBuffer(_NO_BYTES) for _ in range(count)]
-    batch = kind(stand_ins if keys is None else zip(keys, stand_ins, strict=True))
+    placeholders = [pickle.PickleBuffer(_NO_BYTES) for _ in range(count)]
+    batch = kind(placeholders if keys is None else zip(keys, placeholders, strict=True))
     return pickle.dumps(batch, 5, buffer_callback=lambda _buffer: False)
 
 
@@ -259,7 +266,7 @@ def size_of(serialized: Serialized) -> int:
 
 
 def inline(serialized: Serialized) -> SerializedBatch:
-    """A batch that carries all its bytes."""
+    """Return a batch that carries all its bytes in the message."""
     return (
         serialized.payload,
         [blob.read() for blob in serialized.blobs],
@@ -344,7 +351,7 @@ def _storage(place: Place, memory: Mapping[int, Any]) -> torch.UntypedStorage:
 
 
 Indices = list[int] | SerializedBatch
-"""What a sampler gave, as it travels."""
+"""A sampler's indices, in the form in which they are sent to a worker."""
 
 
 def pack_indices(indices: Any, serialize: Callable[[object], Serialized]) -> Indices:

@@ -1,7 +1,7 @@
-"""The one pickle in which a spec reaches workers that were not forked from the trainer.
+"""Pickles a spec for workers that were not forked from the trainer.
 
 `pack` runs in the trainer, and `unpack` in each worker. Objects are pickled as multiprocessing does
-for a spawn, so what is shared stays shared, and code that cannot be imported goes by value.
+for a spawn, so shared objects stay shared. Code that cannot be imported is pickled by value.
 """
 
 import collections
@@ -48,9 +48,9 @@ class Package(NamedTuple):
     blob: SharedBlob
     files: list[File]
     modules: list[str]
-    """The modules that loading it imports, in order."""
+    """The modules that loading the package imports, in order."""
     kept: list[object]
-    """What must stay alive while a worker may still load the package."""
+    """Objects that must stay alive while a worker may still load the package."""
 
 
 class _Descriptor(NamedTuple):
@@ -70,7 +70,7 @@ class _Handle(NamedTuple):
 
 
 class _Spawning:
-    """Stands in for the `Popen` that multiprocessing's reducers expect during a spawn."""
+    """Imitates the `Popen` that multiprocessing's reducers expect during a spawn."""
 
     DupFd = operator.attrgetter("ticket")
 
@@ -102,9 +102,10 @@ class Exported:
 
 
 def exported(value: object) -> Exported | None:
-    """For an extension type that is not where it says it is, as `lmdb.open` is not in builtins.
+    """Find where an extension type with a wrong `__module__` is exported, or return None.
 
-    pickle refuses such a type, and cloudpickle would send an empty shell of it.
+    For example, `lmdb.open` claims to be in builtins. pickle refuses such a type, and cloudpickle
+    would send an empty shell of it.
     """
     if (
         not isinstance(value, type)
@@ -124,7 +125,7 @@ def _find_export(kind: type) -> Exported | None:
         for name, part in list((walk.instance_dict(space) or {}).items())
         if part is kind and module not in ("__main__", "__mp_main__")
     ]
-    # The standard library or the extension itself, before a module that imported it.
+    # Prefer the standard library or the extension itself to a module that imported the type.
     holders.sort(key=lambda holder: (_is_source(holder[0]), holder[1] != kind.__name__))
     return Exported(*holders[0]) if holders else None
 
@@ -170,7 +171,7 @@ class CodeSerializer(Serializer, cloudpickle.Pickler):  # type: ignore[misc]
 
     @property
     def modules(self) -> list[str]:
-        """The modules that loading the pickle imports, in order, but for the script."""
+        """The modules that loading the pickle imports, in order, except the script."""
         return [name for name in self._modules if name and name not in ("__main__", "__mp_main__")]
 
     def _worker_has(self, value: Any) -> bool:
@@ -186,13 +187,13 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
 
 
 class Tokens(NamedTuple):
-    """Loads as its content, after which the worker knows the token of what came by value."""
+    """Unpickles as its content, and gives the worker tokens for the code that was sent by value."""
 
     content: object
 
 
 class _Adoption:
-    """Pickled last, when all that went by value is known."""
+    """A marker that is pickled last, when everything sent by value is known."""
 
 
 def _first(content: object, _adopted: None) -> object:
@@ -212,7 +213,7 @@ class SpecSerializer(CodeSerializer):
         return not tensor.is_shared()
 
     def is_sliver(self, size: int, storage_size: int) -> bool:
-        return False  # the rows of one tensor go on sharing it
+        return False  # so that the rows of one tensor still share its storage
 
     def reducer_override(self, value: Any) -> Any:
         self.recent.append(value)
@@ -227,7 +228,7 @@ class SpecSerializer(CodeSerializer):
             return reduced
         elif kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
             raise TypeError("cannot pickle an open file")  # cloudpickle would send its text
-        elif kind is getattr(reduction, "DupHandle", None):  # which only one process could load
+        elif kind is getattr(reduction, "DupHandle", None):  # only one process could load it
             file = File(value.detach())
             return _Descriptor, tuple(_ticket(file.descriptor))
         elif str(kind.__module__).startswith("multiprocessing"):
@@ -236,7 +237,7 @@ class SpecSerializer(CodeSerializer):
 
 
 def _reduce_shared(storage: torch.UntypedStorage) -> Any:
-    """torch's own reducer counts on each pickle being loaded exactly once."""
+    """Reduce a shared storage for many workers. torch's reducer allows only one load per pickle."""
     if not storage.nbytes():
         return None
     if torch.multiprocessing.get_sharing_strategy() == "file_system":
@@ -248,7 +249,7 @@ def _reduce_shared(storage: torch.UntypedStorage) -> Any:
 
 
 def _open_named(manager: bytes, name: bytes, size: int) -> torch.UntypedStorage:
-    # The trainer's reference keeps the file, and a worker leaves without giving one back.
+    # The trainer's reference keeps the file alive, so a worker need not release one at exit.
     return torch_internals.open_shared_name(manager, name, size)
 
 
@@ -266,12 +267,12 @@ def _reduce_mapped(array: Any) -> Any:
         root.offset,
         root.nbytes,
     )
-    form = array.shape, array.dtype, array.ctypes.data - root.ctypes.data, array.strides
-    return _open_mapped, (isinstance(array, np.memmap), source, form)
+    layout = array.shape, array.dtype, array.ctypes.data - root.ctypes.data, array.strides
+    return _open_mapped, (isinstance(array, np.memmap), source, layout)
 
 
-def _open_mapped(as_memmap: bool, source: tuple[Any, ...], form: tuple[Any, ...]) -> Any:
-    (path, mode, offset, size), (shape, dtype, start, strides) = source, form
+def _open_mapped(as_memmap: bool, source: tuple[Any, ...], layout: tuple[Any, ...]) -> Any:
+    (path, mode, offset, size), (shape, dtype, start, strides) = source, layout
     root = np.memmap(path, np.uint8, mode, offset, (size,))
     array = np.ndarray.__new__(
         np.memmap if as_memmap else np.ndarray, shape, dtype, root, start, strides
@@ -284,7 +285,10 @@ def _open_mapped(as_memmap: bool, source: tuple[Any, ...], form: tuple[Any, ...]
 def pack(
     content: object, roots: Mapping[str, Any], excluded: list[Target], main_names: Collection[str]
 ) -> Package:
-    """`roots` are the parts of `content` by which an error names what could not be sent."""
+    """Pickle `content` for spawned workers.
+
+    An error names the bad object by a path from `roots`.
+    """
     serializer, spawning = SpecSerializer(main_names, excluded), _Spawning()
     outer = context.get_spawning_popen()
     context.set_spawning_popen(spawning)  # type: ignore[arg-type]
@@ -323,7 +327,10 @@ def _all_parts(value: Any) -> Iterator[tuple[walk.Step, Any]]:
 
 
 def blame(roots: Mapping[str, Any], recent: Iterable[object], error: Exception, remedy: str) -> str:
-    """The pickler failed at the last object that it saw, or inside one shortly before."""
+    """Return a message that names the object which could not be pickled.
+
+    The pickler failed at the last object that it saw, or inside one that it saw shortly before.
+    """
     suspects = {id(value): place for place, value in enumerate(recent)}
     found = [
         (suspects[id(value)], path)

@@ -1,6 +1,6 @@
 """Recycled private memory for batches that come from another machine. Runs in the trainer.
 
-What arrives is read-only and lies in a store of fixed size, so it is copied out at once.
+Received data is read-only and lies in an object store of fixed size, so it is copied out at once.
 """
 
 import functools
@@ -19,7 +19,7 @@ _MOST_IDLE = 16
 
 
 class ReceiveBuffers:
-    """Keeps a few blocks warm, because fresh pages cost more than the copy."""
+    """Reuses a few blocks of memory, because faulting in fresh pages costs more than the copy."""
 
     def __init__(self) -> None:
         self._idle: deque[Bytes] = deque(maxlen=_MOST_IDLE)  # leases append from any thread
@@ -41,19 +41,19 @@ class ReceiveBuffers:
         return aligned_bytes(wanted)
 
     def close(self) -> None:
-        """Free the idle blocks. Leased ones go when the last lease has ended."""
+        """Free the idle blocks. Leased blocks are freed when their leases end."""
         self._idle.clear()
         self._idle = deque(maxlen=0)
 
 
 class ReceivedMemory:
-    """One remote worker's batches, between their arrival and the engine's look at them."""
+    """Holds one remote worker's batches from their arrival until the engine takes them."""
 
     def __init__(self) -> None:
         self._memory: dict[int, dict[int, Bytes]] = {}
 
     def add(self, batch: SerializedBatch, memory: dict[int, Bytes]) -> None:
-        # Not by buffer number: the worker may have filled the same buffer again already.
+        # Key by batch, not by buffer number, since the worker may have refilled the same buffer.
         if buffers_of(batch):
             self._memory[id(batch)] = memory
 

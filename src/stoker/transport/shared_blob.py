@@ -29,7 +29,7 @@ class SharedBlob(NamedTuple):
         return cls((places.pop(), places, serialized.items, serialized.uses), file, size)
 
     def open(self, *, private: bool = False) -> Any:
-        """With `private`, a page is shared until this process writes to it."""
+        """Rebuild the object. With `private`, the pages are copy-on-write."""
         if self.file is None:
             return codec.deserialize(self.batch, {})
         mapping = SharedMemory(self.file, self.size, private=private, touch=not private)

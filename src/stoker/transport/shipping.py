@@ -1,7 +1,7 @@
-"""A spec as plain bytes, for workers on other machines.
+"""Pickles a spec as plain bytes, for workers on other machines.
 
-`ship` runs in the trainer, and `unship` in each worker. It is `packing.py`'s pickle, but for what
-lives in one machine's memory: a copy of that would silently stop being shared, so it is refused.
+`ship` runs in the trainer, and `unship` in each worker. The pickle is that of `packing.py`, except
+that objects in this machine's shared memory are refused: a copy would silently stop being shared.
 """
 
 import ctypes
@@ -31,7 +31,7 @@ class RemotePayload(NamedTuple):
     copied: list[Bytes]
     """The batch's buffers. Each worker copies them, since it may write to them."""
     viewed: list[Bytes]
-    """Read where they lie, so that a node holds them once."""
+    """Buffers that workers read in place, so that a node holds only one copy."""
     modules: list[str]
 
     def digest(self) -> bytes:
@@ -84,9 +84,9 @@ class _RemoteSerializer(packing.SpecSerializer):
         kind = type(value)
         if kind is _View:
             return _view, (value.place,)
-        if (own_way := getattr(kind, "_stoker_ship", None)) is not None:
+        if (reducer := getattr(kind, "_stoker_ship", None)) is not None:
             self.recent.append(value)
-            return own_way(value, self._in_place)
+            return reducer(value, self._in_place)
         if (reason := _why_not(value)) is not None:
             self.recent.append(value)
             raise TypeError(reason)
@@ -96,7 +96,7 @@ class _RemoteSerializer(packing.SpecSerializer):
 def ship(
     content: object, roots: Mapping[str, Any], excluded: list[Target]
 ) -> tuple[RemotePayload, list[object]]:
-    """The payload, and what must stay alive while it is in use, since it copies nothing."""
+    """Return the payload, and the objects whose memory it refers to, which must stay alive."""
     serializer = _RemoteSerializer(excluded)
     try:
         serialized = serializer.serialize(packing.Tokens(content))

@@ -1,4 +1,8 @@
-"""What has to travel for small views of a big storage, such as rows of a dataset. Any process."""
+"""Finds the bytes to send for slivers: small views of a large storage. Any process.
+
+A row of a dataset's tensor is the usual example. Pickling it as torch does would send the whole
+dataset.
+"""
 
 import types
 from collections.abc import Iterator, Mapping
@@ -7,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-_MOST_WORK = 10_000  # for NumPy's exact test, which can take exponential time
+_MOST_WORK = 10_000  # limits NumPy's exact overlap test, which can take exponential time
 
 
 def span(tensor: torch.Tensor) -> tuple[int, int]:
-    """The address of its first element, and the one past its last."""
+    """Return the address of the tensor's first element, and the address just past its last."""
     start = tensor.data_ptr()
     if tensor.is_contiguous() or not tensor.numel():
         return start, start + tensor.nbytes
@@ -20,7 +24,7 @@ def span(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def overlapping(views: Mapping[int, torch.Tensor]) -> Iterator[list[int]]:
-    """The keys in groups, so that views which have a byte in common are in the same one."""
+    """Yield the keys in groups, so that views with a byte in common are in the same group."""
     run: list[int] = []
     reach = 0
     for (start, end), key in sorted((span(view), key) for key, view in views.items()):
@@ -34,7 +38,7 @@ def overlapping(views: Mapping[int, torch.Tensor]) -> Iterator[list[int]]:
 
 
 def compacted(group: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Views with the same values and aliases, and where possible without gaps between rows."""
+    """Return views with the same values and aliasing, without gaps between rows if possible."""
     first = group[0]
     if all(view.is_contiguous() for view in group):
         return group
@@ -64,21 +68,24 @@ def compacted(group: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _split(run: list[int], views: Mapping[int, torch.Tensor]) -> Iterator[list[int]]:
-    """Columns and crops lie among each other, and may still have no element in common."""
+    """Split views whose address ranges overlap into groups that really share elements.
+
+    Columns and crops are interleaved in memory, but may have no element in common.
+    """
     if len(run) == 1 or all(views[key].is_contiguous() for key in run):
         yield run
         return
     left = {key: _as_array(views[key]) for key in run}
     while left:
         group = [left.popitem()]
-        for _, handle in group:  # it grows meanwhile
+        for _, handle in group:  # the list grows during this loop
             met = [key for key, other in left.items() if _overlap(handle, other)]
             group += [(key, left.pop(key)) for key in met]
         yield [key for key, _ in group]
 
 
 def _as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    """Only its addresses mean anything."""
+    """Return an array over the same addresses, for overlap tests. Its values are meaningless."""
     interface = {
         "data": (tensor.data_ptr(), True),
         "shape": tuple(tensor.shape),

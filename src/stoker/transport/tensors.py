@@ -1,7 +1,7 @@
 """Tensors and arrays over memory that stoker provides. Any process.
 
-Each has a storage of its own exact size, or `torch.save` would write the whole buffer, and none is
-a view, since a view refuses `detach_()`.
+Each tensor has a storage of exactly its own size, or `torch.save` would write the whole buffer. No
+tensor is a view, since a view refuses `detach_()`.
 """
 
 import ctypes
@@ -17,8 +17,11 @@ from stoker.torch_internals import is_flat, is_plain
 CPU = torch.device("cpu")
 
 Layout = tuple[str, tuple[int, ...], tuple[int, ...], int | None, bool]
-"""dtype, shape, strides, storage offset and `requires_grad`. The offset is None for the common
-tensor that is contiguous, fills its storage and needs no gradient."""
+"""A tensor's dtype, shape, strides, storage offset and `requires_grad`.
+
+The offset is None for a "common" tensor: a contiguous one that fills its storage and needs no
+gradient.
+"""
 
 _DTYPES = {str(kind): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
 _NAMES = {kind: name for name, kind in _DTYPES.items()}
@@ -50,10 +53,10 @@ class _Lease:
 def lease_at(
     address: int, size: int, owner: object, on_end: Callable[[], object] | None = None
 ) -> np.ndarray[Any, Any]:
-    """Memory as bytes. `owner` stays alive, and `on_end` waits, until the last view has gone.
+    """Return memory as a byte array. `owner` stays alive until the last view of it is dropped.
 
-    Storages made from the array refer to it, and slices, NumPy views, DLPack capsules and
-    autograd all refer to their storage. `on_end` runs in whichever thread dropped the last.
+    Storages made from the array refer to it, and slices, NumPy views, DLPack capsules and autograd
+    all refer to their storage. `on_end` runs in whichever thread drops the last view.
     """
     interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
     return np.asarray(_Lease(interface, owner, on_end))
@@ -89,7 +92,7 @@ def laid_out(storage: torch.UntypedStorage, layout: Layout) -> torch.Tensor:
 
 
 def filling(memory: Any, start: int, layout: Layout) -> torch.Tensor | None:
-    """A common tensor over `memory` in one call into torch, or None."""
+    """Return a common tensor over `memory` in one call into torch, or None for other layouts."""
     name, shape, strides, offset, _ = layout
     if offset is not None or (dtype := _IN_NUMPY.get(name)) is None:
         return None
@@ -98,7 +101,7 @@ def filling(memory: Any, start: int, layout: Layout) -> torch.Tensor | None:
 
 
 def copied_from(data: bytes, layout: Layout) -> torch.Tensor | None:
-    """A common tensor with memory of its own, or None."""
+    """Return a common tensor that holds a copy of `data`, or None for other layouts."""
     name, shape, strides, offset, _ = layout
     if offset is not None:
         return None

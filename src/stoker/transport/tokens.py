@@ -1,6 +1,6 @@
-"""Classes and functions that a worker got by value go back to the trainer as tokens.
+"""Classes and functions that a worker received by value go back to the trainer as tokens.
 
-Sent back by value, a class would overwrite the trainer's own. Runs on both sides.
+A class sent back by value would overwrite the trainer's own. Runs on both sides.
 """
 
 import weakref
@@ -9,7 +9,7 @@ from typing import Any
 
 _issued: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 adopted: dict[int, tuple[int, Any]] = {}
-"""In a worker: the token of each such object, by the object's id."""
+"""A worker's token for each such object, keyed by the object's id."""
 
 
 def issue(values: Iterable[Any]) -> list[tuple[int, Any]]:
@@ -23,7 +23,7 @@ def adopt(pairs: Iterable[tuple[int, Any]]) -> None:
 
 
 def redeem(token: int) -> Any:
-    """In the trainer, or in another worker of the same spec."""
+    """Return a token's object. Called in the trainer, or in another worker of the same spec."""
     for known, value in adopted.values():
         if known == token:
             return value

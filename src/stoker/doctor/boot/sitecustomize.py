@@ -1,6 +1,6 @@
 """`stoker run` puts this folder on PYTHONPATH, so this runs in the script and in its children.
 
-It imports nothing but the standard library. stoker comes in only once the script has imported
+This module imports only the standard library. stoker is imported only after the script has imported
 torch itself, since a script may set environment variables first.
 """
 
@@ -19,7 +19,7 @@ _WATCH = "stoker.doctor.watch"
 
 
 class _AfterImport:
-    """A finder that lets the others find torch or stoker, and acts once that is imported."""
+    """An import hook that starts watching loaders once torch or stoker has been imported."""
 
     def __init__(self, orders: dict[str, Any]) -> None:
         self._orders = orders
@@ -36,7 +36,7 @@ class _AfterImport:
             def execute_and_watch(module: ModuleType) -> None:
                 del loader.exec_module
                 execute(module)
-                # If stoker is what imports torch, it has to finish first.
+                # If stoker is importing torch, wait until stoker's own import has finished.
                 if name == "stoker" or "stoker" not in sys.modules:
                     self._watch()
 

@@ -23,7 +23,7 @@ def follow(environment: Environment) -> None:
 
 
 def adopt_spec(payload: Payload) -> FetchSpec:
-    """Import the script, and unpickle the spec, which imports the dataset's modules."""
+    """Import the script and unpickle the spec, which imports the dataset's modules."""
     for number, file in enumerate(payload.output, 1):
         file.become_output(number)
         file.close()

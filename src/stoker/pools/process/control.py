@@ -1,4 +1,4 @@
-"""The messages between the trainer and a launcher. Both sides."""
+"""The messages between the trainer and a launcher. Used on both sides."""
 
 from typing import NamedTuple
 
@@ -8,11 +8,11 @@ from stoker.system.memory import File
 from stoker.transport.channel import message
 from stoker.transport.shared_blob import SharedBlob
 
-# Trainer and fork server, on the server's request channel.
+# Messages between the trainer and the fork server, on the server's request channel.
 
 
 class Environment(NamedTuple):
-    """What a worker takes over from the trainer, as it would under spawn."""
+    """The settings that a worker takes from the trainer, as it would under spawn."""
 
     path: list[str]
     argv: list[str]
@@ -24,22 +24,22 @@ class Environment(NamedTuple):
 
 @message
 class Prepare(NamedTuple):
-    """To the launcher, and from it to a standby: import these libraries ahead of the workers."""
+    """Tells the launcher, which tells each standby, to import libraries ahead of the workers."""
 
     environment: Environment
     libraries: list[Library]
     workers: int
-    """How many standbys are wanted, where workers are not forked."""
+    """The number of standbys wanted, on platforms where workers are not forked."""
     room: int
-    """How many bytes those may take together."""
+    """The memory that the standbys may use together, in bytes."""
 
 
 class Payload(NamedTuple):
-    """What each worker makes its spec from."""
+    """Everything that a worker needs to rebuild its spec."""
 
     environment: Environment
     script: dict[str, str]
-    """How `multiprocessing.spawn.prepare` imports the script. Empty if it must not."""
+    """The argument to `multiprocessing.spawn.prepare`. Empty if the script must not be imported."""
     blob: SharedBlob
     files: list[File]
     output: list[File]
@@ -47,7 +47,7 @@ class Payload(NamedTuple):
 
 @message
 class SessionRequest(NamedTuple):
-    """To the launcher: serve a group on `control`."""
+    """Asks the launcher to serve a group of workers on the channel `control`."""
 
     control: File
     prepare: Prepare
@@ -56,18 +56,19 @@ class SessionRequest(NamedTuple):
 
 @message
 class SessionOpened(NamedTuple):
-    """From the launcher, first on `control`: it is ready for `Start`, or must be replaced."""
+    """The launcher's first message on `control`: it is ready for `Start`, or must be replaced."""
 
     refusal: Refusal | None
 
 
-# Trainer and launcher, about one group. The trainer ends the workers by closing its side of this
-# channel, and the launcher closes the other side once it has reaped them all.
+# Messages between the trainer and a launcher, about one group. The trainer ends the workers by
+# closing its side of this channel, and the launcher closes the other side once it has reaped them
+# all.
 
 
 @message
 class Start(NamedTuple):
-    """To the launcher: start a worker. Dropped if the channel closes before its turn."""
+    """Asks the launcher to start a worker. Dropped if the channel closes before its turn."""
 
     serial: int
     channel: File
@@ -76,14 +77,14 @@ class Start(NamedTuple):
 
 @message
 class Terminate(NamedTuple):
-    """To the launcher: end this worker, by force if it does not go."""
+    """Asks the launcher to end a worker, by force if necessary."""
 
     serial: int
 
 
 @message
 class Started(NamedTuple):
-    """From the launcher."""
+    """The launcher's report that a worker has started."""
 
     serial: int
     pid: int
@@ -91,7 +92,7 @@ class Started(NamedTuple):
 
 @message
 class NotStarted(NamedTuple):
-    """From the launcher: the system refused the fork."""
+    """The launcher's report that the system refused to start a worker."""
 
     serial: int
     reason: str
@@ -99,18 +100,18 @@ class NotStarted(NamedTuple):
 
 @message
 class Exited(NamedTuple):
-    """From the launcher: the worker has ended, so it has written all that it ever will."""
+    """The launcher's report that a worker has exited, and so will write nothing more."""
 
     serial: int
     exitcode: int
 
 
-# Launcher and a spawned interpreter. A standby first gets `Prepare`.
+# Messages between a launcher and a spawned interpreter. A standby first gets `Prepare`.
 
 
 @message
 class Ready(NamedTuple):
-    """From a standby: its imports are done."""
+    """A standby's report that its imports are done."""
 
     refusal: Refusal | None
     stamps: Stamps
@@ -118,7 +119,7 @@ class Ready(NamedTuple):
 
 @message
 class Assign(NamedTuple):
-    """To the interpreter: be this worker."""
+    """Tells a spawned interpreter to become a worker."""
 
     start: Start
     payload: Payload

@@ -1,4 +1,4 @@
-"""Ending a spawned worker, and a fork of the fork server as if it were one. Runs in the worker."""
+"""Ends a spawned worker, or a fork of the fork server in the same way. Runs in the worker."""
 
 import atexit
 import contextlib
@@ -19,8 +19,8 @@ _FILES += io.BytesIO, io.StringIO  # type: ignore[assignment]
 def end(code: int) -> NoReturn:
     """Run the exit handlers, and finalize the interpreter if that would do anything.
 
-    Finalizing an interpreter that holds torch takes a quarter of a second. All that can be seen of
-    it from outside is the work of `__del__` methods, and of libraries that close their files.
+    Finalizing an interpreter that has imported torch takes a quarter of a second. Its only visible
+    effects come from `__del__` methods, and from libraries that close their files.
     """
     atexit._run_exitfuncs()
     release_dataset()
@@ -35,17 +35,18 @@ def end(code: int) -> NoReturn:
 def release_dataset() -> None:
     """Drop the dataset by its reference count, and flush the files that remain open.
 
-    The collector would finalize files in any order, and a buffer whose file went first is lost.
+    The garbage collector would finalize files in any order, and a buffer loses its data if the file
+    under it is closed first.
     """
-    gc.collect()  # stoker's own cycles, while the worker info still holds the dataset
+    gc.collect()  # collect stoker's own cycles while the worker info still holds the dataset
     torch_internals.clear_worker_info()
     for file in [one for one in gc.get_objects() if type(one) in _FILES]:
-        with contextlib.suppress(OSError, ValueError):  # it is closed
+        with contextlib.suppress(OSError, ValueError):  # the file is closed
             file.flush()
 
 
 def _finalizable() -> list[Any]:
-    """Return the objects that were made since the fork and have a `__del__`, but for stoker's."""
+    """Return the objects created since the fork that have a `__del__`, except stoker's own."""
     objects = gc.get_objects()  # the fork server's own are frozen, and so not listed
     kinds = {
         kind
@@ -57,6 +58,6 @@ def _finalizable() -> list[Any]:
 
 
 def _needs_no_finalizer(value: object) -> bool:
-    """Whether the system's own clean-up at exit does all that finalizing the object would."""
+    """Return whether the system's clean-up at exit does all that finalizing the object would."""
     is_spent = isinstance(value, types.GeneratorType) and value.gi_frame is None
     return is_spent or type(value) in _FILES or is_socket(type(value))

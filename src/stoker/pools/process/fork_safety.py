@@ -1,4 +1,4 @@
-"""Whether a fork of this process would differ from a new one. Runs in the fork server."""
+"""Checks whether a fork of this process would differ from a new one. Runs in the fork server."""
 
 import multiprocessing
 import os
@@ -16,20 +16,20 @@ _BAD_FORK = 3
 
 
 class ForkSafety:
-    """Compares the process with what it was when this object was made."""
+    """Compares the process with its state when this object was created."""
 
     def __init__(self) -> None:
         self._descriptors, self._mappings = host.open_descriptors(), _shared_mappings()
 
     def obstacle(self) -> str | None:
-        """Return what forks would share or lack, as a predicate of "the import"."""
+        """Return why forking is unsafe, as a phrase that follows "the import", or None if safe."""
         if left := host.open_descriptors().items() - self._descriptors.items():
             return f"leaves {min(left)[1]} open"
         if _shared_mappings() - self._mappings:
             return "maps shared memory"
         if processes.has_children():
             return "leaves a process running"
-        # A pool that survives a fork, such as OpenBLAS's, does so by ending its threads before it.
+        # A thread pool that is safe to fork, such as OpenBLAS's, ends its threads before a fork.
         if (code := _trial_fork()) != 0:
             return "touches a GPU driver" if code == _BAD_FORK else "makes a trial fork fail"
         deadline = time.monotonic() + _LEAVING_SECONDS
@@ -66,7 +66,7 @@ def _trial_fork() -> int | None:
 
 
 def _report_bad_fork() -> None:
-    """torch says only in the child that a driver was started."""
+    """Exit with a code that says whether a GPU driver was started. torch only tells a child."""
     backends = (sys.modules.get(f"torch.{name}") for name in _BACKENDS)
     is_bad = any(getattr(backend, "_is_in_bad_fork", bool)() for backend in backends)
     os._exit(_BAD_FORK if is_bad or host.has_gpu_open() else 0)

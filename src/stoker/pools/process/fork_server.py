@@ -1,7 +1,7 @@
-"""The fork server, as the trainer sees it: one long-lived process for all its loaders.
+"""The trainer's side of the fork server: one long-lived process for all its loaders.
 
-Runs in the trainer. `fork_server_main.py` is the other side, or `spawner.py` where nothing may be
-forked.
+Runs in the trainer. The other side is `fork_server_main.py`, or `spawner.py` on platforms where
+forking is unsafe.
 """
 
 import atexit
@@ -48,7 +48,7 @@ _PROGRAM = (
 )
 _ATTEMPTS = 3
 _WARMED = 4
-_STANDBY_SHARE = 0.25  # of this rank's part of the free memory
+_STANDBY_SHARE = 0.25  # a share of this rank's part of the free memory
 logger = logging.getLogger("stoker")
 
 
@@ -57,9 +57,9 @@ class _Gone(Exception):
 
 
 def _variables() -> dict[str, str]:
-    """Return the environment variables, which a launcher takes in once, at its start."""
+    """Return the environment variables. A launcher reads them only once, when it starts."""
     variables = dict(os.environ)
-    variables.pop("PYTEST_CURRENT_TEST", None)  # changes with every test, and steers nothing
+    variables.pop("PYTEST_CURRENT_TEST", None)  # changes with every test, and affects nothing
     return variables
 
 
@@ -78,7 +78,7 @@ def _start_server(requests: File) -> "subprocess.Popen[bytes]":
     python = [multiprocessing.spawn.get_executable(), *torch_internals.interpreter_flags()]
     descriptors = [requests.descriptor, resource_tracker.getfd() or 0]
     arguments = [*map(str, descriptors), str(os.getpid()), *_environment().path]
-    # Otherwise a Ctrl-C during its imports would print a second traceback.
+    # Block signals, or a Ctrl-C during the server's imports would print a second traceback.
     with signals.held(), contextlib.closing(requests):
         return subprocess.Popen(
             [*python, "-c", _PROGRAM, *arguments], stdin=subprocess.DEVNULL, pass_fds=descriptors
@@ -103,7 +103,7 @@ class _Launcher:
             control.close()
             raise
         finally:
-            theirs.close()  # only now: macOS empties a socket that is only in transit
+            theirs.close()  # not earlier: macOS empties a socket whose only copy is in transit
         self.has_served |= refusal is None
         return refusal or control
 
@@ -115,7 +115,7 @@ class _Launcher:
             poller.wait(None)
             for message in channel.receive():
                 return message  # type: ignore[no-any-return]
-            self.requests.receive()  # nothing comes there but its end
+            self.requests.receive()  # the only event on this channel is its end
         raise _Gone
 
 
@@ -163,7 +163,7 @@ class _Keeper:
         current, self._current = self._current, None
         if current is not None:
             current.requests.close()
-            if not current.has_served:  # it would first finish its imports
+            if not current.has_served:  # otherwise it would finish its imports first
                 current.process.kill()
                 current.process.wait()
 
@@ -181,7 +181,7 @@ class _Keeper:
 
 
 _keeper = _Keeper()
-# Registered before the pools' handler, so it runs after that has let the workers finish.
+# Registered before the pools' exit handler, so that it runs after the workers have finished.
 atexit.register(_keeper.end_all)
 
 
@@ -230,7 +230,7 @@ def _open(named: list[str], workers: int, payload: Payload) -> Channel:
         except _Gone:
             _keeper.retire()
         except BaseException:
-            _keeper.retire()  # its answer may be half read
+            _keeper.retire()  # the launcher's answer may be half read
             raise
     raise RuntimeError(
         "The process that starts workers keeps exiting, most likely while importing a library that "

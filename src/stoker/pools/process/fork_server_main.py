@@ -70,7 +70,7 @@ class _Server:
 
     def _group(self, control: Channel, payload: Payload) -> launcher.Group:
         def adopt_spec() -> FetchSpec:
-            gc.freeze()  # what the collector lists from here on is the worker's own
+            gc.freeze()  # from here on, the collector lists only the worker's own objects
             self._preloader.reseed()
             return adoption.adopt_spec(payload)
 

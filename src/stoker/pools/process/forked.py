@@ -1,4 +1,4 @@
-"""A launcher forked from the trainer: a snapshot of it, at the price of one fork."""
+"""A launcher forked from the trainer, which gives a snapshot of it for the cost of one fork."""
 
 import functools
 import os
@@ -20,11 +20,12 @@ from stoker.transport.channel import Channel
 
 
 def open_session(spec: FetchSpec, owner: object) -> Session:
-    # The workers of a stream may be dividing one handle between them, and would each read it all.
+    # A stream's workers may rely on a shared offset to divide a file between them. With private
+    # offsets, each would read the whole file.
     files = [] if spec.stream else offsets.record()
     excluded = exclusion.targets(spec.dataset, spec.exclude)
     if spec.dynamic:
-        native_threads.libraries()  # found once here, and not by each worker
+        native_threads.libraries()  # find them once here, rather than in each worker
 
     def adopt_spec() -> FetchSpec:
         offsets.reopen(files)
@@ -37,7 +38,7 @@ def open_session(spec: FetchSpec, owner: object) -> Session:
 def fork_launcher(
     adopt_spec: Callable[[], FetchSpec], owner: object, *, one_thread: bool = False
 ) -> Session:
-    """Each of its workers calls `adopt_spec`."""
+    """Fork a launcher whose workers each call `adopt_spec` to get their spec."""
     trainer = os.getpid()
     ours, theirs = connected_pair()
 

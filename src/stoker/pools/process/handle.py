@@ -1,4 +1,4 @@
-"""One local worker, as the trainer sees it. Runs in the trainer."""
+"""The trainer's handle on one local worker. Runs in the trainer."""
 
 import time
 
@@ -17,7 +17,7 @@ _STACK_SECONDS = 0.5
 
 
 class WorkerProcess:
-    """Its channel, status page and buffers, and what users call of `multiprocessing.Process`."""
+    """A worker's channel, status page and buffers, with the usual methods of a `Process`."""
 
     def __init__(self, session: Session, serial: int, worker: int) -> None:
         self.serial, self.worker = serial, worker
@@ -29,14 +29,15 @@ class WorkerProcess:
         self.ended_by_user = False
         self._session = session
         self.far_end: File | None = theirs
-        """Kept until the worker has it: macOS empties a socket that is only in transit."""
+        """The worker's end, kept until it arrives: macOS empties a socket that is only in transit.
+        """
         self.request: Start | None = Start(serial, theirs, page_file)
 
     def post(self, message: object) -> None:
         self.channel.post(message)
 
     def start(self) -> None:
-        """Ask for the fork. Work can be posted before it has happened."""
+        """Ask the launcher to start the worker. Work can be posted before it has started."""
         if self.request is not None and not self._session.stopped:
             self._session.records[self.serial] = self.record
             self._session.control.post(self.request)
@@ -48,12 +49,13 @@ class WorkerProcess:
         return self.request is None and self.record.pid is None and self.record.exitcode is None
 
     def stack(self) -> str:
-        """Where its Python code stands now, or stood when it crashed. Empty if it does not say."""
+        """Return the worker's Python stack, now or at its crash. Empty if it does not answer."""
         text = self.status_page.new_text()
         if self.record.pid is not None and self.exitcode is None:
             text, deadline = "", time.monotonic() + _STACK_SECONDS
             signals.ask_for_stack(self.record.pid)
-            # A signal handler writes it, with no event to mark the end. So read until it is quiet.
+            # A signal handler writes the stack, and no event marks its end, so read until it stops
+            # growing.
             while time.monotonic() < deadline:
                 time.sleep(0.02)
                 if not (more := self.status_page.new_text()) and text:
@@ -62,7 +64,7 @@ class WorkerProcess:
         return text.partition("\nExtension modules:")[0].strip()
 
     def release(self) -> None:
-        """Tell the worker to leave, and let go of its channel and idle buffers."""
+        """Tell the worker to exit, and release its channel and idle buffers."""
         if not self._session.inherited:
             self.status_page.progress[STOP] = 1
             self.channel.stop_sending()

@@ -1,4 +1,4 @@
-"""A spawned interpreter that is one worker, perhaps after a time on standby. Runs in it."""
+"""The main function of a spawned interpreter, which may wait as a standby before it is a worker."""
 
 import atexit
 import contextlib
@@ -32,7 +32,7 @@ def main(file: File, trainer: int) -> None:
 
 def _work(message: Assign, line: Channel, trainer: int) -> None:
     def adopt_spec() -> FetchSpec:
-        with contextlib.closing(line):  # which tells the launcher that the imports are over
+        with contextlib.closing(line):  # closing tells the launcher that the imports are done
             return adoption.adopt_spec(message.payload)
 
     startup.run_worker(adopt_spec, trainer, trainer, message.start)

@@ -1,6 +1,6 @@
-"""What starts, reaps and ends workers. Runs in the launcher.
+"""The launcher, which starts, reaps and ends workers. Runs in the launcher.
 
-It starts no thread, nor any torch operation that would, so it stays as safe to fork as it was.
+The launcher starts no thread, and runs no torch operation that would, so it stays safe to fork.
 """
 
 import abc
@@ -26,7 +26,7 @@ from stoker.transport.channel import Channel
 FINISH_SECONDS = 5.0
 """How long a worker may take to finish its sample and exit before SIGTERM, as under torch."""
 UNWIND_SECONDS = 0.5
-"""From SIGTERM to SIGKILL."""
+"""The time between SIGTERM and SIGKILL."""
 
 
 @dataclass
@@ -95,7 +95,7 @@ class Group(abc.ABC):
     def start_one(self) -> None: ...
 
     def exits(self) -> list[Waitable]:
-        """Return what becomes readable when a worker exits. SIGCHLD tells a launcher process."""
+        """Return what becomes readable when a worker exits. A launcher process uses SIGCHLD."""
         return []
 
     def reap(self) -> None:
@@ -112,11 +112,11 @@ class Group(abc.ABC):
 @dataclass(kw_only=True)
 class ForkingGroup(Group):
     work: Callable[[Start], None]
-    """What a new worker runs."""
+    """The function that a new worker runs."""
     files: Sequence[File | None] = ()
-    """What its workers inherit."""
+    """The files that the workers inherit."""
     process_class: type[BaseProcess] | None = None
-    """By default, multiprocessing's own for a fork."""
+    """The class of a worker's process. None means multiprocessing's own for a fork."""
 
     def start_one(self) -> None:
         start = self.pending.popleft()
@@ -134,36 +134,42 @@ class ForkingGroup(Group):
 
 
 class Service:
-    """Processes that a launcher keeps between groups. By default, none."""
+    """Processes that a launcher keeps between groups. This base class keeps none."""
 
     @property
     def due_at(self) -> float:
-        """When it next needs tending, whatever its processes do."""
+        """The time at which `tend` must next be called, even if nothing happens."""
         return math.inf
 
     def channels(self) -> Iterable[Channel]:
-        """Return the channels on which news from those processes may come."""
+        """Return the channels on which those processes may send messages."""
         return ()
 
     def tend(self, *, closing: bool) -> None:
-        """With `closing`, no more groups will come."""
+        """Handle the processes' messages and deadlines.
+
+        `closing` means no more groups will come.
+        """
 
 
 class Launcher:
-    """Serves its groups until the last one has gone, or the trainer has."""
+    """Serves groups of workers until the last group has ended, or the trainer has."""
 
     def __init__(self, trainer: int | None) -> None:
-        """With None, it runs on a thread of the trainer."""
+        """Watch the trainer with this pid.
+
+        None means that the launcher is a thread of the trainer.
+        """
         self.groups: list[Group] = []
         self.requests: Channel | None = None
-        """A channel on which more groups may come, through `admit`."""
+        """A channel for requests for more groups, which are passed to `admit`."""
         self.admit: Callable[[object], None] = lambda _message: None
         self.service = Service()
         self._trainer = None if trainer is None else ProcessWatch(trainer)
         self._wakeup, self._gives_up = Wakeup(), False
 
     def give_up(self) -> None:
-        """From another thread: end every worker, as if the trainer had gone."""
+        """End every worker, as if the trainer had exited. Called from another thread."""
         self._gives_up = True
         self._wakeup.set()
 
@@ -206,7 +212,8 @@ class Launcher:
         for group in self.groups:
             group.dismiss()
             for child in group.children.values():
-                if child.status_page is not None:  # the trainer cannot ask it any more
+                # the trainer can no longer tell the worker to stop
+                if child.status_page is not None:
                     StatusPage(child.status_page).progress[STOP] = 1
 
     def _wait(self) -> None:

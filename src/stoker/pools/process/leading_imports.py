@@ -1,4 +1,4 @@
-"""The libraries that a spawned worker imports before any of the user's code acts.
+"""Finds the libraries that a spawned worker imports before any of the user's code has an effect.
 
 Importing those ahead, in the same order, is what the worker would have done first anyway. A later
 import may depend on what the user's code did before it, such as setting a seed or replacing a
@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 from stoker.pools.process import modules
 
-# Calls and decorators that only build a value, by their last name.
+# Calls and decorators that only build a value, by the last part of their name.
 _BUILDERS = {"Path", "abspath", "dirname", "join", "realpath", "resolve", "getLogger"}
 _BUILDERS |= {"TypeVar", "dataclass", "field", "namedtuple", "dict", "list", "range", "tuple"}
 _BUILDERS |= {"abstractmethod", "classmethod", "property", "setter", "staticmethod"}
 _BUILDERS |= {"cache", "cached_property", "contextmanager", "lru_cache", "no_grad", "partial"}
-# A worker starts with the trainer's path, on which these have had their effect.
+# These are harmless, because a worker starts with the trainer's path, which already has the edits.
 _PATH_EDITS = {"sys.path.append", "sys.path.insert"}
 
 
@@ -33,11 +33,11 @@ class Library(NamedTuple):
 
 
 class _Acts(Exception):
-    """The next statement may do something that a library's import could see."""
+    """Raised at a statement that may have an effect which a library's import could observe."""
 
 
 def find(script: Iterable[ast.stmt], named: Iterable[str]) -> list[Library]:
-    """Follow the script's statements, and then the modules that the pickled dataset names."""
+    """Return the leading imports of the script, and then of the modules named in the pickle."""
     walk = _Walk()
     try:
         walk.run(script, "__main__")
@@ -90,7 +90,7 @@ def _statements_of(module: str) -> list[ast.stmt]:
     path = modules.file_of(module) or ""
     try:
         return _parse(path, os.stat(path).st_mtime_ns)
-    except (OSError, SyntaxError, ValueError) as error:  # a compiled module, for one
+    except (OSError, SyntaxError, ValueError) as error:  # for example, a compiled module
         raise _Acts from error
 
 
@@ -107,7 +107,7 @@ def _require_inert(statements: Iterable[ast.stmt]) -> None:
 
 @functools.lru_cache(4096)
 def _is_inert(statement: ast.stmt) -> bool:
-    """Whether the statement does no more than give a name to a value."""
+    """Return whether the statement only binds a name to a value."""
     match statement:
         case ast.FunctionDef() | ast.AsyncFunctionDef():
             return _only_builds([statement.args], statement.decorator_list)

@@ -21,12 +21,12 @@ def file_of(name: str) -> str | None:
 
 
 def is_installed(path: str) -> bool:
-    """Whether the path lies in the standard library or in a folder of installed packages."""
+    """Return whether the path lies in the standard library or a folder of installed packages."""
     return path.startswith(_INSTALLED) or not _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep))
 
 
 def is_users(name: object) -> bool:
-    """Whether the name is the script's, or that of a module that is not installed."""
+    """Return whether the name is the script's, or that of a module that is not installed."""
     if not isinstance(name, str) or name.partition(".")[0] == "stoker":
         return False
     return name in ("__main__", "__mp_main__") or _is_users_file(file_of(name))

@@ -34,7 +34,7 @@ class ProcessPool:
         self.session, self.fork_seconds = session, session.fork_seconds
         self.workers: dict[int, WorkerProcess] = {}
         self.waiting = False
-        """True only while blocked. An interrupt that finds it so has broken nothing."""
+        """True only while blocked in `wait`, where an interrupt leaves the pool consistent."""
         self._by_serial: dict[int, WorkerProcess] = {}
         self._by_channel: dict[Waitable, WorkerProcess] = {}
         self._unflushed: set[WorkerProcess] = set()
@@ -47,11 +47,11 @@ class ProcessPool:
         return self.session.serialize(value)
 
     def wake_on(self, source: Waitable) -> None:
-        """Have `wait` also return when this is readable."""
+        """Make `wait` also return when `source` is readable."""
         self._poller.watch(source)
 
     def add(self, worker: int) -> WorkerProcess:
-        """Make a place for a worker. It is forked once it is given work."""
+        """Register a worker. Its process starts when it is first given work."""
         self._serials += 1
         process = WorkerProcess(self.session, self._serials, worker)
         self.workers[worker] = self._by_serial[process.serial] = process
@@ -71,7 +71,7 @@ class ProcessPool:
             self._poller.forget(process.channel)
 
     def submit(self, worker: int, message: object) -> None:
-        """Queue a message for `flush`, and see that the worker runs."""
+        """Queue a message for `flush`, and start the worker if it has not been started."""
         process = self.workers[worker]
         if process.request is not None:
             process.start()
@@ -91,12 +91,12 @@ class ProcessPool:
                 self._poller.watch(channel, writing=channel.backed_up)
 
     def return_buffers(self) -> None:
-        """Hand back released buffers now, as no task is coming to carry them."""
+        """Return released buffers to the workers now, when no task is coming to carry them."""
         self._unflushed.update(self.workers.values())
         self.flush()
 
     def wait(self, seconds: float | None) -> list[Event]:
-        """What has happened, after waiting that long for something to."""
+        """Wait up to `seconds` for messages or deaths, and return them."""
         session, events = self.session, list[Event]()
         control = session.control
         if session.exits or control.ended:
@@ -143,7 +143,10 @@ class ProcessPool:
         return likely_causes(self.session, handle.record.pid, stack)
 
     def close(self) -> None:
-        """End the workers, without waiting for them. Safe to repeat, and from a finalizer."""
+        """End the workers without waiting for them.
+
+        Safe to repeat, and to call from a finalizer.
+        """
         if not self.session.stopped:
             self.session.stop()
         for process in self._by_serial.values():

@@ -30,14 +30,17 @@ _GENERATORS += (torch.Generator,)  # type: ignore[assignment]
 _OUTSIDE_EVENTS = {"socket.connect": "opens a connection", "tempfile.mkdtemp": "makes a folder"}
 
 Stamps = dict[str, tuple[Library, object]]
-"""For each file that an import read: the import, and the file's status at the time."""
+"""Maps each file that an import read to that import and the file's status at the time."""
 
 
 class Refusal(NamedTuple):
-    """An import that each worker must make for itself. The process that tried it is of no use."""
+    """An import that each worker must run for itself.
+
+    The process that tried it must be replaced.
+    """
 
     library: Library | None
-    """None if importing torch and stoker is already too much for a fork."""
+    """The library, or None if importing torch and stoker already makes forking unsafe."""
     reason: str
 
 
@@ -57,7 +60,7 @@ def _stamp(path: str) -> object:
 
 class Preloader:
     def __init__(self, obstacle: Callable[[], str | None] = lambda: None) -> None:
-        """`obstacle` is asked after each import, and names any further reason against it."""
+        """Call `obstacle` after each import. It returns any further reason to refuse the import."""
         self.stamps: Stamps = {}
         self._obstacle = obstacle
         self._refusal: Refusal | None = None
@@ -71,7 +74,10 @@ class Preloader:
         return self._done.issuperset(libraries)
 
     def load(self, libraries: Iterable[Library]) -> Refusal | None:
-        """Make the imports that are new, and say whether this process is still fit for workers."""
+        """Import the new libraries.
+
+        Return a `Refusal` if this process is no longer fit for workers.
+        """
         for library in libraries:
             if self._refusal is None and library not in self._done:
                 self._done.add(library)
@@ -80,7 +86,7 @@ class Preloader:
         return self._refusal or find_stale(self.stamps)
 
     def reseed(self) -> None:
-        """In a fork: give each unseeded generator the new seed that an import would have."""
+        """Give each unseeded generator a new seed in a fork, as a fresh import would have."""
         seed_worker(secrets.randbits(62), 0)
         for generator in self._unseeded:
             generator.seed()
@@ -142,7 +148,7 @@ def _has(library: Library) -> bool:
 
 
 def _is_input(path: str, flags: int | None) -> bool:
-    """Whether an opened file, or without `flags` a listed folder, is data that may change."""
+    """Return whether an opened file, or a listed folder (no `flags`), is data that may change."""
     if file_systems.is_kernel_file(path):
         return False
     if flags is None:  # the import system lists the folders of the path
@@ -156,11 +162,11 @@ def _global_states() -> list[int]:
 
 @contextlib.contextmanager
 def _noting_system_seeds() -> Iterator[dict[Any, object]]:
-    """Collect each `random.Random` that the system seeds meanwhile, with the state that it got."""
-    stock, states = random.Random.seed, dict[Any, object]()
+    """Collect each `random.Random` seeded from system entropy in the block, with its state."""
+    original, states = random.Random.seed, dict[Any, object]()
 
     def seed(self: random.Random, a: Any = None, version: int = 2) -> None:
-        stock(self, a, version)
+        original(self, a, version)
         if a is None:
             states[self] = self.getstate()
 
@@ -168,7 +174,7 @@ def _noting_system_seeds() -> Iterator[dict[Any, object]]:
     try:
         yield states
     finally:
-        random.Random.seed = stock  # type: ignore[method-assign]
+        random.Random.seed = original  # type: ignore[method-assign]
 
 
 def _new_generators() -> list[Any]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 
 class Script(NamedTuple):
-    """The default stands for a notebook or a script without a guard, which is not imported."""
+    """How a worker imports the script. The default is a notebook or unguarded script: no import."""
 
     how: dict[str, str] = {}  # noqa: RUF012
     """The argument with which `multiprocessing.spawn.prepare` imports the script."""

@@ -1,4 +1,4 @@
-"""The trainer's channel to a launcher, about one group of workers. Runs in the trainer."""
+"""The trainer's connection to a launcher, for one group of workers. Runs in the trainer."""
 
 import threading
 import time
@@ -25,9 +25,9 @@ class Session:
         self.records: dict[int, Record] = {}
         self.exits: deque[int] = deque()
         self.kept: object = None
-        """What a worker may still be loading."""
+        """Objects that must stay alive because a worker may still be unpickling them."""
         self.serialize: Callable[[object], Serialized] = serialize
-        """How to pickle for these workers."""
+        """The function that pickles values for these workers."""
         self.fork_seconds = 0.0
         self.threads_at_fork: list[str] = []
         self.stopped = False
@@ -38,7 +38,7 @@ class Session:
         forks.register(self)
 
     def listen(self, seconds: float | None) -> None:
-        """Take in the launcher's news, waiting that long for some."""
+        """Process the launcher's messages, waiting up to `seconds` for the first."""
         with self._reading:
             if self.control.ended:
                 return
@@ -64,19 +64,19 @@ class Session:
         del self.records[message.serial]
 
     def _write_off(self) -> None:
-        """The launcher has closed. A worker that it did not report as gone has died with it."""
+        """Mark the remaining workers as dead, since the launcher closed without reporting them."""
         for record in self.records.values():
             record.exitcode = 0 if record.pid is None else signals.KILLED
         self.records.clear()
 
     def stop(self) -> None:
-        """Have the workers ended, without waiting for it."""
+        """Tell the launcher to end the workers, without waiting for them."""
         self.control.stop_sending()
         _unfinished.add(self)
         self.stopped = True
 
     def __del__(self) -> None:
-        """An interrupt may come before any pool owns it."""
+        """Stop the session, in case an interrupt came before any pool owned it."""
         if not getattr(self, "stopped", True):
             self.stop()
 
@@ -102,9 +102,9 @@ class Session:
 
 
 def finish_stopped(wait: Callable[[Session], bool] = lambda _session: False) -> None:
-    """Wait until no dismissed worker can write any more, and for the chosen sessions' launchers."""
+    """Wait for all stopped sessions' workers to exit, and for the launchers that `wait` selects."""
     for session in list(_running) if _running else ():
-        # The traceback of an interrupted iter() can hold one that no iterator came to own.
+        # The traceback of an interrupted iter() can hold a session that no iterator owns.
         if not session.stopped and not session.records and wait(session):
             session.stop()
     for session in list(_unfinished):

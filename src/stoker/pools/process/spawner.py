@@ -1,6 +1,6 @@
 """A launcher that is a thread of the trainer, and only spawns. Runs in the trainer.
 
-It stands in for the fork server where nothing may be forked. There a process of its own would only
+This replaces the fork server on platforms where forking is unsafe. A separate process would only
 make the first epoch wait for a second import of torch.
 """
 
@@ -14,7 +14,7 @@ from stoker.transport.channel import Channel
 
 
 class Spawner:
-    """To its keeper, it is what `subprocess.Popen` is for the fork server."""
+    """Runs the launcher on a thread, with the interface of the fork server's `Popen`."""
 
     returncode: int | None = None
 

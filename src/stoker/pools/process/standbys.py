@@ -1,6 +1,7 @@
-"""Spawned interpreters, which wait with their libraries imported. Runs in the launcher.
+"""Standbys: spawned interpreters that wait with their libraries imported. Runs in the launcher.
 
-Each becomes one worker, and ends with it. Its successor is started once the workers are loading.
+Each standby becomes one worker, and exits with it. A replacement is started once the workers are
+loading.
 """
 
 import contextlib
@@ -22,8 +23,8 @@ from stoker.transport.channel import Channel
 IDLE_SECONDS = 600.0
 """A standby that nobody has used for this long is ended."""
 MAX_STANDBYS = 8
-_PAUSE_SECONDS = 0.5  # before a successor's imports compete with the workers' first batches
-_USUAL_BYTES = 400 << 20  # of a standby, until one has been measured
+_PAUSE_SECONDS = 0.5  # a delay, so that replacements do not compete with the first batches
+_USUAL_BYTES = 400 << 20  # a standby's assumed memory, until one has been measured
 
 
 @dataclass(kw_only=True)
@@ -50,13 +51,16 @@ class Standbys(Service):
         return min([self._fill_at, *(one.deadline or math.inf for one in self._waiting)])
 
     def prepare(self, message: Prepare) -> preloading.Refusal | None:
-        """Note what successors are to import, and say whether the present standbys are fit."""
+        """Record what new standbys must import.
+
+        Return a `Refusal` if the current ones are unfit.
+        """
         self._prepare = message
         stale = (preloading.find_stale(one.ready.stamps) for one in self._waiting if one.ready)
         return self._refusal or next(filter(None, stale), None)
 
     def can_serve(self, workers: int) -> bool:
-        """False if it is quicker to wait for the standbys that are still importing."""
+        """Return False if it is quicker to wait for the standbys that are still importing."""
         return workers > len(self._waiting) or any(one.ready for one in self._waiting)
 
     def take(self) -> Interpreter:
@@ -76,7 +80,7 @@ class Standbys(Service):
     def fill(self) -> None:
         assert self._prepare is not None
         self._fill_at = math.inf
-        with contextlib.suppress(OSError):  # a worker's start meets it again, and reports it
+        with contextlib.suppress(OSError):  # starting a worker will raise it again, and report it
             while len(self._waiting) < min(self._prepare.workers, self._limit):
                 self._waiting.append(one := _spawn())
                 one.deadline = time.monotonic() + IDLE_SECONDS

@@ -1,4 +1,4 @@
-"""From a fresh process to a worker that is ready for its first message. Runs in the worker."""
+"""Prepares a new process to be a worker, up to its first message. Runs in the worker."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""A few pages that a worker writes and the trainer can read even after its death. Both sides."""
+"""Shared pages that a worker writes, and that the trainer can read even after the worker dies."""
 
 from stoker.fetch import progress
 from stoker.system import signals
@@ -10,7 +10,7 @@ _TEXT_AT = 4096
 
 
 class StatusPage:
-    """The worker's `Progress`, then the Python stack that it leaves when it crashes or is asked."""
+    """Holds the worker's `Progress`, and the stack that it writes at a crash or on request."""
 
     def __init__(self, file: File) -> None:
         self._mapping = SharedMemory(file, _SIZE)
@@ -31,7 +31,7 @@ class StatusPage:
         signals.record_stacks(file, _TEXT_AT)
 
     def new_text(self) -> str:
-        """What the worker has written since the last call."""
+        """Return the text that the worker has written since the last call."""
         text = bytes(self._mapping.view[self._read_to :]).partition(b"\0")[0]
         self._read_to += len(text)
         return text.decode(errors="replace")

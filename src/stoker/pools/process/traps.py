@@ -13,12 +13,12 @@ from stoker.system import processes
 def likely_causes(session: Session, pid: int, stack: str) -> list[str]:
     found = []
     if processes.is_stopped(pid):
-        found.append("It has been stopped by a signal or a debugger; SIGCONT lets it go on.")
+        found.append("The worker was stopped by a signal or a debugger; SIGCONT resumes it.")
     frames = re.findall(r'File "(.*)", line (\d+) in (.*)', stack.rpartition("Current thread")[2])
     source = " ".join(f"{name} {linecache.getline(file, int(n))}" for file, n, name in frames[:1])
     awaiting_readers = (overlapping.__file__, "_read_together")
     if awaiting_readers in [(file, name) for file, _, name in frames]:
-        found.append("It waits for its reading threads, whose stacks show the stuck read.")
+        found.append("The worker waits for its reader threads, whose stacks show the stuck read.")
     elif session.fork_seconds and re.search("lock|acquire|mutex", source, re.IGNORECASE):
         holders = ", ".join(session.threads_at_fork) or "the trainer itself"
         found.append(

@@ -1,1 +1,1 @@
-"""Workers on a Ray cluster. This package needs Ray, so it is imported on use."""
+"""Workers on a Ray cluster. This package needs Ray, so it is imported only when used."""

@@ -1,4 +1,4 @@
-"""The Ray actor, which gives each call to the proxy that it names. Runs in the actor."""
+"""The Ray actor, which forwards each call to the `WorkerProxy` that it names. Runs in the actor."""
 
 import threading
 from typing import Any
@@ -6,21 +6,24 @@ from typing import Any
 from stoker.pools.ray.proxy import WorkerProxy
 
 RECEIVES = 4
-"""Calls for news that a trainer keeps open, and so the most batches on their way from one actor."""
+"""How many `receive` calls a trainer keeps pending, which limits one actor's batches in transit."""
 
 THREADS = 2 * RECEIVES + 6
-"""Enough for the waiting calls of two proxies, with some left for the calls that release them."""
+"""Enough threads for two proxies' blocked calls, and for the calls that unblock them."""
 
 
 class StokerWorker:
-    """Ray's dashboard and logs show this name."""
+    """The actor class. Ray's dashboard and logs show this name."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._number, self._proxy = 0, WorkerProxy()
 
     def call(self, proxy: int, method: str, *arguments: Any) -> Any:
-        """Whichever call for a new proxy comes first ends the one before. Late calls do nothing."""
+        """Call a method of a proxy.
+
+        A new proxy's first call ends the old one; late calls do nothing.
+        """
         with self._lock:
             ended = None
             if proxy > self._number:

@@ -1,4 +1,4 @@
-"""What a loader keeps on the cluster from one epoch to the next. Runs in the trainer."""
+"""The actors that a loader keeps on the cluster between epochs. Runs in the trainer."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ from stoker.transport.receiving import ReceiveBuffers
 from stoker.transport.shipping import RemotePayload
 
 _AVOID_SECONDS = 60.0  # Ray goes on listing a dead node until its health checks have failed
-_JOINING_SECONDS = 3.0  # and lists a new one shortly before it can place anything there
+_JOINING_SECONDS = 3.0  # Ray lists a new node shortly before it can place anything there
 _CLOSE_SECONDS = FINISH_SECONDS + 3
 
 
@@ -30,24 +30,25 @@ def _actor_class() -> Any:
 
 
 class Actor:
-    """Ray ends it when this object is dropped and its calls have returned."""
+    """A handle on an actor. Ray ends the actor once this is dropped and its calls have returned."""
 
     def __init__(self, node: str) -> None:
         self.node = node
         self.proxy = 0
         self.ending: Any = None
-        """Ready once its last worker has gone."""
-        # Not soft: Ray's second choice for an actor that asks for no CPU is the trainer's node.
+        """A Ray reference that is ready once the actor's last worker has exited."""
+        # The affinity is not soft, since Ray would then put an actor that asks for no CPU on the
+        # trainer's node.
         place = NodeAffinitySchedulingStrategy(node, soft=False)
         self.handle = _actor_class().options(scheduling_strategy=place).remote()
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Have the present proxy do that. It returns at once, with a reference to the result."""
+        """Call a method of the current proxy, and return a reference to the result at once."""
         return self.handle.call.remote(self.proxy, method, *arguments)
 
 
 class ActorPool:
-    """Its actors, the spec in the object store, and warm memory for batches."""
+    """A loader's actors, its spec in the object store, and its recycled memory for batches."""
 
     def __init__(self) -> None:
         self.identity = connection.connect()
@@ -67,7 +68,7 @@ class ActorPool:
         return not self._inherited and connection.is_current(self.identity)
 
     def store(self, payload: RemotePayload) -> Any:
-        """Its reference in the object store. An unchanged spec is not put there again."""
+        """Put the spec in the object store, unless it is unchanged, and return its reference."""
         if (digest := payload.digest()) != self._stored[0]:
             self._stored = digest, ray.put(payload)
         return self._stored[1]
@@ -87,7 +88,7 @@ class ActorPool:
     def _emptiest_node(self) -> str:
         cores = self._cores = connection.cores_by_node()
         taken = Counter(actor.node for actor in self._actors)
-        # Ties go by this process, so that the ranks of a job do not all begin on one node.
+        # Break ties by process id, so that the ranks of a job do not all start on one node.
         return min(
             cores,
             key=lambda node: (
@@ -98,7 +99,7 @@ class ActorPool:
         )
 
     def give_back(self, actor: Actor) -> None:
-        """End its worker, without waiting for that."""
+        """End the actor's worker without waiting, and mark the actor as idle."""
         if actor in self._actors and self.is_usable:
             actor.ending = actor.call("end")
             self._idle.append(actor)
@@ -108,10 +109,10 @@ class ActorPool:
         if placed or now > self._refusing_since.setdefault(node, now) + _JOINING_SECONDS:
             self._avoided[node] = now + _AVOID_SECONDS
         self._actors.remove(actor)
-        ray.kill(actor.handle)  # it may only have been out of reach
+        ray.kill(actor.handle)  # the actor may be alive, and merely unreachable
 
     def await_endings(self) -> None:
-        """Wait until the workers of the actors that were given back have gone."""
+        """Wait until the workers of the idle actors have exited."""
         endings = [actor.ending for actor in self._actors if actor.ending is not None]
         if endings and self.is_usable:
             ray.wait(endings, num_returns=len(endings), timeout=_CLOSE_SECONDS)

@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, and what it has to offer. Runs in the trainer."""
+"""Connecting to a Ray cluster, and counting its cores. Runs in the trainer."""
 
 import random
 
@@ -22,12 +22,15 @@ def connect() -> Identity:
 
 
 def is_current(identity: Identity) -> bool:
-    """False after `ray.shutdown()`, when a call to an old actor would start a new cluster."""
+    """Return whether that connection is still open.
+
+    After `ray.shutdown()`, a call to an old actor would start a new cluster.
+    """
     return bool(ray.is_initialized()) and connect() == identity
 
 
 def cores_by_node() -> dict[str, float]:
-    """The living nodes that take workers."""
+    """Return the number of cores on each live node that has any."""
     connect()
     cores = {
         node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]

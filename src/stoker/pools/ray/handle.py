@@ -1,4 +1,4 @@
-"""One worker on the cluster, as the trainer sees it. Runs in the trainer."""
+"""The trainer's handle on one worker on the cluster. Runs in the trainer."""
 
 import contextlib
 import math
@@ -25,14 +25,14 @@ from stoker.transport.receiving import ReceivedMemory
 from stoker.worker.protocol import Load, Loaded
 
 MOST_HISTORY = 2000
-"""Messages kept for a replay. It takes as long as the batches took the first time."""
+"""The most messages kept for a replay, which takes as long as the batches took the first time."""
 
 _STACK_SECONDS = 3.0
 
 
 @dataclass
 class ActorCalls:
-    """The calls of one proxy. Their results come in any order, and are read in the actor's."""
+    """The calls to one proxy. Results arrive in any order, and are read in the actor's order."""
 
     actor: Actor
     reused: bool
@@ -41,7 +41,7 @@ class ActorCalls:
     read: int = 0
     early: dict[int, Answer] = field(default_factory=dict)
     lag: float = math.inf
-    """The least that this clock was ahead of an answer's: the clocks' difference, near enough."""
+    """The smallest gap between an answer's timestamp and its arrival: about the clocks' offset."""
 
 
 @dataclass
@@ -54,7 +54,7 @@ Watch = Callable[["RemoteWorker", ActorCalls, Future[Any]], None]
 
 
 class RemoteWorker:
-    """`watch` is given the future of every call whose result `take` should get."""
+    """A remote worker. `watch` receives the future of each call whose result goes to `take`."""
 
     def __init__(
         self,
@@ -84,7 +84,10 @@ class RemoteWorker:
                 self._history = None
 
     def flush(self) -> None:
-        """Send what is posted, to a new proxy if there is none. Ray queues the calls."""
+        """Send the posted messages, first opening a proxy if there is none.
+
+        Ray queues the calls.
+        """
         if self.record.exitcode is not None:
             return
         calls = self.calls or self._open()
@@ -106,7 +109,7 @@ class RemoteWorker:
         self._watch(self, calls, calls.actor.call(method, *arguments).future())
 
     def take(self, calls: ActorCalls, result: Any, came_at: float) -> list[Any]:
-        """The events that follow from one call's result."""
+        """Return the events that follow from one call's result."""
         if calls is not self.calls or result is None or self.record.exitcode is not None:
             return []
         if isinstance(result, BaseException):
@@ -153,7 +156,7 @@ class RemoteWorker:
                 "versions of stoker and torch on every node, or name them in Ray's runtime_env."
             ) from error
         if (calls.reused or not placed) and not calls.read and self.can_replay:
-            self.replay()  # the actor never ran, or went while it was idle, so no worker was lost
+            self.replay()  # the actor never ran, or died while idle, so no worker was lost
             return []
         self.record.exitcode = signals.KILLED
         lines = str(getattr(error, "cause", None) or error).strip().splitlines()
@@ -170,7 +173,8 @@ class RemoteWorker:
         history = self._history
         self.release()
         self.record = Record()
-        # No pause for room: the trainer may have delivered the batch that it would be asked about.
+        # Lift the memory allowance, or the worker could pause on a batch that the trainer has
+        # already delivered.
         self._unsent = [x._replace(allowance=0) if type(x) is Load else x for x in history]
         self.flush()
 
@@ -200,7 +204,7 @@ class RemoteWorker:
 
     @property
     def pid(self) -> int | None:
-        """On its own node."""
+        """The worker's process id on its own node."""
         self.flush()
         while self.record.pid is None and self.record.exitcode is None:
             self._listen(None)

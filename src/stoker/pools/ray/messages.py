@@ -1,6 +1,6 @@
-"""What a trainer and an actor say besides the worker's own messages. Both sides.
+"""The messages between a trainer and an actor, other than the worker's own. Used on both sides.
 
-A proxy is the life of one worker. An actor serves one proxy after another.
+A proxy manages one worker from start to exit. An actor serves one proxy after another.
 """
 
 from typing import Any, NamedTuple
@@ -10,18 +10,21 @@ from stoker.transport.receiving import Bytes
 
 
 class Begin(NamedTuple):
-    """To an actor, with the spec: begin a proxy."""
+    """Tells an actor to start a proxy. The spec is sent with it."""
 
     worker: int
     path: list[str]
     folder: str
     had: tuple[int, int]
     """An epoch, and how many of its batches the trainer has from this worker's lost predecessor.
-    Those and all earlier ones are loaded again, for their random draws, but not sent."""
+
+    Those batches and all earlier ones are loaded again, to repeat their random draws, but are not
+    sent.
+    """
 
 
 class WorkerStatus(NamedTuple):
-    """From an actor, when asked and when its worker has died: a copy of its status page."""
+    """A copy of a worker's status page. An actor sends it on request, and when the worker dies."""
 
     record: Record
     batch: int
@@ -30,12 +33,12 @@ class WorkerStatus(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """From an actor: the worker's next messages, with at most one batch among them."""
+    """An actor's reply: the worker's next messages, with at most one batch among them."""
 
     sequence: int
     time: float
-    """On the actor's clock."""
+    """The time of sending, on the actor's clock."""
     messages: list[Any]
-    """The worker's own, after one `Started` and before one `WorkerStatus` if it dies."""
+    """The worker's messages. A `Started` comes first, and a `WorkerStatus` last if it dies."""
     memory: dict[int, Bytes]
     """The buffers of that batch."""

@@ -19,7 +19,7 @@ _Results = queue.SimpleQueue[tuple[int, ActorCalls, Any, float]]
 
 
 def _report(results: _Results, worker: int, calls: ActorCalls, future: Future[Any]) -> None:
-    """Ray calls this in a thread of its own, once it has fetched the result to this node."""
+    """Queue a call's result. Ray calls this on its own thread once the result is on this node."""
     results.put((worker, calls, future.exception() or future.result(), clock()))
 
 
@@ -32,7 +32,7 @@ class RayPool:
         excluded = exclusion.targets(spec.dataset, spec.exclude)
         payload, self._kept = shipping.ship(WorkerPayload.of(spec), roots, excluded)
         self._spec, self._actor_pool = actor_pool.store(payload), actor_pool
-        # A stream may read from something that has moved on, such as a queue.
+        # A stream cannot be replayed, since its source, such as a queue, may have moved on.
         self._replays = not spec.dynamic and not spec.stream
         self.workers: dict[int, RemoteWorker] = {}
         self.waiting = False
@@ -44,7 +44,7 @@ class RayPool:
         return packing.serialize_code(value, ())
 
     def add(self, worker: int) -> RemoteWorker:
-        """Make a place for a worker. It gets an actor once it is given work."""
+        """Register a worker. It gets an actor when it is first given work."""
         self.workers[worker] = RemoteWorker(
             worker,
             self._actor_pool,
@@ -70,7 +70,7 @@ class RayPool:
                 self._unflushed.pop(worker).flush()
 
     def return_buffers(self) -> None:
-        """Each actor does that for its own worker."""
+        """Do nothing, since each actor returns the buffers of its own worker."""
 
     def wait(self, seconds: float | None) -> list[tuple[RemoteWorker, Any]]:
         self.flush()
@@ -109,7 +109,10 @@ class RayPool:
         return []
 
     def close(self) -> None:
-        """End the workers, without waiting for them. Safe to repeat, and from a finalizer."""
+        """End the workers without waiting for them.
+
+        Safe to repeat, and to call from a finalizer.
+        """
         while self.workers:
             self.workers.popitem()[1].release()
         self._unflushed.clear()

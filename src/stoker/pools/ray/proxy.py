@@ -1,7 +1,8 @@
-"""One worker, forked from its actor, and the thread that relays its messages. Runs in the actor.
+"""A worker forked from its actor, and the thread that relays its messages. Runs in the actor.
 
-An actor takes seconds to start and a fork milliseconds. So an epoch can have a fresh worker, as it
-would in the trainer's machine, and that worker is an ordinary local one that knows nothing of Ray.
+An actor takes seconds to start, and a fork takes milliseconds. So each epoch can have a fresh
+worker, as it would on the trainer's machine. That worker is an ordinary local one, which knows
+nothing of Ray.
 """
 
 import contextlib
@@ -34,7 +35,7 @@ _STACK_SECONDS = 2.0
 
 
 class ProxyBroken(RuntimeError):
-    """The actor lives, but can no longer serve this worker."""
+    """The actor is alive, but can no longer serve this worker."""
 
 
 def _prepare(begin: Begin, payload: RemotePayload) -> None:
@@ -45,12 +46,12 @@ def _prepare(begin: Begin, payload: RemotePayload) -> None:
     for name in ("numpy.random", *payload.modules):
         if name not in sys.modules:
             importlib.invalidate_caches()
-            with contextlib.suppress(Exception):  # the worker meets it again, and reports it
+            with contextlib.suppress(Exception):  # the worker will raise it again, and report it
                 importlib.import_module(name)
 
 
 def _used_memory(process: WorkerProcess, message: Loaded) -> dict[int, Bytes]:
-    """The used part of each buffer. The worker gets it back once Ray has copied and dropped it."""
+    """Return the used part of each buffer. The worker gets it back once Ray has copied it."""
     ends: dict[int, int] = {}
     for place in (message.content[0], *message.content[1]):
         if not isinstance(place, bytes):
@@ -65,7 +66,11 @@ def _status_of(process: WorkerProcess) -> WorkerStatus:
 
 
 class WorkerProxy:
-    """Ray calls its methods from several threads and in any order. The relay alone has the pool."""
+    """Relays messages between Ray and one worker.
+
+    Ray calls the methods from several threads and in any order. Only the relay thread uses the
+    pool.
+    """
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -91,7 +96,7 @@ class WorkerProxy:
         self._wakeup.set()
 
     def receive(self) -> Answer | None:
-        """Wait for news. None once the proxy is over."""
+        """Wait for the worker's next messages. Return None once the proxy has ended."""
         with self._changed:
             self._changed.wait_for(lambda: self._outbox or self._over or self._fault)
             if self._over:
@@ -119,7 +124,7 @@ class WorkerProxy:
         self._wakeup.set()
 
     def end(self, wait: bool = True) -> None:
-        """With `wait`, it returns when the worker has gone."""
+        """End the proxy and its worker. With `wait`, return only when the worker has exited."""
         with self._changed:
             self._over = True
             self._outbox.clear()
@@ -149,7 +154,7 @@ class WorkerProxy:
         pool.wake_on(self._wakeup)
         self._send([(Started(process.serial, process.pid or 0), {})])
         while True:
-            self._wakeup.clear()  # before the look at what it announces, or one could be missed
+            self._wakeup.clear()  # clear before checking, or a wake-up could be missed
             if self._over:
                 return
             while self._read in self._inbox:
@@ -178,4 +183,4 @@ class WorkerProxy:
             if news and not self._over:
                 self._outbox += news
                 self._changed.notify_all()
-        news.clear()  # or the leases would last through the next wait
+        news.clear()  # otherwise the buffers would stay leased through the next wait
