@@ -101,7 +101,7 @@ def is_unpatched(kind: type) -> bool:
     return all(getattr(method, "__globals__", None) is space for method in filter(None, methods))
 
 
-def has_stock_collate() -> bool:
+def has_unpatched_collate() -> bool:
     """Return whether the registry of `default_collate` holds only torch's own entries."""
     functions = collate.collate, *collate_registry.values()
     unpatched = all(
@@ -110,7 +110,7 @@ def has_stock_collate() -> bool:
     return unpatched and collate_registry.get(torch.Tensor) is collate_tensors
 
 
-def has_stock_entries() -> bool:
+def has_unpatched_entries() -> bool:
     """Return whether the collate registry holds only torch's entries, ignoring that for tensors."""
     entries = [x for kind, x in collate_registry.items() if kind is not torch.Tensor]
     return _are_collates_own(collate.collate, *entries)

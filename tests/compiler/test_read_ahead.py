@@ -126,7 +126,7 @@ def test_quick_files_start_no_thread(tmp_path, monkeypatch):
 
 
 def test_it_holds_a_bounded_number_of_files(photos, monkeypatch):
-    monkeypatch.setattr("stoker.system.limits.most_descriptors", lambda: 40)
+    monkeypatch.setattr("stoker.system.limits.max_descriptors", lambda: 40)
     body = "return Image.open(path).resize((5, 5)).size, len(os.listdir('/dev/fd'))"
     dataset, before = reading(photos, body), len(os.listdir("/dev/fd"))
     type(dataset).__getitem__.__globals__["os"] = os

@@ -113,7 +113,7 @@ def test_a_stream_with_a_state_goes_on_from_it(on_ray):
     ],
 )
 def test_a_loss_that_may_not_be_made_good_raises(on_ray, monkeypatch, dataset, options, message):
-    monkeypatch.setattr("stoker.pools.ray.handle.MOST_HISTORY", 5)
+    monkeypatch.setattr("stoker.pools.ray.handle.MAX_HISTORY", 5)
     with pytest.raises(RuntimeError, match=f"(?s)worker 0 was lost on Ray node.*{message}"):
         epoch(on_ray(dataset, None, num_workers=1, **options), 9, kill_actor)
 

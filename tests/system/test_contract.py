@@ -11,7 +11,7 @@ from support import PATIENCE, SPAWN
 
 from stoker.system import files, host, limits, names, signals
 from stoker.system.block import Block
-from stoker.system.connections import MOST_FILES, Connection, Poller, Wakeup, connected_pair
+from stoker.system.connections import MAX_FILES, Connection, Poller, Wakeup, connected_pair
 from stoker.system.locks import FileLock
 from stoker.system.memory import File, SharedMemory, bytes_at
 
@@ -101,7 +101,7 @@ def test_bytes_and_files_arrive_in_order_and_the_end_comes_last(ends):
     with pytest.raises(BlockingIOError):
         right.read()
     assert not is_ready(right, 0.01)
-    many = [filled(b"%03d" % at) for at in range(min(MOST_FILES, limits.most_descriptors() // 4))]
+    many = [filled(b"%03d" % at) for at in range(min(MAX_FILES, limits.max_descriptors() // 4))]
     write(left, b"hello", many)
     count = len(many)
     many.clear()
@@ -195,4 +195,4 @@ def test_what_a_process_shares_and_what_its_crash_leaves():
 
 def test_limits_are_known():
     limit, free = limits.memory()
-    assert 0 < free <= limit and limits.cores() > 0 and limits.most_workers() > 8
+    assert 0 < free <= limit and limits.cores() > 0 and limits.max_workers() > 8

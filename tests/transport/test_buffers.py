@@ -104,7 +104,7 @@ def test_a_batch_held_during_a_fork_stays_whole_in_the_child():
 
 
 def test_past_the_limit_on_mappings_batches_are_copied(monkeypatch):
-    monkeypatch.setattr(buffers, "MOST_LEASES", 5)
+    monkeypatch.setattr(buffers, "MAX_LEASES", 5)
     batches = list(stoker.DataLoader(Calls(big, 50), num_workers=2))
     assert len(buffers._leased) == 5
     assert [batch.unique().item() for batch in batches] == list(range(50))

@@ -14,7 +14,7 @@ from stoker.data.share import Shared, share
 from stoker.introspect.weight import holds_objects
 
 _OBJECTS = np.dtype(object)
-_MOST_COPIED = 4096
+_MAX_COPIED = 4096
 """A selection of up to this many cells is repacked, so that its pickle omits the other cells."""
 
 _SELECTING = {
@@ -130,14 +130,14 @@ class SharedArray(ExtensionArray):  # type: ignore[misc]
 
     def _of(self, rows: Any) -> Any:
         part = SharedArray(self._cells, self._dtype, rows)
-        return self._from_sequence(part, dtype=self._dtype) if len(rows) <= _MOST_COPIED else part
+        return self._from_sequence(part, dtype=self._dtype) if len(rows) <= _MAX_COPIED else part
 
     def take(self, indices: Any, *, allow_fill: bool = False, fill_value: Any = None) -> Any:
         indices = np.asarray(indices, np.intp)
         if allow_fill and (indices < 0).any():
             filled = self.ordinary().array.take(indices, allow_fill=True, fill_value=fill_value)
             return self._from_sequence(filled, dtype=self._dtype)
-        if len(indices) <= _MOST_COPIED:
+        if len(indices) <= _MAX_COPIED:
             return self._of([self._rows[at] for at in indices.tolist()])
         return self._of(np.asarray(self._rows)[indices])
 

@@ -16,7 +16,7 @@ Fill = Callable[[list[Any]], bool]
 """Reads the keys that the cache lacks, and returns whether it has room for more."""
 
 _BATCH_SIZE = 16
-_LEAST_WORKERS = 8
+_MIN_WORKERS = 8
 """The fewest workers. This may exceed the cores, since a source worth caching mostly waits."""
 
 
@@ -50,7 +50,7 @@ def preload(
     # Ranks that fill one cache start in different places, or all would miss the same key at once.
     local = ranks.local_ranks()
     start = len(keys) * (ranks.rank_and_world()[0] % local) // local
-    workers = max(_LEAST_WORKERS, math.ceil(ranks.cores_for_rank()))
+    workers = max(_MIN_WORKERS, math.ceil(ranks.cores_for_rank()))
     batch_size = min(_BATCH_SIZE, math.ceil(len(keys) / workers))
     options = {"batch_size": batch_size, "num_workers": min(workers, len(keys))} | options
     loader = _PreloadingLoader(

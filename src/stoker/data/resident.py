@@ -17,7 +17,7 @@ from stoker.torch_internals import is_dense
 from stoker.warn import StokerWarning
 
 _READ_BYTES = 16 << 20
-_MOST_ROWS = 256
+_MAX_ROWS = 256
 
 
 class Resident(Columns):
@@ -95,7 +95,7 @@ def resident(dataset: Any, device: Any, *, num_workers: int = 0) -> Resident:
             "device_transform=, or stream it with DataLoader(..., device=)."
         )
     columns = [torch.empty((size, *x.shape[1:]), dtype=x.dtype, device=target) for _, x in fields]
-    rows = max(1, min(_MOST_ROWS, _READ_BYTES // max(1, row_bytes)))
+    rows = max(1, min(_MAX_ROWS, _READ_BYTES // max(1, row_bytes)))
     with DataLoader(dataset, rows, num_workers=num_workers, generator=torch.Generator()) as loader:
         for start, batch in zip(range(0, size, rows), loader, strict=True):
             for column, (name, tensor) in zip(columns, _fields(batch), strict=True):

@@ -8,7 +8,7 @@ Points = Sequence[Sequence[float]]
 
 _COLOURS = ("#c2410c", "#2563eb", "#15803d", "#7c3aed")
 _GREY, _GRID = "#616e7c", "#e4e7eb"
-_MOST_LANES = 18
+_MAX_LANES = 18
 _NOTHING = "<p>Nothing was measured: the run was too short, or had no workers.</p>"
 
 
@@ -36,7 +36,7 @@ def _svg(width: int, height: int, parts: list[str]) -> str:
 def timeline(lanes: Mapping[str, Points]) -> str:
     if not (end := max((span[1] for spans in lanes.values() for span in spans), default=0)):
         return _NOTHING
-    shown, left, width, row = list(lanes.items())[:_MOST_LANES], 96, 840, 18
+    shown, left, width, row = list(lanes.items())[:_MAX_LANES], 96, 840, 18
     bottom, parts = row * len(shown), []
     for tick in (tick for tick in _ticks(end) if tick <= end):
         x = left + width * tick / end

@@ -22,7 +22,7 @@ from stoker.frameworks.patching import TorchLoader
 from stoker.metrics import clock
 from stoker.sizes import format_arguments
 
-_MOST_TRIED = 32
+_MAX_TRIED = 32
 _PROFILE_SECONDS = 2.0
 _WAVES = 3  # a trial lasts at least this many times one batch in one worker
 _LEVEL = 0.9  # a rate this close to the best counts as the same
@@ -149,7 +149,7 @@ def _settings(loader: TorchLoader[Any], stats: dict[str, Any]) -> list[TrialSett
     """Return the settings to try, the most promising first in case time runs out."""
     cores = max(1, round(ranks.cores_for_rank()))
     computing = max(stats["computing_seconds"], 1e-6)
-    filling = min(_MOST_TRIED, round(cores * (1 + stats["io_seconds"] / computing)))
+    filling = min(_MAX_TRIED, round(cores * (1 + stats["io_seconds"] / computing)))
     counts = [cores, 0, max(1, cores // 2), 2 * cores]
     if filling > 1.5 * cores:
         counts = [filling, cores, (filling + cores) // 2]

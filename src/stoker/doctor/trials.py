@@ -14,7 +14,7 @@ import torch
 
 from stoker import torch_internals
 from stoker.base import BaseLoader, engine_iterator
-from stoker.frameworks.patching import TorchLoader, options_for, stock_iterator
+from stoker.frameworks.patching import TorchLoader, options_for, torch_iterator
 from stoker.options import Options
 from stoker.pools.process import script
 from stoker.pools.process.pool import close_all
@@ -49,7 +49,7 @@ def iterate(loader: TorchLoader[Any], setting: TrialSetting) -> Iterator[Any]:
     vars(loader).update(num_workers=count, prefetch_factor=prefetch, pin_memory=False)
     vars(loader).update(persistent_workers=False, timeout=loader.timeout if count else 0)
     if setting.engine == "torch":
-        return stock_iterator(loader)  # type: ignore[no-any-return]
+        return torch_iterator(loader)  # type: ignore[no-any-return]
     own = loader._options() if isinstance(loader, BaseLoader) else Options(track_changes=False)
     options = dataclasses.replace(
         own,

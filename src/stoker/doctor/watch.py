@@ -24,7 +24,7 @@ from stoker.loader import DataLoader
 from stoker.registry import name_of
 from stoker.system import forks
 
-_MOST_REPORTS = 40
+_MAX_REPORTS = 40
 
 
 class WatchedLoader:
@@ -91,7 +91,7 @@ class Watcher:
             self.records.remove(record)
             used = record.context.metrics.epochs > 0
             entries = self.report["loaders" if used else "not_taken_over"]
-            if len(entries) >= _MOST_REPORTS:
+            if len(entries) >= _MAX_REPORTS:
                 self.report["left_out"] += 1
             elif used:
                 entries.append(summarise(record.name, record.context))

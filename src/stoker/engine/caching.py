@@ -82,7 +82,7 @@ class Caching:
         elif in_memory and options.cache_bytes is not None:
             asked = parse_size(options.cache_bytes, "cache_bytes")
             size = max(asked, _COUNTS_ONLY), min(free // 4, limit // 8)
-        ledger_size = max(min(_LEDGER_BYTES, limits.most_mapped() // 8), _COUNTS_ONLY) & -8
+        ledger_size = max(min(_LEDGER_BYTES, limits.max_mapped() // 8), _COUNTS_ONLY) & -8
         outline, files = _outline(spec.dataset)
         is_shared = ranks.local_ranks() > 1 or options.cluster
         name = f"files {options.cache_bytes} {outline}" if is_shared else None

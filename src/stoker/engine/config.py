@@ -107,7 +107,7 @@ class RuntimeConfig:
             budget = parse_size(options.prefetch_bytes, "prefetch_bytes")
         else:
             budget = count and int(_PREFETCH_SHARE * limits.free_memory() / ranks.local_ranks())
-        if count and not auto and count > (most := limits.most_workers()):
+        if count and not auto and count > (most := limits.max_workers()):
             raise ValueError(
                 f"num_workers={count} needs more open files than `ulimit -n` allows, which is "
                 f"enough for {most} workers. Lower the count, or raise that limit."

@@ -13,7 +13,7 @@ from stoker.introspect import exclusion
 from stoker.options import Options
 
 TorchLoader = torch.utils.data.DataLoader
-stock_iterator: Callable[[Any], Any] = TorchLoader._get_iterator
+torch_iterator: Callable[[Any], Any] = TorchLoader._get_iterator
 _active: list["Patch"] = []
 
 
@@ -28,7 +28,7 @@ class Patch:
         if self in _active:
             _active.remove(self)
         if not _active:
-            TorchLoader._get_iterator = stock_iterator  # type: ignore[method-assign,assignment]
+            TorchLoader._get_iterator = torch_iterator  # type: ignore[method-assign,assignment]
 
     def __enter__(self) -> "Patch":
         return self
@@ -52,10 +52,10 @@ def options_for(loader: TorchLoader[Any], options: Options) -> Options:
 def _get_iterator(loader: TorchLoader[Any]) -> Any:
     """Replace torch's method of this name. Code that only observes belongs in `observers`."""
     if not _active or isinstance(loader, BaseLoader):
-        return stock_iterator(loader)
+        return torch_iterator(loader)
     notify_observers(loader)
     if why_torchs_engine(loader):
-        return stock_iterator(loader)
+        return torch_iterator(loader)
     return engine_iterator(loader, options_for(loader, _active[-1].options))
 
 

@@ -21,10 +21,10 @@ from stoker.introspect.fingerprints import (
 from stoker.introspect.graph import Graph, GraphScan
 from stoker.introspect.walk import Path, Step
 
-MOST_PATHS = 2048
+MAX_PATHS = 2048
 """How many objects, nearest the roots first, get a path. A path costs far more than pickling."""
 
-_LONGEST_PATH = 32
+_MAX_PATH_LENGTH = 32
 _GLANCE_BYTES = 1 << 20
 _ITEMS, _REST = Step(..., False), Step(...)
 """Final steps that mean a path's items, and everything else under it that has no path."""
@@ -98,7 +98,7 @@ class Fingerprint:
 
     def _has_room(self, path: Path, queued: int, value: Any) -> bool:
         size = len(self._fingerprints) + queued + len(walk.instance_dict(value) or ())
-        return len(path) < _LONGEST_PATH and size < MOST_PATHS
+        return len(path) < _MAX_PATH_LENGTH and size < MAX_PATHS
 
     def changes(self, before: "Fingerprint") -> list[Path]:
         """Return the paths that differ, outermost first."""
@@ -112,7 +112,7 @@ def _glance(value: Any, path: Path) -> object:
     base = walk.container_type(value)
     if base is not None and base.__len__(value) > walk.SHORT:
         return Same(value), base.__len__(value)
-    if generators.is_owned(value) or columns.is_pandas(type(value)) or len(path) > _LONGEST_PATH:
+    if generators.is_owned(value) or columns.is_pandas(type(value)) or len(path) > _MAX_PATH_LENGTH:
         return Same(value)
     if issubclass(type(value), (np.ndarray, torch.Tensor)):
         count = value.size if isinstance(value, np.ndarray) else value.data.numel()

@@ -15,8 +15,8 @@ from stoker.introspect.libraries import is_library
 
 _KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _GLOBAL = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
-_MOST_OBJECTS = 100_000
-_MOST_LISTED = 1024  # each generator is seeded for every piece of a batch
+_MAX_OBJECTS = 100_000
+_MAX_LISTED = 1024  # each generator is seeded for every piece of a batch
 
 
 def is_owned(value: Any) -> bool:
@@ -49,7 +49,7 @@ def _held(value: Any) -> Iterator[tuple[walk.Step, Any]]:
 
 
 def _search(objects: Iterable[tuple[walk.Path, Any]]) -> Iterator[tuple[str, Any]]:
-    first = itertools.islice(objects, _MOST_OBJECTS)
+    first = itertools.islice(objects, _MAX_OBJECTS)
     return ((walk.spell(path), value) for path, value in first if is_owned(value))
 
 
@@ -104,7 +104,7 @@ def find_used(roots: Mapping[str, Any]) -> dict[str, Any]:
 def _lists_behaviour(value: Any) -> bool:
     """Return whether this is a long container of generators or transforms, rather than samples."""
     base = walk.container_type(value)
-    if base not in (list, tuple, dict) or not walk.SHORT < base.__len__(value) <= _MOST_LISTED:
+    if base not in (list, tuple, dict) or not walk.SHORT < base.__len__(value) <= _MAX_LISTED:
         return False
     first = next(iter(dict.values(value)) if base is dict else base.__iter__(value))
     return is_owned(first) or callable(first)

@@ -10,7 +10,7 @@ from stoker.stats.figures import Figures
 
 Cause = Literal["model", "cpu", "io", "stragglers", "startup", "transport", "memory"]
 
-LEAST_BATCHES = 6
+MIN_BATCHES = 6
 _OTHER_DRAWS = "Random draws will differ from torch's."
 _WAITING = 0.08
 _COPIES_BYTES = 256 << 20
@@ -273,7 +273,7 @@ def judge(figures: Figures, around: Circumstances) -> Verdict:
             "likely a prefetcher, so its waiting is not the training loop's.",
             "Iterate over the loader in the training loop itself; it prefetches already.",
         )
-    if figures.batches < LEAST_BATCHES or not figures.samples:
+    if figures.batches < MIN_BATCHES or not figures.samples:
         evidence = f"Too little evidence: {counted(figures.batches, 'batch')} so far."
         return Verdict(None, evidence, "Ask again after a few dozen batches.")
     case = _Case(figures, around)

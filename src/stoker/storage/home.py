@@ -76,7 +76,7 @@ def find_home(request: Request) -> Home:
 def _prepare(request: Request, budget: Budget | None, block: Block) -> None:
     size, keep_free = request.size or 0, request.first_size[1] if request.first_size else 0
     if budget is not None:
-        size = max(min(budget.limit, limits.most_mapped()), SMALLEST)
+        size = max(min(budget.limit, limits.max_mapped()), SMALLEST)
         keep_free = max(keep_free, budget.limit // 2)
     prepare(block, size, keep_free=keep_free)
 

@@ -50,7 +50,7 @@ class ReadAhead:
     """`is_held` tells of a file that needs only to be opened."""
 
     def __init__(self, is_held: Callable[[IO[bytes]], bool], only_reads: bool) -> None:
-        self.most_files = min(_MOST_FILES, limits.most_descriptors() // 8)
+        self.most_files = min(_MOST_FILES, limits.max_descriptors() // 8)
         self._is_held, self._only_reads = is_held, only_reads
         self._pool = ThreadPool(_THREADS, "stoker-read-ahead")
 

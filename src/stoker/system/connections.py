@@ -4,10 +4,10 @@ import socket
 import sys
 
 if sys.platform == "win32":
-    from stoker.system.pipes import MOST_FILES, Connection, Poller, Waitable, Wakeup, connected_pair
+    from stoker.system.pipes import MAX_FILES, Connection, Poller, Waitable, Wakeup, connected_pair
 else:
     from stoker.system.sockets import (
-        MOST_FILES,
+        MAX_FILES,
         Connection,
         Poller,
         Waitable,
@@ -15,7 +15,7 @@ else:
         connected_pair,
     )
 
-__all__ = ["MOST_FILES", "Connection", "Poller", "Waitable", "Wakeup", "connected_pair"]
+__all__ = ["MAX_FILES", "Connection", "Poller", "Waitable", "Wakeup", "connected_pair"]
 
 
 def is_socket(kind: type) -> bool:

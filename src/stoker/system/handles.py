@@ -21,7 +21,7 @@ _READ_WRITE, _SHARE_READ_WRITE = 0xC0000000, 3
 _CREATE_NEW, _OPEN_ALWAYS = 1, 4
 _TEMPORARY, _DELETE_ON_CLOSE = 0x100, 0x04000000
 _SET_SPARSE, _END_OF_FILE_INFO = 0x900C4, 6
-_MOST_AT_ONCE = 16 << 20
+_MAX_AT_ONCE = 16 << 20
 
 close = winapi.CloseHandle
 
@@ -125,7 +125,7 @@ def write(descriptor: int, view: memoryview, offset: int) -> None:
             ctypes.memmove(address + offset, _pointer(view), len(view))
         return
     count = ctypes.c_uint32()
-    while part := view[:_MOST_AT_ONCE]:
+    while part := view[:_MAX_AT_ONCE]:
         win32.WriteFile(
             descriptor, _pointer(part), len(part), count, win32.Overlapped(0, 0, offset)
         )
@@ -135,7 +135,7 @@ def write(descriptor: int, view: memoryview, offset: int) -> None:
 def read_into(descriptor: int, view: memoryview, offset: int) -> None:
     """Fill `view` from a file that was created with `as_file`."""
     count = ctypes.c_uint32()
-    while part := view[:_MOST_AT_ONCE]:
+    while part := view[:_MAX_AT_ONCE]:
         place = win32.Overlapped(0, 0, offset)
         is_read = win32.ReadFile(descriptor, _pointer(part), len(part), count, place)
         if not is_read and win32.last_error() != win32.END_OF_FILE:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-LONGEST_WAIT = 86_400.0
+MAX_WAIT_SECONDS = 86_400.0
 """The longest single wait, in seconds. `poll` overflows at 25 days, so longer waits are split."""
 _NO_LIMIT = 1 << 60
 
@@ -135,19 +135,19 @@ def _ulimit(name: str) -> int:
     return _NO_LIMIT if limit < 0 else min(limit, _NO_LIMIT)
 
 
-def most_descriptors() -> int:
+def max_descriptors() -> int:
     return _ulimit("RLIMIT_NOFILE")
 
 
-def most_workers() -> int:
+def max_workers() -> int:
     """Return how many workers `ulimit -n` allows.
 
     A launcher holds two descriptors for each worker, and a few of its own.
     """
-    return max(1, (most_descriptors() - 16) // 2)
+    return max(1, (max_descriptors() - 16) // 2)
 
 
-def most_mapped() -> int:
+def max_mapped() -> int:
     """Return the largest mapping that `ulimit -f` allows and that leaves most of `ulimit -v`."""
     addresses = _ulimit("RLIMIT_AS") - psutil.Process().memory_info().vms
     return min(_ulimit("RLIMIT_FSIZE"), int(addresses) // 4)

@@ -14,7 +14,7 @@ FORKS_SAFELY = True
 _MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
 _MFD_CLOEXEC = _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_MOST_COLLAPSED = 512 << 20
+_MAX_COLLAPSED = 512 << 20
 _DEVICE_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/accel", "/dev/dxg")
 
 
@@ -87,7 +87,7 @@ def use_huge_pages() -> None:
     """
     for start, end, access, is_file, name in regions():
         is_heap = access == "rw-p" and not is_file and name in ("", "[heap]")
-        if is_heap and HUGE_PAGE <= end - start <= _MOST_COLLAPSED:
+        if is_heap and HUGE_PAGE <= end - start <= _MAX_COLLAPSED:
             libc().madvise(start, end - start, _MADV_COLLAPSE)
 
 

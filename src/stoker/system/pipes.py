@@ -24,7 +24,7 @@ from stoker.system.memory import File
 from stoker.system.win32 import winapi
 from stoker.threads import ThreadPool
 
-MOST_FILES = 250
+MAX_FILES = 250
 _BUFFER_BYTES = 1 << 16
 _RECORD = struct.Struct("<BIQ")  # kind, a count of handles or a process id, and size
 _DATA, _HELLO, _END = range(3)
@@ -213,10 +213,10 @@ class Connection:
 def _wait(events: list[int], seconds: float) -> None:
     if not events:
         time.sleep(seconds)
-    elif len(events) <= win32.MOST_WAITED:
+    elif len(events) <= win32.MAX_WAITED:
         win32.wait_for_any(events, math.ceil(1000 * seconds))
     else:
-        win32.wait_for_any(events[: win32.MOST_WAITED], 1)
+        win32.wait_for_any(events[: win32.MAX_WAITED], 1)
 
 
 class Poller:

@@ -10,10 +10,10 @@ import time
 from typing import Protocol
 
 from stoker.system.errors import explained
-from stoker.system.limits import LONGEST_WAIT
+from stoker.system.limits import MAX_WAIT_SECONDS
 from stoker.system.memory import File
 
-MOST_FILES = 250
+MAX_FILES = 250
 """The most files in one write. Linux passes at most 253 descriptors in a call."""
 _READ_BYTES = 1 << 16
 _SEND = int(getattr(socket, "MSG_NOSIGNAL", 0))
@@ -35,7 +35,7 @@ class Connection:
     def __init__(self, file: File) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, file.detach())
         self._socket.setblocking(False)  # macOS ignores MSG_DONTWAIT in a send
-        self._file_space = socket.CMSG_SPACE(4 * MOST_FILES)
+        self._file_space = socket.CMSG_SPACE(4 * MAX_FILES)
         self.descriptor = self._socket.fileno()
 
     def write(self, data: bytes | memoryview, files: list[File], block: bool) -> int:
@@ -117,7 +117,7 @@ class Poller:
     def wait(self, seconds: float | None) -> list[Waitable]:
         """Return the sources that are ready. A very long wait may end early with none."""
         if seconds is not None:
-            seconds = 1000 * (max(0.0, seconds) if seconds < LONGEST_WAIT else LONGEST_WAIT)
+            seconds = 1000 * (max(0.0, seconds) if seconds < MAX_WAIT_SECONDS else MAX_WAIT_SECONDS)
         return [self._watched[descriptor] for descriptor, _ in self._poll.poll(seconds)]
 
 

@@ -91,7 +91,7 @@ CreateJobObject = _call("CreateJobObjectW", _P, _P, c_wchar_p)
 SetJobInformation = _call("SetInformationJobObject", c_int, _P, c_int, _P, _N)
 AssignProcessToJob = _call("AssignProcessToJobObject", c_int, _P, _P, raises=False)
 
-MOST_WAITED = 64
+MAX_WAITED = 64
 
 
 def wait_for_any(handles: list[int], milliseconds: int) -> bool:

@@ -6,7 +6,7 @@ import functools
 from stoker.system import handles, win32
 
 FORKS_SAFELY = False
-_MAPPED, _LONGEST_PATH = 0x40000, 32768
+_MAPPED, _MAX_PATH_LENGTH = 0x40000, 32768
 _EXTENDED_LIMITS, _KILL_ON_CLOSE, _CHILDREN_BREAK_AWAY = 9, 0x2000, 0x1000
 
 
@@ -19,7 +19,7 @@ yield_to_waker = die_with_parent = _nothing
 
 
 def is_mapped_file(address: int) -> bool:
-    region, name = win32.MemoryInformation(), ctypes.create_unicode_buffer(_LONGEST_PATH)
+    region, name = win32.MemoryInformation(), ctypes.create_unicode_buffer(_MAX_PATH_LENGTH)
     win32.VirtualQuery(address, region, ctypes.sizeof(region))
     if region.kind != _MAPPED:
         return False

@@ -44,7 +44,7 @@ _CHECKED_BYTES = 256 << 20  # above this size, check free memory to avoid the OO
 # A buffer that has been unused for this many batches and this many seconds is freed.
 _IDLE_BATCHES, _IDLE_SECONDS = 64, 2.0
 
-MOST_LEASES = 20_000
+MAX_LEASES = 20_000
 """Linux allows a process 65,530 mappings. Past this many, kept batches are copied to the heap."""
 
 _SPARE_BATCHES = 4
@@ -238,7 +238,7 @@ class MappedBuffers:
         # Finalizers append to these from any thread, and at any point of `returns()`.
         self._reusable: deque[int] = deque()
         self._retired: deque[int] = deque()
-        self._most_spare = 0
+        self._max_spare = 0
         forks.register(self)
 
     def add(self, new: NewBuffer) -> None:
@@ -252,7 +252,7 @@ class MappedBuffers:
     def hold(self, batch: SerializedBatch, at_once: int = 0) -> dict[int, SharedMemory]:
         """Return the batch's buffers. Holding them keeps them valid even if the worker exits."""
         held = {buffer: self._mappings[buffer] for buffer in buffers_of(batch)}
-        self._most_spare = max(self._most_spare, (_SPARE_BATCHES + at_once) * len(held))
+        self._max_spare = max(self._max_spare, (_SPARE_BATCHES + at_once) * len(held))
         return held
 
     def open(self, batch: SerializedBatch, held: dict[int, SharedMemory]) -> Any:
@@ -267,7 +267,7 @@ class MappedBuffers:
         self._reusable.extend(buffers_of(batch))
 
     def _memory(self, buffer: int, mapping: SharedMemory) -> Any:
-        if len(_leased) >= MOST_LEASES:
+        if len(_leased) >= MAX_LEASES:
             copy = torch.empty(mapping.size, dtype=torch.uint8, device=CPU).numpy()
             copy.data[:] = mapping.view
             self._reusable.append(buffer)
@@ -285,7 +285,7 @@ class MappedBuffers:
             # A child forked meanwhile shares these pages and may still be reading the batch.
             self._mappings.pop(buffer, None)
             self._retired.append(buffer)
-        elif len(self._reusable) < self._most_spare:
+        elif len(self._reusable) < self._max_spare:
             self._reusable.append(buffer)
         elif (mapping := self._mappings.pop(buffer, None)) is not None:
             # Many kept batches are being dropped, and the next message may be an epoch away.

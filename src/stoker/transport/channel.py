@@ -12,7 +12,7 @@ from collections import deque
 from typing import Any, TypeVar
 
 from stoker.system import forks
-from stoker.system.connections import MOST_FILES, Connection, Poller
+from stoker.system.connections import MAX_FILES, Connection, Poller
 from stoker.system.memory import File
 
 _HEADER = struct.Struct("Q")
@@ -100,9 +100,9 @@ class Channel:
         files = _frame_files.leaving = []
         body = pickle.dumps(self._posted, pickle.HIGHEST_PROTOCOL)
         self._posted, _frame_files.leaving = [], []
-        while len(files) > MOST_FILES:
-            self._unsent.append((_HEADER.pack(0), files[:MOST_FILES]))
-            del files[:MOST_FILES]
+        while len(files) > MAX_FILES:
+            self._unsent.append((_HEADER.pack(0), files[:MAX_FILES]))
+            del files[:MAX_FILES]
         self._unsent.append((_HEADER.pack(len(body)) + body, files))
 
     def receive(self) -> list[Any]:

@@ -15,14 +15,14 @@ from stoker.transport.tensors import lease_at
 
 Bytes = np.ndarray[Any, Any]
 
-_MOST_IDLE = 16
+_MAX_IDLE = 16
 
 
 class ReceiveBuffers:
     """Reuses a few blocks of memory, because faulting in fresh pages costs more than the copy."""
 
     def __init__(self) -> None:
-        self._idle: deque[Bytes] = deque(maxlen=_MOST_IDLE)  # leases append from any thread
+        self._idle: deque[Bytes] = deque(maxlen=_MAX_IDLE)  # leases append from any thread
 
     def copy(self, source: Bytes) -> Bytes:
         block = self._take(len(source))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_MOST_WORK = 10_000  # limits NumPy's exact overlap test, which can take exponential time
+_MAX_WORK = 10_000  # limits NumPy's exact overlap test, which can take exponential time
 
 
 def span(tensor: torch.Tensor) -> tuple[int, int]:
@@ -96,4 +96,4 @@ def _as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
 
 
 def _overlap(one: np.ndarray[Any, Any], other: np.ndarray[Any, Any]) -> bool:
-    return np.may_share_memory(one, other, _MOST_WORK)  # type: ignore[arg-type]
+    return np.may_share_memory(one, other, _MAX_WORK)  # type: ignore[arg-type]

@@ -30,7 +30,7 @@ _promoting = Stacker(lambda *_: None, promotes=True)
 
 def has_unpatched_collate() -> bool:
     """Whether `default_collate`, and what it calls, are torch's own."""
-    return torch_internals.has_stock_entries() and _COLLATE_CALLS.holds()
+    return torch_internals.has_unpatched_entries() and _COLLATE_CALLS.holds()
 
 
 def _collate_as_in_a_worker(samples: Any) -> Any:

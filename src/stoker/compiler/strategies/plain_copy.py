@@ -122,7 +122,11 @@ class _Copier:
 
 
 def _copied(spec: FetchSpec, room: int, ownership: Ownership, *, copies: bool) -> FetchSpec | None:
-    if spec.batched and spec.collate_fn is default_collate and torch_internals.has_stock_collate():
+    if (
+        spec.batched
+        and spec.collate_fn is default_collate
+        and torch_internals.has_unpatched_collate()
+    ):
         try:
             dataset = _Copier(room, ownership, copies=copies).dataset(spec.dataset)
         except (_Unproved, KeyError, RecursionError):

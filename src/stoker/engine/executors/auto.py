@@ -253,7 +253,7 @@ class AutoExecutor:
         each += (config.prefetch + 1) * self._context.profile.batch_bytes
         limit, free = limits.memory()
         spare = (free - 0.1 * limit) / 2 / ranks.local_ranks()
-        bounds = [MAX_WORKERS, count + spare / each, limits.most_workers() / 2]
+        bounds = [MAX_WORKERS, count + spare / each, limits.max_workers() / 2]
         if self._is_local:
             tasks = limits.spare_tasks(limits.cgroups("pids")) / 2 / ranks.local_ranks()
             bounds.append(count + tasks / (1 + self._most_threads))

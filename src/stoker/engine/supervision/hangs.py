@@ -10,7 +10,7 @@ from stoker.fetch.spec import FetchSpec
 from stoker.metrics import clock
 from stoker.plan.scheduler import Scheduler, TaskStage
 from stoker.pools.interface import WorkerHandle
-from stoker.system.limits import LONGEST_WAIT
+from stoker.system.limits import MAX_WAIT_SECONDS
 
 MIN_SECONDS = 10.0
 FIRST_BATCH_SECONDS = 30.0
@@ -46,7 +46,7 @@ class WaitLimit:
         waited = clock() - self._since
         if self._timeout:
             if waited < self._timeout:
-                return min(self._timeout, waited + LONGEST_WAIT) - waited
+                return min(self._timeout, waited + MAX_WAIT_SECONDS) - waited
             explanation = explain(spec, group, scheduler)
             raise Timeout(f"DataLoader timed out after {self._timeout} seconds.\n{explanation}")
         if self._logged:

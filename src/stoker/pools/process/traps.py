@@ -18,7 +18,7 @@ def likely_causes(session: Session, pid: int, stack: str) -> list[str]:
     source = " ".join(f"{name} {linecache.getline(file, int(n))}" for file, n, name in frames[:1])
     awaiting_readers = (overlapping.__file__, "_read_together")
     if awaiting_readers in [(file, name) for file, _, name in frames]:
-        found.append("The worker waits for its reader threads, whose stacks show the stuck read.")
+        found.append("The worker waits for its reading threads, whose stacks show the stuck read.")
     elif session.fork_seconds and re.search("lock|acquire|mutex", source, re.IGNORECASE):
         holders = ", ".join(session.threads_at_fork) or "the trainer itself"
         found.append(

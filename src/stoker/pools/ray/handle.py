@@ -24,7 +24,7 @@ from stoker.system import signals
 from stoker.transport.receiving import ReceivedMemory
 from stoker.worker.protocol import Load, Loaded
 
-MOST_HISTORY = 2000
+MAX_HISTORY = 2000
 """The most messages kept for a replay, which takes as long as the batches took the first time."""
 
 _STACK_SECONDS = 3.0
@@ -80,7 +80,7 @@ class RemoteWorker:
         self._unsent.append(message)
         if self._history is not None:
             self._history.append(message)
-            if len(self._history) > MOST_HISTORY:
+            if len(self._history) > MAX_HISTORY:
                 self._history = None
 
     def flush(self) -> None:
