@@ -54,7 +54,7 @@ class Work(NamedTuple):
 
 
 class Meter:
-    """In a loading process. Sums up cheaply, and reads the dearer clocks once for each report."""
+    """Sums up a loading process's times, and reads the slower system clocks once per report."""
 
     def __init__(self, seconds_queued: Callable[[], float], *, whole_process: bool) -> None:
         self.samples = self.batches = self.reports = 0

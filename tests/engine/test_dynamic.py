@@ -461,6 +461,22 @@ def test_a_steered_sampler_is_reported(at):
                 sampler.hardest = 7
 
 
+class SteeredByWeights:
+    def __init__(self):
+        self.weights = [1] * 200_000
+
+    def __iter__(self):
+        return ([self.weights[0]] * 2 for _ in range(400))
+
+
+def test_a_sampler_with_large_inputs_is_still_watched_at_intervals():
+    sampler = SteeredByWeights()
+    with pytest.warns(stoker.StokerWarning, match=r"changed sampler\.weights"):
+        for number, _ in enumerate(dynamic(range(8), 0, 1, batch_sampler=sampler)):
+            if number == 140:
+                sampler.weights[0] = 2
+
+
 def test_loading_on_another_thread_never_touches_the_global_generators(monkeypatch):
     monkeypatch.setattr("multiprocessing.get_start_method", lambda **_: "fork")  # for the events
     reading, drawn = FORK.Event(), FORK.Event()

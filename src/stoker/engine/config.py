@@ -4,8 +4,7 @@ import contextlib
 import multiprocessing
 import multiprocessing.context
 import os
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
@@ -20,11 +19,11 @@ from stoker.warn import warn_user
 
 _PREFETCH_SHARE = 0.25  # of free memory; a batch being built takes twice its size
 _MAX_AHEAD = 1 << 16  # batches of indices, over all workers
-_DEEP_ENOUGH = 1024  # for one worker
+_MAX_DEPTH = 1024  # for one worker
 
 
 def start_method(loader: DataLoader[Any]) -> str | None:
-    """None for a context of a class that stoker does not know."""
+    """Return the loader's start method, or None for a context of an unknown class."""
     context = loader.multiprocessing_context or multiprocessing.get_context()
     known = ("ForkContext", "SpawnContext", "ForkServerContext")
     if type(context) in [getattr(multiprocessing.context, name, None) for name in known]:
@@ -33,6 +32,7 @@ def start_method(loader: DataLoader[Any]) -> str | None:
 
 
 def why_torchs_engine(loader: DataLoader[Any]) -> str | None:
+    """Return why torch's own iterator must serve this loader, or None if stoker's can."""
     if torch_internals.is_datapipe(loader.dataset):
         return "for a DataPipe"
     if loader.num_workers and start_method(loader) is None:
@@ -48,6 +48,7 @@ def _gives_integers(batch_sampler: Any) -> bool:
 
 
 def spec_of(loader: DataLoader[Any], options: Options) -> FetchSpec:
+    """Return what it takes to load the loader's batches, from its present attributes."""
     stream = torch_internals.is_stream(loader)
     return FetchSpec(
         dataset=loader.dataset,
@@ -66,14 +67,15 @@ def spec_of(loader: DataLoader[Any], options: Options) -> FetchSpec:
     )
 
 
-@dataclass(frozen=True)
-class RuntimeConfig:
+class RuntimeConfig(NamedTuple):
+    """The settings that the trainer needs to run an epoch, with defaults resolved."""
+
     workers: int
     auto: bool
     fork: bool
     prefetch: int
     picks_prefetch: bool
-    """Whether quick, small batches may be queued deeper than that."""
+    """Whether quick, small batches may be queued deeper than `prefetch`."""
     budget: int
     in_order: bool
     timeout: float
@@ -84,13 +86,13 @@ class RuntimeConfig:
     max_restarts: int
     remote: bool
     max_losses: int
-    """`max_restarts` for lost actors and nodes, where the data stays the same."""
+    """The restart limit for lost actors and nodes, whose replacement keeps the data the same."""
 
     def with_one_worker(self) -> "RuntimeConfig":
-        """For a loader that was set up with none."""
+        """Return the settings for one worker, on a loader that was set up with none."""
         fork = multiprocessing.get_start_method() == "fork"
         budget = self.budget or int(_PREFETCH_SHARE * limits.free_memory())
-        return replace(self, workers=1, fork=fork, prefetch=2, budget=budget)
+        return self._replace(workers=1, fork=fork, prefetch=2, budget=budget)
 
     @classmethod
     def of(cls, loader: DataLoader[Any], options: Options) -> "RuntimeConfig":
@@ -133,13 +135,13 @@ class RuntimeConfig:
 
 
 def _depth(loader: DataLoader[Any], options: Options, workers: int, factor: Any) -> int:
-    """`prefetch_factor`. A huge one is cut where that cannot change the data, or else refused."""
+    """Return `prefetch_factor`. A huge one is capped if the data stays the same, or else raises."""
     if factor % 1:
         raise TypeError(f"prefetch_factor must be a whole number of batches, not {factor!r}.")
     if int(factor) * workers <= _MAX_AHEAD:
         return int(factor)
     if torch_internals.is_stream(loader) or options.is_dynamic(loader.num_workers):
-        return min(int(factor), _DEEP_ENOUGH)
+        return min(int(factor), _MAX_DEPTH)
     # How far ahead a sampler is read decides which random numbers it gets.
     sampler: Any = torch_internals.index_sampler(loader)
     with contextlib.suppress(TypeError, NotImplementedError):

@@ -1,4 +1,4 @@
-"""One pass over the data: its order, its seed and the state that resumes it. In the trainer."""
+"""A pass over the data: its order, its seed and the state that resumes it. In the trainer."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,6 @@ from stoker import ranks, torch_internals
 from stoker.engine.sampling.index_queue import IndexQueue
 from stoker.engine.sampling.lookahead import read_in_blocks
 from stoker.engine.sampling.sampler import LoaderSampler
-from stoker.introspect.generators import states_of
 from stoker.metrics import plain_index
 from stoker.plan import plain
 from stoker.plan.state import Cursor, EpochStart, State
@@ -24,7 +23,7 @@ def length(value: Any) -> int | None:
 
 
 def fit_of(loader: DataLoader[Any], streams: int) -> dict[str, Any]:
-    """What a state must agree on to go on in mid-epoch. Its keys appear in a warning."""
+    """Return what a state must match to resume in mid-epoch. The keys appear in a warning."""
     rank, world = ranks.rank_and_world()
     size = getattr(loader.batch_sampler, "batch_size", None)
     fit = {"kind": "map-style", "world size": world, "batch size": size and plain_index(size)}
@@ -35,7 +34,7 @@ def fit_of(loader: DataLoader[Any], streams: int) -> dict[str, Any]:
 
 
 def witness(indices: Any, batched: bool) -> str | None:
-    """None where the indices have no form that another process would share."""
+    """Return a digest of the indices, or None if their text differs between processes."""
     try:
         listed = [plain_index(index) for index in (indices if batched else [indices])]
     except TypeError:
@@ -45,14 +44,16 @@ def witness(indices: Any, batched: bool) -> str | None:
 
 
 class EpochRun:
+    """The progress of one epoch, from which a state can be taken at any batch."""
+
     def __init__(
         self, sampling: LoaderSampler, epoch_start: EpochStart, order: IndexQueue, streams: int
     ) -> None:
         self.sampling, self.epoch_start, self.queue = sampling, epoch_start, order
         self.worker_seed = epoch_start.base_seed
-        """What new workers are seeded from."""
+        """The base seed of new workers."""
         self.streams = [Cursor()] * streams
-        """Where each worker's stream stands after its last delivered batch."""
+        """The position of each worker's stream after its last delivered batch."""
         self.next_stream = 0
         self.unchecked: set[int] = set()
         """The workers whose replay has yet to be confirmed by a batch."""
@@ -70,7 +71,7 @@ class EpochRun:
         cls, sampling: LoaderSampler, epoch_start: EpochStart, streams: int, seed: int | None = None
     ) -> "EpochRun":
         """Open a new epoch. A given `seed` replaces the drawn one, which is drawn all the same."""
-        random = states_of(sampling.generators)
+        random = sampling.random_states()
         order, drawn = sampling.open(epoch_start, Cursor())
         if drawn is not None:
             epoch_start.base_seed = drawn if seed is None else seed
@@ -132,7 +133,7 @@ class EpochRun:
 
     @property
     def _trusts_length(self) -> bool:
-        """A sampler that makes its own batches, as by bucketing, may only estimate their number."""
+        """Whether the sampler's length is exact. A custom batch sampler may only estimate it."""
         sampler = self.sampling.sampler
         return type(sampler) is BatchSampler or not self.sampling.is_batched
 
@@ -144,7 +145,7 @@ class EpochRun:
 
 
 def advanced(before: Cursor, taken: Cursor | None) -> Cursor:
-    """A stream's place one batch on."""
+    """Return a stream's position after one more batch."""
     if taken is None:
         return before._replace(since=before.since + 1)
     if taken.ended or taken.state is not None:

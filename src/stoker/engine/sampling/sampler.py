@@ -8,17 +8,17 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from stoker import torch_internals
 from stoker.engine.sampling import shuffles
+from stoker.engine.sampling.builtin import is_builtin_sampler
 from stoker.engine.sampling.index_queue import IndexQueue
 from stoker.engine.sampling.sampler_tree import SamplerTree, has_epoch
-from stoker.engine.sampling.steering import is_builtin_sampler
 from stoker.fetch import cursors
 from stoker.fetch.spec import has_getitems
 from stoker.introspect import generators
 from stoker.plan.state import Cursor, EpochStart
 
 
-class _Inside:
-    """Stands for a `BatchSampler` and its sampler, so that the keeper makes that one's iterator."""
+class _BatchSamplerProxy:
+    """A `BatchSampler` whose inner sampler is iterated through a `StateKeeper`."""
 
     def __init__(self, batches: Any, keeper: cursors.StateKeeper, state: str | None) -> None:
         self._batches, self._keeper, self._state = batches, keeper, state
@@ -41,7 +41,7 @@ class LoaderSampler:
     """A loader's sampler, and everything that decides its order."""
 
     def __init__(self, loader: DataLoader[Any], *, as_arrays: bool = False) -> None:
-        """With `as_arrays`, a batch of indices may be an array in place of a list."""
+        """`as_arrays` allows a batch of indices to be an array instead of a list."""
         self._as_arrays = as_arrays
         self.sampler = torch_internals.index_sampler(loader)
         self._generator = loader.generator
@@ -50,14 +50,34 @@ class LoaderSampler:
         # torch's batch sampler draws exactly one batch at a time, so the state inside it will do.
         inner = self.sampler.sampler if type(self.sampler) is BatchSampler else self.sampler
         self.stateful: Any = inner
-        roots = {"generator": loader.generator, "sampler": self.sampler}
-        self.owned = generators.find(roots, skip=[loader.dataset])
+        self._dataset = loader.dataset
+        self.tree = SamplerTree(self.sampler, loader.dataset)
+        self.owned = self._owned_generators()
         self.globals = generators.GLOBALS | _gpu_generator()
         self.generators = self.globals | self.owned
-        self._dataset = loader.dataset
         candidates = self.sampler, getattr(self.sampler, "sampler", None), loader.sampler
-        self.tree = SamplerTree(self.sampler, loader.dataset)
         self.dated: Any = next(filter(has_epoch, (*candidates, *self.tree.samplers.values())), None)
+        """The outermost sampler that has an epoch number, if any."""
+
+    def _owned_generators(self) -> dict[str, Any]:
+        """Return the generators of the loader and its sampler, by path."""
+        if not self.tree.is_flat:
+            roots = {"generator": self._generator, "sampler": self.sampler}
+            return generators.find(roots, skip=[self._dataset])
+        found = {"generator": self._generator} if generators.is_owned(self._generator) else {}
+        for path, sampler in self.tree.samplers.items():
+            for name, value in vars(sampler).items():
+                is_new = type(value) is torch.Generator and value not in found.values()
+                if is_new and generators.is_owned(value):
+                    found[f"{path}.{name}"] = value
+        return found
+
+    def random_states(self) -> dict[str, Any]:
+        """Return the state of each generator that the order or the base seed may come from."""
+        used = self.generators
+        if self.tree.is_flat:
+            used = {name: x for name, x in used.items() if name not in ("random", "numpy")}
+        return generators.states_of(used)
 
     @property
     def epoch(self) -> int | None:
@@ -82,7 +102,7 @@ class LoaderSampler:
     def open(
         self, epoch_start: EpochStart, start: Cursor, number: int = 0
     ) -> tuple[IndexQueue, int | None]:
-        """The order from batch `number` on, and the seed if one was drawn, at torch's moments."""
+        """Return the order from batch `number` on, and the seed if torch would draw one here."""
         seed, keeper = None, cursors.StateKeeper(self.stateful)
         self.tree.note_opening()
         if epoch_start.iterates_twice:
@@ -93,14 +113,14 @@ class LoaderSampler:
         elif self.stateful is self.sampler:
             iterator = keeper.iterate(start.state)
         else:
-            inside: Any = _Inside(self.sampler, keeper, start.state)
-            iterator = BatchSampler.__iter__(inside)
+            proxy: Any = _BatchSamplerProxy(self.sampler, keeper, start.state)
+            iterator = BatchSampler.__iter__(proxy)
         if epoch_start.draws_seed and seed is None:
             seed = self.draw_seed()
         full = self.sampler.batch_size if type(self.sampler) is BatchSampler else None
         order = IndexQueue(iterator, keeper, number, full)
         order.makes_lists = self._reads_singly
-        # A stock sampler has made its global draws by its first batch, unless that is its own.
+        # A built-in sampler draws globally only for its first batch, unless given that generator.
         own = getattr(self.stateful, "generator", None)
         order.draws_at_random = (
             not is_builtin_sampler(self.stateful) or own is torch.default_generator

@@ -1,11 +1,12 @@
-"""The samplers inside a sampler, and what they carry from epoch to epoch. Runs in the trainer.
+"""The samplers inside a sampler, and the state they carry between epochs. Runs in the trainer.
 
-That is their `epoch`, and any attribute that has changed since their first epoch. A number is
-restored. A container may be as big as the dataset, so only a digest of its start is kept, which
-tells when a replay cannot be trusted.
+A sampler's state is its `epoch`, and any attribute that has changed since its first epoch. Numbers
+are restored. A container may be as big as the dataset, so only a digest of its first items is kept,
+which tells when a replay cannot be trusted.
 """
 
 import contextlib
+import functools
 import itertools
 import math
 import types
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_hexdigest
 
+from stoker.engine.sampling.builtin import flat_samplers, is_torch_sampler
 from stoker.introspect import walk
 from stoker.plan.state import History
 
@@ -26,7 +28,7 @@ _HEAD = 32  # items of a container that its digest covers
 _NUMBERS = (int, float, bool)
 
 _first_values: dict[int, dict[str, Any]] = {}
-"""By a sampler's id, since it may outlive its loaders and need not be hashable."""
+"""Each sampler's values before its first epoch, by id, since a sampler need not be hashable."""
 
 
 def has_epoch(sampler: Any) -> bool:
@@ -38,7 +40,7 @@ def _is_sampler(value: Any) -> bool:
 
 
 def _head(value: Any, depth: int = 2) -> Any:
-    """The start of a container, in a form that another process would share."""
+    """Return a container's first items as lists of text, which are the same in any process."""
     if type(value) in (*_NUMBERS, str) or isinstance(value, np.number):
         return str(value)
     if type(value) in (np.ndarray, torch.Tensor) and value.ndim:
@@ -50,60 +52,80 @@ def _head(value: Any, depth: int = 2) -> Any:
     return [_head(item, depth - 1) for item in list(itertools.islice(items, _HEAD))]
 
 
-def _values_of(sampler: Any) -> dict[str, Any]:
+def _values_of(sampler: Any, dataset: Any) -> dict[str, Any]:
+    """Return the sampler's numbers, and a digest of each of its containers, by name."""
     values: dict[str, Any] = {}
-    for name, value in walk.attributes(sampler).items():
+    # torch's samplers read only the dataset's length, which a state records anyway.
+    is_torchs = is_torch_sampler(sampler)
+    for name, value in (vars(sampler) if is_torchs else walk.attributes(sampler)).items():
         if type(value) in _NUMBERS and (type(value) is not float or math.isfinite(value)):
             values[name] = value
+        elif value is None or (is_torchs and (value is dataset or is_torch_sampler(value))):
+            continue
         elif isinstance(head := _head(value), list):
             values[name] = xxh3_64_hexdigest(repr(head).encode())
-    return values | ({"epoch": int(sampler.epoch)} if has_epoch(sampler) else {})
+    if has_epoch(sampler):
+        values["epoch"] = int(sampler.epoch)
+    return values
+
+
+def _by_path(values: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    return {f"{path}.{name}": x for path, own in values.items() for name, x in own.items()}
+
+
+def _search(root: Any, dataset: Any) -> dict[str, Any]:
+    """Return the samplers that the root holds, by path."""
+
+    def parts(value: Any) -> Iterator[tuple[walk.Step, Any]]:
+        if type(value) is types.FunctionType:
+            yield from walk.captured(value)
+        elif value is not dataset and not issubclass(type(value), torch.nn.Module):
+            of_samplers = type(value) in (list, tuple) and any(map(_is_sampler, value[:1]))
+            yield from walk.parts(value, _MAX_OBJECTS if of_samplers else walk.SHORT)
+
+    return {
+        walk.spell(path): value
+        for path, value in itertools.islice(walk.walk({"sampler": root}, parts), _MAX_OBJECTS)
+        if value is not dataset and _is_sampler(value) and not isinstance(value, torch.nn.Module)
+    }
 
 
 class SamplerTree:
-    """Attributes go by paths such as `sampler.sampler.epoch`."""
+    """Records and restores samplers' attributes, by paths such as `sampler.sampler.epoch`."""
 
     def __init__(self, root: Any, dataset: Any) -> None:
-        def parts(value: Any) -> Iterator[tuple[walk.Step, Any]]:
-            if type(value) is types.FunctionType:
-                yield from walk.captured(value)
-            elif value is not dataset and not issubclass(type(value), torch.nn.Module):
-                of_samplers = type(value) in (list, tuple) and any(map(_is_sampler, value[:1]))
-                yield from walk.parts(value, _MAX_OBJECTS if of_samplers else walk.SHORT)
-
-        reached = itertools.islice(walk.walk({"sampler": root}, parts), _MAX_OBJECTS)
-        self.samplers = {
-            walk.spell(path): value
-            for path, value in reached
-            if value is not dataset
-            and _is_sampler(value)
-            and not isinstance(value, torch.nn.Module)
-        }
-        """The outer ones first."""
-        modules = [type(sampler).__module__ for sampler in self.samplers.values()]
-        self.is_custom = not all(name.startswith("torch.utils.data.") for name in modules)
+        flat = flat_samplers(root, dataset)
+        self.is_flat, self._dataset = flat is not None, dataset
+        self.samplers = flat or _search(root, dataset)
+        """The samplers by path, outermost first."""
         self._epochs = {f"{path}.epoch" for path, x in self.samplers.items() if has_epoch(x)}
-        self._first: dict[str, Any] = {}
+        self._first_by_sampler: dict[str, dict[str, Any]] = {}
         self._new: set[str] = set()
         """The samplers that no loader of this process has run."""
         for path, sampler in self.samplers.items():
             if (first := _first_values.get(id(sampler))) is None:
                 self._new.add(path)
-                first = _values_of(sampler)
+                first = _values_of(sampler, dataset)
                 with contextlib.suppress(TypeError):  # no weak reference to it can be made
                     weakref.finalize(sampler, _first_values.pop, id(sampler), None)
                     _first_values[id(sampler)] = first
-            self._first |= {f"{path}.{name}": value for name, value in first.items()}
+            self._first_by_sampler[path] = first
         self._opening: dict[str, Any] = {}
         self._own: set[str] = set()
         """The attributes that a replay was seen to change."""
 
+    @functools.cached_property
+    def _first(self) -> dict[str, Any]:
+        return _by_path(self._first_by_sampler)
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether any sampler's class is from outside torch."""
+        modules = [type(sampler).__module__ for sampler in self.samplers.values()]
+        return not all(name.startswith("torch.utils.data.") for name in modules)
+
     def values(self) -> dict[str, Any]:
-        return {
-            f"{path}.{name}": value
-            for path, sampler in self.samplers.items()
-            for name, value in _values_of(sampler).items()
-        }
+        return _by_path({path: _values_of(x, self._dataset) for path, x in self.samplers.items()})
 
     def note_opening(self) -> None:
         self._opening = self.values()
@@ -136,7 +158,7 @@ class SamplerTree:
                     walk.rebind(sampler, name, value)
 
     def _shared(self, history: Mapping[str, History], foreign: bool) -> dict[str, History]:
-        """Another rank's value counts here only if it began as this rank's did."""
+        """Return the history that applies here. Another rank's must have begun as this rank's."""
         return {
             path: x
             for path, x in history.items()
@@ -144,10 +166,10 @@ class SamplerTree:
         }
 
     def rewind(self, history: Mapping[str, History], foreign: bool, complete: bool) -> None:
-        """To just before the saved epoch's `iter()`.
+        """Set the numbers to their values just before the saved epoch's `iter()`.
 
-        A number that changed in mid-epoch may be one by which the loop steers. If this program has
-        restored it, it stays.
+        The loop may steer the sampler through a number that changed in mid-epoch. If this program
+        has restored such a number itself, it is left alone.
         """
         values = {}
         for path, x in self._shared(history, foreign).items():
@@ -157,10 +179,12 @@ class SamplerTree:
         self.assign(values)
 
     def unrestored(self, history: Mapping[str, History], foreign: bool, begun: bool) -> str | None:
-        """After a replay, an attribute that was not as in the saved run either before or after."""
+        """Return an attribute that differed from the saved run's both before and after a replay."""
         latest = self.values()
         for path, x in history.items():
-            # Each rank fills a list of its own, so of another rank's only a shared one tells.
+            if self._is_unread(path):
+                continue
+            # Each rank may fill a list of its own, so only one that began alike can be compared.
             is_ranks_own = foreign and isinstance(x.opening, str) and not self._began_full(path, x)
             # A list that the saved epoch had yet to touch equals the replay's only by chance.
             is_untouched = not begun and x.latest == x.opening and self._began_full(path, x)
@@ -170,6 +194,12 @@ class SamplerTree:
                 return path
         return None
 
+    def _is_unread(self, path: str) -> bool:
+        """Whether the path leads from a sampler of torch's to the dataset, as in older states."""
+        owner, _, name = path.rpartition(".")
+        sampler = self.samplers.get(owner)
+        return is_torch_sampler(sampler) and vars(sampler).get(name) is self._dataset
+
     def _began_full(self, path: str, history: History) -> bool:
         empty = xxh3_64_hexdigest(b"[]")
         return history.first not in (None, empty) and history.first == self._first.get(path)
@@ -177,10 +207,10 @@ class SamplerTree:
     def move_past_epoch(
         self, history: Mapping[str, History], before: Mapping[str, Any], foreign: bool
     ) -> None:
-        """After the replay of a whole epoch, set what the loop sets, and the sampler does not.
+        """Restore the numbers that the training loop sets, after the replay of a whole epoch.
 
-        The loop may have set it for the next epoch already: in this run, which `before` shows, or
-        in the saved one.
+        The loop may have set them for the next epoch already, either in this run, which `before`
+        shows, or in the saved one.
         """
         self.note_progress()
         saved, values = self._shared(history, foreign), {}

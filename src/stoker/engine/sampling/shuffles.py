@@ -1,8 +1,8 @@
 """The batches of torch's own shuffle, without a Python integer for every index. In the trainer.
 
 `RandomSampler` turns its whole permutation into a list, and a second one at its end. For a big or
-cheap dataset that is most of an epoch's start, or of the epoch. This makes the same draws at the
-same moments, and cuts the batches from the permutation itself.
+cheap dataset that is most of an epoch's start, or of the epoch. This module makes the same draws at
+the same moments, and cuts the batches from the permutation itself.
 """
 
 import functools
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
+from stoker.engine.sampling.builtin import is_torch_sampler
 from stoker.engine.sampling.index_queue import sliced
 from stoker.fetch.seeding import may_borrow_generators
 from stoker.sizes import format_size
@@ -22,7 +23,10 @@ _CHECKED_COUNT = 1 << 24  # from here on, ask for room instead of meeting the OO
 
 
 def applies(sampler: Any) -> bool:
+    """Whether `batches` gives the same indices and draws as iterating the batch sampler."""
     if type(sampler) is not BatchSampler or type(inner := sampler.sampler) is not RandomSampler:
+        return False
+    if not (is_torch_sampler(sampler) and is_torch_sampler(inner)):
         return False
     if has_modes():
         return False  # a default device would refuse the CPU generators of the comparison
@@ -36,7 +40,7 @@ def batches(sampler: Any, *, as_arrays: bool = False) -> Iterator[Any]:
 
 
 def _permutation(sampler: Any) -> tuple[Any, Callable[[], object]]:
-    """And the sampler's last draw, of which it uses nothing."""
+    """Return the permutation, and a function that makes the sampler's final, unused draw."""
     inner = sampler.sampler
     count, generator = len(inner.data_source), inner.generator
     if count > _CHECKED_COUNT and 8 * count > (free := limits.free_memory()):
