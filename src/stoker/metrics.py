@@ -15,6 +15,7 @@ TRAINER = -1
 """The worker number of loading that the trainer does itself."""
 
 _REPORT_SECONDS = 0.02
+_EARLY_REPORTS = 8  # sent after every batch, so that the tuner has something to go on
 _SILENT_SECONDS = 0.25  # or the tuner would seldom hear from many workers with little to do
 _MAX_LISTED = 100_000
 _SLOWEST = 10
@@ -65,6 +66,17 @@ class Meter:
         self._usual = self._started = 0.0
         self._before: tuple[float, float] | None = None
         self._shares = 1.0, 0.0
+        self._unclocked = 0.0  # seconds of work reported since the system clocks were read
+
+    def continue_from(self, earlier: "Meter") -> None:
+        """Take over what an earlier epoch's meter has learnt, to spare a short epoch the clocks."""
+        self.reports, self._shares = earlier.reports, earlier._shares
+        self._unclocked, self._started = earlier._unclocked, clock()
+
+    @property
+    def needs_clocks(self) -> bool:
+        """Whether the next batch should be measured between `resume` and `pause`."""
+        return self.reports < _EARLY_REPORTS or self._unclocked >= _REPORT_SECONDS
 
     def _clocks(self) -> tuple[float, float]:
         return self._cpu_clock(), self._seconds_queued()
@@ -82,7 +94,7 @@ class Meter:
             if busy := self.busy - self._busy_before:
                 computing = min(1.0, (cpu - cpu_before) / busy)
                 self._shares = computing, min(1 - computing, (queued - queued_before) / busy)
-            self._before = None
+            self._before, self._unclocked = None, 0.0
 
     @property
     def busy(self) -> float:
@@ -113,7 +125,8 @@ class Meter:
     def due(self) -> bool:
         if self.busy >= _REPORT_SECONDS:
             return True
-        return self.samples > 0 and (self.reports < 8 or clock() > self._started + _SILENT_SECONDS)
+        is_early = self.reports < _EARLY_REPORTS
+        return self.samples > 0 and (is_early or clock() > self._started + _SILENT_SECONDS)
 
     def report(self) -> Work:
         self.pause()
@@ -135,7 +148,7 @@ class Meter:
         )
         self.samples, self.batches, self.reports = 0, 0, self.reports + 1
         self.read = self.collate = self.send = self._started = 0.0
-        self._slowest = None
+        self._slowest, self._unclocked = None, self._unclocked + busy
         return work
 
 
@@ -238,6 +251,7 @@ class Metrics:
     memory: dict[int, list[Usage]] = field(default_factory=dict)
     _warm: deque[Work] = field(default_factory=lambda: deque(maxlen=_SPANS // 4))
     _warm_reports: int = 0
+    _trainer_meter: Meter | None = None
 
     @property
     def worker_growth(self) -> int:
@@ -274,6 +288,12 @@ class Metrics:
         self.batches += batches
         if ended - started > _VISIBLE_WAIT:
             self.waits.append((started, ended))
+
+    def record_meter(self, meter: Meter) -> None:
+        """Have a new meter of the trainer's continue from the previous one."""
+        if self._trainer_meter is not None:
+            meter.continue_from(self._trainer_meter)
+        self._trainer_meter = meter
 
     def record_epoch(self) -> None:
         self.epochs += 1

@@ -52,7 +52,9 @@ class InlineExecutor:
         self._meter = Meter(host.seconds_queued, whole_process=False)
         self.handles: list[WorkerHandle] = []
         self._probe: StateProbe | None = None
-        self._timing = True
+        if not config.auto:  # the tuner needs early reports from every epoch
+            context.metrics.record_meter(self._meter)
+        self._timing = self._meter.needs_clocks
         self.finished = False
 
     def begin(self, run: EpochRun, skips: SkipLog | None) -> None:

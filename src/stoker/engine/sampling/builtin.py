@@ -1,6 +1,5 @@
 """Recognising torch's and stoker's own samplers, whose behaviour is known. Runs in the trainer."""
 
-import functools
 from typing import Any
 
 import torch
@@ -15,15 +14,10 @@ _TORCH_SAMPLERS = {
 _LEAVES = {type(None), bool, int, float, range, torch.Generator, torch.Tensor}
 
 
-@functools.lru_cache(64)
-def _is_original(kind: type, method: Any) -> bool:
-    return module_of(method) == kind.__module__
-
-
 def is_torch_sampler(sampler: Any) -> bool:
     """Whether the sampler is exactly one of torch's classes, with its `__iter__` unpatched."""
     kind = type(sampler)
-    return kind in _TORCH_SAMPLERS and _is_original(kind, kind.__iter__)
+    return kind in _TORCH_SAMPLERS and module_of(kind.__iter__) == kind.__module__
 
 
 def is_builtin_sampler(sampler: Any) -> bool:
