@@ -5,8 +5,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from stoker.compiler import registry
-from stoker.compiler.batch import arrays, containers
-from stoker.compiler.batch.specs import NUMPY_SCALARS
+from stoker.compiler.batch import containers, steps
+from stoker.compiler.batch.columns import NUMPY_SCALARS
 
 PAGE = Path(__file__).parents[1] / "docs" / "compiler.md"
 HEADER = "| Of | Once a batch | Once a sample, inside the compiled batch | Random draws |\n"
@@ -18,7 +18,7 @@ def column_of(op):
         return "draw"
     if op.effect.reads_file is not None or op.effect.waits:
         return None
-    loops = op.batched in (None, containers.reduce, arrays.tolist)
+    loops = op.batched in (None, containers.reduce, steps.tolist)
     return "loop" if loops and op.kernel is None else "batch"
 
 

@@ -236,6 +236,7 @@ def test_rules_that_cannot_be_imported_are_left_out(monkeypatch):
     registry.load()
     monkeypatch.delitem(sys.modules, "stoker.compiler.libraries.pandas")
     monkeypatch.setitem(registry._unloaded, "pandas", "pandas")
+    monkeypatch.setattr(registry, "FAILED_LIBRARIES", {})
     monkeypatch.delitem(objects.TYPE_HANDLERS, pd.Series)
     monkeypatch.delattr(pd, "RangeIndex")  # stands for any name that the rules need
     for x in pd.Series(range(24)), np.arange(24):

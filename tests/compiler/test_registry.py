@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from stoker.compiler import examples, registry
-from stoker.compiler.batch.specs import same
+from stoker.compiler.batch.columns import same
 from stoker.compiler.errors import Mismatch
 from stoker.introspect import generators
 

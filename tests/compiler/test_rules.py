@@ -17,7 +17,7 @@ from compiling import (
 )
 
 from stoker.compiler import examples, registry
-from stoker.compiler.batch import arrays
+from stoker.compiler.batch import objects, steps
 from stoker.compiler.batch.steps import describe
 
 EFFECTS = registry.PURE, registry.writes_to(0)
@@ -55,8 +55,8 @@ ARGUMENTS = [
 def generic_rules():
     """Those that hand any arguments to the library's function. The others have tests below."""
     registry.load()
-    generic = {None, describe, arrays.convert, arrays.create}
-    generic |= {arrays.legacy, arrays.on_cpu, arrays.tolist}
+    generic = {None, describe, objects.convert, steps.create}
+    generic |= {steps.legacy, steps.on_cpu, steps.tolist}
     ours = ("PIL", "functional", "v2", "torchvision")
     found = [
         x
@@ -119,7 +119,7 @@ def test_each_function_gives_the_librarys_result_or_error(initial):
 
 def is_repeatable(rule, arguments):
     """A legacy constructor leaves the memory for a size unset."""
-    return rule.batched is not arrays.legacy or arguments in ("x", "x[0].tolist()", "[1, 2]")
+    return rule.batched is not steps.legacy or arguments in ("x", "x[0].tolist()", "[1, 2]")
 
 
 BATCHED = [

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.compiler.batch.specs import same
+from stoker.compiler.batch.columns import same
 from stoker.compiler.errors import Mismatch
 from stoker.compiler.registry import Op
 

@@ -12,7 +12,8 @@ import pathlib
 import types
 from typing import Any
 
-from stoker.compiler.batch.lookup import MISSING, Lookup
+from stoker.compiler.batch.run import Lookup
+from stoker.compiler.frontend.calls import MISSING
 from stoker.compiler.frontend.source import Definition, definitions
 from stoker.compiler.lazy import scope
 from stoker.introspect.libraries import package_of

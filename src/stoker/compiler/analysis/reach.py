@@ -11,7 +11,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from stoker.compiler.batch.lookup import MISSING, Lookup
+from stoker.compiler.batch.run import Lookup
+from stoker.compiler.frontend.calls import MISSING
 from stoker.compiler.frontend.source import names_in
 from stoker.compiler.lazy import scope
 

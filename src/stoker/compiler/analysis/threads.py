@@ -20,9 +20,10 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from stoker import torch_internals
-from stoker.compiler.batch.lookup import MISSING, Lookup
+from stoker.compiler.batch.run import Lookup
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.frontend import source
+from stoker.compiler.frontend.calls import MISSING
 from stoker.introspect import walk
 from stoker.introspect.libraries import is_unpatched, package_of
 

@@ -5,9 +5,8 @@ import linecache
 import traceback
 from dataclasses import dataclass, field
 
-from stoker.compiler.batch.lookup import Lookup
 from stoker.compiler.batch.program import Program
-from stoker.compiler.batch.run import DryRun, place_in
+from stoker.compiler.batch.run import DryRun, Lookup, place_in
 from stoker.compiler.errors import Mismatch, Unsupported
 from stoker.fetch.interface import Traits
 from stoker.fetch.spec import FetchSpec

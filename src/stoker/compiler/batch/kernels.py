@@ -1,8 +1,4 @@
-"""The values of casts and arithmetic, for a whole batch. Any process.
-
-Each is one IEEE operation for each element, so NumPy gives the bits that Python and torch do. A
-kernel gives None wherever the libraries might differ, such as for a number that does not fit.
-"""
+"""The values of casts and arithmetic, for a whole batch. Any process."""
 
 import operator
 from collections.abc import Callable
@@ -10,21 +6,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 
-from stoker.compiler.batch.columns import Column, Writer
-from stoker.compiler.batch.specs import (
+from stoker.compiler.batch.columns import (
     ARRAYS,
     NUMBERS,
     NUMPY_SCALARS,
     Array,
     ArraySpec,
+    Column,
+    Writer,
     array_of,
+    columns_in,
     spec_of,
 )
 from stoker.kernels import pixels
 
 if TYPE_CHECKING:
     from stoker.compiler.batch.run import Run
+
 
 Values = Array | Writer | None
 
@@ -284,3 +284,279 @@ def unary(ufunc: np.ufunc) -> Callable[..., Values]:
         return ufunc(data) if is_safe else None
 
     return kernel
+
+
+UFUNCS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.true_divide}
+UFUNCS |= {"floordiv": np.floor_divide, "mod": np.remainder}
+_COMPARISONS = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
+_COMPARISONS |= {"gt": np.greater, "ge": np.greater_equal}
+_SEQUENCES = list, tuple
+
+
+OPERATOR_KERNELS: dict[str, Any] = {name: arithmetic(ufunc) for name, ufunc in UFUNCS.items()}
+OPERATOR_KERNELS |= {name: comparison(ufunc) for name, ufunc in _COMPARISONS.items()}
+OPERATOR_KERNELS |= {"neg": unary(np.negative)}
+
+
+def in_place(name: str) -> Callable[..., Values]:
+    def kernel(
+        run: "Run", spec: ArraySpec, target: Column, other: Any, *rest: Any, **named: Any
+    ) -> Values:
+        """In place, a wider operand is not rounded to the target's dtype first."""
+        wide = other.spec if type(other) is Column else spec_of(other)
+        if wide is None or (wide.dtype != spec.dtype and wide.kind not in (int, float, bool)):
+            return None
+        return OPERATOR_KERNELS[name](run, spec, target, other, *rest, **named)  # type: ignore[no-any-return]
+
+    return kernel
+
+
+def item(run: "Run", spec: ArraySpec, value: Any, *at: Any) -> Values:
+    return None if at else cast(run, spec, value)
+
+
+absolute = unary(np.abs)
+
+
+def _only_first(kernel: Callable[..., Values]) -> Callable[..., Values]:
+    """For a kernel whose first argument alone may be a column, and is given as its array."""
+
+    def checked(
+        _run: "Run", spec: ArraySpec, value: Any = None, /, *arguments: Any, **keywords: Any
+    ) -> Values:
+        if type(value) is not Column or next(columns_in((arguments, keywords)), None) is not None:
+            return None
+        if value.spec is None or value.spec.kind not in NUMERIC or value.spec.dtype != spec.dtype:
+            return None
+        return kernel(spec, value.array(), *arguments, **keywords)
+
+    return checked
+
+
+@_only_first
+def reshape(spec: ArraySpec, data: Array, *arguments: Any, **keywords: Any) -> Values:
+    has_order = any(type(x) is str and x != "C" for x in (*arguments, *keywords.values()))
+    return None if has_order else data.reshape(len(data), *spec.shape)
+
+
+def _axes(axes: Any, count: int) -> list[int] | None:
+    listed = [axes] if type(axes) is int else axes
+    if (
+        type(listed) not in (list, tuple, torch.Size)
+        or set(map(type, listed)) != {int}
+        or not count
+    ):
+        return None
+    return [axis % count + 1 for axis in listed]
+
+
+@_only_first
+def permute(_spec: ArraySpec, data: Array, *axes: Any, **named: Any) -> Values:
+    order = (*axes, *named.values()) or tuple(range(data.ndim - 1))[::-1]
+    listed = _axes(order[0] if len(order) == 1 else order, data.ndim - 1)
+    return listed and data.transpose(0, *listed)  # type: ignore[return-value]
+
+
+@_only_first
+def swap(_spec: ArraySpec, data: Array, *axes: Any, **named: Any) -> Values:
+    listed = _axes((*axes, *named.values()), data.ndim - 1)
+    return listed and data.swapaxes(*listed)  # type: ignore[return-value]
+
+
+@_only_first
+def move(_spec: ArraySpec, data: Array, *axes: Any, **named: Any) -> Values:
+    listed = None if named else _axes(axes, data.ndim - 1)
+    return listed and np.moveaxis(data, *listed)  # type: ignore[return-value]
+
+
+@_only_first
+def flip(_spec: ArraySpec, data: Array, *axes: Any, **named: Any) -> Values:
+    given = (*axes, *named.values())
+    listed = _axes(given[0] if len(given) == 1 else given, data.ndim - 1)
+    return listed and np.flip(data, tuple(listed))  # type: ignore[return-value]
+
+
+def joining(join: Callable[..., Array]) -> Callable[..., Values]:
+    def kernel(
+        run: "Run", spec: ArraySpec, items: Any = None, /, *given: Any, **named: Any
+    ) -> Values:
+        if type(items) not in _SEQUENCES or not named.keys() <= {"dim", "axis"} or given[1:]:
+            return None
+        axes = _axes((*given, *named.values()) or 0, len(spec.shape))
+        dtypes = {
+            x.spec.dtype if type(x) is Column and x.spec else getattr(spec_of(x), "dtype", None)
+            for x in items
+        }
+        parts = [rows_of(run, item, spec.dtype) for item in items]
+        if (
+            axes is None
+            or (len(dtypes) > 1 and spec.dtype.itemsize < 4)
+            or any(x is None for x in parts)
+        ):
+            return None
+        return join(
+            [np.broadcast_to(x, (run.size, *x.shape[1:])) for x in parts if x is not None], axes[0]
+        )
+
+    return kernel
+
+
+def filled(value: int) -> Callable[..., Values]:
+    def kernel(
+        run: "Run", spec: ArraySpec, _like: Any = None, /, *given: Any, **named: Any
+    ) -> Values:
+        if next(columns_in((given, named)), None) is not None:
+            return None
+        return np.full((run.size, *spec.shape), value, spec.dtype)
+
+    return kernel
+
+
+def clamp(_run: "Run", spec: ArraySpec, value: Any, min: Any = None, max: Any = None) -> Values:
+    """Libraries differ over NaN and the sign of zero, so it takes neither."""
+    bounds = [x for x in (min, max) if x is not None]
+    if type(value) is not Column or value.spec is None or value.spec.dtype != spec.dtype:
+        return None
+    if spec.dtype not in (np.float32, np.float64) or not set(map(type, bounds)) <= {int, float}:
+        return None
+    if not all(x == 0 or 1e-30 < abs(x) < 1 << 24 for x in bounds) or "-0.0" in map(str, bounds):
+        return None
+    if np.isnan(data := value.array()).any() or (
+        0 in bounds and (np.signbit(data) & (data == 0)).any()
+    ):
+        return None
+    low, high = (None if x is None else spec.dtype.type(x) for x in (min, max))
+    return np.asarray(np.clip(data, low, high))
+
+
+def search(side: Any) -> Callable[..., Values]:
+    def kernel(
+        _run: "Run", _spec: ArraySpec, items: Any, item: Any, *rest: Any, **named: Any
+    ) -> Values:
+        if rest or named or type(items) is not list or type(item) is not Column:
+            return None
+        bounds = (
+            np.array(items) if set(map(type, items)) == {int} and items == sorted(items) else None
+        )
+        if bounds is None or bounds.dtype != np.int64 or item.kinds() != {int}:
+            return None
+        return np.searchsorted(bounds, item.array(), side)
+
+    return kernel
+
+
+INDEXED = {*ARRAYS, torch.Tensor}
+_BASIC = {int, type(None), type(...)}
+
+
+def integers(value: Any) -> Array | None:
+    """A column of single whole numbers, as an index takes them."""
+    spec = value.pack() if type(value) is Column else None
+    if spec is None or spec.shape or spec.dtype.kind not in "iu" or spec.dtype == np.uint64:
+        return None
+    if spec.kind is torch.Tensor and spec.dtype == np.uint8:
+        return None  # a mask
+    return value.array().astype(np.int64, copy=False)  # type: ignore[no-any-return]
+
+
+def _is_basic(part: Any) -> bool:
+    if type(part) is slice:
+        return {type(part.start), type(part.stop), type(part.step)} <= {int, type(None)}
+    return type(part) in _BASIC
+
+
+def varying_part(key: Any) -> tuple[tuple[Any, ...], int] | None:
+    """The key's parts, and the place of the only one that is not basic."""
+    parts = key if type(key) is tuple else (key,)
+    odd = [at for at, part in enumerate(parts) if not _is_basic(part)]
+    return (parts, odd[0]) if len(odd) == 1 else None
+
+
+def _along(base: Any, parts: tuple[Any, ...], at: int) -> tuple[Array, int] | None:
+    """The base with all other parts applied, and the axis that the one at that place is for."""
+    if any(part is ... for part in parts[:at]):
+        return None
+    data = array_of(base)
+    if len(parts) > 1:
+        data = data[(*parts[:at], slice(None), *parts[at + 1 :])]
+    return data, sum(type(part) is not int for part in parts[:at])
+
+
+def gather(_run: "Run", spec: ArraySpec, base: Any, key: Any) -> Values:
+    if type(base) is Column:
+        return _within(base, key)
+    if type(key) is Column and (rows := integers(key)) is not None:
+        return _rows(array_of(base), rows)
+    if (found := varying_part(key)) is None or (rows := integers(found[0][found[1]])) is None:
+        return None
+    if (view := _along(base, *found)) is None:
+        return None
+    return _rows(np.moveaxis(view[0], view[1], 0) if view[1] else view[0], rows)
+
+
+def _rows(data: Array, rows: Array) -> Array:
+    # `take` is quicker, but would first copy all of an array that is not contiguous.
+    return data.take(rows, 0) if data.flags.c_contiguous else data[rows]
+
+
+def _within(column: Column, key: Any) -> Array | None:
+    assert column.spec is not None
+    if column.spec.kind not in INDEXED:
+        return None
+    parts = key if type(key) is tuple else (key,)
+    if all(map(_is_basic, parts)):
+        return column.array()[(slice(None), *parts)]
+    if (rows := integers(parts[0])) is not None and all(map(_is_basic, parts[1:])):
+        return column.array()[(slice(None), slice(None), *parts[1:])][np.arange(column.size), rows]
+    is_list = type(key) is list and set(map(type, key)) == {int}
+    if is_list or (type(key) in INDEXED and key.ndim == 1 and array_of(key).dtype == np.int64):
+        return column.array()[:, key if is_list else array_of(key)]
+    return None
+
+
+def windows(
+    _run: "Run",
+    _spec: ArraySpec,
+    base: Any,
+    start: Column,
+    length: int,
+    step: Any,
+    before: Any,
+    after: Any,
+) -> Values:
+    if (view := _along(base, (*before, 0, *after), len(before))) is None:
+        return None
+    (data, axis), (low, high) = view, start.bounds()
+    count = data.shape[axis] - length + 1
+    if (low < 0 or high >= count) and not 0 <= start.array().min() <= start.array().max() < count:
+        return None
+    shape = count, *data.shape[:axis], length, *data.shape[axis + 1 :]
+    strides = data.strides[axis], *data.strides
+    if data.flags.c_contiguous:
+        every = np.ndarray(shape, data.dtype, data, 0, strides)
+    else:
+        every = as_strided(data, shape, strides, writeable=False)
+    if step is not None:
+        every = every[(*[slice(None)] * (axis + 1), slice(None, None, step))]
+    return every[start.array()]
+
+
+def assign(run: "Run", spec: ArraySpec, target: Column, key: Any, value: Any) -> Values:
+    parts = key if type(key) is tuple else (key,)
+    rows = rows_of(run, value, spec.dtype)
+    if rows is None or (
+        spec.kind is torch.Tensor and type(value) is Column and value.kinds() == {np.ndarray}
+    ):
+        return None
+    data, at = target.array().copy(), integers(parts[0])
+    if all(map(_is_basic, parts)):
+        place = (slice(None), *parts)
+    elif at is not None and len(parts) == 1:
+        place = (np.arange(target.size), at)
+    else:
+        return None
+    missing = data[place].ndim - rows.ndim
+    if missing < 0:
+        return None
+    data[place] = rows.reshape(len(rows), *[1] * missing, *rows.shape[1:])
+    return data

@@ -3,22 +3,106 @@
 import collections
 import enum
 import functools
+import itertools
+import operator
 import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 
-from stoker.compiler.batch.arguments import ATOMS, name_of
-from stoker.compiler.batch.columns import Column
-from stoker.compiler.batch.lookup import MISSING
-from stoker.compiler.batch.specs import ARRAY_TYPES
+from stoker import torch_internals
+from stoker.compiler.batch.columns import (
+    ARRAY_TYPES,
+    ATOMS,
+    Column,
+    columns_in,
+    name_of,
+    per_sample,
+    require_plain,
+)
+from stoker.compiler.batch.kernels import INDEXED, permute
+from stoker.compiler.batch.steps import (
+    ASSIGN,
+    GATHER,
+    OPERATORS,
+    WINDOW,
+    as_window,
+    describe,
+    step,
+    write_to,
+)
 from stoker.compiler.errors import Unsupported
-from stoker.compiler.registry import OPS
+from stoker.compiler.frontend.calls import MISSING
+from stoker.compiler.registry import OPS, Op
 from stoker.introspect.libraries import is_unpatched
 
 if TYPE_CHECKING:
     from stoker.compiler.batch.run import Run
+
+
+def convert(run: "Run", op: Op, *arguments: Any, **keywords: Any) -> Any:
+    if arguments and (custom := TYPE_HANDLERS.get(type(arguments[0]))) is not None:
+        return custom.attribute(run, arguments[0], "__array__")(op, *arguments[1:], **keywords)
+    return step(run, op, *arguments, **keywords)
+
+
+PROPERTIES: dict[str, Callable[["Run", Any], Any]] = {}
+"""For those of arrays and images, by name."""
+
+
+def _property(name: str, handler: Callable[..., Any], **details: Any) -> None:
+    op = Op(f".{name}", operator.attrgetter(name), **details)
+    PROPERTIES[name] = lambda run, owner: handler(run, op, owner)
+
+
+for _name in "shape", "ndim", "dtype", "size", "device":
+    _property(_name, describe)
+_property("T", step, kernel=permute)
+
+
+def call_module(run: "Run", _op: Op, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    look = run.lookup
+    has_hooks = look.has_any(module, _OWN_HOOKS) or look.has_any(_MODULE, _GLOBAL_HOOKS)
+    if has_hooks or look.member(type(module), "_call_impl") is not _CALL:
+        raise Unsupported(f"{type(module).__name__} has hooks, or is compiled by torch")
+    return run.call(run.attribute(module, "forward"), *arguments, **keywords)
+
+
+_CALL, _MODULE = torch_internals.module_call, torch.nn.modules.module
+_OWN_HOOKS, _GLOBAL_HOOKS = torch_internals.OWN_HOOKS, torch_internals.GLOBAL_HOOKS
+
+
+def _getitem(run: "Run", owner: Any, key: Any) -> Any:
+    kind = type(owner)
+    if kind in INDEXED:
+        run.has_memory_map |= kind is np.memmap
+        if type(key) is not Column and (window := as_window(key)) is not None:
+            return step(run, WINDOW, owner, *window)
+        return step(run, GATHER, owner, key)
+    if kind is Column:
+        if not owner.kinds() <= INDEXED:
+            return getitem_of_objects(run, owner, key)
+        return step(run, GATHER, owner, key)
+    return getitem_of_object(run, owner, key)
+
+
+def _setitem(run: "Run", owner: Any, key: Any, value: Any) -> None:
+    kinds = owner.kinds() if type(owner) is Column else {type(owner)}
+    if kinds <= INDEXED:
+        write_to(run, ASSIGN, owner, key, value)
+    else:
+        setitem_of_object(run, owner, key, value)
+
+
+def getitem_method(run: "Run", _op: Op, owner: Any, key: Any) -> Any:
+    if not (owner.kinds() if type(owner) is Column else {type(owner)}) <= INDEXED:
+        run.refuse("there is no rule for indexing a subclass of an array or a tensor")
+    return _getitem(run, owner, key)
+
+
+OPERATORS["getitem"], OPERATORS["setitem"] = _getitem, _setitem
 
 
 class BatchProxy:
@@ -169,10 +253,6 @@ def _of_class(run: "Run", kind: type, name: str) -> Any:
     return member
 
 
-PROPERTIES: dict[str, Callable[["Run", Any], Any]] = {}
-"""For those of arrays and images, by name."""
-
-
 def _of_data(run: "Run", owner: Any, kind: type, name: str) -> Any:
     member = run.lookup.member(kind, name)
     if id(member) in OPS or type(member) in _METHODS:
@@ -211,3 +291,217 @@ def _of_column(run: "Run", column: Column, name: str) -> Any:
     if kind.__getattribute__ not in _GETTERS:
         raise Unsupported(f"{name_of(kind)} has a __getattribute__ of its own")
     return run.picked([getattr(one, name) for one in column.samples()], column)
+
+
+_MAX_ITEMS = 256  # a sample's own sequence is taken apart into a column for each item
+VIEWS = {type({}.keys()), type({}.values()), type({}.items())}
+DICTS = dict, collections.OrderedDict
+
+
+def owned(run: "Run", container: Any) -> Any:
+    if id(container) not in run.made and not run.is_scalar:
+        raise Unsupported(
+            "it changes a container that may be the dataset's own", "copy the container first"
+        )
+    run.writes += 1
+    return container
+
+
+def _iterate(run: "Run", value: Any) -> Iterator[Any]:
+    kind = type(value)
+    if kind is Column:
+        run.rely_on_spec(value)
+        return iter(_split(run, value))
+    if kind is LocalIterator:
+        run.writes += 1  # it is used up
+        return value.items  # type: ignore[no-any-return]
+    if is_data(kind) or kind in VIEWS or is_named_tuple(kind):
+        require_plain([value] if kind in ARRAY_TYPES else ())
+        return map(run.new, value) if kind is type({}.items()) else iter(value)
+    if kind in TYPE_HANDLERS:
+        return iter(TYPE_HANDLERS[kind].attribute(run, value, "__iter__"))  # type: ignore[no-any-return]
+    return _iterate(run, run.special(value, "__iter__"))
+
+
+def _split(run: "Run", column: Any) -> list[Any]:
+    """A column for each item of the samples."""
+    kinds = column.kinds() if type(column) is Column else ()
+    if kinds == {dict}:
+        return list(_mapping(run, column))
+    dry_run, is_closed = run.dry_run, run.dry_run and run.dry_run.is_closed
+    count = run.agreed(run.call(len, column))
+    if dry_run is not None:
+        dry_run.is_closed = bool(is_closed)  # the caller knows whether the length matters
+    if count > _MAX_ITEMS or not all(
+        kind in ARRAY_TYPES or kind in (list, torch.Size) or is_named_tuple(kind) for kind in kinds
+    ):
+        raise Unsupported("it loops over the items of a sample", "use an operation on whole arrays")
+    return [run.getitem(column, at) for at in range(count)]
+
+
+def _mapping(run: "Run", value: Any) -> Any:
+    if type(value) in DICTS:
+        return value
+    if type(value) is not Column or value.kinds() != {dict}:
+        raise Unsupported(f"a {name_of(type(value))} is used as a dict")
+    run.doubt()
+    keys = list(map(tuple, value.samples()))
+    if not set(map(type, itertools.chain.from_iterable(keys))) <= {str}:
+        require_plain(keys)
+        run.agreed(Column.of(list(map(repr, keys))))  # 1, 1.0 and True are equal
+    run.agreed(Column.of([one == keys[0] for one in keys]))
+    return run.new({key: run.getitem(value, key) for key in keys[0]})
+
+
+def _truth(run: "Run", column: Column) -> Any:
+    if (
+        (spec := column.spec) is not None
+        and spec.nbytes == spec.dtype.itemsize
+        and spec.kind not in (list, tuple)
+        and (spec.is_scalar or hasattr(spec.kind, "__bool__"))
+    ):
+        return column.array().reshape(-1) != 0
+    if not column.kinds() <= CONTAINERS:
+        require_plain(column.samples())
+    return np.array(list(map(bool, column.samples())))
+
+
+def is_named_tuple(kind: type) -> bool:
+    slots = ("__iter__", "__getitem__", "__len__")
+    return issubclass(kind, tuple) and all(getattr(kind, x) is getattr(tuple, x) for x in slots)
+
+
+def _from_container(run: "Run", container: Any, key: Any) -> Any:
+    if type(key) is not Column:
+        if next(columns_in(key), None) is not None:
+            return _each_part(run, container, key)
+        require_plain([key.start, key.stop, key.step] if type(key) is slice else [key])
+        item = container[key]
+        return (
+            run.new(item)
+            if type(key) is slice and (id(container) in run.made or type(item) is list)
+            else item
+        )
+    if id(container) in run.made and not set(map(type, _items(container))) <= ATOMS:
+        return container[run.agreed(key)]
+    if key.spec is None:
+        require_plain(key.samples())
+    run.note(_PICK)
+    keys = key.samples()
+    picked = Column.of(
+        list(operator.itemgetter(*keys)(container)) if keys[1:] else [container[keys[0]]]
+    )
+    picked.is_varied = not run.lookup.is_uniform(container)
+    rely_on_items(run, container)
+    return picked
+
+
+def rely_on_items(run: "Run", container: Any) -> None:
+    if run.dry_run is not None and not run.lookup.is_frozen(container):
+        run.doubt()
+
+
+def _items(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _each_part(run: "Run", container: Any, key: Any) -> Any:
+    """For a key such as a slice, whose parts differ between samples."""
+    if id(container) in run.made:
+        return step(run, _ITEM, container, key)
+    keys = per_sample(key, run.size, Column.samples)
+    require_plain([(x.start, x.stop, x.step) for x in keys] if type(key) is slice else keys)
+    run.note(_PICK)
+    picked = Column.of([container[one] for one in keys])
+    rely_on_items(run, container)
+    picked.is_varied = True
+    return picked
+
+
+def getitem_of_objects(run: "Run", column: Column, key: Any) -> Any:
+    kinds = column.kinds()
+    if all(kind in (list, tuple, dict) or is_named_tuple(kind) for kind in kinds):
+        keys = per_sample(key, run.size, Column.samples)
+        require_plain([(x.start, x.stop, x.step) for x in keys] if type(key) is slice else keys)
+        run.note(_PICK)
+        return run.picked(list(map(operator.getitem, column.samples(), keys)), column)
+    if all(map(is_data, kinds)):
+        return step(run, _ITEM, column, key)
+    return run.getitem(run.agreed(column), key)
+
+
+def getitem_of_object(run: "Run", owner: Any, key: Any) -> Any:
+    kind = type(owner)
+    if kind in CONTAINERS or kind is range or is_named_tuple(kind):
+        return _from_container(run, owner, key)
+    if kind in TYPE_HANDLERS:
+        return TYPE_HANDLERS[kind].getitem(run, owner, key)
+    if is_data(kind):
+        return step(run, _ITEM, owner, key)
+    if isinstance(owner, (type, BatchProxy)):
+        raise Unsupported("a class or an iterator is indexed")
+    return run.special(owner, "__getitem__", key)
+
+
+def setitem_of_object(run: "Run", owner: Any, key: Any, value: Any) -> None:
+    if type(owner) not in (list, dict) or type(key) is slice:
+        owned(run, None)
+    owned(run, owner)[run.key(key)] = value
+
+
+_PICK = Op("indexing a list or a dict", None)
+_ITEM = Op("indexing", operator.getitem)
+
+
+def _identical(run: "Run", left: Any, right: Any, *, negate: bool = False) -> Any:
+    if type(right) is Column:
+        left, right = right, left
+    if type(left) is not Column:
+        if not run.is_scalar and {type(left), type(right)} <= {int, float, str, tuple}:
+            raise Unsupported("it compares values with `is`", "use ==")
+        return (left is right) != negate
+    if right is not None and right is not True and right is not False:
+        raise Unsupported("it compares a sample's value with `is`")
+    if left.spec is not None and left.spec.kind is not bool and not left.is_varied:
+        return negate
+    return Column.of([(one is right) != negate for one in left.samples()])
+
+
+def contains(run: "Run", item: Any, container: Any, *, negate: bool = False) -> Any:
+    if type(container) in (dict, set, frozenset, type({}.keys())):
+        if type(item) is not Column:
+            return (run.key(item) in container) != negate
+        require_plain(item.samples())
+        return Column.of([(one in container) != negate for one in item.samples()])
+    if type(container) is Column and container.kinds() == {dict}:
+        key = run.key(item)
+        return Column.of([(key in one) != negate for one in container.samples()])
+    return step(run, _NOT_IN if negate else _IN, item, container)
+
+
+_IN = Op("in", lambda item, container: item in container)
+_NOT_IN = Op("not in", lambda item, container: item not in container)
+OPERATORS["is_"], OPERATORS["is_not"] = _identical, functools.partial(_identical, negate=True)
+OPERATORS["in"], OPERATORS["not in"] = contains, functools.partial(contains, negate=True)
+
+
+def length(run: "Run", op: Op, value: Any) -> Any:
+    kind = type(value)
+    if kind is Column and value.spec is None and all(map(is_data, value.kinds())):
+        return Column.of(list(map(len, value.samples())))
+    if kind is Column and value.spec is None:
+        return (
+            length(run, op, run.agreed(value))
+            if not all(map(is_named_tuple, value.kinds()))
+            else Column.of(list(map(len, value.samples())))
+        )
+    if kind is Column:
+        return describe(run, op, value)
+    if kind in TYPE_HANDLERS:
+        return TYPE_HANDLERS[kind].attribute(run, value, "__len__")
+    if is_data(kind) or kind in VIEWS or is_named_tuple(kind):
+        return len(value)
+    return run.special(value, "__len__")
+
+
+OPERATORS.update(iterate=_iterate, split=_split, mapping=_mapping, truth=_truth)

@@ -1,7 +1,4 @@
-"""One run of the rewritten code, for a whole batch. Any process.
-
-It changes nothing that it has not made itself, so it can be given up at any point.
-"""
+"""One run of the rewritten code, for a whole batch. Any process."""
 
 import functools
 import traceback
@@ -13,31 +10,188 @@ import numpy as np
 import torch
 
 from stoker.compiler.batch import objects
-from stoker.compiler.batch.arguments import ATOMS, is_constant, name_of, require_plain
-from stoker.compiler.batch.branches import each_branch
-from stoker.compiler.batch.columns import Column, Writer
+from stoker.compiler.batch.columns import (
+    ARRAY_TYPES,
+    ATOMS,
+    Array,
+    Column,
+    Writer,
+    is_constant,
+    merge,
+    name_of,
+    require_plain,
+)
 from stoker.compiler.batch.draws import Draws, generator_behind
-from stoker.compiler.batch.lookup import MISSING, Lookup
 from stoker.compiler.batch.objects import (
     TYPE_HANDLERS,
+    VIEWS,
     BatchProxy,
     BoundMethod,
     LocalFunction,
     LocalIterator,
     is_data,
 )
-from stoker.compiler.batch.specs import ARRAY_TYPES
-from stoker.compiler.batch.steps import step, write_to
-from stoker.compiler.errors import Diverged, Unsupported, is_from_binding
-from stoker.compiler.frontend.calls import DIRECT, resolve
+from stoker.compiler.batch.rewrite import rewritten
+from stoker.compiler.batch.steps import OPERATORS, step, write_to
+from stoker.compiler.errors import Diverged, Mismatch, Unsupported, is_from_binding
+from stoker.compiler.frontend.calls import DIRECT, MISSING, class_member, resolve
 from stoker.compiler.registry import OPS, PURE, Op, writes_to
 from stoker.introspect.libraries import is_followed
 
+
+class Lookup:
+    """It reads afresh each time, so that a change is seen when torch would see it."""
+
+    def __init__(self) -> None:
+        self._twins: dict[types.FunctionType, tuple[types.CodeType, types.FunctionType]] = {}
+
+    def member(self, kind: type, name: str) -> Any:
+        return class_member(kind, name)
+
+    def field(self, owner: Any, name: str) -> Any:
+        """From the dictionary of an instance or a module."""
+        return _dictionary(owner).get(name, MISSING)
+
+    def has_any(self, owner: Any, names: tuple[str, ...]) -> bool:
+        """Whether one of those fields, each a container of Python's or None, holds anything."""
+        return any(map(_dictionary(owner).get, names))
+
+    def builtin(self, owner: Any, name: str) -> Any:
+        """An attribute that one of Python's own types keeps outside a dictionary."""
+        return getattr(owner, name)
+
+    def checked(self) -> set[Any]:
+        """Where a run notes the watches that hold."""
+        return set()
+
+    def root(self, dataset: Any) -> Any:
+        return dataset
+
+    def is_frozen(self, container: Any) -> bool:
+        """False if a snapshot has had to leave some of its items as they are."""
+        return True
+
+    def is_uniform(self, container: Any) -> bool:
+        """Whether its items are known to be of one immutable type."""
+        return False
+
+    def function(self, function: types.FunctionType) -> types.FunctionType:
+        """Its rewritten twin."""
+        original, twin = self._twins.get(function, (None, function))
+        if original is not function.__code__:
+            original, cells = function.__code__, function.__closure__
+            code = rewritten(original)
+            if cells is not None:
+                cells = tuple([cells[original.co_freevars.index(x)] for x in code.co_freevars])
+            twin = types.FunctionType(code, function.__globals__, None, None, cells)
+            self._twins[function] = original, twin
+        twin.__defaults__, twin.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+        return twin
+
+
+def _dictionary(owner: Any) -> dict[str, Any]:
+    try:
+        return object.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
+
+
+_MAX_SPLITS = 24
+
+
+def each_branch(
+    run: "Run", mask: Array, call: Callable[[Any, Any], Any], arguments: Any, keywords: Any
+) -> Any:
+    """The call must not have changed anything before its samples parted."""
+    size, outer, cursor = run.size, run.positions, run.draws.cursor
+    require_whole(len(mask), size)
+    ways = [np.flatnonzero(mask), np.flatnonzero(~mask)]
+    given = [*arguments, *keywords.values()]
+    if any(_may_hold_columns(run, value) for value in given):
+        raise Diverged(mask)  # so that the call which made it is run again instead
+    results, cursors, writes = [], set(), run.writes
+    run.splits += 1
+    if run.splits > _MAX_SPLITS:
+        raise Unsupported("the samples of a batch go too many different ways")
+    try:
+        for way in ways:
+            part = [x.take(way) if type(x) is Column else x for x in given]
+            named = dict(zip(keywords, part[len(arguments) :], strict=True))
+            run.size, run.positions = len(way), way if outer is None else outer[way]
+            run.draws.cursor = cursor
+            results.append(call(part[: len(arguments)], named))
+            cursors.add(run.draws.cursor)
+    except Diverged as inner:
+        # Its mask is for the samples of one way, and the caller has them all.
+        raise Diverged(np.isin(np.arange(size), way[inner.mask])) from None
+    finally:
+        run.size, run.positions = size, outer
+    run.writes = writes  # only to what the call made itself
+    if len(cursors) > 1:
+        raise Unsupported(
+            "some samples draw more random numbers than others",
+            "draw them all before the condition",
+        )
+    sources = [value for value in given if type(value) is Column]
+    joined = _joined(run, results, ways, sources, set())
+    if type(joined) is Column and all(type(x) is Column and x.memory for x in results):
+        joined.memory = object()
+    return joined
+
+
+def require_whole(count: int, size: int) -> None:
+    if count != size:
+        raise Mismatch(f"a step was for {count} samples instead of {size}")
+
+
+def _may_hold_columns(run: "Run", value: Any) -> bool:
+    if type(value) is types.MethodType:
+        return _may_hold_columns(run, value.__self__)
+    return id(value) in run.made or isinstance(value, (BatchProxy, slice, *VIEWS))
+
+
+def _joined(
+    run: "Run", results: list[Any], ways: list[Array], sources: list[Column], seen: set[int]
+) -> Any:
+    """A container that either way has made is new, and nothing but the result holds it."""
+    left, right = results
+    kind = type(left)
+    if left is right and kind is not Column:
+        return left
+    if id(left) in run.made and id(right) in run.made and isinstance(left, (tuple, list, dict)):
+        if type(right) is not kind or _keys(left) != _keys(right) or {id(left), id(right)} & seen:
+            raise Unsupported("the samples differ in their structure")
+        seen |= {id(left), id(right)}
+        items = [_joined(run, [left[x], right[x]], ways, sources, seen) for x in _keys(left)]
+        if kind is dict:
+            return run.new(dict(zip(left, items, strict=True)))
+        return run.new(kind(items) if kind in (tuple, list) else tuple.__new__(kind, items))
+    if kind in ATOMS and kind is type(right) and repr(left) == repr(right):
+        return left
+    columns = [_as_column(run, result, len(way)) for result, way in zip(results, ways, strict=True)]
+    merged = merge(columns, ways)
+    # One way may have passed on an argument, and two results may be views of each other.
+    run.alias(merged, [*sources, *columns])
+    return merged
+
+
+def _keys(container: Any) -> list[Any]:
+    return list(container if type(container) is dict else range(len(container)))
+
+
+def _as_column(run: "Run", value: Any, size: int) -> Column:
+    if type(value) is Column:
+        require_whole(value.size, size)
+        return value
+    if _may_hold_columns(run, value):
+        raise Unsupported("the samples differ in their structure")
+    column = Column.of([value] * size)
+    column.is_original = type(value) in ATOMS
+    return column
+
+
 _BY_EFFECT: dict[Any, Callable[..., Any]] = {PURE: step, writes_to(0): write_to}
 _MAX_DECISIONS = 12
-
-OPERATORS: dict[str, Callable[..., Any]] = {}
-"""By the name in `operator`, what is called with the run and the operands."""
 
 
 class SourceLine(NamedTuple):

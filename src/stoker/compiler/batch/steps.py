@@ -1,25 +1,186 @@
-"""Running one pure function on columns. Any process.
+"""Running one pure function on columns. Any process."""
 
-The first time that a function meets arguments of some forms, the library itself runs on a few
-samples. That gives the result's form, the errors, and whether the result is a view, so a kernel has
-only to compute the values. Those are compared too. Without a kernel, the step loops.
-"""
-
+import dataclasses
 import enum
+import functools
 import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
 
 from stoker.compiler import examples
-from stoker.compiler.batch.arguments import is_constant, per_sample, require_plain, signature
-from stoker.compiler.batch.columns import MAX_SAMPLE_BYTES, Column, too_big
-from stoker.compiler.batch.specs import ARRAY_TYPES, ArraySpec, array_of, spec_of
+from stoker.compiler.batch import kernels
+from stoker.compiler.batch.columns import (
+    ARRAY_TYPES,
+    ARRAYS,
+    MAX_SAMPLE_BYTES,
+    ArraySpec,
+    Column,
+    array_of,
+    is_constant,
+    make_spec,
+    per_sample,
+    require_plain,
+    signature,
+    spec_of,
+    too_big,
+)
+from stoker.compiler.batch.kernels import (
+    OPERATOR_KERNELS,
+    UFUNCS,
+    assign,
+    gather,
+    in_place,
+    integers,
+    varying_part,
+)
 from stoker.compiler.errors import Mismatch, Unsupported, is_from_binding
-from stoker.compiler.registry import Op
+from stoker.compiler.registry import Guard, Op, define, writes_to
 
 if TYPE_CHECKING:
     from stoker.compiler.batch.run import Run
+
+OPERATORS: dict[str, Callable[..., Any]] = {}
+"""By the name in `operator`, what is called with the run and the operands."""
+_EXACT = "add", "sub", "mul"
+
+
+def _operator(name: str, kernel: Any) -> Callable[..., Any]:
+    bare = name.rstrip("_")
+    guard = Guard((Tensor, f"__{side}{bare}__") for side in ("", "r", "i"))
+    (op,) = define(operator, name, kernel=kernel, is_fresh=name != "pos", guard=guard)
+    op.name = f"operator {bare}"
+
+    def operate(run: "Run", left: Any, *right: Any) -> Any:
+        if type(left) is int and right and type(right[0]) is int:
+            return op.function(left, *right)
+        if name in _EXACT and (result := kernels.on_indices(op.function, left, *right)) is not None:
+            return result
+        if type(left) in (list, tuple) and (
+            (name == "mul" and type(right[0]) is int)
+            or (name == "add" and type(right[0]) in (list, tuple))
+        ):
+            return run.new(op.function(left, *right))  # it may hold columns, and only moves them
+        return step(run, op, left, *right)
+
+    return operate
+
+
+for _name in [
+    *OPERATOR_KERNELS,
+    *["pow", "and_", "or_", "xor", "lshift", "rshift", "pos", "invert"],
+]:
+    OPERATORS[_name] = _operator(_name, OPERATOR_KERNELS.get(_name))
+OPERATORS["matmul"] = lambda run, *_: run.refuse("a matrix product may round differently in a copy")
+
+
+_AUGMENTED = {
+    name: Op(
+        f"operator i{name}",
+        getattr(operator, f"i{name.rstrip('_')}"),
+        writes_to(0),
+        kernel=in_place(name) if name in UFUNCS else None,
+        guard=Guard([(Tensor, f"__i{name.rstrip('_')}__")]),
+    )
+    for name in (*UFUNCS, "pow", "and_", "or_", "xor", "lshift", "rshift")
+}
+
+
+def _augment(run: "Run", name: str, target: Any, value: Any) -> Any:
+    kinds = target.kinds() if type(target) is Column else {type(target)}
+    if run.is_scalar or (kinds <= {ndarray, Tensor} and name in _AUGMENTED):
+        return write_to(run, _AUGMENTED[name], target, value)
+    if type(target) is list and name == "add" and type(value) in (list, tuple):
+        run.call(list.extend, target, value)
+        return target
+    if any(hasattr(kind, f"__i{name.rstrip('_')}__") for kind in kinds):
+        raise Unsupported("it changes a sample's container in place", "build a new one")
+    return run.operate(name, target, value)
+
+
+OPERATORS["augment"] = _augment
+
+
+def is_tensor(run: "Run", _op: Op, value: Any) -> Any:
+    return run.call(isinstance, value, Tensor)
+
+
+def on_cpu(run: "Run", op: Op, value: Any, *arguments: Any, **keywords: Any) -> Any:
+    for one in (*arguments, keywords.get("dtype")):
+        if (
+            (type(one) is str and one != "cpu")
+            or type(one) is int
+            or "cuda" in str(type(one) is not Column and one)
+        ):
+            raise Unsupported("it may move a sample to another device", "use the loader's device=")
+    return step(run, op, value, *arguments, **keywords)
+
+
+def legacy(run: "Run", op: Op, *arguments: Any, **keywords: Any) -> Any:
+    """`torch.FloatTensor(3)` is three numbers that nothing has set."""
+    kinds = set[type]()
+    if len(arguments) == 1:
+        kinds = arguments[0].kinds() if type(arguments[0]) is Column else {type(arguments[0])}
+    if not kinds or not (kinds <= {list, tuple, Tensor, *ARRAYS}):
+        raise Unsupported(f"{op.name} is given a size", "use torch.zeros or torch.tensor")
+    return step(run, op, *arguments, **keywords)
+
+
+@functools.cache
+def _as_cast(op: Op) -> Op:
+    return dataclasses.replace(op, batched=None, kernel=kernels.cast, is_fresh=False)
+
+
+def tolist(run: "Run", op: Op, value: Any) -> Any:
+    is_number = type(value) is Column and value.spec is not None and not value.spec.shape
+    return step(run, _as_cast(op) if is_number else op, value)
+
+
+def create(run: "Run", op: Op, *arguments: Any, **keywords: Any) -> Any:
+    """Each sample gets an array of its own, which it may fill."""
+    made = step(run, op, *arguments, **keywords)
+    if type(made) is Column or run.is_scalar:
+        return made
+    if (spec := spec_of(made)) is None:
+        raise Unsupported(f"{op.name} makes an array that is empty, or not of numbers")
+    if spec.nbytes > MAX_SAMPLE_BYTES:
+        raise too_big()
+    run.note(op)
+    column = Column.over(np.broadcast_to(array_of(made), (run.size, *spec.shape)), spec)
+    column.memory = object()
+    return column
+
+
+def _window(base: Any, start: int, length: int, step: Any, before: Any, after: Any) -> Any:
+    return base[(*before, slice(start, start + length, step), *after)]
+
+
+def as_window(key: Any) -> tuple[Any, ...] | None:
+    """The arguments of `_window`, if the key has a slice of one length at several places."""
+    if (found := varying_part(key)) is None or type(cut := found[0][found[1]]) is not slice:
+        return None
+    (parts, at), starts, stops = found, integers(cut.start), integers(cut.stop)
+    if starts is None or stops is None or not (cut.step is None or type(cut.step) is int):
+        return None
+    lengths = stops - starts
+    length = int(lengths[0])
+    if min(length, cut.step or 1) <= 0 or np.count_nonzero(lengths - length):
+        return None
+    start = Column.over(starts, make_spec(int, starts.dtype))
+    start.span = cut.start.span
+    return start, length, cut.step, parts[:at], parts[at + 1 :]
+
+
+_GUARD = Guard([(torch.Tensor, "__getitem__"), (torch.Tensor, "__setitem__")])
+GATHER = Op("indexing an array", operator.getitem, kernel=gather, guard=_GUARD)
+WINDOW = Op("a window of an array", _window, kernel=kernels.windows, guard=_GUARD)
+
+
+ASSIGN = Op("assigning into an array", operator.setitem, writes_to(0), kernel=assign, guard=_GUARD)
 
 _COMPARED = 3
 _SEQUENCES = list, tuple, dict

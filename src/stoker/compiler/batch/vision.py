@@ -9,11 +9,9 @@ from numpy.lib.stride_tricks import as_strided
 from PIL import Image
 
 from stoker.compiler.batch import kernels
-from stoker.compiler.batch.columns import Column
-from stoker.compiler.batch.indexing import integers
-from stoker.compiler.batch.kernels import Values
+from stoker.compiler.batch.columns import Array, ArraySpec, Column
+from stoker.compiler.batch.kernels import Values, integers
 from stoker.compiler.batch.run import Run
-from stoker.compiler.batch.specs import Array, ArraySpec
 from stoker.compiler.batch.steps import step
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.registry import Op

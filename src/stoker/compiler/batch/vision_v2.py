@@ -14,16 +14,16 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
 from stoker.compiler.batch import kernels
-from stoker.compiler.batch.columns import Column
-from stoker.compiler.batch.run import Run
-from stoker.compiler.batch.specs import (
+from stoker.compiler.batch.columns import (
     ARRAY_TYPES,
     ArraySpec,
     ArrayType,
+    Column,
     make_spec,
     tensor_spec,
     view_of,
 )
+from stoker.compiler.batch.run import Run
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.frontend.torchvision_internals import v2_methods
 from stoker.compiler.registry import OPS, Op

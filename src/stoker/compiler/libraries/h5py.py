@@ -8,8 +8,13 @@ from typing import Any
 
 import h5py
 
-from stoker.compiler.batch.arguments import columns_in, require_plain
-from stoker.compiler.batch.columns import MAX_SAMPLE_BYTES, Column, too_big
+from stoker.compiler.batch.columns import (
+    MAX_SAMPLE_BYTES,
+    Column,
+    columns_in,
+    require_plain,
+    too_big,
+)
 from stoker.compiler.batch.objects import TYPE_HANDLERS, TypeHandlers
 from stoker.compiler.batch.run import Run
 from stoker.compiler.errors import Unsupported

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from stoker.compiler.batch import arrays, indexing, kernels, sampling
-from stoker.compiler.batch.specs import NUMPY_SCALARS
+from stoker.compiler.batch import draws, kernels, objects, steps
+from stoker.compiler.batch.columns import NUMPY_SCALARS
 from stoker.compiler.batch.steps import describe
 from stoker.compiler.lazy import readers
 from stoker.compiler.registry import DRAWS, define, reads_file
 
 _owner: Any
-_CONVERT: dict[str, Any] = {"batched": arrays.convert, "kernel": kernels.cast, "takes_lists": True}
+_CONVERT: dict[str, Any] = {"batched": objects.convert, "kernel": kernels.cast, "takes_lists": True}
 define(np, "array asarray asanyarray ascontiguousarray copy", **_CONVERT, examples="x")
 define(np, " ".join({kind.__name__ for kind in NUMPY_SCALARS}), **_CONVERT, examples="i")
 for _owner in *NUMPY_SCALARS, np.generic, ndarray:
@@ -23,32 +23,32 @@ for _owner in *NUMPY_SCALARS, np.generic, ndarray:
     if _owner in NUMPY_SCALARS:
         _one = f"np.{_owner.__name__}(i)"
     define(_owner, "astype copy", kernel=kernels.cast, examples=f"{_one}; {_one}, 'f8'")
-    define(_owner, "item", kernel=arrays.item, examples=_one)
-define(ndarray, "tolist", batched=arrays.tolist, is_fresh=True, examples="x")
-define(np.generic, "tolist", batched=arrays.tolist, is_fresh=True, examples="x[0, 0]")
-define(ndarray, "__getitem__", batched=indexing.getitem_method)
-define(np.memmap, "__getitem__", batched=indexing.getitem_method)
+    define(_owner, "item", kernel=kernels.item, examples=_one)
+define(ndarray, "tolist", batched=steps.tolist, is_fresh=True, examples="x")
+define(np.generic, "tolist", batched=steps.tolist, is_fresh=True, examples="x[0, 0]")
+define(ndarray, "__getitem__", batched=objects.getitem_method)
+define(np.memmap, "__getitem__", batched=objects.getitem_method)
 
 define(np, "shape ndim", batched=describe, examples="x")
 define(np, "dtype", examples="'f4'")
 for _owner in np, ndarray:
-    define(_owner, "reshape flatten ravel squeeze", kernel=arrays.reshape, examples="x; x, -1")
-    define(_owner, "transpose", kernel=arrays.permute, examples="x")
-    define(_owner, "swapaxes", kernel=arrays.swap, examples="x, 0, 1")
-define(np, "expand_dims", kernel=arrays.reshape, examples="x, 0")
-define(np, "moveaxis", kernel=arrays.move, examples="x, 0, 1")
-define(np, "flip", kernel=arrays.flip, examples="x, 0")
+    define(_owner, "reshape flatten ravel squeeze", kernel=kernels.reshape, examples="x; x, -1")
+    define(_owner, "transpose", kernel=kernels.permute, examples="x")
+    define(_owner, "swapaxes", kernel=kernels.swap, examples="x, 0, 1")
+define(np, "expand_dims", kernel=kernels.reshape, examples="x, 0")
+define(np, "moveaxis", kernel=kernels.move, examples="x, 0, 1")
+define(np, "flip", kernel=kernels.flip, examples="x, 0")
 define(np, "fliplr flipud rot90 split atleast_1d atleast_2d", examples="x; x, 3")
 define(np, "broadcast_to", examples="x, (2, 3, 4)")
 
 _FRESH: dict[str, Any] = {"is_fresh": True, "max_arguments": 2}
-define(np, "concatenate", kernel=arrays.joining(np.concatenate), **_FRESH, examples="[x, y]")
-define(np, "stack", kernel=arrays.joining(np.stack), **_FRESH, examples="[x, y]")
+define(np, "concatenate", kernel=kernels.joining(np.concatenate), **_FRESH, examples="[x, y]")
+define(np, "stack", kernel=kernels.joining(np.stack), **_FRESH, examples="[x, y]")
 define(np, "hstack vstack dstack column_stack", is_fresh=True, examples="[x, y]")
-define(np, "zeros ones full", batched=arrays.create, is_fresh=True, examples="3; 3, i")
+define(np, "zeros ones full", batched=steps.create, is_fresh=True, examples="3; 3, i")
 for _name, _value in ("zeros_like", 0), ("ones_like", 1):
-    _kernel = arrays.filled(_value)
-    define(np, _name, batched=arrays.create, kernel=_kernel, is_fresh=True, examples="x")
+    _kernel = kernels.filled(_value)
+    define(np, _name, batched=steps.create, kernel=_kernel, is_fresh=True, examples="x")
 define(np, "arange eye linspace", is_fresh=True, examples="3; 0, 1")
 define(np, "pad roll tile repeat append full_like delete", is_fresh=True, examples="x, i")
 
@@ -74,5 +74,5 @@ define(np, "load", reads_file(0), lower=readers.load_array, examples="array_file
 _DISTRIBUTIONS = "random normal uniform standard_normal beta binomial poisson exponential choice"
 _DISTRIBUTIONS += " permutation"
 _LEGACY = "rand randn randint random_sample"
-define(np.random.RandomState, f"{_LEGACY} {_DISTRIBUTIONS}", DRAWS, batched=sampling.method)
-define(np.random.Generator, f"integers {_DISTRIBUTIONS}", DRAWS, batched=sampling.method)
+define(np.random.RandomState, f"{_LEGACY} {_DISTRIBUTIONS}", DRAWS, batched=draws.method)
+define(np.random.Generator, f"integers {_DISTRIBUTIONS}", DRAWS, batched=draws.method)

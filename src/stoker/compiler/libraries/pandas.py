@@ -14,12 +14,19 @@ import pandas as pd
 import torch
 
 from stoker.compiler.batch import kernels
-from stoker.compiler.batch.arguments import ATOMS, columns_in, require_plain
-from stoker.compiler.batch.columns import Column
-from stoker.compiler.batch.indexing import integers
+from stoker.compiler.batch.columns import (
+    ATOMS,
+    NUMPY_SCALARS,
+    Array,
+    Column,
+    columns_in,
+    require_plain,
+    same,
+    spec_of,
+)
+from stoker.compiler.batch.kernels import integers
 from stoker.compiler.batch.objects import TYPE_HANDLERS, BatchProxy, LocalFunction, TypeHandlers
 from stoker.compiler.batch.run import Run
-from stoker.compiler.batch.specs import NUMPY_SCALARS, Array, same, spec_of
 from stoker.compiler.errors import Mismatch, Unsupported
 from stoker.compiler.registry import Guard, Op
 from stoker.compiler.strategies.snapshot import COPIERS

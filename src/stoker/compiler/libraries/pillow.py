@@ -9,10 +9,9 @@ import torch
 from PIL import Image, ImageEnhance, ImageFile, ImageOps, ImageStat, JpegImagePlugin, PngImagePlugin
 
 from stoker.compiler.batch import kernels
-from stoker.compiler.batch.columns import Column
+from stoker.compiler.batch.columns import ARRAY_TYPES, ArraySpec, ArrayType, Column, make_spec
 from stoker.compiler.batch.objects import PROPERTIES
 from stoker.compiler.batch.run import Run
-from stoker.compiler.batch.specs import ARRAY_TYPES, ArraySpec, ArrayType, make_spec
 from stoker.compiler.batch.steps import describe
 from stoker.compiler.lazy import arrays, opened, tensors
 from stoker.compiler.lazy import pillow as lowering

@@ -10,11 +10,11 @@ import operator
 import os.path
 import random
 
-from stoker.compiler.batch import arrays, containers, indexing, kernels, sampling  # noqa: F401
+from stoker.compiler.batch import containers, draws, kernels, objects
 from stoker.compiler.lazy import builtin_calls, readers
 from stoker.compiler.registry import DRAWS, define, reads_file, writes_to
 
-define(builtins, "len", batched=containers.length, lower=builtin_calls.len_)
+define(builtins, "len", batched=objects.length, lower=builtin_calls.len_)
 define(builtins, "isinstance", batched=containers.isinstance_, lower=builtin_calls.isinstance_)
 define(builtins, "type", batched=containers.type_, lower=builtin_calls.type_)
 define(builtins, "getattr", batched=containers.getattr_)
@@ -31,7 +31,7 @@ define(builtins, "slice", batched=containers.slice_)
 define(builtins, "any all", batched=containers.any_or_all)
 define(builtins, "min max sum sorted", batched=containers.reduce, examples="[3, 1, i]")
 define(builtins, "int float bool", kernel=kernels.cast, examples="i")
-define(builtins, "abs", kernel=arrays.absolute, is_fresh=True, examples="x")
+define(builtins, "abs", kernel=kernels.absolute, is_fresh=True, examples="x")
 define(builtins, "range round divmod str repr ascii format ord chr pow", examples="i; i, 3; 'a'")
 define(operator, "index", kernel=kernels.cast, examples="i")
 
@@ -47,8 +47,8 @@ define(list, "index count", examples="[1, i], i")
 define(tuple, "index count", examples="(1, i), i")
 define(dict, "__getitem__", batched=containers.call_through)
 define(list, "__getitem__", batched=containers.call_through)
-define(bisect, "bisect_left", kernel=arrays.search("left"), examples="[1, 5, 9], i")
-define(bisect, "bisect_right", kernel=arrays.search("right"), examples="[1, 5, 9], i")
+define(bisect, "bisect_left", kernel=kernels.search("left"), examples="[1, 5, 9], i")
+define(bisect, "bisect_right", kernel=kernels.search("right"), examples="[1, 5, 9], i")
 
 _TEXT = "name; name, 'b'; name, 'a', 'b'; name, 9"
 define(str, "join", batched=containers.reduce, examples="name, [name, 'c']")
@@ -63,5 +63,5 @@ define(builtins, "open", reads_file(0), lower=readers.open_)
 define(io.BufferedReader, "read", reads_file(0), lower=readers.read)
 
 _DISTRIBUTIONS = "random uniform randint randrange gauss normalvariate"
-define(random.Random, _DISTRIBUTIONS, DRAWS, batched=sampling.method)
-define(random.Random, "choice", DRAWS, batched=sampling.choice)
+define(random.Random, _DISTRIBUTIONS, DRAWS, batched=draws.method)
+define(random.Random, "choice", DRAWS, batched=draws.choice)

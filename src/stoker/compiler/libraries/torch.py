@@ -9,57 +9,59 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.compiler.batch import arrays, indexing, kernels, sampling
+from stoker.compiler.batch import draws, kernels, objects, steps
 from stoker.compiler.batch.steps import describe
 from stoker.compiler.lazy import builtin_calls, readers
 from stoker.compiler.registry import DRAWS, define, reads_file, writes_to
 
 _CAST: dict[str, Any] = {"kernel": kernels.cast, "takes_lists": True}
-_CONVERT: dict[str, Any] = _CAST | {"batched": arrays.convert}
+_CONVERT: dict[str, Any] = _CAST | {"batched": objects.convert}
 _LEGACY = "Tensor FloatTensor DoubleTensor LongTensor IntTensor ByteTensor BoolTensor"
 define(torch, "tensor", **_CONVERT, is_fresh=True, examples="[1, i]")
 define(torch, "as_tensor clone", **_CONVERT, examples="x")
 define(torch, "asarray from_numpy", **_CONVERT, examples="x.numpy()")
-define(torch, _LEGACY, batched=arrays.legacy, **_CAST, examples="[1, i]")
+define(torch, _LEGACY, batched=steps.legacy, **_CAST, examples="[1, i]")
 define(Tensor, "float double half long int short char byte bool", kernel=kernels.cast, examples="x")
 define(Tensor, "clone contiguous detach cpu numpy item", kernel=kernels.cast, examples="x[0, 0]")
-define(Tensor, "to type", batched=arrays.on_cpu, kernel=kernels.cast, examples="x, torch.int64")
+define(Tensor, "to type", batched=steps.on_cpu, kernel=kernels.cast, examples="x, torch.int64")
 define(Tensor, "type_as", kernel=kernels.cast, examples="x, y")
-define(Tensor, "tolist", batched=arrays.tolist, is_fresh=True, examples="x")
-define(Tensor, "__getitem__", batched=indexing.getitem_method)
+define(Tensor, "tolist", batched=steps.tolist, is_fresh=True, examples="x")
+define(Tensor, "__getitem__", batched=objects.getitem_method)
 
 define(Tensor, "size dim numel is_floating_point", batched=describe, examples="x")
-define(torch, "is_tensor", batched=arrays.is_tensor)
+define(torch, "is_tensor", batched=steps.is_tensor)
 define(torch, "device Size get_default_dtype", examples="; 'cpu'; [1, i]")
 define(torch.jit, "is_scripting")
 define(
-    torch.nn.Module, "__call__", None, batched=arrays.call_module, lower=builtin_calls.call_module
+    torch.nn.Module, "__call__", None, batched=objects.call_module, lower=builtin_calls.call_module
 )
 
-define(Tensor, "view unflatten", kernel=arrays.reshape, examples="x, -1; x, 1, (2, 2)")
+define(Tensor, "view unflatten", kernel=kernels.reshape, examples="x, -1; x, 1, (2, 2)")
 define(Tensor, "expand expand_as", examples="x, (2, 3, 4); x, y")
 define(Tensor, "repeat", is_fresh=True, examples="x, (1, i)")
 define(
     torch,
     "cat concat concatenate",
-    kernel=arrays.joining(np.concatenate),
+    kernel=kernels.joining(np.concatenate),
     is_fresh=True,
     examples="[x, y]",
 )
-define(torch, "stack", kernel=arrays.joining(np.stack), is_fresh=True, examples="[x, y]")
+define(torch, "stack", kernel=kernels.joining(np.stack), is_fresh=True, examples="[x, y]")
 define(torch, "hstack vstack", is_fresh=True, examples="[x, y]")
-define(torch, "zeros ones full", batched=arrays.create, is_fresh=True, examples="3; (3,), i")
+define(torch, "zeros ones full", batched=steps.create, is_fresh=True, examples="3; (3,), i")
 for _name, _value in ("zeros_like", 0), ("ones_like", 1):
-    _kernel = arrays.filled(_value)
-    define(torch, _name, batched=arrays.create, kernel=_kernel, is_fresh=True, examples="x")
+    _kernel = kernels.filled(_value)
+    define(torch, _name, batched=steps.create, kernel=_kernel, is_fresh=True, examples="x")
 define(torch, "arange eye linspace full_like", is_fresh=True, examples="3; 0, 1, 3; x, i")
 define(torch.nn.functional, "pad one_hot", is_fresh=True, examples="x.long(); x, (1, 1)")
 
 for _name, _operator in {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv"}.items():
-    define(Tensor, _name, kernel=arrays.OPERATOR_KERNELS[_operator], is_fresh=True, examples="x, y")
-    define(Tensor, f"{_name}_", writes_to(0), kernel=arrays.in_place(_operator), examples="x, y")
+    define(
+        Tensor, _name, kernel=kernels.OPERATOR_KERNELS[_operator], is_fresh=True, examples="x, y"
+    )
+    define(Tensor, f"{_name}_", writes_to(0), kernel=kernels.in_place(_operator), examples="x, y")
 define(torch, "abs add sub mul div", is_fresh=True, examples="x; x, y")
-define(Tensor, "abs", kernel=arrays.absolute, is_fresh=True, examples="x")
+define(Tensor, "abs", kernel=kernels.absolute, is_fresh=True, examples="x")
 _IN_PLACE = "clamp_ clip_ fill_ zero_ masked_fill_ neg_ abs_"
 define(Tensor, _IN_PLACE, writes_to(0), examples="x; x, 1; x, y > 1, 5")
 
@@ -68,12 +70,12 @@ _MATH += " round sigmoid neg nan_to_num tril triu rot90 logical_not"
 _REDUCTIONS = "sum mean std var min max prod argmax argmin any all cumsum softmax sort argsort"
 _SHAPES = "reshape flatten ravel squeeze unsqueeze"
 for _owner in Tensor, torch:
-    define(_owner, _SHAPES, kernel=arrays.reshape, examples="x; x, 0; x, (-1,)")
-    define(_owner, "permute t", kernel=arrays.permute, examples="x, (1, 0); x")
-    define(_owner, "transpose swapaxes", kernel=arrays.swap, examples="x, 0, 1")
-    define(_owner, "movedim moveaxis", kernel=arrays.move, examples="x, 0, 1")
-    define(_owner, "flip", kernel=arrays.flip, is_fresh=True, examples="x, (0,)")
-    define(_owner, "clamp clip", kernel=arrays.clamp, is_fresh=True, examples="x, 1, 3")
+    define(_owner, _SHAPES, kernel=kernels.reshape, examples="x; x, 0; x, (-1,)")
+    define(_owner, "permute t", kernel=kernels.permute, examples="x, (1, 0); x")
+    define(_owner, "transpose swapaxes", kernel=kernels.swap, examples="x, 0, 1")
+    define(_owner, "movedim moveaxis", kernel=kernels.move, examples="x, 0, 1")
+    define(_owner, "flip", kernel=kernels.flip, is_fresh=True, examples="x, (0,)")
+    define(_owner, "clamp clip", kernel=kernels.clamp, is_fresh=True, examples="x, 1, 3")
     define(_owner, "split chunk unbind narrow", examples="x, 1; x, 0, 1, 2")
     define(_owner, _MATH, is_fresh=True, examples="x")
     define(_owner, _REDUCTIONS, is_fresh=True, examples="x; x, 0")
@@ -85,5 +87,5 @@ for _owner in Tensor, torch:
     define(_owner, "gather", is_fresh=True, examples="x, 0, (y > 1).long()")
 
 define(torch, "load", reads_file(0), lower=readers.load_tensors, examples="tensor_file")
-define(torch, "rand randn randint randperm", DRAWS, batched=sampling.from_torch)
-define(torch, "rand_like randn_like", DRAWS, batched=sampling.like)
+define(torch, "rand randn randint randperm", DRAWS, batched=draws.from_torch)
+define(torch, "rand_like randn_like", DRAWS, batched=draws.like)

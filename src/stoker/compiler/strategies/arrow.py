@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.compiler.batch.specs import same
+from stoker.compiler.batch.columns import same
 from stoker.fetch.getitems import GetitemsPipeline
 from stoker.fetch.interface import Batch, Task
 from stoker.fetch.probe import ProbeReport

@@ -16,14 +16,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.compiler.batch.arguments import ATOMS
-from stoker.compiler.batch.columns import Column
+from stoker.compiler.batch.columns import ARRAY_TYPES, ATOMS, Column, array_of, build, spec_of
 from stoker.compiler.batch.dry_run import INDICES, try_every_way, try_once
-from stoker.compiler.batch.lookup import Lookup
 from stoker.compiler.batch.objects import TYPE_HANDLERS, BatchProxy, TypeHandlers
 from stoker.compiler.batch.program import Program
-from stoker.compiler.batch.run import DryRun, Run
-from stoker.compiler.batch.specs import ARRAY_TYPES, array_of, build, spec_of
+from stoker.compiler.batch.run import DryRun, Lookup, Run
 from stoker.compiler.errors import Mismatch, Unsupported
 from stoker.compiler.strategies.vectorised import compare
 from stoker.fetch.interface import Batch, Task

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.compiler.batch.lookup import Lookup
+from stoker.compiler.batch.columns import same
 from stoker.compiler.batch.program import Program
-from stoker.compiler.batch.specs import same
+from stoker.compiler.batch.run import Lookup
 from stoker.compiler.errors import Mismatch, Unsupported
 from stoker.fetch.interface import Batch, Samples, Task
 from stoker.fetch.map_style import MapPipeline
