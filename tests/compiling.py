@@ -14,9 +14,12 @@ import torch
 from support import seed_all
 
 import stoker
+from stoker.compiler.strategies.lazy import LazyStrategy
 from stoker.compiler.strategies.snapshot import take_snapshot
+from stoker.compiler.strategies.vectorised import VectorisedStrategy
 from stoker.engine.config import spec_of
 from stoker.fetch.map_style import MapPipeline
+from stoker.fetch.runner import Runner
 from stoker.introspect.ownership import Ownership
 from stoker.options import Options
 from stoker.pipeline import traits_of
@@ -25,7 +28,7 @@ _files = itertools.count()
 
 
 def defined(source, **names):
-    """The names that the source defines, as from a notebook's cell."""
+    """Return the names that the source defines, as if in a notebook's cell."""
     file = f"<cell {next(_files)}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     space = {"__name__": "cell", "np": np, "torch": torch, "random": random, **names}
@@ -34,7 +37,7 @@ def defined(source, **names):
 
 
 def dataset_of(body, size=24, **attributes):
-    """One whose `__getitem__(self, i)` has those lines, or returns that expression."""
+    """Return a dataset whose `__getitem__(self, i)` has those lines or that expression."""
     lines = body.strip().splitlines() if "return" in body else [f"return {body}"]
     source = "class Data:\n def __len__(self): return self.size\n def __getitem__(self, i):\n"
     modules = {name: attributes.pop(name) for name in ("F", "T", "Image") if name in attributes}
@@ -44,7 +47,7 @@ def dataset_of(body, size=24, **attributes):
 
 
 def described(value):
-    """Equal for values that are equal in type, layout and every bit."""
+    """Return a description that captures a value's type, layout and every bit."""
     kind = type(value)
     if isinstance(value, torch.Tensor):
         steps = [x for x, size in zip(value.stride(), value.shape, strict=True) if size > 1]
@@ -80,12 +83,12 @@ def described(value):
 
 
 def epochs(kind, dataset, count=1, batch_size=8, **options):
-    """Each batch or error, and then the dataset and the generators."""
+    """Return each batch or error, and then the dataset and the generators."""
     seed_all(7)
     loader, seen = kind(dataset, batch_size, **options), []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        warnings.filterwarnings("error", "The dataset runs as written")
+        warnings.filterwarnings("error", "The dataset runs uncompiled")
         for _ in range(count):
             batches = iter(loader)
             for _ in range(len(loader)):
@@ -99,7 +102,7 @@ def epochs(kind, dataset, count=1, batch_size=8, **options):
 
 
 def compare(make, **options):
-    """Assert that it gives what the code as written does. Returns the share of compiled batches."""
+    """Assert that the batches equal eager ones, and return the share that was vectorised."""
     reference = torch.utils.data.DataLoader
     if "schedule" in options:
         reference = functools.partial(stoker.DataLoader, compile=False)
@@ -107,31 +110,42 @@ def compare(make, **options):
     with counted() as counts:
         got = epochs(stoker.DataLoader, make(), **options)
     assert got == expected
-    return 1 - counts["run_as_written"] / max(1, counts["run"])
+    return 1 - counts["eager"] / max(1, counts.total())
+
+
+@contextlib.contextmanager
+def untimed():
+    """Keep the clock from deciding against any strategy, or delaying one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(VectorisedStrategy, "is_timed", False)
+        patch.setattr(LazyStrategy, "is_timed", False)
+        patch.setattr("stoker.pipeline._COLD_SECONDS", 0)
+        yield
 
 
 @contextlib.contextmanager
 def counted():
-    """The batches of this process. Meanwhile no clock chooses against the compiled path."""
-    counts = Counter()
+    """Count this process's batches, as "eager" or "compiled", while no strategy is timed."""
+    counts, run_eagerly, attempt = Counter(), MapPipeline.run, Runner._attempt
 
-    def counting(method):
-        def run(*arguments):
-            counts[method.__name__] += 1
-            return method(*arguments)
+    def counting_run(*arguments):
+        counts["eager"] += 1
+        return run_eagerly(*arguments)
 
-        return run
+    def counting_attempt(*arguments):
+        eager, batch = counts["eager"], attempt(*arguments)
+        if counts["eager"] == eager:
+            counts["compiled"] += 1
+        return batch
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("stoker.compiler.strategies.vectorised._TIMED_RUN", 0)
-        patch.setattr("stoker.compiler.strategies.vectorised._COLD_SECONDS", 0)
-        for method in MapPipeline.run, MapPipeline.run_as_written:
-            patch.setattr(MapPipeline, method.__name__, counting(method))
+    with untimed(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(MapPipeline, "run", counting_run)
+        patch.setattr(Runner, "_attempt", counting_attempt)
         yield counts
 
 
 def compare_in_trainer(make, **options):
-    """The same under "auto", if that would load it in the trainer. Returns whether it would."""
+    """Compare under "auto" if that would load in the trainer, and return whether it would."""
     spec = spec_of(stoker.DataLoader(make(), 8), Options(auto=True))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -144,7 +158,7 @@ def compare_in_trainer(make, **options):
 
 
 def is_batched(dataset):
-    """Whether it compiles, with no step that loops."""
+    """Whether the dataset compiles, with no step that loops."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         explanation = stoker.DataLoader(dataset, 8).explain()
@@ -156,7 +170,7 @@ _ODD = [np.nan, np.inf, -np.inf, -0.0, 1e-41, 3e38, 255.5, -1.5]
 
 
 def numbers(rng, shape, dtype=None):
-    """An array in any dtype and layout. Some have NaN and the ends of their range."""
+    """Return an array in any dtype and layout. Some have NaN and the ends of their range."""
     dtype, draw = np.dtype(dtype or rng.choice(DTYPES)), np.random.default_rng(rng.getrandbits(32))
     roomy = [2 * size for size in shape]
     with np.errstate(all="ignore"):

@@ -76,7 +76,7 @@ def plain(value):
 @contextlib.contextmanager
 def always_deferring():
     """The clock decides nothing."""
-    with mock.patch.object(lazy.Race, "record", return_value=True):
+    with mock.patch.object(lazy.LazyStrategy, "is_timed", False):
         yield
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 import torch.utils.data
 
-from stoker.compiler.batch.dry_run import Explanation, refused
+from stoker.compiler.explain import Explanation, refused
 from stoker.engine.config import spec_of, why_torchs_engine
 from stoker.engine.context import LoaderContext
 from stoker.engine.iterator import LoaderIterator

@@ -1,27 +1,27 @@
-"""Builds the pipeline. It is the only chooser of fast paths. Runs wherever the loading does."""
+"""Builds the pipeline, and is the only place that picks strategies. Runs wherever loading does."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable
 
-from stoker.compiler import explain as explanation
-from stoker.compiler.analysis import reach as deferred_survey
-from stoker.compiler.analysis import threads
+from stoker.compiler.analysis import reach, threads
 from stoker.compiler.analysis.interpreter import ignores_identity, is_stateless
 from stoker.compiler.batch import dry_run
-from stoker.compiler.batch.dry_run import Explanation as Explanation
-from stoker.compiler.batch.dry_run import refused
+from stoker.compiler.explain import Explanation, explain_lazy, refused
 from stoker.compiler.strategies import arrow, gather, plain_copy
-from stoker.compiler.strategies.lazy import DeferredPipeline
-from stoker.compiler.strategies.snapshot import Snapshot, SnapshotPipeline, take_snapshot
-from stoker.compiler.strategies.vectorised import Compiled
+from stoker.compiler.strategies.lazy import LazyStrategy
+from stoker.compiler.strategies.snapshot import DatasetSnapshot, snapshot_loaders, take_snapshot
+from stoker.compiler.strategies.vectorised import VectorisedStrategy
 from stoker.fetch.concurrency import ConcurrentPipeline
+from stoker.fetch.decision import KEPT
 from stoker.fetch.getitems import GetitemsPipeline
-from stoker.fetch.interface import Traits
+from stoker.fetch.interface import Pipeline, Traits
 from stoker.fetch.map_style import MapPipeline
 from stoker.fetch.overlapping import OverlappingPipeline
 from stoker.fetch.probe import ProbeReport
 from stoker.fetch.progress import Progress
+from stoker.fetch.runner import BatchStrategy, Runner
 from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect.ownership import Ownership
@@ -29,13 +29,16 @@ from stoker.kernels import pixels
 from stoker.metrics import Meter
 from stoker.storage.read_ahead import ReadAhead
 
+_COLD_SECONDS = 0.01  # about what vectorising costs a new worker, so a short epoch does without
+
 
 def is_gathered(spec: FetchSpec) -> bool:
-    """Then no code of the user's runs, nothing is drawn, and the indices may be an array."""
+    """Whether batches are gathered: no code of the user's runs, and indices may be an array."""
     return spec.compiles and gather.can_gather(spec)
 
 
 def _refusal(spec: FetchSpec) -> Explanation | None:
+    """Return why the loader's settings rule out compiling the dataset's code, if they do."""
     if not spec.compiles:
         return refused("compiling is turned off", "leave out compile=False and STOKER_COMPILE=0")
     if spec.stream:
@@ -49,33 +52,37 @@ def _refusal(spec: FetchSpec) -> Explanation | None:
     return None
 
 
-def _is_tried(spec: FetchSpec) -> bool:
-    return spec.may_gain and _refusal(spec) is None
+def _may_vectorise(spec: FetchSpec) -> bool:
+    return not spec.decision.rejects(VectorisedStrategy.name) and _refusal(spec) is None
 
 
 def _may_defer(spec: FetchSpec) -> bool:
-    return (
-        spec.may_defer and not spec.reads_whole and _refusal(spec) is None and bool(pixels.VERSION)
-    )
+    is_possible = not spec.reads_whole and _refusal(spec) is None and bool(pixels.VERSION)
+    return is_possible and not spec.decision.rejects(LazyStrategy.name)
 
 
 def reads_files(spec: FetchSpec) -> bool:
-    """Whether it seems to, in a way that the cache and reading ahead can serve."""
-    return _may_defer(spec) and deferred_survey.reads_files(spec.dataset)
+    """Whether the dataset seems to read files in a way that the cache and read-ahead can serve."""
+    return _may_defer(spec) and spec.decision.hint("files", lambda: reach.reads_files(spec.dataset))
+
+
+def _has_image_steps(spec: FetchSpec) -> bool:
+    is_possible = "torchvision" in sys.modules and _may_defer(spec)
+    return is_possible and bool(spec.decision.hint("steps", lambda: reach.steps_of(spec.dataset)))
 
 
 def _waits(spec: FetchSpec) -> bool:
-    return any(map(threads.is_wait, deferred_survey.reached(spec.dataset, False)))
+    return any(map(threads.is_wait, reach.reached(spec.dataset, False)))
 
 
 def _looks_threaded(spec: FetchSpec) -> bool:
-    """A worker completes the proof, on its own copy, before it starts a thread."""
+    """Whether samples may overlap on threads. A worker completes the proof on its own copy."""
     return (
         spec.picks_threads
         and spec.has_integer_indices
         and not spec.reads_whole
         and _refusal(spec) is None
-        and _waits(spec)
+        and spec.decision.hint("waits", lambda: _waits(spec))
         and threads.suits_threads(spec.dataset, glance=True)
     )
 
@@ -88,40 +95,54 @@ def build_pipeline(
     report: Callable[[ProbeReport], None],
     *,
     is_cold: bool = False,
-) -> MapPipeline:
-    """For one epoch of a map-style dataset, after `worker_init_fn`. A stream has no fast path."""
-    if type(spec.dataset) is Snapshot:
-        return SnapshotPipeline(spec.dataset, base_seed, progress, meter)
-    if is_gathered(spec):
-        return gather.GatherPipeline(spec, progress, meter)
-    seeder = PieceSeeder(spec, base_seed) if spec.dynamic else None
-    if _looks_threaded(spec):
-        prove = functools.partial(threads.suits_threads, spec.dataset)
-        return OverlappingPipeline(spec, seeder, progress, meter, prove=prove)
-    kind: Callable[..., MapPipeline] = MapPipeline
-    if arrow.applies(spec):
-        kind = functools.partial(arrow.ArrowPipeline, report=report)
-    elif spec.reads_whole:
-        kind = GetitemsPipeline
-    elif spec.is_async or spec.threads > 1:
-        kind = ConcurrentPipeline
-    elif _may_defer(spec) and deferred_survey.may_apply(spec.dataset):
-        kind = functools.partial(DeferredPipeline, report=report, readers=ReadAhead)
-    pipeline = kind(spec, seeder, progress, meter)
-    if _is_tried(spec):
-        pipeline.fast_path = Compiled(spec, seeder, progress, meter, report, is_cold)
-    return pipeline
+) -> Pipeline:
+    """Return the pipeline for one epoch of a map-style dataset. `worker_init_fn` has run."""
+    if type(spec.dataset) is DatasetSnapshot:
+        return Runner(*snapshot_loaders(spec.dataset, base_seed, progress, meter), None, report)
+    whole: BatchStrategy | None = gather.GatherStrategy(spec) if is_gathered(spec) else None
+    seeder = PieceSeeder(spec, base_seed) if spec.dynamic and whole is None else None
+    parts, each, patience = (spec, seeder, progress, meter), None, 0.0
+    if whole is None and arrow.applies(spec):
+        whole = arrow.ArrowStrategy(spec)
+    elif whole is None:
+        if _looks_threaded(spec):
+            prove = functools.partial(threads.suits_threads, spec.dataset)
+            return OverlappingPipeline(*parts, prove=prove)
+        if _may_vectorise(spec):
+            whole, patience = VectorisedStrategy(spec, seeder), _COLD_SECONDS * is_cold
+        if (leads := reads_files(spec)) or _has_image_steps(spec):
+            each = LazyStrategy(*parts, report=report, readers=ReadAhead, leads=leads)
+    if whole is not None and spec.decision.rejects(whole.name):
+        whole = None
+    eager = _eager_class(spec)(*parts)
+    return Runner(eager, whole, each, report, patience) if whole or each else eager
+
+
+def _eager_class(spec: FetchSpec) -> type[MapPipeline]:
+    if spec.reads_whole:
+        return GetitemsPipeline
+    return ConcurrentPipeline if spec.is_async or spec.threads > 1 else MapPipeline
+
+
+def _vectorised_traits(spec: FetchSpec) -> Traits:
+    is_lazy = _may_defer(spec) and reach.opens_images(spec.dataset)
+    return Traits() if is_lazy else dry_run.traits_of(spec)
 
 
 def traits_of(spec: FetchSpec) -> Traits:
-    """Those of the pipeline that would be built now. Only the dynamic schedule needs proofs."""
+    """Return the traits of the pipeline that would be built now.
+
+    Only the dynamic schedule needs proofs, and unlike hints those are made anew for each epoch.
+    """
     traits = Traits()
     if is_gathered(spec):
         traits = gather.TRAITS
     elif _looks_threaded(spec):
         traits = Traits(stateless=True, threaded=True)
-    elif _is_tried(spec) and not (_may_defer(spec) and deferred_survey.opens_images(spec.dataset)):
-        traits = dry_run.traits_of(spec)
+    else:
+        _ = reads_files(spec) or _has_image_steps(spec)  # so that workers inherit the answers
+        if _may_vectorise(spec):
+            traits = spec.decision.hint("traits", lambda: _vectorised_traits(spec))
     if spec.dynamic and plain_copy.looks_provable(spec):
         traits = traits._replace(needs_worker=False)
     if spec.splits and traits.stateless is None and not traits.vectorized:
@@ -132,34 +153,45 @@ def traits_of(spec: FetchSpec) -> Traits:
 
 
 def private_copy(spec: FetchSpec, room: int, ownership: Ownership) -> FetchSpec | None:
-    """A spec that the trainer can read in place of workers, if that is proved to give the same."""
+    """Return a spec that the trainer can read in place of workers, if one is proved equal."""
     if plain_copy.looks_provable(spec):
         return plain_copy.private_copy(spec, room, ownership)
-    room = min(room, plain_copy.MOST_BYTES)
-    snapshot = take_snapshot(spec, room, ownership) if _is_tried(spec) else None
+    room = min(room, plain_copy.MAX_BYTES)
+    snapshot = take_snapshot(spec, room, ownership) if _may_vectorise(spec) else None
     return None if snapshot is None else dataclasses.replace(spec, dataset=snapshot)
 
 
 def suits_workers(spec: FetchSpec) -> bool:
     """Whether workers can take over from the trainer, on a `private_copy`."""
-    return type(spec.dataset) is not Snapshot
+    return type(spec.dataset) is not DatasetSnapshot
 
 
-def explain(
-    spec: FetchSpec, undeferred: str = "", real_at: Iterable[tuple[str, int, str]] = ()
-) -> Explanation:
-    """The last two are from the `ProbeReport`s so far."""
+def _unless_rejected(spec: FetchSpec, strategy: str, found: Explanation) -> Explanation:
+    if found.compiled and spec.decision.rejects(strategy):
+        verdict = spec.decision.verdicts[strategy]
+        return refused(f"loading a batch at once was turned off, because {verdict}")
+    return found
+
+
+def explain(spec: FetchSpec) -> Explanation:
+    """Describe how batches are loaded. The runners' verdicts overrule what the code suggests."""
     if is_gathered(spec):
-        return Explanation(True, ["one gather for each tensor"])
+        found = Explanation(True, ["one gather for each tensor"])
+        return _unless_rejected(spec, gather.GatherStrategy.name, found)
     if arrow.applies(spec):
-        return Explanation(True, ["one gather from the Arrow table"])
+        found = Explanation(True, ["one gather from the Arrow table"])
+        return _unless_rejected(spec, arrow.ArrowStrategy.name, found)
     if (refusal := _refusal(spec)) is not None:
         return refusal
-    found = dry_run.explain(spec)
+    if _looks_threaded(spec):
+        return refused('its samples wait, and "auto" may read them on threads')
+    verdicts = spec.decision.verdicts
+    found = _unless_rejected(spec, VectorisedStrategy.name, dry_run.explain(spec))
+    if verdicts.get(VectorisedStrategy.name) == KEPT:  # whatever the dry run's two indices met
+        found = dataclasses.replace(found, compiled=True)
     if found.compiled or spec.reads_whole:
         return found
-    if _looks_threaded(spec):
-        found = refused('its samples wait, and "auto" may read them on threads')
-    elif _waits(spec):
+    if _waits(spec):
         found = refused("its samples wait", "if it is thread-safe, threads= overlaps the waits")
-    return explanation.explain(spec.dataset, found, undeferred, real_at)
+    rejection = verdicts.get(LazyStrategy.name, KEPT)
+    return explain_lazy(spec.dataset, found, rejection, spec.decision.materialised_at)

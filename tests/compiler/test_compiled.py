@@ -73,18 +73,18 @@ def test_a_stack_keeps_its_own_order_of_draws():
 def test_helpers_parents_and_wrappers_are_followed(make, counts):
     assert is_batched(make())
     assert_parity(lambda kind: kind(make(), 8, shuffle=True))
-    assert counts["run_as_written"] == 0 < counts["run"]
+    assert counts["eager"] == 0 < counts["compiled"]
 
 
 def test_a_new_worker_compiles_once_it_has_worked_a_while(monkeypatch):
-    monkeypatch.setattr("stoker.compiler.strategies.vectorised._COLD_SECONDS", 1e-9)
-    reads, read = FORK.Value("i"), MapPipeline.run_as_written
+    monkeypatch.setattr("stoker.pipeline._COLD_SECONDS", 1e-9)
+    reads, read = FORK.Value("i"), MapPipeline.run
 
     def counting(*arguments):
         reads.value += 1
         return read(*arguments)
 
-    monkeypatch.setattr(MapPipeline, "run_as_written", counting)
+    monkeypatch.setattr(MapPipeline, "run", counting)
     assert_parity(lambda kind: kind(Noisy(), 8, num_workers=1, multiprocessing_context="fork"), 1)
     assert 1 <= reads.value <= 2
 
@@ -254,7 +254,7 @@ def test_it_can_be_turned_off(counts, monkeypatch):
     list(loader := stoker.DataLoader(Rows(), 8, compile=False))
     monkeypatch.setenv("STOKER_COMPILE", "0")
     list(stoker.DataLoader(Rows(), 8))
-    assert counts == {"run": 16, "run_as_written": 16}
+    assert counts == {"eager": 16}
     assert not loader.explain().compiled
     with pytest.raises(ValueError, match="compile must be True or False"):
         stoker.DataLoader(Rows(), compile="yes")

@@ -13,7 +13,6 @@ from torch.utils.data import ConcatDataset, Subset
 
 import stoker
 from stoker.compiler.graph import checks, nodes
-from stoker.compiler.strategies import lazy
 from stoker.kernels import pixels
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
@@ -238,7 +237,7 @@ def test_explain_names_the_line_that_needs_a_real_image(paths, workers):
         list(loader)
     (obstacle,) = loader.explain().obstacles
     assert "image.rotate(9)" in str(obstacle)
-    assert loader.stats().compiled == "image steps fused, but for 1 step"
+    assert loader.stats().compiled == "image steps fused, except for 1 step"
 
 
 def test_without_the_extension_explain_says_what_that_costs(paths, monkeypatch):
@@ -252,15 +251,6 @@ def test_it_gives_up_where_nothing_is_put_off(paths):
     with always_deferring():
         list(loader)
     assert "no image step" in str(loader.explain())
-
-
-@pytest.mark.parametrize(
-    ("ratio", "verdict", "pairs"), [(0.5, True, 3), (0.95, True, 32), (1.2, False, 32)]
-)
-def test_the_race_ends_early_only_on_a_clear_gain(ratio, verdict, pairs):
-    race = lazy.Race()
-    results = [race.record(seconds) for seconds in [ratio, 1.0] * pairs]
-    assert results == [None] * (2 * pairs - 1) + [verdict]
 
 
 @pytest.mark.parametrize("is_seen_on_noise", [True, False])

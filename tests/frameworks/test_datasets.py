@@ -183,7 +183,7 @@ def test_columns_of_numbers_come_straight_from_the_table(make, is_gathered, work
     assert_parity(lambda kind: kind(dataset, 7, True, num_workers=workers))
     monkeypatch.setattr(GetitemsPipeline, "_read_all", lambda *x: reads.append(1) or read(*x))
     batches = list(loader := stoker.DataLoader(dataset, 7))
-    assert len(reads) == (1 if is_gathered else len(batches))
+    assert len(reads) == (0 if is_gathered else len(batches))
     assert loader.explain().compiled == is_gathered
 
 

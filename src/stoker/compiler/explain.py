@@ -1,14 +1,72 @@
-"""What `explain()` says of a dataset that has image steps. Runs in the trainer."""
+"""What `explain()` returns, and how it describes the lazy strategy. Runs in the trainer."""
 
 import dataclasses
+import linecache
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from stoker.compiler.analysis import reach
-from stoker.compiler.batch.dry_run import Explanation, Obstacle
 from stoker.compiler.registry import FAILED_LIBRARIES, lowerings_hold
 from stoker.kernels import pixels
+from stoker.sizes import counted
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """One thing that keeps a dataset from being compiled, or that makes a part of it slow."""
+
+    reason: str
+    cure: str = ""
+    """What to change, if anything is known to help."""
+    file: str | None = None
+    line: int | None = None
+
+    def __str__(self) -> str:
+        lines = [self.reason[0].upper() + self.reason[1:] + "."]
+        if self.file is not None and self.line is not None:
+            source = linecache.getline(self.file, self.line).strip()
+            lines = [f"{self.file}:{self.line}: {source}", f"  {lines[0]}"]
+        return "\n".join(lines + [f"  To fix: {self.cure}."] * bool(self.cure))
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """The result of `loader.explain()`. It prints as a report."""
+
+    compiled: bool
+    steps: list[str] = field(default_factory=list)
+    """The steps that run once a batch, or that are deferred."""
+    obstacles: list[Obstacle] = field(default_factory=list)
+    deferred: bool = False
+    """Whether the dataset runs once a sample with its image steps fused, not once a batch."""
+    cache: str = ""
+    """What the cache of files holds, and what a bigger one would gain."""
+
+    @property
+    def summary(self) -> str:
+        """The one line that `stats()` shows."""
+        if self.compiled:
+            mode = "image steps fused" if self.deferred else "once a batch"
+            exceptions = f", except for {counted(len(self.obstacles), 'step')}"
+            return mode + exceptions * bool(self.obstacles)
+        first = self.obstacles[0]
+        return f"no: {first.reason}" + f" ({first.file}:{first.line})" * (first.file is not None)
+
+    def __repr__(self) -> str:
+        rest = [*map(str, self.obstacles), *[f"Cache: {self.cache}"] * bool(self.cache)]
+        if not self.compiled:
+            return "\n".join(["The dataset is not compiled.", *rest])
+        mode = "its image steps are fused" if self.deferred else "runs once a batch"
+        lines = [f"The dataset is compiled, and {mode}.", f"Steps: {', '.join(self.steps)}"]
+        return "\n".join([*lines, *rest])
+
+
+def refused(reason: str, cure: str = "") -> Explanation:
+    """Return the explanation of a dataset that is not compiled."""
+    return Explanation(False, obstacles=[Obstacle(reason, cure)])
+
 
 _NO_EXTENSION = Obstacle(
     "stoker was installed without its C extension, so image files take about twice as long",
@@ -16,9 +74,9 @@ _NO_EXTENSION = Obstacle(
 )
 
 
-def _limits(steps: list[str]) -> Iterator[Obstacle]:
+def _library_limits(steps: list[str]) -> Iterator[Obstacle]:
     for library, error in FAILED_LIBRARIES.items():
-        yield Obstacle(f"this version of {library} has no rules ({error})", "upgrade stoker")
+        yield Obstacle(f"this version of {library} is not supported ({error})", "upgrade stoker")
     if "PIL.Image" in FAILED_LIBRARIES:
         return
     from stoker.compiler.lazy import opened, pillow
@@ -30,30 +88,30 @@ def _limits(steps: list[str]) -> Iterator[Obstacle]:
         yield Obstacle("this Pillow is not known, so it resizes by itself", "upgrade stoker")
 
 
-def _at(file: str, line: int, owner: str) -> Obstacle:
+def _materialised_at(file: str, line: int, owner: str) -> Obstacle:
     where = f", in {owner}," if owner else ""
     return Obstacle(
-        f"this line{where} has no rule, so the image is made here. The steps before it are fused",
+        f"this line{where} needs the image's pixels, so only the steps before it are fused",
         "where the order does not matter, crop and resize before it",
         file,
         line,
     )
 
 
-def explain(
-    dataset: Any, otherwise: Explanation, undeferred: str, real_at: Iterable[tuple[str, int, str]]
+def explain_lazy(
+    dataset: Any, otherwise: Explanation, rejection: str, places: Iterable[tuple[str, int, str]]
 ) -> Explanation:
-    """`otherwise` says why it does not run once a batch."""
+    """Describe a dataset's image steps. `otherwise` says why it does not run once a batch."""
     if "PIL.Image" not in sys.modules or not (steps := reach.steps_of(dataset)):
         return otherwise
-    obstacles = [_at(*place) for place in sorted(real_at)]
+    obstacles = [_materialised_at(*place) for place in sorted(places)]
     if not pixels.VERSION:
         refusal = _NO_EXTENSION
     elif not lowerings_hold():
-        refusal = Obstacle("a function of Pillow or torchvision has been replaced", "leave it be")
-    elif undeferred:
-        refusal = Obstacle(f"its image steps are not fused, because {undeferred}")
+        refusal = Obstacle("a function of Pillow or torchvision has been replaced", "restore it")
+    elif rejection:
+        refusal = Obstacle(f"fusing the image steps was turned off, because {rejection}")
     else:
-        return Explanation(True, steps, [*obstacles, *_limits(steps)], deferred=True)
+        return Explanation(True, steps, [*obstacles, *_library_limits(steps)], deferred=True)
     rest = obstacles if "open" in steps else [*obstacles, *otherwise.obstacles]
     return dataclasses.replace(otherwise, obstacles=[refusal, *rest])

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from stoker import ranks, torch_internals
 from stoker.devices import built_accelerator, check_device
+from stoker.fetch.decision import Decision
 from stoker.fetch.spec import FetchSpec
 from stoker.options import OpenPrefetch, Options
 from stoker.sizes import parse_size
@@ -47,7 +48,9 @@ def _gives_integers(batch_sampler: Any) -> bool:
     return is_builtin and type(batch_sampler.sampler) in (*kinds, data.DistributedSampler)
 
 
-def spec_of(loader: DataLoader[Any], options: Options) -> FetchSpec:
+def spec_of(
+    loader: DataLoader[Any], options: Options, decision: Decision | None = None
+) -> FetchSpec:
     """Return what it takes to load the loader's batches, from its present attributes."""
     stream = torch_internals.is_stream(loader)
     return FetchSpec(
@@ -64,6 +67,7 @@ def spec_of(loader: DataLoader[Any], options: Options) -> FetchSpec:
         skips=options.on_error == "skip",
         has_integer_indices=_gives_integers(loader.batch_sampler),
         compiles=options.compile and os.environ.get("STOKER_COMPILE") != "0",
+        decision=decision or Decision(),
     )
 
 

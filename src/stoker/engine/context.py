@@ -14,6 +14,7 @@ from stoker.engine.config import RuntimeConfig
 from stoker.engine.sampling.epoch import EpochRun
 from stoker.engine.sampling.numbering import Numbering
 from stoker.engine.sampling.seed_source import SeedSource
+from stoker.fetch.decision import Decision
 from stoker.fetch.interface import Traits
 from stoker.fetch.spec import FetchSpec
 from stoker.metrics import Metrics, MetricsSnapshot
@@ -59,15 +60,7 @@ class Profile:
     """Whether a search of the whole dataset has found no CUDA tensor."""
     unsendable: bool = False
     """Whether its samples were found not to pickle, so that they cannot be stolen."""
-    uncompiled: str = ""
-    """Why the compiler last gave up."""
-    compile_again_at: int = 0
-    """The next epoch in which that is tried."""
-    undeferred: str = ""
-    defer_again_at: int = 0
-    """The same for putting off image steps."""
-    real_at: set[tuple[str, int, str]] = field(default_factory=set)
-    """The file, line and transform of each place that needed a real image."""
+    decision: Decision = field(default_factory=Decision)
     stream_digests: dict[int, str] = field(default_factory=dict)
 
 

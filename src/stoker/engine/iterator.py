@@ -44,7 +44,7 @@ class LoaderIterator(torch_internals.BaseIterator):
 
     def __init__(self, loader: DataLoader[Any], options: Options, context: LoaderContext) -> None:
         self._options, self._context = options, context
-        self._spec = spec_of(loader, options)
+        self._spec = spec_of(loader, options, context.profile.decision)
         self._config = RuntimeConfig.of(loader, options)
         self._executor: Executor | None = None
         self._detector: ChangeDetector | None = None
@@ -59,6 +59,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         started, context = clock(), self._context
         context.resources.await_dismissed()
         context.metrics.record_epoch()
+        context.profile.decision.begin_epoch(loader.dataset, loader.collate_fn)
         self._index_sampler = torch_internals.index_sampler(loader)
         self._reported_length = torch_internals.reported_length(loader)
         self._num_yielded, self._closed_message, self._returned_at = 0, "", 0.0
@@ -124,13 +125,9 @@ class LoaderIterator(torch_internals.BaseIterator):
         if self._executor is not None and not (self._config.workers and self._config.tracks):
             return
         if not first_iter:
-            self._spec = spec_of(loader, self._options)
+            self._spec = spec_of(loader, self._options, self._context.profile.decision)
         if self._spec.dynamic:
             self._spec = self._spec.salted()
-        if self._context.metrics.epochs < self._context.profile.compile_again_at:
-            self._spec = dataclasses.replace(self._spec, may_gain=False)
-        if self._context.metrics.epochs < self._context.profile.defer_again_at:
-            self._spec = dataclasses.replace(self._spec, may_defer=False)
         if cache := self._context.caching.cache_for(self._spec, self._options, loader.num_workers):
             self._spec = dataclasses.replace(self._spec, cache=cache)
         if isinstance(self._executor, AutoExecutor) and not self._executor.suits_next_epoch():

@@ -3,12 +3,14 @@
 import dataclasses
 
 from stoker import ranks
+from stoker.compiler.explain import Explanation
 from stoker.engine.context import LoaderContext
+from stoker.fetch.decision import Decision
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect import walk
 from stoker.introspect.weight import biggest_collection
 from stoker.metrics import Circumstances, Metrics
-from stoker.pipeline import Explanation, explain, reads_files
+from stoker.pipeline import explain, reads_files
 from stoker.system import limits
 from stoker.worker.footprint import usage_of
 
@@ -27,7 +29,7 @@ def observe(context: LoaderContext) -> tuple[Metrics, Circumstances]:
         circumstances_of(context),
         memory_limit=limits.memory()[0],
         big_list=biggest_collection(spec.dataset),
-        compiled=_compiled(spec, context),
+        compiled=explanation_of(spec, context).summary,
         cache_counts=_cache_counts(spec),
         reads_files=reads_files(spec),
     )
@@ -63,18 +65,11 @@ def circumstances_of(context: LoaderContext) -> Circumstances:
 
 
 def explanation_of(spec: FetchSpec, context: LoaderContext) -> Explanation:
-    """With what loading has shown so far."""
-    profile = context.profile
-    is_off = context.metrics.epochs < profile.defer_again_at
-    return explain(spec, profile.undeferred if is_off else "", profile.real_at)
-
-
-def _compiled(spec: FetchSpec, context: LoaderContext) -> str:
-    explanation, profile = explanation_of(spec, context), context.profile
-    is_off = context.metrics.epochs < profile.compile_again_at
-    if is_off and explanation.compiled and not explanation.deferred:
-        return f"no: {profile.uncompiled}"
-    return explanation.summary
+    """Explain the loader's decision. Both `explain()` and `stats()` report this."""
+    decision = context.profile.decision
+    if not decision.is_about(spec.dataset, spec.collate_fn):
+        decision = Decision()
+    return explain(dataclasses.replace(spec, decision=decision))
 
 
 def _cache_counts(spec: FetchSpec) -> tuple[int, int]:

@@ -92,32 +92,32 @@ class ConcurrentPipeline(MapPipeline):
             if task.singly:
                 return
             if task.number not in self._ahead:
-                indices = task.indices if self._spec.batched else [task.indices]
+                indices = task.indices if self.spec.batched else [task.indices]
                 self._ahead[task.number] = [self._runner.submit(index) for index in indices]
             if (samples := samples + len(self._ahead[task.number])) >= 2 * self._at_once:
                 return
 
     def _read_all(self, task: Task, indices: Any, allocator: Allocator | None) -> Samples:
         if task.singly:
-            return self._read_each(self._read_one, task, indices, 0, None, self._spec.skips)
+            return self._read_each(self._read_one, task, indices, 0, None, self.spec.skips)
         self.anticipate([task])
         futures, samples, skips, started = self._ahead.pop(task.number), [], [], clock()
-        self._progress[POSITION] = WHOLE_BATCH  # a crash may be any read's
+        self.progress[POSITION] = WHOLE_BATCH  # a crash may be any read's
         try:
             for position, future in enumerate(futures):
-                if self._progress[STOP]:
+                if self.progress[STOP]:
                     raise Stopped
                 try:
                     samples.append(future.result())
                 except Exception as error:
-                    if not self._spec.skips:
-                        self._progress[POSITION] = position
+                    if not self.spec.skips:
+                        self.progress[POSITION] = position
                         raise
                     skips.append((position, summary(error)))
         finally:
             for future in futures:
                 future.cancel()
-        self._meter.count(clock() - started, len(futures))
+        self.meter.count(clock() - started, len(futures))
         return Samples(samples, skips)
 
     def _read_one(self, index: Any) -> Any:

@@ -15,22 +15,22 @@ class GetitemsPipeline(MapPipeline):
 
     def _read_all(self, task: Task, indices: Any, allocator: Allocator | None) -> Samples:
         # After a crash this shows which index caused it. If none does, the batch comes as usual.
-        if task.singly and (tried := self._try_each(task)).skips and self._spec.skips:
+        if task.singly and (tried := self._try_each(task)).skips and self.spec.skips:
             return tried
-        self._progress[POSITION], started = WHOLE_BATCH, clock()
+        self.progress[POSITION], started = WHOLE_BATCH, clock()
         try:
-            samples = self._spec.dataset.__getitems__(indices)
+            samples = self.spec.dataset.__getitems__(indices)
         except Exception:
-            if not self._spec.skips:
+            if not self.spec.skips:
                 raise
             tried = self._try_each(task)
             return tried if tried.skips else Samples(self._read_again(tried.values), [])
-        self._meter.count(clock() - started, operator.length_hint(indices))
+        self.meter.count(clock() - started, operator.length_hint(indices))
         return Samples(samples, [])
 
     def _try_each(self, task: Task) -> Samples:
         def try_index(index: Any) -> Any:
-            self._spec.dataset.__getitems__([index])
+            self.spec.dataset.__getitems__([index])
             return index
 
         task = task._replace(indices=list(task.indices))
@@ -44,9 +44,9 @@ class GetitemsPipeline(MapPipeline):
 
     def _read_again(self, indices: list[Any]) -> Any:
         """A batch's good indices in one call, since only the dataset knows how to join them."""
-        self._progress[POSITION] = WHOLE_BATCH
+        self.progress[POSITION] = WHOLE_BATCH
         try:
-            return self._spec.dataset.__getitems__(indices)
+            return self.spec.dataset.__getitems__(indices)
         except Exception as error:
             raise RuntimeError(
                 "__getitems__ fails for these indices together, though it reads each by itself, so "

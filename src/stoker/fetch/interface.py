@@ -46,8 +46,6 @@ class Traits(NamedTuple):
     """No sample relies on the one before it."""
     needs_worker: Answer = None
     """If not, the trainer may read a `private_copy`, whose making completes the proof."""
-    draws_globally: Answer = None
-    thread_safe: Answer = None
     threaded: bool = False
     """It looks as if it can read a batch's samples on threads, when the trainer asks for that."""
     vectorized: bool = False

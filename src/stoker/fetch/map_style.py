@@ -30,22 +30,15 @@ class MapPipeline:
     def __init__(
         self, spec: FetchSpec, seeder: PieceSeeder | None, progress: Progress, meter: Meter
     ) -> None:
-        self._spec, self._seeder, self._progress, self._meter = spec, seeder, progress, meter
+        self.spec, self._seeder, self.progress, self.meter = spec, seeder, progress, meter
         self._getitem = functools.partial(operator.getitem, spec.dataset)
         self._places_early = stacks_by_default(spec) and not spec.skips
-        self.fast_path: Callable[[MapPipeline, Task, Allocator | None], Batch] | None = None
-        """It is offered each whole batch, until it removes itself."""
 
     def run(self, task: Task, allocator: Allocator | None) -> Batch:
-        if self.fast_path is not None:
-            return self.fast_path(self, task, allocator)
-        return self.run_as_written(task, allocator)
-
-    def run_as_written(self, task: Task, allocator: Allocator | None) -> Batch:
-        if self._spec.splits and len(task.indices):
+        if self.spec.splits and len(task.indices):
             samples = self.read(task, range(len(task.indices)), allocator)
         else:
-            indices = task.indices if self._spec.batched else [task.indices]
+            indices = task.indices if self.spec.batched else [task.indices]
             if self._seeder is not None:
                 self._seeder.seed(task.number, 0, indices[0] if len(indices) else None)
             samples = self._read_all(task, indices, allocator)
@@ -53,7 +46,7 @@ class MapPipeline:
 
     def read(self, task: Task, part: range, allocator: Allocator | None) -> Samples:
         fetch, indices = self._getitem, self._seeded(task, part)
-        return self._read_each(fetch, task, indices, part.start, allocator, self._spec.skips)
+        return self._read_each(fetch, task, indices, part.start, allocator, self.spec.skips)
 
     def _seeded(self, task: Task, part: range) -> Iterator[Any]:
         """The indices at those positions. Drawing the first of a piece seeds the generators."""
@@ -68,7 +61,7 @@ class MapPipeline:
 
     def _read_all(self, task: Task, indices: Any, allocator: Allocator | None) -> Samples:
         fetch = self._getitem
-        return self._read_each(fetch, task, indices, 0, allocator, self._spec.skips)
+        return self._read_each(fetch, task, indices, 0, allocator, self.spec.skips)
 
     def _read_each(
         self,
@@ -80,7 +73,7 @@ class MapPipeline:
         may_skip: bool,
     ) -> Samples:
         """`indices` are some of the batch's from position `start` on, each drawn at its turn."""
-        progress, avoid, samples, skips, stamps = self._progress, task.avoid, [], [], [clock()]
+        progress, avoid, samples, skips, stamps = self.progress, task.avoid, [], [], [clock()]
         if not (self._places_early and allocator and isinstance(task.indices, Sized)):
             allocator = None
         for progress[POSITION], index in enumerate(indices, start):
@@ -98,7 +91,7 @@ class MapPipeline:
                 allocator = None
             stamps.append(clock())
         stamps = self._finish_reading(stamps, start)
-        self._meter.count_each(stamps, task.indices if self._spec.batched else indices, start)
+        self.meter.count_each(stamps, task.indices if self.spec.batched else indices, start)
         return Samples(samples, skips)
 
     def _finish_reading(self, stamps: list[float], start: int) -> list[float]:
@@ -106,8 +99,8 @@ class MapPipeline:
         return stamps
 
     def collate(self, task: Task, parts: Sequence[Samples], allocator: Allocator | None) -> Batch:
-        spec, started = self._spec, clock()
-        self._progress[POSITION] = COLLATING
+        spec, started = self.spec, clock()
+        self.progress[POSITION] = COLLATING
         samples, skips = parts[0]
         if len(parts) > 1:
             samples = [sample for part in parts for sample in part.values]
@@ -120,12 +113,12 @@ class MapPipeline:
             batch = allocator.collate(spec.collate_fn, samples)
         else:
             batch = spec.collate_fn(samples if spec.batched else samples[0])
-        self._meter.count_batch(clock() - started)
+        self.meter.count_batch(clock() - started)
         return Batch(batch, skips)
 
     def _complete(self, task: Task, read: Samples) -> Any:
         """What the collate gets."""
-        indices = task.indices if self._spec.batched else [task.indices]
+        indices = task.indices if self.spec.batched else [task.indices]
         count = len(read.values) + len(read.skips)
         if isinstance(indices, Sized) and count != len(indices):
             raise RuntimeError(
@@ -135,7 +128,7 @@ class MapPipeline:
             )
         if read.skips and not read.values:
             raise Emptied(read.skips)
-        if read.skips and self._spec.drop_last:
+        if read.skips and self.spec.drop_last:
             return list(itertools.islice(itertools.cycle(read.values), count))
         return read.values
 

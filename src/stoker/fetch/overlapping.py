@@ -39,7 +39,7 @@ class OverlappingPipeline(MapPipeline):
         self._seconds: dict[int, float] = {}
 
     def read(self, task: Task, part: range, allocator: Allocator | None) -> Samples:
-        progress, threads = self._progress, min(self._progress[THREADS], len(part))
+        progress, threads = self.progress, min(self.progress[THREADS], len(part))
         if threads < 2 or task.singly or task.avoid or not self._is_proved():
             return super().read(task, part, allocator)
         progress[POSITION] = WHOLE_BATCH  # a crash may be any read's
@@ -50,7 +50,7 @@ class OverlappingPipeline(MapPipeline):
             return ready.pop(at) if at in ready else self._getitem(index)
 
         indices = task.indices[part.start : part.stop]
-        return self._read_each(fetch, task, indices, part.start, None, self._spec.skips)
+        return self._read_each(fetch, task, indices, part.start, None, self.spec.skips)
 
     def _read_together(
         self, indices: list[int], part: range, threads: int
@@ -63,12 +63,12 @@ class OverlappingPipeline(MapPipeline):
         def read() -> None:
             # Each thread has an error state of its own.
             with np.errstate(**on_errors), contextlib.suppress(IndexError):
-                while not (fatal or self._progress[STOP]):
+                while not (fatal or self.progress[STOP]):
                     at, started = unread.popleft(), clock()
                     try:
                         samples[at] = self._getitem(indices[at])
                     except Exception:
-                        if not self._spec.skips:
+                        if not self.spec.skips:
                             fatal.append(at)
                     seconds[at] = clock() - started
 

@@ -28,13 +28,12 @@ class ProbeReport(NamedTuple):
     copied_generator: str | None = None
     stream_digest: tuple[int, str] | None = None
     """A worker, and a digest of the first samples of its stream."""
-    uncompiled: str | None = None
-    """From any process: why it has gone back to the code as written."""
-    undeferred: str | None = None
-    """From any process: why it no longer puts off image steps."""
+    strategy: str = ""
+    """The strategy on which a runner, in any process, has reached `verdict`."""
+    verdict: str = ""
     is_fault: bool = False
-    real_at: tuple[tuple[str, int, str], ...] = ()
-    """The file, line and transform of each place that needed a real image."""
+    materialised_at: tuple[tuple[str, int, str], ...] = ()
+    """The file, line and transform of each place where the lazy strategy needed pixels."""
 
 
 def _is_scratch(roots: dict[str, Any], path: walk.Path) -> bool:

@@ -11,6 +11,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from stoker import torch_internals
 from stoker.fetch import seeds
+from stoker.fetch.decision import Decision
 from stoker.introspect import generators
 
 
@@ -33,10 +34,8 @@ class FetchSpec:
     compiles: bool = True
     has_integer_indices: bool = False
     """Whether the sampler is of a class that gives only Python's integers."""
-    may_gain: bool = True
-    """False while running once a batch is known to gain nothing here."""
-    may_defer: bool = True
-    """The same for putting off image steps."""
+    decision: Decision = field(default_factory=Decision)
+    """The loader's verdicts on its strategies."""
     cache: Any = None
     """The loader's `FileCache`."""
     salts: Mapping[str, int] = field(default_factory=dict)

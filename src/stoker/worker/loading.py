@@ -59,6 +59,7 @@ class Loading:
 
     def _initialise(self, worker_init_fn: Callable[[int], None]) -> None:
         worker_init_fn(self._setup.worker)
+        self.spec.decision.hints.clear()
         if self._generator_probe is not None:
             self._generator_probe.initialised()
         if self.spec.splits:
@@ -74,6 +75,8 @@ class Loading:
         if self.failure is not None:
             return
         spec = self.spec
+        if earlier is not None:  # the first epoch was begun in the trainer
+            spec.decision.begin_epoch(spec.dataset, spec.collate_fn)
         try:
             if spec.stream:
                 start, just_seeded = Cursor(*epoch.start), self._is_fresh

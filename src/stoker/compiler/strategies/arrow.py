@@ -1,22 +1,19 @@
-"""A batch of a Hugging Face dataset in torch's format, straight from its Arrow table. Any process.
+"""The strategy that gathers a Hugging Face dataset's batch from its Arrow table. Any process.
 
-The library makes a tensor of every cell, stacks those, and parts them again for the collate.
+In torch's format, the library makes a tensor of every cell, stacks those, and splits them again.
 """
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from stoker.compiler.batch.columns import same
-from stoker.fetch.getitems import GetitemsPipeline
 from stoker.fetch.interface import Batch, Task
-from stoker.fetch.probe import ProbeReport
+from stoker.fetch.runner import BatchStrategy, Declined, Differs
 from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Allocator, stacks_by_default
-from stoker.metrics import clock
 from stoker.torch_internals import has_modes
 
 _MODULE = "datasets.arrow_dataset"
@@ -28,7 +25,7 @@ _LISTS = "List", "LargeList", "Sequence"
 
 
 def _dtype_of(feature: Any) -> torch.dtype | None:
-    """What the library makes of a number, or of a list of numbers."""
+    """Return the dtype that the library gives a column of numbers, or of lists of numbers."""
     if type(feature).__name__ in _LISTS:
         feature = feature.feature
     is_plain = type(feature).__name__ in ("Value", "ClassLabel")
@@ -69,7 +66,7 @@ def applies(spec: FetchSpec) -> bool:
 
 
 def _numbers(column: Any) -> np.ndarray[Any, Any] | None:
-    """None where a cell is missing, or the lists differ in length."""
+    """Return a column as an array, or None if a cell is missing or the lists differ in length."""
     cells = column.combine_chunks()
     if cells.null_count or not hasattr(cells, "flatten"):
         return None if cells.null_count else cells.to_numpy(zero_copy_only=False)
@@ -79,43 +76,36 @@ def _numbers(column: Any) -> np.ndarray[Any, Any] | None:
     return values.to_numpy(zero_copy_only=False).reshape(len(cells), -1)  # type: ignore[no-any-return]
 
 
-class ArrowPipeline(GetitemsPipeline):
-    """What it cannot take from the table, the library reads. Its first batch is read both ways."""
+class ArrowStrategy(BatchStrategy):
+    """Takes each column from the table in one call, and leaves unusual batches to the library."""
 
-    def __init__(self, *arguments: Any, report: Callable[[ProbeReport], None]) -> None:
-        super().__init__(*arguments)
-        self._report = report
-        self._is_checked = self._has_differed = False
+    name = "arrow"
 
-    def run(self, task: Task, allocator: Allocator | None) -> Batch:
-        started, batch = clock(), None
-        if not (self._has_differed or task.singly or has_modes()):
-            batch = self._gather(task.indices, allocator.empty if allocator else lambda *_: None)
-        if batch is not None and self._is_checked:
-            self._meter.count(clock() - started, len(task.indices), batches=1)
-            return Batch(batch)
-        expected = super().run(task, allocator)
-        if batch is not None:
-            self._is_checked = same(batch, expected.value)
-            self._has_differed = not self._is_checked
-            if self._has_differed:
-                reason = "its first batch differs from the library's"
-                self._report(ProbeReport(uncompiled=reason, is_fault=True))
-        return expected
+    def __init__(self, spec: FetchSpec) -> None:
+        self._spec = spec
 
-    def _gather(self, indices: Any, empty: Callable[..., Any]) -> dict[str, torch.Tensor] | None:
+    def accepts(self, indices: Any) -> bool:
+        return type(indices) is list and set(map(type, indices)) == {int} and not has_modes()
+
+    def verify(self, task: Task) -> float:
+        got, spec = self.load(task, None).value, self._spec
+        if not same(got, spec.collate_fn(spec.dataset.__getitems__(task.indices))):
+            raise Differs("its first batch differs from the library's")
+        return 0.0
+
+    def load(self, task: Task, allocator: Allocator | None) -> Batch:
         dataset, columns, batch = self._spec.dataset, _columns(self._spec), {}
-        if columns is None or type(indices) is not list or set(map(type, indices)) != {int}:
-            return None
+        if columns is None:
+            raise Declined
         try:
-            table = sys.modules[_MODULE].query_table(dataset.data, indices, dataset._indices)
+            table = sys.modules[_MODULE].query_table(dataset.data, task.indices, dataset._indices)
             gathered = [_numbers(table[name]) for name in columns]
         except Exception:  # a wrong index, which the library reports, or a change inside it
-            return None
+            raise Declined from None
         for (name, dtype), numbers in zip(columns.items(), gathered, strict=True):
             if numbers is None:
-                return None
-            if (out := empty(numbers.shape, dtype)) is None:
+                raise Declined
+            if allocator is None or (out := allocator.empty(numbers.shape, dtype)) is None:
                 out = torch.empty(numbers.shape, dtype=dtype, device="cpu")
             batch[name] = out.copy_(torch.from_numpy(numbers.copy()))
-        return batch
+        return Batch(batch)

@@ -1,4 +1,4 @@
-"""A batch of a `TensorDataset` by one `index_select` a tensor. Any process."""
+"""The strategy that loads a `TensorDataset` by one `index_select` a tensor. Any process."""
 
 import struct
 from typing import Any
@@ -8,14 +8,12 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from stoker.fetch.interface import Batch, Task, Traits
-from stoker.fetch.map_style import MapPipeline
-from stoker.fetch.progress import Progress
+from stoker.fetch.runner import BatchStrategy, Declined
 from stoker.fetch.spec import FetchSpec, look_through
 from stoker.fetch.stacking import Allocator, stacks_by_default
-from stoker.metrics import Meter, clock
 from stoker.torch_internals import is_dense, is_unpatched
 
-TRAITS = Traits(stateless=True, draws_globally=False, thread_safe=True, vectorized=True)
+TRAITS = Traits(stateless=True, vectorized=True)
 
 _SEQUENCES = list, tuple, range, np.ndarray
 _INTEGERS = {int, *(np.dtype(code).type for code in "bBhHiIlLqQ")}
@@ -33,7 +31,7 @@ def can_gather(spec: FetchSpec) -> bool:
 
 
 def _is_table(dataset: Any, subsets: list[Any]) -> bool:
-    """Whether torch's own code reads it, from tensors of one length."""
+    """Whether torch's own code reads the dataset, from tensors of one length."""
     return (
         (isinstance(dataset, Columns) or type(dataset) is TensorDataset)
         and is_unpatched(TensorDataset)
@@ -45,7 +43,7 @@ def _is_table(dataset: Any, subsets: list[Any]) -> bool:
 
 
 def _stacks_plainly(tensor: Any) -> bool:
-    """Stacking the rows of anything else can give other strides, types or errors."""
+    """Whether gathering a tensor's rows gives the strides, types and errors of stacking them."""
     return (
         type(tensor) is torch.Tensor
         and is_dense(tensor)
@@ -56,11 +54,13 @@ def _stacks_plainly(tensor: Any) -> bool:
     )
 
 
-class GatherPipeline(MapPipeline):
-    """What it cannot gather, it reads as the reference does. Nothing is drawn either way."""
+class GatherStrategy(BatchStrategy):
+    """Replaces torch's own code, which is known to be unpatched, so it needs no verifying."""
 
-    def __init__(self, spec: FetchSpec, progress: Progress, meter: Meter) -> None:
-        super().__init__(spec, None, progress, meter)
+    name = "gather"
+
+    def __init__(self, spec: FetchSpec) -> None:
+        self._spec = spec
         self._dataset, self._subsets = look_through(spec.dataset)
         self._tensors: Any = None
         self._is_table = self._off_cpu = False
@@ -74,15 +74,13 @@ class GatherPipeline(MapPipeline):
             self._is_table = _is_table(dataset, self._subsets)
             self._off_cpu = self._is_table and not all(tensor.is_cpu for tensor in tensors)
 
-    def run(self, task: Task, allocator: Allocator | None) -> Batch:
-        started = clock()
+    def load(self, task: Task, allocator: Allocator | None) -> Batch:
         if (batch := self._gather(task.indices, allocator)) is None:
-            return super().run(task, allocator)
-        self._meter.count(clock() - started, len(task.indices), batches=1)
+            raise Declined
         return Batch(batch)
 
     def _gather(self, indices: Any, allocator: Allocator | None) -> Any:
-        """None if the indices are unusual or wrong: reading them one by one then decides."""
+        """Return the batch, or None if the indices are unusual or wrong."""
         self._follow_changes()
         try:
             if not self._is_table or (rows := self._rows(indices)) is None:

@@ -1,6 +1,6 @@
 """Datasets that are proved to give in the trainer what workers would give. Runs in the trainer.
 
-Those are torch's own classes, and plain containers of tensors, under the default collate. None of
+They are torch's own classes, and plain containers of tensors, under the default collate. None of
 the user's code runs, nothing is drawn, and each batch is new memory. What is left to imitate is
 that workers have the dataset as it was at `iter()`, so the trainer reads a copy.
 """
@@ -19,7 +19,7 @@ from stoker.fetch.spec import FetchSpec
 from stoker.introspect.ownership import Ownership
 from stoker.torch_internals import is_dense
 
-MOST_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 """Copying more would delay an epoch by longer than starting workers does."""
 
 _OBJECT_BYTES = 1000  # what could be copied in the time that one object takes
@@ -32,21 +32,21 @@ _PARTS = {
 }
 
 
-class _Unproved(Exception):
+class _NotPlain(Exception):
     pass
 
 
-class _Copier:
-    """Without `copies` it only looks, and at few items of a long list."""
+class _PlainCopier:
+    """Copies a plain dataset. Without `copies` it only inspects, and samples a long list."""
 
     def __init__(self, room: int, ownership: Ownership, *, copies: bool) -> None:
         self._room, self._ownership, self._copies = room, ownership, copies
-        self._made: dict[int, Any] = {}
+        self._seen: dict[int, Any] = {}
 
     def _take(self, size: int) -> None:
         self._room -= size
         if self._room < 0:
-            raise _Unproved
+            raise _NotPlain
 
     def dataset(self, value: Any) -> Any:
         kind = type(value)
@@ -55,22 +55,22 @@ class _Copier:
         names = _PARTS.get(kind, ["tensors"])
         replaced = any(name in vars(value) for name in ("__getitem__", "__getitems__"))
         if replaced or not torch_internals.is_unpatched(kind if kind in _PARTS else TensorDataset):
-            raise _Unproved
-        twin = copy.copy(value)
+            raise _NotPlain
+        copied = copy.copy(value)
         for name in names:
             part = vars(value)[name]
             if name == "datasets":
-                vars(twin)[name] = self._each(part, self.dataset)
+                vars(copied)[name] = self._each(part, self.dataset)
             else:
-                vars(twin)[name] = self.dataset(part) if name == "dataset" else self._data(part)
-        return twin
+                vars(copied)[name] = self.dataset(part) if name == "dataset" else self._data(part)
+        return copied
 
     def _each(self, container: Any, function: Any) -> Any:
         kind = type(container)
         if kind is dict and set(map(type, container)) <= _ATOMS:
             return dict(zip(container, self._each([*container.values()], function), strict=True))
         if kind is not list and kind is not tuple:
-            raise _Unproved
+            raise _NotPlain
         if not self._copies and len(container) > 64:
             before = self._room
             function(container[0])
@@ -86,18 +86,18 @@ class _Copier:
             kind.__module__ == "numpy" and isinstance(value, (np.number, np.bool_))
         ):
             return value
-        if (made := self._made.get(id(value))) is None:
+        if (seen := self._seen.get(id(value))) is None:
             self._take(_OBJECT_BYTES)
             if kind is torch.Tensor:
-                twin: Any = self._tensor(value)
+                copied: Any = self._tensor(value)
             else:
-                twin = self._array(value) if kind is np.ndarray else self._each(value, self._data)
-            made = self._made[id(value)] = twin, value
-        return made[0]
+                copied = self._array(value) if kind is np.ndarray else self._each(value, self._data)
+            seen = self._seen[id(value)] = copied, value
+        return seen[0]
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         if not is_dense(tensor) or tensor.requires_grad:
-            raise _Unproved
+            raise _NotPlain
         if not tensor.is_cpu or self._is_shared(tensor, tensor.is_contiguous()):
             return tensor
         self._take(tensor.nbytes)
@@ -106,7 +106,7 @@ class _Copier:
     def _array(self, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         # The collate refuses negative strides, and a copy would hide them.
         if array.dtype.kind not in "biufc" or min(array.strides, default=0) < 0:
-            raise _Unproved
+            raise _NotPlain
         if self._is_shared(array, array.flags.c_contiguous):
             return array
         self._take(array.nbytes)
@@ -117,7 +117,7 @@ class _Copier:
         sharing = self._ownership.sharing(value)
         # Rows with gaps would stack with other strides than a worker gives them.
         if sharing is None or (sharing == "shared" and not is_contiguous):
-            raise _Unproved
+            raise _NotPlain
         return sharing == "shared"
 
 
@@ -128,27 +128,29 @@ def _copied(spec: FetchSpec, room: int, ownership: Ownership, *, copies: bool) -
         and torch_internals.has_unpatched_collate()
     ):
         try:
-            dataset = _Copier(room, ownership, copies=copies).dataset(spec.dataset)
-        except (_Unproved, KeyError, RecursionError):
+            dataset = _PlainCopier(room, ownership, copies=copies).dataset(spec.dataset)
+        except (_NotPlain, KeyError, RecursionError):
             return None
         return dataclasses.replace(spec, dataset=dataset, threads=1)
     return None
 
 
 def reads_one_by_one(dataset: Any) -> bool:
-    """Whether each `__getitems__` in it is torch's own, which gives what `__getitem__` does."""
+    """Whether each `__getitems__` in a dataset is torch's own, which agrees with `__getitem__`."""
     if (kind := type(dataset)) is not Subset and kind is not StackDataset:
         return not getattr(dataset, "__getitems__", None)
     parts: Any = [dataset.dataset] if kind is Subset else dataset.datasets
-    is_stock = torch_internals.is_unpatched(kind) and "__getitems__" not in vars(dataset)
-    return is_stock and all(map(reads_one_by_one, parts.values() if type(parts) is dict else parts))
+    is_unpatched = torch_internals.is_unpatched(kind) and "__getitems__" not in vars(dataset)
+    return is_unpatched and all(
+        map(reads_one_by_one, parts.values() if type(parts) is dict else parts)
+    )
 
 
 def looks_provable(spec: FetchSpec) -> bool:
-    """A quick guess at whether `private_copy` would succeed."""
-    return _copied(spec, MOST_BYTES, Ownership(forked=False), copies=False) is not None
+    """Guess quickly whether `private_copy` would succeed."""
+    return _copied(spec, MAX_BYTES, Ownership(forked=False), copies=False) is not None
 
 
 def private_copy(spec: FetchSpec, room: int, ownership: Ownership) -> FetchSpec | None:
-    """The spec over a copy of its dataset, if that is of a proved kind and small enough."""
-    return _copied(spec, min(MOST_BYTES, room), ownership, copies=True)
+    """Return the spec with a copy of its dataset, if that is plain and small enough."""
+    return _copied(spec, min(MAX_BYTES, room), ownership, copies=True)

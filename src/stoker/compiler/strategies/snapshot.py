@@ -1,6 +1,6 @@
 """A compiled dataset as it was at `iter()`, for loading in the trainer. Runs in the trainer.
 
-Every way through the code is run once, and all that it reads is kept: data as copies, and the rest
+Every branch of the code is run once, and all that it reads is kept: data as copies, and the rest
 by name. Later runs read only what was kept, so they neither see a change nor run the user's code.
 """
 
@@ -17,27 +17,26 @@ import numpy as np
 import torch
 
 from stoker.compiler.batch.columns import ARRAY_TYPES, ATOMS, Column, array_of, build, spec_of
-from stoker.compiler.batch.dry_run import INDICES, try_every_way, try_once
+from stoker.compiler.batch.dry_run import INDICES, try_every_branch, try_once
 from stoker.compiler.batch.objects import TYPE_HANDLERS, BatchProxy, TypeHandlers
 from stoker.compiler.batch.program import Program
 from stoker.compiler.batch.run import DryRun, Lookup, Run
 from stoker.compiler.errors import Mismatch, Unsupported
-from stoker.compiler.strategies.vectorised import compare
-from stoker.fetch.interface import Batch, Task
+from stoker.compiler.strategies.vectorised import VectorisedStrategy, compare
+from stoker.fetch.interface import Task
 from stoker.fetch.map_style import MapPipeline
 from stoker.fetch.progress import Progress
 from stoker.fetch.seeding import PieceSeeder, may_borrow_generators
 from stoker.fetch.spec import FetchSpec
-from stoker.fetch.stacking import Allocator
 from stoker.introspect import generators, walk
 from stoker.introspect.ownership import Ownership
-from stoker.metrics import Meter, clock
+from stoker.metrics import Meter
 
 _MANY_ROWS = 64
 _OBJECT_BYTES = 1000  # what could be copied in the time that one object takes
 
 COPIERS: dict[type, Callable[[Any], tuple[int, Callable[[], Any]] | None]] = {}
-"""For a library's type: the size of a value and a call that copies it, or None if it cannot be."""
+"""Functions, by a library's type, that return a value's size and its copier, or None."""
 
 
 class _Table(BatchProxy):
@@ -57,7 +56,7 @@ class _Table(BatchProxy):
         if type(key) is Column and key.pack() is not None and key.kinds() <= {int, np.int64}:
             return Column.over(data.take(key.array(), 0), spec)
         if spec is None or not (run.is_scalar or type(key) is int):
-            raise Unsupported("a table is indexed by something else than a number")
+            raise Unsupported("a table is indexed by something other than a number")
         if not -len(data) <= (at := operator.index(key)) < len(data):
             raise IndexError("list index out of range")
         return spec.kind(data[at].tolist())
@@ -70,6 +69,8 @@ TYPE_HANDLERS[_Table] = TypeHandlers(
 
 
 class FrozenLookup(Lookup):
+    """Reads each attribute, global and function once, and copies the data among them."""
+
     def __init__(self, room: int, ownership: Ownership) -> None:
         super().__init__()
         self._ownership = ownership
@@ -115,16 +116,18 @@ class FrozenLookup(Lookup):
             kept = self._read[key] = self._frozen(super().function(function)), function
         return kept[0]
 
-    def _frozen(self, twin: Any) -> types.FunctionType:
-        live = twin.__globals__
-        names = _names_in(twin.__code__) | {"__name__"}
+    def _frozen(self, rewritten: Any) -> types.FunctionType:
+        live = rewritten.__globals__
+        names = _names_in(rewritten.__code__) | {"__name__"}
         space = {name: self._copy(live[name]) for name in names if name in live}
-        space["__builtins__"] = dict(twin.__builtins__)
-        cells = tuple(types.CellType(self._copy(x.cell_contents)) for x in twin.__closure__ or ())
-        frozen = types.FunctionType(
-            twin.__code__, space, None, self._copy(twin.__defaults__), cells
+        space["__builtins__"] = dict(rewritten.__builtins__)
+        cells = tuple(
+            types.CellType(self._copy(x.cell_contents)) for x in rewritten.__closure__ or ()
         )
-        frozen.__kwdefaults__ = self._copy(twin.__kwdefaults__)
+        frozen = types.FunctionType(
+            rewritten.__code__, space, None, self._copy(rewritten.__defaults__), cells
+        )
+        frozen.__kwdefaults__ = self._copy(rewritten.__kwdefaults__)
         return frozen
 
     def _take(self, size: int) -> None:
@@ -133,7 +136,7 @@ class FrozenLookup(Lookup):
             raise Unsupported("it is too big to copy")
 
     def _copy(self, value: Any) -> Any:
-        """Other objects stay themselves, since they are read only through this lookup."""
+        """Copy data. Other objects are returned as they are, since only this lookup reads them."""
         kind = type(value)
         if kind in ATOMS or not _is_copied(value):
             return value
@@ -151,19 +154,19 @@ class FrozenLookup(Lookup):
         if kind in _COPIED or issubclass(kind, tuple):
             self._take(8 * len(value))
             make: Any = kind if kind in _COPIED else functools.partial(tuple.__new__, kind)
-            twin = make(value)
-            items = twin.values() if isinstance(twin, dict) else twin
+            copied = make(value)
+            items = copied.values() if isinstance(copied, dict) else copied
             if len(kinds := set(map(type, items))) == 1 and kinds <= ATOMS:
-                self._uniform.add(id(twin))
+                self._uniform.add(id(copied))
             if kinds <= ATOMS or kind is set:
-                return twin
+                return copied
             copies = list(map(self._copy, items))
-            twin = make(zip(twin, copies, strict=True) if isinstance(twin, dict) else copies)
+            copied = make(zip(copied, copies, strict=True) if isinstance(copied, dict) else copies)
             if not all(
                 type(x) in ATOMS or (id(x) in self._copies and self.is_frozen(x)) for x in copies
             ):
-                self._unfrozen.add(id(twin))
-            return twin
+                self._unfrozen.add(id(copied))
+            return copied
         spec = spec_of(value) if kind in (np.ndarray, torch.Tensor) else None
         if isinstance(value, np.ndarray):
             if self._is_shared(value):
@@ -173,9 +176,9 @@ class FrozenLookup(Lookup):
             self._take(value.nbytes)
             if spec is not None and not spec.is_dense:
                 return build(spec, value[None])[0]  # with its gaps, which `view` and others notice
-            twin = value.copy("K")
-            twin.flags.writeable = value.flags.writeable
-            return twin
+            copied = value.copy("K")
+            copied.flags.writeable = value.flags.writeable
+            return copied
         if kind is torch.Tensor and spec is not None:
             if self._is_shared(value):
                 return value.detach()
@@ -196,7 +199,7 @@ class FrozenLookup(Lookup):
 
 
 def _arrays_in(value: Any) -> Iterator[Any]:
-    """The arrays inside a library's object, such as the blocks of a frame."""
+    """Yield the arrays inside a library's object, such as the blocks of a frame."""
 
     def parts(one: Any) -> list[tuple[walk.Step, Any]]:
         inside = gc.get_referents(one) if walk.is_open(type(one)) else ()
@@ -222,15 +225,15 @@ def _names_in(code: types.CodeType) -> set[str]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Snapshot:
-    """It stands in a spec for the dataset. No worker can be given it."""
+class DatasetSnapshot:
+    """Takes the dataset's place in a spec. It cannot be given to a worker."""
 
     spec: FetchSpec
     lookup: FrozenLookup
 
 
-def take_snapshot(spec: FetchSpec, room: int, ownership: Ownership) -> Snapshot | None:
-    """None unless every sample is proved to come from steps that have batch rules."""
+def take_snapshot(spec: FetchSpec, room: int, ownership: Ownership) -> DatasetSnapshot | None:
+    """Return a snapshot, or None unless every sample is proved to need only batch kernels."""
     live, dry_run = Program(spec, None, Lookup()), DryRun()
     if (
         not (live.collates and spec.has_integer_indices)
@@ -242,20 +245,23 @@ def take_snapshot(spec: FetchSpec, room: int, ownership: Ownership) -> Snapshot 
     if any(map(generators.is_owned, sources)) or (sources and not may_borrow_generators()):
         return None
     program, dry_run = Program(spec, None, FrozenLookup(room, ownership)), DryRun()
-    for stop in try_every_way(program, dry_run):
+    for stop in try_every_branch(program, dry_run):
         if not (isinstance(stop, AssertionError) or getattr(stop, "is_the_codes_own", False)):
             return None
     if dry_run.loops or not dry_run.is_closed or dry_run.draws_owned:
         return None
     try:
-        compare(live, INDICES)
+        if live.has_learnt or not spec.decision.trials[VectorisedStrategy.name].is_verified:
+            compare(live, INDICES)
     except (Unsupported, Mismatch, Exception):
         return None
     assert isinstance(program.lookup, FrozenLookup)
-    return Snapshot(spec, program.lookup)
+    return DatasetSnapshot(spec, program.lookup)
 
 
 class _Samples:
+    """A dataset that reads a snapshot one sample at a time."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
 
@@ -264,7 +270,7 @@ class _Samples:
 
 
 class _PrivateSeeder(PieceSeeder):
-    """Seeds the generators that stand in for the global ones."""
+    """Seeds the private generators that replace the global ones."""
 
     program: Program
 
@@ -272,28 +278,32 @@ class _PrivateSeeder(PieceSeeder):
         self.program.draws.seed(generators.GLOBALS.values(), batch, piece, first_index)
 
 
-class SnapshotPipeline(MapPipeline):
-    """A batch that fails is read sample by sample, for its error. That reads the snapshot too."""
+class _SnapshotStrategy(VectorisedStrategy):
+    """Runs a snapshot's program, which `take_snapshot` has verified."""
 
-    def __init__(
-        self, snapshot: Snapshot, base_seed: int, progress: Progress, meter: Meter
-    ) -> None:
-        bare = dataclasses.replace(snapshot.spec, dataset=None)
-        self._program = Program(snapshot.spec, PieceSeeder(bare, base_seed), snapshot.lookup)
-        seeder = _PrivateSeeder(bare, base_seed)
-        seeder.program = self._program
-        spec = dataclasses.replace(
-            bare, dataset=_Samples(self._program), collate_fn=self._program.collate
-        )
-        super().__init__(spec, seeder, progress, meter)
+    is_timed = False
 
-    def run(self, task: Task, allocator: Allocator | None) -> Batch:
-        started, empty = clock(), allocator.empty if allocator is not None else None
-        try:
-            batch = self._program.run(task.number, task.indices, empty, collates=True)
-        except (Unsupported, Mismatch, Exception):
-            pass
-        else:
-            self._meter.count(clock() - started, len(task.indices), batches=1)
-            return Batch(batch)
-        return super().run(task, None)
+    def __init__(self, program: Program, seeder: PieceSeeder) -> None:
+        super().__init__(program.spec, seeder)
+        self._program = program
+
+    def accepts(self, indices: Any) -> bool:
+        return True
+
+    def _collates(self, program: Program) -> bool:
+        return True  # as was checked at `iter()`, whatever has been patched since
+
+    def verify(self, task: Task) -> float:
+        return 0.0
+
+
+def snapshot_loaders(
+    snapshot: DatasetSnapshot, base_seed: int, progress: Progress, meter: Meter
+) -> tuple[MapPipeline, VectorisedStrategy]:
+    """Return an eager pipeline and a strategy, both of which read only the snapshot."""
+    bare = dataclasses.replace(snapshot.spec, dataset=None)
+    program = Program(snapshot.spec, PieceSeeder(bare, base_seed), snapshot.lookup)
+    seeder = _PrivateSeeder(bare, base_seed)
+    seeder.program = program
+    spec = dataclasses.replace(bare, dataset=_Samples(program), collate_fn=program.collate)
+    return MapPipeline(spec, seeder, progress, meter), _SnapshotStrategy(program, seeder)

@@ -3,28 +3,24 @@
 from stoker.engine.context import LoaderContext
 from stoker.fetch.probe import ProbeReport
 
-_RETRY_FACTOR = 8  # the dataset may have changed by then
 
-
-def _take_in_from_compiler(report: ProbeReport, context: LoaderContext) -> None:
-    profile, again_at = context.profile, _RETRY_FACTOR * context.metrics.epochs
-    profile.real_at.update(report.real_at)
-    if report.uncompiled is not None:
-        profile.uncompiled, profile.compile_again_at = report.uncompiled, again_at
-    if report.undeferred is not None:
-        profile.undeferred, profile.defer_again_at = report.undeferred, again_at
+def _take_in_from_runner(report: ProbeReport, context: LoaderContext) -> None:
+    decision = context.profile.decision
+    decision.materialised_at.update(report.materialised_at)
+    if report.strategy:
+        decision.record(report.strategy, report.verdict)
     if report.is_fault:
         context.notices.add(
-            "The dataset runs as written, because in its compiled form "
-            f"{report.uncompiled or report.undeferred}. The data is right. This is a fault in "
-            "stoker: please report it. compile=False silences this.",
+            f"The dataset runs uncompiled, because in its compiled form {report.verdict}. The data "
+            "is right. This is a fault in stoker: please report it. compile=False silences this.",
             once="compiler",
         )
 
 
 def take_in(report: ProbeReport, context: LoaderContext) -> None:
-    if report.uncompiled or report.undeferred or report.real_at:
-        _take_in_from_compiler(report, context)
+    """Store what a loading process has found, and queue a warning if it calls for one."""
+    if report.strategy or report.materialised_at:
+        _take_in_from_runner(report, context)
         return
     context.profile.probed_after = context.metrics.replacements
     if report.changing is not None:
