@@ -1,4 +1,4 @@
-"""stoker's engine behind a torch loader, whoever built it. Runs in the trainer."""
+"""Putting stoker's engine behind any torch loader. Runs in the trainer."""
 
 import dataclasses
 from collections.abc import Callable
@@ -23,11 +23,16 @@ from stoker.torch_internals import untraced
 T_co = TypeVar("T_co", covariant=True)
 Loader = TypeVar("Loader", bound="BaseLoader[Any]")
 
-_TORCHS_WAY = {"schedule": "static", "track_changes": False, "max_restarts": 0, "compile": False}
-_TORCHS_WAY |= {"cache_bytes": 0}
+_TORCH_BEHAVIOUR = {
+    "schedule": "static",
+    "track_changes": False,
+    "max_restarts": 0,
+    "compile": False,
+}
+_TORCH_BEHAVIOUR |= {"cache_bytes": 0}
 
 observers: list[Callable[[torch.utils.data.DataLoader[Any]], None]] = []
-"""Each is shown a loader of stoker's, or a patched one, before that makes an iterator."""
+"""Callbacks that receive a stoker loader or a patched one, just before it makes an iterator."""
 
 
 def notify_observers(loader: torch.utils.data.DataLoader[Any]) -> None:
@@ -54,8 +59,8 @@ def engine_iterator(loader: torch.utils.data.DataLoader[Any], options: Options) 
 
 
 def refuse_options(options: Options, count: int, reason: str) -> None:
-    """Before torch's own iterator serves a loader."""
-    asked = {name: x for name, x in options.given().items() if _TORCHS_WAY.get(name, ...) != x}
+    """Raise if the loader has options that torch's own iterator cannot honour."""
+    asked = {name: x for name, x in options.given().items() if _TORCH_BEHAVIOUR.get(name, ...) != x}
     if options.is_auto(count):
         asked["num_workers"] = "auto"
     if asked:
@@ -66,7 +71,7 @@ def refuse_options(options: Options, count: int, reason: str) -> None:
 
 
 class BaseLoader(torch.utils.data.DataLoader[T_co]):
-    """What a framework's rebuilt loader becomes. It has no `state_dict` for them to call."""
+    """A loader with stoker's engine but no `state_dict`, for loaders that frameworks rebuild."""
 
     # The engine reads this, so a subclass's attribute named like an option switches nothing on.
     _stoker_options = Options()
@@ -75,7 +80,7 @@ class BaseLoader(torch.utils.data.DataLoader[T_co]):
         return self._stoker_options
 
     def _set_options(self, options: Options) -> None:
-        """Also as public attributes, where a subclass does not use the name for itself."""
+        """Store the options, also as public attributes unless a subclass uses the name."""
         before, own = self._options(), vars(self)
         for name in Options.names():
             was = getattr(before, name)
@@ -124,7 +129,7 @@ class BaseLoader(torch.utils.data.DataLoader[T_co]):
 
     @untraced
     def close(self) -> None:
-        """Give back every process and buffer now. The next `iter()` starts afresh."""
+        """Release every process and buffer now. The next `iter()` starts afresh."""
         context = context_of(self)
         for iterator in list(context.iterators):
             iterator.close()
@@ -140,12 +145,12 @@ class BaseLoader(torch.utils.data.DataLoader[T_co]):
 
     @untraced
     def stats(self) -> Stats:
-        """What the loop has waited for so far, and what to change. It prints as a report."""
+        """Return what the loop has waited for and what to change, which prints as a report."""
         return Stats.of(*observe(context_of(self)))
 
     @untraced
     def explain(self) -> Explanation:
-        """Whether the dataset is compiled, and if not, the file, line, reason and cure."""
+        """Return whether the dataset is compiled, or else the file, line, reason and remedy."""
         if (reason := why_torchs_engine(self)) is not None:
             return refused(f"torch's own iterator runs {reason}")
         spec, context = spec_of(self, self._options()), context_of(self)

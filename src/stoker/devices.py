@@ -6,6 +6,8 @@ import torch
 
 from stoker.system import limits
 
+_IS_TORCH_2_7_OR_LATER = torch.__version__ >= "2.7"  # this takes a millisecond in a new worker
+
 
 def check_device(given: Any) -> torch.device:
     """Return the device, or raise `ValueError` if it does not exist.
@@ -38,7 +40,7 @@ def free_bytes(device: torch.device) -> int | None:
 
 def built_accelerator() -> torch.device | None:
     """Return the kind of accelerator that torch was built for, without starting its driver."""
-    if torch.__version__ >= "2.7":
+    if _IS_TORCH_2_7_OR_LATER:
         return torch.accelerator.current_accelerator()
     # Before torch 2.7, the call above counts the devices, after which no fork can use them.
     built = {

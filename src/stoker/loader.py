@@ -1,4 +1,4 @@
-"""The class: its options and its lifetime. Runs in the trainer."""
+"""The public `DataLoader` class. Runs in the trainer."""
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -143,7 +143,7 @@ class DataLoader(BaseLoader[T_co]):
 
     @untraced
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that the latest iterator delivered."""
+        """Return the position after the last batch that the latest iterator delivered."""
         context = context_of(self)
         state = context.checkpoint.loaded
         if state is None and (run := context.checkpoint.run) is not None:
@@ -152,7 +152,7 @@ class DataLoader(BaseLoader[T_co]):
 
     @untraced
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Have the next `iter()` go on from there."""
+        """Make the next `iter()` resume from a state that `state_dict` returned."""
         context = context_of(self)
         state = lightning.state_to_load(states.from_dict(state_dict), context)
         context.checkpoint.load(state)

@@ -25,7 +25,7 @@ _VISIBLE_WAIT = 0.0005
 
 
 def plain_index(index: Any) -> Any:
-    """An index as it appears in reports: itself if it is a number or text."""
+    """Return an index as reports show it: unchanged if a number or text, or else its `repr`."""
     try:
         return index if isinstance(index, str) else operator.index(index)
     except TypeError:
@@ -33,7 +33,7 @@ def plain_index(index: Any) -> Any:
 
 
 class Work(NamedTuple):
-    """What one process did in a stretch of time. Sent by a worker now and then."""
+    """The work of one process over an interval, which a worker reports periodically."""
 
     started: float
     ended: float
@@ -43,15 +43,15 @@ class Work(NamedTuple):
     collate: float
     send: float
     busy: float
-    """The sum of those three."""
+    """The sum of `read`, `collate` and `send`."""
     cpu: float
     queued: float
-    """Seconds of all that which were spent waiting for a core."""
+    """The seconds of `busy` that were spent waiting for a core."""
     slowest: tuple[float, Any] | None
     """The seconds and the index of the slowest single sample."""
     fastest: float
     cold: bool
-    """The process's first work, which pays for page faults and lazy imports."""
+    """Whether this is the process's first work, which pays for page faults and lazy imports."""
 
 
 class Meter:
@@ -82,13 +82,13 @@ class Meter:
         return self._cpu_clock(), self._seconds_queued()
 
     def resume(self) -> None:
-        """Work begins, if it has not already."""
+        """Start counting CPU time as loading, unless that has started already."""
         if self._before is None:
             self._before, self._busy_before = self._clocks(), self.busy
             self._started = self._started or clock()
 
     def pause(self) -> None:
-        """From here on, the process's CPU time is not spent on loading."""
+        """Stop counting CPU time as loading, and update the shares of computing and queueing."""
         if self._before is not None:
             (cpu, queued), (cpu_before, queued_before) = self._clocks(), self._before
             if busy := self.busy - self._busy_before:
@@ -110,7 +110,7 @@ class Meter:
         self.collate += collate_seconds
 
     def count_each(self, stamps: list[float], indices: Any, start: int) -> None:
-        """`stamps` has the time before each sample from position `start` on, and after the last."""
+        """Count the samples from position `start` on, given the times that delimit their reads."""
         seconds, size = stamps[-1] - stamps[0], len(stamps) - 1
         self.count(seconds, size)
         usual, self._usual = self._usual, self._usual + (seconds / max(1, size) - self._usual) / 8
@@ -118,8 +118,8 @@ class Meter:
         if size and (self._slowest is None or seconds > (size + min(size, 8)) * usual):
             times = list(map(operator.sub, stamps[1:], stamps))
             self._fastest = min(self._fastest, min(times))
-            if (most := max(times)) > (self._slowest or (0,))[0]:
-                self._slowest = most, plain_index(indices[start + times.index(most)])
+            if (longest := max(times)) > (self._slowest or (0,))[0]:
+                self._slowest = longest, plain_index(indices[start + times.index(longest)])
 
     @property
     def due(self) -> bool:
@@ -153,13 +153,13 @@ class Meter:
 
 
 class Usage(NamedTuple):
-    """A worker's memory. Sent by it now and then."""
+    """A worker's memory use, which it reports periodically."""
 
     time: float
     pid: int
     pss: int
     private: int
-    """A fork starts with next to nothing of its own, so this is its growth."""
+    """The worker's growth, since a fork starts with almost no private memory."""
 
 
 class Skip(NamedTuple):
@@ -168,7 +168,7 @@ class Skip(NamedTuple):
 
 
 class Fill(NamedTuple):
-    """These samples stood in for skipped ones."""
+    """The samples that replaced skipped ones in a batch."""
 
     batch: int
     indices: list[Any]
@@ -214,7 +214,7 @@ class MetricsSnapshot(NamedTuple):
 
 @dataclass(slots=True)
 class Metrics:
-    """A loader's running totals, in the trainer. They change only through `record_*`."""
+    """A loader's running totals in the trainer, which change only through `record_*`."""
 
     epochs: int = 0
     batches: int = 0
@@ -243,7 +243,7 @@ class Metrics:
     by_worker: dict[int, Totals] = field(default_factory=dict)
     by_count: dict[int, Totals] = field(default_factory=dict)
     batch_seconds: float = 0.0
-    """What a batch took in the latest warm report, without the wait for a core."""
+    """The seconds per batch in the latest warm report, without the wait for a core."""
     fastest: float = math.inf
     slowest: dict[Any, float] = field(default_factory=dict)
     spans: deque[tuple[int, float, float]] = field(default_factory=lambda: deque(maxlen=_SPANS))
@@ -255,7 +255,7 @@ class Metrics:
 
     @property
     def worker_growth(self) -> int:
-        """The most memory of its own that a worker had at its last report."""
+        """The largest private memory that any worker had at its last report."""
         return max((history[-1].private for history in self.memory.values()), default=0)
 
     def record_usage(self, worker: int, usage: Usage) -> None:
@@ -303,7 +303,7 @@ class Metrics:
         self.record_wait(started, ended, 0.0, 0)
 
     def record_first_batch(self, seconds: float, other_thread: bool, witness: str | None) -> None:
-        """`witness` stands for the indices, where they should differ from the last epoch's."""
+        """Record an epoch's first batch. `witness` digests its indices, if they are shuffled."""
         self.first_batches += seconds
         self.other_thread |= other_thread
         self.repeated_order = witness is not None and witness == self.first_witness
@@ -343,7 +343,7 @@ class Metrics:
         )
 
     def warm_work_since(self, earlier: MetricsSnapshot) -> Totals:
-        """What was begun after that, as far as it is still kept."""
+        """Return the totals of the retained warm reports that began after the snapshot."""
         totals, count = Totals(), self._warm_reports - earlier.warm_reports
         for work in itertools.islice(reversed(self._warm), count):
             if work.started >= earlier.time:
@@ -352,7 +352,7 @@ class Metrics:
 
 
 class CacheUse(NamedTuple):
-    """Of a loader's cache of files. Sizes are in bytes."""
+    """The counts and sizes of a loader's file cache. Sizes are in bytes."""
 
     hits: int
     misses: int
@@ -365,7 +365,7 @@ class CacheUse(NamedTuple):
 
 @dataclass(frozen=True)
 class Circumstances:
-    """What a report rests on besides the metrics."""
+    """The facts about a loader and its machine that a report needs besides the metrics."""
 
     cores: float = 1.0
     ranks: int = 1
@@ -381,7 +381,7 @@ class Circumstances:
     other_thread: bool = False
     repeated_order: bool = False
     saturated: bool = False
-    """More workers were tried, and gave no more."""
+    """Whether more workers were tried and delivered no more."""
     fastest_sample: float = 0.0
     worker_growth: int = 0
     big_list: tuple[str, int] | None = None
@@ -389,9 +389,9 @@ class Circumstances:
     batch_bytes: int = 0
     compiled: str = ""
     cache_counts: tuple[int, int] = (0, 0)
-    """Hits and misses, of `stoker.cache`."""
+    """The hits and misses of `stoker.cache`."""
     file_cache: CacheUse | None = None
     reads_files: bool = False
-    """Whether a cache of files could serve it."""
+    """Whether a file cache could serve the dataset."""
     warnings: frozenset[str] = frozenset()
-    """The kinds of warning that the loader has given, which advice must not go against."""
+    """The kinds of warning that the loader has given, which advice must not contradict."""

@@ -21,13 +21,13 @@ def _refuse(name: str, value: object, allowed: str) -> NoReturn:
     raise ValueError(f"{name} must be {allowed}, not {value!r}.")
 
 
-def _is_count(value: object, least: int) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= least
+def _is_count(value: object, minimum: int) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= minimum
 
 
 @dataclass(frozen=True)
 class Options:
-    """As the user gave them."""
+    """The options that stoker adds to torch's, as the user gave them."""
 
     schedule: Schedule | None = None
     threads: int = 1
@@ -50,7 +50,7 @@ class Options:
 
     @classmethod
     def names(cls) -> list[str]:
-        """Those that are keyword arguments."""
+        """Return the names of the options that are keyword arguments of the loader."""
         fields = dataclasses.fields(cls)
         return [field.name for field in fields if field.name not in ("auto", "open_prefetch")]
 
@@ -113,12 +113,12 @@ class Options:
         return self.caches_in_memory(count) or self.cache_dir is not None
 
     def given(self) -> dict[str, Any]:
-        """The options that differ from their defaults."""
+        """Return the options that differ from their defaults."""
         values = {name: getattr(self, name) for name in self.names()}
         return {name: value for name, value in values.items() if value != getattr(Options, name)}
 
     def check(self, count: int, *, stream: bool) -> None:
-        """Refuse what does not go with the rest of the loader."""
+        """Raise if an option conflicts with the worker count or the kind of dataset."""
         if self.is_auto(count) and self.schedule == "static":
             raise ValueError(
                 'num_workers="auto" changes the worker count, and under schedule="static" that '
@@ -153,12 +153,12 @@ class OpenPrefetch(int):
 
 
 def auto_count() -> WorkerCount:
-    """Its value is this rank's share of the cores, for code that turns it into a plain `int`."""
+    """Return a count that means "auto". As an `int`, it is this rank's share of the cores."""
     return WorkerCount(max(1, round(ranks.cores_for_rank())))
 
 
 def worker_count(value: Any) -> int:
-    """`num_workers` as a plain `int`, or as a `WorkerCount` for `"auto"`."""
+    """Return `num_workers` as a plain `int`, or as a `WorkerCount` for `"auto"`."""
     if isinstance(value, str) or not hasattr(value, "__index__"):
         if value != "auto":
             _refuse("num_workers", value, 'an integer of 0 or more, or "auto"')

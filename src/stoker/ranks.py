@@ -22,7 +22,7 @@ _LOOPBACK = re.compile(r"localhost|::1|127(\.\d+){3}")
 
 
 def _variable(name: str) -> int:
-    """The value of an environment variable, or 0 if it is not a number."""
+    """Return the value of an environment variable, or 0 if it is not a number."""
     text = os.environ.get(name, "")
     return int(text) if text.isdigit() else 0
 
@@ -39,7 +39,7 @@ def rank_and_world() -> tuple[int, int]:
 
 
 def local_ranks() -> int:
-    """How many ranks of this job run on this machine.
+    """Return how many ranks of this job run on this machine.
 
     The other ranks are never asked, since they may not be making a loader at the same time.
     """
@@ -64,14 +64,14 @@ def local_ranks() -> int:
 
 
 def _slurm_tasks() -> int:
-    """The tasks of this SLURM step on this node, from a list such as "4(x2),3"."""
+    """Return this node's task count in the SLURM step, from a list such as "4(x2),3"."""
     parts = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     counts = [int(tasks) for tasks, nodes in parts for _ in range(int(nodes or 1))]
     return counts[node] if (node := _variable("SLURM_NODEID")) < len(counts) else 0
 
 
 def _rendezvous_host() -> str:
-    """The host where the ranks met. Empty if it is unknown, as with a file:// rendezvous."""
+    """Return the rendezvous host, or an empty string if it is unknown, as with file://."""
     store: Any = None
     if _has_group():
         with contextlib.suppress(AttributeError, RuntimeError):
@@ -82,7 +82,7 @@ def _rendezvous_host() -> str:
 
 
 def cores_for_rank() -> float:
-    """This rank's share. Where each rank is bound to cores of its own, those are its share."""
+    """Return this rank's share of the cores. A rank that is bound to its own cores gets those."""
     count, allowed = local_ranks(), limits.allowed_cores()
     available = limits.cpuset_size(limits.cgroups("cpuset"))
     bound = allowed * count <= available and "LOCAL_WORLD_SIZE" not in os.environ

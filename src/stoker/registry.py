@@ -22,7 +22,7 @@ _IN_ORDER, _SHUFFLED = ", in order", ", shuffled"
 
 
 def name_of(loader: data.DataLoader[Any], verb: str) -> str:
-    """Its dataset, and the line of the user's own code that led here, or else its role."""
+    """Return a name for the loader, from its dataset, the user's calling line and its order."""
     name = f"{type(loader).__name__} over {type(loader.dataset).__name__}"
     frame = inspect.currentframe()
     while frame is not None and (
@@ -37,7 +37,7 @@ def name_of(loader: data.DataLoader[Any], verb: str) -> str:
 
 
 def _order_of(loader: data.DataLoader[Any]) -> str:
-    """It tells training from validation, where one line makes both."""
+    """Describe the order, which tells training from validation where one line makes both."""
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
     if isinstance(sampler, data.DistributedSampler):
         return _SHUFFLED if sampler.shuffle else _IN_ORDER
@@ -47,7 +47,7 @@ def _order_of(loader: data.DataLoader[Any]) -> str:
 
 
 class Report(dict[str, Stats]):
-    """Each loader's `stats()`, by a name that says which loader it is. It prints as text."""
+    """Each loader's `stats()`, by a descriptive name. The report prints as text."""
 
     def as_dict(self) -> dict[str, dict[str, Any]]:
         return {name: stats.as_dict() for name, stats in self.items()}
@@ -101,8 +101,8 @@ register = _registry.add
 
 
 def report() -> Report:
-    """What the loop has waited for, for each loader of this process, under `patch()` too.
+    """Return the statistics of every loader in this process, including patched ones.
 
-    Of the loaders that no longer exist, it covers the last 40.
+    The report also covers the last 40 loaders that no longer exist.
     """
     return _registry.report()

@@ -1,1 +1,1 @@
-"""The trainer's side: the iterator and the one wait loop."""
+"""The trainer's side: the iterator, its executors and their supervision."""

@@ -1,4 +1,4 @@
-"""A loader's cache of files: making it, and telling it when to fill. Runs in the trainer."""
+"""Opening a loader's file cache, and deciding when it fills. Runs in the trainer."""
 
 import itertools
 import logging
@@ -20,9 +20,9 @@ from stoker.system import limits
 
 _COUNTS_ONLY = 1 << 16
 _LEDGER_BYTES = 1 << 30
-"""It takes memory only as it fills, at up to 250 bytes for each file."""
+"""The ledger takes memory only as it fills, at up to 250 bytes for each file."""
 _WINDOW = 8
-"""Batches, over which the loop's waiting is judged."""
+"""The number of batches over which the loop's waiting is judged."""
 _NO_WAIT = 0.02
 _MAX_OBJECTS = 64
 _TABLES = "ndarray", "DataFrame", "Series", "Shared"
@@ -31,7 +31,7 @@ logger = logging.getLogger("stoker")
 
 
 def _outline(dataset: Any) -> tuple[str, int]:
-    """What the datasets of ranks that read the same files have in common, and how many files.
+    """Return a description that ranks reading the same files share, and the number of files.
 
     A wrong guess at either costs only hits, since records are found by the files' contents.
     """
@@ -49,11 +49,11 @@ def _outline(dataset: Any) -> tuple[str, int]:
 
 
 class Caching:
-    """What a loader has of it, from one iterator to the next."""
+    """Keeps a loader's file cache from one iterator to the next."""
 
     def __init__(self) -> None:
         self._cache: FileCache | None = None
-        self._has_said = False
+        self._has_logged = False
         self._waited = self._stepped = 0.0
         self._batches = 0
 
@@ -66,11 +66,13 @@ class Caching:
     def _open(self, spec: FetchSpec, options: Options, in_memory: bool) -> FileCache | None:
         folder, (limit, free) = None, limits.memory()
         if options.cache_dir is not None:
-            most = options.cache_dir_bytes and parse_size(
+            limit_bytes = options.cache_dir_bytes and parse_size(
                 options.cache_dir_bytes, "cache_dir_bytes"
             )
             try:
-                folder = Folder(Path(options.cache_dir).expanduser().absolute(), most or None)
+                folder = Folder(
+                    Path(options.cache_dir).expanduser().absolute(), limit_bytes or None
+                )
             except OSError as error:
                 raise type(error)(
                     f"cache_dir={os.fspath(options.cache_dir)!r} cannot be used: {error}. Give a "
@@ -94,12 +96,12 @@ class Caching:
                 return None  # nobody asked for it
             raise
         cache = FileCache(home, ledger, in_memory, folder, files)
-        if not self._has_said and home.store.first_to_warn():
-            self._say(cache, home.store.size, is_asked=options.cache_bytes is not None)
+        if not self._has_logged and home.store.first_to_warn():
+            self._log_limits(cache, home.store.size, is_asked=options.cache_bytes is not None)
         return cache
 
-    def _say(self, cache: FileCache, size: int, *, is_asked: bool) -> None:
-        self._has_said = True
+    def _log_limits(self, cache: FileCache, size: int, *, is_asked: bool) -> None:
+        self._has_logged = True
         places = [f"up to {format_size(size)} of memory"] * cache.in_memory
         if cache.folder is not None:
             places.append(f"up to {format_size(cache.folder.size)} in {cache.folder.path}")
@@ -111,7 +113,7 @@ class Caching:
         )
 
     def record_batch(self, waited: float, stepped: float) -> None:
-        """Memory is not filled while the loop does not wait."""
+        """Record a batch's times, and pause the filling of memory while the loop does not wait."""
         relieve_memory()
         if self._cache is None or self._cache.home is None or not stepped:
             return

@@ -55,7 +55,7 @@ def map_tensors(batch: Any, function: Function, device: torch.device | None = No
 
 
 def _is_tensordict(kind: type) -> bool:
-    """Whether it is a `TensorDict` or a `tensorclass`, which has a device of its own to set."""
+    """Whether the class is a `TensorDict` or a `tensorclass`, which records its own device."""
     library = sys.modules.get("tensordict")
     return library is not None and bool(library.is_tensor_collection(kind))
 
@@ -107,7 +107,7 @@ def _set_attributes(owner: Any, attributes: dict[str, Any]) -> None:
 
 
 class _BatchPickler(pickle.Pickler):
-    """Makes one copy. Tensors, and all that is not copied, go around the pickle in a list."""
+    """Copies one batch. Tensors and uncopied objects bypass the pickle in a list."""
 
     def __init__(self, function: Function, device: torch.device | None, kept: dict[int, Any]):
         self._file = io.BytesIO()

@@ -19,13 +19,13 @@ from stoker.threads import ThreadPool
 
 class DeviceStage(Protocol):
     def submit(self, batch: Any) -> Callable[[], Any]:
-        """Begin on a batch. Calling the result, in the trainer's thread, finishes it."""
+        """Start on a batch, and return a function that finishes it in the trainer's thread."""
 
     def close(self) -> None: ...
 
 
 DEPTH = 2
-"""How many batches are begun before their turn is over: the one that is due, and the next."""
+"""How many batches are in the stage at once: the one that is due, and the next."""
 
 
 def _copying_thread(name: str) -> ThreadPool:
@@ -67,7 +67,7 @@ class Pinner:
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for the process, since the allocator reuses a block only on its own stream."""
+    """Return the process's one copy stream. The allocator reuses a block only on its own stream."""
     return torch.cuda.Stream(device)
 
 
@@ -81,7 +81,7 @@ def _is_simple(tensor: torch.Tensor) -> bool:
 
 
 def _can_pin(tensor: torch.Tensor) -> bool:
-    """`pin_memory` refuses an expanded tensor, and may lose a subclass's attributes."""
+    """Whether pinning is safe. It refuses an expanded tensor, and may lose a subclass's state."""
     return type(tensor) is torch.Tensor and 0 not in tensor.stride()
 
 
@@ -144,7 +144,7 @@ class DevicePrefetcher:
             self._thread.shutdown(wait=False, cancel_futures=True)
 
 
-class _AtItsTurn:
+class _SynchronousStage:
     """Does all the work when the batch is delivered, in the trainer's thread."""
 
     def __init__(self, finish: Callable[[Any], Any]) -> None:
@@ -173,16 +173,16 @@ def _moved(device: torch.device, metrics: Metrics, batch: Any) -> Any:
 
 
 def copier_for(device: torch.device) -> CudaCopier | None:
-    """Return what copies to the device in the background, if it has such a thing."""
+    """Return a background copier for the device, or None if the device has none."""
     return CudaCopier(device) if device.type == "cuda" else None
 
 
 def stage_for(config: RuntimeConfig, metrics: Metrics, *, ahead: bool) -> DeviceStage | None:
-    """Without `ahead`, batches are loaded at their turn, so there is nothing for a thread to do."""
+    """Return the stage that pins or moves batches, if any. It uses a thread only with `ahead`."""
     if config.device is not None:
         if (copier := copier_for(config.device)) is not None:
             return DevicePrefetcher(copier, metrics, ahead=ahead)
-        return _AtItsTurn(functools.partial(_moved, config.device, metrics))
+        return _SynchronousStage(functools.partial(_moved, config.device, metrics))
     if config.pin:
-        return Pinner() if ahead else _AtItsTurn(torch_internals.pin)
+        return Pinner() if ahead else _SynchronousStage(torch_internals.pin)
     return None

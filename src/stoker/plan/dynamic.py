@@ -24,7 +24,7 @@ class DynamicScheduler(Scheduler):
         self.resize(workers)
 
     def resize(self, workers: int) -> None:
-        """Workers past the new count get no more work, and finish what they have."""
+        """Change the worker count. Workers past it finish what they have, and get no more."""
         self._workers = workers
         for counts in (self._loads, self._stealing):
             counts += [0] * (workers - len(counts))
@@ -60,10 +60,10 @@ class DynamicScheduler(Scheduler):
         super().again(task, work)
 
     def spread(self) -> None:
-        """At an epoch's start, before any worker has begun a batch of its own.
+        """Share an epoch's first batch among all workers, before any has begun a batch of its own.
 
-        All are put on the first batch. Where that leaves some idle, each takes a run of pieces of
-        a later one, which comes back in one message.
+        Each worker that is still idle takes a run of pieces of a later batch, which comes back in
+        one message.
         """
         if not self.tasks:
             return
@@ -86,11 +86,11 @@ class DynamicScheduler(Scheduler):
         has as many pieces as the owner comes last, since a steal would not end it sooner.
         """
         idle = [worker for worker in reversed(range(self._workers)) if self.is_idle(worker)]
-        for least in _longest_run, lambda _: 1:
+        for min_kept in _longest_run, lambda _: 1:
             for task in self.tasks.values():
                 if not idle:
                     return
-                if task.stage is TaskStage.SENT and task.kept > (limit := least(task)):
+                if task.stage is TaskStage.SENT and task.kept > (limit := min_kept(task)):
                     limit = max(limit, begun(task))
                     while idle and task.kept > limit:
                         self._steal(task, idle.pop())
@@ -102,7 +102,7 @@ class DynamicScheduler(Scheduler):
         self.outbox.append(Steal(task, task.kept, thief))
 
     def stolen(self, thief: int, number: int, piece: int) -> TaskState | None:
-        """A thief has answered. Returns the task, unless it no longer needs that piece."""
+        """Record a thief's answer, and return the task unless it no longer needs that piece."""
         self._stealing[thief] -= 1
         task = self.tasks.get(number)
         if task is None or task.stage is TaskStage.DONE or task.thieves.get(piece) != thief:

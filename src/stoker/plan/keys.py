@@ -24,7 +24,7 @@ def piece_count(size: int) -> int:
 
 @functools.lru_cache(256)
 def cut(size: int) -> list[tuple[int, int]]:
-    """Where each piece of a batch starts and ends."""
+    """Return where each piece of a batch starts and ends."""
     count = piece_count(size)
     return [(piece * size // count, (piece + 1) * size // count) for piece in range(count)]
 
@@ -35,7 +35,7 @@ def bounds(size: int) -> tuple[int, ...]:
 
 
 def piece_name(base_seed: int, batch: int, piece: int, first_index: Any) -> bytes:
-    """The index tells data-parallel ranks apart, while ranks that load the same batch agree."""
+    """Return the bytes that a piece's seeds come from. The index sets data-parallel ranks apart."""
     try:
         return _NAME(base_seed, batch, piece, True, operator.index(first_index) & _64_BITS)
     except TypeError:
@@ -43,7 +43,7 @@ def piece_name(base_seed: int, batch: int, piece: int, first_index: Any) -> byte
 
 
 def global_keys(name: bytes) -> tuple[int, int, int]:
-    """For `random`, NumPy and torch. From one integer, the last two would draw alike."""
+    """Return seeds for `random`, NumPy and torch. Given one seed, the last two would draw alike."""
     key = xxh3_128_intdigest(name)
     return key >> 64, key >> 32 & 0xFFFFFFFF, key & 0xFFFFFFFF
 
@@ -53,5 +53,5 @@ def owned_key(name: bytes, path: bytes) -> int:
 
 
 def derived_seed(base_seed: int, purpose: str, count: int) -> int:
-    """A base seed for workers that must not repeat the draws of those before them."""
+    """Return a base seed for workers that must not repeat the draws of those before them."""
     return xxh3_128_intdigest(f"{base_seed} {purpose} {count}".encode()) >> 66

@@ -14,10 +14,10 @@ _MIN_FOR_SLEEP = 4
 
 
 def steal_after(batch_seconds: float | None, batch_bytes: int, pieces: int) -> float:
-    """How long the trainer should wait before idle workers are asked to help.
+    """Return how long the trainer should wait before idle workers are asked to help.
 
-    At once where a piece costs more to load than to relay, or nothing is known yet. Otherwise only
-    when the batch turns out to be far slower than usual.
+    The wait is 0 where a piece costs more to load than to relay, or nothing is known yet. Otherwise
+    help comes only when the batch turns out to be far slower than usual.
     """
     relay = _RELAY_SECONDS * pieces + batch_bytes / _RELAY_BYTES_PER_SECOND
     if batch_seconds is None or batch_seconds > relay:
@@ -26,7 +26,7 @@ def steal_after(batch_seconds: float | None, batch_bytes: int, pieces: int) -> f
 
 
 def depth_for(batch_seconds: float, batch_bytes: int, workers: int, budget: int) -> int:
-    """How many quick, small batches a worker may have in flight. 0 until their cost is known."""
+    """Return how many quick, small batches a worker may have in flight, or 0 if not yet known."""
     if not (batch_seconds and batch_bytes and workers):
         return 0
     fitting = min(_QUEUE_BYTES, budget // workers) // batch_bytes
@@ -35,7 +35,7 @@ def depth_for(batch_seconds: float, batch_bytes: int, workers: int, budget: int)
 
 
 def sleep_for(batch_seconds: float, shortest_queue: int) -> float:
-    """How long a waiting trainer may leave the workers alone, with none running out of work.
+    """Return how long a waiting trainer may sleep without any worker running out of work.
 
     Waking costs the trainer, and the worker whose core it takes, more than a small batch's
     messages do. So it takes in several at once.

@@ -12,7 +12,7 @@ _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, froze
 
 
 def dumps(value: Any) -> str:
-    """Raises `TypeError` for anything but numbers, text, arrays, tensors and containers."""
+    """Encode numbers, text, arrays, tensors and containers. Anything else raises `TypeError`."""
     return json.dumps(_encode(value), separators=(",", ":"))
 
 

@@ -13,7 +13,7 @@ class RestartAction(enum.Enum):
 
 
 class Restarts:
-    """The budget refills with progress, since some loaders run one endless epoch."""
+    """The budget of restarts. Progress refills it, since some loaders run one endless epoch."""
 
     def __init__(self, limit: int, may_skip: bool) -> None:
         self.limit = self.left = limit
@@ -24,7 +24,7 @@ class Restarts:
         return self._deaths.get(batch, Counter())[position]
 
     def died(self, batch: int | None, position: int | None) -> RestartAction:
-        """`position` is that of the sample being read, where a single one was."""
+        """Count a death, and return what to do. `position` is the sample being read, if known."""
         repeats = 0
         if batch is not None:
             self._deaths.setdefault(batch, Counter())[position] += 1

@@ -14,16 +14,16 @@ from typing import Any, NamedTuple
 
 class TaskStage(enum.Enum):
     HELD = enum.auto()
-    """Drawn from the sampler, and waiting for room under the memory bound."""
+    """The batch is drawn from the sampler, and waits for room under the memory bound."""
     SENT = enum.auto()
     PAUSED = enum.auto()
-    """Its worker found it too big for the room that was left, and waits for `Release`."""
+    """The worker found the batch too big for the room that was left, and waits for `Release`."""
     DONE = enum.auto()
 
 
 @dataclass(slots=True, eq=False)
 class TaskState:
-    """One batch, from the sampler to its delivery."""
+    """The state of one batch, from the sampler to its delivery."""
 
     number: int
     work: Any
@@ -32,7 +32,7 @@ class TaskState:
     """What the sampler asked for, should something else be loaded in its place."""
     pieces: int = 1
     message: Any = None
-    """`work`, as it is sent."""
+    """The packed form of `work`, which is sent to the worker."""
     worker: int = -1
     stage: TaskStage = TaskStage.HELD
     result: Any = None
@@ -86,7 +86,7 @@ class Scheduler:
         self._arrived: deque[TaskState] = deque()
 
     def wants_more(self) -> bool:
-        """Whether to ask the sampler now. A yes is used up, whatever the sampler says."""
+        """Whether to ask the sampler now. Each true result allows exactly one request."""
         raise NotImplementedError
 
     def sampler_ended(self) -> None:
@@ -123,7 +123,7 @@ class Scheduler:
             self.hit_bound = True
 
     def _send(self, task: TaskState, ahead: int = 0) -> None:
-        """Behind other batches it gets an allowance, since batches may have grown by its turn."""
+        """Send a task. One that follows others gets a size limit, since batches may grow."""
         if task.stage is TaskStage.PAUSED:
             self._paused.remove(task)
         task.stage, task.kept = TaskStage.SENT, task.pieces
@@ -154,7 +154,7 @@ class Scheduler:
             self._arrived.append(task)
 
     def due(self) -> TaskState | None:
-        """The batch to deliver next, if it has arrived."""
+        """Return the batch to deliver next, if it has arrived."""
         if self._arrived:
             return self._arrived[0]
         for task in self.tasks.values():
@@ -165,7 +165,7 @@ class Scheduler:
         return itertools.islice(self.tasks.values() if self._in_order else self._arrived, count)
 
     def has_ready(self, count: int) -> bool:
-        """Whether so many batches could be delivered without a wait."""
+        """Whether `count` batches could be delivered without a wait."""
         return sum(task.stage is TaskStage.DONE for task in self.next_due(count)) == count
 
     def delivered(self, task: TaskState) -> None:
@@ -181,7 +181,7 @@ class Scheduler:
         self._send(task)
 
     def worker_lost(self, worker: int) -> None:
-        """A new worker has taken its number, and gets its unfinished tasks."""
+        """Send a lost worker's unfinished tasks to the new worker that has its number."""
         for rank, task in enumerate(self.tasks.values()):
             if task.worker == worker and task.stage in (TaskStage.SENT, TaskStage.PAUSED):
                 self._send(task, rank)
@@ -219,7 +219,7 @@ class StaticScheduler(Scheduler):
         return True
 
     def add(self, task: TaskState) -> None:
-        """The task is dropped if every worker's stream has ended."""
+        """Give the task to the next active worker, or drop it if every stream has ended."""
         count = len(self._active)
         for _ in range(count):
             worker, self._turn = self._turn, (self._turn + 1) % count
@@ -237,7 +237,7 @@ class StaticScheduler(Scheduler):
         self._pulls += 1
 
     def stream_ended(self, worker: int) -> bool:
-        """Returns whether every batch of that worker has been delivered."""
+        """Stop using the worker, and return whether all its batches have been delivered."""
         self._active[worker] = False
         self._pulls += 1
         for task in list(self.tasks.values()):

@@ -13,34 +13,34 @@ from xxhash import xxh3_64_hexdigest
 
 FORMAT = 1
 _HISTORY_VERSION = 1
-"""Of the optional key `sampler_history`, which a reader that does not know it does without."""
+"""The version of the optional key `sampler_history`. A reader ignores a later version."""
 _LOOP_VERSION = 1
-"""Of the optional key `loop`."""
+"""The version of the optional key `loop`."""
 _SEEDS_VERSION = 1
-"""Of the optional key `seeds`."""
+"""The version of the optional key `seeds`."""
 
 
 class Cursor(NamedTuple):
-    """A place in a sampler or a stream: load `state` if there is one, then pass over batches."""
+    """A position in a sampler or a stream: load `state` if any, then skip `since` batches."""
 
     state: str | None = None
     since: int = 0
     ended: bool = False
     random: str | None = None
-    """For a stream: the generators' states before the batches that are passed over."""
+    """A stream's generator states before the skipped batches."""
     witness: str | None = None
-    """For a stream: a digest of those batches."""
+    """A digest of a stream's skipped batches."""
 
 
 class History(NamedTuple):
-    """One attribute of a sampler: a number, a digest of a container as text, or None if absent."""
+    """A sampler attribute over time. A value is a number, a container's digest, or None."""
 
     first: Any
-    """Before any epoch."""
+    """The value before any epoch."""
     opening: Any
-    """Just before this epoch's `iter()`."""
+    """The value just before this epoch's `iter()`."""
     latest: Any
-    """When the state was taken."""
+    """The value when the state was taken."""
 
 
 @dataclass
@@ -62,7 +62,7 @@ class EpochStart:
 class State:
     epoch_start: EpochStart
     fit: dict[str, Any]
-    """What must be the same in the loader that goes on in mid-epoch."""
+    """The facts that a loader must match to resume in mid-epoch."""
     rank: int
     delivered: int
     """Every batch below this number has been delivered."""
@@ -76,11 +76,11 @@ class State:
     donor: str | None = None
     """The indices that would fill an emptied batch."""
     history: dict[str, History] = field(default_factory=dict)
-    """By path, the epochs of the samplers and their attributes that have changed."""
+    """The samplers' epochs and their attributes that have changed, by path."""
     generator: str | None = None
     """The state of the generator that base seeds are drawn from, when this state was taken."""
     rank_seeds: list[int] = field(default_factory=list)
-    """Under Lightning, each rank's base seed for this epoch, or the one that all ranks have."""
+    """Each rank's base seed for this epoch under Lightning, or a single one if all are equal."""
 
 
 def _digest(epoch: Any) -> str:
@@ -88,7 +88,7 @@ def _digest(epoch: Any) -> str:
 
 
 def _write(state: State) -> dict[str, Any]:
-    """These keys, and the order of a list's items, are the format, whatever the fields' names."""
+    """Return the stored form. Its keys and list orders are the format, and must not change."""
 
     def cursor(one: Cursor) -> list[Any]:
         return [one.state, one.since, one.ended, one.random]
@@ -153,7 +153,7 @@ def _read(epoch: Mapping[str, Any], history: Mapping[str, Any], seeds: Mapping[s
 
 
 def to_dict(state: State | None, number: int | None = None) -> dict[str, Any]:
-    """`number` is the epoch with which `loader.epochs` is to go on."""
+    """Return the dict that users store. `number` is the epoch that `loader.epochs` resumes at."""
     epoch = state and _write(state)
     stored = {"stoker_format": FORMAT, "epoch": epoch, "digest": _digest(epoch)}
     if state and state.history:
@@ -181,14 +181,14 @@ def _optional(stored: Mapping[str, Any], name: str, version: int, key: str) -> A
 
 
 def number_in(stored: Mapping[str, Any]) -> int | None:
-    """Of a state that `from_dict` has taken."""
+    """Return the epoch number in a state that `from_dict` has accepted, if it has one."""
     part = stored.get("loop")
     is_ours = isinstance(part, Mapping) and part.get("version") == _LOOP_VERSION
     return int(_verified(stored["loop"], "epoch")) if is_ours else None
 
 
 def from_dict(stored: object) -> State | None:
-    """None stands for a loader that had not begun."""
+    """Read a stored state. Return None for the state of a loader that had not begun."""
     if not isinstance(stored, Mapping) or type(stored.get("stoker_format")) is not int:
         raise ValueError(
             "This is not a state of a stoker loader. Pass what its state_dict() returned; "

@@ -21,24 +21,24 @@ _RETRIAL_SECONDS = 1.5  # a trial that depended on the cores may have met a pass
 _STORAGE_DELAY = 12  # times that, for one that depended on storage, whose limits mostly last
 _FORGET_SECONDS = 120.0  # what held the count down may have passed without a sign
 
-_CHEAP_SAMPLE_SECONDS = 1e-3  # anything dearer stays out of the trainer
+_CHEAP_SAMPLE_SECONDS = 1e-3  # anything slower stays out of the trainer
 _ISOLATION_SECONDS = 0.2e-3  # saving and restoring the trainer's generators, for each batch
 _TRIVIAL_SAMPLE_SECONDS = 10e-6
-_TRIVIAL_BATCH_SECONDS = 0.35e-3  # about what a batch's way through a worker costs
+_TRIVIAL_BATCH_SECONDS = 0.35e-3  # about what sending a batch through a worker costs
 
 
 @dataclass(frozen=True)
 class Reading:
-    """A stretch of time at one worker count. Times are seconds for one batch."""
+    """The measurements of an interval at one worker count. Times are seconds per batch."""
 
     seconds: float
-    """0 for a whole epoch, whose other readings have counted its time already."""
+    """The interval's length, or 0 for a whole epoch, whose time other readings have counted."""
     step: float
     """The trainer's own work."""
     waiting: float
     """The trainer's time in `next()`."""
     load: float
-    """From a worker's first read to its finished message."""
+    """The time from a worker's first read to its finished message."""
     cpu: float
     queued: float
     """The part of `load` spent waiting for a core."""
@@ -46,7 +46,7 @@ class Reading:
     """The part of `load` that the trainer would be spared."""
     batch_size: float = 1
     steady: bool = True
-    """Whether it covers many batches for each worker, rather than the start of an epoch."""
+    """Whether the interval covers many batches for each worker, and not just an epoch's start."""
     room: int = MAX_WORKERS
     """How many workers memory, descriptors and the epoch's length allow."""
     may_inline: bool = False
@@ -65,11 +65,13 @@ class Reading:
 
 
 class Tuner:
+    """Chooses the next worker count from each reading. A count of 0 loads in the trainer."""
+
     def __init__(self, cores: float, count: int | None = None) -> None:
         self._cores = cores
         self.count = max(1, min(round(cores), 4)) if count is None else count
         self.saturated = False
-        """More workers were tried, and did not deliver more."""
+        """Whether more workers were tried and delivered no more."""
         self._rates: dict[int, float] = {}  # batches a second that each tried count can deliver
         self._trial_from = 0
         self._floor, self._ceiling = 1, MAX_READS
@@ -98,7 +100,7 @@ class Tuner:
         return self.count
 
     def enter_trainer(self, reading: Reading) -> bool:
-        """Move there, if this reading of the workers says that it pays."""
+        """Move loading to the trainer if this reading shows a gain, and return whether it did."""
         cycle = min([reading.cycle, *self._cycles]) if reading.seconds else reading.cycle
         # Workers that have just started are slower than they will be.
         warm = len(self._cycles) == _PERSISTENCE and self._worker_seconds > _WARM_SECONDS
@@ -120,7 +122,7 @@ class Tuner:
         return self.count
 
     def _notice_pace(self, reading: Reading) -> None:
-        """What was learnt about counts holds only while the work stays the same."""
+        """Forget the rates of tried counts when the work has changed, or much time has passed."""
         self._since += reading.seconds
         pace = reading.unhindered, max(reading.step, reading.unhindered / max(1, self.count) / 2)
         before = self._paces.setdefault(self.count, pace)
@@ -149,9 +151,9 @@ class Tuner:
 
     def _in_trainer(self, reading: Reading) -> int:
         slower = reading.cycle > _GAIN * self._left[1]
-        dear = reading.unhindered > 2 * _CHEAP_SAMPLE_SECONDS * reading.batch_size
+        costly = reading.unhindered > 2 * _CHEAP_SAMPLE_SECONDS * reading.batch_size
         trivial = self._is_trivial(reading, reading.unhindered, slack=2.5)
-        if trivial or not (slower or dear):
+        if trivial or not (slower or costly):
             self._strikes, self._struck_seconds = 0, 0.0
             self._inline_seconds += reading.seconds
             if trivial or self._cores < 2 or self._inline_seconds < self._doubt_after:
@@ -165,7 +167,7 @@ class Tuner:
         return self.leave_trainer() if proven else 0
 
     def _filling(self, reading: Reading) -> int:
-        """The count that keeps the cores busy."""
+        """Return the count that keeps the cores busy."""
         if reading.computes:
             return max(1, round(self._cores))
         # At the mean, a core idles whenever several workers happen to wait on I/O together.
@@ -180,12 +182,12 @@ class Tuner:
             return self._on_trial(reading, waits)
         needed = math.ceil(_HEADROOM * reading.unhindered / max(reading.step, 1e-6))
         cores_allow = self._filling(reading)
-        most = min(cores_allow, self._ceiling, reading.room)
-        if waits and count < most and (needed > count or reading.steady):
+        limit = min(cores_allow, self._ceiling, reading.room)
+        if waits and count < limit and (needed > count or reading.steady):
             self._trial_from, self._spare, self._grace = count, 0, 0
             if needed <= count:
                 self._floor = count + 1
-            return min(most, max(needed, count + 1), _GROWTH * count)
+            return min(limit, max(needed, count + 1), _GROWTH * count)
         enough = min(cores_allow if reading.computes else math.ceil(_HEADROOM * cores_allow), count)
         if not waits:
             enough = min(enough, max(needed, self._floor))

@@ -1,4 +1,4 @@
-"""Who loads which piece of a batch, settled on the owner's status page. Both sides.
+"""Settling who loads each piece of a batch, on its owner's status page. Trainer and workers.
 
 The owner writes how far it has begun and then reads what is taken. The trainer writes what it takes
 and then reads how far the owner has begun. So at least one sees the other, and no piece is loaded
@@ -21,7 +21,7 @@ class Claims:
         return value & 15 if value & ~15 == self._tag else default
 
     def begin(self, piece: int) -> bool:
-        """For the owner."""
+        """Claim a piece for the owner, and return whether the trainer has left it free."""
         self._progress[self._begun] = self._tag | piece + 1
         fence()
         return piece < self._read(self._taken, 15)
@@ -30,7 +30,7 @@ class Claims:
         return self._read(self._begun, 0)
 
     def take_from(self, piece: int) -> bool:
-        """For the trainer: this piece and those after it."""
+        """Claim this piece and later ones for thieves, and return whether none was begun."""
         self._progress[self._taken] = self._tag | piece
         fence()
         return self.begun() <= piece

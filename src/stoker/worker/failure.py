@@ -10,7 +10,7 @@ from stoker.transport.codec import serialize
 
 
 def advice_for(error: BaseException) -> str:
-    """The remedy, for an error that is a known trap."""
+    """Return the remedy for an error with a known cause, or else an empty string."""
     text = "".join(traceback.format_exception_only(error))
     if "CUDA in forked subprocess" in text or "CUDA error: initialization error" in text:
         return (
@@ -21,7 +21,7 @@ def advice_for(error: BaseException) -> str:
 
 
 class Failure(NamedTuple):
-    """Text and a type. The exception itself may not pickle, and its traceback holds the batch."""
+    """An exception's text and type. The exception may not pickle, and its traceback holds data."""
 
     pickled_type: bytes | None
     identity: int

@@ -22,13 +22,15 @@ from stoker.worker.protocol import Epoch, Setup
 
 
 class Loading:
+    """Prepares a worker's dataset, and builds its pipeline for each epoch."""
+
     spec: FetchSpec
 
     def __init__(self, setup: Setup, send: Callable[[Any], None]) -> None:
         self.where = f"in DataLoader worker process {setup.worker}"
         self.pipeline: Pipeline | None = None
         self.failure: Failure | None = None
-        """What every task of this epoch is answered with."""
+        """The error with which every task of this epoch is answered, if any."""
         self.may_steal = True
         self.is_probing = False
         self._setup, self._send = setup, send
@@ -63,7 +65,7 @@ class Loading:
         if self._generator_probe is not None:
             self._generator_probe.initialised()
         if self.spec.splits:
-            # The trainer has judged the dataset as it was before.
+            # The trainer analysed the dataset before `worker_init_fn` could change it.
             traits = traits_of(self.spec)
             self.may_steal = bool(traits.stateless)
             self._send(traits)
@@ -96,7 +98,7 @@ class Loading:
         self.is_probing = bool(self._state_probe or self._generator_probe or self._digest)
 
     def probe(self, *, collated: bool) -> None:
-        """After a part was read, or a batch collated."""
+        """Run the probes after a piece was read or a batch collated, and send their reports."""
         if (probe := self._state_probe) is not None:
             with contextlib.suppress(Exception):
                 if report := probe.after(collated=collated):

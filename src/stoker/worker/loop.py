@@ -44,9 +44,9 @@ from stoker.worker.protocol import (
 )
 
 IDLE_SECONDS = 5.0
-"""After this long without work, a worker gives back its free buffers."""
+"""The time without work after which a worker releases its free buffers."""
 
-_LISTEN_SECONDS = 0.002  # between looks at the channel, while pieces or batches are quick
+_LISTEN_SECONDS = 0.002  # between polls of the channel, while pieces or batches are quick
 _EARLY_REPORTS = 4  # sent between pieces, so that the tuner need not wait for whole batches
 _NO_SAMPLES = Samples((), ())  # for a piece that came as one with its neighbour
 _UNSENDABLE = (
@@ -83,6 +83,8 @@ class Owned:
 
 
 class Worker:
+    """Receives tasks from the trainer, loads them, and sends back the batches."""
+
     def __init__(self, setup: Setup, channel: Channel, progress: Progress) -> None:
         self._dynamic, self._channel, self._progress = setup.dynamic, channel, progress
         self._loading = Loading(setup, channel.send)
@@ -127,7 +129,7 @@ class Worker:
             self._inbox.append(message)
 
     def _note(self, message: Any) -> bool:
-        """False if it has to wait for the tasks before it."""
+        """Act on a message. Return False if it has to wait for the tasks before it."""
         match message:
             case Load():
                 owned = Owned(message, list(range(len(message.bounds) - 1)))
@@ -156,7 +158,7 @@ class Worker:
         return True
 
     def _work(self) -> bool:
-        """Do the most urgent thing, if there is any."""
+        """Work on the earliest batch that can advance, and return whether there was one."""
         stolen = min(self._stolen, key=lambda one: one.load.batch) if self._stolen else None
         for owned in self._owned:
             if stolen is not None and stolen.load.batch < owned.load.batch:
@@ -283,7 +285,7 @@ class Worker:
                 loading.probe(collated=True)
 
     def _send(self, answer: tuple[Any, ...] | None) -> None:
-        """With whatever reports are due."""
+        """Send the answer, with any reports that are due."""
         if answer is not None:
             self._channel.post(answer)
         if self._meter.due:
@@ -294,9 +296,9 @@ class Worker:
             self._channel.post(usage)
 
     def _load_stolen(self, load: Load) -> None:
-        """A run of the pieces that were asked for.
+        """Load a run of consecutive stolen pieces, and send their samples to the trainer.
 
-        Whatever goes wrong, the owner loads them itself, and reports any error in turn.
+        If anything fails, the owner loads the pieces itself, and reports the error in order.
         """
         loading = self._loading
         asked = {one.piece: one for one in self._stolen if one.load.batch == load.batch}

@@ -16,26 +16,26 @@ from stoker.transport.codec import Indices, SerializedBatch
 from stoker.transport.shared_blob import SharedBlob
 from stoker.worker.failure import Failure
 
-# From a worker, at any time. It sends `Traits` if `worker_init_fn` may have changed them.
+# A worker may send these at any time, and `Traits` if `worker_init_fn` may have changed them.
 for report in Work, Usage, ProbeReport, Traits:
     message(report)
 
 
 @message
 class Setup(NamedTuple):
-    """To a worker, first of all: who it is."""
+    """The first message to a worker, which gives its number and seed."""
 
     worker: int
     workers: int
     base_seed: int
     dynamic: bool
     probes: bool
-    """Whether it is the one that watches the dataset's first reads."""
+    """Whether this worker watches the dataset's first reads."""
 
 
 @message
 class Epoch(NamedTuple):
-    """To a worker: the tasks that follow belong to this epoch.
+    """Tells a worker that the tasks that follow belong to this epoch.
 
     The dynamic schedule drops earlier tasks. The static one still loads them, as torch does, since
     they advance the worker's random streams.
@@ -44,21 +44,21 @@ class Epoch(NamedTuple):
     number: int
     base_seed: int
     start: Cursor
-    """Where its stream goes on."""
+    """The position at which the worker's stream continues."""
     batch_bytes: int
-    """What to expect of a batch, for a worker that has loaded none. 0 if that is not known."""
+    """The expected size of a batch, for a worker that has loaded none, or 0 if it is unknown."""
 
 
 @message
 class Load(NamedTuple):
-    """To a worker: own this batch. It answers `Loaded`, `AllSkipped`, `Failed` or `StreamEnded`."""
+    """Gives a worker a batch. The answer is `Loaded`, `AllSkipped`, `Failed` or `StreamEnded`."""
 
     batch: int
     indices: Indices
     bounds: tuple[int, ...]
     """Where each of the task's ranges starts, and where the last ends."""
     allowance: int
-    """If the batch would be bigger than this, answer `TooBig` first. 0 sets no limit."""
+    """The size above which the worker answers `TooBig` first, or 0 for no limit."""
     avoid: tuple[int, ...]
     singly: bool
 
@@ -70,7 +70,7 @@ def ranges_between(bounds: tuple[int, ...]) -> tuple[range, ...]:
 
 @message
 class Loaded(NamedTuple):
-    """From a worker: the batch is written, and the trainer now owns its buffers."""
+    """Tells the trainer that the batch is written, and that it now owns the buffers."""
 
     epoch: int
     batch: int
@@ -82,7 +82,7 @@ class Loaded(NamedTuple):
 
 @message
 class AllSkipped(NamedTuple):
-    """From a worker: no sample was left to collate."""
+    """Tells the trainer that no sample was left to collate."""
 
     epoch: int
     batch: int
@@ -91,7 +91,7 @@ class AllSkipped(NamedTuple):
 
 @message
 class Failed(NamedTuple):
-    """From a worker: raise this at the batch's turn."""
+    """Gives the trainer an error to raise at the batch's turn."""
 
     epoch: int
     batch: int
@@ -100,14 +100,14 @@ class Failed(NamedTuple):
 
 @message
 class StreamEnded(NamedTuple):
-    """From a worker: its stream is over, and it will answer no other task of this epoch."""
+    """Tells the trainer that a worker's stream is over, so it answers no more of this epoch."""
 
     epoch: int
 
 
 @message
 class TooBig(NamedTuple):
-    """From a worker: the batch would take about this many bytes, so it waits for `Proceed`."""
+    """Tells the trainer that a batch would take about `size` bytes, and waits for `Proceed`."""
 
     epoch: int
     batch: int
@@ -116,7 +116,7 @@ class TooBig(NamedTuple):
 
 @message
 class Proceed(NamedTuple):
-    """To a worker: there is room for that batch now."""
+    """Tells a worker that there is room for the batch now."""
 
     batch: int
 
@@ -126,7 +126,7 @@ class Proceed(NamedTuple):
 
 @message
 class LoadPiece(NamedTuple):
-    """To a thief: load one piece of another worker's batch, and answer with `PiecesLoaded`."""
+    """Asks a thief to load one piece of another worker's batch, and to answer `PiecesLoaded`."""
 
     load: Load
     piece: int
@@ -134,7 +134,7 @@ class LoadPiece(NamedTuple):
 
 @message
 class PiecesLoaded(NamedTuple):
-    """From a thief: the samples of pieces in a row, or None if loading or pickling failed."""
+    """A thief's samples of consecutive pieces. The blob is None if loading or pickling failed."""
 
     epoch: int
     batch: int
@@ -145,7 +145,7 @@ class PiecesLoaded(NamedTuple):
 
 @message
 class Relay(NamedTuple):
-    """To the owner: a thief's samples. Without them, it loads the pieces itself."""
+    """Passes a thief's samples to the owner. If there are none, the owner loads the pieces."""
 
     batch: int
     pieces: list[int]

@@ -21,7 +21,7 @@ class _ExactSerializer(Serializer):
 
 
 def pack(samples: Samples) -> SharedBlob:
-    """Raises if the owner's collate could tell them from its own."""
+    """Serialize stolen samples. Raise if the owner's collate could tell the copies apart."""
     return SharedBlob.of(_ExactSerializer().serialize(tuple(samples)))
 
 

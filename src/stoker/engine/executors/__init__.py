@@ -1,1 +1,1 @@
-"""Where and when the pipeline runs. Runs in the trainer."""
+"""Executors, which decide where and when the pipeline runs. Runs in the trainer."""

@@ -36,8 +36,8 @@ class AutoExecutor:
     The trainer reads a copy of the dataset, which only `iter()` can take. So loading moves there
     with a new executor, between epochs. It moves out at any time, to workers that read that copy.
 
-    The tuner's count is of reads in flight. Each is a worker, unless threads are proved safe and
-    there are many. So storage meets the same gradual rise in load either way.
+    The tuner counts reads in flight. Each read gets a worker, unless there are many and threads are
+    proved safe. So storage meets the same gradual rise in load either way.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class AutoExecutor:
         wanted = self._may_inline and (self._is_fixed or not self._tuner.count)
         if wanted and (private := self._private_copy()) is not None:
             self._spec, self._tuner.count = private, 0
-            # It draws nothing, so it is read unseeded and on any thread.
+            # The copy draws no random numbers, so it is read unseeded and on any thread.
             self._inline = InlineExecutor(
                 dataclasses.replace(private, dynamic=False), config, context, self._ambient
             )
@@ -102,7 +102,7 @@ class AutoExecutor:
             return private_copy(self._spec, room, Ownership(forked=self._config.fork))
 
     def _holds_gpu_tensors(self) -> bool:
-        """Search for CUDA tensors. Long containers are slow, so they are passed only once."""
+        """Search for CUDA tensors. Long containers are slow, so they are searched only once."""
         profile = self._context.profile
         holds = holds_gpu_tensors(self._spec, thorough=not profile.off_gpu)
         profile.off_gpu = not holds and torch.cuda.is_initialized()
@@ -117,7 +117,7 @@ class AutoExecutor:
         return self._workers is not None and self._workers.finished
 
     def suits_next_epoch(self) -> bool:
-        """False if it has read a copy of the dataset, or if the next epoch is to read one."""
+        """Whether this executor can go on: neither its epoch nor the next reads a dataset copy."""
         self._review_epoch()
         return not self.began_in_trainer and (self._tuner.count > 0 or not self._may_inline)
 
@@ -142,7 +142,7 @@ class AutoExecutor:
         self._restart_reading(keeps_work=goes_on)
 
     def _review_epoch(self) -> None:
-        """A short epoch is over before any reading, and starting workers is most of it."""
+        """Give the tuner the last epoch as a whole, since a short one ends before any reading."""
         profile, now = self._context.profile, self._context.metrics.snapshot()
         before, profile.epoch_mark = profile.epoch_mark, now
         if before is None or not self._tuner.count or not (batches := now.batches - before.batches):
@@ -167,14 +167,14 @@ class AutoExecutor:
         )
 
     @property
-    def _most_threads(self) -> int:
+    def _max_threads(self) -> int:
         is_threaded = self._is_local and self._context.profile.traits.threaded
         return min(MOST_THREADS, self._batch_size) if is_threaded else 1
 
     def _worker_count(self) -> int:
         profile = self._context.profile
         workers = math.ceil(self._tuner.count / profile.threads)
-        if profile.threads > self._most_threads:  # the dataset has changed
+        if profile.threads > self._max_threads:  # the dataset has changed
             self._tuner.count, profile.threads = workers, 1
         return workers
 
@@ -222,8 +222,8 @@ class AutoExecutor:
         if count == 0 or self._tuner.count == 0:
             self._interval = max(self._interval, 4 * _FIRST_SECONDS)
         if workers is not None and self._tuner.count and changed:
-            threads = math.ceil(self._tuner.count * self._most_threads / reading.room)
-            self._context.profile.threads = min(threads, self._most_threads)
+            threads = math.ceil(self._tuner.count * self._max_threads / reading.room)
+            self._context.profile.threads = min(threads, self._max_threads)
             workers.resize(self._worker_count())
         self._restart_reading()
 
@@ -243,11 +243,12 @@ class AutoExecutor:
         return dataclasses.replace(
             reading,
             steady=steady,
-            room=self._room(count, reading.load) * self._most_threads,
+            room=self._room(count, reading.load) * self._max_threads,
             may_inline=(steady or self._step > reading.load) and self._may_inline,
         )
 
     def _room(self, count: int, load: float) -> int:
+        """Return how many workers memory, the system's limits and the epoch's length allow."""
         metrics, config = self._context.metrics, self._config
         each = max(_MIN_WORKER_BYTES, metrics.worker_growth if self._is_local else 0)
         each += (config.prefetch + 1) * self._context.profile.batch_bytes
@@ -256,10 +257,10 @@ class AutoExecutor:
         bounds = [MAX_WORKERS, count + spare / each, limits.max_workers() / 2]
         if self._is_local:
             tasks = limits.spare_tasks(limits.cgroups("pids")) / 2 / ranks.local_ranks()
-            bounds.append(count + tasks / (1 + self._most_threads))
+            bounds.append(count + tasks / (1 + self._max_threads))
         if not self._is_local:
             bounds.append(_ACTORS_A_CORE * self._cores)
-        if (threads := self._most_threads) > 1:
+        if (threads := self._max_threads) > 1:
             bounds.append(max(self._cores, MAX_READS / threads))
         if self._batches is not None:
             is_shared = self._spec.splits and self._batch_size > 3 and threads == 1

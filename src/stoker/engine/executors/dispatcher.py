@@ -38,7 +38,7 @@ def _load(task: TaskState, allowance: int = 0) -> Load:
 
 
 class Dispatcher:
-    """One epoch's."""
+    """Draws one epoch's batches of indices, and sends the scheduler's commands to the workers."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Dispatcher:
         self.depth = 0
         """The batches in flight for a worker, where that is more than `prefetch_factor`."""
         self.sampler_error: Exception | None = None
-        """Under the dynamic schedule, it waits until the batches before it are delivered."""
+        """The sampler's error, which the dynamic schedule raises after the batches before it."""
         shape = group.count, config.prefetch, config.in_order, config.budget
         self.dynamic = (
             DynamicScheduler(*shape, context.profile.batch_bytes) if spec.dynamic else None
@@ -90,7 +90,7 @@ class Dispatcher:
         self.refill()
 
     def keep_pace(self) -> None:
-        """Where the user gave no `prefetch_factor`, queue more batches the quicker they are."""
+        """Queue more batches the quicker they are, unless the user gave a `prefetch_factor`."""
         if self.dynamic is not None and self._config.picks_prefetch:
             seconds, size = self._context.metrics.batch_seconds, self.scheduler.batch_bytes
             depth = pace.depth_for(seconds, size, self._group.count, self._config.budget)
@@ -110,7 +110,7 @@ class Dispatcher:
             self._dispatch()
 
     def top_up(self) -> None:
-        """After a delivery. Deep queues are refilled several batches to a message."""
+        """Refill after a delivery. Deep queues get several batches in one message."""
         if not self.depth or len(self.scheduler.tasks) <= self._group.count * self.depth * 3 // 4:
             self.refill()
 
@@ -119,16 +119,16 @@ class Dispatcher:
         self.scheduler.again(task, work)
         self._dispatch()
 
-    def steal(self, waited: float, most: float | None) -> float | None:
-        """Put idle workers on the awaited batches. Returns how long to block for."""
+    def steal(self, waited: float, limit: float | None) -> float | None:
+        """Put idle workers on the awaited batches, and return how long to block for."""
         scheduler = self.dynamic
         if scheduler is None or not scheduler.has_idle or (after := self._steal_after()) is None:
-            return most
+            return limit
         if waited < after:
-            return after - waited if most is None else min(most, after - waited)
+            return after - waited if limit is None else min(limit, after - waited)
         scheduler.steal(lambda task: self._claims(task).begun())
         self._dispatch()
-        return most
+        return limit
 
     def relay(self, thief: int, answer: PiecesLoaded) -> None:
         assert self.dynamic is not None
@@ -160,14 +160,14 @@ class Dispatcher:
         return pace.steal_after(seconds, self.scheduler.batch_bytes, keys.piece_count(size))
 
     def _task(self, number: int, indices: Any, *, whole: bool = False) -> tuple[Task, Any]:
-        """With its indices and bounds as they are sent. The sampler may yet change its own list."""
+        """Return a task and its message, packed now since the sampler may reuse its list."""
         packed = pack_indices(indices, self._group.pool.serialize)
         bounds = self._bounds(indices) if self._has_ranges and not whole else ()
         ranges = ranges_between(bounds) if bounds else ()
         return Task(number, packed if type(packed) is list else indices, ranges), (packed, bounds)
 
     def _bounds(self, indices: Any) -> tuple[int, ...]:
-        """A batch is read in parts that may be stolen, watched, or weighed before the rest."""
+        """Return where to split a batch so that its parts can be stolen, probed or weighed."""
         is_new = not self.scheduler.batch_bytes
         if self.dynamic is None:
             is_sequence = is_new and type(indices) in _SEQUENCES and getattr(indices, "ndim", 1) > 0
@@ -204,7 +204,7 @@ class Dispatcher:
         if scheduler.hit_bound:
             scheduler.hit_bound = False
             if not self.depth:
-                self._tell_of_bound()
+                self._warn_of_bound()
         if len(group.handles) > group.count:
             self._retire_spare_workers()
 
@@ -241,7 +241,7 @@ class Dispatcher:
             case Release():
                 submit(task.worker, Proceed(task.number))
 
-    def _tell_of_bound(self) -> None:
+    def _warn_of_bound(self) -> None:
         self._context.notices.add(
             f"Batches of {format_size(self.scheduler.batch_bytes)} are held back to keep those in "
             f"flight within {format_size(self._config.budget)}, so fewer are prefetched than "

@@ -15,6 +15,8 @@ SLOW_FORK_SECONDS = 0.5
 
 
 class WorkerGroup:
+    """Keeps a pool at the wanted worker count, and tells each worker its seeds and epoch."""
+
     def __init__(
         self, spec: FetchSpec, config: RuntimeConfig, context: LoaderContext, count: int
     ) -> None:
@@ -23,7 +25,7 @@ class WorkerGroup:
         self.pool = self._open_pool()
         self.epoch = 0
         self.streams: list[Cursor] = []
-        """Where each worker's stream stands after the last batch that arrived from it."""
+        """The position of each worker's stream after the last batch that arrived from it."""
         self.handles: list[WorkerHandle] = []
         self._seed = self._base_seed = 0
 
@@ -63,7 +65,7 @@ class WorkerGroup:
         return Epoch(self.epoch, self._base_seed, start, self._context.profile.batch_bytes)
 
     def resize(self, count: int, *, eager: bool = True) -> None:
-        """Add the missing workers. Those past `count` stay until they are dismissed."""
+        """Add the missing workers. Workers past `count` stay until they are dismissed."""
         self.count = count
         self._context.metrics.record_workers(count)
         for worker in range(count):

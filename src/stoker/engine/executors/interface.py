@@ -9,11 +9,11 @@ from stoker.pools.interface import WorkerHandle
 
 class Executor(Protocol):
     handles: list[WorkerHandle]
-    """Its workers. The list is kept up to date."""
+    """The executor's workers. The list is updated in place."""
 
     @property
     def sound(self) -> bool:
-        """False once an error has left it unusable."""
+        """Whether the executor is still usable after the errors that it has raised."""
 
     @property
     def finished(self) -> bool: ...
@@ -22,6 +22,6 @@ class Executor(Protocol):
         """Begin an epoch."""
 
     def next(self) -> Any:
-        """The next batch. At the epoch's end it raises `StopIteration`."""
+        """Return the next batch, or raise `StopIteration` at the epoch's end."""
 
     def close(self) -> None: ...

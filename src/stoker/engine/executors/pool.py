@@ -33,13 +33,13 @@ from stoker.worker.protocol import (
     TooBig,
 )
 
-_LOOK_SECONDS = 0.001  # between looks at the workers, while batches are ready anyway
-_RARE_LOOK_SECONDS = 0.5  # the same, where all that a look could bring in time is a death
+_POLL_SECONDS = 0.001  # between polls of the workers, while batches are ready anyway
+_RARE_POLL_SECONDS = 0.5  # the same, where the only urgent news could be a death
 
 
 @dataclass(slots=True)
 class ReceivedBatch:
-    """It lies in its worker's buffers, or is being made ready from there."""
+    """A batch that lies in its worker's buffers, or is being pinned or copied from there."""
 
     process: WorkerHandle
     message: Loaded
@@ -47,7 +47,7 @@ class ReceivedBatch:
     finish: Callable[[], Any] | None = None
 
     def make_ready(self, stage: DeviceStage) -> None:
-        """An error waits for the batch's turn."""
+        """Hand the batch to the device stage. An error is raised only at the batch's turn."""
         if self.finish is None:
             try:
                 self.finish = stage.submit(self._open())
@@ -70,13 +70,15 @@ def _raise(error: Exception) -> None:
 
 
 class PoolExecutor:
+    """Loads batches in workers, and waits for them in one loop."""
+
     _run: EpochRun
     _dispatcher: Dispatcher
 
     def __init__(
         self, spec: FetchSpec, config: RuntimeConfig, context: LoaderContext, count: int
     ) -> None:
-        if not config.auto:  # which has just asked. Forked workers inherit what this compiles.
+        if not config.auto:  # which has just done this. Forked workers inherit the analysis.
             context.profile.traits = traits_of(spec)
         self.group = WorkerGroup(spec, config, context, count)
         self.handles, self.sound = self.group.handles, True
@@ -87,7 +89,7 @@ class PoolExecutor:
         self._stage = stage_for(config, context.metrics, ahead=True)
         self._scheduler = Scheduler(True, 0, 0)
         self._skips: SkipLog | None = None
-        self._looked_at = 0.0
+        self._polled_at = 0.0
         self._has_delivered = False
 
     def begin(self, run: EpochRun, skips: SkipLog | None) -> None:
@@ -117,7 +119,7 @@ class PoolExecutor:
         self._dispatcher.resize(count)
 
     def next(self, meanwhile: Callable[[], None] | None = None) -> Any:
-        """`meanwhile` is called after each event of a wait."""
+        """Return the next batch, calling `meanwhile` after each event of a wait."""
         while True:
             task = self._await(meanwhile)
             try:
@@ -134,7 +136,7 @@ class PoolExecutor:
             self._limit.restart()
             if (task := scheduler.due()) is None:
                 task = self._wait(meanwhile)
-            elif self._stage is not None or self._is_time_to_look():
+            elif self._stage is not None or self._is_time_to_poll():
                 self._absorb(0)
         except BaseException as error:
             self.sound = pool.waiting or isinstance(error, hangs.Timeout)
@@ -150,14 +152,15 @@ class PoolExecutor:
             raise StopIteration
         return task
 
-    def _is_time_to_look(self) -> bool:
-        """After a training step a look runs from cold caches, so it best takes in several batches.
+    def _is_time_to_poll(self) -> bool:
+        """Whether to poll the workers although a batch is ready.
 
-        The dynamic schedule gives out work by what has been finished, so it always needs the news.
+        A poll after a training step runs from cold caches, so it should take in several batches.
+        The dynamic schedule assigns work by what has finished, so it always needs the news.
         """
-        since = clock() - self._looked_at
-        if not _LOOK_SECONDS < since < _RARE_LOOK_SECONDS:
-            return since > _LOOK_SECONDS
+        since = clock() - self._polled_at
+        if not _POLL_SECONDS < since < _RARE_POLL_SECONDS:
+            return since > _POLL_SECONDS
         return self._spec.dynamic or not self._scheduler.has_ready(2)
 
     def _wait(self, meanwhile: Callable[[], None] | None) -> TaskState | None:
@@ -241,8 +244,8 @@ class PoolExecutor:
     def _receive(self, seconds: float | None) -> None:
         started, metrics = clock(), self._context.metrics
         events = self.group.pool.wait(seconds)
-        self._looked_at = clock()
-        metrics.record_blocked(self._looked_at - started)
+        self._polled_at = clock()
+        metrics.record_blocked(self._polled_at - started)
         for process, event in events:
             kind = type(event)
             if kind is Work:

@@ -19,7 +19,7 @@ LOOKAHEAD = 128
 """The dynamic schedule reads this far past the last delivery, whatever the worker count."""
 
 Isolation = Callable[[int], AbstractContextManager[Any]]
-"""Gives the random states under which to read the block that starts at a batch number."""
+"""A function that sets the random states for reading the block that starts at a batch number."""
 
 
 class _Raised(NamedTuple):
@@ -27,7 +27,7 @@ class _Raised(NamedTuple):
 
 
 def _own_copy(indices: Any) -> Any:
-    """A sampler may reuse its list, or reshuffle the array that its batches are views of."""
+    """Copy the indices, since a sampler may reuse its list or reshuffle its array."""
     if type(indices) is list or isinstance(indices, np.ndarray):
         return indices.copy()
     return indices.clone() if isinstance(indices, torch.Tensor) else indices
@@ -36,7 +36,7 @@ def _own_copy(indices: Any) -> Any:
 def sliced(
     sampler: Any, begin: Callable[[], tuple[Any, Callable[[], object]]], as_arrays: bool
 ) -> Iterator[Any]:
-    """A `BatchSampler`'s batches. `begin` gives an array of all indices, and a call for its end."""
+    """Yield a `BatchSampler`'s batches. `begin` returns all indices, and a function for the end."""
     size, drop_last = sampler.batch_size, sampler.drop_last
     (order, end), start = begin(), 0
     while start + size <= len(order):
@@ -48,7 +48,10 @@ def sliced(
 
 
 class IndexQueue:
-    """Without `isolation`, each `draw` is one `next()` on the sampler, as under torch."""
+    """Numbers the sampler's batches, and tracks which have been delivered.
+
+    Without `isolation`, each `draw` is one `next()` on the sampler, as under torch.
+    """
 
     def __init__(
         self, sampler: Iterator[Any], keeper: StateKeeper, start: int, full: int | None
@@ -63,7 +66,7 @@ class IndexQueue:
         """How many batches have come from the sampler, gone out, and reached the user in a row."""
         self.also_delivered: dict[int, Any] = {}
         self.last_indices: Any = None
-        """Those of batch `delivered - 1`."""
+        """The indices of batch `delivered - 1`."""
         self.last_number: int | None = None
         """The batch that was delivered last."""
         self._sampler, self._keeper = sampler, keeper
@@ -130,7 +133,7 @@ class IndexQueue:
             self.last_number = last
 
     def peek(self) -> Iterator[Any]:
-        """The batches that are yet to be drawn."""
+        """Yield the batches that are yet to be drawn, without drawing them."""
         place = 0
         while True:
             if place == len(self._buffer):
@@ -151,14 +154,14 @@ class IndexQueue:
                 self.delivered += 1
             while len(self._states) > 1 and self._states[1][0] <= number:
                 self._states.popleft()
-        # Besides before each read: after 2, 4, 8 ... batches, and after the last.
+        # The watch checks before each read, and also after 1, 2, 4 ... batches and the last.
         if self.watch and (not number & (number + 1) or self.delivered == self.read):
             self.watch.check()
         if self.reads_ahead and self.read < self.delivered + LOOKAHEAD and not self.ended:
             self._read_more()
 
     def catch_up(self, delivered: int, also: Collection[int], start: Cursor) -> None:
-        """Pass over what an earlier run delivered, without loading it."""
+        """Skip the batches that an earlier run delivered, without loading them."""
         if start.state is not None:
             self._states.appendleft((self.delivered, start.state))
         with contextlib.suppress(StopIteration):
@@ -174,6 +177,6 @@ class IndexQueue:
         return next(wanted, None) is not None or any(type(x) is _Raised for x in self._buffer)
 
     def cursor(self, place: int) -> Cursor:
-        """Return the sampler's place after that many batches."""
+        """Return the sampler's position after `place` batches."""
         earlier = list(itertools.takewhile(lambda taken: taken[0] <= place, self._states))
         return Cursor(earlier[-1][1], place - earlier[-1][0]) if earlier else Cursor(None, place)

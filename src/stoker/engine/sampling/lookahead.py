@@ -31,8 +31,8 @@ def read_in_blocks(order: IndexQueue, base_seed: int) -> None:
     order.isolation, order.reads_ahead = isolation, True
 
 
-def carry_on_apart(order: IndexQueue) -> None:
-    """Have a replayed sampler go on under the random states that it has now."""
+def continue_isolated(order: IndexQueue) -> None:
+    """Make a replayed sampler continue under private copies of the present random states."""
     states = states_of(GLOBALS)
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The numbers that `loader.epochs` gives, and which one a state goes on with. In the trainer."""
+"""The epoch numbers that `loader.epochs` yields, across a resume. Runs in the trainer."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -14,11 +14,13 @@ from stoker.warn import StokerWarning, warn_user
 
 
 class Numbering:
+    """Drives `loader.epochs`, and records the epoch number in states."""
+
     def __init__(self) -> None:
         self._next: int | None = 0
-        """The epoch in hand, or else the one to come. None if a loaded state does not say."""
+        """The current epoch, or else the next one. None if a loaded state has no number."""
         self._is_pending = False
-        """Whether `_next` is a loaded state's, and no loop has gone on from it yet."""
+        """Whether `_next` is a loaded state's, and no loop has resumed from it yet."""
         self._is_used = False
         self._begun_in: int | None = None
         """The epoch of the latest iterator or loaded state."""
@@ -84,7 +86,7 @@ class Numbering:
         self._run, self._is_loaded = run if self.is_driving else None, False
 
     def stamp(self, state: State | None) -> tuple[State | None, int | None]:
-        """The state to store, and the epoch that a resumed run is to begin with."""
+        """Return the state to store, and the epoch that a resumed run is to begin with."""
         if not self._is_used or self._next is None:
             return state, None
         if state is None:
@@ -106,7 +108,7 @@ class Numbering:
 
 
 def _set_epoch(loader: DataLoader[Any], epoch: int) -> None:
-    """On the outermost sampler that has the method, which is to tell those inside it."""
+    """Call `set_epoch` on the outermost sampler that has it, which tells those inside it."""
     streams = [loader.dataset] * torch_internals.is_stream(loader)
     outer = loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler
     inner = SamplerTree(torch_internals.index_sampler(loader), loader.dataset).samplers.values()

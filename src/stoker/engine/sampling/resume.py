@@ -1,4 +1,4 @@
-"""Going on from a saved state. Runs in the trainer."""
+"""Resuming from a saved state. Runs in the trainer."""
 
 import dataclasses
 from typing import Any
@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from stoker import ranks, torch_internals
 from stoker.engine.sampling.epoch import EpochRun, fit_of, witness
 from stoker.engine.sampling.index_queue import IndexQueue
-from stoker.engine.sampling.lookahead import carry_on_apart, read_in_blocks
+from stoker.engine.sampling.lookahead import continue_isolated, read_in_blocks
 from stoker.engine.sampling.sampler import LoaderSampler
 from stoker.engine.sampling.seed_source import seeded_alike
 from stoker.fetch import hugging_face
@@ -28,13 +28,13 @@ REPLAY_MISMATCH = (
 
 
 class Misfit(Exception):
-    """Why a state cannot go on in this loader."""
+    """A state cannot be resumed in this loader. The message gives the reason."""
 
 
 def resume(
     loader: DataLoader[Any], state: State, streams: int, may_be_empty: bool
 ) -> EpochRun | None:
-    """The rest of the saved epoch, or None if nothing is left of it and something has to be."""
+    """Return the rest of the saved epoch. If that is empty, return None unless `may_be_empty`."""
     if reason := misfit(state.fit, fit_of(loader, streams)):
         raise Misfit(reason)
     sampling = LoaderSampler(loader)
@@ -64,7 +64,7 @@ def _spelled(streams: list[Cursor]) -> bytes:
 
 
 def stream_notice(loader: DataLoader[Any], state: State) -> str | None:
-    """Return a warning about the way in which the state's streams go on, if one is due."""
+    """Return a warning about how the state's streams are resumed, if one is due."""
     replayed = [cursor for cursor in state.streams if cursor.since and not cursor.state]
     is_lossy = bool(state.streams) and hugging_face.may_lose_samples(loader.dataset)
     if is_lossy and any(cursor.state for cursor in state.streams):
@@ -102,7 +102,7 @@ def finish(loader: DataLoader[Any], state: State) -> None:
             raise Misfit(reason)
         _replay(loader, sampling, state)
     except Misfit:
-        # Another loader's state, or another rank's, matters only to a sampler with a past.
+        # Another loader's or rank's state matters only to a sampler that keeps state.
         if not state.streams and (remembers or not (reason or foreign)):
             raise
         tree.note_opening()
@@ -193,5 +193,5 @@ def _catch_up(sampling: LoaderSampler, state: State, start: Cursor, foreign: boo
     if foreign and digests() != after_seed_alone:
         raise Misfit(f"it is rank {state.rank}'s, and its order came from that rank's generators")
     if not state.epoch_start.in_blocks:
-        carry_on_apart(order)
+        continue_isolated(order)
     return order

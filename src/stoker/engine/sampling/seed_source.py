@@ -70,7 +70,7 @@ def advance_like(
 class UnbrokenGenerator:
     """The state that torch's global generator would have if the run had not been stopped.
 
-    That is the saved state, advanced by as many draws as the program has made since it went on. It
+    This is the saved state, advanced by as many draws as the program has made since it resumed. It
     is given up when the program seeds or restores the global generator itself.
     """
 
@@ -83,7 +83,7 @@ class UnbrokenGenerator:
         self._state, self._seen = state, torch.get_rng_state()
 
     def go_on(self) -> None:
-        """Count draws from here. Those since the load were the program's setting up."""
+        """Count draws from here on. Draws since the load belong to the program's setup."""
         if self._state is None:
             return
         now, generator = torch.get_rng_state(), torch.default_generator
@@ -121,7 +121,7 @@ class UnbrokenGenerator:
 class SeedSeries:
     """Every rank's base seed, where each epoch's follows from that of the epoch before.
 
-    One rank's state can then hold the seeds of all, and no draw of the trainer's affects them.
+    A single rank's state can then hold all the seeds, and the trainer's draws do not affect them.
     """
 
     def __init__(self, seeds: list[int]) -> None:
@@ -135,11 +135,11 @@ class SeedSeries:
 
 
 class SeedSource:
-    """A loader's seeds from epoch to epoch: what a state holds of them, and how they go on."""
+    """Gives each epoch of a loader its seed, and carries the seeds' source through a state."""
 
     def __init__(self) -> None:
         self.series: SeedSeries | None = None
-        """Set under Lightning, and by a state that was saved there."""
+        """The series in use under Lightning, or after loading a state that was saved there."""
         self.unbroken = UnbrokenGenerator()
         self._last_seed: int | None = None
         self._is_reseeded = False
@@ -172,7 +172,7 @@ class SeedSource:
         return state
 
     def load(self, loader: DataLoader[Any], state: State | None) -> str | None:
-        """Take up a loaded state. Return a warning if this rank's seeds are not in it."""
+        """Adopt a loaded state. Return a warning if this rank's seeds are not in it."""
         self.unbroken.load(None)
         self.series = None
         if state is None or not state.epoch_start.in_blocks:

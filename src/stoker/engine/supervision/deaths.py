@@ -1,4 +1,4 @@
-"""What to do about a dead worker, and what to tell the user. Runs in the trainer."""
+"""Replacing a dead worker, or explaining why it cannot be replaced. Runs in the trainer."""
 
 import math
 from collections.abc import Callable
@@ -24,7 +24,7 @@ _REMOTE_MEMORY_NOTE = (
 
 
 class Recovery:
-    """Each of its two calls replaces the worker and has its work done again, or raises."""
+    """Replaces a dead or lost worker and has its work done again, or else raises."""
 
     def __init__(
         self, spec: FetchSpec, config: RuntimeConfig, context: LoaderContext, group: WorkerGroup
@@ -57,10 +57,11 @@ class Recovery:
         raise RuntimeError("\n".join(filter(None, [*lines, process.stack()])))
 
     def lost(self, process: WorkerHandle, event: Lost, scheduler: Scheduler) -> None:
-        """A node takes all its workers at once, so what counts against the limit is the incident.
+        """Replace a worker that the cluster has lost, or raise.
 
-        A worker that was there at the last incident is taken for one more victim of it. Those that
-        replace them are younger, so a cluster that goes on losing workers does reach the limit.
+        A node takes all its workers with it, so the limit counts incidents. A worker that started
+        before the last incident counts as part of it. Replacements start later, so a cluster that
+        keeps losing workers does reach the limit.
         """
         headline = (
             f"DataLoader worker {process.worker} was lost on Ray node {event.node[:8]} "
@@ -91,7 +92,7 @@ class Recovery:
             scheduler.worker_lost(process.worker)
 
     def _blame(self, process: WorkerHandle, scheduler: Scheduler) -> str | None:
-        """Count the death against its sample. The result says why to give up, if that is due."""
+        """Count the death against its sample, and return the reason to give up, if there is one."""
         progress, restarts = process.status_page.progress, self.restarts
         task = scheduler.tasks.get(progress[BATCH])
         if task is not None and task.stage is TaskStage.DONE:
@@ -120,11 +121,11 @@ class Recovery:
         return self._stream_obstacle(process)
 
     def _loss_obstacle(self, process: WorkerHandle, event: Lost) -> str | None:
-        if not (most := self._config.max_losses):
+        if not (limit := self._config.max_losses):
             return "Pass max_restarts=3 to have lost workers replaced."
-        if self._losses > most:
+        if self._losses > limit:
             return (
-                f"All {most} restarts are used up (max_restarts={most}). Ray's logs say why its "
+                f"All {limit} restarts are used up (max_restarts={limit}). Ray's logs say why its "
                 "actors die; if memory runs out, lower num_workers or add nodes."
             )
         if event.replay is not None:

@@ -24,7 +24,7 @@ class Timeout(RuntimeError):
 
 
 class WaitLimit:
-    """How long to go on waiting."""
+    """Decides how long to wait for a batch before raising or logging."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout if 0 < timeout < math.inf else 0  # NaN is no limit in torch either
@@ -36,13 +36,13 @@ class WaitLimit:
         self._since = clock()
 
     def arrived(self) -> None:
-        """As under torch, any batch that arrives sets the clock back."""
+        """Restart the clock, as torch does for any batch that arrives."""
         now = clock()
         self._longest = max(now - self._since, 0.98 * (self._longest or 0))
         self._since, self._logged = now, False
 
     def left(self, spec: FetchSpec, group: WorkerGroup, scheduler: Scheduler) -> float | None:
-        """Seconds to block for. Past the limit, this raises or logs."""
+        """Return the seconds to block for. Past the limit, raise or log a warning."""
         waited = clock() - self._since
         if self._timeout:
             if waited < self._timeout:
@@ -83,7 +83,7 @@ def position_of(process: WorkerHandle, spec: FetchSpec, scheduler: Scheduler) ->
 
 
 def explain(spec: FetchSpec, group: WorkerGroup, scheduler: Scheduler) -> str:
-    """Where the workers stand that the trainer is waiting for."""
+    """Describe where each worker that the trainer is waiting for is stuck."""
     task = next((x for x in scheduler.tasks.values() if x.stage is not TaskStage.DONE), None)
     awaited = [] if task is None else sorted({task.worker, *task.thieves.values()})
     lines = []

@@ -41,12 +41,12 @@ class MemoryWatch:
 
 
 def breakdown(metrics: Metrics, in_flight: int) -> str:
-    """A clause to follow a statement about memory."""
+    """Return a clause that says how much memory the batches and the workers hold."""
     text = f"; batches in flight hold {format_size(in_flight)}"
     if metrics.memory:
         sizes = [
             (worker, history[-1].private) for worker, history in sorted(metrics.memory.items())
         ]
         grown = ", ".join(f"worker {worker} by {format_size(size)}" for worker, size in sizes[:8])
-        text += f", and at the last look the workers had grown: {grown}"
+        text += f", and at their last report the workers had grown: {grown}"
     return text

@@ -10,11 +10,11 @@ from stoker.fetch.interface import Skips
 from stoker.fetch.spec import FetchSpec
 from stoker.metrics import Fill, Skip, plain_index
 
-_ENOUGH = 100
+_MIN_SAMPLES = 100
 
 
 class SkipLog:
-    """One epoch's."""
+    """Records one epoch's skipped samples, and chooses substitutes for an emptied batch."""
 
     def __init__(self, spec: FetchSpec, run: EpochRun, context: LoaderContext) -> None:
         self._spec, self._run, self._context = spec, run, context
@@ -27,7 +27,7 @@ class SkipLog:
 
     def _record(self, number: int, indices: list[Any], skips: Skips) -> None:
         metrics = self._context.metrics
-        if number not in self._candidates:  # stand-ins are counted in their own batches
+        if number not in self._candidates:  # substitutes are counted in their own batches
             self._seen += len(indices)
             self._failed += len(skips)
             for position, error in skips:
@@ -41,7 +41,7 @@ class SkipLog:
         self._last_error = skips[-1][1] if skips else self._last_error
 
     def check(self) -> None:
-        if self._seen >= _ENOUGH and 2 * self._failed > self._seen:
+        if self._seen >= _MIN_SAMPLES and 2 * self._failed > self._seen:
             raise RuntimeError(
                 f"{self._failed} of this epoch's first {self._seen} samples failed, which is more "
                 f"than half, so the dataset itself seems broken. The last error: {self._last_error}"
@@ -49,7 +49,7 @@ class SkipLog:
             )
 
     def loaded(self, number: int, indices: Any, skips: Skips) -> None:
-        """A batch with at least one good sample is being delivered."""
+        """Record the delivery of a batch that has at least one good sample."""
         listed = self._listed(indices)
         self._record(number, listed, skips)
         bad = {position for position, _ in skips}
@@ -64,10 +64,10 @@ class SkipLog:
             self._context.metrics.record_fill(Fill(number, list(map(plain_index, fillers))))
 
     def substitutes(self, number: int, indices: Any, skips: Skips, drawn: Iterable[Any]) -> Any:
-        """Indices to load in place of an emptied batch.
+        """Return the indices to load in place of an emptied batch.
 
-        They are the good ones of the batch before, or failing that of the batches after. Only the
-        sampler's own are used, since others may belong to a validation split.
+        The substitutes are the good indices of the previous batch, or else those of later batches.
+        Only the sampler's own are used, since others may belong to a validation split.
         """
         listed = self._listed(indices)
         self._record(number, listed, skips)
@@ -78,10 +78,10 @@ class SkipLog:
             self._tried = 0
         self._tried += len(listed)
         donor = next(self._candidates[number], None)
-        if donor is None or self._tried > max(_ENOUGH, self._seen) + 2 * len(listed):
+        if donor is None or self._tried > max(_MIN_SAMPLES, self._seen) + 2 * len(listed):
             del self._candidates[number]
             raise RuntimeError(
-                f"Every sample of batch {number} failed, and so did all that could stand in for "
+                f"Every sample of batch {number} failed, and so did all that could replace "
                 f"them. The last error: {self._last_error}. on_error='raise' gives a traceback."
             )
         chosen = list(itertools.islice(itertools.cycle(donor), len(listed)))

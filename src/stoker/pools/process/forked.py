@@ -1,6 +1,7 @@
 """A launcher forked from the trainer, which gives a snapshot of it for the cost of one fork."""
 
 import functools
+import multiprocessing.popen_fork  # noqa: F401  (or every launcher would import it anew)
 import os
 import threading
 import time
