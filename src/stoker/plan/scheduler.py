@@ -164,10 +164,6 @@ class Scheduler:
     def next_due(self, count: int) -> Iterable[TaskState]:
         return itertools.islice(self.tasks.values() if self._in_order else self._arrived, count)
 
-    def has_ready(self, count: int) -> bool:
-        """Whether `count` batches could be delivered without a wait."""
-        return sum(task.stage is TaskStage.DONE for task in self.next_due(count)) == count
-
     def delivered(self, task: TaskState) -> None:
         del self.tasks[task.number]
         if not self._in_order:

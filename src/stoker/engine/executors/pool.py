@@ -34,7 +34,6 @@ from stoker.worker.protocol import (
 )
 
 _POLL_SECONDS = 0.001  # between polls of the workers, while batches are ready anyway
-_RARE_POLL_SECONDS = 0.5  # the same, where the only urgent news could be a death
 
 
 @dataclass(slots=True)
@@ -136,7 +135,7 @@ class PoolExecutor:
             self._limit.restart()
             if (task := scheduler.due()) is None:
                 task = self._wait(meanwhile)
-            elif self._stage is not None or self._is_time_to_poll():
+            elif self._stage is not None or clock() - self._polled_at > _POLL_SECONDS:
                 self._absorb(0)
         except BaseException as error:
             self.sound = pool.waiting or isinstance(error, hangs.Timeout)
@@ -151,17 +150,6 @@ class PoolExecutor:
             self._run.finished = True
             raise StopIteration
         return task
-
-    def _is_time_to_poll(self) -> bool:
-        """Whether to poll the workers although a batch is ready.
-
-        A poll after a training step runs from cold caches, so it should take in several batches.
-        The dynamic schedule assigns work by what has finished, so it always needs the news.
-        """
-        since = clock() - self._polled_at
-        if not _POLL_SECONDS < since < _RARE_POLL_SECONDS:
-            return since > _POLL_SECONDS
-        return self._spec.dynamic or not self._scheduler.has_ready(2)
 
     def _wait(self, meanwhile: Callable[[], None] | None) -> TaskState | None:
         scheduler, dispatcher = self._scheduler, self._dispatcher
