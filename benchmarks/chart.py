@@ -6,7 +6,7 @@ import matplotlib
 from matplotlib import pyplot
 
 DOCS = Path(__file__).parents[1] / "docs"
-BARS = {  # a row of a table, and its column
+BARS = {  # a table's row and column
     "MNIST, normalised": ("MNIST, normalised", "stoker"),
     "CIFAR-10 with crop and flip": ("CIFAR-10 with crop and flip", "stoker"),
     "Rows of a pandas frame": ("Rows of a pandas frame", "stoker"),

@@ -41,7 +41,7 @@ class Index(Dataset):
 
 
 class Slow(Dataset):
-    """4096 images of 3x32x32 floats, each after a wait of 10 ms."""
+    """A dataset of 4096 images of 3x32x32 floats, each of which waits 10 ms."""
 
     def __len__(self):
         return 4096
@@ -85,7 +85,7 @@ def epoch_seconds(loader):
 
 
 def microseconds_a_read(sequence):
-    """Over all items in random order, the best of five passes."""
+    """Time one read, over all items in random order, as the best of five passes."""
     order = np.random.default_rng(0).permutation(len(sequence)).tolist()
 
     def read_all():
@@ -102,7 +102,7 @@ def tree_megabytes():
 
 
 def memory(library, pack):
-    """Growth of all processes' PSS while 4 workers read a million (path, label) pairs."""
+    """Print the growth in total PSS while 4 workers read a million (path, label) pairs."""
     dataset = Index(pack)
     before = tree_megabytes()
     batches = iter(library.DataLoader(dataset, 1000, shuffle=True, num_workers=4, **FORK))
@@ -112,7 +112,7 @@ def memory(library, pack):
 
 
 def reads():
-    """One read of a shared item, among 200,000."""
+    """Time one read of a shared item, among 200,000."""
     kinds = {
         "path": lambda i: photo(i)[0],
         "(path, label)": photo,
@@ -132,7 +132,7 @@ def reads():
 
 
 def epochs():
-    """Epochs of slow data at 2 workers, with room for all of it and for half."""
+    """Time epochs of slow data at 2 workers, with room for all of it and for half."""
     for name, room in ("all", None), ("half", 2048 * 3 * 32 * 32 * 4):
         cached = stoker.cache(Slow(), room)
         loader = stoker.DataLoader(cached, 64, shuffle=True, num_workers=2, **FORK)
@@ -146,7 +146,7 @@ def epochs():
 
 
 def hits():
-    """One hit, and the memory for a sample, among 512."""
+    """Measure the time for one hit and the memory for one sample, among 512 samples."""
     rng = np.random.default_rng(0)
     kinds = {
         "100 kB of random bytes": lambda _: rng.bytes(100_000),
@@ -164,7 +164,7 @@ def hits():
 
 
 def chunks():
-    """An epoch of a gzip HDF5 file at 2 workers. HDF5 may hold one chunk more than the window."""
+    """Time an epoch of a gzip HDF5 file at 2 workers. HDF5 holds the window and one more chunk."""
     import h5py
 
     size, chunk, shape = Hdf5Images.SIZE, Hdf5Images.CHUNK, Hdf5Images.SHAPE
@@ -192,7 +192,7 @@ def chunks():
 
 
 def mixing():
-    """The worst case: scikit-learn's digits stored by class, in chunks of 16, over 10 seeds."""
+    """Measure the worst case: scikit-learn's digits stored by class, in chunks of 16, 10 seeds."""
     from sklearn.datasets import load_digits
 
     pixels, labels = map(torch.tensor, load_digits(return_X_y=True))

@@ -31,7 +31,7 @@ from stoker.kernels import pixels  # noqa: E402
 CLASSES = 1000
 CHECK_SECONDS = 60
 SPARE_SECONDS = 10
-"""Kept for printing the results and removing the files."""
+"""The time reserved for printing the results and removing the files."""
 
 
 class Files(Numbered):
@@ -115,7 +115,7 @@ def train(make_loader, files, options, deadline):
     """Return each epoch's images and seconds. The deadline may cut the last epoch short."""
     device, size = options.device, options.batch_size
     if device.type == "cpu":
-        torch.set_num_threads(1)  # more would spin, and take the workers' cores
+        torch.set_num_threads(1)  # more threads would spin, and take the workers' cores
     step = training_step(device, options.width)
     ready = (
         torch.randn(size, 3, files.side, files.side, device=device),
@@ -165,7 +165,7 @@ def run_training(files, options, deadline):
     makers, results = loaders(files, options), {}
     for name, make in makers.items():
         seconds = max(0, deadline - time.monotonic()) / (len(makers) - len(results))
-        stop_at = time.monotonic() + 0.8 * seconds  # it reports what it has before it is killed
+        stop_at = time.monotonic() + 0.8 * seconds  # so that it reports before it is killed
         results[name] = apart(train, make, files, options, stop_at, seconds=seconds) or []
     best, rows = rate(next(iter(results.values()))), []
     for name, epochs in results.items():

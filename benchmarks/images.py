@@ -42,7 +42,7 @@ STEPS = {
 
 
 def write_photos(folder):
-    """Grainy crops of scikit-learn's two photographs (CC BY 2.0, danielbuechele, vultilion)."""
+    """Write grainy crops of scikit-learn's two photos (CC BY 2.0, danielbuechele, vultilion)."""
     from sklearn.datasets import load_sample_images
 
     photos, rng = load_sample_images().images, np.random.default_rng(2)
@@ -71,7 +71,7 @@ def loader_of(folder, job, engine, **options):
 
 
 def rates(folder, job, engine, options, epochs):
-    """For the first epoch, and the median of the others. Then a worker's PSS."""
+    """Return the first epoch's rate, the median rate of the others, and a worker's PSS."""
     loader = loader_of(folder, job, engine, **options)
     first, *later = (COUNT / seconds_of(loader) for _ in range(epochs))
     return (

@@ -1,4 +1,4 @@
-"""What the dataset's own code allows, in bare loops on all cores at once."""
+"""Upper bounds on throughput: the dataset's own code, in bare loops on all cores at once."""
 
 import ctypes
 import multiprocessing
@@ -11,14 +11,14 @@ from stoker.system import host, limits
 
 SECONDS = 0.7
 ROOM = 128 << 20  # far bigger than the caches, as a worker's buffers are
-LEAST_WORK = {
+MIN_WORK = {
     "digits": "the collate",
     "tokens": "the collate",
     "frames": "one copy",
     "ragged": "one copy",
     "jpegs": "one copy",
 }
-"""What any loader with workers must do besides reading the samples."""
+"""The work that any loader with workers must do besides reading the samples."""
 
 
 def loop(name, extra, barrier, rates):
@@ -45,7 +45,7 @@ def loop(name, extra, barrier, rates):
 
 
 def bare(name, extra):
-    """Samples a second of `__getitem__` with that extra work, or with none."""
+    """Return the samples per second of `__getitem__`, with the extra work if there is any."""
     fork, cores = multiprocessing.get_context("fork"), round(limits.cores())
     barrier, rates = fork.Barrier(cores), fork.SimpleQueue()
     for _ in range(cores):

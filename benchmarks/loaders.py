@@ -1,6 +1,6 @@
 """Each library's loaders over a map-style dataset, in order, with workers kept between epochs.
 
-A builder returns a function that gives one shuffled epoch.
+Each builder returns a function that gives one shuffled epoch.
 """
 
 import functools
@@ -15,7 +15,7 @@ _job = {}
 
 
 def load(indices):
-    """Forked processes inherit the dataset, so no peer pays for pickling it."""
+    """Load a batch. Forked processes inherit the dataset, so no peer pays for pickling it."""
     dataset = _job["dataset"]
     return _job["collate"]([dataset[index] for index in indices])
 
@@ -72,7 +72,7 @@ def grain_threads(dataset, workload, workers):
 
 
 class Load:
-    """Grain spawns its processes, so they get the dataset by pickle, once."""
+    """Loads a batch. Grain spawns its processes, so they get the dataset by pickle, once."""
 
     def __init__(self, dataset, collate):
         self.dataset, self.collate = dataset, collate
@@ -118,7 +118,7 @@ LIBRARIES = {
 
 
 def settings(library, workload, cores):
-    """Every (kind of worker, count) that a user would try."""
+    """Return every (kind of worker, count) that a user would try."""
     if library == "stoker auto":
         return [("", "auto")]
     counts = [count * max(1, cores // 2) if count <= 4 else count for count in workload.counts]

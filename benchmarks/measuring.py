@@ -1,4 +1,4 @@
-"""One measurement in a process of its own, and tables of the results."""
+"""Runs each measurement in a process of its own, and formats tables of the results."""
 
 import contextlib
 import multiprocessing
@@ -34,14 +34,14 @@ def cpu_seconds():
 
 
 def end(process):
-    """A resource tracker leaves by itself, once it has removed the others' shared memory."""
+    """Kill a process, unless it is a resource tracker, which must first remove shared memory."""
     if "resource_tracker" not in " ".join(process.cmdline()):
         process.kill()
     return 0
 
 
 def apart(function, *arguments, seconds=SECONDS):
-    """The function's result from a fork, or None. The caller must have run no torch operation."""
+    """Return the function's result from a fork, or None. Run no torch operation before this."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
     sys.stdout.flush()
     if (pid := os.fork()) == 0:
@@ -52,7 +52,8 @@ def apart(function, *arguments, seconds=SECONDS):
             print(f"  {function.__name__}{arguments} failed: {error!r}", file=sys.stderr)
             theirs.send(None)
         finally:
-            ours.poll(SECONDS)  # its parent ends it, with the workers of peers that cannot close
+            # wait to be killed, along with the workers of peers that cannot close
+            ours.poll(SECONDS)
             os._exit(0)
     theirs.close()
     try:
@@ -73,7 +74,7 @@ def number(value):
 
 
 def spread(values):
-    """The median, with the lowest and the highest."""
+    """Format the median, with the lowest and the highest value."""
     if not values:
         return "failed"
     return f"{number(statistics.median(values))} ({number(min(values))} to {number(max(values))})"

@@ -103,9 +103,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for ranks in arguments.ranks:
             for workload, runs in measure(ranks, Path(folder)).items():
-                *stock, auto = map(statistics.median, runs.values())
+                *torchs, auto = map(statistics.median, runs.values())
                 cells = " | ".join(map(spread, runs.values()))
-                print(f"| {workload} | {ranks} | {cells} | {auto / max(stock):.2f} |", flush=True)
+                print(f"| {workload} | {ranks} | {cells} | {auto / max(torchs):.2f} |", flush=True)
 
 
 if __name__ == "__main__":

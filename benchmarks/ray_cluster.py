@@ -33,11 +33,11 @@ class ByteJpegs(Jpegs):
 
 class Epoch(NamedTuple):
     rate: float
-    """Samples a second, `iter()` included."""
+    """Samples per second, including `iter()`."""
     trainer: float
-    """CPU seconds of the trainer's process for a batch."""
+    """The CPU seconds of the trainer's process per batch."""
     node: float
-    """The same for the raylet of the trainer's node, which receives what other nodes send."""
+    """The CPU seconds per batch of the raylet on the trainer's node, which receives the batches."""
 
 
 def run_epoch(loader, raylet):
@@ -52,7 +52,7 @@ def run_epoch(loader, raylet):
 
 
 def loading_cost(dataset):
-    """CPU seconds to read one batch's samples, as a worker does with its one thread."""
+    """Return the CPU seconds to read one batch's samples on one thread, as a worker does."""
     torch.set_num_threads(1)
     dataset[0]
     before = time.process_time()
@@ -62,7 +62,7 @@ def loading_cost(dataset):
 
 
 def compare(dataset, workers, rounds, raylet):
-    """Median epochs of local and Ray workers, which take turns, and Ray's first epoch."""
+    """Return the median epochs of local and Ray workers, run in turns, and Ray's first epoch."""
     with (
         stoker.DataLoader(dataset, BATCH, num_workers=workers) as local,
         stoker.DataLoader(dataset, BATCH, num_workers=workers, cluster="ray") as remote,

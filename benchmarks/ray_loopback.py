@@ -8,7 +8,7 @@ from unittest import mock
 
 @contextlib.contextmanager
 def confinement():
-    """Ray that is started in here uses only loopback, and finds no other cluster."""
+    """Confine any Ray started in this block to loopback, where it finds no other cluster."""
     # Short, because Ray's socket paths begin with it.
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as home:
         settings = {
@@ -47,7 +47,7 @@ def add_node(nodes, cores, megabytes=200, **options):
 
 @contextlib.contextmanager
 def cluster(head_cores, *other_cores, megabytes=200):
-    """Connects this process to the head node. To be used inside `confinement`."""
+    """Start a cluster and connect this process to its head node. Use inside `confinement`."""
     import ray
     from ray.cluster_utils import Cluster
 

@@ -1,4 +1,4 @@
-"""Time and memory at ten times the size, the trainer's cost for a batch, and that of stats()."""
+"""Measures time and memory at ten times the size, and the costs of a batch and of stats()."""
 
 import statistics
 import time
@@ -31,7 +31,7 @@ JOBS = {
 
 
 def epoch(name, scale):
-    """Seconds for an epoch, start-up included, and the growth in memory half way through."""
+    """Return an epoch's seconds, including start-up, and the growth in memory half way through."""
     dataset, size, workers, options = JOBS[name][1](scale)
     before, started, grown = memory(family()), time.perf_counter(), 0
     loader, total = stoker.DataLoader(dataset, size, num_workers=workers, **options), 0
@@ -46,7 +46,7 @@ def epoch(name, scale):
 
 
 def trainer_cost(workers):
-    """The trainer's CPU seconds for a batch of 64 small images."""
+    """Return the trainer's CPU seconds for a batch of 64 small images."""
     options = {"persistent_workers": True, "timeout": 60}  # a timeout keeps "auto" in workers
     loader = stoker.DataLoader(Digits(), 64, True, num_workers=workers, **options)
     costs = []
@@ -58,7 +58,7 @@ def trainer_cost(workers):
 
 
 def stats_share():
-    """All that measuring adds to a `digits` batch, run by itself, as a share of loading one."""
+    """Return the cost of measuring a `digits` batch, as a share of the cost of loading it."""
     torch.set_num_threads(1)
     dataset, meter, indices = Digits(), Meter(host.seconds_queued, whole_process=True), range(64)
     started = clock()

@@ -6,7 +6,7 @@ import tempfile
 import time
 
 import workloads
-from limits import LEAST_WORK, bare
+from limits import MIN_WORK, bare
 from loaders import LIBRARIES, settings
 from measuring import apart, cpu_seconds, family, memory, number, spread, table
 from workloads import WORKLOADS
@@ -18,7 +18,7 @@ TRIAL_LIMIT = 10  # torchdata.nodes' processes hang now and then
 SPAWN_SECONDS = 20
 CLOSE = 0.8  # a runner-up this close may be the better one, so it is measured too
 RUN_LIMIT = 40
-LEAST_SECONDS = 1.0
+MIN_SECONDS = 1.0
 WAVES_SECONDS = 5.0  # hundreds of threads deliver whole epochs at once
 TRIAL_BATCHES = 64
 
@@ -39,7 +39,7 @@ def start(name, library, setting):
 
 
 def trial(name, library, setting):
-    """A short run, to pick the setting by."""
+    """Return the rate of a short run, which is used to pick the setting."""
     indices, _ = start(name, library, setting)
     stream = (batch for _ in iter(int, 1) for batch in indices())
     for _ in range(2 if setting[1] <= 8 else 1):  # the first pass warms up
@@ -53,7 +53,7 @@ def trial(name, library, setting):
 
 
 def measure(name, library, setting):
-    """(samples a second, CPU seconds an epoch, peak PSS), after one epoch to warm up."""
+    """Return (samples per second, CPU seconds per epoch, peak PSS), after one warm-up epoch."""
     indices, size = start(name, library, setting)
     warm, peak = indices(), 0
     for count, _ in enumerate(warm, 1):
@@ -64,7 +64,7 @@ def measure(name, library, setting):
     for _ in range(8 * has_waves):
         list(indices())
     seconds, cpu, epochs = 0.0, cpu_seconds(), 0
-    while seconds < (WAVES_SECONDS if has_waves else LEAST_SECONDS):
+    while seconds < (WAVES_SECONDS if has_waves else MIN_SECONDS):
         started = time.perf_counter()
         seen = list(indices())
         seconds, epochs = seconds + time.perf_counter() - started, epochs + 1
@@ -75,7 +75,7 @@ def measure(name, library, setting):
 
 
 def ranked(name, library):
-    """The settings worth measuring, and the others from the best down."""
+    """Return the settings worth measuring, and the other settings from the best down."""
     choices = settings(library, WORKLOADS[name], round(limits.cores()))
     if len(choices) == 1:
         return choices, []
@@ -91,7 +91,7 @@ def ranked(name, library):
 
 
 def first_round(name, library, finalists, others):
-    """By setting, a list with one run. Those that hang or fail give way to the next best."""
+    """Return one run for each setting. A setting that hangs or fails yields to the next best."""
     runs = {}
     for setting in [*finalists, *others]:
         if runs and setting not in finalists:
@@ -106,10 +106,10 @@ def median_rate(runs):
 
 
 def compare(name, rounds):
-    """Each library's best setting and its runs, and the runs of the bare loops."""
+    """Return each library's best setting and its runs, and the runs of the bare loops."""
     choices = {library: ranked(name, library) for library in LIBRARIES}
     runs = {library: first_round(name, library, *choices[library]) for library in LIBRARIES}
-    limits = {extra: [] for extra in (None, LEAST_WORK[name])} if name in LEAST_WORK else {}
+    limits = {extra: [] for extra in (None, MIN_WORK[name])} if name in MIN_WORK else {}
     for done in range(rounds):
         for extra, found in limits.items():
             found += filter(None, [apart(bare, name, extra)])
@@ -182,7 +182,7 @@ def main():
                 alone, least = limits.values()
                 share = median_rate(results[name]["stoker auto"]) / statistics.median(least)
                 limit_rows.append(
-                    [name, spread(alone), LEAST_WORK[name], spread(least), f"{share:.0%}"]
+                    [name, spread(alone), MIN_WORK[name], spread(least), f"{share:.0%}"]
                 )
             for row in rows_for(name, best, results[name]):
                 print(f"| {' | '.join(row)} |", flush=True)

@@ -1,4 +1,4 @@
-"""A workload for each verdict: is it the right one, and does its advice give what it promised?"""
+"""Checks on a workload for each verdict that it is right, and that its advice pays as promised."""
 
 import hashlib
 import multiprocessing
@@ -45,7 +45,7 @@ def shared(dataset):
 def case(
     name, verdict, dataset, size, workers, *, mend=None, step=0.0, heap=0, epochs=3, **options
 ):
-    """`mend` makes the change where the advice is not a matter of the loader's arguments."""
+    """Define a case. `mend` applies the advice if it is not a change to the loader's arguments."""
     options |= {"batch_size": size, "num_workers": workers}
     return name, (verdict, dataset, options, mend, step, heap, epochs)
 

@@ -119,7 +119,7 @@ class Jpegs(Numbered):
 
 
 def write_photos(folder):
-    """Crops of scikit-learn's two photographs (CC BY 2.0, danielbuechele, vultilion)."""
+    """Write crops of scikit-learn's two photographs (CC BY 2.0, danielbuechele, vultilion)."""
     from sklearn.datasets import load_sample_images
 
     photos, rng = [Image.fromarray(x) for x in load_sample_images().images], random.Random(1)
@@ -178,7 +178,7 @@ def touch(batch):
 
 
 def trainer():
-    """A step of a small CNN, which learns which photograph a crop is from."""
+    """Return a training step of a small CNN, which learns which photograph a crop is from."""
     nn = torch.nn
     layers = nn.Conv2d(3, 16, 5, 2), nn.ReLU(), nn.Conv2d(16, 32, 3, 2), nn.ReLU()
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 2))
@@ -197,7 +197,7 @@ class Workload(NamedTuple):
     dataset: Callable
     batch_size: int
     counts: tuple = (0, 2, 4)
-    """The worker counts to try. Those up to 4 are for every two cores."""
+    """The worker counts to try. Counts of up to 4 are multiplied by half the number of cores."""
     collate: Callable = default_collate
     consumer: Callable = lambda: touch
 

@@ -30,7 +30,7 @@ def main():
     database = sqlite3.connect(":memory:")
     database.execute("create table labels (image integer primary key, label integer)")
 
-    def ask_for_labels(chosen):  # the data set's own labels stand in for the answers
+    def ask_for_labels(chosen):  # the data set's own labels serve as the answers
         rows = [(image, int(truth[image])) for image in chosen]
         database.executemany("insert into labels values (?, ?)", rows)
 

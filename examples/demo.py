@@ -73,12 +73,12 @@ def network(classes):
 
 
 def train(loader_class, dataset, epochs, advance):
-    """Each epoch's mean loss, the seconds in all and those spent waiting, and the loader."""
+    """Train, and return each epoch's mean loss, the total and waiting seconds, and the loader."""
     torch.manual_seed(0)
     random.seed(0)
     model = network(len(dataset.classes))
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    workers = 2 if isinstance(dataset, ImageFiles) else 0  # torch is quickest so
+    workers = 2 if isinstance(dataset, ImageFiles) else 0  # torch's fastest setting
     loader = loader_class(dataset, batch_size=128, shuffle=True, num_workers=workers)
     losses, working, started = [], 0.0, time.perf_counter()
     for _ in range(epochs):

@@ -1,4 +1,4 @@
-"""Two ways to have batches on the GPU: copied during the step before, or resident there."""
+"""Two ways to get batches onto the GPU: copy each during the previous step, or keep them there."""
 
 import torch
 from sklearn.datasets import load_digits
@@ -9,7 +9,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def augment(batch):
-    """Bytes travel, and become noisy floats only on the device."""
+    """Convert the bytes to noisy floats on the device, so that only bytes are transferred."""
     pixels, labels = batch
     return pixels / 16 + 0.05 * torch.randn(pixels.shape, device=pixels.device), labels
 

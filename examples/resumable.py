@@ -43,7 +43,7 @@ def set_random_states(states):
 
 
 def save(path, shared, loader):
-    """One file for all ranks, put in place whole, so that no kill can leave them at odds."""
+    """Save all ranks' states in one file, atomically, so that a kill cannot leave them unequal."""
     ranks = [{"loader": loader.state_dict(), "random": random_states()}]
     if dist.is_initialized():
         own, ranks = ranks[0], [None] * dist.get_world_size()
@@ -89,7 +89,7 @@ def train(path, after_save=lambda: None):
             if schedule.last_epoch % len(loader):  # an epoch's last step is saved below
                 save(path, shared, loader)
                 after_save()
-        # A resumed run does not come back to a finished epoch, so its closing work goes first.
+        # A resumed run does not return to a finished epoch, so validate before saving.
         print(f"Epoch {epoch}: accuracy {accuracy(model, validation):.2f}", file=sys.stderr)
         save(path, shared, loader)
         after_save()

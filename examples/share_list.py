@@ -22,7 +22,7 @@ class Photos(Dataset):
 
 
 def worker_megabytes(_samples):
-    """As the collate function, this runs in the worker: the memory that no other process shares."""
+    """Return the process's private memory. As the collate function, this runs in the worker."""
     return psutil.Process().memory_full_info().uss / 1e6
 
 

@@ -17,7 +17,7 @@ _ntdll = _ctypes.WinDLL("ntdll")
 
 INVALID_HANDLE = c_void_p(-1).value
 FOREVER = 0xFFFFFFFF
-END_OF_FILE, ALREADY_EXISTS, ABORTED, INCOMPLETE = 38, 183, 995, 996
+END_OF_FILE, ALREADY_EXISTS, INCOMPLETE = 38, 183, 996
 _OUT_OF_MEMORY = 8, 1450, 1455
 
 last_error: Callable[[], int] = _ctypes.get_last_error
