@@ -8,11 +8,13 @@ import sys
 import types
 
 from stoker import base, metrics
+from stoker.compiler import explain
 from stoker.storage import encoding, home
 
 _FORMER_MODULES: dict[str, dict[str, object]] = {
     "stoker.engined": {"EnginedLoader": base.BaseLoader},
     "stoker.engine.counters": {"Fill": metrics.Fill, "Skip": metrics.Skip},
+    "stoker.compiler.survey": {"Explanation": explain.Explanation, "Obstacle": explain.Obstacle},
     "stoker.data.home": {"Request": home.Request, "find_home": home.find_home},
     "stoker.data.packing": {
         "script_class": encoding.script_class,
