@@ -59,5 +59,5 @@ class Ownership:
 
     @functools.cached_property
     def _regions(self) -> list[Region]:
-        """This process's memory mappings. Only Linux lists them."""
+        """The memory mappings of this process. Only Linux lists them."""
         return getattr(host, "regions", list)()
