@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any, NamedTuple
@@ -240,8 +240,8 @@ class Metrics:
     skipped: list[Skip] = field(default_factory=list)
     filled: list[Fill] = field(default_factory=list)
     work: Totals = field(default_factory=Totals)
-    by_worker: dict[int, Totals] = field(default_factory=dict)
-    by_count: dict[int, Totals] = field(default_factory=dict)
+    by_worker: dict[int, Totals] = field(default_factory=lambda: defaultdict(Totals))
+    by_count: dict[int, Totals] = field(default_factory=lambda: defaultdict(Totals))
     batch_seconds: float = 0.0
     """The seconds per batch in the latest warm report, without the wait for a core."""
     fastest: float = math.inf
@@ -266,14 +266,14 @@ class Metrics:
 
     def record_work(self, worker: int, work: Work) -> None:
         self.work.add(work)
-        self.by_worker.setdefault(worker, Totals()).add(work)
+        self.by_worker[worker].add(work)
         self.spans.append((worker, max(work.started, work.ended - work.busy), work.ended))
         self.fastest = min(self.fastest, work.fastest)
         if work.cold:
             return
         if work.batches:
             self.batch_seconds = (work.busy - work.queued) / work.batches
-        self.by_count.setdefault(self.workers, Totals()).add(work)
+        self.by_count[self.workers].add(work)
         self._warm.append(work)
         self._warm_reports += 1
         if work.slowest is not None:

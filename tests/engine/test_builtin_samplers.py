@@ -39,6 +39,32 @@ def test_the_same_samplers_and_generators_are_found(options):
     assert sampling.tree.samplers == sampler_tree._search(sampling.sampler, DATASET)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda loader: None,
+        lambda loader: setattr(loader.sampler, "generator", generator()),
+        lambda loader: setattr(loader.sampler, "_num_samples", 8),
+        lambda loader: setattr(loader.batch_sampler, "sampler", data.SequentialSampler(DATASET)),
+        lambda loader: setattr(loader, "generator", generator()),
+    ],
+)
+def test_a_change_between_epochs_is_followed_and_resumed(change):
+    def second_epoch(kind):
+        torch.manual_seed(0)
+        loader = kind(DATASET, 4, shuffle=True)
+        list(loader)
+        change(loader)
+        return loader, iter(loader)
+
+    expected = [batch.tolist() for batch in second_epoch(data.DataLoader)[1]]
+    saver, batches = second_epoch(stoker.DataLoader)
+    first, loader = next(batches).tolist(), stoker.DataLoader(DATASET, 4, shuffle=True)
+    change(loader)
+    loader.load_state_dict(saver.state_dict())
+    assert [first, *(batch.tolist() for batch in loader)] == expected
+
+
 def test_a_patched_sampler_class_is_run_and_resumed(monkeypatch):
     list(stoker.DataLoader(DATASET, 4, shuffle=True))
     monkeypatch.setattr(data.RandomSampler, "__iter__", lambda _: iter(random.sample(DATASET, 12)))

@@ -95,8 +95,9 @@ class LoaderIterator(torch_internals.BaseIterator):
                 before = state.epoch_start
             if not state.complete and (run := self._resume(loader, state, streams)):
                 return run
-        in_trainer = config.auto or not config.workers
-        sampling = LoaderSampler(loader, as_arrays=in_trainer and is_gathered(spec))
+        latest = context.checkpoint.run
+        sampling = LoaderSampler.of(loader, latest.sampling if latest else None)
+        sampling.as_arrays = (config.auto or not config.workers) and is_gathered(spec)
         epoch_start = EpochStart(
             random="",
             sampler_epoch=sampling.epoch,

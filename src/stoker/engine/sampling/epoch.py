@@ -11,6 +11,7 @@ from stoker import ranks, torch_internals
 from stoker.engine.sampling.index_queue import IndexQueue
 from stoker.engine.sampling.lookahead import read_in_blocks
 from stoker.engine.sampling.sampler import LoaderSampler
+from stoker.introspect.generators import states_of
 from stoker.metrics import plain_index
 from stoker.plan import plain
 from stoker.plan.state import Cursor, EpochStart, State
@@ -71,7 +72,7 @@ class EpochRun:
         cls, sampling: LoaderSampler, epoch_start: EpochStart, streams: int, seed: int | None = None
     ) -> "EpochRun":
         """Open a new epoch. A given `seed` replaces the drawn one, which is drawn all the same."""
-        random = sampling.random_states()
+        random = states_of(sampling.used)
         order, drawn = sampling.open(epoch_start, Cursor())
         if drawn is not None:
             epoch_start.base_seed = drawn if seed is None else seed

@@ -1,6 +1,7 @@
 """Calling `iter()` on the sampler, for a new epoch or for a saved one. Runs in the trainer."""
 
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -40,9 +41,9 @@ def _gpu_generator() -> dict[str, Any]:
 class LoaderSampler:
     """A loader's sampler, and everything that decides its order."""
 
-    def __init__(self, loader: DataLoader[Any], *, as_arrays: bool = False) -> None:
-        """`as_arrays` allows a batch of indices to be an array instead of a list."""
-        self._as_arrays = as_arrays
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.as_arrays = False
+        """Whether a batch of indices may be an array instead of a list."""
         self.sampler = torch_internals.index_sampler(loader)
         self._generator = loader.generator
         self.is_batched = torch_internals.is_batched(loader)
@@ -55,9 +56,43 @@ class LoaderSampler:
         self.owned = self._owned_generators()
         self.globals = generators.GLOBALS | _gpu_generator()
         self.generators = self.globals | self.owned
+        unused = ("random", "numpy") if self.tree.is_flat else ()
+        self.used = {name: x for name, x in self.generators.items() if name not in unused}
+        """The generators that the order or the base seed may come from."""
         candidates = self.sampler, getattr(self.sampler, "sampler", None), loader.sampler
         self.dated: Any = next(filter(has_epoch, (*candidates, *self.tree.samplers.values())), None)
         """The outermost sampler that has an epoch number, if any."""
+        # A built-in sampler draws globally only for its first batch, unless given that generator.
+        own = getattr(inner, "generator", None)
+        self._draws_at_random = not is_builtin_sampler(inner) or own is torch.default_generator
+        self._inputs: list[Any] = []
+        self._is_reused = False
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any], earlier: "LoaderSampler | None") -> "LoaderSampler":
+        """Return `earlier` if nothing that it was built from has changed, or else a new one."""
+        if earlier is not None and earlier._inputs:
+            inputs = earlier._inputs_in(loader)
+            if len(inputs) == len(earlier._inputs) and all(
+                map(operator.is_, inputs, earlier._inputs)
+            ):
+                earlier._is_reused = True
+                return earlier
+        sampling = cls(loader)
+        # A tensor of weights can change in place, which a comparison by identity would miss.
+        if sampling.tree.is_flat and torch.Tensor not in map(
+            type, inputs := sampling._inputs_in(loader)
+        ):
+            sampling._inputs = inputs
+        return sampling
+
+    def _inputs_in(self, loader: DataLoader[Any]) -> list[Any]:
+        """Return every object that this description of a flat sampler depends on."""
+        inputs = [loader.dataset, loader.generator, loader.sampler, loader.batch_sampler]
+        inputs += has_getitems(loader.dataset), *_gpu_generator().values()
+        for sampler in self.tree.samplers.values():
+            inputs += type(sampler).__iter__, *vars(sampler), *vars(sampler).values()
+        return inputs
 
     def _owned_generators(self) -> dict[str, Any]:
         """Return the generators of the loader and its sampler, by path."""
@@ -71,13 +106,6 @@ class LoaderSampler:
                 if is_new and generators.is_owned(value):
                     found[f"{path}.{name}"] = value
         return found
-
-    def random_states(self) -> dict[str, Any]:
-        """Return the state of each generator that the order or the base seed may come from."""
-        used = self.generators
-        if self.tree.is_flat:
-            used = {name: x for name, x in used.items() if name not in ("random", "numpy")}
-        return generators.states_of(used)
 
     @property
     def epoch(self) -> int | None:
@@ -104,12 +132,13 @@ class LoaderSampler:
     ) -> tuple[IndexQueue, int | None]:
         """Return the order from batch `number` on, and the seed if torch would draw one here."""
         seed, keeper = None, cursors.StateKeeper(self.stateful)
-        self.tree.note_opening()
+        if not self._is_reused:
+            self.tree.note_opening()
         if epoch_start.iterates_twice:
             iter(self.sampler)
             seed = self.draw_seed() if epoch_start.draws_seed else None
         if shuffles.applies(self.sampler):
-            iterator = shuffles.batches(self.sampler, as_arrays=self._as_arrays)
+            iterator = shuffles.batches(self.sampler, as_arrays=self.as_arrays)
         elif self.stateful is self.sampler:
             iterator = keeper.iterate(start.state)
         else:
@@ -119,10 +148,5 @@ class LoaderSampler:
             seed = self.draw_seed()
         full = self.sampler.batch_size if type(self.sampler) is BatchSampler else None
         order = IndexQueue(iterator, keeper, number, full)
-        order.makes_lists = self._reads_singly
-        # A built-in sampler draws globally only for its first batch, unless given that generator.
-        own = getattr(self.stateful, "generator", None)
-        order.draws_at_random = (
-            not is_builtin_sampler(self.stateful) or own is torch.default_generator
-        )
+        order.makes_lists, order.draws_at_random = self._reads_singly, self._draws_at_random
         return order, seed
