@@ -12,7 +12,7 @@ from support import FORK, assert_parity
 from torch.utils.data import ConcatDataset, Subset
 
 import stoker
-from stoker.compiler.graph import checks, nodes
+from stoker.compiler.graph import checks
 from stoker.kernels import pixels
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
@@ -256,10 +256,10 @@ def test_it_gives_up_where_nothing_is_put_off(paths):
 @pytest.mark.parametrize("is_seen_on_noise", [True, False])
 def test_a_kernel_that_differs_costs_one_warning_and_no_data(paths, monkeypatch, is_seen_on_noise):
     compare(reading(paths, PLAIN))
-    on_noise = {name: None for name in checks._verdicts if type(name) is str}
+    on_noise = {name: None for name in checks._verdicts if "image" not in name}
     monkeypatch.setattr(checks, "_verdicts", {} if is_seen_on_noise else on_noise)
-    right = nodes.pixels.resize
-    monkeypatch.setattr(nodes.pixels, "resize", lambda *x: right(*x) ^ np.uint8(1))
+    right = pixels.resize
+    monkeypatch.setattr(pixels, "resize", lambda *x: right(*x) ^ np.uint8(1))
     with warnings.catch_warnings(record=True) as caught, always_deferring():
         warnings.simplefilter("always")
         got = list(stoker.DataLoader(reading(paths, PLAIN), 4))

@@ -21,7 +21,7 @@ from support import FORK, run_script, seed_all
 
 import stoker
 from stoker.base import context_of
-from stoker.compiler.graph import nodes, slots, sources
+from stoker.compiler.graph import codecs, images, sources
 from stoker.compiler.lazy import files, opened
 from stoker.system import file_systems, names
 
@@ -83,8 +83,8 @@ def test_a_hit_neither_reads_nor_decodes(tmp_path, monkeypatch):
     loader, first = epochs(reading(write_photos(tmp_path), FIXED), 1, 8, cache_bytes="10MB")
     for owner, name in (
         (sources.Source, "read"),
-        (nodes.Jpeg, "compute"),
-        (nodes.Decoded, "compute"),
+        (images.Jpeg, "region"),
+        (images.Decoded, "region"),
     ):
         monkeypatch.setattr(owner, name, None)
     seed_all(0)
@@ -453,13 +453,14 @@ def test_a_folder_of_the_first_release_still_hits(tmp_path, monkeypatch):
     """
     pinned = Path(__file__).parents[1] / "fixtures" / "cache-dir-e4b2cf8"
     written = json.loads((pinned / "written.json").read_text())
-    monkeypatch.setattr(opened, "_READER", opened._READER.replace(slots.VERSIONS, written["PIL"]))
-    monkeypatch.setattr(slots, "VERSIONS", written["PIL"])
+    monkeypatch.setattr(opened, "_READER", opened._READER.replace(images.VERSIONS, written["PIL"]))
+    for module in images, opened:
+        monkeypatch.setattr(module, "VERSIONS", written["PIL"])
     monkeypatch.setattr(np, "__version__", written["numpy"])
     folder = tmp_path / f"stoker-v1-{names.user()}"
     shutil.copytree(pinned / "records", folder).chmod(0o700)
-    monkeypatch.setattr(nodes.Decoded, "by_pillow", None)
-    monkeypatch.setattr("stoker.compiler.graph.checks._REAL_IMAGES", 0)
+    monkeypatch.setattr(codecs.Codec, "decode", None)
+    monkeypatch.setattr("stoker.compiler.graph.rendering._SPOT_CHECKS", ())
     for name, body in written["reads"].items():
         dataset = reading([str(pinned / name)], body)
         with stoker.DataLoader(dataset, cache_dir=tmp_path) as loader:

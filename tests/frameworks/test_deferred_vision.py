@@ -15,9 +15,10 @@ from torchvision import datasets, transforms, tv_tensors
 from torchvision.transforms import functional, v2
 
 import stoker
-from stoker.compiler import registry, tensors
+from stoker.compiler import registry
 from stoker.compiler.analysis.read_only import only_reads
 from stoker.compiler.graph import rows
+from stoker.compiler.lazy import tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -80,7 +81,7 @@ def test_any_chain_gives_torchs_batches(folder, kit, seed):
 def test_the_usual_chain_makes_no_image_and_no_tensor_but_the_batch(folder, kit, monkeypatch):
     steps = [kit.RandomResizedCrop(24), kit.RandomHorizontalFlip(), kit.ColorJitter(*[0.2] * 4)]
     dataset = datasets.ImageFolder(folder, kit.Compose(steps + ending(kit)))
-    monkeypatch.setattr(tensors.LazyTensor, "make", None)
+    monkeypatch.setattr(tensors.LazyTensor, "compute", None)
     loader = stoker.DataLoader(dataset, 4)
     with always_deferring():
         assert [images.shape for images, _ in loader] == [(4, 3, 24, 24)] * 2
@@ -185,7 +186,7 @@ def test_images_in_memory_gain_where_they_do_not_run_once_a_batch():
 @pytest.mark.parametrize(("kit", "workers"), itertools.product([transforms, v2], [0, 2]))
 def test_big_rows_are_filled_in_workers_and_on_threads(folder, kit, workers, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    monkeypatch.setattr(rows, "_MOST_HELD", 5000)
+    monkeypatch.setattr(rows, "_MAX_HELD", 5000)
     steps = [kit.RandomResizedCrop(160), *ending(kit), kit.RandomErasing(0.2)]
     dataset = torch.utils.data.ConcatDataset([datasets.ImageFolder(folder, kit.Compose(steps))] * 9)
     options = {"num_workers": workers, "multiprocessing_context": FORK if workers else None}

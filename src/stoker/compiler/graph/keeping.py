@@ -1,47 +1,59 @@
-"""Which step of an image's recipe the cache keeps: the smallest before the first draw. Any process.
+"""Learning which of an image's steps come before the first draw, and so can be cached.
 
-That choice is a guess from the first samples, which `slots.py` overrules where a step turns out to
-vary. A wrong one costs only hits, since a record's key is the file's digest and all its steps.
+Any process. This is a guess from the first samples, which `image_cache.py` overrules where a step
+turns out to vary. A wrong guess costs only hits, since a key has the file's digest and every step.
 """
 
 import functools
 from typing import Any
 
-from stoker.compiler.graph.sources import Cache
+from stoker.compiler.graph.sources import RecordCache
 from stoker.introspect import generators
 from stoker.introspect.fingerprints import generator_digest
 
-Kinds = tuple[type, ...]
+Steps = tuple[str, ...]
+"""The names of the primitives that have been applied to an image, in order."""
 
 
 class Keeper:
-    def __init__(self, dataset: Any, cache: Cache) -> None:
+    """What one run has learnt about the images that are worth storing."""
+
+    def __init__(self, dataset: Any, cache: RecordCache) -> None:
         self.cache, self._dataset, self.is_slow = cache, dataset, False
         self.trusts_links = True
         """False after a file had a link, but not the record that was wanted."""
         self.has_kept_bytes = False
-        self._fixed: set[Kinds] = {()}
-        self._random: set[Kinds] = set()
+        self.last_admitted = "", ""
+        """The latest slot for a size of file, and its value, which need not be looked up again."""
+        self._fixed: set[Steps] = {()}
+        self._random: set[Steps] = set()
         self._states: list[int] | None = None
-        self._sizes = self._count = 0
+        self._total_bytes = self._images = 0
 
     @functools.cached_property
     def _generators(self) -> list[Any]:
         return [*generators.with_globals(generators.find({"dataset": self._dataset})).values()]
 
+    @property
+    def is_watching(self) -> bool:
+        return self._states is not None
+
     def watch(self, is_on: bool) -> None:
-        """Around a sample from which it is to learn."""
+        """Begin or end a sample to learn from."""
         self._states = [*map(generator_digest, self._generators)] if is_on else None
 
-    def is_fixed(self, kinds: Kinds) -> bool:
-        """Whether steps of those kinds precede any draw. The last has just been put off."""
-        if self._states is not None and kinds:
+    def observe(self, steps: Steps) -> None:
+        """Note whether the watched sample has drawn, now that the last of these steps is due."""
+        if steps:
             has_drawn = self._states != [*map(generator_digest, self._generators)]
-            (self._random if has_drawn else self._fixed).add(kinds)
-        return kinds in self._fixed and kinds not in self._random
+            (self._random if has_drawn else self._fixed).add(steps)
+
+    def is_fixed(self, steps: Steps) -> bool:
+        """Return whether these steps have always come before any draw."""
+        return steps in self._fixed and steps not in self._random
 
     def prefers_bytes(self, size: int) -> bool:
-        """Given one more image's size: whether they will not all fit, and each miss is dear."""
-        self._sizes, self._count = self._sizes + size, self._count + 1
-        needed = self._sizes / self._count * self.cache.expected_files
+        """Count an image's size, and return whether images overflow the cache on slow storage."""
+        self._total_bytes, self._images = self._total_bytes + size, self._images + 1
+        needed = self._total_bytes / self._images * self.cache.expected_files
         return needed > self.cache.capacity and self.is_slow

@@ -16,7 +16,7 @@ _SEQUENCES = {"list": list, "tuple": tuple}
 
 
 def _described(value: Any, parts: list[Any], seen: set[int]) -> Any:
-    """It raises `ValueError` for what would not come back just as it is."""
+    """Describe a value in JSON, or raise `ValueError` if it would not come back exactly."""
     kind = type(value)
     if kind in _ATOMS:
         return value
@@ -30,7 +30,9 @@ def _described(value: Any, parts: list[Any], seen: set[int]) -> Any:
     if kind is dict and _ATOMS.issuperset(map(type, value)):
         return ["dict", [[key, _described(x, parts, seen)] for key, x in value.items()]]
     if kind is np.ndarray and value.dtype.kind in "biufc" and value.flags.forc and value.size:
-        order = "C" if value.flags.c_contiguous else "F"
+        order: Any = "C" if value.flags.c_contiguous else "F"
+        if not value.flags.writeable or value.strides != np.empty_like(value, order=order).strides:
+            raise ValueError("its flags or strides are unusual")
         parts.append(value.reshape(-1, order=order).view(np.uint8).data)
         return ["array", [value.dtype.str, value.shape, order, value.flags.owndata]]
     if is_tensor and not (vars(value) or value.requires_grad or value.is_conj() or value.is_neg()):
@@ -43,6 +45,7 @@ def _described(value: Any, parts: list[Any], seen: set[int]) -> Any:
 
 
 def encode(value: Any) -> list[Any] | None:
+    """Return the parts of a value's record, or None if it has none."""
     parts: list[Any] = []
     try:
         text = json.dumps(_described(value, parts, set()), ensure_ascii=False)
@@ -51,7 +54,7 @@ def encode(value: Any) -> list[Any] | None:
         return None
 
 
-class _Reader:
+class _RecordReader:
     def __init__(self, data: memoryview) -> None:
         self._bytes = np.frombuffer(data, np.uint8)
 
@@ -83,8 +86,8 @@ class _Reader:
 
 
 def decode(record: memoryview) -> Any:
-    """A value that shares no memory with anything."""
+    """Return a record's value, in memory of its own."""
     end = 256
     while (length := bytes(record[:end]).find(b"\n")) < 0 and end < len(record):
         end *= 16
-    return _Reader(record[length + 1 :]).value(json.loads(bytes(record[:length])))
+    return _RecordReader(record[length + 1 :]).value(json.loads(bytes(record[:length])))

@@ -19,7 +19,7 @@ from stoker.threads import ThreadPool
 
 _NESTED = object()
 _THREADED_ITEMS = 3 * 128 * 128
-_MOST_HELD = 4 << 20
+_MAX_HELD = 4 << 20
 Writer = Callable[[], None]
 
 
@@ -29,7 +29,7 @@ def _write_all(writers: Sequence[Writer]) -> None:
 
 
 class LocalAllocator(Allocator):
-    """For a batch that stays in this process. It renders on as many threads as torch may use.
+    """Allocates a batch that stays in this process, and renders on as many threads as torch may.
 
     Rendering runs none of the user's code, and releases the GIL.
     """
@@ -83,6 +83,8 @@ class LocalAllocator(Allocator):
 
 
 class Rows:
+    """The rows of one batch that are still to be rendered."""
+
     def __init__(self, allocator: Allocator, size: int) -> None:
         self._allocator, self._size = allocator, size
         self._is_plain = functools.cache(self._stacks_plainly)
@@ -96,19 +98,19 @@ class Rows:
 
     @staticmethod
     def _stacks_plainly(probe: Any) -> bool:
-        """Whether its class and its layout leave no trace on the batch."""
+        """Return whether a tensor's class and layout leave no trace on the batch."""
         if probe.kind is not torch.Tensor and probe.kind in torch_internals.collate_registry:
             return False
         batch = torch.stack([probe.tensor, probe.tensor])
         return type(batch) is torch.Tensor and batch.is_contiguous()
 
     def add(self, sample: Any, position: int, *, at_once: bool) -> Any:
-        """The sample for the default collate, which is all that will see it.
+        """Return the sample for the default collate, which is the only code that will see it.
 
         Its rows are filled later, with those of other samples. Python runs much quicker while no
         pixels push it out of the processor's caches.
         """
-        _make_the_rest(sample, 0)
+        _materialise_the_rest(sample, 0)
         tensors: list[tuple[Any, torch.Tensor]] = []
         sample = self._placed(sample, (), position, tensors)
         writers = [tensor.writer(row) for tensor, row in tensors]
@@ -119,8 +121,8 @@ class Rows:
             self._allocator.submit(writers)
         else:
             self._waiting.append((position, writers))
-            self._held += sum(tensor.node.held_bytes for tensor, _ in tensors)
-            if self._held > _MOST_HELD:
+            self._held += sum(tensor.held_bytes for tensor, _ in tensors)
+            if self._held > _MAX_HELD:
                 self._shifts[position] -= self._render()
         return sample
 
@@ -135,7 +137,7 @@ class Rows:
         return started - began
 
     def render_all(self, stamps: list[float], start: int) -> list[float]:
-        """`stamps` are the times between samples. They come back with each one's rendering in."""
+        """Render what is waiting, and return the samples' time stamps with that time added."""
         self._render()
         shifts = itertools.accumulate(self._shifts[start + at] for at in range(len(stamps) - 1))
         return [stamps[0], *map(operator.add, stamps[1:], shifts)]
@@ -158,10 +160,10 @@ def _is_tensor(value: Any) -> bool:
     return is_pending(value) and hasattr(value, "probe")
 
 
-def _make_the_rest(value: Any, depth: int) -> None:
-    """All but the tensors, and containers so deep that they may hold themselves."""
+def _materialise_the_rest(value: Any, depth: int) -> None:
+    """Materialise all but the tensors, with containers so deep that they may hold themselves."""
     if is_pending(value, LazyContainer) and depth < 8:
         for key in keys_of(value.items):
-            _make_the_rest(value.items[key], depth + 1)
+            _materialise_the_rest(value.items[key], depth + 1)
     elif not _is_tensor(value):
         materialise(value)

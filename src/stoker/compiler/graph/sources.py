@@ -1,6 +1,6 @@
-"""Knowing a file by its contents, mostly without reading it. Any process.
+"""Identifying a file by its contents, mostly without reading it. Any process.
 
-What is made of a file is kept under a digest of its bytes, so it cannot be stale. A *link* leads
+A file's records are kept under a digest of its bytes, so they cannot be stale. A *link* leads
 from the file's mount, path and status to that digest. It is made only on a trusted file system, and
 for a file that has been left alone for longer than a tick of the clock, so that a later change must
 change the status. Any other file is read and hashed each time.
@@ -24,11 +24,13 @@ _LINK_VERSION = 2
 """Links of version 1 named neither mount nor path. A folder may hold some, which no key reaches."""
 
 
-class HeldFile(Protocol):
+class Readable(Protocol):
     def read(self) -> bytes: ...
 
 
-class Cache(Protocol):
+class RecordCache(Protocol):
+    """The loader's `FileCache`, which the compiler does not import."""
+
     capacity: int
     expected_files: int
     opened_ns: int
@@ -50,7 +52,7 @@ class Cache(Protocol):
 
     def expose_writes(self, descriptor: int) -> bool: ...
 
-    def hold(self, descriptor: int) -> HeldFile | None: ...
+    def hold(self, descriptor: int) -> Readable | None: ...
 
 
 class Origin(NamedTuple):
@@ -81,7 +83,9 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def link_key(file: IO[bytes], status: os.stat_result, reader: str, cache: Cache) -> int | None:
+def link_key(
+    file: IO[bytes], status: os.stat_result, reader: str, cache: RecordCache
+) -> int | None:
     """Return the key of a file's link, or None if its status does not pin its contents down."""
     # A change time in whole seconds was set by a tool that builds disk images, or is too coarse.
     if not status.st_ctime_ns % 10**9 or time.time_ns() - changed_ns(status) < SETTLED_NS:
@@ -95,16 +99,20 @@ def link_key(file: IO[bytes], status: os.stat_result, reader: str, cache: Cache)
 class Source:
     """A file's contents as they were when the dataset read it."""
 
-    def __init__(self, data: bytes | None, cache: Cache | None = None) -> None:
+    def __init__(self, data: bytes | None, cache: RecordCache | None = None) -> None:
         self.data, self.cache = data, cache
         self.note = b""
-        """What its reader has found out about it. It is kept with the link."""
+        """What the reader has found out about the file, which is stored with the link."""
         self.link: int | None = None
         self.origin: Origin | None = None
+        self.views = 0
+        """How many images that come from it have been looked up in the cache."""
+        self.varying_steps = 0
+        """How many of their steps were not stored, because they vary."""
         self._path: Any = None
-        self._file: HeldFile | None = None
+        self._file: Readable | None = None
         self._stamp: tuple[int, ...] = ()
-        self._is_linked = False
+        self._is_linked = self._is_counted = False
 
     @functools.cached_property
     def digest(self) -> bytes:
@@ -112,7 +120,7 @@ class Source:
 
     @classmethod
     def recall(
-        cls, file: IO[bytes], status: os.stat_result, reader: str, cache: Cache
+        cls, file: IO[bytes], status: os.stat_result, reader: str, cache: RecordCache
     ) -> "Source | None":
         """Return the source of a file that has a link, without reading the file."""
         link = link_key(file, status, reader, cache)
@@ -126,7 +134,7 @@ class Source:
 
     @classmethod
     def read(
-        cls, file: IO[bytes], status: os.stat_result | None, reader: str, cache: Cache | None
+        cls, file: IO[bytes], status: os.stat_result | None, reader: str, cache: RecordCache | None
     ) -> "Source":
         link = None
         if cache is not None and status is not None:
@@ -158,7 +166,7 @@ class Source:
 
     @functools.cached_property
     def may_be_kept(self) -> bool:
-        """False for contents that differ from those which the same sample had before."""
+        """Whether the contents are those that the same sample had before, if it had any."""
         if self.cache is None or (origin := self.origin) is None:
             return self.cache is not None
         return self.cache.admits(origin.site, origin.slot, self.digest.hex(), is_strict=False)
@@ -174,8 +182,22 @@ class Source:
         is_noted = self.cache.fill(origin.slot, self.digest.hex())
         return is_noted and self.cache.put(key, parts, (origin.site, *sites))
 
+    def keep_unless_varying(self, site: str, recipe: str, parts: Sequence[Any]) -> None:
+        """Store a call's record, unless its site has made another call on these contents."""
+        cache, slot = self.cache, f"{site} of {self.digest.hex()}"
+        if (
+            cache is None
+            or not self.wants(0)
+            or not cache.admits(site, slot, recipe, is_strict=False)
+        ):
+            return
+        if cache.fill(slot, recipe) and self.keep(self.key(recipe), parts, site):
+            self.remember()
+
     def count(self, *, is_hit: bool) -> None:
-        if self.cache is not None:
+        """Count a hit or a miss, once however many views the file has."""
+        if self.cache is not None and not self._is_counted:
+            self._is_counted = True
             self.cache.count(is_hit, None if self.origin is None else self.origin.site)
 
     def remember(self) -> None:

@@ -1,4 +1,4 @@
-"""Running a dataset's code once a sample, with its image steps put off and fused. Any process.
+"""Running a dataset's code once a sample, with its heavy steps deferred and fused. Any process.
 
-A step is put off only when it is proved unable to fail, so errors keep their place.
+A step is deferred only when it is proved unable to fail, so errors keep their place.
 """

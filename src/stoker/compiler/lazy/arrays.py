@@ -1,4 +1,4 @@
-"""Stand-ins for an RGB image as an array, on its way to a tensor. Any process."""
+"""Proxies for arrays, such as an RGB image on its way to a tensor. Any process."""
 
 import operator
 from typing import Any
@@ -7,26 +7,33 @@ import numpy as np
 import torch
 
 from stoker import torch_internals
-from stoker.compiler.graph.nodes import Node, applied
+from stoker.compiler.graph import rendering
+from stoker.compiler.graph.nodes import Node, ValueSpec
 from stoker.compiler.lazy import images, tensors
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, Proxy, given, is_pending, materialise
-from stoker.kernels import pixels
 
+_TO_ARRAY, _BYTE = rendering.ToArray(), np.dtype(np.uint8)
 _from_numpy = torch.from_numpy
 _channels_first = operator.methodcaller("permute", 2, 0, 1)
 
 
 class LazyArray(Proxy):
     fields = frozenset({"shape", "ndim", "dtype"})
-    kind, ndim, dtype = np.ndarray, 3, np.dtype(np.uint8)
+    kind = np.ndarray
 
     def __init__(self, run: LazyRun, node: Node) -> None:
-        self.run, self.node, self.shape = run, node, (node.size[1], node.size[0], 3)
+        self.run, self.node = run, node
+        self.dtype, self.shape, self.ndim = node.spec.dtype, node.spec.shape, len(node.spec.shape)
 
-    def compute(self) -> pixels.Array:
+    def compute(self) -> Any:
         self.run.note_place()
-        return pixels.narrowed(applied(*self.run.checks.rendered(self.node)), 3)
+        return rendering.value_of(self.node, self.run)
+
+
+def is_image_array(value: Any) -> bool:
+    """Return whether the value is a pending `np.array(image)`."""
+    return is_pending(value, LazyArray) and value.node.primitive is _TO_ARRAY
 
 
 class ChannelsLast(Proxy):
@@ -35,7 +42,7 @@ class ChannelsLast(Proxy):
     kind = torch.Tensor
 
     def __init__(self, array: LazyArray) -> None:
-        self.run, self.node, self._array = array.run, array.node, array
+        self.run, self.image, self._array = array.run, array.node.inputs[0], array
 
     @property
     def is_pending(self) -> bool:
@@ -47,19 +54,16 @@ class ChannelsLast(Proxy):
 
 
 def from_image(run: LazyRun, _function: Any, image: Any, /) -> Prepared | None:
-    if (
-        not images.is_image(image)
-        or image.mode != "RGB"
-        or (node := images.node_of(run, image)) is None
-    ):
+    if not images.is_image(image) or image.mode != "RGB" or not (node := images.node_of(image)):
         return None
     run.deferred_steps += 1
-    return given(LazyArray(run, node))
+    spec = ValueSpec(np.ndarray, _BYTE, (*node.spec.shape[::-1], 3))
+    return given(LazyArray(run, node.then(_TO_ARRAY, spec)))
 
 
-def to_tensor(run: LazyRun, _function: Any, array: Any, /) -> Prepared | None:
+def to_tensor(_run: LazyRun, _function: Any, array: Any, /) -> Prepared | None:
     is_plain = not torch_internals.has_modes() and not torch.is_inference_mode_enabled()
-    return given(ChannelsLast(array)) if is_plain and is_pending(array, LazyArray) else None
+    return given(ChannelsLast(array)) if is_plain and is_image_array(array) else None
 
 
 def _as_tensor(image: Any) -> torch.Tensor:
@@ -70,5 +74,5 @@ def permute(run: LazyRun, _function: Any, tensor: Any, /, *order: Any) -> Prepar
     order = (*order[0],) if len(order) == 1 and type(order[0]) in (tuple, list) else order
     if not is_pending(tensor, ChannelsLast) or {*map(type, order)} != {int} or order != (2, 0, 1):
         return None
-    probe = tensors.first_probe(run, _channels_first, tensor.node, _as_tensor)
-    return None if probe is None else given(tensors.Alias(tensor, probe, _channels_first))
+    probe = tensors.first_probe(run, _channels_first, tensor.image, _as_tensor)
+    return None if probe is None else given(tensors.TensorAlias(tensor, probe, _channels_first))

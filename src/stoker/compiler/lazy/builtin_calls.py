@@ -1,4 +1,4 @@
-"""Rules for Python's built-in functions, and for calling a module of torch. Any process."""
+"""Lowerings of Python's built-in functions, and of a call of a torch module. Any process."""
 
 import abc
 from typing import Any
@@ -7,7 +7,8 @@ import torch
 
 from stoker import torch_internals
 from stoker.compiler.lazy.run import LazyRun
-from stoker.compiler.lazy.values import METHODS, LazyContainer, Prepared, given, is_pending
+from stoker.compiler.lazy.values import LazyContainer, Prepared, given, is_pending
+from stoker.compiler.registry import OPS
 
 _PLAIN_CHECKS = type.__instancecheck__, abc.ABCMeta.__instancecheck__
 
@@ -18,27 +19,27 @@ def _goes_by_class(kinds: Any) -> bool:
     return isinstance(kinds, type) and type(kinds).__instancecheck__ in _PLAIN_CHECKS
 
 
-def isinstance_(run: LazyRun, _function: Any, value: Any, kinds: Any, /) -> Prepared | None:
+def isinstance_(_run: LazyRun, _function: Any, value: Any, kinds: Any, /) -> Prepared | None:
     is_known = is_pending(value) and (type(kinds) is type or _goes_by_class(kinds))
     return given(issubclass(value.kind, kinds)) if is_known else None
 
 
-def type_(run: LazyRun, _function: Any, value: Any, /) -> Prepared | None:
+def type_(_run: LazyRun, _function: Any, value: Any, /) -> Prepared | None:
     return given(value.kind) if is_pending(value) else None
 
 
-def hasattr_(run: LazyRun, _function: Any, value: Any, name: Any, /) -> Prepared | None:
+def hasattr_(_run: LazyRun, _function: Any, value: Any, name: Any, /) -> Prepared | None:
     if is_pending(value) and type(name) is str:
-        is_there = name in value.fields or (name in METHODS and hasattr(value.kind, name))
+        is_there = name in value.fields or id(getattr(value.kind, name, None)) in OPS
         return given(True) if is_there else None
     return None
 
 
-def len_(run: LazyRun, _function: Any, value: Any, /) -> Prepared | None:
+def len_(_run: LazyRun, _function: Any, value: Any, /) -> Prepared | None:
     return given(len(value.items)) if is_pending(value, LazyContainer) else None
 
 
-def append(run: LazyRun, _function: Any, items: Any, value: Any, /) -> Prepared | None:
+def append(_run: LazyRun, _function: Any, items: Any, value: Any, /) -> Prepared | None:
     is_open = is_pending(items, LazyContainer) and items.kind is list
     return given(items.items.append(value)) if is_open else None
 

@@ -1,9 +1,9 @@
-"""How one pipeline's samples get at their files: the cache, and reading ahead. Any process."""
+"""How a lazy run gets at its files: the cache, and reading ahead. Any process."""
 
 import collections
 import numbers
 import os
-import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import IO, Any, Protocol
@@ -11,18 +11,40 @@ from typing import IO, Any, Protocol
 from stoker.compiler.analysis import paths
 from stoker.compiler.analysis.read_only import only_reads
 from stoker.compiler.graph.keeping import Keeper
-from stoker.compiler.graph.sources import Cache, Origin, Source, changed_ns, link_key, status_of
+from stoker.compiler.graph.sources import (
+    Origin,
+    RecordCache,
+    Source,
+    changed_ns,
+    link_key,
+    status_of,
+)
 from stoker.fetch.interface import Task
 from stoker.metrics import clock
 
 SLOW_SECONDS = 0.001
 _TIMED_READS = 3
 _READS_AHEAD = 2048
-"""Samples, after which the storage is timed again."""
+"""How many samples are read ahead before the storage is timed again."""
 _open: Any = open
 
+if sys.platform == "linux":
+    import resource
 
-class ReadAhead(Protocol):
+    def _switches() -> tuple[int, int]:
+        """Return how often this thread has blocked, and how often it has been preempted."""
+        usage = resource.getrusage(resource.RUSAGE_THREAD)
+        return usage.ru_nvcsw, usage.ru_nivcsw
+
+else:
+
+    def _switches() -> tuple[int, int]:
+        return 0, 0
+
+
+class FileFetcher(Protocol):
+    """The storage's `ReadAhead`, which the compiler does not import."""
+
     most_files: int
 
     def begin(self, path: Any) -> Any: ...
@@ -34,23 +56,25 @@ class ReadAhead(Protocol):
     def close(self) -> None: ...
 
 
-Readers = Callable[[Callable[[IO[bytes]], bool], bool], ReadAhead]
-Place = tuple[int, int]
+Readers = Callable[[Callable[[IO[bytes]], bool], bool], FileFetcher]
+Position = tuple[int, int]
 """A batch's number, and a position in it."""
 
 
 class Files:
-    def __init__(self, dataset: Any, cache: Cache | None, readers: Readers | None) -> None:
+    """Opens and reads a run's files, times the storage, and reads ahead if that is slow."""
+
+    def __init__(self, dataset: Any, cache: RecordCache | None, readers: Readers | None) -> None:
         self.cache, self.is_slow = cache, False
         self.keeper = None if cache is None else Keeper(dataset, cache)
         self._dataset, self._readers = dataset, readers
-        self._ahead: ReadAhead | None = None
+        self._ahead: FileFetcher | None = None
         self._waits: collections.deque[float] = collections.deque(maxlen=_TIMED_READS)
         self._waited: float | None = None
         self._samples_left = 0
         self._tasks: dict[int, Any] = {}
-        self._next: Place = 0, 0
-        self._begun: dict[Place, dict[Any, Any]] = {}
+        self._next: Position = 0, 0
+        self._begun: dict[Position, dict[Any, Any]] = {}
         self._own: dict[Any, Any] = {}
         self._kinds: set[str] = set()
         self._sample: tuple[Any, int, int] = None, 0, 0
@@ -70,7 +94,7 @@ class Files:
             self._waits.append(self._waited)
             self._waited = None
             if len(self._waits) == _TIMED_READS:
-                self.is_slow = statistics.median(self._waits) > SLOW_SECONDS
+                self.is_slow = sorted(self._waits)[_TIMED_READS // 2] > SLOW_SECONDS
                 self._samples_left = _READS_AHEAD if self.is_slow else 0
                 if self.keeper is not None:
                     self.keeper.is_slow = self.is_slow
@@ -115,20 +139,25 @@ class Files:
         return any(key and cache.get(key) for key in keys)
 
     def timed(self, step: Callable[[], Any]) -> Any:
-        """Time that it spends off the processor counts as waiting for the storage."""
+        """Run a step, and count its time off the processor as waiting for the storage.
+
+        A thread that was preempted and never blocked has waited only for a core.
+        """
         if self._samples_left and self._begun:
             return step()
-        started = clock() - time.thread_time()
+        (blocked, preempted), started = _switches(), clock() - time.thread_time()
         try:
             return step()
         finally:
-            self._waited = (self._waited or 0.0) + clock() - time.thread_time() - started
+            waited, now = clock() - time.thread_time() - started, _switches()
+            is_for_a_core = now[0] == blocked and now[1] > preempted
+            self._waited = (self._waited or 0.0) + (0.0 if is_for_a_core else waited)
 
     def has_fetched(self, path: Any) -> bool:
         return bool(self._own) and os.fspath(path) in self._own
 
     def open(self, path: Any, *arguments: Any, **keywords: Any) -> Any:
-        """Python's own, for reading."""
+        """Call Python's `open` for reading, on the descriptor that was fetched if there is one."""
         if self._ahead is not None and self.has_fetched(path):
             self.fetches_taken += 1
             descriptor = self._ahead.take(self._own.pop(os.fspath(path)), path)
@@ -154,7 +183,7 @@ class Files:
         return self._with_origin(source, status, reader)
 
     def _with_origin(self, source: Source, status: os.stat_result | None, reader: str) -> Source:
-        """Files that are older than the cache are a finite set. Other contents may never recur."""
+        """Mark contents that may never recur: any but those of a file older than the cache."""
         cache = self.cache
         if cache is not None and (status is None or changed_ns(status) >= cache.opened_ns):
             index, *place = self._sample

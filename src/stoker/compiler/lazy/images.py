@@ -1,17 +1,19 @@
-"""Stand-ins for Pillow's images. Any process."""
+"""Proxies for Pillow's images. Any process."""
 
+from collections.abc import Callable
 from typing import Any
 
 from PIL import Image
 
-from stoker.compiler.graph import checks
-from stoker.compiler.graph.nodes import MODES, Node, Stored, applied, is_size, to_pillow
+from stoker.compiler.graph import image_cache, rendering
+from stoker.compiler.graph.images import MODES, ImagePrimitive, is_size, step, stored
+from stoker.compiler.graph.nodes import Node
 from stoker.compiler.lazy.opened import Opened
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, Proxy, given, is_pending, materialise
 from stoker.introspect.libraries import package_of
 
-_MOST_STEPS = 64  # rendering recurses
+MAX_DEPTH = 64  # rendering recurses
 
 
 class LazyImage(Proxy):
@@ -19,56 +21,74 @@ class LazyImage(Proxy):
     kind, format = Image.Image, None
 
     def __init__(self, run: LazyRun, node: Node, info: dict[Any, Any]) -> None:
-        self.node, self.info, self.mode, self.size = node, info, node.mode, node.size
-        self.run, (self.width, self.height) = run, node.size
+        self.run, self.node, self.info = run, node, info
+        self.mode, self.size = node.spec.dtype, node.spec.shape
+        self.width, self.height = self.size
 
-    def compute(self) -> Image.Image:
+    def compute(self) -> Any:
         self.run.note_place()
-        image = image_of(self.run, self.node)
+        image = rendering.value_of(self.node, self.run)
         image.info = self.info
         return image
 
     def example(self) -> Image.Image:
-        return checks.noise()
+        return rendering.noise()
 
     def counts_as_loaded(self) -> bool:
         return True
 
 
-def image_of(run: LazyRun, node: Node) -> Image.Image:
-    if node.is_cheap_in_pillow and node.is_used_once and not (node.file and node.file.keeper):
-        return node.by_pillow()
-    return to_pillow(applied(*run.checks.rendered(node)), node.mode)
-
-
-def defer(run: LazyRun, node: Node, info: dict[Any, Any]) -> Prepared:
+def proxy_for(run: LazyRun, node: Node, info: dict[Any, Any]) -> Prepared:
+    """Prepare a call that returns a new proxy for the node."""
     run.deferred_steps += 1
     return given(LazyImage(run, node, dict(info)))
 
 
+def defer(run: LazyRun, node: Node, info: dict[Any, Any]) -> Prepared:
+    """Prepare a call that returns a proxy for a new step."""
+    if run.keeper is not None and run.keeper.is_watching and node.source is not None:
+        run.keeper.observe(image_cache.steps_of(node))
+    return proxy_for(run, node, info)
+
+
+def is_checked(run: LazyRun, name: str, trials: Callable[[Node], list[Node]]) -> bool:
+    """Return whether a kernel may be used. At its first use, `trials` applies it to noise."""
+    return run.checks.passes(name, rendering.is_right_on_noise, trials)
+
+
+def defer_step(
+    image: Any, primitive: ImagePrimitive, size: Any = None, mode: Any = None, info: Any = None
+) -> Prepared | None:
+    """Defer a step on an image's proxy. The result has the image's `info` unless one is given."""
+    if (node := node_of(image)) is None:
+        return None
+    return defer(image.run, step(node, primitive, size, mode), image.info if info is None else info)
+
+
 def is_image(value: Any) -> bool:
-    """Whether it is a stand-in for one, and not made yet."""
+    """Return whether the value is a proxy for an image that has not been materialised."""
     return (type(value) is LazyImage or type(value) is Opened) and value.value is None
 
 
 def _has_plain_info(image: Any) -> bool:
-    """Transparency changes some steps, and versions differ in whether they copy a list."""
+    # Transparency changes some steps, and versions of Pillow differ in whether they copy a list.
     info = image.info
     return (
         type(info) is dict and "transparency" not in info and list not in map(type, info.values())
     )
 
 
-def node_of(run: LazyRun, image: Any) -> Node | None:
-    if not is_image(image) or not _has_plain_info(image) or run.checks.fault is not None:
+def node_of(image: Any) -> Node | None:
+    """Return the node of an image's proxy, if a further step on it may be deferred."""
+    if not is_image(image) or not _has_plain_info(image) or image.run.checks.fault is not None:
         return None
     node: Node | None = image.node if type(image) is LazyImage else image.load()
-    return node if node is not None and node.depth < _MOST_STEPS else None
+    return node if node is not None and node.depth < MAX_DEPTH else None
 
 
 def node_or_copy_of(run: LazyRun, image: Any) -> tuple[Node, dict[Any, Any]] | None:
-    """With its `info`. It is for a step that would load the image, and that repays a copy."""
-    if (node := node_of(run, image)) is not None:
+    """Return an image's node and `info`, copying a real image, for a step that repays the copy."""
+    if (node := node_of(image)) is not None:
         return node, image.info
     if is_pending(image) and not is_image(image):
         return None
@@ -79,4 +99,4 @@ def node_or_copy_of(run: LazyRun, image: Any) -> tuple[Node, dict[Any, Any]] | N
         return None
     image.load()
     is_usual = image.mode in MODES and is_size(*image.size) and _has_plain_info(image)
-    return (Stored(image), image.info) if is_usual and run.checks.fault is None else None
+    return (stored(image), image.info) if is_usual and run.checks.fault is None else None

@@ -1,4 +1,4 @@
-"""Stand-ins for image files that have been opened. Any process."""
+"""Proxies for image files that have been opened. Any process."""
 
 import ast
 import contextlib
@@ -9,12 +9,21 @@ import os
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
-from PIL import Image, JpegImagePlugin, PngImagePlugin, _imaging
+from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin, _imaging
 
 from stoker.compiler.analysis.paths import is_path
-from stoker.compiler.graph import checks, slots
+from stoker.compiler.graph import rendering
 from stoker.compiler.graph.codecs import codec_of
-from stoker.compiler.graph.nodes import MODES, Decoded, File, Jpeg, Node, Size, is_size
+from stoker.compiler.graph.images import (
+    MODES,
+    VERSIONS,
+    Decoded,
+    Size,
+    image_spec,
+    is_size,
+    jpeg_file,
+)
+from stoker.compiler.graph.nodes import Node, leaf
 from stoker.compiler.graph.sources import Source
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Proxy
@@ -27,7 +36,7 @@ _QUIET_INFO = {"jfif", "jfif_version", "jfif_unit", "jfif_density", "dpi", "comm
 _QUIET_INFO |= {"adobe", "adobe_transform"}
 """Reading a header that has only these gives no warning."""
 _SOUND, _DECODES = b"S", b"D"
-_READER = f"Pillow {slots.VERSIONS} False"
+_READER = f"Pillow {VERSIONS} False"
 """All that a note depends on besides the file. "False" means that no cut file was accepted."""
 _open_image = Image.open
 _RESOLVES_NAMES = "realpath" in getattr(getattr(_open_image, "__code__", None), "co_names", ())
@@ -35,7 +44,7 @@ _RESOLVES_NAMES = "realpath" in getattr(getattr(_open_image, "__code__", None), 
 
 @functools.cache
 def decoder() -> jpeg.Decoder | None:
-    """Pillow's own libjpeg-turbo. Before version 2.1, it had faults in skipping rows."""
+    """Return Pillow's own libjpeg-turbo, unless it predates 2.1 and so skips rows wrongly."""
     core: Any = _imaging
     turbo = getattr(core, "libjpeg_turbo_version", None) or "0.0"
     if tuple(map(int, turbo.split(".")[:2])) < (2, 1):
@@ -46,15 +55,21 @@ def decoder() -> jpeg.Decoder | None:
         return None
 
 
-def _trials(found: jpeg.Decoder, _noise: Node) -> Iterator[Node]:
+def _trials(_noise: Node) -> Iterator[Node]:
+    found = decoder()
+    assert found is not None
     for subsampling in 0, 2:
-        checks.noise().save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
-        yield Jpeg(Source(file.getvalue()), checks.noise().size, "RGB", found)
+        rendering.noise().save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
+        yield jpeg_file(Source(file.getvalue()), "RGB", rendering.noise().size, found)
 
 
 def _checked_decoder(run: LazyRun) -> jpeg.Decoder | None:
     found = decoder()
-    return found if found and run.checks.passes("decoding", lambda x: _trials(found, x)) else None
+    return (
+        found
+        if found and run.checks.passes("decoding", rendering.is_right_on_noise, _trials)
+        else None
+    )
 
 
 def check_internals() -> None:
@@ -65,7 +80,7 @@ def check_internals() -> None:
         operator.attrgetter("fp", "tile", *names.split())(kind(file))
 
 
-class Header(NamedTuple):
+class ImageHeader(NamedTuple):
     size: Size
     mode: str
     info: dict[Any, Any]
@@ -74,12 +89,12 @@ class Header(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def _header_in(note: bytes) -> Header | None:
-    return Header(*ast.literal_eval(note[1:].decode())) if note[1:] else None
+def _header_in(note: bytes) -> ImageHeader | None:
+    return ImageHeader(*ast.literal_eval(note[1:].decode())) if note[1:] else None
 
 
-def _note_for(header: Header) -> bytes:
-    """Python's own notation, where it is short and gives just the same back."""
+def _note_for(header: ImageHeader) -> bytes:
+    """Return a sound JPEG's note, with its header if that is short and reads back exactly."""
     text = ascii(tuple(header))
     with contextlib.suppress(ValueError, SyntaxError):
         if header.info.keys() <= _QUIET_INFO and len(text) < 400:
@@ -90,11 +105,11 @@ def _note_for(header: Header) -> bytes:
 
 
 class Opened(Proxy):
-    """Where Pillow would decode it, its bytes are read, or found to be known."""
+    """An opened image file. Where Pillow would decode it, it is read or found by its link."""
 
     fields = frozenset({"size", "width", "height", "mode", "info", "format"})
 
-    def __init__(self, kind: Any, header: Header, file: Any, run: LazyRun) -> None:
+    def __init__(self, kind: Any, header: ImageHeader, file: Any, run: LazyRun) -> None:
         self.kind, self.format, self.file, self.run = kind, kind.format, file, run
         self.size, self.mode, self.info, _ = header
         self.width, self.height = self.size
@@ -103,7 +118,7 @@ class Opened(Proxy):
         self.owns_file, self.filename = False, ""
         self.source: Source | None = None
         self.header = header._replace(info=dict(self.info))
-        self._node: File | None = None
+        self._node: Node | None = None
 
     def __enter__(self) -> "Opened":
         return self
@@ -114,18 +129,18 @@ class Opened(Proxy):
         self.file = None
 
     def load(self) -> Node | None:
-        """None, with nothing changed, unless Pillow would be sure to succeed."""
+        """Return the image's node if Pillow would surely load it, and else change nothing."""
         if self._node is None and type(self.file) in _FILES and "jpeg" not in Image.DECODERS:
             with contextlib.suppress(OSError, ValueError):
                 self._node = self._loaded()
             if self._node is not None:
-                self._node.keeper = self.run.files.keeper
+                self.source = self._node.source
                 if not self.owns_file:
                     self.file.seek(0, os.SEEK_END)
                 self.__exit__()
         return self._node
 
-    def _loaded(self) -> File | None:
+    def _loaded(self) -> Node | None:
         files, source = self.run.files, self.source
         if source is None or not source.is_current(self.file):
             is_trusted = files.keeper is not None and files.keeper.trusts_links
@@ -137,33 +152,35 @@ class Opened(Proxy):
         if found and not source.note and found.is_sound(source.contents(), self.size):
             source.note = _SOUND if source.cache is None else _note_for(self.header)
         if found and source.note.startswith(_SOUND):
-            return Jpeg(source, self.size, self.mode, found)
+            return jpeg_file(source, self.mode, self.size, found)
         return None if source.cache is None else self._decoded(source)
 
-    def _decoded(self, source: Source) -> File | None:
-        """Of any other file, only an earlier decoding of the same bytes proves that it can be."""
+    def _decoded(self, source: Source) -> Node | None:
+        """Return the node of a file whose bytes have been decoded before, or are decoded now."""
         assert source.cache is not None
         if self.parsed is None or (codec := codec_of(self.parsed, self.header.info)) is None:
             return None
-        node, proof = Decoded(source, self.size, self.mode, codec), source.key(_READER)
-        if source.note == _DECODES:
-            return node
-        try:
-            codec.stream_in(source.contents())
-            is_proved = source.cache.get(proof) is not None
-            if not is_proved and source.wants(self.width * self.height):
-                node.image, is_proved = node.by_pillow(), True
-                source.keep(proof, [_DECODES])
-        except Exception:  # Pillow then meets the same trouble, at the dataset's line
-            is_proved = False
-        if not is_proved:
+        image, proof = None, source.key(_READER)
+        # After an error, Pillow meets the same trouble at the dataset's line.
+        with contextlib.suppress(Exception):
+            if source.note != _DECODES:
+                codec.stream_in(source.contents())
+                if source.cache.get(proof) is not None:
+                    source.note = _DECODES
+                elif source.wants(self.width * self.height):
+                    image = codec.decode(source.contents(), self.mode, self.size)
+                    source.note = _DECODES
+                    source.keep(proof, [_DECODES])
+        if source.note != _DECODES:
             source.count(is_hit=False)
             return None
-        source.note = _DECODES
-        return node
+        primitive = Decoded(
+            VERSIONS, self.mode, bool(ImageFile.LOAD_TRUNCATED_IMAGES), codec, image
+        )
+        return leaf(primitive, image_spec(self.mode, self.size), source)
 
     def unloaded(self) -> Any:
-        """Pillow's object, as it is after `open`, but for its file."""
+        """Return Pillow's object as it is after `open`, on the file as that is now."""
         if self.parsed is None:
             assert self.source is not None
             self.parsed = self.kind(io.BytesIO(self.source.contents()), self.filename)
@@ -174,8 +191,8 @@ class Opened(Proxy):
     def compute(self) -> Image.Image:
         self.run.note_place()
         image = self.unloaded()
-        if self._node is not None:
-            image.fp = io.BytesIO(self._node.contents.contents())
+        if self._node is not None and self.source is not None:
+            image.fp = io.BytesIO(self.source.contents())
             if self.kind is _Png:
                 image.png.fp = image._fp = image.fp
             image.load()  # the file is whole and ends with its pixels, so no setting has a say
@@ -188,22 +205,22 @@ class Opened(Proxy):
         return self.load() is not None
 
 
-def _standing_for(image: Any, run: LazyRun) -> Any:
+def _proxy_or_image(image: Any, run: LazyRun) -> Any:
     kind, files = type(image), run.files
-    has_rule = kind is _Jpeg and decoder() is not None
-    has_rule |= files.cache is not None and (
+    has_node = kind is _Jpeg and decoder() is not None
+    has_node |= files.cache is not None and (
         kind is _Jpeg or (kind is _Png and not image.is_animated)
     )
-    if not has_rule or image.mode not in MODES or not is_size(*image.size):
+    if not has_node or image.mode not in MODES or not is_size(*image.size):
         return image
     end = image.fp.tell() if files.cache is not None and type(image.fp) in _FILES else 0
-    opened = Opened(kind, Header(image.size, image.mode, image.info, end), image.fp, run)
+    opened = Opened(kind, ImageHeader(image.size, image.mode, image.info, end), image.fp, run)
     opened.parsed, opened.owns_file = image, image._exclusive_fp
     return opened
 
 
 def _recalled(file: IO[bytes], run: LazyRun) -> Opened | None:
-    """Without Pillow, for a file whose header it has read before."""
+    """Open a file without Pillow, if the cache holds its header."""
     files = run.files
     if files.keeper is None or not files.keeper.trusts_links or file.closed:
         return None
@@ -223,7 +240,7 @@ def _recalled(file: IO[bytes], run: LazyRun) -> Opened | None:
 
 
 def _from_path(path: Any, run: LazyRun) -> Any:
-    """None where Pillow is to open it, as for its own error."""
+    """Open an image by its path, or return None to have Pillow do so, as for its own error."""
     try:
         file = run.files.open(path, "rb")
     except (OSError, ValueError):
@@ -238,12 +255,12 @@ def _from_path(path: Any, run: LazyRun) -> Any:
             image: Any = _open_image(file)
             image.filename, image._exclusive_fp = name, True
             stack.pop_all()
-            return _standing_for(image, run)
+            return _proxy_or_image(image, run)
     return None
 
 
 def open_image(run: LazyRun, /, *arguments: Any, **keywords: Any) -> Any:
-    """In place of `Image.open`."""
+    """Do what `Image.open` does, and return a proxy where the file's kind allows one."""
     files = run.files
     run.files_opened += 1
     if len(arguments) == 1 and not keywords:
@@ -257,4 +274,4 @@ def open_image(run: LazyRun, /, *arguments: Any, **keywords: Any) -> Any:
             found = _from_path(given, run) if is_ours else None
         if found is not None:
             return found
-    return _standing_for(files.timed(lambda: _open_image(*arguments, **keywords)), run)
+    return _proxy_or_image(files.timed(lambda: _open_image(*arguments, **keywords)), run)

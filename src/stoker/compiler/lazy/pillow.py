@@ -1,4 +1,4 @@
-"""Rules for Pillow. Each checks the arguments first, and only then loads the image. Any process."""
+"""Lowerings of Pillow. Each checks the arguments, and only then loads the image. Any process."""
 
 from typing import Any
 
@@ -6,10 +6,11 @@ import numpy as np
 import PIL
 from PIL import Image, ImageEnhance
 
-from stoker.compiler.graph import nodes
-from stoker.compiler.graph.nodes import MODES, Box, Node, is_size
+from stoker.compiler.graph import images as primitives
+from stoker.compiler.graph.images import MODES, Converted, Framed, Mapped, Resized, is_size, step
+from stoker.compiler.graph.nodes import Node
 from stoker.compiler.lazy import images
-from stoker.compiler.lazy.images import defer, is_image, node_of
+from stoker.compiler.lazy.images import defer_step, is_checked, is_image, node_of
 from stoker.compiler.lazy.opened import Opened, open_image
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, Proxy, given, is_pending, materialise
@@ -17,7 +18,7 @@ from stoker.kernels import pixels
 
 NEWEST = 13
 """A later Pillow may order the passes of a resize otherwise, so it does that step itself."""
-RESIZES = nodes.PILLOW[0] <= NEWEST and "post" not in PIL.__version__  # which is Pillow-SIMD
+RESIZES = primitives.PILLOW[0] <= NEWEST and "post" not in PIL.__version__  # which is Pillow-SIMD
 
 _INTEGERS = {int, np.int32, np.int64}
 _NUMBERS = {*_INTEGERS, float, np.float64}
@@ -42,23 +43,20 @@ def open_(run: LazyRun, _function: Any, *arguments: Any, **keywords: Any) -> Pre
 
 
 def copy(run: LazyRun, _function: Any, image: Any) -> Prepared | None:
-    return None if (node := node_of(run, image)) is None else defer(run, node, image.info)
+    return None if (node := node_of(image)) is None else images.proxy_for(run, node, image.info)
 
 
-def convert(run: LazyRun, _function: Any, image: Any, mode: Any = None) -> Prepared | None:
+def _conversions(noise: Node) -> list[Node]:
+    return [step(step(noise, Converted(), mode="L"), Converted(), mode="RGB")]
+
+
+def convert(run: LazyRun, function: Any, image: Any, mode: Any = None) -> Prepared | None:
     if not is_image(image) or (mode is not None and (type(mode) is not str or mode not in MODES)):
         return None
     if mode in (None, image.mode):
-        return copy(run, _function, image)
-    if not run.checks.passes(
-        "converting", lambda x: [nodes.Converted(nodes.Converted(x, "L"), "RGB")]
-    ):
-        return None
-    return (
-        None
-        if (node := node_of(run, image)) is None
-        else defer(run, nodes.Converted(node, mode), image.info)
-    )
+        return copy(run, function, image)
+    is_right = is_checked(run, "converting", _conversions)
+    return defer_step(image, Converted(), mode=mode) if is_right else None
 
 
 def _is_allowed(width: int, height: int) -> bool:
@@ -66,19 +64,18 @@ def _is_allowed(width: int, height: int) -> bool:
     return is_size(width, height) and (limit is None or width * height <= limit)
 
 
-def crop(run: LazyRun, _function: Any, image: Any, box: Any = None) -> Prepared | None:
+def crop(run: LazyRun, function: Any, image: Any, box: Any = None) -> Prepared | None:
     if box is None:
-        return copy(run, _function, image)
+        return copy(run, function, image)
     if not _are(box, 4, _NUMBERS) or not all(abs(x) < pixels.LONGEST_SIDE for x in box):
         return None
     left, top, right, bottom = map(int, map(round, box))
-    if not _is_allowed(right - left, bottom - top) or (node := node_of(run, image)) is None:
-        return None
-    return defer(run, nodes.Framed(node, Box(left, top, right - left, bottom - top)), image.info)
+    size = right - left, bottom - top
+    return defer_step(image, Framed((left, top, *size)), size) if _is_allowed(*size) else None
 
 
 def expand(
-    run: LazyRun, _function: Any, image: Any, border: Any = 0, fill: Any = 0
+    _run: LazyRun, _function: Any, image: Any, border: Any = 0, fill: Any = 0
 ) -> Prepared | None:
     sides = (border, border) if type(border) is int else border
     if type(sides) is not tuple or not (_are(sides, 2, {int}) or _are(sides, 4, {int})):
@@ -90,31 +87,32 @@ def expand(
     if type(fill) is not tuple or not _are(fill, len(image.mode), {int}):
         return None
     left, top, right, bottom = sides * (4 // len(sides))
-    frame = Box(-left, -top, left + image.width + right, top + image.height + bottom)
-    if min(fill) < 0 or max(fill) > 255 or not _is_allowed(frame.width, frame.height):
+    size = left + image.width + right, top + image.height + bottom
+    if min(fill) < 0 or max(fill) > 255 or not _is_allowed(*size):
         return None
-    node = node_of(run, image)
-    return (
-        None if node is None else defer(run, nodes.Framed(node, frame, fill * (3 // len(fill))), {})
-    )
+    return defer_step(image, Framed((-left, -top, *size), fill * (3 // len(fill))), size, info={})
 
 
-def transpose(run: LazyRun, _function: Any, image: Any, method: Any) -> Prepared | None:
-    if type(method) not in (int, Image.Transpose) or not 0 <= method < len(Image.Transpose):
+def transpose(_run: LazyRun, _function: Any, image: Any, method: Any) -> Prepared | None:
+    if (
+        type(method) not in (int, Image.Transpose)
+        or method not in primitives.TURNS
+        or not is_image(image)
+    ):
         return None
-    node = node_of(run, image)
-    return (
-        None
-        if node is None
-        else defer(run, nodes.Turned(node, Image.Transpose(method)), image.info)
-    )
+    size = image.size[::-1] if primitives.TURNS[method][0] else image.size
+    return defer_step(image, primitives.Turned(int(method)), size)
 
 
-def _is_area(box: Any, size: nodes.Size) -> bool:
-    """At least a pixel of the image, so that it is still that after its rounding to floats."""
+def _is_area(box: Any, size: primitives.Size) -> bool:
+    """Return whether a box covers at least a pixel, and so stays valid when rounded to floats."""
     if not _are(box, 4, {int, float}):
         return False
     return all(0 <= box[at] <= box[at + 2] - 1 <= size[at] - 1 for at in (0, 1))
+
+
+def _resized(node: Node, size: Any, method: int, box: Any = None) -> Node:
+    return step(node, Resized(int(method), (*(box or (0, 0, *node.spec.shape)),)), (*size,))
 
 
 def resize(
@@ -135,37 +133,32 @@ def resize(
         return None
     if method == Image.Resampling.NEAREST and not is_image(image):
         return None
-    trials = [
-        ((31, 17), None),
-        ((45, 13), None),
-        ((61, 47), (1.5, 2, 40, 33.3) if method else None),
+    trials: Any = [
+        ((31, 17), method),
+        ((45, 13), method),
+        ((61, 47), method, method and (1.5, 2, 40, 33.3)),
     ]
     name = f"{_FILTERS[method]} resizing"
-    if not run.checks.passes(
-        name, lambda x: [nodes.Resized(x, to, method, of) for to, of in trials]
-    ):
+    if not is_checked(run, name, lambda noise: [_resized(noise, *x) for x in trials]):
         return None
     if (found := images.node_or_copy_of(run, image)) is None:
         return None
     node, info = found
-    if node.size == tuple(size) and box is None:
-        return defer(run, node, info)
-    if node.size[1] > 100 * node.size[0]:  # Pillow 12 treats such a strip otherwise
-        return None
-    return defer(run, nodes.Resized(node, (size[0], size[1]), int(method), box and (*box,)), info)
+    if node.spec.shape == tuple(size) and box is None:
+        return images.proxy_for(run, node, info)
+    is_strip = node.spec.shape[1] > 100 * node.spec.shape[0]  # which Pillow 12 treats otherwise
+    return None if is_strip else images.defer(run, _resized(node, size, method, box), info)
 
 
-def point(run: LazyRun, _function: Any, image: Any, lut: Any, mode: Any = None) -> Prepared | None:
+def point(_run: LazyRun, _function: Any, image: Any, lut: Any, mode: Any = None) -> Prepared | None:
     if not is_image(image) or mode is not None or not _are(lut, 256 * len(image.mode), {int}):
         return None
-    if min(lut) < 0 or max(lut) > 255 or (node := node_of(run, image)) is None:
-        return None
-    table = np.frombuffer(bytes(lut) * (3 // len(image.mode)), np.uint8).reshape(3, 256)
-    return defer(run, nodes.Mapped(node, table), image.info)
+    is_bytes = min(lut) >= 0 and max(lut) <= 255
+    return defer_step(image, Mapped(bytes(lut) * (3 // len(image.mode)))) if is_bytes else None
 
 
 class Enhancer(Proxy):
-    """It takes what it blends with from the image as it is now, and the image itself later."""
+    """An enhancer, which derives what it blends with from the image as that is at its creation."""
 
     def __init__(self, kind: type, image: Any, node: Node) -> None:
         self.kind, self.image, self.node, self.info = kind, image, node, dict(image.info)
@@ -180,37 +173,37 @@ class Enhancer(Proxy):
         return enhancer
 
 
-def make_enhancer(run: LazyRun, kind: type, image: Any) -> Prepared | None:
-    return None if (node := node_of(run, image)) is None else given(Enhancer(kind, image, node))
+def make_enhancer(_run: LazyRun, kind: type, image: Any) -> Prepared | None:
+    return None if (node := node_of(image)) is None else given(Enhancer(kind, image, node))
 
 
 def enhance(run: LazyRun, _function: Any, enhancer: Any, factor: Any) -> Prepared | None:
     if not is_pending(enhancer, Enhancer) or not is_factor(factor):
         return None
-    if (node := node_of(run, enhancer.image)) is None:
-        return None
     if enhancer.kind is ImageEnhance.Brightness:
-        return defer(run, nodes.Mapped(node, nodes.blend_table(0, factor)), {})
+        table = primitives.blend_table(0, factor).tobytes()
+        return defer_step(enhancer.image, Mapped(table), info={})
     is_contrast = enhancer.kind is ImageEnhance.Contrast
-    step = nodes.Contrasted if is_contrast else nodes.Saturated
-    name = "contrast" if is_contrast else "saturation"
-    if not run.checks.passes(name, lambda x: [step(x, one) for one in (0.3, 0.9, 1.1, 1.7)]):
+    kind = primitives.Contrasted if is_contrast else primitives.Saturated
+    name, info = ("contrast", {}) if is_contrast else ("saturation", enhancer.info)
+    if not is_checked(
+        run, name, lambda noise: [step(noise, kind(x)) for x in (0.3, 0.9, 1.1, 1.7)]
+    ):
         return None
-    return defer(run, step(node, float(factor)), {} if is_contrast else enhancer.info)
+    return defer_step(enhancer.image, kind(float(factor)), info=info)
 
 
-def close(run: LazyRun, _function: Any, image: Any) -> Prepared | None:
+def close(_run: LazyRun, _function: Any, image: Any) -> Prepared | None:
     if not is_pending(image, Opened):
         return None
     image.value = image.unloaded()
     return image.value.close  # type: ignore[no-any-return]
 
 
-def getexif(run: LazyRun, _function: Any, image: Any) -> Prepared | None:
-    return (
-        image.unloaded().getexif if is_pending(image, Opened) and image.format == "JPEG" else None
-    )
+def getexif(_run: LazyRun, _function: Any, image: Any) -> Prepared | None:
+    is_jpeg = is_pending(image, Opened) and image.format == "JPEG"
+    return image.unloaded().getexif if is_jpeg else None
 
 
-def getbands(run: LazyRun, _function: Any, image: Any) -> Prepared | None:
+def getbands(_run: LazyRun, _function: Any, image: Any) -> Prepared | None:
     return given(tuple(image.mode)) if is_image(image) else None

@@ -13,7 +13,8 @@ from typing import Any
 
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.frontend.source import Definition, compile_like, exact_definition
-from stoker.compiler.lazy.values import FIELDS, METHODS
+from stoker.compiler.lazy import scope
+from stoker.compiler.lazy.values import FIELDS
 
 Site = tuple[int, int]
 """The id of a function's original code, and a line in it."""
@@ -24,7 +25,7 @@ _SEES_VARIABLES = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "set_t
 _SEES_VARIABLES |= {"_getframe", "currentframe", "f_locals", "evaluate"}
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _LEFT_ALONE = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Match
-_ALWAYS_REAL = {"self", "cls"}  # which saves a check at each use
+_NEVER_PROXIES = {"self", "cls"}  # which saves a check at each use
 
 
 def _help(name: str, *arguments: Any, keywords: Any = ()) -> ast.Call:
@@ -43,8 +44,8 @@ def _has_slice(key: ast.expr) -> bool:
 
 
 def _loose_names(node: Definition, code: types.CodeType) -> set[str]:
-    """The variables that only this function's own rewritten lines can reach."""
-    names, shared = {*code.co_varnames, *code.co_cellvars}, {*code.co_freevars, *_ALWAYS_REAL}
+    """Return the variables that only this function's own rewritten lines can reach."""
+    names, shared = {*code.co_varnames, *code.co_cellvars}, {*code.co_freevars, *_NEVER_PROXIES}
     for part in ast.walk(node):
         if isinstance(part, ast.ClassDef):
             raise Unsupported("it defines a class")
@@ -58,10 +59,11 @@ def _loose_names(node: Definition, code: types.CodeType) -> set[str]:
 
 
 class _Rewriter(ast.NodeTransformer):
-    """`visit` gives the strict form."""
+    """Rewrites statements. For an expression, `visit` returns the strict form."""
 
-    def __init__(self, names: set[str], closed: set[str]) -> None:
-        self._names, self._closed = names, closed
+    def __init__(self, names: set[str], code: types.CodeType, space: dict[str, Any]) -> None:
+        self._names, self._globals = names, space
+        self._locals = {*names, *code.co_varnames, *code.co_cellvars, *code.co_freevars}
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, _LEFT_ALONE):
@@ -77,7 +79,7 @@ class _Rewriter(ast.NodeTransformer):
         return self._either(node)[0]
 
     def _either(self, node: ast.expr) -> tuple[ast.expr, bool]:
-        """The loose form, and whether it may give a stand-in."""
+        """Return the loose form, and whether it may give a proxy."""
         rewrite = getattr(self, f"_loose_{type(node).__name__}", None)
         new, may_be_lazy = rewrite(node) if rewrite else (self.visit(node), False)
         return ast.copy_location(new, node), may_be_lazy
@@ -97,17 +99,19 @@ class _Rewriter(ast.NodeTransformer):
 
     def _loose_Call(self, node: ast.Call) -> tuple[Any, bool]:
         function = root = node.func
-        has_rule = getattr(function, "attr", "") in ("load", "open", "array", "from_numpy")
+        names: list[str] = []
         while isinstance(root, ast.Attribute):
+            names.insert(0, root.attr)
             root = root.value
-        if isinstance(root, ast.Name) and root.id in self._closed | {"super"} and not has_rule:
+        is_global = isinstance(root, ast.Name) and root.id not in self._locals
+        if is_global and scope.is_plain_call(self._globals, [root.id, *names]):  # type: ignore[attr-defined]
             return self.generic_visit(node), False
         match node:
             case ast.Call(ast.Name("isinstance"), [ast.Name() as value, kinds], []) if (
                 not isinstance(kinds, ast.Starred)
             ):
                 return _help("is_instance", self.visit(function), value, self.visit(kinds)), False
-        if isinstance(function, ast.Attribute) and function.attr in METHODS:
+        if isinstance(function, ast.Attribute) and not function.attr.startswith("__"):
             function = self._member("method", function)
         else:
             function = self.visit(function)
@@ -242,11 +246,8 @@ def _renamed(code: types.CodeType, names: tuple[str, str]) -> types.CodeType:
     return code.replace(co_consts=tuple(constants))
 
 
-def rewritten(code: types.CodeType, closed: set[str]) -> types.CodeType:
-    """It raises `Unsupported` for a function that has to run as it is.
-
-    Calls through the `closed` globals stay as they are, with real arguments.
-    """
+def rewritten(code: types.CodeType, space: dict[str, Any]) -> types.CodeType:
+    """Rewrite code that has the globals `space`, or raise `Unsupported` if it must run as it is."""
     asks_pandas = "query" in code.co_names and any(
         "@" in x for x in code.co_consts if type(x) is str
     )
@@ -255,13 +256,13 @@ def rewritten(code: types.CodeType, closed: set[str]) -> types.CodeType:
     node = exact_definition(code)
     names = _loose_names(node, code)
     body: Any = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
-    block: Any = _Rewriter(names, closed - names).generic_visit(ast.Module(body, []))
-    twin: Any = ast.parse("def twin(): pass").body[0]
-    twin.args, twin.body = node.args, _prologue(node.args, names) + block.body
-    twin.args.kwonlyargs.append(ast.arg(RUN_PARAMETER))
-    twin.args.kw_defaults.append(None)
-    _add_sites(ast.fix_missing_locations(ast.copy_location(twin, node)), code)
-    new = compile_like(twin, code)
+    block: Any = _Rewriter(names, code, space).generic_visit(ast.Module(body, []))
+    definition: Any = ast.parse("def definition(): pass").body[0]
+    definition.args, definition.body = node.args, _prologue(node.args, names) + block.body
+    definition.args.kwonlyargs.append(ast.arg(RUN_PARAMETER))
+    definition.args.kw_defaults.append(None)
+    _add_sites(ast.fix_missing_locations(ast.copy_location(definition, node)), code)
+    new = compile_like(definition, code)
     if new.co_freevars != code.co_freevars:
         raise Unsupported("its closure cannot be shared")
     titles = getattr(new, "co_qualname", ""), getattr(code, "co_qualname", "")

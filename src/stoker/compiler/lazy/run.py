@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from stoker.compiler.errors import Unsupported, is_from_binding
 from stoker.compiler.frontend.calls import DIRECT, class_member, resolve
+from stoker.compiler.graph.calls import WarningWatch
 from stoker.compiler.graph.checks import KernelChecks
-from stoker.compiler.lazy import scope
+from stoker.compiler.lazy import readers, scope
 from stoker.compiler.lazy.files import Files
 from stoker.compiler.lazy.rewrite import RUN_PARAMETER, Site, rewritten
 from stoker.compiler.lazy.values import (
@@ -27,7 +28,7 @@ from stoker.compiler.lazy.values import (
     materialise,
     spread,
 )
-from stoker.compiler.registry import OPS
+from stoker.compiler.registry import OPS, Op
 
 _MAX_FRUITLESS_CALLS = 16
 _MAX_FUNCTIONS = 4096
@@ -35,6 +36,7 @@ _PLAIN = {list, tuple, dict, str}
 _HEAP_TYPE = 1 << 9
 _NEEDS_NAME = sys.version_info < (3, 11)  # later, the code has its qualified name
 _ROOT: Site = 0, 0
+_RELAY = (lambda call: call()).__code__
 _Function, _Method, _partial = types.FunctionType, types.MethodType, functools.partial
 
 _rewritten: dict[int, tuple[types.CodeType, types.CodeType | None]] = {}
@@ -81,7 +83,9 @@ class LazyRun:
     hold = staticmethod(hold)
 
     def __init__(self, files: Files) -> None:
-        self.files, self.checks = files, KernelChecks()
+        self.files, self.keeper = files, files.keeper
+        self.checks, self.warnings = KernelChecks(), WarningWatch()
+        self.uncached_readers: set[Op] = set()
         self.deferred_steps = self.files_opened = 0
         self.places: set[MaterialisedAt] | None = None
         """Collects the lines that materialise an image, while it is a set."""
@@ -115,7 +119,15 @@ class LazyRun:
             callee = self._callees[self.site[0]]
             self.places.add(MaterialisedAt(callee.original.co_filename, self.site[1], callee.owner))
 
+    def from_site(self, prepared: Prepared) -> Prepared:
+        """Wrap a call so that its warnings name the dataset's current line, whoever makes it."""
+        callee = self._callees[self.site[0]]
+        file, name = callee.original.co_filename, callee.original.co_name
+        code = _RELAY.replace(co_filename=file, co_name=name, co_firstlineno=self.site[1])
+        return _partial(_Function(code, callee.globals), prepared)
+
     def call(self, site: Site, function: Any, /, *arguments: Any, **keywords: Any) -> Prepared:
+        """Prepare a call whose arguments, and whose result, may be proxies."""
         self.site = site
         if type(function) not in DIRECT:
             function, arguments, keywords = resolve(function, arguments, keywords)
@@ -123,14 +135,10 @@ class LazyRun:
         if keywords and not is_involved:
             is_involved = not INVOLVED.isdisjoint(map(type, keywords.values()))
         op = OPS.get(id(function))
-        if op and op.lower and (is_involved or (op.effect and op.effect.reads_file is not None)):
-            try:
-                if (prepared := op.lower(self, function, *arguments, **keywords)) is not None:
-                    self._callees[site[0]].credit()
-                    return prepared  # type: ignore[no-any-return]
-            except TypeError as error:
-                if not is_from_binding(error):
-                    raise
+        may_lower = op and (is_involved or scope.is_reader(op))
+        if op and may_lower and (prepared := self._lower(op, arguments, keywords)):
+            self._callees[site[0]].credit()
+            return prepared
         if type(function) is _Function:
             if (prepared := self._follow(function, arguments, keywords, is_involved)) is not None:
                 return prepared
@@ -140,6 +148,22 @@ class LazyRun:
             arguments = (*map(materialise, arguments),)
             keywords = {name: materialise(value) for name, value in keywords.items()}
         return _partial(function, *arguments, **keywords)
+
+    def _lower(self, op: Op, arguments: Any, keywords: Any) -> Prepared | None:
+        """Prepare a call with the entry's lowering, or else as a `Call` node, or return None."""
+        if op.lower is not None:
+            try:
+                return op.lower(self, op.function, *arguments, **keywords)  # type: ignore[no-any-return]
+            except TypeError as error:
+                if not is_from_binding(error):
+                    raise
+        elif scope.is_reader(op):
+            return readers.read_file(self, op, arguments, keywords)
+        elif self.keeper and arguments and is_pending(arguments[0]) and scope.is_pure_step(op):
+            from stoker.compiler.lazy import pure  # which imports Pillow
+
+            return pure.defer_call(self, op, arguments[0], arguments[1:], keywords)
+        return None
 
     def _follow(
         self, function: Any, arguments: Any, keywords: Any, is_involved: bool
@@ -174,7 +198,7 @@ class LazyRun:
             _rewritten.clear()
         original = callee.original
         try:
-            code = rewritten(original, scope.closed_names(original, callee.globals))
+            code = rewritten(original, callee.globals)
         except (Unsupported, RecursionError):
             code = None
         return _rewritten.setdefault(id(original), (original, code))
@@ -198,7 +222,7 @@ class LazyRun:
     def method(self, site: Site, owner: Any, name: str) -> Any:
         """Look up a method that goes straight to `call`, so that it may be bound to a proxy."""
         op = OPS.get(id(getattr(owner.kind, name, None))) if is_pending(owner) else None
-        if op is not None and op.lower is not None:
+        if op is not None and scope.may_be_lazy(op):
             return _Method(op.function, owner)
         if type(owner) is io.BufferedReader and name == "read" and name not in vars(owner):
             return _Method(io.BufferedReader.read, owner)

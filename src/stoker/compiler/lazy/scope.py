@@ -1,40 +1,63 @@
-"""Which functions are worth rewriting. Leaving one out loses only time. Any process."""
+"""Which functions and calls are worth rewriting. Leaving one out loses only time. Any process."""
 
 import builtins
 import types
 from typing import Any
 
+from stoker.compiler.registry import OPS, PURE, Op
 from stoker.introspect.libraries import is_followed, module_of, package_of
 
-_READERS = "torchvision.datasets.", "timm.data.dataset", "torch.utils.data.dataset"
-_BUILTINS_WITH_RULES = {"isinstance", "type", "hasattr", "len", "open"}
+_DATASET_MODULES = "torchvision.datasets.", "timm.data.dataset", "torch.utils.data.dataset"
 
 
-def _is_closed(code: Any) -> bool:
+def _is_opaque(code: Any) -> bool:
     return not is_followed(module_of(code)) or package_of(code) == "stoker"
 
 
-def closed_names(code: types.CodeType, space: dict[str, Any]) -> set[str]:
-    """The globals that lead to no rule, and to nothing worth following."""
-    modules = {x: space[x] for x in code.co_names if type(space.get(x)) is types.ModuleType}
-    opaque = (x for x, one in modules.items() if package_of(one) != "PIL" and _is_closed(one))
-    closed = set(opaque)
-    built_in = {x for x in code.co_names if x not in space and hasattr(builtins, x)}
-    return closed | (built_in - _BUILTINS_WITH_RULES)
+def _is_rewritable(function: Any) -> bool:
+    return type(function) is types.FunctionType and not _is_opaque(function)
+
+
+def is_reader(op: Op) -> bool:
+    return op.effect is not None and op.effect.reads_file is not None
+
+
+def is_pure_step(op: Op) -> bool:
+    """Return whether an entry is pure, gives new memory, and is not followed to other entries."""
+    return op.effect is PURE and op.is_fresh and not _is_rewritable(op.function)
+
+
+def may_be_lazy(op: Op | None) -> bool:
+    """Return whether an entry has a lowering, or can be a `Call` node."""
+    return op is not None and bool(op.lower or is_reader(op) or is_pure_step(op))
+
+
+def is_plain_call(space: dict[str, Any], names: list[str]) -> bool:
+    """Return whether a dotted global name leads to a function that has to get real arguments."""
+    first, *rest = names
+    if first not in space:
+        target = vars(builtins).get(first)
+    elif type(target := space[first]) is not types.ModuleType or not _is_opaque(target):
+        return False
+    for name in rest:
+        target = vars(target).get(name) if isinstance(target, types.ModuleType) else None
+    return (
+        target is not None and not _is_rewritable(target) and not may_be_lazy(OPS.get(id(target)))
+    )
 
 
 def may_take_images(function: types.FunctionType) -> bool:
-    return not _is_closed(function)
+    return not _is_opaque(function)
 
 
 def may_open_images(function: types.FunctionType) -> bool:
-    """The user's own code, and of installed packages what looks like part of a dataset."""
+    """Return whether it is the user's code, or looks like part of an installed dataset."""
     if not may_take_images(function):
         return False
     code = function.__code__
     return (
         "-packages" not in code.co_filename
-        or module_of(function).startswith(_READERS)
+        or module_of(function).startswith(_DATASET_MODULES)
         or "Dataset" in function.__qualname__
         or {"Image", "open"}.issubset(code.co_names)
     )

@@ -1,4 +1,4 @@
-"""Stand-ins for tensors that are made from an image, value by value. Any process.
+"""Proxies for tensors that are computed from an image, value by value. Any process.
 
 Such steps are never imitated. The library's own function runs once on a *probe*, which holds each
 byte in each channel. Its result is then the table, and tells the class, the dtype and the layout.
@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 
 from stoker import torch_internals
-from stoker.compiler.graph.nodes import Node, composed
+from stoker.compiler.graph import rendering
+from stoker.compiler.graph.nodes import Node, ValueSpec
 from stoker.compiler.lazy import images
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, Proxy, given, is_pending, materialise
@@ -21,8 +22,8 @@ from stoker.kernels import pixels
 
 _HEIGHT, _WIDTH = 8, 32
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_MOST_PROBES = 64
-"""After one probe. Arguments that keep changing are not worth a table each."""
+_MAX_PROBES = 64
+"""How many steps may follow one probe. Arguments that keep changing are not worth a table each."""
 _NARROW = torch.float16, torch.bfloat16
 """Arithmetic on these may round once or twice, by whether a value is in a vector's tail."""
 _ATOMS = {int, float, bool, type(None), torch.dtype}
@@ -33,28 +34,29 @@ def _bits(tensor: torch.Tensor) -> pixels.Array:
     return plain.view(_BITS[tensor.element_size()]).numpy()
 
 
-class Probe:
+class TensorProbe:
+    """What a chain of steps has made of the ramp of all bytes."""
+
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, self.kind, self.dtype = tensor, type(tensor), tensor.dtype
-        self.table = _bits(tensor).reshape(-1, 256).copy()
-        self.strides, self.address = tensor.stride(), tensor.data_ptr()
-        self.after: dict[Hashable, Probe | None] = {}
+        self.primitive = rendering.ToTensor(_bits(tensor).tobytes(), tensor.stride())
+        self.channels, self.address = tensor.shape[0], tensor.data_ptr()
+        self.after: dict[Hashable, TensorProbe | None] = {}
 
     def strides_for(self, height: int, width: int) -> list[int]:
-        channels = len(self.table)
         scaled = {1: 1, _WIDTH: width, _WIDTH * _HEIGHT: width * height}
-        scaled |= {channels * old: channels * new for old, new in scaled.items()}
-        return [scaled[stride] for stride in self.strides]
+        scaled |= {self.channels * old: self.channels * new for old, new in scaled.items()}
+        return [scaled[stride] for stride in self.primitive.strides]
 
 
 def _probed(
     run: LazyRun,
-    known: dict[Hashable, Probe | None],
+    known: dict[Hashable, TensorProbe | None],
     key: Hashable,
     channels: int,
     step: Callable[[], Any],
-) -> Probe | None:
-    if key not in known and len(known) < _MOST_PROBES:
+) -> TensorProbe | None:
+    if key not in known and len(known) < _MAX_PROBES:
         run.count_one_off()
         known[key] = None
         try:
@@ -63,12 +65,12 @@ def _probed(
             return None  # and the real tensor meets the same error
         is_like = result.shape == (channels, _HEIGHT, _WIDTH) and torch_internals.is_plain(result)
         if is_like and not (result.requires_grad or result.is_complex()):
-            known[key] = Probe(result)
+            known[key] = TensorProbe(result)
     return known.get(key)
 
 
 def _key_of(value: Any) -> str | None:
-    """For a number, or one for each channel."""
+    """Return the key of a number, or of one number for each channel, and else None."""
     kind = type(value)
     if kind in _ATOMS:
         return repr(value)  # which tells 1 from 1.0, and 0.0 from -0.0
@@ -86,21 +88,25 @@ class LazyTensor(Proxy):
     fields = frozenset({"shape", "ndim", "dtype", "device"})
     ndim, device = 3, torch.device("cpu")
     is_shared = False
-    """Whether another stand-in has its memory."""
+    """Whether another proxy has its memory."""
 
-    def __init__(self, run: LazyRun, node: Node, probe: Probe) -> None:
-        self.node, self.probe, self.kind, self.dtype = node, probe, probe.kind, probe.dtype
-        self.shape = torch.Size((len(probe.table), node.size[1], node.size[0]))
-        self.run, self.is_inference = run, torch.is_inference_mode_enabled()
+    def __init__(self, run: LazyRun, image: Node, probe: TensorProbe) -> None:
+        self.run, self.image, self.probe = run, image, probe
+        self.kind, self.dtype = probe.kind, probe.dtype
+        self.shape = torch.Size((probe.channels, *image.spec.shape[::-1]))
+        self.is_inference = torch.is_inference_mode_enabled()
 
-    def write(self, target: pixels.Array) -> None:
-        """Into integers of its item size."""
-        image, before = self.run.checks.rendered(self.node)
-        table = self.probe.table if before is None else composed(before, self.probe.table)
-        pixels.lookup(pixels.planes_of(image, len(table)), table, target[None])
+    @property
+    def node(self) -> Node:
+        return self.image.then(self.probe.primitive, ValueSpec(self.kind, self.dtype, self.shape))
 
     def writer(self, target: torch.Tensor) -> Callable[[], None]:
-        return functools.partial(self.write, _bits(target))
+        """Return a function that renders the tensor into `target`, on any thread."""
+        return functools.partial(rendering.write, self.node, _bits(target), self.run)
+
+    @property
+    def held_bytes(self) -> int:
+        return rendering.held_bytes(self.image)
 
     def compute(self) -> torch.Tensor:
         strides = self.probe.strides_for(*self.shape[1:])
@@ -113,11 +119,11 @@ class LazyTensor(Proxy):
         return self.probe.tensor
 
 
-class Alias(LazyTensor):
-    """Another object over the same memory, so that making one of them makes both."""
+class TensorAlias(LazyTensor):
+    """Another object over the same memory, so that materialising either materialises both."""
 
-    def __init__(self, base: Any, probe: Probe, step: Callable[[Any], Any]) -> None:
-        super().__init__(base.run, base.node, probe)
+    def __init__(self, base: Any, probe: TensorProbe, step: Callable[[Any], Any]) -> None:
+        super().__init__(base.run, base.image, probe)
         self._base, self._step = base, step
         self.is_shared = base.is_shared = True
 
@@ -130,7 +136,8 @@ class Alias(LazyTensor):
             return self._step(materialise(self._base))  # type: ignore[no-any-return]
 
 
-_first_probes: dict[Hashable, Probe | None] = {}
+_first_probes: dict[Hashable, TensorProbe | None] = {}
+"""A memo of what the installed library's functions make of the ramp."""
 
 
 def _ramp(mode: str) -> Image.Image:
@@ -139,14 +146,13 @@ def _ramp(mode: str) -> Image.Image:
 
 def first_probe(
     run: LazyRun, function: Any, node: Node, prepare: Callable[[Any], Any]
-) -> Probe | None:
-    """For a function that gives an image's channels first, from what `prepare` makes of it."""
-    if torch_internals.has_modes() or 1 in node.size:  # such a side has a stride of no rule
+) -> TensorProbe | None:
+    """Probe a function that puts an image's channels first, on what `prepare` makes of it."""
+    if torch_internals.has_modes() or 1 in node.spec.shape:  # such a side may have any stride
         return None
-    key = function, prepare, node.mode, torch.get_default_dtype()
-    return _probed(
-        run, _first_probes, key, len(node.mode), lambda: function(prepare(_ramp(node.mode)))
-    )
+    mode = node.spec.dtype
+    key = function, prepare, mode, torch.get_default_dtype()
+    return _probed(run, _first_probes, key, len(mode), lambda: function(prepare(_ramp(mode))))
 
 
 def from_node(
@@ -166,7 +172,7 @@ def from_image(run: LazyRun, function: Any, image: Any, /) -> Prepared | None:
 def pointwise(
     run: LazyRun, function: Any, tensor: Any, /, *arguments: Any, **keywords: Any
 ) -> Prepared | None:
-    """For a pure function of each value and its channel, which rounds as IEEE 754 says."""
+    """Lower a pure function of each value and its channel, which rounds as IEEE 754 says."""
     if not is_pending(tensor, LazyTensor) or torch_internals.has_modes():
         return None
     if tensor.dtype in _NARROW:
@@ -179,21 +185,21 @@ def pointwise(
         return function(value, *arguments, **keywords)
 
     old, key = tensor.probe, (function, keys, *keywords, torch.get_default_dtype())
-    if (new := _probed(run, old.after, key, len(old.table), lambda: step(old.tensor))) is None:
+    if (new := _probed(run, old.after, key, old.channels, lambda: step(old.tensor))) is None:
         return None
     if new.tensor is old.tensor:
         return given(tensor)
     return given(
-        Alias(tensor, new, step)
+        TensorAlias(tensor, new, step)
         if new.address == old.address
-        else LazyTensor(run, tensor.node, new)
+        else LazyTensor(run, tensor.image, new)
     )
 
 
 def method(
     run: LazyRun, function: Any, tensor: Any, /, *arguments: Any, in_place: bool = False
 ) -> Prepared | None:
-    """With one number or dtype at most: `alpha=` is rounded in more than one way."""
+    """Lower a method with at most one number or dtype. With `alpha=`, the rounding varies."""
     if not is_pending(tensor, LazyTensor) or tensor.kind is not torch.Tensor or len(arguments) > 1:
         return None
     kinds = {torch.dtype} if function is torch.Tensor.to else {int, float}
@@ -214,9 +220,9 @@ def _on_a_copy(function: Any) -> Any:
     return lambda tensor, *arguments: function(tensor.clone(), *arguments)
 
 
-def describe(run: LazyRun, function: Any, tensor: Any, /) -> Prepared | None:
+def describe(_run: LazyRun, function: Any, tensor: Any, /) -> Prepared | None:
     return given(function(tensor.example())) if is_pending(tensor, LazyTensor) else None
 
 
-def size(run: LazyRun, _function: Any, tensor: Any, /) -> Prepared | None:
+def size(_run: LazyRun, _function: Any, tensor: Any, /) -> Prepared | None:
     return given(tensor.shape) if is_pending(tensor, LazyTensor) else None

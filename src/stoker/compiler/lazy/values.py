@@ -8,25 +8,19 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 Prepared = Callable[[], Any]
-"""A call that is ready. The rewritten function makes it, so that it is the caller."""
+"""A call that is ready to be made. The rewritten function makes it, so that it is the caller."""
 
 PROXIES: set[type] = set()
-"""The classes of stand-ins."""
+"""The classes of proxies."""
 INVOLVED: set[type] = set()
-"""Those, and Pillow's classes. A call that is given one of them is worth following."""
-
+"""The classes of proxies and of Pillow's images. A call that is given one is worth following."""
 FIELDS = {"size", "width", "height", "mode", "format", "info", "shape", "ndim", "dtype", "device"}
-"""The attributes that some stand-in has before it is made."""
-METHODS = {
-    *("convert", "copy", "crop", "resize", "transpose", "point", "close", "enhance"),
-    *("getbands", "getexif", "size", "dim", "is_floating_point", "float", "half", "double", "to"),
-    *("contiguous", "add", "sub", "mul", "div", "append", "read"),
-    *("permute", "add_", "sub_", "mul_", "div_"),
-}
-"""The methods that some stand-in has a rule for."""
+"""The attributes that some proxy has before it is materialised."""
 
 
 class Proxy:
+    """Presents a value that has not been computed. A write in place rebinds it."""
+
     fields: ClassVar[frozenset[str]] = frozenset()
     kind: type
     """The class of its value."""
@@ -44,15 +38,16 @@ class Proxy:
         raise NotImplementedError
 
     def example(self) -> Any:
-        """A real object of its class."""
+        """Return a real object of the value's class."""
         return materialise(self)
 
     def counts_as_loaded(self) -> bool:
-        """In place of an image's `load()`."""
+        """Do what an image's `load()` would, and return whether that was possible."""
         return False
 
 
 def given(value: Any) -> Prepared:
+    """Prepare a call that just returns the value."""
     return [value].pop
 
 
@@ -73,7 +68,7 @@ def kind_of(value: Any) -> type:
 
 
 class LazyContainer(Proxy):
-    """A tuple, list or dict that has stand-ins among its items."""
+    """A tuple, list or dict that has proxies among its items."""
 
     def __init__(self, items: Any) -> None:
         self.items, self.kind = items, type(items)
@@ -94,13 +89,13 @@ def keys_of(items: Any) -> Iterable[Any]:
 
 
 def hold(items: Any) -> Any:
-    """For a new container, which nothing else refers to."""
+    """Wrap a new container, which nothing else refers to, if it holds a proxy."""
     values = items.values() if type(items) is dict else items
     return items if PROXIES.isdisjoint(map(type, values)) else LazyContainer(items)
 
 
 def spread(value: Any) -> Any:
-    """For taking apart, where each part may be a stand-in."""
+    """Return a value for unpacking, where each part may be a proxy."""
     if type(value) not in PROXIES:
         return value
     return (

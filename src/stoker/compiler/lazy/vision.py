@@ -1,4 +1,4 @@
-"""Rules for torchvision. Most of its functions need none, and are followed to Pillow's.
+"""Lowerings of torchvision. Most of its functions need none, and are followed to Pillow's.
 
 Any process.
 """
@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from torchvision.transforms import _functional_pil
 
-from stoker.compiler.graph import nodes
+from stoker.compiler.graph.images import HueShifted, step
+from stoker.compiler.graph.nodes import Node
 from stoker.compiler.lazy import arrays, images, tensors
 from stoker.compiler.lazy.images import is_image
 from stoker.compiler.lazy.pillow import is_factor
@@ -20,9 +21,9 @@ from stoker.compiler.lazy.values import Prepared, given, is_pending, materialise
 _adjust_hue = _functional_pil.adjust_hue
 
 
-def _shifted(node: nodes.Node, factor: float) -> nodes.Node:
-    by_library = functools.partial(_adjust_hue, hue_factor=factor)
-    return nodes.HueShifted(node, int(factor * 255) % 256, by_library)
+def _shifted(node: Node, factor: float) -> Node:
+    function = functools.partial(_adjust_hue, hue_factor=factor)
+    return step(node, HueShifted(int(factor * 255) % 256, function))
 
 
 def hue(run: LazyRun, _function: Any, img: Any, hue_factor: Any) -> Prepared | None:
@@ -30,13 +31,13 @@ def hue(run: LazyRun, _function: Any, img: Any, hue_factor: Any) -> Prepared | N
         return None
     if getattr(img if is_image(img) else materialise(img), "mode", None) != "RGB":
         return None
-    if not run.checks.passes("hue", lambda x: [_shifted(x, one) for one in (-0.301, 0.101)]):
+    if not images.is_checked(run, "hue", lambda x: [_shifted(x, one) for one in (-0.301, 0.101)]):
         return None
     found = images.node_or_copy_of(run, img)
     return None if found is None else images.defer(run, _shifted(found[0], float(hue_factor)), {})
 
 
-def dimensions(run: LazyRun, _function: Any, img: Any) -> Prepared | None:
+def dimensions(_run: LazyRun, _function: Any, img: Any) -> Prepared | None:
     if is_image(img):
         return given([len(img.mode), img.height, img.width])
     return given(list(img.shape)) if is_pending(img, LazyTensor) else None
@@ -49,10 +50,10 @@ def normalize(
 
 
 def to_tensor(run: LazyRun, function: Any, picture: Any, /) -> Prepared | None:
-    if is_pending(picture, arrays.LazyArray):
-        return tensors.from_node(run, function, picture.node, np.array)
+    if arrays.is_image_array(picture):
+        return tensors.from_node(run, function, picture.node.inputs[0], np.array)
     return tensors.from_image(run, function, picture)
 
 
-def is_pil_image(run: LazyRun, _function: Any, img: Any) -> Prepared | None:
+def is_pil_image(_run: LazyRun, _function: Any, img: Any) -> Prepared | None:
     return given(True) if is_image(img) else None

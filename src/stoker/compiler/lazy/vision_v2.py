@@ -1,6 +1,6 @@
-"""Rules for the second version of torchvision's transforms. Any process.
+"""Lowerings of the second version of torchvision's transforms. Any process.
 
-Each transform's own methods are followed. The rule for `forward` stands for the code around
+Each transform's own methods are followed. The lowering of `forward` stands for the code around
 those, which takes a sample apart and puts it together again.
 """
 
@@ -57,7 +57,7 @@ def _rebuilt(tree: Any, leaves: Iterator[Any]) -> Any:
 
 
 def _skeleton(tree: Any) -> Any:
-    """Its containers as they are now. A transform may change the originals."""
+    """Copy a sample's containers, since a transform may change the originals."""
     return _rebuilt(tree, iter(lambda: 0, 1))
 
 
@@ -74,7 +74,7 @@ def _is_class(check: Any) -> bool:
 
 
 def _choices(call: Any, transform: Any, leaves: list[Any]) -> list[bool]:
-    """Which leaves it applies to, by its own method."""
+    """Return which leaves the transform applies to, as its own method says."""
     choose, checks = transform._needs_transform_list, transform._transformed_types
     if getattr(choose, "__func__", None) is not _choose or not _go_by_class(checks):
         return materialise(call(choose, hold(leaves))())  # type: ignore[no-any-return]
@@ -109,7 +109,7 @@ def forward(run: LazyRun, function: Any, transform: Any, /, *inputs: Any) -> Pre
     return functools.partial(_run, call, transform, tree, hold(leaves), function is not _FORWARD)
 
 
-def any_is(run: LazyRun, _function: Any, values: Any, /, *checks: Any) -> Prepared | None:
+def any_is(_run: LazyRun, _function: Any, values: Any, /, *checks: Any) -> Prepared | None:
     if not is_pending(values, LazyContainer) or values.kind is not list or not _go_by_class(checks):
         return None
     return given(_has_any(_examples(values.items), *checks))
@@ -121,7 +121,7 @@ def to_image(run: LazyRun, function: Any, data: Any, /) -> Prepared | None:
     return tensors.from_image(run, function, data)
 
 
-def size(run: LazyRun, _function: Any, inpt: Any) -> Prepared | None:
+def size(_run: LazyRun, _function: Any, inpt: Any) -> Prepared | None:
     return given([inpt.height, inpt.width]) if is_image(inpt) else None
 
 

@@ -102,6 +102,7 @@ add_lowering(torch.Tensor, "add_ sub_ mul_ div_", functools.partial(tensors.meth
 
 _METHODS = "load copy _new convert crop _crop resize transpose point paste split histogram"
 _METHODS += " __array_interface__ tobytes frombytes getbands __enter__ __exit__"
+_METHODS += " rotate transform"
 _LOADING = "_open load_prepare load_read load_seek load_end"
 _CALLEES = {
     Image: "new blend merge frombytes fromarray _getdecoder _decompression_bomb_check",

@@ -1,0 +1,87 @@
+"""Reading an image through the cache. A record is its pixels, row by row. Any process."""
+
+import functools
+
+import numpy as np
+
+from stoker.compiler.graph.calls import Call
+from stoker.compiler.graph.images import Box, Converted, Region, applied, compute, whole
+from stoker.compiler.graph.keeping import Keeper, Steps
+from stoker.compiler.graph.nodes import Node
+from stoker.kernels import pixels
+
+
+def _bytes_of(node: Node) -> int:
+    return node.spec.shape[0] * node.spec.shape[1] * node.spec.channels  # type: ignore[no-any-return]
+
+
+def steps_of(node: Node) -> Steps:
+    """Return the names of a node's steps, but for conversions, which only some files need."""
+    kinds = [type(x.primitive) for x in node.chain()[-2::-1]]
+    return tuple([kind.__name__ for kind in kinds if kind is not Converted])
+
+
+def choose_step(last: Node, keeper: Keeper) -> None:
+    """Have the smallest of the steps before an image's first draw go through the cache.
+
+    A `Call` runs eagerly at first, which stores its input. So no later step is chosen.
+    """
+    chain = last.chain()
+    if last.source is None or any(node.memo.through_cache for node in chain):
+        return
+    best, steps = chain.pop(), Steps()
+    best_steps = steps
+    for node in reversed(chain):
+        if (kind := type(node.primitive)) is not Converted:
+            steps += (kind.__name__,)
+        if kind is Call or not keeper.is_fixed(steps):
+            break
+        if _bytes_of(node) <= _bytes_of(best):
+            best, best_steps = node, steps
+    best.memo.through_cache = functools.partial(_through_cache, keeper, best_steps)
+
+
+def _varies(node: Node, keeper: Keeper, site: str, slot: str, recipe: str) -> bool:
+    """Return whether these steps have ever differed for one file, or for files of one size."""
+    first, cache = node.chain()[-1], keeper.cache
+    by_size = f"{site} {first.spec.shape} {first.recipe()} {node.depth}"
+    if keeper.last_admitted != (by_size, recipe):
+        if not (
+            cache.admits(site, by_size, recipe, is_strict=True) and cache.fill(by_size, recipe)
+        ):
+            return True
+        keeper.last_admitted = by_size, recipe
+    return not cache.admits(site, slot, recipe, is_strict=True)
+
+
+def _through_cache(keeper: Keeper, steps: Steps, node: Node, box: Box) -> Region:
+    source, cache, recipe = node.source, keeper.cache, node.recipe()
+    assert source is not None
+    key, width, channels = source.key(recipe), node.spec.shape[0], node.spec.channels
+    source.views += 1
+    record = cache.get(key, box.top * width * channels, (box.top + box.height) * width * channels)
+    if record is not None and len(record) == box.height * width * channels:
+        source.count(is_hit=True)
+        keeper.trusts_links = True
+        source.remember()
+        rows = np.frombuffer(record, np.uint8).reshape(box.height, width, channels)
+        return rows[:, box.left : box.left + box.width], None
+    site = " ".join(["steps", *steps])
+    slot = f"view {source.views} {source.varying_steps} of {source.digest.hex()}"
+    if steps and _varies(node, keeper, site, slot, recipe):
+        source.views, source.varying_steps = source.views - 1, source.varying_steps + 1
+        choose_step(node.inputs[0], keeper)
+        return compute(node, box)
+    is_linked = source.data is None
+    has_bytes = (is_linked or keeper.has_kept_bytes) and source.has_kept_bytes()
+    source.count(is_hit=has_bytes)
+    keeper.trusts_links &= has_bytes or not is_linked
+    if keeper.prefers_bytes(_bytes_of(node)) and source.link is not None:
+        keeper.has_kept_bytes |= not has_bytes and source.keep_bytes()
+    elif source.wants(_bytes_of(node)) and (not steps or cache.fill(slot, recipe)):
+        image = applied(*compute(node, whole(node)))
+        parts = [pixels.narrowed(image, channels).data.cast("B")]
+        if source.keep(key, parts, *[site] * bool(steps)):
+            source.remember()
+        return box.of(image), None
+    return compute(node, box)

@@ -1,0 +1,343 @@
+"""The primitives for grey and RGB images, which compute only the region that is asked for.
+
+Any process. The kernels hold a grey image as three equal channels.
+"""
+
+import functools
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import PIL
+from PIL import Image, ImageEnhance, _imaging
+
+from stoker.compiler.graph.codecs import Codec
+from stoker.compiler.graph.nodes import Node, Primitive, ValueSpec, leaf
+from stoker.compiler.graph.sources import Source
+from stoker.kernels import jpeg, pixels
+from stoker.kernels.pixels import Array, Axis
+
+Size = tuple[int, int]
+Region = tuple[Array, Array | None]
+"""Pixels of one, three or four bytes, and a table for each channel that is still to be applied."""
+
+MODES = "L", "RGB"
+PILLOW = tuple(map(int, PIL.__version__.split(".")[:2]))
+VERSIONS = (
+    f"{PIL.__version__} {getattr(_imaging, 'libjpeg_turbo_version', '')} {platform.machine()}"
+)
+_MAX_PIXELS = 1 << 27  # beyond that, memory may well run out, which is a way to fail
+_RAMP = Image.frombytes("L", (256, 1), bytes(range(256)))
+_ROWS = np.arange(3)[:, None]
+
+
+def is_size(width: int, height: int) -> bool:
+    """Return whether the kernels take an image of that size."""
+    longest = pixels.LONGEST_SIDE
+    return 0 < width <= longest and 0 < height <= longest and width * height <= _MAX_PIXELS
+
+
+class Box(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+
+    def of(self, image: Array) -> Array:
+        return image[self.top : self.top + self.height, self.left : self.left + self.width]
+
+
+def whole(node: Node) -> Box:
+    return Box(0, 0, *node.spec.shape)
+
+
+def from_pillow(image: Image.Image) -> Array:
+    data = (image if image.mode == "RGB" else image.convert("RGB")).tobytes("raw", "RGBX")
+    return np.frombuffer(data, np.uint8).reshape(image.height, image.width, 4)
+
+
+def to_pillow(image: Array, mode: str) -> Image.Image:
+    size = image.shape[1], image.shape[0]
+    if mode == "L":
+        return Image.frombytes("L", size, image[..., 0].tobytes())
+    words = np.bitwise_or(pixels.words(image), np.uint32(0xFF000000), order="C")  # the spare byte
+    return Image.frombytes("RGB", size, words.data, "raw", "RGBX")
+
+
+def applied(image: Array, table: Array | None) -> Array:
+    """Return a region's pixels with four bytes each, and with its table applied."""
+    return pixels.widened(image) if table is None else pixels.remap(image, table)
+
+
+def composed(first: Array, second: Array) -> Array:
+    """Return the table that applies one table and then another."""
+    return second[_ROWS[: len(second)], first[: len(second)]]
+
+
+def blend_table(level: int, factor: float) -> Array:
+    """Return the table of a blend with one level. Pillow computes it, so it is exact."""
+    row = Image.blend(Image.new("L", _RAMP.size, level), _RAMP, factor).tobytes()
+    return np.frombuffer(row * 3, np.uint8).reshape(3, 256)
+
+
+class ImagePrimitive(Primitive):
+    """A primitive with a kernel, which maps a region of its output to a region of its input."""
+
+    is_cheap_in_pillow = False
+    """Whether Pillow has no more work to do for it than the kernel has."""
+
+    @property
+    def adds_colour(self) -> bool:
+        """Whether equal channels may come out unequal."""
+        return False
+
+    def region(self, node: Node, box: Box) -> Region:
+        raise NotImplementedError
+
+
+def image_spec(mode: str, size: Size) -> ValueSpec:
+    return ValueSpec(Image.Image, mode, size, len(mode))
+
+
+def step(node: Node, primitive: ImagePrimitive, size: Any = None, mode: Any = None) -> Node:
+    """Return the image that a primitive makes of another, by default in its size and mode."""
+    spec, mode = node.spec, mode or node.spec.dtype
+    channels = len(mode) if primitive.adds_colour else min(len(mode), spec.channels)
+    node.memo.users += 1
+    return node.then(primitive, ValueSpec(Image.Image, mode, size or spec.shape, channels))
+
+
+def compute(node: Node, box: Box) -> Region:
+    """Compute a region with the node's kernel, or else cut it out of the library's result."""
+    if isinstance(node.primitive, ImagePrimitive):
+        return node.primitive.region(node, box)
+    inputs = (to_pillow(read(x, whole(x)), x.spec.dtype) for x in node.inputs)
+    return box.of(from_pillow(node.primitive.apply(node, *inputs))), None
+
+
+def region_of(node: Node, box: Box) -> Region:
+    """Return a region of an image. An image that is needed twice is computed whole, and kept."""
+    memo = node.memo
+    find = memo.through_cache or compute
+    if memo.value is None and (memo.users > 1 or memo.was_read):
+        memo.value = applied(*find(node, whole(node)))
+    memo.was_read = True
+    return find(node, box) if memo.value is None else (box.of(memo.value), None)
+
+
+def read(node: Node, box: Box) -> Array:
+    return applied(*region_of(node, box))
+
+
+def _contents(node: Node) -> bytes:
+    assert node.source is not None
+    return node.source.contents()
+
+
+@dataclass(frozen=True)
+class Stored(ImagePrimitive):
+    """A copy of an image that was in memory. It has no file, and so no key."""
+
+    image: Array = field(compare=False)
+
+    def region(self, node: Node, box: Box) -> Region:
+        return box.of(self.image), None
+
+    def apply(self, node: Node, *_inputs: Any) -> Image.Image:
+        return to_pillow(self.image, node.spec.dtype)
+
+
+def stored(image: Image.Image) -> Node:
+    return leaf(Stored(from_pillow(image)), image_spec(image.mode, image.size), None)
+
+
+@dataclass(frozen=True)
+class Jpeg(ImagePrimitive):
+    """A JPEG file that the decoder has found sound."""
+
+    versions: str
+    mode: str
+    decoder: jpeg.Decoder = field(compare=False)
+    is_cheap_in_pillow = True
+
+    def region(self, node: Node, box: Box) -> Region:
+        image = self.decoder.decode(_contents(node), *box)
+        return box.of(from_pillow(self.apply(node))) if image is None else image, None
+
+    def apply(self, node: Node, *_inputs: Any) -> Image.Image:
+        return Image.frombytes(self.mode, node.spec.shape, _contents(node), "jpeg", self.mode, "")
+
+
+def jpeg_file(source: Source, mode: str, size: Size, decoder: jpeg.Decoder) -> Node:
+    return leaf(Jpeg(VERSIONS, mode, decoder), image_spec(mode, size), source)
+
+
+@dataclass(frozen=True)
+class Decoded(ImagePrimitive):
+    """A file that its codec has decoded without an error, now or in an earlier epoch."""
+
+    versions: str
+    mode: str
+    loads_truncated: bool
+    """Pillow's setting. It does not change such a file's pixels, but stored keys contain it."""
+    codec: Codec = field(compare=False)
+    image: Image.Image | None = field(compare=False)
+    is_cheap_in_pillow = True
+
+    def region(self, node: Node, box: Box) -> Region:
+        return box.of(from_pillow(self.image or self.apply(node))), None
+
+    def apply(self, node: Node, *_inputs: Any) -> Image.Image:
+        return self.codec.decode(_contents(node), self.mode, node.spec.shape)
+
+
+@dataclass(frozen=True)
+class Converted(ImagePrimitive):
+    is_cheap_in_pillow = True
+
+    def region(self, node: Node, box: Box) -> Region:
+        if node.spec.dtype == "L":
+            return pixels.grey(read(node.inputs[0], box)), None
+        return region_of(node.inputs[0], box)
+
+    def apply(self, node: Node, *inputs: Any) -> Any:
+        return inputs[0].convert(node.spec.dtype)
+
+
+@dataclass(frozen=True)
+class Framed(ImagePrimitive):
+    """A crop or a padding. What the frame covers beyond the input has the colour `fill`."""
+
+    frame: tuple[int, int, int, int]
+    """Left, top, width and height."""
+    fill: tuple[int, ...] = (0, 0, 0)
+
+    @property
+    def adds_colour(self) -> bool:
+        return len(set(self.fill)) > 1
+
+    def region(self, node: Node, box: Box) -> Region:
+        x, y, source = self.frame[0] + box.left, self.frame[1] + box.top, node.inputs[0]
+        left, top, (width, height) = max(x, 0), max(y, 0), source.spec.shape
+        inside = Box(left, top, min(x + box.width, width) - left, min(y + box.height, height) - top)
+        if inside[2:] == box[2:]:
+            return region_of(source, inside)
+        image = pixels.empty(box.width, box.height)
+        pixels.words(image)[...] = int.from_bytes(self.fill, "little")
+        if inside.width > 0 and inside.height > 0:
+            inside._replace(left=left - x, top=top - y).of(image)[...] = read(source, inside)
+        return image, None
+
+    def apply(self, node: Node, *inputs: Any) -> Any:
+        image = Image.new(node.spec.dtype, node.spec.shape, self.fill[: len(node.spec.dtype)])
+        image.paste(inputs[0], (-self.frame[0], -self.frame[1]))
+        return image
+
+
+TURNS: dict[int, tuple[bool, bool, bool]] = {
+    Image.Transpose.FLIP_LEFT_RIGHT: (False, True, False),
+    Image.Transpose.FLIP_TOP_BOTTOM: (False, False, True),
+    Image.Transpose.ROTATE_90: (True, False, True),
+    Image.Transpose.ROTATE_180: (False, True, True),
+    Image.Transpose.ROTATE_270: (True, True, False),
+    Image.Transpose.TRANSPOSE: (True, False, False),
+    Image.Transpose.TRANSVERSE: (True, True, True),
+}
+"""Whether the axes are swapped, and whether each is then reversed: across, and down."""
+
+
+@dataclass(frozen=True)
+class Turned(ImagePrimitive):
+    method: int
+
+    def region(self, node: Node, box: Box) -> Region:
+        (swaps, across, down), (left, top, width, height) = TURNS[self.method], box
+        left = node.spec.shape[0] - left - width if across else left
+        top = node.spec.shape[1] - top - height if down else top
+        wanted = Box(top, left, height, width) if swaps else Box(left, top, width, height)
+        image, table = region_of(node.inputs[0], wanted)
+        image = image.swapaxes(0, 1) if swaps else image
+        return image[:: -1 if down else 1, :: -1 if across else 1], table
+
+    def apply(self, _node: Node, *inputs: Any) -> Any:
+        return inputs[0].transpose(self.method)
+
+
+@dataclass(frozen=True)
+class Resized(ImagePrimitive):
+    method: int
+    area: tuple[float, float, float, float]
+
+    def region(self, node: Node, box: Box) -> Region:
+        source, method, across, down = node.inputs[0], self.method, self.area[::2], self.area[1::2]
+        (old_width, old_height), (width, height) = source.spec.shape, node.spec.shape
+        left, right = pixels.window(method, Axis(old_width, width, 0, box.left, *across), box.width)
+        top, bottom = pixels.window(method, Axis(old_height, height, 0, box.top, *down), box.height)
+        image = read(source, Box(left, top, right - left, bottom - top))
+        x = Axis(old_width, width, left, box.left, *across)
+        y = Axis(old_height, height, top, box.top, *down)
+        vertical_first = PILLOW >= (13,) and old_height - height > max(0, 2 * (old_width - width))
+        return pixels.resize(image, box[2:], method, x, y, vertical_first), None
+
+    def apply(self, node: Node, *inputs: Any) -> Any:
+        return inputs[0].resize(node.spec.shape, self.method, self.area)
+
+
+@dataclass(frozen=True)
+class Mapped(ImagePrimitive):
+    """Maps each of three channels through its 256 bytes of a table."""
+
+    table: bytes
+    adds_colour = True
+
+    def region(self, node: Node, box: Box) -> Region:
+        table = np.frombuffer(self.table, np.uint8).reshape(3, 256)
+        image, before = region_of(node.inputs[0], box)
+        return image, table if before is None else composed(before, table)
+
+    def apply(self, node: Node, *inputs: Any) -> Any:
+        return inputs[0].point([*self.table[: 256 * len(node.spec.dtype)]])
+
+
+@dataclass(frozen=True)
+class Contrasted(ImagePrimitive):
+    factor: float
+
+    def region(self, node: Node, box: Box) -> Region:
+        image = read(node.inputs[0], whole(node))
+        mean = pixels.luma_sum(image) / (image.shape[0] * image.shape[1])
+        return box.of(image), blend_table(int(mean + 0.5), self.factor)
+
+    def apply(self, _node: Node, *inputs: Any) -> Any:
+        return ImageEnhance.Contrast(inputs[0]).enhance(self.factor)
+
+
+@functools.cache
+def _blend_is_fused() -> bool:
+    """Return whether Pillow's blend rounds only once, so that 2 - 0.1 * 10 is just under 1."""
+    return bool(blend_table(2, -0.1)[0, 12] == 0)
+
+
+@dataclass(frozen=True)
+class Saturated(ImagePrimitive):
+    factor: float
+
+    def region(self, node: Node, box: Box) -> Region:
+        return pixels.saturate(read(node.inputs[0], box), self.factor, _blend_is_fused()), None
+
+    def apply(self, _node: Node, *inputs: Any) -> Any:
+        return ImageEnhance.Color(inputs[0]).enhance(self.factor)
+
+
+@dataclass(frozen=True)
+class HueShifted(ImagePrimitive):
+    shift: int
+    function: Callable[[Image.Image], Image.Image] = field(compare=False)
+
+    def region(self, node: Node, box: Box) -> Region:
+        return pixels.shift_hue(read(node.inputs[0], box), self.shift), None
+
+    def apply(self, _node: Node, *inputs: Any) -> Any:
+        return self.function(inputs[0])
