@@ -1,4 +1,4 @@
-"""Comparing a dataset whose image steps are put off with the same one under torch's loader."""
+"""Comparing a dataset whose image steps are deferred with the same one under torch's loader."""
 
 import contextlib
 import copy
@@ -21,7 +21,7 @@ from stoker.compiler.strategies import lazy
 
 
 def picture(seed, size=None):
-    """Smooth, with some noise."""
+    """Return a smooth image with some noise."""
     rng = np.random.default_rng(seed)
     size = size or tuple(rng.integers(40, 90, 2).tolist())
     base = Image.fromarray(rng.integers(0, 256, (4, 4, 3), np.uint8)).resize(size)
@@ -39,7 +39,7 @@ def png_chunk(kind, data):
 
 
 def write_photos(folder, count=8):
-    """JPEGs of each usual kind, and a PNG."""
+    """Write JPEGs of each usual kind and a PNG, and return their paths."""
     paths = [folder / f"class{at % 2}" / f"{at}.jpg" for at in range(count)]
     for at, path in enumerate(paths):
         image = picture(at).convert("L" if at % 8 == 3 else "RGB")
@@ -50,7 +50,7 @@ def write_photos(folder, count=8):
 
 
 def reading(paths, body, **attributes):
-    """A dataset whose `__getitem__` has those lines, with `path` set."""
+    """Return a dataset whose `__getitem__` has those lines, with `path` set."""
     body = body.strip() if "return" in body else f"return {body}"
     dataset = dataset_of(f"path = self.paths[i]\n{body}", len(paths), paths=paths, **attributes)
     modules = {"Image": Image, "ImageOps": ImageOps, "ImageEnhance": ImageEnhance, "io": io}
@@ -59,7 +59,7 @@ def reading(paths, body, **attributes):
 
 
 def plain(value):
-    """With each image as all that can be seen of it."""
+    """Replace each image by all that can be seen of it."""
     if isinstance(value, Image.Image):
         try:
             pixels = value.tobytes()
@@ -75,7 +75,7 @@ def plain(value):
 
 @contextlib.contextmanager
 def always_deferring():
-    """The clock decides nothing."""
+    """Keep the clock from deciding against the lazy strategy."""
     with mock.patch.object(lazy.LazyStrategy, "is_timed", False):
         yield
 
@@ -89,7 +89,7 @@ def lazy_runs():
 
 
 def outcomes(loader):
-    """For each batch, its value or its error, its warnings, and the trainer's next draws."""
+    """Return each batch's value or error, its warnings, and the trainer's next draws."""
     seed_all(3)
     seen, batches = [], iter(loader)
     for _ in range(len(loader)):
@@ -105,7 +105,7 @@ def outcomes(loader):
 
 
 def compare(dataset, batch_size=4, *, fails=False, **options):
-    """Asserts that both loaders give the same. Returns how many steps were put off."""
+    """Assert that both loaders give the same, and return how many steps were deferred."""
     ours, theirs = copy.deepcopy(dataset), copy.deepcopy(dataset)
     expected = outcomes(torch.utils.data.DataLoader(theirs, batch_size, **options))
     with always_deferring(), lazy_runs() as runs:

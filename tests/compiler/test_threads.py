@@ -19,7 +19,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 import stoker
 from stoker.base import context_of
 from stoker.compiler.analysis.threads import suits_threads
-from stoker.fetch.overlapping import MOST_THREADS
+from stoker.fetch.overlapping import MAX_THREADS
 from stoker.plan.tuner import Tuner
 
 
@@ -64,7 +64,7 @@ def threaded(monkeypatch):
     def build(*arguments, **options):
         loader = stoker.DataLoader(*arguments, num_workers="auto", **options)
         profile = context_of(loader).profile
-        profile.threads = min(MOST_THREADS, loader.batch_size)
+        profile.threads = min(MAX_THREADS, loader.batch_size)
         profile.tuner = Tuner(2, 2 * profile.threads)
         profile.batch_bytes, profile.probed_after = 100, 0
         return loader
@@ -115,9 +115,9 @@ def epochs(build, dataset, **options):
 @pytest.mark.parametrize("kind", [Records, Retrying])
 @pytest.mark.parametrize("context", ["fork", "forkserver"])
 def test_one_batch_is_read_at_once(server, threaded, kind, context):
-    server.barrier = threading.Barrier(MOST_THREADS)
-    loader = threaded(kind(server, MOST_THREADS), MOST_THREADS, multiprocessing_context=context)
-    assert [batch[:, 0].tolist() for batch in loader] == [list(range(MOST_THREADS))]
+    server.barrier = threading.Barrier(MAX_THREADS)
+    loader = threaded(kind(server, MAX_THREADS), MAX_THREADS, multiprocessing_context=context)
+    assert [batch[:, 0].tolist() for batch in loader] == [list(range(MAX_THREADS))]
     assert "on threads" in repr(loader.explain())
 
 

@@ -26,7 +26,7 @@ from stoker.warn import StokerWarning, warn_user
 
 @dataclass
 class Checkpoint:
-    """The latest epoch, or the state that the next one goes on from. Written by the iterator."""
+    """The latest epoch, or the state that the next one resumes from. Written by the iterator."""
 
     run: EpochRun | None = None
     spec: FetchSpec | None = None
@@ -44,10 +44,10 @@ class Profile:
     traits: Traits = field(default_factory=Traits)
     batch_bytes: int = 0
     cluster_cores: float | None = None
-    """This rank's share, as it was when workers were last started on a cluster."""
+    """This rank's share of the cores, as it was when workers were last started on a cluster."""
     tuner: Tuner | None = None
     threads: int = 1
-    """For each worker, of the reads in flight that the tuner has asked for."""
+    """Each worker's share of the reads in flight that the tuner has asked for."""
     epoch_mark: MetricsSnapshot | None = None
     """The metrics when the latest epoch began."""
     probed_after: int | None = None
@@ -55,17 +55,17 @@ class Profile:
     keeps_state: bool = False
     """Whether a worker found that one sample may rely on another."""
     unproved: bool = False
-    """Whether it looked fit for loading in the trainer, and on a full look was not."""
+    """Whether the dataset looked fit for loading in the trainer, but the proof failed."""
     off_gpu: bool = False
     """Whether a search of the whole dataset has found no CUDA tensor."""
     unsendable: bool = False
-    """Whether its samples were found not to pickle, so that they cannot be stolen."""
+    """Whether the samples were found not to pickle, so that they cannot be stolen."""
     decision: Decision = field(default_factory=Decision)
     stream_digests: dict[int, str] = field(default_factory=dict)
 
 
 class Notices:
-    """Queued warnings. One that is raised as an error must not interrupt the engine's work."""
+    """Warnings, queued so that one that is raised as an error cannot interrupt the engine."""
 
     def __init__(self) -> None:
         self.pending: list[str] = []
@@ -83,7 +83,7 @@ class Notices:
 
 
 class LoaderContext:
-    """It holds iterators weakly and they hold it, so that neither keeps workers alive."""
+    """A loader's lasting state. It holds its iterators weakly, so it keeps no worker alive."""
 
     def __init__(self) -> None:
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -97,5 +97,5 @@ class LoaderContext:
             self.on_end(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled or copied loader starts without one."""
+        """Pickle as None, so that a pickled or copied loader starts with a new context."""
         return type(None), ()

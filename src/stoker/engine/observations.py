@@ -16,7 +16,7 @@ from stoker.worker.footprint import usage_of
 
 
 def observe(context: LoaderContext) -> tuple[Metrics, Circumstances]:
-    """Live workers are measured now, and the others count as they last reported."""
+    """Return what `stats()` reports on. Live workers are measured now, others as last reported."""
     metrics = context.metrics
     for iterator in list(context.iterators):
         iterator.settle()
@@ -36,7 +36,7 @@ def observe(context: LoaderContext) -> tuple[Metrics, Circumstances]:
 
 
 def circumstances_of(context: LoaderContext) -> Circumstances:
-    """Those that need no look at the dataset, so that a finalizer may ask."""
+    """Return the circumstances that need no look at the dataset, so that a finalizer may ask."""
     metrics, profile = context.metrics, context.profile
     spec, config = context.checkpoint.spec, context.checkpoint.config
     if spec is None or config is None:
@@ -82,7 +82,7 @@ def _cache_counts(spec: FetchSpec) -> tuple[int, int]:
 
 
 def _more_did_not_help(metrics: Metrics) -> bool:
-    """From epochs at different counts: the highest delivers no more than a much lower one."""
+    """Whether epochs at the highest worker count were no faster than at a much lower one."""
     rates = {n: max(1, n) * x.samples / x.busy for n, x in metrics.by_count.items() if x.busy}
     most = max(rates, default=0)
     return any(n <= most / 1.5 and rates[most] < 1.1 * rate for n, rate in rates.items() if most)

@@ -1,1 +1,1 @@
-"""From indices to a batch. The same code runs in the trainer and in every worker."""
+"""Turns indices into a batch. The same code runs in the trainer and in every worker."""

@@ -40,7 +40,7 @@ class Ambient(NamedTuple):
 
     @classmethod
     def of_worker(cls, *, forked: bool) -> "Ambient":
-        """The settings of a worker that starts now. A spawned one is sent only the dtype."""
+        """Return the settings of a worker that starts now. A spawned one gets only the dtype."""
         if forked:
             return cls.current()
         return cls(torch.get_default_dtype(), True, None, False, _NUMPY_ERRORS, [])

@@ -22,7 +22,7 @@ from stoker.metrics import Meter, clock
 from stoker.threads import ThreadPool
 
 ASYNC_READS = 64
-"""In flight in each process for an `async def __getitem__`, unless `threads` says otherwise."""
+"""The reads in flight in each process for an async dataset, unless `threads` is given."""
 
 
 class Threads:
@@ -38,7 +38,7 @@ class Threads:
 
 
 def _run(loop: asyncio.AbstractEventLoop) -> None:
-    """A task that raises one of these stops the loop. Its reader hears once the loop goes on."""
+    """Run the event loop, restarting it when a task stops it, so that its reader gets the error."""
     while True:
         with contextlib.suppress(SystemExit, KeyboardInterrupt):
             loop.run_forever()
@@ -46,7 +46,7 @@ def _run(loop: asyncio.AbstractEventLoop) -> None:
 
 @functools.cache
 def _event_loop(_pid: int) -> asyncio.AbstractEventLoop:
-    """One for the process's life, since a dataset's client sessions are bound to it.
+    """Return the process's only event loop, to which a dataset's client sessions are bound.
 
     It has a thread of its own, as the caller's may be running a loop already, in a notebook.
     """
@@ -86,7 +86,7 @@ class ConcurrentPipeline(MapPipeline):
         self._runner: Coroutines | Threads = runner(spec.dataset, self._at_once)
 
     def anticipate(self, tasks: Iterable[Task]) -> None:
-        """As many as it takes to keep every thread busy."""
+        """Begin reading as many of the coming batches as it takes to keep every thread busy."""
         samples = 0
         for task in tasks:
             if task.singly:

@@ -5,7 +5,7 @@ from typing import Any
 from stoker.metrics import clock
 from stoker.plan import plain
 
-_MOST_SHARE = 0.02  # of the time that may go into taking states
+_MAX_SHARE = 0.02  # of the time that may go into taking states
 _FREE_SECONDS = 100e-6  # a state this cheap is taken for every batch
 
 
@@ -14,7 +14,7 @@ def is_stateful(value: Any) -> bool:
 
 
 class StateKeeper:
-    """The source runs ahead of the user, so its state is taken as a batch is drawn."""
+    """Takes a source's state as each batch is drawn, since the source runs ahead of the user."""
 
     def __init__(self, source: Any, *, trusted: bool = True) -> None:
         """No state is taken from a source that is not `trusted`."""
@@ -24,7 +24,7 @@ class StateKeeper:
         self._cost = 0.0
 
     def iterate(self, state: str | None) -> Any:
-        """`iter(source)`, going on from a state that `take` gave."""
+        """Return `iter(source)`, resumed from a state that `take` returned."""
         states = plain.loads(state) if state else {}
         if "source" in states:
             self._source.load_state_dict(states["source"])
@@ -36,7 +36,7 @@ class StateKeeper:
         return iterator
 
     def take(self) -> str | None:
-        """None where it is not worth the time yet, or not plain data. A replay covers the gap."""
+        """Return the state, or None if it is not due or not plain data. A replay covers the gap."""
         if not self.holders or (started := clock()) < self._next_at:
             return None
         try:
@@ -47,7 +47,7 @@ class StateKeeper:
         # The cheaper of the last two, so that one slow call does not bring a long gap.
         now = clock()
         cost, self._cost = min(self._cost, now - started), now - started
-        self._next_at = 0.0 if cost < _FREE_SECONDS else now + cost / _MOST_SHARE
+        self._next_at = 0.0 if cost < _FREE_SECONDS else now + cost / _MAX_SHARE
         return state
 
     @property
@@ -57,4 +57,4 @@ class StateKeeper:
 
     def charge(self, seconds: float) -> None:
         """Count other work as part of the latest state's cost."""
-        self._next_at += seconds / _MOST_SHARE
+        self._next_at += seconds / _MAX_SHARE

@@ -11,7 +11,7 @@ from stoker.metrics import clock
 
 
 class GetitemsPipeline(MapPipeline):
-    """Where a read has skips, its values are the indices that did not fail."""
+    """Calls `__getitems__`. A read that has skips holds the good indices in place of samples."""
 
     def _read_all(self, task: Task, indices: Any, allocator: Allocator | None) -> Samples:
         # After a crash this shows which index caused it. If none does, the batch comes as usual.
@@ -37,13 +37,13 @@ class GetitemsPipeline(MapPipeline):
         return self._read_each(try_index, task, task.indices, 0, None, may_skip=True)
 
     def _complete(self, task: Task, read: Samples) -> Any:
-        """How many samples `__getitems__` returns is its own business."""
+        """Return the samples without counting them, since `__getitems__` may give any number."""
         if not read.skips:
             return read.values
         return self._read_again(super()._complete(task, read))
 
     def _read_again(self, indices: list[Any]) -> Any:
-        """A batch's good indices in one call, since only the dataset knows how to join them."""
+        """Read a batch's good indices in one call, since only the dataset can join them."""
         self.progress[POSITION] = WHOLE_BATCH
         try:
             return self.spec.dataset.__getitems__(indices)

@@ -11,11 +11,11 @@ Skips = Sequence[tuple[int, str]]
 """The position and the error of each sample that was left out."""
 
 Answer = bool | None
-"""None where it is not known. The trainer then takes the safe way."""
+"""True, False, or None if it is not known. The trainer then assumes the worst."""
 
 
 class Task(NamedTuple):
-    """One batch to load."""
+    """A batch to load."""
 
     number: int
     indices: Any
@@ -36,7 +36,7 @@ class Batch(NamedTuple):
     value: Any
     skips: Skips = ()
     cursor: Cursor | None = None
-    """A stream's place after it, if that is more than one batch past the place before."""
+    """A stream's position after the batch, if that is more than one batch past the last."""
 
 
 class Traits(NamedTuple):
@@ -45,11 +45,11 @@ class Traits(NamedTuple):
     stateless: Answer = None
     """No sample relies on the one before it."""
     needs_worker: Answer = None
-    """If not, the trainer may read a `private_copy`, whose making completes the proof."""
+    """False if the trainer may read a `private_copy`, whose making completes the proof."""
     threaded: bool = False
-    """It looks as if it can read a batch's samples on threads, when the trainer asks for that."""
+    """Whether a batch's samples seem safe to read on threads, when the trainer asks for that."""
     vectorized: bool = False
-    """It loads a batch in a few calls, so it is best given all the indices at once."""
+    """Whether a batch takes a few calls, so that its indices are best given all at once."""
 
 
 class Emptied(Exception):
@@ -60,25 +60,25 @@ class Emptied(Exception):
 
 
 class Pipeline(Protocol):
-    """One epoch's. A stream's raises `StopIteration` in place of a batch at its end."""
+    """Loads one epoch's batches. A stream's pipeline raises `StopIteration` at its end."""
 
     def run(self, task: Task, allocator: Allocator | None) -> Batch:
-        """The whole batch. Without an allocator, it is in ordinary memory."""
+        """Load a whole batch. Without an allocator, it is in ordinary memory."""
 
     def read(self, task: Task, part: range, allocator: Allocator | None) -> Samples:
-        """The samples at those positions."""
+        """Read the samples at those positions."""
 
     def collate(self, task: Task, parts: Sequence[Samples], allocator: Allocator | None) -> Batch:
-        """It raises unless the samples and skips of the parts add up to the indices."""
+        """Join the parts into a batch. Their samples and skips must add up to the indices."""
 
     def anticipate(self, tasks: Iterable[Task]) -> None:
-        """These come next. A pipeline that has many reads in flight begins on them."""
+        """Announce the next tasks, so that a pipeline with many reads in flight can begin them."""
 
     def close(self) -> None: ...
 
 
 def name_samples(indices: Any, batched: bool, position: int) -> str:
-    """The sample at `position`, or all of the batch where that is not one."""
+    """Describe the sample at `position` for a message, or the whole batch if there is none."""
     listed = list(indices) if batched else [indices]
     if 0 <= position < len(listed) or len(listed) == 1:
         return f"the sample at index {plain_index(listed[max(0, position)])!r}"

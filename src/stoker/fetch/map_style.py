@@ -1,4 +1,4 @@
-"""The reference pipeline of a map-style dataset: seed, read, skip, collate. Any process."""
+"""The eager pipeline of a map-style dataset: seed, read, skip, collate. Any process."""
 
 import functools
 import itertools
@@ -49,7 +49,7 @@ class MapPipeline:
         return self._read_each(fetch, task, indices, part.start, allocator, self.spec.skips)
 
     def _seeded(self, task: Task, part: range) -> Iterator[Any]:
-        """The indices at those positions. Drawing the first of a piece seeds the generators."""
+        """Yield the indices at those positions, seeding the generators as each piece begins."""
         if self._seeder is None:
             yield from task.indices[part.start : part.stop]
             return
@@ -72,7 +72,7 @@ class MapPipeline:
         allocator: Allocator | None,
         may_skip: bool,
     ) -> Samples:
-        """`indices` are some of the batch's from position `start` on, each drawn at its turn."""
+        """Fetch a sample for each of `indices`, which are the batch's from position `start` on."""
         progress, avoid, samples, skips, stamps = self.progress, task.avoid, [], [], [clock()]
         if not (self._places_early and allocator and isinstance(task.indices, Sized)):
             allocator = None
@@ -95,7 +95,7 @@ class MapPipeline:
         return Samples(samples, skips)
 
     def _finish_reading(self, stamps: list[float], start: int) -> list[float]:
-        """For a pipeline that has work left over. It gives the times as if each sample had none."""
+        """Do any work that a subclass has left over, and return the times with that included."""
         return stamps
 
     def collate(self, task: Task, parts: Sequence[Samples], allocator: Allocator | None) -> Batch:
@@ -117,7 +117,7 @@ class MapPipeline:
         return Batch(batch, skips)
 
     def _complete(self, task: Task, read: Samples) -> Any:
-        """What the collate gets."""
+        """Check that no sample is missing, and return what the collate function gets."""
         indices = task.indices if self.spec.batched else [task.indices]
         count = len(read.values) + len(read.skips)
         if isinstance(indices, Sized) and count != len(indices):

@@ -22,7 +22,7 @@ _VARIABLES = (
 
 
 def _import_threadpoolctl() -> Any:
-    """Its import sets a variable that would hide a clash of OpenMP libraries from the user."""
+    """Import threadpoolctl without its variable that hides a clash of OpenMP libraries."""
     was_set = "KMP_DUPLICATE_LIB_OK" in os.environ
     module = importlib.import_module("threadpoolctl")
     if not was_set:
@@ -39,7 +39,7 @@ def _search(_modules: int) -> list[Any]:
 
 
 def libraries() -> list[Any]:
-    """Those that are loaded. A search takes milliseconds, so only an import brings a new one."""
+    """Return the loaded thread pools. The slow search is repeated only after an import."""
     return _search(len(sys.modules))
 
 
@@ -55,21 +55,21 @@ def _limit_opencv() -> Callable[[], None] | None:
 
 
 def limit_libraries() -> None:
-    """Best before the fork of a worker, in which OpenBLAS would start its threads to set this."""
+    """Limit the loaded libraries, best before a fork: OpenBLAS starts its threads to do so."""
     for library in libraries():
         if library.get_num_threads() != 1:
             library.set_num_threads(1)
 
 
 def limit_worker() -> None:
-    """For good, and for libraries that are imported later too."""
+    """Limit this process for good, including libraries that are imported later."""
     limit_libraries()
     _limit_opencv()
     os.environ.update(dict.fromkeys(_VARIABLES, "1"))
 
 
 class OneThread:
-    """For a batch that is loaded in the trainer, whose own counts come back afterwards."""
+    """Limits the libraries while the trainer loads a batch, and restores them afterwards."""
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], None]] = []

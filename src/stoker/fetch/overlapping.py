@@ -21,17 +21,17 @@ from stoker.fetch.stacking import Allocator
 from stoker.metrics import clock
 from stoker.threads import ThreadPool
 
-MOST_THREADS = 16
+MAX_THREADS = 16
 
 
 @functools.cache
 def _readers(_pid: int) -> ThreadPool:
-    """They outlast an epoch, since starting them costs as much as a batch."""
-    return ThreadPool(MOST_THREADS, "stoker-read")
+    """Return the process's threads. They outlast an epoch, since starting them is slow."""
+    return ThreadPool(MAX_THREADS, "stoker-read")
 
 
 class OverlappingPipeline(MapPipeline):
-    """A sample that fails on a thread is read again at its turn, and only that error counts."""
+    """Reads samples on threads. A failed one is read again in order, and only that error counts."""
 
     def __init__(self, *arguments: Any, prove: Callable[[], bool]) -> None:
         super().__init__(*arguments)
@@ -55,7 +55,7 @@ class OverlappingPipeline(MapPipeline):
     def _read_together(
         self, indices: list[int], part: range, threads: int
     ) -> tuple[dict[int, Any], dict[int, float]]:
-        """By position, the samples and what each took. Those past a fatal error are not awaited."""
+        """Return the samples and their seconds by position, up to the first fatal error."""
         unread, on_errors = deque(part), np.geterr()
         samples, seconds = {}, {}
         fatal: list[int] = []
@@ -83,7 +83,7 @@ class OverlappingPipeline(MapPipeline):
         return samples, seconds
 
     def _finish_reading(self, stamps: list[float], start: int) -> list[float]:
-        """Each read counts in full, as it would in a worker of its own."""
+        """Count each read's time in full, as it would be in a worker of its own."""
         seconds, self._seconds, extra = self._seconds, {}, 0.0
         for done in range(1, len(stamps) if seconds else 0):
             extra += seconds.get(start + done - 1, 0.0)

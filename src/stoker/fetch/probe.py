@@ -21,7 +21,7 @@ _SEEDING = {"seed", "manual_seed", "set_random_state", "set_state", "setstate"}
 
 
 class ProbeReport(NamedTuple):
-    """From the first worker, a few times early on."""
+    """What a loading process has found out about the dataset. Each sends a few, early on."""
 
     changing: str | None = None
     """An attribute that `__getitem__` or `collate_fn` keeps changing."""
@@ -69,7 +69,7 @@ def _is_shared(roots: dict[str, Any], path: walk.Path) -> bool:
 
 
 class StateProbe:
-    """For the dynamic schedule. The first read may change things, as by opening a file."""
+    """Finds state that reads keep changing. The first read may change any, as by opening a file."""
 
     def __init__(self, spec: FetchSpec) -> None:
         self._roots, self._owned = spec.roots(), generators.find_used(spec.roots())
@@ -78,7 +78,7 @@ class StateProbe:
         self._reported = self.done = False
 
     def after(self, *, collated: bool) -> ProbeReport | None:
-        """After a piece was read, or a batch collated."""
+        """Look for changes after a piece was read or a batch collated, and report when due."""
         self._steps += 1
         if 2 < self._steps < _LAST_STEP and (self._reported or not collated):
             return None
@@ -98,7 +98,7 @@ class StateProbe:
 
 
 class GeneratorProbe:
-    """For the static schedule: an owned generator that every worker got in the same state."""
+    """Finds an owned generator that all workers got in one state, under the static schedule."""
 
     def __init__(self, spec: FetchSpec) -> None:
         self._spec = spec
@@ -109,7 +109,7 @@ class GeneratorProbe:
         return {path: (one, generator_digest(one)) for path, one in found.items()}
 
     def initialised(self) -> None:
-        """Forget those that `worker_init_fn` has reseeded or replaced."""
+        """Forget the generators that `worker_init_fn` has reseeded or replaced."""
         now = self._look() if self._states else {}
         self._states = {path: seen for path, seen in self._states.items() if now.get(path) == seen}
 

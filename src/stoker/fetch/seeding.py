@@ -66,7 +66,7 @@ class PieceSeeder:
             generators.reseed(generator, keys.owned_key(name, path) ^ salt)
 
     def key_for(self, name: bytes, generator: Any) -> int | None:
-        """What `seed` gives that generator, if anything."""
+        """Return the key that `seed` gives that generator, if it gives one."""
         for one, key in zip(generators.GLOBALS.values(), keys.global_keys(name), strict=True):
             if one is generator:
                 return key

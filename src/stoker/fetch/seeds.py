@@ -18,13 +18,13 @@ _MT_WORDS = 624
 
 
 def leaders(owned: Mapping[str, Any]) -> dict[str, str]:
-    """For each path, the first one whose generator is in the same state."""
+    """Map each path to the first path whose generator is in the same state."""
     first: dict[int, str] = {}
     return {path: first.setdefault(generator_digest(one), path) for path, one in owned.items()}
 
 
 def salt(generator: Any) -> int:
-    """64 bits that stand for the user's seed. It is 0 for a seed of 0, and where none was given."""
+    """Return a 64-bit digest of the user's seed, or 0 if the seed is 0 or was not given."""
     seed = _seed_of(generator)
     if seed is None or seed in _zero_seeds():
         return 0
@@ -38,7 +38,7 @@ def _zero_seeds() -> set[str | None]:
 
 
 def _seed_of(generator: Any) -> str | None:
-    """The seed, or the state where the generator has forgotten that. None if the system set it."""
+    """Return the seed, or the state if the seed is not kept, or None if the system chose it."""
     if isinstance(generator, torch.Generator):
         return f"torch {generator.initial_seed()}"
     if isinstance(generator, random.Random):
@@ -57,7 +57,7 @@ def _seed_of(generator: Any) -> str | None:
 
 
 def _has_system_key(state: Any) -> bool:
-    """Whether it is that of a `Random()` which has not drawn yet.
+    """Whether the state is that of a `Random()` which has not drawn yet.
 
     The Mersenne Twister mixes its key into the state in two passes, and repeats a short key to fill
     it. Undoing both shows the key: the system's has 624 different words, and a seed has a few.

@@ -39,14 +39,14 @@ class FetchSpec:
     cache: Any = None
     """The loader's `FileCache`."""
     salts: Mapping[str, int] = field(default_factory=dict)
-    """By path, what the user's seed of each owned generator adds to its keys."""
+    """What the user's seed of each owned generator adds to its keys, by path."""
 
     def roots(self) -> dict[str, Any]:
-        """Where a walk starts, by the names that messages use."""
+        """Return the objects where a walk starts, by the names that messages use."""
         return {"dataset": self.dataset, "collate_fn": self.collate_fn}
 
     def salted(self) -> "FetchSpec":
-        """With the seeds that its generators have now, before any `worker_init_fn`."""
+        """Return the spec with its generators' present seeds, before any `worker_init_fn`."""
         owned = generators.find_used(self.roots()) if self.dynamic else {}
         return replace(self, salts={path: seeds.salt(one) for path, one in owned.items()})
 
@@ -77,7 +77,7 @@ class FetchSpec:
 
 
 def look_through(dataset: Any) -> tuple[Any, list[Any]]:
-    """The dataset inside any exact `Subset`s, and those subsets from the outside in."""
+    """Return the dataset inside any exact `Subset`s, and those subsets, outermost first."""
     subsets = []
     while type(dataset) is Subset:
         subsets.append(dataset)
@@ -86,7 +86,7 @@ def look_through(dataset: Any) -> tuple[Any, list[Any]]:
 
 
 def has_getitems(dataset: Any) -> bool:
-    """Every `Subset` has the method, so only what is inside counts."""
+    """Whether the dataset has `__getitems__`. Every `Subset` does, so only its inside counts."""
     return bool(getattr(look_through(dataset)[0], "__getitems__", None))
 
 

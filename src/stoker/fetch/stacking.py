@@ -19,7 +19,7 @@ from stoker.torch_internals import is_flat, is_plain, is_unreferenced, owns_stor
 _BIG_BYTES = 128 << 10
 
 Empty = Callable[[Sequence[int], torch.dtype], torch.Tensor | None]
-"""Gives an empty tensor in a recycled buffer, or None where an ordinary one will do."""
+"""A function that returns an empty tensor in a recycled buffer, or None if there is none."""
 
 
 def stacks_by_default(spec: FetchSpec) -> bool:
@@ -44,7 +44,7 @@ class Stacker:
     def __init__(self, empty: Empty, *, promotes: bool) -> None:
         self.empty, self._promotes = empty, promotes
         self.columns: Sequence[_Column] = ()
-        """Those of the batch that is being collated."""
+        """The columns of the batch that is being collated."""
 
     def install(self) -> None:
         """Take the place of torch's entry. One that the user put there stays."""
@@ -61,7 +61,7 @@ class Stacker:
             registry[torch.Tensor] = torch_internals.collate_tensors
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker that starts workers of its own passes on torch's entry."""
+        """Pickle as torch's entry, for a worker that starts workers of its own."""
         return copy.copy, (torch_internals.collate_tensors,)
 
     def __call__(self, batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
@@ -101,16 +101,16 @@ def _is_like(sample: Any, first: torch.Tensor) -> bool:
 class _Column:
     def __init__(self, stacked: torch.Tensor) -> None:
         self.stacked, self.rows = stacked, stacked.unbind()
-        self._form = stacked.dtype, stacked.shape[1:]
+        self._row_spec = stacked.dtype, stacked.shape[1:]
         self._address, self._row_size = stacked.data_ptr(), self.rows[0].nbytes
         self.kinds: set[type] = {torch.Tensor}
-        """Those that are known to stack into a plain tensor."""
+        """The sample types that are known to stack into a plain tensor."""
 
     def fits(self, shape: Sequence[int], dtype: torch.dtype) -> bool:
-        return (dtype, shape) == self._form
+        return (dtype, shape) == self._row_spec
 
     def complete(self, batch: Sequence[Any]) -> bool:
-        """Whether it now holds that batch. If some samples are its rows, the rest are copied."""
+        """Copy the samples that are not yet rows, and return whether this holds the batch."""
         others = [(x, row) for x, row in zip(batch, self.rows, strict=False) if x is not row]
         if len(batch) != len(self.rows) or len(others) == len(batch):
             return False
@@ -124,7 +124,7 @@ class _Column:
         return True
 
     def take(self, sample: Any, key: Any, position: int, *, shared: bool) -> Any:
-        """The sample with that field in its row, if it fits. Others may reach a `shared` one."""
+        """Return the sample with that field in its row. `shared` says others may reach it."""
         value, row = sample if key is None else sample[key], self.rows[position]
         if type(value) is not torch.Tensor or not is_plain(value):
             return sample
@@ -151,7 +151,7 @@ class Allocator:
     def row(
         self, key: Any, like: torch.Tensor, shape: Sequence[int], position: int, size: int
     ) -> torch.Tensor | None:
-        """Where to make that field of a sample, with the dtype of `like`, if there is a place."""
+        """Return the row for that field of a sample, in the dtype of `like`, if there is one."""
         if key not in self._columns:
             if (out := self.empty((size, *shape), like.dtype)) is None:
                 return None
@@ -171,7 +171,7 @@ class Allocator:
         return bool(self._columns)
 
     def place_stolen(self, samples: list[Any], start: int) -> None:
-        """The same for another worker's samples, which no dataset can reach."""
+        """Move the big tensors of another worker's samples, which no dataset can reach."""
         for key, column in self._columns.items():
             for at, sample in enumerate(samples):
                 if key in _fields(sample):

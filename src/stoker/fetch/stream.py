@@ -19,7 +19,7 @@ from stoker.plan.state import Cursor
 from stoker.warn import StokerWarning, warn_user
 
 _resumed: dict[int, "_ResumedPass"] = {}
-"""By the id of a dataset, its latest pass in this process if that began from a loaded state."""
+"""Each dataset's latest pass in this process, by id, if it began from a loaded state."""
 
 
 class ReplayMismatch(RuntimeError):
@@ -27,7 +27,7 @@ class ReplayMismatch(RuntimeError):
 
 
 class _ResumedPass:
-    """A loaded state is for one pass, but some datasets start every later pass from it too."""
+    """Limits a loaded state to one pass, since some datasets start every later pass from it."""
 
     def __init__(self, dataset: Any, loaded: str) -> None:
         self._loaded = loaded
@@ -55,7 +55,7 @@ class StreamPipeline:
         """A process that was `just_seeded` gets its random states back by the same seeding."""
         self._spec, self._progress, self._meter = spec, progress, meter
         self.digest: StreamDigest | None = None
-        """Shown every sample that is read."""
+        """The digest that is given every sample."""
         self._start, self._ended, self._to_pass = start, start.ended, start.since
         self._witness: str | None = None
         """A digest of the batches since the stream's own latest state, or else since its start."""
@@ -104,13 +104,13 @@ class StreamPipeline:
         return Batch(batch, cursor=cursor)
 
     def catch_up(self, size: int) -> None:
-        """Pass over the batches that an earlier run delivered, and check that they are those."""
+        """Skip the batches that an earlier run delivered, and check that they are the same."""
         self._progress[POSITION] = WHOLE_BATCH
         if not self._to_pass:
             return
         while self._to_pass and not self._ended:
             self._to_pass -= 1
-            with contextlib.suppress(Exception):  # that batch raised in its time
+            with contextlib.suppress(Exception):  # that batch raised in the earlier run too
                 self._witness = witness.extend(self._witness, self._collate(self._read(size)))
         self._to_pass = 0
         if self._start.witness in (None, self._witness) or self._progress[STOP]:

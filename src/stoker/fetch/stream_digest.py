@@ -8,12 +8,12 @@ import torch
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 _SAMPLES = 16
-_MOST_BYTES = 64 << 20
-_LEAST_DISTINCT = 4
+_MAX_BYTES = 64 << 20
+_MIN_DISTINCT = 4
 """Shards of constant data, or of a few values in turn, may begin alike without being copies."""
 
 
-class _Sink:
+class _SizedHash:
     def __init__(self) -> None:
         self.hash, self.size = xxh3_64(), 0
 
@@ -36,7 +36,7 @@ class StreamDigest:
     def __init__(self) -> None:
         self.done = False
         self._digests: list[int] = []
-        self._sink = _Sink()
+        self._sink = _SizedHash()
 
     def see(self, samples: list[Any], *, ended: bool) -> None:
         for sample in samples:
@@ -49,11 +49,11 @@ class StreamDigest:
                 self._digests, self.done = [], True
                 return
             self._digests.append(self._sink.hash.intdigest())
-            self.done = len(self._digests) == _SAMPLES or self._sink.size > _MOST_BYTES
+            self.done = len(self._digests) == _SAMPLES or self._sink.size > _MAX_BYTES
         self.done |= ended
 
     def digest(self) -> str | None:
-        """None where the samples tell too little."""
-        if len(set(self._digests)) < _LEAST_DISTINCT:
+        """Return the digest, or None if the samples are too alike to tell streams apart."""
+        if len(set(self._digests)) < _MIN_DISTINCT:
             return None
         return xxh3_64_hexdigest(repr(self._digests).encode())

@@ -1,1 +1,1 @@
-"""The fast ways to make a batch. Any process."""
+"""The strategies that load a batch faster than the eager loop. Any process."""

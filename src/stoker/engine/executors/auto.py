@@ -14,7 +14,7 @@ from stoker.engine.executors.pool import PoolExecutor
 from stoker.engine.sampling.epoch import EpochRun, length
 from stoker.engine.supervision.skips import SkipLog
 from stoker.fetch.ambient import Ambient
-from stoker.fetch.overlapping import MOST_THREADS
+from stoker.fetch.overlapping import MAX_THREADS
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect.ownership import Ownership
 from stoker.metrics import Totals, clock
@@ -169,7 +169,7 @@ class AutoExecutor:
     @property
     def _max_threads(self) -> int:
         is_threaded = self._is_local and self._context.profile.traits.threaded
-        return min(MOST_THREADS, self._batch_size) if is_threaded else 1
+        return min(MAX_THREADS, self._batch_size) if is_threaded else 1
 
     def _worker_count(self) -> int:
         profile = self._context.profile

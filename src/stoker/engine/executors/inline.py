@@ -44,7 +44,7 @@ class InlineExecutor:
         context: LoaderContext,
         ambient: Ambient | None = None,
     ) -> None:
-        """`ambient` has the settings of the workers that this executor stands in for."""
+        """`ambient` has the settings of the workers that this executor replaces."""
         self._spec, self._context, self._workers_ambient = spec, context, ambient
         self.borrows_generators = False
         self._stage = stage_for(config, context.metrics, ahead=False)
@@ -88,7 +88,7 @@ class InlineExecutor:
                 self._probe = StateProbe(spec)
 
     def draw_unseeded(self) -> None:
-        """Go on as torch does at 0 workers, drawing from the trainer's generators as they are."""
+        """Continue as torch does at 0 workers, drawing from the trainer's own generators."""
         self._spec = dataclasses.replace(self._spec, dynamic=False)
         self.begin(self._run, self._skips)
 
@@ -99,7 +99,7 @@ class InlineExecutor:
             self.finished = True
             raise
         meter = self._meter
-        # The system's clocks are too dear for every cheap batch, so one in each report reads them.
+        # The system's clocks are too slow for every cheap batch, so one in each report reads them.
         if self._timing:
             meter.resume()
         try:
@@ -158,7 +158,7 @@ class InlineExecutor:
             return batch.value
 
     def _run_apart(self, task: Task) -> Batch:
-        """As a worker would, and leaving no trace on the trainer's generators."""
+        """Load a batch as a worker would, leaving no trace on the trainer's generators."""
         threads, stacker = torch.get_num_threads(), Stacker(lambda *_: None, promotes=True)
         if threads != 1:
             torch.set_num_threads(1)  # float sums depend on it

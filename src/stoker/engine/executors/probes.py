@@ -1,4 +1,4 @@
-"""Warnings about a dataset, from what a probe saw. Runs in the trainer."""
+"""Takes in the reports of probes and runners, and warns of them. Runs in the trainer."""
 
 from stoker.engine.context import LoaderContext
 from stoker.fetch.probe import ProbeReport
