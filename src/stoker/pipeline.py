@@ -99,22 +99,36 @@ def build_pipeline(
     """Return the pipeline for one epoch of a map-style dataset. `worker_init_fn` has run."""
     if type(spec.dataset) is DatasetSnapshot:
         return Runner(*snapshot_loaders(spec.dataset, base_seed, progress, meter), None, report)
-    whole: BatchStrategy | None = gather.GatherStrategy(spec) if is_gathered(spec) else None
-    seeder = PieceSeeder(spec, base_seed) if spec.dynamic and whole is None else None
-    parts, each, patience = (spec, seeder, progress, meter), None, 0.0
-    if whole is None and arrow.applies(spec):
-        whole = arrow.ArrowStrategy(spec)
-    elif whole is None:
-        if _looks_threaded(spec):
-            prove = functools.partial(threads.suits_threads, spec.dataset)
-            return OverlappingPipeline(*parts, prove=prove)
-        if _may_vectorise(spec):
-            whole, patience = VectorisedStrategy(spec, seeder), _COLD_SECONDS * is_cold
-        if (leads := reads_files(spec)) or _has_image_steps(spec):
-            each = LazyStrategy(*parts, report=report, readers=ReadAhead, leads=leads)
-    if whole is not None and spec.decision.rejects(whole.name):
+    for name in filter(spec.decision.rejects, () if is_cold else list(spec.decision.verdicts)):
+        # A persistent worker may hold a verdict that the trainer has dropped.
+        report(ProbeReport(strategy=name, verdict=spec.decision.verdicts[name]))
+    if is_gathered(spec):
+        eager = MapPipeline(spec, None, progress, meter)
+        return _runner(eager, gather.GatherStrategy(spec), None, report)
+    seeder = PieceSeeder(spec, base_seed) if spec.dynamic else None
+    parts = spec, seeder, progress, meter
+    if _looks_threaded(spec):
+        prove = functools.partial(threads.suits_threads, spec.dataset)
+        return OverlappingPipeline(*parts, prove=prove)
+    eager, each = _eager_class(spec)(*parts), None
+    if arrow.applies(spec):
+        return _runner(eager, arrow.ArrowStrategy(spec), None, report)
+    if (leads := reads_files(spec)) or _has_image_steps(spec):
+        each = LazyStrategy(*parts, report=report, readers=ReadAhead, leads=leads)
+    whole = VectorisedStrategy(spec, seeder) if _may_vectorise(spec) else None
+    return _runner(eager, whole, each, report, _COLD_SECONDS * is_cold)
+
+
+def _runner(
+    eager: MapPipeline,
+    whole: BatchStrategy | None,
+    each: LazyStrategy | None,
+    report: Callable[[ProbeReport], None],
+    patience: float = 0.0,
+) -> Pipeline:
+    """Return a runner of the strategies, or the eager pipeline if none is left."""
+    if whole is not None and eager.spec.decision.rejects(whole.name):
         whole = None
-    eager = _eager_class(spec)(*parts)
     return Runner(eager, whole, each, report, patience) if whole or each else eager
 
 

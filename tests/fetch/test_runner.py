@@ -10,7 +10,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from compiling import dataset_of, defined
+from compiling import dataset_of, defined, untimed
 from deferring import reading, write_photos
 from support import FORK, assert_parity, assert_same
 
@@ -138,6 +138,16 @@ def test_workers_keep_or_inherit_a_rejection(make, persistent, calls, timings):
     assert calls()["verifications"]
     assert_same(list(loader), first)
     assert not calls()
+    assert not loader.explain().compiled
+
+
+def test_explain_follows_persistent_workers_that_are_not_told_of_a_change():
+    data = rows(32, "self.transform(self.x[i])", transform=lambda row: row.__array__())
+    options = {"multiprocessing_context": FORK, "persistent_workers": True, "track_changes": False}
+    with untimed():
+        list(loader := stoker.DataLoader(data, 8, num_workers=1, **options))
+    data.transform = defined("def double(row): return row * 2")["double"]
+    list(loader)
     assert not loader.explain().compiled
 
 

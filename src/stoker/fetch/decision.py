@@ -32,7 +32,7 @@ class Trial:
         """How many batches pass before it is tried again."""
         self.eager_estimate = 0.0
         self.reusable: Any = None
-        """What the strategy left at an epoch's end. The next epoch takes it out to use it."""
+        """Whatever the strategy keeps from one epoch for the next."""
         self._own: list[float] = []
         self._eager: list[float] = []
 

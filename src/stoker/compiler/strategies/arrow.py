@@ -89,6 +89,7 @@ class ArrowStrategy(BatchStrategy):
 
     def verify(self, task: Task) -> float:
         got, spec = self.load(task, None).value, self._spec
+        spec.decision.trials[self.name].reusable = _columns(spec)
         if not same(got, spec.collate_fn(spec.dataset.__getitems__(task.indices))):
             raise Differs("its first batch differs from the library's")
         return 0.0
@@ -97,6 +98,7 @@ class ArrowStrategy(BatchStrategy):
         dataset, columns, batch = self._spec.dataset, _columns(self._spec), {}
         if columns is None:
             raise Declined
+        self.has_learnt = columns != self._spec.decision.trials[self.name].reusable
         try:
             table = sys.modules[_MODULE].query_table(dataset.data, task.indices, dataset._indices)
             gathered = [_numbers(table[name]) for name in columns]
