@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Protocol
 
-from stoker.fetch.decision import KEPT
+from stoker.fetch.decision import KEPT, Trial
 from stoker.fetch.interface import Batch, Pipeline, Samples, Task
 from stoker.fetch.map_style import MapPipeline, summary
 from stoker.fetch.probe import ProbeReport
@@ -88,20 +88,21 @@ class Runner:
         """`patience` is the seconds of loading that pass before the batch strategy is tried."""
         self._eager, self._whole, self._each, self._report = eager, whole, each, report
         self._decision, self._patience = eager.spec.decision, patience
+        self._trial = Trial() if whole is None else self._decision.trials[whole.name]
 
     def run(self, task: Task, allocator: Allocator | None) -> Batch:
         whole = self._whole
         if whole is None or task.singly or task.avoid or not whole.accepts(task.indices):
             return self._run_samples(task, allocator)
-        trial, started = self._decision.trials[whole.name], clock()
+        trial = self._trial
         if trial.pause > 0 or self._patience > 0:
-            trial.pause -= 1
+            started, trial.pause = clock(), trial.pause - 1
             batch = self._run_samples(task, allocator)
             self._patience -= clock() - started
             return batch
         if not whole.is_timed or whole.name in self._decision.verdicts:
             return self._attempt(whole, task, allocator)
-        is_eager, was_verified = trial.is_eager_turn, trial.is_verified
+        started, is_eager, was_verified = clock(), trial.is_eager_turn, trial.is_verified
         batch = (
             self._eager.run(task, allocator) if is_eager else self._attempt(whole, task, allocator)
         )
@@ -111,7 +112,7 @@ class Runner:
 
     def _attempt(self, whole: BatchStrategy, task: Task, allocator: Allocator | None) -> Batch:
         """Load by the batch strategy, or else sample by sample, which raises a dataset's error."""
-        trial, eager, started, fault = self._decision.trials[whole.name], self._eager, clock(), ""
+        trial, eager, started, fault = self._trial, self._eager, clock(), ""
         eager.progress[POSITION] = WHOLE_BATCH
         try:
             if trial.is_verified:
@@ -135,8 +136,11 @@ class Runner:
             fault = f"it raised an error that eager loading does not ({summary(error)})"
         else:
             trial.has_succeeded, trial.refusals = True, 0
-            eager.meter.count(clock() - started, len(task.indices), type(result) is Batch)
-            return result if isinstance(result, Batch) else eager.collate(task, [result], None)
+            if isinstance(result, Batch):
+                eager.meter.count(clock() - started, len(task.indices), 1)
+                return result
+            eager.meter.count(clock() - started, len(task.indices))
+            return eager.collate(task, [result], None)
         batch = self._run_samples(task, allocator)
         if fault and not batch.skips:
             self._conclude(ProbeReport(strategy=whole.name, verdict=fault, is_fault=True))

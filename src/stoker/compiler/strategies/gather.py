@@ -75,24 +75,18 @@ class GatherStrategy(BatchStrategy):
             self._off_cpu = self._is_table and not all(tensor.is_cpu for tensor in tensors)
 
     def load(self, task: Task, allocator: Allocator | None) -> Batch:
-        if (batch := self._gather(task.indices, allocator)) is None:
-            raise Declined
-        return Batch(batch)
-
-    def _gather(self, indices: Any, allocator: Allocator | None) -> Any:
-        """Return the batch, or None if the indices are unusual or wrong."""
+        """Gather the batch, or decline if the indices are unusual or wrong."""
         self._follow_changes()
         try:
-            if not self._is_table or (rows := self._rows(indices)) is None:
-                return None
+            if not self._is_table or (rows := self._rows(task.indices)) is None:
+                raise Declined
             try:
                 return self._select(rows, allocator)
             except (IndexError, RuntimeError):
-                return self._select(
-                    torch.where(rows < 0, rows + len(self._dataset), rows), allocator
-                )
+                rows = torch.where(rows < 0, rows + len(self._dataset), rows)
+                return self._select(rows, allocator)
         except (LookupError, RuntimeError, TypeError, struct.error):
-            return None
+            raise Declined from None
 
     def _rows(self, indices: Any) -> torch.Tensor | None:
         if type(indices) is np.ndarray and indices.dtype == np.int64 and indices.ndim == 1:
@@ -110,9 +104,9 @@ class GatherStrategy(BatchStrategy):
         packed = bytearray(struct.pack(f"{len(indices)}q", *indices))
         return torch.frombuffer(packed, dtype=torch.int64)
 
-    def _select(self, rows: torch.Tensor, allocator: Allocator | None) -> Any:
-        selected = self._columns(rows, allocator)
-        return self._dataset.assemble(selected) if isinstance(self._dataset, Columns) else selected
+    def _select(self, rows: torch.Tensor, allocator: Allocator | None) -> Batch:
+        dataset, selected = self._dataset, self._columns(rows, allocator)
+        return Batch(dataset.assemble(selected) if isinstance(dataset, Columns) else selected)
 
     def _columns(self, rows: torch.Tensor, allocator: Allocator | None) -> list[torch.Tensor]:
         tensors = self._dataset.tensors
