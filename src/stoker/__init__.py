@@ -1,6 +1,7 @@
 """A drop-in PyTorch DataLoader that keeps the training loop fed."""
 
 from stoker import migration as _migration
+from stoker.compiler import registry as _ops
 from stoker.data.cache import cache
 from stoker.data.chunks import ChunkSampler
 from stoker.data.per_worker import per_worker
@@ -32,3 +33,6 @@ __all__ = [
 _accelerate.follow_rebuilds()
 _lightning.follow()
 _migration.register_former_modules()
+# Every dataset needs these entries. Loading them now keeps their import out of the first iter(),
+# and out of each worker that the fork server starts.
+_ops.load(among=("builtins", "numpy", "torch"))

@@ -1,4 +1,4 @@
-"""This process among the ranks of a job, and its share of the machine. Any process."""
+"""Finding this process's rank in a job, and its share of the machine. Any process."""
 
 import contextlib
 import os

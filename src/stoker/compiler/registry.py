@@ -6,7 +6,7 @@ An entry is for one function object, so a subclass's method or a replaced functi
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -139,9 +139,9 @@ def add_lowering(owner: Any, names: str, lower: Callable[..., Any]) -> None:
             op.lower = lower
 
 
-def load() -> None:
+def load(among: Container[str] = ()) -> None:
     """Load the entries of each library in use. One whose internals have changed gets none."""
-    for library, module in [x for x in _unloaded.copy().items() if x[0] in sys.modules]:
+    for library, module in [x for x in _unloaded.copy().items() if x[0] in (among or sys.modules)]:
         before, lowerings = dict(OPS), [op.lower for op in OPS.values()]
         guards = len(LOWERING_GUARDS)
         try:

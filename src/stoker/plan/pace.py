@@ -1,4 +1,4 @@
-"""What the size and the cost of a batch mean for the dynamic schedule. Runs in the trainer."""
+"""Pacing the dynamic schedule by the size and the cost of a batch. Runs in the trainer."""
 
 import math
 

@@ -27,9 +27,9 @@ class TaskState:
 
     number: int
     work: Any
-    """What to load. The scheduler does not look inside."""
+    """The work to load. The scheduler does not look inside."""
     original: Any = None
-    """What the sampler asked for, should something else be loaded in its place."""
+    """The work that the sampler asked for, in case something else is loaded in its place."""
     pieces: int = 1
     message: Any = None
     """The packed form of `work`, which is sent to the worker."""

@@ -45,7 +45,7 @@ class History(NamedTuple):
 
 @dataclass
 class EpochStart:
-    """What it takes to call `iter()` on the sampler again with the same result."""
+    """The facts needed to call `iter()` on the sampler again with the same result."""
 
     random: str
     """The generators' states from just before `iter()`."""

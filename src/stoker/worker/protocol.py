@@ -56,7 +56,7 @@ class Load(NamedTuple):
     batch: int
     indices: Indices
     bounds: tuple[int, ...]
-    """Where each of the task's ranges starts, and where the last ends."""
+    """The start of each of the task's ranges, and the end of the last."""
     allowance: int
     """The size above which the worker answers `TooBig` first, or 0 for no limit."""
     avoid: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""What the iterator asks of an executor, which decides where and when the pipeline runs."""
+"""The interface of an executor, which decides where and when the pipeline runs."""
 
 from typing import Any, Protocol
 
