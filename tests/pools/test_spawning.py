@@ -69,8 +69,7 @@ def test_which_imports_may_be_made_ahead(tmp_path):
     (tmp_path / "settings.py").touch()
     source = """
         import os, sys
-        from stoker.pools.process import fork_safety, preloading, warm_up
-        warm_up.warm_up()
+        from stoker.pools.process import fork_safety, preloading
         for name in sys.argv[1:]:
             if os.fork() == 0:
                 preloader = preloading.Preloader(fork_safety.ForkSafety().obstacle)

@@ -14,7 +14,6 @@ from stoker.pools.process import adoption, ending, launcher, startup
 from stoker.pools.process.control import Payload, Prepare, SessionOpened, SessionRequest
 from stoker.pools.process.fork_safety import ForkSafety
 from stoker.pools.process.preloading import Preloader, Refusal
-from stoker.pools.process.warm_up import warm_up
 from stoker.system import forks, host
 from stoker.system.memory import File
 from stoker.system.own_exit import ForkWithOwnExit
@@ -28,7 +27,6 @@ class _Server:
     def __init__(self, process: launcher.Launcher, requests: File, trainer: int) -> None:
         self._launcher, self._trainer = process, trainer
         process.requests, process.admit = Channel(requests), self._admit
-        warm_up()
         self._safety = ForkSafety()
         self._obstacle = self._safety.obstacle()
         self._preloader = Preloader(lambda: self._safety.obstacle())
