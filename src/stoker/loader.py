@@ -139,7 +139,10 @@ class DataLoader(BaseLoader[T_co]):
         """
         if not isinstance(count, Integral):
             raise TypeError(f"epochs() takes the whole run's number of epochs, not {count!r}.")
-        return _each_untraced(context_of(self).numbering.epochs(self, count))
+        context = context_of(self)
+        if (state := context.checkpoint.loaded) is not None and state.complete:
+            context.seeds.unbroken.go_on(is_final=True)
+        return _each_untraced(context.numbering.epochs(self, count))
 
     @untraced
     def state_dict(self) -> dict[str, Any]:

@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from launching import ON_LOOPBACK
-from support import Calls, Counting, run_script
+from support import Calls, Counting, assert_same, run_script
 from torch.utils.data import BatchSampler, DistributedSampler
 
 import stoker
@@ -207,3 +208,28 @@ def test_a_look_at_a_batch_that_uses_up_the_state_is_warned_of():
     next(iter(loader))
     with pytest.warns(stoker.StokerWarning, match="used up by an iter"):
         loader.epochs(3)
+
+
+@pytest.mark.parametrize("stop", [2, 3], ids=["in an epoch", "between epochs"])
+@pytest.mark.parametrize("is_zipped", [False, True])
+def test_two_loaders_resume_with_the_unbroken_runs_seeds(is_zipped, stop):
+    def run(states=(), stop=None):
+        torch.manual_seed(0)
+        dataset = Calls(lambda index: (index, torch.rand(())), 12)
+        both = [stoker.DataLoader(dataset, 4, True, schedule="dynamic") for _ in range(2)]
+        for loader, state in zip(both, states, strict=False):
+            loader.load_state_dict(state)
+        seen = []
+        for _ in both[0].epochs(3):
+            torch.rand(3)
+            for batch in zip(*both, strict=False) if is_zipped else both[0]:
+                seen.append(batch)
+                if len(seen) == stop == 2:
+                    return seen, [loader.state_dict() for loader in both]
+            seen += [] if is_zipped else list(both[1])
+            if stop:
+                return seen, [loader.state_dict() for loader in both]
+        return seen, None
+
+    head, states = run(stop=stop)
+    assert_same(head + run(states)[0], run()[0])

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import IterableDataset, get_worker_info
 
 import stoker
@@ -138,12 +139,26 @@ def test_digests_keep_their_values():
     assert digest == "dd153163069b52bc"
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: Image.new("L", (2, 2), x),
+        lambda x: torch.eye(2).mul(x).to_sparse(),
+        lambda x: types.SimpleNamespace(inner=types.SimpleNamespace(x=x)),
+    ],
+    ids=["image", "sparse", "nested object"],
+)
+def test_a_digest_covers_images_sparse_tensors_and_small_objects(make):
+    first, again, other = (witness.extend(None, make(x)) for x in (1, 1, 2))
+    assert first == again != other and witness.is_whole(first)
+
+
 def test_a_digest_changes_no_batch_and_survives_any():
     tensor, cycle = torch.zeros(2), []
     witness.extend(None, tensor)
     assert len(tensor.resize_(1000)) == 1000
     cycle.append(cycle)
-    for batch in cycle, tensor.to_sparse(), tensor.to("meta"), types.SimpleNamespace(x=0, y=len):
+    for batch in cycle, tensor.to("meta"), types.SimpleNamespace(x=0, y=len):
         assert not witness.is_whole(witness.extend(witness.extend(None, batch), 0))
 
 

@@ -63,6 +63,15 @@ def test_a_changed_environment_gets_a_new_launcher_and_old_workers_go_on(monkeyp
     assert list(earlier) == [None] * 20
 
 
+def test_a_later_umask_reaches_the_workers():
+    launcher_id()
+    before = os.umask(0o77)
+    try:
+        assert list(spawned(Calls(lambda _: os.umask(0), 1))) == [0o77]
+    finally:
+        os.umask(before)
+
+
 def test_local_classes_come_back_as_the_trainers_own():
     Key = collections.namedtuple("Key", "row")
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import multiprocessing.util
 import os
 import signal
 import threading
@@ -201,6 +202,21 @@ def test_the_next_iter_waits_for_the_sample_in_hand():
     assert begun.wait(PATIENCE)
     del batches
     assert next(iter(stoker.DataLoader(Calls(lambda _: written.value))))
+
+
+def test_exiting_workers_get_as_long_as_torch_waits_for_all(monkeypatch):
+    monkeypatch.setattr("stoker.pools.process.launcher.FINISH_SECONDS", 0.5)
+    saved = FORK.Value("b")
+
+    def save():
+        threading.Event().wait(0.8)
+        saved.value = True
+
+    def init(_):
+        multiprocessing.util.Finalize(None, save, exitpriority=0)
+
+    list(stoker.DataLoader(Calls(int), num_workers=8, worker_init_fn=init))
+    assert saved.value
 
 
 def test_the_loop_ends_after_its_workers():

@@ -42,7 +42,7 @@ IMPORTS = {
     "open(__file__).close()": "None",
     "rng = random.Random()": "None",
     "rng = random.SystemRandom(); shuffle, rand = random.shuffle, np.random.rand": "None",
-    "rng = random.Random(); rng.random()": "generator",
+    "rng = random.Random(); rng.random()": "None",
     "rng = random.Random(os.getpid())": "generator",
     "class Augment: rng = np.random.RandomState()": "generator",
     "def draw(rng=np.random.default_rng()): pass": "generator",
@@ -86,11 +86,12 @@ def test_which_imports_may_be_made_ahead(tmp_path):
 LIBRARIES = {
     "harmless": "import os, random\nPID, RNG = os.getpid(), random.Random()",
     "labels": "import os, pathlib\nPID, LABEL = os.getpid(), pathlib.Path('label').read_text()",
+    "project": "import os\nPID = os.getpid()",
     "late": "import torch\nDTYPE = torch.get_default_dtype()",
 }
 AHEAD = """
     import os, pathlib, sys, torch, stoker
-    import harmless, labels
+    import harmless, labels, project
     torch.set_default_dtype(torch.float64)
     import late
 
@@ -99,7 +100,7 @@ AHEAD = """
             return 2
 
         def __getitem__(self, _):
-            ahead = [one.PID != os.getpid() for one in (harmless, labels)]
+            ahead = [one.PID != os.getpid() for one in (harmless, labels, project)]
             return [labels.LABEL, late.DTYPE, *ahead], harmless.RNG.random()
 
     def epoch(label):
@@ -112,9 +113,10 @@ AHEAD = """
 def test_libraries_are_imported_ahead_until_what_they_read_changes(tmp_path):
     checks = """
     if __name__ == "__main__":
+        stoker.introspect.libraries._LIBRARIES |= {"harmless", "labels", "late"}
         (before, draws), (after, more) = epoch("old"), epoch("new")
-        assert before == (["old", torch.float64, True, True],) * 2, before
-        assert after == (["new", torch.float64, True, False],) * 2, after
+        assert before == (["old", torch.float64, True, True, False],) * 2, before
+        assert after == (["new", torch.float64, True, False, False],) * 2, after
         assert len({*draws, *more}) == 4
     """
     (tmp_path / "label").write_text("old")
@@ -125,6 +127,7 @@ def test_standbys_are_bounded_and_used_once_and_never_stale(tmp_path):
     checks = """
     if __name__ == "__main__":
         import threading, psutil
+        stoker.introspect.libraries._LIBRARIES |= {"harmless", "labels", "late"}
         from stoker.pools.process import fork_server, standbys
         fork_server.can_fork_afresh, standbys.MAX_STANDBYS = bool, 1
         ready, note = threading.Semaphore(0), standbys.Standbys._note

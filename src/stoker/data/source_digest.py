@@ -246,6 +246,8 @@ class _Digest:
             self.add((kind, reduced, getattr(value, "__wrapped__", None)))
         else:
             self.add((kind, *(tuple(x) if isinstance(x, Iterator) else x for x in reduced)))
+        if _library(str(kind.__module__)) is None:  # a `__getstate__` may leave out an open file
+            self.add(walk.own_attributes(value))
 
 
 def _parts_of(value: Any) -> tuple[Any, ...] | None:
@@ -274,7 +276,7 @@ def digest_of(source: object) -> int:
     """Return a 128-bit digest of the code and parameters, or raise `Opaque` if that is unknown."""
     digest = _Digest({})
     try:
-        digest.add((sys.version, source))
+        digest.add((sys.version, os.getcwd(), source))
     except RecursionError:
         raise Opaque("objects that are nested too deeply") from None
     except (OSError, RuntimeError, ValueError, TypeError) as error:

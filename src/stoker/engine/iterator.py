@@ -90,7 +90,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         before = self._run.epoch_start if self._run else None
         state, context.checkpoint.loaded = context.checkpoint.loaded, None
         if state is not None:
-            context.seeds.unbroken.go_on()
+            context.seeds.unbroken.go_on(is_final=state.complete)
             if config.persistent:
                 before = state.epoch_start
             if not state.complete and (run := self._resume(loader, state, streams)):
@@ -279,7 +279,8 @@ class LoaderIterator(torch_internals.BaseIterator):
     def _note_first_batch(self, seconds: float) -> None:
         run, seen, self._may_be_exhausted = self._run, None, False
         if run and run.resumed:
-            self._context.seeds.unbroken.go_on()  # the program may restore it after iter()
+            # The program may restore the generator after iter().
+            self._context.seeds.unbroken.go_on(is_final=True)
         is_shuffled = run and getattr(run.sampling.dated, "shuffle", run.sampling.dated is not None)
         if run and is_shuffled and run.queue.delivered:
             first = witness(run.queue.last_indices, self._spec.batched)

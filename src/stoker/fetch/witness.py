@@ -6,6 +6,7 @@ code does not run. Saved states rely on these digests: a change makes their epoc
 
 import ctypes
 import dataclasses
+import itertools
 import pickle
 from collections import UserDict
 from pathlib import PurePath
@@ -15,9 +16,12 @@ import numpy as np
 import torch
 from xxhash import xxh3_64
 
+from stoker import torch_internals
 from stoker.introspect import walk
+from stoker.introspect.fingerprints import Contents
 
 _PARTIAL = "?"  # ends the digest of batches that could not be read whole
+_MAX_PARTS = 32
 _Memory = ctypes.c_char * (1 << 46)  # one type for every size: a view of it is cut to length
 _LEAVES = (type(None), int, float, str, bytes, np.generic, np.ndarray, torch.Tensor)
 
@@ -68,12 +72,15 @@ class _Contents(pickle.Pickler):
         if (base := walk.container_type(value)) is not None:
             return list(dict.items(value) if base is dict else base.__iter__(value))
         attributes = walk.attributes(value)
+        if type(pixels := attributes.get("_im", attributes.get("im"))).__name__ == "ImagingCore":
+            return [Contents().pixels(pixels)]
         if isinstance(value, UserDict):
             return attributes.get("data")
         if dataclasses.is_dataclass(value):
             return attributes
-        # Any other object may lead to the whole dataset, so it is not followed.
-        leaves = {name: x for name, x in attributes.items() if isinstance(x, _LEAVES)}
+        # Any other object may lead to the whole dataset, so only small ones are followed.
+        is_small = len(list(itertools.islice(walk.walk({"": value}), _MAX_PARTS))) < _MAX_PARTS
+        leaves = {name: x for name, x in attributes.items() if is_small or isinstance(x, _LEAVES)}
         self.sink.is_partial |= not leaves or len(leaves) < len(attributes)
         return leaves
 
@@ -81,7 +88,9 @@ class _Contents(pickle.Pickler):
         """Hash the memory by its address, since `numpy()` would forbid resizing the storage."""
         # Reading a GPU's memory would make the loop wait for the device.
         is_plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_quantized
-        if not is_plain or tensor.is_nested:
+        if tensor.is_cpu and (tensor.is_nested or tensor.layout is not torch.strided):
+            return torch_internals.dense_parts(tensor)
+        if not is_plain:
             self.sink.is_partial = True
             return None
         dense = tensor.contiguous()

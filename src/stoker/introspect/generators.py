@@ -1,7 +1,10 @@
 """The random generators that a dataset or a sampler owns. Any process."""
 
+import functools
+import gc
 import itertools
 import random
+import threading
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -15,6 +18,8 @@ from stoker.introspect.libraries import is_library
 
 _KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _GLOBAL = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
+_HIDING = type(functools.cache(int)), threading.local, types.GeneratorType
+"""These hold objects that only the garbage collector can list."""
 _MAX_OBJECTS = 100_000
 _MAX_LISTED = 1024  # each generator is seeded for every piece of a batch
 
@@ -75,6 +80,11 @@ def reached(roots: Mapping[str, Any]) -> Iterator[tuple[walk.Path, Any]]:
             named = [
                 (x, y) for x, y in vars(value).items() if x[:2] != "__" and type(y) is not kind
             ]
+        elif issubclass(kind, _HIDING):
+            inner = gc.get_referents(value)[: walk.SHORT]
+            named = [(f"<{at}>", x) for at, x in enumerate(inner) if x is not kind]
+        elif issubclass(kind, np.random.BitGenerator) and value is not bit_generator_of(_GLOBAL[1]):
+            named = [("<generator>", np.random.Generator(value))]
         elif kind not in classes:
             classes.add(kind)
             named = ((x, y) for x, y in code.members(kind) if x != "__init__")

@@ -17,6 +17,8 @@ _LIBRARIES = _OPAQUE | {
     *("torchvision", "torchaudio", "timm", "transformers", "tokenizers", "datasets"),
     *("cv2", "skimage", "imageio", "albumentations", "monai", "librosa", "soundfile"),
     *("lightning", "pytorch_lightning", "lightning_fabric", "accelerate"),
+    *("psutil", "tqdm", "rich", "click", "yaml", "omegaconf", "einops", "requests", "pytest"),
+    *("huggingface_hub", "safetensors", "typing_extensions"),
 }
 """The packages that are not the user's code. No search for state or generators reads them."""
 

@@ -19,7 +19,7 @@ class Ownership:
     """Classifies the memory of arrays and CPU tensors, for workers that are forked or spawned."""
 
     def __init__(self, *, forked: bool) -> None:
-        self._forked = forked
+        self.forked = forked
 
     def sharing(self, value: np.ndarray[Any, Any] | torch.Tensor) -> Sharing:
         """Return "private" only if the library allocated the memory, or the system says so.
@@ -31,7 +31,7 @@ class Ownership:
             storage = value.untyped_storage()
             is_owner = storage.resizable()
             if storage.is_shared():  # also true of a file that is mapped copy-on-write
-                is_proved = is_owner or not self._forked or self.of_mapping(value) == "shared"
+                is_proved = is_owner or not self.forked or self.of_mapping(value) == "shared"
                 return "shared" if is_proved else None
         elif memmap_under(value) is not None:
             return "shared"
@@ -40,7 +40,7 @@ class Ownership:
             while isinstance(root.base, np.ndarray):
                 root = root.base
             is_owner = root.flags.owndata
-        if is_owner or not self._forked or not value.nbytes or self.of_mapping(value) == "private":
+        if is_owner or not self.forked or not value.nbytes or self.of_mapping(value) == "private":
             return "private"
         return None
 

@@ -151,3 +151,12 @@ def max_mapped() -> int:
     """Return the largest mapping that `ulimit -f` allows and that leaves most of `ulimit -v`."""
     addresses = _ulimit("RLIMIT_AS") - psutil.Process().memory_info().vms
     return min(_ulimit("RLIMIT_FSIZE"), int(addresses) // 4)
+
+
+def inherited() -> tuple[object, ...]:
+    """Return the CPU affinity, descriptor limit and umask that a new process would start with."""
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    umask = None
+    with contextlib.suppress(OSError), open("/proc/self/status") as status:
+        umask = next((line for line in status if line.startswith("Umask")), None)
+    return cores, _ulimit("RLIMIT_NOFILE"), umask

@@ -22,6 +22,8 @@ from stoker.compiler.batch.objects import TYPE_HANDLERS, BatchProxy, TypeHandler
 from stoker.compiler.batch.program import Program
 from stoker.compiler.batch.run import DryRun, Lookup, Run
 from stoker.compiler.errors import Mismatch, Unsupported
+from stoker.compiler.frontend.calls import MISSING
+from stoker.compiler.strategies import reimport
 from stoker.compiler.strategies.vectorised import VectorisedStrategy, compare
 from stoker.fetch.interface import Task
 from stoker.fetch.map_style import MapPipeline
@@ -87,10 +89,22 @@ class FrozenLookup(Lookup):
         return kept[0]
 
     def member(self, kind: type, name: str) -> Any:
+        if (Lookup.member, id(kind), name) not in self._read:
+            for base in kind.__mro__:
+                self._require_as_imported(base, name, vars(base).get(name, MISSING))
         return self._once(Lookup.member, kind, name)
 
     def field(self, owner: Any, name: str) -> Any:
+        if not self._ownership.forked and (Lookup.field, id(owner), name) not in self._read:
+            if type(owner) is types.ModuleType:
+                self._require_as_imported(owner, name, vars(owner).get(name, MISSING))
+            elif not reimport.pickles_plainly(owner):
+                raise Unsupported("a spawned worker would run its pickling hooks")
         return self._once(Lookup.field, owner, name)
+
+    def _require_as_imported(self, owner: Any, name: str, value: Any) -> None:
+        if not (self._ownership.forked or reimport.is_as_imported(owner, name, value)):
+            raise Unsupported(f"a spawned worker may import another value of {name}")
 
     def has_any(self, owner: Any, names: tuple[str, ...]) -> bool:
         return bool(self._once(Lookup.has_any, owner, names))
@@ -119,6 +133,8 @@ class FrozenLookup(Lookup):
     def _frozen(self, rewritten: Any) -> types.FunctionType:
         live = rewritten.__globals__
         names = _names_in(rewritten.__code__) | {"__name__"}
+        for name in names & live.keys() - {"__name__"}:
+            self._require_as_imported(rewritten, name, live[name])
         space = {name: self._copy(live[name]) for name in names if name in live}
         space["__builtins__"] = dict(rewritten.__builtins__)
         cells = tuple(

@@ -6,8 +6,9 @@ works out where it would be instead. Under Lightning, a `SeedSeries` does withou
 """
 
 import contextlib
+import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.utils.data import DataLoader
@@ -74,23 +75,41 @@ class UnbrokenGenerator:
     is given up when the program seeds or restores the global generator itself.
     """
 
+    _waiting: ClassVar["weakref.WeakSet[UnbrokenGenerator]"] = weakref.WeakSet()
+    """The instances whose run has yet to go on."""
+
     def __init__(self) -> None:
+        self._saved: torch.Tensor | None = None
         self._state: torch.Tensor | None = None
         self._seen = torch.get_rng_state()
         """The global generator's real state, at the moment that `_state` stands for."""
 
-    def load(self, state: torch.Tensor | None) -> None:
-        self._state, self._seen = state, torch.get_rng_state()
+    @classmethod
+    def loaded(cls, state: torch.Tensor | None) -> "UnbrokenGenerator":
+        """Return the instance for a loaded state. The loaders of one checkpoint share it."""
+        alike = (
+            x for x in cls._waiting if x._saved is None or state is None or x._saved.equal(state)
+        )
+        cls._waiting.add(one := next(alike, None) or cls())
+        if state is not None:
+            one._saved = one._state = state
+            one._seen = torch.get_rng_state()
+        return one
 
-    def go_on(self) -> None:
-        """Count draws from here on. Draws since the load belong to the program's setup."""
-        if self._state is None:
-            return
-        now, generator = torch.get_rng_state(), torch.default_generator
-        has_new_seed = not any(seeded_alike(generator, x) for x in (self._seen, self._state))
-        if has_new_seed or torch.equal(now, self._state):
-            self._state = None
-        self._seen = now
+    def go_on(self, *, is_final: bool) -> None:
+        """Count draws from here on, since earlier ones belong to the program's setup.
+
+        After a call with `is_final`, the run is under way, and all draws count.
+        """
+        if self._state is not None and self._saved is not None:
+            now, generator = torch.get_rng_state(), torch.default_generator
+            has_new_seed = not any(seeded_alike(generator, x) for x in (self._seen, self._state))
+            if has_new_seed or torch.equal(now, self._saved):
+                self._state = None
+            if self in self._waiting:
+                self._seen = now
+        if is_final:
+            self._waiting.discard(self)
 
     def _update(self) -> torch.Tensor | None:
         if self._state is not None:
@@ -173,8 +192,9 @@ class SeedSource:
 
     def load(self, loader: DataLoader[Any], state: State | None) -> str | None:
         """Adopt a loaded state. Return a warning if this rank's seeds are not in it."""
-        self.unbroken.load(None)
-        self.series = None
+        self.unbroken, self.series = UnbrokenGenerator(), None
+        if state is None:  # this loader had not begun, but another of the checkpoint may have
+            self.unbroken = UnbrokenGenerator.loaded(None)
         if state is None or not state.epoch_start.in_blocks:
             return None
         rank, generator = ranks.rank_and_world()[0], loader.generator or torch.default_generator
@@ -186,7 +206,7 @@ class SeedSource:
         opening = plain.loads(state.epoch_start.random).get(name)
         is_alike = state.rank == rank or (opening is not None and seeded_alike(generator, opening))
         if is_alike and name == "torch" and state.generator:
-            self.unbroken.load(plain.loads(state.generator).get(name))
+            self.unbroken = UnbrokenGenerator.loaded(plain.loads(state.generator).get(name))
         if is_alike or state.rank_seeds:
             return None
         return (

@@ -56,11 +56,11 @@ class _Gone(Exception):
     """The launcher has died."""
 
 
-def _variables() -> dict[str, str]:
-    """Return the environment variables. A launcher reads them only once, when it starts."""
+def _inherited() -> tuple[object, ...]:
+    """Return the settings that a launcher inherits once, when it starts."""
     variables = dict(os.environ)
     variables.pop("PYTEST_CURRENT_TEST", None)  # changes with every test, and affects nothing
-    return variables
+    return variables, limits.inherited()
 
 
 def _environment() -> Environment:
@@ -87,7 +87,7 @@ def _start_server(requests: File) -> "subprocess.Popen[bytes]":
 
 class _Launcher:
     def __init__(self, *, forks: bool) -> None:
-        self.variables, self.has_served = _variables(), False
+        self.inherited, self.has_served = _inherited(), False
         ours, theirs = connected_pair()
         self.requests = Channel(ours)
         self.process = _start_server(theirs) if forks else Spawner(theirs)
@@ -131,7 +131,7 @@ class _Keeper:
     def launcher(self) -> _Launcher:
         self._all = [one for one in self._all if one.process.poll() is None]
         current = self._current
-        if current and (current.process.poll() is not None or current.variables != _variables()):
+        if current and (current.process.poll() is not None or current.inherited != _inherited()):
             self.retire()
         if self._current is None:
             with explaining_refusal(), signals.uninterrupted():

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
 
 from stoker import torch_internals
-from stoker.fetch.progress import STOP
+from stoker.fetch.progress import BATCH, NOTHING, STOP
 from stoker.pools.process.control import Exited, NotStarted, Start, Started, Terminate
 from stoker.pools.process.status_page import StatusPage
 from stoker.system import forks, signals
@@ -35,6 +35,8 @@ class Child:
     deadline: float | None = None
     terminated: bool = False
     status_page: File | None = None
+    exit_seconds: float = 0.0
+    """The further time that it gets at its deadline, if it has no sample in hand by then."""
 
     def end_by(self, deadline: float) -> None:
         if not self.terminated and (self.deadline is None or deadline < self.deadline):
@@ -43,9 +45,12 @@ class Child:
     def enforce(self, now: float) -> None:
         if self.deadline is None or now < self.deadline:
             return
+        page, extension, self.exit_seconds = self.status_page, self.exit_seconds, 0.0
         if self.terminated:
             self.process.kill()
             self.deadline = None
+        elif extension and page is not None and StatusPage(page).progress[BATCH] == NOTHING:
+            self.deadline = now + extension
         else:
             self.process.terminate()
             self.terminated, self.deadline = True, now + UNWIND_SECONDS
@@ -86,6 +91,8 @@ class Group(abc.ABC):
         self.pending.clear()
         for child in self.children.values():
             child.end_by(time.monotonic() + FINISH_SECONDS)
+            # torch waits for one worker after another, so their exit handlers have that long.
+            child.exit_seconds = FINISH_SECONDS * (len(self.children) - 1)
 
     @property
     def can_start(self) -> bool:

@@ -14,6 +14,7 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from stoker.introspect.libraries import is_library
 from stoker.pools.process import modules
 
 # Calls and decorators that only build a value, by the last part of their name.
@@ -57,10 +58,11 @@ class _Walk:
         if module not in sys.modules:  # an optional import that failed here too
             return
         packages = itertools.accumulate(module.split("."), "{}.{}".format)
-        own = list(filter(modules.is_users, [*packages, *(f"{module}.{x}" for x in names)]))
-        if not own:
+        if is_library(sys.modules[module]):
             self.libraries.append(Library(module, names))
-        for name in own:
+            return
+        # Any other installed package may be the user's own, and is followed like the script.
+        for name in filter(modules.file_of, [*packages, *(f"{module}.{x}" for x in names)]):
             if name not in self._entered:
                 self._entered.add(name)
                 self.run(_statements_of(name), name)

@@ -3,15 +3,12 @@
 import functools
 import importlib.machinery
 import os
-import site
 import sys
 import sysconfig
 
 from stoker.introspect import walk
 
-_INSTALLED = tuple(
-    os.path.join(folder, "") for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())
-)
+_STDLIB = os.path.join(sysconfig.get_path("stdlib"), "")
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
@@ -22,7 +19,7 @@ def file_of(name: str) -> str | None:
 
 def is_installed(path: str) -> bool:
     """Return whether the path lies in the standard library or a folder of installed packages."""
-    return path.startswith(_INSTALLED) or not _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep))
+    return path.startswith(_STDLIB) or not _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep))
 
 
 def is_users(name: object) -> bool:

@@ -113,7 +113,7 @@ class Preloader:
         if _global_states() != draws:
             return "uses a global random generator"
         for generator in _new_generators():
-            if generator not in system_seeded or generator.getstate() != system_seeded[generator]:
+            if generator not in system_seeded:
                 return "leaves a random generator that a worker could not seed anew"
             self._unseeded.append(generator)
         gc.freeze()
@@ -161,18 +161,18 @@ def _global_states() -> list[int]:
 
 
 @contextlib.contextmanager
-def _noting_system_seeds() -> Iterator[dict[Any, object]]:
-    """Collect each `random.Random` seeded from system entropy in the block, with its state."""
-    original, states = random.Random.seed, dict[Any, object]()
+def _noting_system_seeds() -> Iterator[set[Any]]:
+    """Collect each `random.Random` seeded from system entropy in the block."""
+    original, seeded = random.Random.seed, set[Any]()
 
     def seed(self: random.Random, a: Any = None, version: int = 2) -> None:
         original(self, a, version)
         if a is None:
-            states[self] = self.getstate()
+            seeded.add(self)
 
     random.Random.seed = seed  # type: ignore[method-assign]
     try:
-        yield states
+        yield seeded
     finally:
         random.Random.seed = original  # type: ignore[method-assign]
 

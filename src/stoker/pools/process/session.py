@@ -13,7 +13,7 @@ from stoker.system import forks, processes, signals
 from stoker.transport.channel import Channel
 from stoker.transport.codec import Serialized, serialize
 
-_PATIENCE_SECONDS = FINISH_SECONDS + UNWIND_SECONDS + 5
+_PATIENCE_SECONDS = UNWIND_SECONDS + 5
 _running: weakref.WeakSet["Session"] = weakref.WeakSet()
 _unfinished: set["Session"] = set()
 
@@ -83,7 +83,7 @@ class Session:
     def finish(self, *, wait: bool) -> None:
         """Wait for a stopped session's workers to exit, and with `wait` for its launcher too."""
         with self._reading:
-            deadline = time.monotonic() + _PATIENCE_SECONDS
+            deadline = time.monotonic() + _PATIENCE_SECONDS + FINISH_SECONDS * len(self.records)
             while not self.control.ended and self.control.wait(deadline - time.monotonic()):
                 self.listen(0)
             self._reap(wait or not self.control.ended)

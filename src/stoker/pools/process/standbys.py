@@ -153,6 +153,7 @@ class SpawningGroup(Group):
         except OSError as error:
             self.control.post(NotStarted(start.serial, str(error)))
         else:
+            one.status_page = start.status_page
             self.control.post(Started(start.serial, one.process.pid or 0))
             one.line.post(Assign(start, self.payload))
             one.line.flush()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from stoker.fetch.progress import STOP, Progress, Stopped
+from stoker.fetch.progress import BATCH, NOTHING, STOP, Progress, Stopped
 from stoker.fetch.spec import FetchSpec
 from stoker.pools.process.control import Start
 from stoker.pools.process.status_page import StatusPage
@@ -43,7 +43,7 @@ def run_worker(
         forks.flush_output()
         termination.die_of_sigterm()
     except Stopped:
-        pass
+        status_page.progress[BATCH] = NOTHING
 
 
 def serve(adopt_spec: Callable[[], FetchSpec], channel: Channel, progress: Progress) -> None:
