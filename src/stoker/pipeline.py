@@ -5,8 +5,7 @@ import functools
 import sys
 from collections.abc import Callable
 
-from stoker.compiler.analysis import reach, threads
-from stoker.compiler.analysis.interpreter import ignores_identity, is_stateless
+from stoker.compiler.analysis import Hints, hints_of, ignores_identity, is_stateless, suits_threads
 from stoker.compiler.batch import dry_run
 from stoker.compiler.explain import Explanation, explain_lazy, refused
 from stoker.compiler.strategies import arrow, gather, plain_copy
@@ -63,16 +62,16 @@ def _may_defer(spec: FetchSpec) -> bool:
 
 def reads_files(spec: FetchSpec) -> bool:
     """Whether the dataset seems to read files in a way that the cache and read-ahead can serve."""
-    return _may_defer(spec) and spec.decision.hint("files", lambda: reach.reads_files(spec.dataset))
+    return _may_defer(spec) and _hints(spec).reads_files
 
 
 def _has_image_steps(spec: FetchSpec) -> bool:
     is_possible = "torchvision" in sys.modules and _may_defer(spec)
-    return is_possible and bool(spec.decision.hint("steps", lambda: reach.steps_of(spec.dataset)))
+    return is_possible and bool(_hints(spec).image_steps)
 
 
-def _waits(spec: FetchSpec) -> bool:
-    return any(map(threads.is_wait, reach.reached(spec.dataset, False)))
+def _hints(spec: FetchSpec) -> Hints:
+    return spec.decision.hint("code", lambda: hints_of(spec.dataset))
 
 
 def _looks_threaded(spec: FetchSpec) -> bool:
@@ -82,8 +81,8 @@ def _looks_threaded(spec: FetchSpec) -> bool:
         and spec.has_integer_indices
         and not spec.reads_whole
         and _refusal(spec) is None
-        and spec.decision.hint("waits", lambda: _waits(spec))
-        and threads.suits_threads(spec.dataset, glance=True)
+        and _hints(spec).waits
+        and suits_threads(spec.dataset, glance=True)
     )
 
 
@@ -108,7 +107,7 @@ def build_pipeline(
     seeder = PieceSeeder(spec, base_seed) if spec.dynamic else None
     parts = spec, seeder, progress, meter
     if _looks_threaded(spec):
-        prove = functools.partial(threads.suits_threads, spec.dataset)
+        prove = functools.partial(suits_threads, spec.dataset)
         return OverlappingPipeline(*parts, prove=prove)
     eager, each = _eager_class(spec)(*parts), None
     if arrow.applies(spec):
@@ -139,7 +138,7 @@ def _eager_class(spec: FetchSpec) -> type[MapPipeline]:
 
 
 def _vectorised_traits(spec: FetchSpec) -> Traits:
-    is_lazy = _may_defer(spec) and reach.opens_images(spec.dataset)
+    is_lazy = _may_defer(spec) and "open" in _hints(spec).image_steps
     return Traits() if is_lazy else dry_run.traits_of(spec)
 
 
@@ -205,7 +204,7 @@ def explain(spec: FetchSpec) -> Explanation:
         found = dataclasses.replace(found, compiled=True)
     if found.compiled or spec.reads_whole:
         return found
-    if _waits(spec):
+    if _hints(spec).waits:
         found = refused("its samples wait", "if it is thread-safe, threads= overlaps the waits")
     rejection = verdicts.get(LazyStrategy.name, KEPT)
     return explain_lazy(spec.dataset, found, rejection, spec.decision.materialised_at)

@@ -13,10 +13,10 @@ from support import Calls
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 import stoker
-from stoker.compiler.analysis.interpreter import is_stateless
+from stoker.compiler.analysis import analyse, is_stateless
 
 MODULE = """
-import collections, contextlib, copy, functools, io, itertools, os, queue, random, time, zlib
+import collections, contextlib, copy, functools, io, itertools, mmap, os, queue, random, time, zlib
 import numpy as np, torch
 from PIL import Image, ImageDraw
 
@@ -73,7 +73,9 @@ class Data(Base):
         self.vocabulary = collections.defaultdict(itertools.count().__next__)
         self.memo, self.norm = functools.cache(lambda _: random.random()), torch.nn.BatchNorm1d(4)
         self.image, self.counter = Image.new("L", (4, 4)), Counter()
-        self.many = [random.Random()] * 2000
+        self.many, self.system = [random.Random()] * 2000, random.SystemRandom()
+        self.capture = mmap.mmap(-1, 8)
+        self.captures = [self.capture] * 2000
 
     def set_epoch(self, epoch): self.epoch = epoch
     def note(self, i): self.n = i
@@ -132,6 +134,10 @@ STATELESS = [
     "global HANDLE\nif HANDLE is None: HANDLE = open('a')",
     "if i not in self.handles: self.handles[i] = open(str(i))",
     "return self.handle[i], self.opened[i]",
+    "x, y = self.x[i].copy(), self.x[i]; x += y; return x",
+    "x = self.x[i].copy(); x[0] += 1; return x",
+    "def twice(x): return 2 * x\nreturn twice(i), sorted(self.rows, key=lambda x: x['path'])",
+    "if i: return self[i - 1]",
 ]
 
 STATEFUL = [
@@ -222,6 +228,25 @@ STATEFUL = [
     "return self.counter + 1",
     "return int(self.counter)",
     "return self.many[i].random()",
+    "return self.capture.read()",
+    "return self.captures[i].read()",
+    "a = []; b = a; b.append(self.recent); a[0].append(i)",
+    "out = []; remember(self.recent, out); out[0].append(i)",
+    "x = []\nfor _ in range(2):\n  x = self.recent\n  if i: break\n  x = []\nx.append(i)",
+    "try:\n  x = self.recent; 1 / i; x = []\nexcept ZeroDivisionError: x.append(i)",
+    "a = b = c = d = e = []\nwhile i: a.append(i); a = b; b = c; c = d; d = e; e = self.recent",
+    "x = []\ndef push(): x.append(i)\npush(); x = self.recent; push()",
+    "functools.partial(remember, i)(self.recent)",
+    "save = Image.open('a').save; save('b')",
+    "for band in Image.open('a').split(): band.save('b')",
+    "np.load('a', mmap_mode='r+')[0] = i",
+    "np.median(self.x, overwrite_input=True)",
+    "self.x[i].sort()",
+    "x = self.x[i].T; x += 1",
+    "(self.table['a'], [])[0].append(i)",
+    "x = [self.recent] + []; x[0].append(i)",
+    "return [self.counter + k for k in range(i)], sorted([self.counter])",
+    "return random.SystemRandom().random(), self.system.random()",
 ]
 
 
@@ -241,12 +266,15 @@ def wrappers(dataset):
 
 @pytest.mark.parametrize("body", STATELESS)
 def test_code_that_keeps_nothing(body, monkeypatch):
-    assert all(map(is_stateless, wrappers(dataset_with(body, monkeypatch))))
+    for summary in map(analyse, wrappers(dataset_with(body, monkeypatch))):
+        assert summary.is_stateless, summary.unknown
 
 
 @pytest.mark.parametrize("body", STATEFUL)
 def test_code_that_may_keep_something(body, monkeypatch):
-    assert not any(map(is_stateless, wrappers(dataset_with(body, monkeypatch))))
+    for summary in map(analyse, wrappers(dataset_with(body, monkeypatch))):
+        assert not summary.is_stateless
+        assert not any(x.startswith("the rest") for x in summary.unknown), summary.unknown
 
 
 def test_source_that_is_missing_or_was_edited_proves_nothing(monkeypatch):

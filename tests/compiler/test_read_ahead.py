@@ -14,8 +14,7 @@ from support import FORK, assert_parity
 from torch.utils.data import ConcatDataset, Subset
 
 import stoker
-from stoker.compiler.analysis import paths
-from stoker.compiler.analysis.read_only import only_reads
+from stoker.compiler.analysis import analyse, predict_paths
 from stoker.compiler.lazy import files
 from stoker.storage.read_ahead import ReadAhead
 
@@ -33,8 +32,8 @@ BY_FILE = f"with open(path, 'rb') as f:\n  {BY_NAME.replace('path', 'f')}, f.nam
         ("torch.load((Path(self.root) / path).with_suffix('.pt'))", ["/data/b.pt"]),
         ("open(f'{self.root}/{i + 1:03d}.txt'), open('%d.bin' % i)", ["/data/002.txt", "1.bin"]),
         (
-            "x = Image.open(path).convert('L')\nreturn x, cv2.imread(path.replace('jpg', 'png'))",
-            ["b.jpg", "b.png"],
+            "x = Image.open(path).convert('L')\nreturn x, np.load(path.replace('jpg', 'npy'))",
+            ["b.jpg", "b.npy"],
         ),
         ("name, label = self.pairs[i]\nwith open(name) as f:\n  return f", ["b.jpg"]),
         (
@@ -52,7 +51,7 @@ def test_paths_are_predicted_without_running_anything(body, expected):
     tables = {"pairs": [(x, 0) for x in NAMES], "array": np.array(NAMES), "frame": frame}
     dataset = reading([*NAMES], body, root="/data", seen=[], shared=stoker.share(NAMES), **tables)
     type(dataset).__getitem__.__globals__.update(os=os, Path=Path)
-    assert paths.predict(dataset, 1) == expected
+    assert predict_paths(dataset, 1) == expected
     assert (dataset.paths, dataset.seen) == (NAMES, [])
 
 
@@ -69,7 +68,7 @@ class Child(Base):
     def __getitem__(self, i): return super().__getitem__(2 - i)
 """
     dataset = Subset(ConcatDataset([defined(source)["Child"]()] * 2), [5, 0])
-    assert [paths.predict(dataset, i) for i in range(3)] == [["in/a"], ["in/c"], []]
+    assert [predict_paths(dataset, i) for i in range(3)] == [["in/a"], ["in/c"], []]
 
 
 @pytest.fixture
@@ -161,4 +160,4 @@ def test_it_holds_a_bounded_number_of_files(photos, monkeypatch):
 def test_code_that_could_change_a_file_is_not_proved_to_only_read(body, expected):
     dataset = reading([*NAMES], body, hook=os.system, event=threading.Event())
     type(dataset).__getitem__.__globals__.update(os=os, Path=Path, shutil=shutil, json=json)
-    assert only_reads(dataset) == expected
+    assert analyse(dataset).only_reads == expected

@@ -18,7 +18,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 import stoker
 from stoker.base import context_of
-from stoker.compiler.analysis.threads import suits_threads
+from stoker.compiler.analysis import suits_threads
 from stoker.fetch.overlapping import MAX_THREADS
 from stoker.plan.tuner import Tuner
 

@@ -15,8 +15,8 @@ from deferring import reading, write_photos
 from support import FORK, assert_parity, assert_same
 
 import stoker
+from stoker import pipeline
 from stoker.base import context_of
-from stoker.compiler.analysis import reach
 from stoker.compiler.batch import dry_run
 from stoker.compiler.strategies.lazy import LazyStrategy
 from stoker.compiler.strategies.vectorised import VectorisedStrategy
@@ -25,7 +25,7 @@ from stoker.fetch.map_style import MapPipeline
 
 WATCHED = {
     "dry runs": (dry_run, "try_once"),
-    "crawls": (reach, "reached"),
+    "crawls": (pipeline, "hints_of"),
     "verifications": (VectorisedStrategy, "verify"),
     "attempts": (VectorisedStrategy, "load"),
 }

@@ -16,7 +16,7 @@ from torchvision.transforms import functional, v2
 
 import stoker
 from stoker.compiler import registry
-from stoker.compiler.analysis.read_only import only_reads
+from stoker.compiler.analysis import analyse
 from stoker.compiler.graph import rows
 from stoker.compiler.lazy import tensors
 
@@ -285,6 +285,6 @@ def test_a_private_rename_turns_that_librarys_rules_off(
 def test_an_image_folder_is_proved_to_only_read(tmp_path, library):
     write_photos(tmp_path)
     steps = [library.RandomResizedCrop(9), library.PILToTensor(), library.RandAugment()]
-    assert only_reads(datasets.ImageFolder(tmp_path, library.Compose(steps)))
+    assert analyse(datasets.ImageFolder(tmp_path, library.Compose(steps))).only_reads
     steps.append(library.Lambda(lambda _: tmp_path.rmdir()))
-    assert not only_reads(datasets.ImageFolder(tmp_path, library.Compose(steps)))
+    assert not analyse(datasets.ImageFolder(tmp_path, library.Compose(steps))).only_reads

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.compiler.analysis import reach
+from stoker.compiler.analysis import hints_of
 from stoker.compiler.registry import FAILED_LIBRARIES, lowerings_hold
 from stoker.kernels import pixels
 from stoker.sizes import counted
@@ -102,7 +102,7 @@ def explain_lazy(
     dataset: Any, otherwise: Explanation, rejection: str, places: Iterable[tuple[str, int, str]]
 ) -> Explanation:
     """Describe a dataset's image steps. `otherwise` says why it does not run once a batch."""
-    if "PIL.Image" not in sys.modules or not (steps := reach.steps_of(dataset)):
+    if "PIL.Image" not in sys.modules or not (steps := hints_of(dataset).image_steps):
         return otherwise
     obstacles = [_materialised_at(*place) for place in sorted(places)]
     if not pixels.VERSION:

@@ -3,16 +3,18 @@
 An entry is for one function object, so a subclass's method or a replaced function has none.
 """
 
+import enum
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.introspect.libraries import is_unpatched, package_of
+from stoker.introspect.libraries import is_library, is_unpatched, package_of
 
 _unloaded = {
     "builtins": "python",
@@ -20,12 +22,15 @@ _unloaded = {
     "torch": "torch",
     "pandas": "pandas",
     "stoker.data.frames": "shared_frames",
+    "stoker.data.cache": "wrappers",
+    "requests": "requests",
     "h5py": "h5py",
     "cv2": "opencv",
     "PIL.Image": "pillow",
     "torchvision.io": "torchvision_io",
     "torchvision.transforms.functional": "torchvision",
     "torchvision.transforms.v2": "torchvision_v2",
+    "timm.data": "timm",
 }
 """The module in `libraries/` for each library, until the user's program has imported that."""
 
@@ -40,9 +45,37 @@ class Effect:
     """The position of the only argument that it changes."""
     draws: bool = False
     waits: bool = False
+    is_external: bool = False
+    """Whether it depends on something outside the program, such as the clock, or prints."""
+    calls_members: bool = False
+    """Whether it runs the functions and datasets that its object holds, or a subclass's methods."""
 
 
 PURE, DRAWS, WAITS = Effect(), Effect(draws=True), Effect(waits=True)
+EXTERNAL = Effect(is_external=True)
+UNLOOPED = Effect()
+"""Pure, but on objects that a vectorised run cannot hold, so such a run never loops over it."""
+CHANGES_ITS_OBJECT = Effect(writes_to=0)
+"""The same as `writes_to(0)`, for such objects."""
+TRANSFORMS = Effect(draws=True, calls_members=True)
+ANY_NUMBER = 99
+
+
+class Returns(enum.Enum):
+    """How a result is related to the arguments."""
+
+    VIEW = "it may be an argument or one of its items, or share memory with those"
+    NEW = "it shares nothing with them, unless `copy=` or `out=` is passed"
+    ITEMS = "it is a new container or iterator of their items, or the call stores those"
+    STATE = "it shares memory with something that outlives the call"
+
+
+class Only(NamedTuple):
+    """An argument, or an attribute of the object, that must be absent or have one of the values."""
+
+    name: str
+    position: int | None
+    values: tuple[Any, ...] = (None, False)
 
 
 @functools.cache
@@ -100,16 +133,31 @@ class Op:
     """Whether the result is always in new memory."""
     takes_lists: bool = False
     """Whether the kernel takes a list of numbers as an array."""
-    max_arguments: int = 99
+    max_arguments: int = ANY_NUMBER
     """How many may be passed by position. The next one would be written to, as `out` is."""
     guard: Guard | None = None
     """The functions that it calls in turn."""
+    returns: Returns = Returns.VIEW
+    """What the analysis may assume of the result. `is_fresh` and `reads_file` imply `NEW`."""
+    requires: tuple[Only, ...] = ()
+    """The conditions under which `effect` holds."""
+    inspects: str | None = None
+    """If it never reads its arguments' contents: the one special method that it calls, or ""."""
+    steps: tuple[str, ...] = ()
+    """The image steps that it performs, as `explain()` names them."""
+    owner: type | None = None
+    """The class of which it is a method."""
     is_checked: bool = False
     """Whether its examples have been tried against the installed library in this process."""
 
 
 OPS: dict[int, Op] = {}
 """The entries, by the id of the function."""
+METHODS: dict[str, dict[type, Op]] = {}
+"""The entries of methods, by name and class."""
+CLASSES: set[type] = set()
+"""The classes that have entries. Their operators and properties have no effects."""
+_BY_CLASS: dict[tuple[type, int], Op] = {}
 LOWERING_GUARDS: list[Guard] = []
 """The functions that those with a `lower` would have called."""
 FAILED_LIBRARIES: dict[str, str] = {}
@@ -129,7 +177,47 @@ def define(owner: Any, names: str, effect: Effect | None = PURE, **details: Any)
                 op.max_arguments = function.nin
             ops.append(op)
             OPS[id(function)] = op
+            if isinstance(owner, type):
+                op.owner = owner
+                METHODS.setdefault(name, {}).setdefault(owner, op)
     return ops
+
+
+def define_methods(kinds: Iterable[Any], names: str, effect: Effect | None, **details: Any) -> None:
+    """Add entries that only the analysis reads, for those methods of exactly those classes.
+
+    A method that classes inherit can so have another effect for each. None stands for a class that
+    the installed library lacks.
+    """
+    for kind in filter(None, kinds):
+        CLASSES.add(kind)
+        for name in names.split():
+            function = inspect.getattr_static(kind, name, None)
+            if function is not None and is_library(function):
+                label = f"{package_of(kind)}.{kind.__name__}.{name}"
+                op = Op(label, function, effect, owner=kind, **details)
+                METHODS.setdefault(name, {})[kind] = _BY_CLASS[kind, id(function)] = op
+
+
+def find(function: Any, kind: type | None) -> Op | None:
+    """Return the entry for a call whose first argument is of that class."""
+    return (_BY_CLASS.get((kind, id(function))) if kind else None) or OPS.get(id(function))
+
+
+def methods_named(name: str, arguments: int, of_arrays: bool) -> list[Op]:
+    """Return the entries that a method of an unknown class may have, given so many arguments."""
+
+    def fits(kind: type, op: Op) -> bool:
+        code = getattr(op.function, "__code__", None)
+        takes_them = not code or code.co_flags & inspect.CO_VARARGS or arguments <= code.co_argcount
+        return bool(takes_them) and (not of_arrays or package_of(kind) in ("numpy", "torch"))
+
+    return [op for kind, op in METHODS.get(name, {}).items() if fits(kind, op)]
+
+
+def may_be_method(name: str) -> bool:
+    """Return whether a class with entries has a method of that name."""
+    return name in METHODS or any(inspect.isroutine(getattr(x, name, None)) for x in CLASSES)
 
 
 def add_lowering(owner: Any, names: str, lower: Callable[..., Any]) -> None:

@@ -13,7 +13,7 @@ _FOLLOWED = {"PIL.ImageOps", "torch.utils.data.dataset"}
 _FOLLOWED |= {"torch.nn.modules.container", "torch.nn.modules.linear"}
 """The modules in those packages that are plain enough to follow all the same."""
 _LIBRARIES = _OPAQUE | {
-    *("scipy", "pyarrow", "lmdb", "sklearn", "stoker", "matplotlib", "ray"),
+    *("scipy", "pyarrow", "lmdb", "sklearn", "stoker", "matplotlib", "ray", "requests"),
     *("torchvision", "torchaudio", "timm", "transformers", "tokenizers", "datasets"),
     *("cv2", "skimage", "imageio", "albumentations", "monai", "librosa", "soundfile"),
     *("lightning", "pytorch_lightning", "lightning_fabric", "accelerate"),
@@ -21,6 +21,8 @@ _LIBRARIES = _OPAQUE | {
     *("huggingface_hub", "safetensors", "typing_extensions"),
 }
 """The packages that are not the user's code. No search for state or generators reads them."""
+_DATASETS = "torch.utils.data.dataset", "torchvision.datasets.", "timm.data.dataset"
+"""The modules of libraries whose code the analysis reads as it does the user's."""
 
 
 def module_of(code: Any) -> str:
@@ -64,3 +66,26 @@ def is_unpatched(function: Any, owner: Any = None) -> bool:
     package = package_of(function)
     is_own = package in _OPAQUE or package == "torchvision" or package == package_of(owner)
     return is_own and type(function).__module__ != "functools"
+
+
+def is_analysed(function: Any) -> bool:
+    """Return whether the analysis follows a function: the user's code, and libraries' datasets."""
+    if type(function) is not types.FunctionType:
+        return False
+    if not is_library(function) or (module := module_of(function)).startswith(_DATASETS):
+        return True
+    is_dataset = "Dataset" in function.__qualname__ or ".readers." in module
+    return is_dataset and is_followed(module) and package_of(function) != "stoker"
+
+
+@walk.remembered
+def library_base(kind: type) -> type:
+    """Return a class or its nearest base that is a library's, or that is not written in Python."""
+    return next(x for x in kind.__mro__ if is_library(x) or not _is_python_class(x))
+
+
+def _is_python_class(kind: type) -> bool:
+    return "__module__" in vars(kind) and not any(
+        type(x) in (types.WrapperDescriptorType, types.MethodDescriptorType)
+        for x in vars(kind).values()
+    )

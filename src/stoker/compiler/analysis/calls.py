@@ -1,301 +1,305 @@
-"""What a call or a look-up in a dataset's code may do, for `analysis.py`. Any process."""
+"""The effects of calls: the user's code is followed, and a library's entry is read. Any process."""
 
-import functools
 import inspect
 import types
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from stoker.compiler.analysis import aliases, first_use, known
-from stoker.compiler.analysis.aliases import (
-    ANY_STATE,
-    NEW,
-    UNKNOWN,
-    Instance,
+from stoker.compiler import registry
+from stoker.compiler.analysis import values
+from stoker.compiler.analysis.objects import Mode, Objects, kind_of
+from stoker.compiler.analysis.summary import Summary
+from stoker.compiler.analysis.values import (
+    ARRAY,
+    SCALAR,
+    STATE,
+    CallArguments,
+    Local,
+    Member,
+    Some,
     Value,
-    either,
-    holding,
+    behaviours_in,
+    is_state,
+    union,
 )
-from stoker.introspect import code, generators, walk
+from stoker.compiler.frontend.calls import MISSING, class_member, resolve
+from stoker.compiler.registry import Op, Returns
+from stoker.introspect import code, walk
+from stoker.introspect.libraries import is_analysed, is_library, library_base, package_of
 
-_NOT_FOR_SAMPLES = {"__init__", "__new__", "__init_subclass__", "__setattr__", "__setstate__"}
-_CALLED_BY_NAME = {*_NOT_FOR_SAMPLES, "__call__", "__getstate__", "__post_init__", "__del__"}
-_MOST_CALLS = 5000
-_ABSENT: Any = object()
-
-Keywords = dict[str | None, Value]
-"""None stands for the arguments that are passed by `*` or `**`."""
+_MAX_CALLS = 20_000
+_MAX_SEARCHED = 4096
 
 
-class Writes(Exception):
-    """The code may change state, or cannot be followed."""
+class Closure:
+    """A function that the sample's code defines, with the frame that it reads."""
+
+    def __init__(self, run: Callable[[CallArguments], Value]) -> None:
+        self.run = run
+
+    def __call__(self) -> None:
+        """Make the object count as a function. The analysis uses `run`."""
 
 
-class Calls:
-    """`run` reads the body of one of the user's functions, and gives what it may return."""
+class Calls(Objects):
+    """One analysis. `frame` is the class that reads the body of a function."""
 
-    def __init__(self, run: Callable[..., Value], lazy: set[str], seeded: Collection[Any]) -> None:
-        self._run, self._seeded = run, set(map(id, seeded))
-        self.lazy = lazy
-        """The attributes and globals that are set on first use."""
-        self.setting_up: set[str] | None = None
-        """Inside such a block, those that it has set."""
-        self._results: dict[object, tuple[Value, object]] = {}
+    def __init__(self, summary: Summary, mode: Mode, frame: Callable[..., Any]) -> None:
+        super().__init__(summary, mode)
+        self._frame = frame
+        self.rebindings = 0
+        """Counts the assignments to variables that a closure may read, which outdate results."""
+        self._results: dict[Any, tuple[Value, Any]] = {}
 
-    def write(self, target: Value, name: str = "", value: Value = NEW) -> None:
-        if not target.is_state:
-            return
-        made_here = any(type(x) is Instance for part in value for x in part)
-        if self.setting_up is None or made_here:
-            raise Writes
-        self.setting_up.add(name)
-
-    def attribute(self, value: Value, name: str) -> Value:
-        found = [self._attribute(owner, name, value) for owner in value.may_be]
-        held = Value(value.may_hold, value.may_hold)
-        return either(*found, held, ANY_STATE if name in self.lazy and value.is_state else NEW)
-
-    def _attribute(self, owner: Any, name: str, whole: Value) -> Value:
-        is_new = type(owner) is Instance
-        kind = owner.kind if is_new else type(owner)
-        if owner is UNKNOWN or name == "__dict__":
-            return NEW if is_new else ANY_STATE
-        if name == "__class__":
-            return aliases.of(kind)
-        found = inspect.getattr_static(kind if is_new else owner, name, _ABSENT)
-        if found is _ABSENT:
-            fallback = self.special(Value((owner,), whole.may_hold), "__getattr__")
-            return either(fallback, NEW if is_new else ANY_STATE)
-        if not is_new and (own := walk.own_attributes(owner)).get(name, _ABSENT) is not _ABSENT:
-            return aliases.of(own[name])
-        return self.bind(found, owner, whole)
-
-    def bind(self, found: Any, owner: Any, whole: Value) -> Value:
-        """What an entry of a class gives when it is looked up on `owner`."""
-        kind, is_class = type(found), isinstance(owner, type)
-        if kind is staticmethod:
-            return aliases.of(found.__func__)
-        if kind is classmethod:
-            cls = owner if is_class else owner.kind if type(owner) is Instance else type(owner)
-            return aliases.of(types.MethodType(found.__func__, cls))
-        if is_class or not hasattr(kind, "__get__"):
-            return aliases.of(found)
-        if kind is property or kind is functools.cached_property:
-            getter = aliases.of(found.fget if kind is property else found.func)
-            result = self.call(getter, "", [Value((owner,), whole.may_hold)])
-            if kind is not property:
-                self.lazy.add(found.attrname)
-            return result if kind is property else either(result, ANY_STATE)
-        if callable(found):
-            return Value((types.MethodType(found, owner),), whole.may_hold)
-        return either(ANY_STATE, self.special(aliases.of(found), "__get__", [whole]))
-
-    def special(self, value: Value, name: str, arguments: Sequence[Value] = ()) -> Value:
-        """Follow the method behind an operator, where the object has one."""
-        results = []
-        for owner in value.may_be:
-            kind = owner.kind if type(owner) is Instance else type(owner)
-            method = inspect.getattr_static(kind, name, None)
-            if method is not None and walk.is_open(kind) and kind not in walk.CONTAINERS:
-                results.append(self.call(self.bind(method, owner, value), name, arguments))
-        return either(*results)
-
-    def iterate(self, value: Value) -> Value:
-        self._refuse_streams(value)
-        return aliases.item_of(either(value, self.special(value, "__iter__")))
-
-    def _refuse_streams(self, value: Value) -> None:
-        """Reading a file or an iterator that lasts moves it on. One may be opened on first use."""
-        for one in value.may_be:
-            is_stream = hasattr(type(one), "__next__") or hasattr(type(one), "readline")
-            if is_stream or (one is UNKNOWN and self.lazy):
-                raise Writes
-
-    def operand(self, value: Value) -> None:
-        """Follow the special methods that an operator or a library may call on a user's object."""
-        for owner in value.may_be:
-            kind = owner.kind if type(owner) is Instance else type(owner)
-            for name, member in code.members(kind) if owner is not UNKNOWN else ():
-                is_special = name.startswith("__") and name.endswith("__")
-                if is_special and name not in _CALLED_BY_NAME and callable(member):
-                    self.special(Value((owner,), value.may_hold), name, [NEW])
-
-    def call(
-        self,
-        callee: Value,
-        name: str,
-        arguments: Sequence[Value],
-        keywords: Keywords | None = None,
-    ) -> Value:
-        keywords, results = keywords or {}, []
-        for function in callee.may_be:
-            given, receiver = list(arguments), None
-            if type(function) is types.MethodType:
-                receiver, function = function.__self__, function.__func__
-                given.insert(0, Value((receiver,), callee.may_hold))
-            kind = type(function)
-            key = id(function), self.setting_up is None, *map(_identity, given)
-            key += tuple((word, _identity(value)) for word, value in keywords.items())
+    def call(self, callee: Value, arguments: CallArguments) -> Value:
+        results, site = [], self.site
+        ids = [tuple(map(id, value)) for value in arguments.values()]
+        for function in callee:
+            moment = self.version, self.rebindings, self.setting_up is None
+            key = id(function), moment, *arguments.named, *ids
             if key not in self._results:
-                if len(self._results) > _MOST_CALLS or function is UNKNOWN:
-                    raise Writes
-                self._results[key] = ANY_STATE, (function, given, keywords)  # for recursion
-                if kind is types.FunctionType and not aliases.is_library(function):
-                    result = self._run(self, function, given, keywords)
-                elif issubclass(kind, type) and not aliases.is_library(function):
-                    result = Value(
-                        (Instance(function),), holding(*given, *keywords.values()).may_hold
-                    )
-                    self.call(self.attribute(result, "__init__"), "__init__", given, keywords)
-                elif kind is Instance or _is_users_callable(kind):
-                    owner = Value((function,), callee.may_hold)
-                    result = self.call(self.attribute(owner, "__call__"), "", given, keywords)
-                else:
-                    result = self._library(function, receiver, name, given, keywords)
-                self._results[key] = result, (function, given, keywords)
+                if len(self._results) > _MAX_CALLS:
+                    raise RecursionError("there are too many calls to follow")
+                self._results[key] = STATE, (function, arguments)  # what a recursive call gets
+                self._results[key] = self._call(function, arguments), (function, arguments)
             results.append(self._results[key][0])
-        return either(*results)
+            self.site = site
+        return union(*results)
 
-    def _library(
-        self,
-        function: Any,
-        receiver: Any,
-        name: str,
-        given: list[Value],
-        keywords: Keywords,
+    def _call(self, callee: Any, arguments: CallArguments) -> Value:
+        kind = type(callee)
+        if kind is Member:
+            arguments = arguments.after((callee.owner,))
+            if callee.function is None:
+                return self._by_name(callee.owner, callee.name, arguments)
+            return self._call(callee.function, arguments)
+        if kind is Closure:
+            return callee.run(arguments)  # type: ignore[no-any-return]
+        if kind is Local and callee.kind is None:  # such as a partial
+            return union((callee,), self._call_back([self.items((callee,)), *arguments.values()]))
+        if kind is Local:
+            return self.call(self.attribute((callee,), "__call__"), arguments)
+        if not callable(callee):
+            return self.unknown("a call of the state") if kind is Some and is_state(callee) else ()
+        function, given, named = resolve(callee, (), {})
+        if type(function) is types.BuiltinMethodType and id(function) not in registry.OPS:
+            owner = function.__self__
+            if (method := class_member(type(owner), function.__name__)) is not MISSING:
+                function, given = method, (owner, *given)
+        arguments = arguments.after(*((x,) for x in given))
+        if named:
+            arguments = arguments._replace(
+                named={x: (y,) for x, y in named.items()} | {**arguments.named}
+            )
+        first = arguments.given[0] if arguments.given else ()
+        receiver = kind_of(first[0]) if len(first) == 1 else None
+        if (op := registry.find(function, receiver and library_base(receiver))) is not None:
+            return self._apply(op, arguments)
+        if is_analysed(function):
+            return self._frame(self, function).run(arguments)  # type: ignore[no-any-return]
+        if issubclass(type(function), type):
+            return self._construct(function, arguments)
+        return self._unknown_call(function, arguments)
+
+    def _unknown_call(self, function: Any, arguments: CallArguments) -> Value:
+        """Record that anything may happen, and go on looking for files and image steps."""
+        self._call_back(arguments.values())
+        return self.unknown(getattr(function, "__qualname__", function))
+
+    def _construct(self, kind: type, arguments: CallArguments) -> Value:
+        given, base = union(*arguments.values()), library_base(kind)
+        is_known = base is not kind and base in registry.CLASSES | values.CONTAINERS
+        if base is kind and (op := registry.METHODS["__call__"].get(kind)) is not None:
+            names = list(inspect.signature(kind).parameters) if op.requires else []
+            named = dict(zip(names, arguments.given, strict=False)) | {**arguments.named}
+            is_known = not arguments.starred and self._holds(op, CallArguments(((),), named))
+        if not (is_known or issubclass(base, BaseException)):
+            return self._unknown_call(kind, arguments)
+        made = self.new(self.site, () if base is object else given, kind)
+        if is_analysed(class_member(type(kind), "__call__")):
+            self.unknown(type(kind))
+        if type(new := class_member(kind, "__new__")) is staticmethod and base is not tuple:
+            made = union(made, self.call((new.__func__,), arguments.after((kind,))))
+        if is_analysed(initialiser := class_member(kind, "__init__")):
+            self.call((initialiser,), arguments.after(made))
+        else:
+            self.store(made, given)
+        return made
+
+    def _by_name(self, owner: Any, name: str, arguments: CallArguments) -> Value:
+        """Apply the entry of every class that has a method of that name."""
+        if owner is Some.SCALAR:
+            self.use(union(*arguments.values()))
+            return self.new(self.site)
+        ops = registry.methods_named(name, len(arguments.given), owner is Some.ARRAY)
+        if not ops:
+            return self._unknown_call(f"the method {name}", arguments)
+        return union(*(self._apply(op, arguments) for op in ops))
+
+    def _apply(self, op: Op, arguments: CallArguments) -> Value:
+        """Record the effect that an entry declares, and return the call's result."""
+        effect, summary, given = op.effect, self.summary, arguments.given
+        summary.steps.update(dict.fromkeys(op.steps))
+        if effect is None or not self._holds(op, arguments):
+            return self._unknown_call(op.name, arguments)
+        if values.has((getattr, hasattr, type), op.function) and (
+            result := self._inspect(op, given)
+        ):
+            return result
+        if effect.reads_file is not None and effect.writes_to is None:
+            summary.reads_files = True
+            paths = union(*given[effect.reads_file :][:1])
+            if all(issubclass(type(x), (*values.PATHS,)) for x in paths):
+                summary.paths.update(dict.fromkeys(map(str, paths)))
+        if self.predicts:
+            return self._compute(op, arguments)
+        summary.waits |= effect.waits
+        summary.draws |= effect.draws
+        summary.is_external |= effect.is_external
+        if op.inspects is not None:
+            self.special(union(*given), op.inspects)
+            return SCALAR
+        self._record_writes(op, arguments)
+        passed = arguments.values()
+        results = self._call_members(given[0], passed[1:]) if effect.calls_members else ()
+        passed = passed[effect.calls_members :]
+        results = union(results, self.use(union(*passed)), self._call_back(passed))
+        return self._result(op, arguments, passed, results)
+
+    def _holds(self, op: Op, arguments: CallArguments) -> bool:
+        """Return whether the entry's conditions on its arguments and its callees are met."""
+        for name, position, allowed in op.requires:
+            found = [arguments.named[x] for x in (name, "**") if arguments.named.get(x)]
+            if position is not None:
+                found += arguments.given[position:][:1] or [arguments.starred]
+            if op.effect and op.effect.calls_members:
+                spaces = (walk.instance_dict(x) or {} for x in arguments.given[0])
+                found += [(space[name],) for space in spaces if name in space]
+            if not all(type(x) in values.SCALARS and x in allowed for x in union(*found)):
+                return False
+        return self.mode is not Mode.PROVE or op.guard is None or op.guard.holds()
+
+    def _inspect(self, op: Op, given: tuple[Value, ...]) -> Value:
+        """Return the result of `type`, `getattr` or `hasattr`, which look up an attribute."""
+        name = "__class__" if len(given) == 1 else self.constant(union(*given[1:2]))
+        if type(name) is not str:
+            return self.unknown(f"{op.name} with a name that is computed")
+        found = union(self.attribute(given[0], name), *given[2:])
+        return SCALAR if op.function is hasattr else found or SCALAR
+
+    def _record_writes(self, op: Op, arguments: CallArguments) -> None:
+        assert op.effect is not None
+        given, position = arguments.given, op.effect.writes_to
+        if position is not None:
+            others = union(*(x for at, x in enumerate(arguments.values()) if at != position))
+            stored = union(others, self.items(others)) if op.returns is Returns.ITEMS else ()
+            self.store(given[position] if position < len(given) else others, stored)
+        # An array that is passed by name, or after the inputs, may be an output.
+        outputs = [*given[op.max_arguments :]]
+        outputs += [arguments.starred] if op.max_arguments < registry.ANY_NUMBER else []
+        outputs += arguments.named.values() if op.returns is not Returns.ITEMS else []
+        self.store(tuple(x for x in union(*outputs) if _may_be_array(x)))
+        if op.effect.draws:  # from a generator that may not be seeded, or into the state
+            is_method = op.owner is not None and not op.effect.calls_members
+            self.store(tuple(x for x in union(*given[:is_method]) if type(x) is Some))
+            self.summary.writes |= self.setting_up is not None
+            for generator in union(*given[:is_method]):
+                self._call_overrides(generator, ())
+
+    def _call_back(self, passed: list[Value]) -> Value:
+        """Call each function among the arguments of a library's, with parts of the others."""
+        everything = union(*passed)
+        functions = [x for x in everything if _is_function(x)]
+        if not functions or self.predicts:
+            return ()
+        others = tuple(x for x in everything if not values.has(tuple(functions), x))
+        inputs = union(others, self.items(others), SCALAR)
+        return self.call(tuple(functions), CallArguments(starred=inputs))
+
+    def _call_members(self, owners: Value, passed: list[Value]) -> Value:
+        """Run what a library's object holds. Each may get the inputs, or what another returned."""
+        flowing, size = union(*passed), -1
+        members = self.select(x for owner in owners for x in self._members(owner))
+        for _ in range(2):
+            if size == (size := len(flowing)):
+                break
+            for member in members:
+                if _is_function(member):
+                    result = self.call((member,), CallArguments(starred=flowing))
+                else:
+                    result = self.subscript((member,), union(*passed))
+                flowing = union(flowing, result)
+            flowing = union(flowing, *(self._call_overrides(x, flowing) for x in owners))
+        return flowing
+
+    def _members(self, owner: Any) -> Value:
+        if type(owner) is not Local:
+            return self.unknown("the state") if type(owner) is Some else (*behaviours_in(owner),)
+        held = union(*owner.parts.values())
+        return tuple(filter(_is_function, union(held, self.items(held))))
+
+    def _call_overrides(self, owner: Any, inputs: Value) -> Value:
+        """Follow the methods of the user's subclass that the library's own may call."""
+        kind = kind_of(owner) or object
+        base, arguments = library_base(kind), CallArguments(((owner,),), starred=inputs)
+        own = (x for x in code.members(kind) if x[0][:2] != "__" and hasattr(base, x[0]))
+        return self.call(tuple(member for _, member in own), arguments)
+
+    def _result(
+        self, op: Op, arguments: CallArguments, passed: list[Value], results: Value
     ) -> Value:
-        bound = getattr(function, "__self__", None) if inspect.isbuiltin(function) else None
-        if bound is not None and not inspect.ismodule(bound):
-            receiver, given = bound, [aliases.of(bound), *given]
-        if _is_function(function):
-            name = getattr(function, "__name__", name)
-        if type(function) is functools.partial:
-            given = [*map(aliases.of, function.args), *given]
-            keywords = {key: aliases.of(x) for key, x in function.keywords.items()} | keywords
-            return self.call(aliases.of(function.func), name, given, keywords)
-        is_object = receiver is None and not _is_function(function)
-        owner = function if is_object else receiver
-        is_changed = type(owner) is Instance or name in known.CHANGE_THEIR_OBJECT
-        if owner is not None and not (is_changed or known.keeps_nothing(owner)):
-            raise Writes
-        self.operand(aliases.of(owner))
-        is_called = receiver is not None and function is _call_of(type(receiver))
-        if is_object or is_called:
-            name = ""
-        is_method = receiver is not None
-        result = self.by_name(name, given, keywords, is_method, None if is_method else function)
-        passed = aliases.view_of(*given[receiver is not None :], *keywords.values())
-        if type(function) is types.FunctionType or not inspect.isroutine(function):
-            owner = function if receiver is None else receiver
-            wrapped = walk.own_attributes(function).get("__wrapped__")
-            result = either(result, self.call(aliases.of(wrapped), name, given, keywords))
-            for callback in (*aliases.callbacks(owner), *_overrides(owner)):
-                result = either(result, self._call_back(callback, passed))
-        return result
+        is_new = op.is_fresh or (op.effect and op.effect.reads_file is not None)
+        returns = Returns.NEW if is_new and op.returns is Returns.VIEW else op.returns
+        if returns is Returns.NEW and not arguments.named.keys() & {"copy", "out", "**"}:
+            return self.new(self.site)
+        if returns is Returns.STATE:
+            return union(STATE, results)
+        inputs = tuple(x for x in union(*passed) if not values.is_generator(x))
+        if returns is Returns.ITEMS:
+            held = union(self.iterate(inputs), results, *arguments.named.values())
+            made = self.new(self.site, held)
+            return made if op.effect and op.effect.writes_to is None else union(made, held)
+        shared = union(*map(self._alias, inputs), results)
+        return union(self.new(self.site, shared), shared)
 
-    def by_name(
-        self,
-        name: str,
-        given: list[Value],
-        keywords: Keywords,
-        is_method: bool,
-        function: Any = None,
-    ) -> Value:
-        """The effect of code that is not read. A method's object comes first in `given`.
+    def _alias(self, option: Any) -> Value:
+        """Return the objects that a result may be or share memory with, for one argument."""
+        if values.is_immutable(type(option)) or (callable(option) and not _is_function(option)):
+            return ()
+        if values.is_array(option):
+            return ARRAY
+        kind = kind_of(option)
+        is_kept = kind is None or callable(option) or not is_library(kind)
+        items = () if callable(option) else self.items((option,))
+        return union((option,), items) if is_kept or kind in values.CONTAINERS else STATE
 
-        The name is empty for a callable that the caller has already judged.
-        """
-        arguments = [*given[is_method:], *keywords.values()]
-        self._note_writes(name, given, keywords, is_method, function)
-        for one in either(*given, *keywords.values()).may_be:
-            if generators.is_owned(one) and id(one) not in self._seeded:
-                raise Writes
-        if name in known.DRAWS and self.setting_up is not None:
-            raise Writes
-        results = []
-        for argument in arguments if name not in ("isinstance", "callable", "type") else ():
-            if name == "len":
-                self.special(argument, "__len__")
-            elif name != "hasattr":
-                if name and name not in known.TAKE_NO_STREAM:
-                    self._refuse_streams(argument)
-                self.operand(argument)
-                others = aliases.view_of(*(x for x in arguments if x is not argument))
-                results += [self._call_back(x, others) for x in argument.may_be if is_code(x)]
-        if name in known.MAKE_NEW and "copy" not in keywords:
-            return NEW
-        if name in known.MAKE_CONTAINERS:
-            return holding(*map(self.iterate, (*given, *keywords.values())))
-        items = aliases.item_of(either(*given, *results))
-        return either(aliases.view_of(*given, *keywords.values(), *results), holding(items))
+    def _compute(self, op: Op, arguments: CallArguments) -> Value:
+        """Run a pure function of the standard library on known text and numbers."""
+        is_simple = op.effect in (registry.PURE, registry.UNLOOPED)
+        if not is_simple or package_of(op.owner or op.function) in ("numpy", "torch"):
+            return STATE
+        given = [self._known(x, op) for x in arguments.given]
+        named = {name: self.constant(x) for name, x in arguments.named.items()}
+        if arguments.starred or values.has((*given, *named.values()), MISSING):
+            return STATE
+        return self.attempt(op.function, *given, **named)
 
-    def _note_writes(
-        self, name: str, given: list[Value], keywords: Keywords, is_method: bool, function: Any
-    ) -> None:
-        """Account for what a library's function changes. An unknown one may change anything."""
-        arguments = [*given[is_method:], *keywords.values()]
-        in_place = name.endswith("_") and not name.startswith("_")
-        self.write(either(keywords.get("out", NEW), keywords.get("dst", NEW)))
-        if is_method and (in_place or "inplace" in keywords or name in known.CHANGE_THEIR_OBJECT):
-            self.write(given[0])
-        elif name in known.CHANGE_AN_ARGUMENT:
-            self.write(either(*arguments[:1]))
-        elif (inputs := known.inputs_of(function, name)) is not None:
-            if name == "get" and not arguments:  # a queue's, as opposed to a dict's
-                self.write(either(*given))
-            # Arguments that are passed by `*` may be at any later position.
-            for output in (*given[inputs:], *[keywords.get(None, NEW)] * (inputs < known.ALL)):
-                self.write(Value(tuple(x for x in output.may_be if not walk.container_type(x))))
-        elif name:
-            is_own = is_method and not any(x.is_state or x.may_hold for x in (*given, *arguments))
-            opens = self.setting_up is not None and name in first_use.OPENERS
-            if not (is_own or opens):
-                raise Writes
-
-    def _call_back(self, callback: Any, argument: Value) -> Value:
-        if callable(callback):
-            return self.call(aliases.of(callback), "", (), {None: argument})
-        return self.read(callback)
-
-    def read(self, dataset: Any) -> Value:
-        return self.special(aliases.of(dataset), "__getitem__", [NEW])
+    def _known(self, value: Value, op: Op) -> Any:
+        if len(value) == 1 and type(only := value[0]) is list:
+            is_short = len(only) <= _MAX_SEARCHED
+            if op.inspects or (is_short and values.SCALARS.issuperset(map(type, only))):
+                return only
+        return self.constant(value)
 
 
-def _identity(value: Value) -> object:
-    return tuple(frozenset(map(_identify, part)) for part in value)
+def _is_function(option: Any) -> bool:
+    """Return whether a library that is given the object may call it."""
+    if type(option) is Member:
+        return option.function is not None or registry.may_be_method(option.name)
+    if type(option) is Local:
+        return option.kind is not None and class_member(option.kind, "__call__") is not MISSING
+    return callable(option) and not (issubclass(type(option), type) and walk.is_data(option))
 
 
-def _identify(one: Any) -> object:
-    if type(one) is types.MethodType:
-        return id(one.__func__), _identify(one.__self__)
-    return one if type(one) is Instance else id(one)
-
-
-def _call_of(kind: type) -> Any:
-    return inspect.getattr_static(kind, "__call__", None)
-
-
-def _is_users_callable(kind: type) -> bool:
-    in_python = type(_call_of(kind)) is types.FunctionType
-    return in_python and not aliases.is_library(kind)
-
-
-def _is_function(value: Any) -> bool:
-    """Whether a library's callable is a function or a class, as opposed to an object with state."""
-    is_numpys = type(value).__module__ == "numpy"  # a ufunc or a dispatcher
-    return inspect.isroutine(value) or isinstance(value, type) or is_numpys
-
-
-def is_code(value: Any) -> bool:
-    return callable(value) and not isinstance(value, type)
-
-
-def _overrides(owner: Any) -> Iterator[Any]:
-    """The methods of the user's subclass that the library's own may call, such as `forward`."""
-    bases = (owner.kind if type(owner) is Instance else type(owner)).__mro__
-    theirs = [base for base in bases if aliases.is_library(base) and base is not object]
-    for base in (base for base in bases if not aliases.is_library(base)):
-        for name, method in vars(base).items():
-            known = name not in _NOT_FOR_SAMPLES and any(name in vars(x) for x in theirs)
-            if known and type(method) is types.FunctionType:
-                yield types.MethodType(method, owner)
+def _may_be_array(option: Any) -> bool:
+    return kind_of(option) is None or walk.is_data(type(option))

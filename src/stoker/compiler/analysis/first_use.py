@@ -1,13 +1,11 @@
-"""Recognising, by its syntax, code that opens something on first use. Any process."""
+"""Recognising, by its syntax, code that sets something up on first use. Any process."""
 
 import ast
 
-OPENERS = {"open", "File", "ZipFile", "TarFile", "ParquetFile", "connect", "memmap", "mmap"}
 
-
-def called_name(node: ast.AST) -> str:
-    function = getattr(node, "func", None)
-    return getattr(function, "attr", None) or getattr(function, "id", "")
+def names_in(*nodes: ast.AST) -> set[str]:
+    """Return the variables that the nodes mention."""
+    return {x.id for node in nodes for x in ast.walk(node) if isinstance(x, ast.Name)}
 
 
 def _named(node: ast.expr) -> str | None:
@@ -20,7 +18,7 @@ def _named(node: ast.expr) -> str | None:
 
 
 def missing(test: ast.expr, outcome: bool = True) -> str | None:
-    """The attribute or global that is not set up in this process, if `test` has that outcome."""
+    """Return the attribute or global that is not set up yet, if `test` has that outcome."""
     match test:
         case ast.UnaryOp(ast.Not(), operand):
             return missing(operand, not outcome)
@@ -30,24 +28,23 @@ def missing(test: ast.expr, outcome: bool = True) -> str | None:
             return next(filter(None, names), None) if each_holds or all(names) else None
         case ast.Compare(left, [ast.Is() | ast.IsNot() as operator], [ast.Constant(None)]):
             return _named(left) if isinstance(operator, ast.Is) == outcome else None
-        case ast.Compare(left, [ast.Eq() | ast.NotEq() as operator], [right]):
+        case ast.Compare(left, [ast.Eq() | ast.NotEq() as operator], [ast.Call(function)]):
             differs = isinstance(operator, ast.NotEq) == outcome
-            return _named(left) if differs and called_name(right) == "getpid" else None
+            return _named(left) if differs and _named(function) == "getpid" else None
     return None if outcome else _named(test)
 
 
-def opens_by_key(statement: ast.If) -> ast.expr | None:
-    """The call in `if key not in handles: handles[key] = open(...)`."""
+def fills_by_key(statement: ast.If) -> tuple[ast.expr, ast.expr, ast.expr] | None:
+    """Return the table, key and value of `if key not in table: table[key] = value`."""
     match statement:
-        case ast.If(
-            ast.Compare(key, [ast.NotIn()], [table]), [ast.Assign([target], ast.Call() as call)], []
-        ) if ast.unparse(target) == f"{ast.unparse(table)}[{ast.unparse(key)}]":
-            return call if called_name(call) in OPENERS else None
+        case ast.If(ast.Compare(key, [ast.NotIn()], [table]), [ast.Assign([target], value)], []):
+            if ast.unparse(target) == f"{ast.unparse(table)}[{ast.unparse(key)}]":
+                return table, key, value
     return None
 
 
 def as_condition(statement: ast.Assign) -> ast.If | None:
-    """`x = x or y` as `if not x: x = y`."""
+    """Rewrite `x = x or y` as `if not x: x = y`."""
     match statement:
         case ast.Assign([target], ast.BoolOp(ast.Or(), [old, new])):
             if ast.unparse(target) == ast.unparse(old):

@@ -15,7 +15,7 @@ import sys
 import tokenize
 import types
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from stoker.compiler.errors import Unsupported
@@ -24,10 +24,17 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 def _compile(source: Any, file: str, flags: int) -> Any:
-    """Python has given its warnings about this text already, when it was imported."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    """Compile without repeating the warnings that Python gave when the text was imported."""
+    # `catch_warnings` would swap all filters under other threads. This one hides nothing of theirs,
+    # since only the compiler gives a file's path as the module of a warning.
+    silence = "ignore", None, Warning, re.compile(re.escape(file.removesuffix(".py")) + "$"), 0
+    filters: Any = warnings.filters
+    filters.insert(0, silence)
+    try:
         return compile(source, file, "exec", flags, dont_inherit=True)
+    finally:
+        with contextlib.suppress(ValueError):  # another thread has reset the filters
+            filters.remove(silence)
 
 
 def _parse(text: str) -> ast.Module:
@@ -35,48 +42,22 @@ def _parse(text: str) -> ast.Module:
 
 
 @functools.lru_cache(64)
-def _by_first_line(text: str) -> dict[int, list[Definition]]:
+def _lambdas_by_line(text: str) -> dict[int, list[Definition]]:
     found: dict[int, list[Definition]] = {}
     for node in ast.walk(_parse(text)):
-        if isinstance(node, Definition):
-            first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
-            found.setdefault(first, []).append(node)
+        if isinstance(node, ast.Lambda):
+            found.setdefault(node.lineno, []).append(node)
     return found
 
 
-def names_in(code: types.CodeType) -> Iterator[str]:
-    """Of the globals and attributes that it uses, in its inner functions too."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from names_in(constant)
-
-
-def _could_be(node: Definition, code: types.CodeType) -> bool:
-    """The file may have been edited since it was imported."""
-    words = {x for part in ast.walk(node) for _, x in ast.iter_fields(part) if type(x) is str}
-    private = tuple(word for word in words if word.startswith("__"))
-    return getattr(node, "name", "<lambda>") == code.co_name and all(
-        name in words or name.endswith(private) for name in code.co_names
-    )
-
-
 @functools.lru_cache(1024)
-def _definitions(code: types.CodeType, file: str) -> list[Definition]:
-    try:
-        nodes = _by_first_line("".join(linecache.getlines(file))).get(code.co_firstlineno, [])
-    except (SyntaxError, ValueError):
-        return []
-    return [node for node in nodes if _could_be(node, code)]
-
-
-def definitions(function: types.FunctionType) -> list[Definition]:
-    """Empty where there is no source. Lambdas that share a line may not be told apart."""
-    return _definitions(function.__code__, function.__code__.co_filename)
+def shared_definition(code: types.CodeType) -> Definition:
+    """Return the same as `exact_definition`, in a tree that no caller may change."""
+    return exact_definition(code)
 
 
 def exact_definition(code: types.CodeType) -> Definition:
-    """A tree of the caller's own, which compiles to just that code."""
+    """Return a new tree that compiles to exactly that code, or raise `Unsupported`."""
     lines = linecache.getlines(code.co_filename)
     with contextlib.suppress(SyntaxError, ValueError, tokenize.TokenError):
         for node in _candidates(code, lines):
@@ -91,7 +72,7 @@ def exact_definition(code: types.CodeType) -> Definition:
 
 def _candidates(code: types.CodeType, lines: list[str]) -> list[Definition]:
     if code.co_name == "<lambda>":
-        return [copy.deepcopy(node) for node in _definitions(code, code.co_filename)]
+        return copy.deepcopy(_lambdas_by_line("".join(lines)).get(code.co_firstlineno, []))
     # Only its own lines are parsed, since a library's whole file takes tens of milliseconds.
     text = "".join(inspect.getblock(lines[code.co_firstlineno - 1 :]))
     is_indented = text[:1].isspace()
@@ -101,7 +82,7 @@ def _candidates(code: types.CodeType, lines: list[str]) -> list[Definition]:
 
 @functools.lru_cache(16)
 def _imported(text: str) -> list[set[str]]:
-    """Guesses at the names that the module imports. Python compiles calls on those otherwise."""
+    """Return guesses at the names that a module imports. Calls on those compile differently."""
     found = re.findall(r"\n([ \t]*)(?:from \S+ )?import (\([^)]*\)|.*)", f"\n{text}")
 
     def names(lists: Iterable[str]) -> set[str]:
@@ -112,7 +93,7 @@ def _imported(text: str) -> list[set[str]]:
 
 
 def compile_like(node: Definition, code: types.CodeType) -> types.CodeType:
-    """With the closure and the private names that `code` has."""
+    """Compile a definition with the closure and the private names that `code` has."""
     return _compiled(node, code, set())
 
 

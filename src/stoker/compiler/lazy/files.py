@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import IO, Any, Protocol
 
-from stoker.compiler.analysis import paths
-from stoker.compiler.analysis.read_only import only_reads
+from stoker.compiler.analysis import analyse, predict_paths
 from stoker.compiler.graph.keeping import Keeper
 from stoker.compiler.graph.sources import (
     Origin,
@@ -107,7 +106,7 @@ class Files:
         if self._readers is None:
             return
         if (ahead := self._ahead) is None:
-            ahead = self._ahead = self._readers(self._is_held, only_reads(self._dataset))
+            ahead = self._ahead = self._readers(self._is_held, analyse(self._dataset).only_reads)
         here, passed = (task.number, position), [self._own]
         passed += [self._begun.pop(x) for x in [x for x in self._begun if x < here]]
         for fetch in (fetch for fetches in passed for fetch in fetches.values()):
@@ -123,7 +122,7 @@ class Files:
                 if room <= 0 or not self._samples_left:
                     break
                 if (number, at) not in self._begun:
-                    found = paths.predict(self._dataset, indices[at])[:room]
+                    found = predict_paths(self._dataset, indices[at])[:room]
                     self._begun[number, at] = {path: ahead.begin(path) for path in found}
                     room, self._samples_left = room - max(1, len(found)), self._samples_left - 1
                 self._next = number, at + 1

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin, _imaging
 
-from stoker.compiler.analysis.paths import is_path
+from stoker.compiler.analysis.values import is_path
 from stoker.compiler.graph import rendering
 from stoker.compiler.graph.codecs import codec_of
 from stoker.compiler.graph.images import (

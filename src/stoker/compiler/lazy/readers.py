@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from stoker import torch_internals
-from stoker.compiler.analysis.paths import is_path
+from stoker.compiler.analysis.values import is_path
 from stoker.compiler.graph import calls, records
 from stoker.compiler.graph.nodes import Node, ValueSpec, leaf
 from stoker.compiler.graph.sources import Source

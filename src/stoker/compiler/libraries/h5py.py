@@ -18,7 +18,7 @@ from stoker.compiler.batch.columns import (
 from stoker.compiler.batch.objects import TYPE_HANDLERS, TypeHandlers
 from stoker.compiler.batch.run import Run
 from stoker.compiler.errors import Unsupported
-from stoker.compiler.registry import Guard, Op
+from stoker.compiler.registry import EXTERNAL, Guard, Only, Op, Returns, define, define_methods
 
 _READ = Op("parts of an HDF5 dataset", None)
 _GUARD = Guard((kind, "__getitem__") for kind in (h5py.Group, h5py.Dataset))
@@ -72,3 +72,6 @@ def _read(run: Run, dataset: Any, key: Any) -> Any:
 TYPE_HANDLERS[h5py.Dataset] = TypeHandlers(_attribute, _read)
 for _kind in h5py.File, h5py.Group:
     TYPE_HANDLERS[_kind] = TypeHandlers(_attribute, _member)
+
+define(h5py, "File", EXTERNAL, returns=Returns.NEW, requires=(Only("mode", 1, ("r",)),))
+define_methods([h5py.File, h5py.Group, h5py.Dataset], "__getitem__", EXTERNAL)

@@ -12,24 +12,37 @@ from stoker.compiler.batch import draws, kernels, objects, steps
 from stoker.compiler.batch.columns import NUMPY_SCALARS
 from stoker.compiler.batch.steps import describe
 from stoker.compiler.lazy import readers
-from stoker.compiler.registry import DRAWS, define, reads_file
+from stoker.compiler.registry import (
+    CHANGES_ITS_OBJECT,
+    DRAWS,
+    EXTERNAL,
+    UNLOOPED,
+    Effect,
+    Only,
+    Returns,
+    define,
+    define_methods,
+    reads_file,
+)
 
 _owner: Any
+_NEW: dict[str, Any] = {"returns": Returns.NEW}
 _CONVERT: dict[str, Any] = {"batched": objects.convert, "kernel": kernels.cast, "takes_lists": True}
-define(np, "array asarray asanyarray ascontiguousarray copy", **_CONVERT, examples="x")
+define(np, "array copy", **_CONVERT, **_NEW, examples="x")
+define(np, "asarray asanyarray ascontiguousarray", **_CONVERT, examples="x")
 define(np, " ".join({kind.__name__ for kind in NUMPY_SCALARS}), **_CONVERT, examples="i")
 for _owner in *NUMPY_SCALARS, np.generic, ndarray:
     _one = "x[:1, :1]" if _owner is ndarray else "x[0, 0]"
     if _owner in NUMPY_SCALARS:
         _one = f"np.{_owner.__name__}(i)"
-    define(_owner, "astype copy", kernel=kernels.cast, examples=f"{_one}; {_one}, 'f8'")
-    define(_owner, "item", kernel=kernels.item, examples=_one)
+    define(_owner, "astype copy", **_NEW, kernel=kernels.cast, examples=f"{_one}; {_one}, 'f8'")
+    define(_owner, "item", **_NEW, kernel=kernels.item, examples=_one)
 define(ndarray, "tolist", batched=steps.tolist, is_fresh=True, examples="x")
 define(np.generic, "tolist", batched=steps.tolist, is_fresh=True, examples="x[0, 0]")
 define(ndarray, "__getitem__", batched=objects.getitem_method)
 define(np.memmap, "__getitem__", batched=objects.getitem_method)
 
-define(np, "shape ndim", batched=describe, examples="x")
+define(np, "shape ndim", **_NEW, batched=describe, examples="x")
 define(np, "dtype", examples="'f4'")
 for _owner in np, ndarray:
     define(_owner, "reshape flatten ravel squeeze", kernel=kernels.reshape, examples="x; x, -1")
@@ -57,7 +70,8 @@ _REDUCTIONS = "sum mean std var min max prod argmax argmin any all cumsum round"
 define(np, f"{_MATH} abs rint logical_not", is_fresh=True, examples="x")
 define(np, "add subtract multiply divide maximum minimum power", is_fresh=True, examples="x, y")
 define(np, "logical_and logical_or arctan2 hypot", is_fresh=True, examples="x, y")
-define(np, f"{_REDUCTIONS} median nanmean nanmax nanmin ptp", **_FRESH, examples="x; x, 0")
+define(np, f"{_REDUCTIONS} nanmean nanmax nanmin ptp", **_FRESH, examples="x; x, 0")
+define(np, "median", **_FRESH, requires=(Only("overwrite_input", 3),), examples="x; x, 0")
 define(ndarray, f"{_REDUCTIONS} repeat", **_FRESH, examples="x; x, i")
 define(np, "sort argsort unique count_nonzero flatnonzero", is_fresh=True, examples="x")
 define(ndarray, "argsort", is_fresh=True, examples="x")
@@ -69,10 +83,32 @@ define(np.linalg, "norm", is_fresh=True, examples="x")
 define(np, "clip where", is_fresh=True, max_arguments=3, examples="x, 1, 3")
 define(ndarray, "clip", is_fresh=True, max_arguments=3, examples="x, 1, 3")
 
-define(np, "load", reads_file(0), lower=readers.load_array, examples="array_file")
+define(np, "frombuffer", UNLOOPED)
+define(np, "empty empty_like", UNLOOPED, **_NEW)
+define(np, "dot", UNLOOPED, **_NEW, max_arguments=2)
+define(np, "take", UNLOOPED, **_NEW, max_arguments=3)
+define(np, "copyto", CHANGES_ITS_OBJECT)
+define_methods([ndarray], "view", UNLOOPED)
+define_methods([ndarray], "tobytes", UNLOOPED, **_NEW)
+define_methods([ndarray], "fill sort partition", CHANGES_ITS_OBJECT)
 
-_DISTRIBUTIONS = "random normal uniform standard_normal beta binomial poisson exponential choice"
+_UNMAPPED = (Only("mmap_mode", 1, (None, "r", "c")),)
+define(
+    np,
+    "load",
+    reads_file(0),
+    requires=_UNMAPPED,
+    lower=readers.load_array,
+    examples="array_file",
+)
+define(np, "memmap", EXTERNAL, returns=Returns.STATE, requires=(Only("mode", 2, ("r", "r+", "c")),))
+
+_DISTRIBUTIONS = "random normal uniform standard_normal beta binomial poisson exponential"
 _DISTRIBUTIONS += " permutation"
 _LEGACY = "rand randn randint random_sample"
-define(np.random.RandomState, f"{_LEGACY} {_DISTRIBUTIONS}", DRAWS, batched=draws.method)
-define(np.random.Generator, f"integers {_DISTRIBUTIONS}", DRAWS, batched=draws.method)
+for _owner, _own in (np.random.RandomState, _LEGACY), (np.random.Generator, "integers"):
+    define(_owner, f"{_own} {_DISTRIBUTIONS}", DRAWS, **_NEW, batched=draws.method)
+    define(_owner, "choice", DRAWS, batched=draws.method)
+    define(_owner, "gamma lognormal dirichlet multinomial", DRAWS, **_NEW)
+    define(_owner, "shuffle", Effect(draws=True, writes_to=1))
+define(np.random, "default_rng RandomState", EXTERNAL, **_NEW)

@@ -28,7 +28,7 @@ from stoker.compiler.batch.kernels import integers
 from stoker.compiler.batch.objects import TYPE_HANDLERS, BatchProxy, LocalFunction, TypeHandlers
 from stoker.compiler.batch.run import Run
 from stoker.compiler.errors import Mismatch, Unsupported
-from stoker.compiler.registry import Guard, Op
+from stoker.compiler.registry import UNLOOPED, Guard, Op, define_methods
 from stoker.compiler.strategies.snapshot import COPIERS
 
 _INDEXERS = "iloc", "loc", "iat", "at"
@@ -421,8 +421,12 @@ def _refuse_attribute(_run: Run, _owner: Any, name: str) -> Any:
     raise Unsupported(f"there is no rule for .{name} of a frame's indexer")
 
 
+_READING = "__getitem__ __getattr__ astype get item items to_dict to_numpy tolist"
+
+
 def add_rules(*kinds: type) -> None:
     """Apply these rules to exactly those classes of frames and series."""
+    define_methods(kinds, _READING, UNLOOPED)
     for kind in kinds:
         TYPE_HANDLERS[kind] = TypeHandlers(
             _attribute, lambda run, owner, key: _select(run, FrameIndexer(owner, ""), key)
@@ -437,3 +441,5 @@ TYPE_HANDLERS[FrameRows] = TypeHandlers(_row_attribute, _of_row)
 for _kind in pd.Index, pd.RangeIndex:
     TYPE_HANDLERS[_kind] = TypeHandlers(_attribute, _of_index)
 add_rules(pd.DataFrame, pd.Series)
+_INDEXER_CLASSES = [type(getattr(pd.Series(dtype=int), x)) for x in ("loc", "iloc", "at", "iat")]
+define_methods([pd.Index, pd.RangeIndex, *_INDEXER_CLASSES], "__getitem__", UNLOOPED)

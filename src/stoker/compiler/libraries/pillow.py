@@ -6,7 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageEnhance, ImageFile, ImageOps, ImageStat, JpegImagePlugin, PngImagePlugin
+from PIL import (
+    Image,
+    ImageEnhance,
+    ImageFile,
+    ImageFilter,
+    ImageOps,
+    ImageStat,
+    JpegImagePlugin,
+    PngImagePlugin,
+)
 
 from stoker.compiler.batch import kernels
 from stoker.compiler.batch.columns import ARRAY_TYPES, ArraySpec, ArrayType, Column, make_spec
@@ -16,7 +25,19 @@ from stoker.compiler.batch.steps import describe
 from stoker.compiler.lazy import arrays, opened, tensors
 from stoker.compiler.lazy import pillow as lowering
 from stoker.compiler.lazy.values import INVOLVED
-from stoker.compiler.registry import LOWERING_GUARDS, Guard, Op, add_lowering, define, reads_file
+from stoker.compiler.registry import (
+    CHANGES_ITS_OBJECT,
+    LOWERING_GUARDS,
+    UNLOOPED,
+    Guard,
+    Only,
+    Op,
+    Returns,
+    add_lowering,
+    define,
+    define_methods,
+    reads_file,
+)
 
 _BANDS = {"L": (), "RGB": (3,)}
 
@@ -61,7 +82,15 @@ for _name in "mode", "width", "height":
     PROPERTIES[_name] = lambda run, owner, op=_op: describe(run, op, owner)  # type: ignore[misc]
 
 
-define(Image, "open", reads_file(0), lower=lowering.open_, examples="image_file")
+define(
+    Image,
+    "open",
+    reads_file(0),
+    lower=lowering.open_,
+    returns=Returns.NEW,
+    steps=("open",),
+    examples="image_file",
+)
 define(
     Image,
     "fromarray",
@@ -74,23 +103,52 @@ define(
     "convert",
     kernel=_convert,
     lower=lowering.convert,
+    steps=("convert",),
     is_fresh=True,
     examples="image, 'L'",
 )
 define(
     Image.Image, "copy", kernel=kernels.cast, lower=lowering.copy, is_fresh=True, examples="image"
 )
-define(Image.Image, "crop", lower=lowering.crop, is_fresh=True, examples="image, (0, 1, 4, 5)")
-define(Image.Image, "resize", lower=lowering.resize, is_fresh=True, examples="image, (3, 4)")
-define(Image.Image, "transpose", lower=lowering.transpose, is_fresh=True, examples="image, 0")
+define(
+    Image.Image,
+    "crop",
+    lower=lowering.crop,
+    steps=("crop",),
+    is_fresh=True,
+    examples="image, (0, 1, 4, 5)",
+)
+define(
+    Image.Image,
+    "resize",
+    lower=lowering.resize,
+    steps=("resize",),
+    is_fresh=True,
+    examples="image, (3, 4)",
+)
+define(
+    Image.Image,
+    "transpose",
+    lower=lowering.transpose,
+    steps=("flip",),
+    is_fresh=True,
+    examples="image, 0",
+)
 define(Image.Image, "rotate", is_fresh=True, examples="image, 30")
 define(Image.Image, "getbands", lower=lowering.getbands, examples="image")
-define(Image.Image, "point", None, lower=lowering.point)
-define(Image.Image, "getexif", None, lower=lowering.getexif)
-define(ImageFile.ImageFile, "close", None, lower=lowering.close)
-define(ImageOps, "expand", None, lower=lowering.expand)
-define(ImageEnhance, "Brightness Contrast Color", None, lower=lowering.make_enhancer)
-define(ImageEnhance.Color, "enhance", None, lower=lowering.enhance)
+define(Image.Image, "point", UNLOOPED, lower=lowering.point)
+define(Image.Image, "getexif", UNLOOPED, lower=lowering.getexif)
+define(ImageFile.ImageFile, "close", CHANGES_ITS_OBJECT, lower=lowering.close)
+define(ImageOps, "expand", UNLOOPED, steps=("pad",), lower=lowering.expand)
+define(ImageEnhance, "Brightness Contrast Color", UNLOOPED, lower=lowering.make_enhancer)
+define(ImageEnhance.Color, "enhance", UNLOOPED, lower=lowering.enhance)
+define(ImageEnhance, "Sharpness", UNLOOPED)
+define(Image, "new blend merge frombytes", UNLOOPED, returns=Returns.NEW)
+define(ImageFilter, "GaussianBlur BoxBlur MedianFilter UnsharpMask", UNLOOPED)
+define(ImageOps, "autocontrast equalize flip grayscale invert mirror posterize solarize", UNLOOPED)
+define(ImageOps, "exif_transpose", UNLOOPED, requires=(Only("in_place", None),))
+define_methods([Image.Image], "filter getchannel split tobytes transform", UNLOOPED)
+define_methods([Image.Image], "load paste thumbnail", CHANGES_ITS_OBJECT)
 
 add_lowering(np, "array", arrays.from_image)
 add_lowering(torch, "from_numpy", arrays.to_tensor)

@@ -12,26 +12,42 @@ from torch import Tensor
 from stoker.compiler.batch import draws, kernels, objects, steps
 from stoker.compiler.batch.steps import describe
 from stoker.compiler.lazy import builtin_calls, readers
-from stoker.compiler.registry import DRAWS, define, reads_file, writes_to
+from stoker.compiler.registry import (
+    CHANGES_ITS_OBJECT,
+    DRAWS,
+    EXTERNAL,
+    OPS,
+    UNLOOPED,
+    Effect,
+    Only,
+    Returns,
+    define,
+    define_methods,
+    reads_file,
+    writes_to,
+)
 
+_NEW: dict[str, Any] = {"returns": Returns.NEW}
 _CAST: dict[str, Any] = {"kernel": kernels.cast, "takes_lists": True}
 _CONVERT: dict[str, Any] = _CAST | {"batched": objects.convert}
 _LEGACY = "Tensor FloatTensor DoubleTensor LongTensor IntTensor ByteTensor BoolTensor"
 define(torch, "tensor", **_CONVERT, is_fresh=True, examples="[1, i]")
-define(torch, "as_tensor clone", **_CONVERT, examples="x")
+define(torch, "as_tensor", **_CONVERT, examples="x")
+define(torch, "clone", **_CONVERT, **_NEW, examples="x")
 define(torch, "asarray from_numpy", **_CONVERT, examples="x.numpy()")
 define(torch, _LEGACY, batched=steps.legacy, **_CAST, examples="[1, i]")
 define(Tensor, "float double half long int short char byte bool", kernel=kernels.cast, examples="x")
-define(Tensor, "clone contiguous detach cpu numpy item", kernel=kernels.cast, examples="x[0, 0]")
+define(Tensor, "clone item", **_NEW, kernel=kernels.cast, examples="x[0, 0]")
+define(Tensor, "contiguous detach cpu numpy", kernel=kernels.cast, examples="x[0, 0]")
 define(Tensor, "to type", batched=steps.on_cpu, kernel=kernels.cast, examples="x, torch.int64")
 define(Tensor, "type_as", kernel=kernels.cast, examples="x, y")
 define(Tensor, "tolist", batched=steps.tolist, is_fresh=True, examples="x")
 define(Tensor, "__getitem__", batched=objects.getitem_method)
 
-define(Tensor, "size dim numel is_floating_point", batched=describe, examples="x")
-define(torch, "is_tensor", batched=steps.is_tensor)
+define(Tensor, "size dim numel is_floating_point", **_NEW, batched=describe, examples="x")
+define(torch, "is_tensor", inspects="", batched=steps.is_tensor)
 define(torch, "device Size get_default_dtype", examples="; 'cpu'; [1, i]")
-define(torch.jit, "is_scripting")
+define(torch.jit, "is_scripting", examples=";")
 define(
     torch.nn.Module, "__call__", None, batched=objects.call_module, lower=builtin_calls.call_module
 )
@@ -87,5 +103,22 @@ for _owner in Tensor, torch:
     define(_owner, "gather", is_fresh=True, examples="x, 0, (y > 1).long()")
 
 define(torch, "load", reads_file(0), lower=readers.load_tensors, examples="tensor_file")
-define(torch, "rand randn randint randperm", DRAWS, batched=draws.from_torch)
-define(torch, "rand_like randn_like", DRAWS, batched=draws.like)
+define(torch, "rand randn randint randperm", DRAWS, **_NEW, batched=draws.from_torch)
+define(torch, "rand_like randn_like", DRAWS, **_NEW, batched=draws.like)
+define(torch, "bernoulli multinomial normal", DRAWS, **_NEW)
+define_methods([Tensor], "bernoulli_ normal_ random_ uniform_", Effect(draws=True, writes_to=0))
+
+define(torch, "frombuffer", UNLOOPED)
+define(torch, "empty empty_like", UNLOOPED, **_NEW)
+define(torch.nn.functional, "interpolate", UNLOOPED, **_NEW)
+define(torch.utils.data, "get_worker_info", EXTERNAL, returns=Returns.STATE)
+define_methods([Tensor], "copy_ squeeze_ unsqueeze_", CHANGES_ITS_OBJECT)
+define_methods([Tensor], "mode", UNLOOPED, **_NEW)  # which is also an attribute of an image
+define_methods([torch.utils.data.Dataset], "", UNLOOPED)
+_CONTAINERS = torch.nn.Module, torch.nn.Identity, torch.nn.Sequential
+define_methods(_CONTAINERS, "__call__", Effect(calls_members=True))
+
+# A result that needs gradients, or that is on a GPU, depends on its thread.
+for _op in OPS.values():
+    if _op.name.startswith("torch.") and _op.returns is not Returns.STATE:
+        _op.requires += Only("requires_grad", None), Only("device", None, (None, "cpu"))

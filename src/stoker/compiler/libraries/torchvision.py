@@ -3,6 +3,7 @@
 from typing import Any
 
 import torchvision
+from torchvision import transforms
 from torchvision.transforms import _functional_pil, functional
 
 from stoker.compiler.batch import vision
@@ -11,7 +12,16 @@ from stoker.compiler.frontend.torchvision_internals import Callees
 from stoker.compiler.lazy import tensors
 from stoker.compiler.lazy import vision as lowering
 from stoker.compiler.libraries.pillow import from_array
-from stoker.compiler.registry import LOWERING_GUARDS, define
+from stoker.compiler.registry import (
+    DRAWS,
+    EXTERNAL,
+    LOWERING_GUARDS,
+    TRANSFORMS,
+    UNLOOPED,
+    Only,
+    define,
+    define_methods,
+)
 
 LOOPED = "resize resized_crop rotate affine rgb_to_grayscale invert posterize solarize"
 LOOPED += " gaussian_blur adjust_brightness adjust_contrast adjust_saturation adjust_hue"
@@ -19,12 +29,44 @@ LOOPED_EXAMPLES = "image, [3, 3]; image, 0.25; image, 4; image; image, 0, 0, 3, 
 LOOPED_EXAMPLES += "; image, 9.0, [0, 0], 1.0, [0.0, 0.0]"
 NORMALIZE: dict[str, Any] = {"batched": vision.without_inplace, "kernel": vision.normalize}
 NORMALIZE |= {"is_fresh": True, "examples": "x[None], [0.5], [2.0]"}
+NORMALIZE |= {"requires": (Only("inplace", 3),)}
+
+_STEPS = {
+    "pad": "pad Pad RandomCrop",
+    "crop": "crop center_crop resized_crop CenterCrop RandomCrop RandomResizedCrop",
+    "resize": "resize resized_crop Resize RandomResizedCrop",
+    "flip": "hflip vflip horizontal_flip vertical_flip RandomHorizontalFlip RandomVerticalFlip",
+    **{x: f"adjust_{x} ColorJitter" for x in ("brightness", "contrast", "saturation", "hue")},
+    "to tensor": "to_tensor pil_to_tensor to_image ToTensor PILToTensor ToImage",
+    "normalise": "normalize Normalize",
+}
+"""The functions and transforms, of either version, that perform each image step."""
+_TRANSFORMS = """Compose Lambda RandomApply RandomChoice RandomOrder ToTensor PILToTensor ToPILImage
+    ConvertImageDtype Normalize Resize CenterCrop Pad RandomCrop RandomResizedCrop FiveCrop TenCrop
+    RandomHorizontalFlip RandomVerticalFlip ColorJitter RandomRotation RandomAffine Grayscale
+    RandomGrayscale RandomPerspective RandomErasing GaussianBlur RandomInvert RandomPosterize
+    RandomSolarize RandomAdjustSharpness RandomAutocontrast RandomEqualize ElasticTransform
+    AutoAugment RandAugment TrivialAugmentWide AugMix"""
+
+
+def _steps_of(name: str) -> tuple[str, ...]:
+    return tuple(step for step, names in _STEPS.items() if name in names.split())
+
+
+def define_transforms(module: Any, more: str = "") -> None:
+    """Add entries for the transforms, none of which keeps anything from one call to the next."""
+    for name in f"{_TRANSFORMS} {more}".split():
+        details = {"steps": _steps_of(name), "requires": (Only("inplace", None),)}
+        define_methods(
+            [kind := getattr(module, name, None)], "__call__ forward", TRANSFORMS, **details
+        )
+        define(kind, "get_params", DRAWS)
 
 
 def define_guarded(module: Any, names: str, **details: Any) -> None:
     """Add entries that hold only while the functions that they call are torchvision's own."""
     for op in define(module, names, **details):
-        op.guard = Callees(op.function)
+        op.guard, op.steps = Callees(op.function), _steps_of(op.name.rpartition(".")[2])
         op.name = op.name.replace("torchvision.transforms.", "")
         if op.lower is not None:
             LOWERING_GUARDS.append(Callees(op.function))
@@ -58,3 +100,7 @@ define_guarded(functional, LOOPED, examples=LOOPED_EXAMPLES)
 define_guarded(functional, "to_pil_image", examples="x.byte()")
 define_guarded(_functional_pil, "adjust_hue", effect=None, lower=lowering.hue)
 define(_functional_pil, "_is_pil_image", None, lower=lowering.is_pil_image)
+define(functional, "adjust_gamma adjust_sharpness autocontrast equalize perspective", UNLOOPED)
+define(torchvision, "get_image_backend", EXTERNAL)
+define(torchvision.datasets.folder, "accimage_loader", EXTERNAL)
+define_transforms(transforms)

@@ -15,8 +15,14 @@ from stoker.compiler.frontend.torchvision_internals import Callees
 from stoker.compiler.lazy import tensors
 from stoker.compiler.lazy import vision as lowering_v1
 from stoker.compiler.lazy import vision_v2 as lowering
-from stoker.compiler.libraries.torchvision import LOOPED, LOOPED_EXAMPLES, NORMALIZE, define_guarded
-from stoker.compiler.registry import LOWERING_GUARDS, OPS, Guard, Op, define
+from stoker.compiler.libraries.torchvision import (
+    LOOPED,
+    LOOPED_EXAMPLES,
+    NORMALIZE,
+    define_guarded,
+    define_transforms,
+)
+from stoker.compiler.registry import LOWERING_GUARDS, OPS, UNLOOPED, Guard, Op, define
 from stoker.introspect.libraries import is_unpatched
 
 for _owner in v2.Transform, _transform._RandomApplyTransform:
@@ -35,7 +41,7 @@ define_guarded(
 define_guarded(
     functional, "to_image", kernel=vision.channels_first, lower=lowering.to_image, examples="image"
 )
-define_guarded(tv_tensors, "Image", effect=None, lower=lowering.to_image)
+define_guarded(tv_tensors, "Image", effect=UNLOOPED, lower=lowering.to_image)
 define_guarded(functional, "to_dtype", kernel=vision_v2.to_dtype, examples="x")
 define_guarded(functional, "normalize", **NORMALIZE)
 define_guarded(functional, "pad", kernel=vision.pad, examples="image, i")
@@ -44,6 +50,10 @@ define_guarded(functional, "center_crop", kernel=vision.center_crop, examples="i
 define_guarded(functional, "horizontal_flip", kernel=vision.hflip, examples="image")
 define_guarded(functional, "vertical_flip", kernel=vision.vflip, examples="image")
 define_guarded(functional, LOOPED, examples=LOOPED_EXAMPLES)
+define(tv_tensors, "BoundingBoxes Mask Video", UNLOOPED)
+_ONLY_V2 = """Identity ToImage ToDtype ToPureTensor RGB RandomResize RandomShortestSize ScaleJitter
+    RandomZoomOut RandomIoUCrop RandomPhotometricDistort ClampBoundingBoxes SanitizeBoundingBoxes"""
+define_transforms(v2, _ONLY_V2)
 
 # These are lowered where they are dispatched to. A kernel that the user registers has no entry.
 for _dispatcher, _lower in (
