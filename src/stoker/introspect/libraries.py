@@ -72,7 +72,7 @@ def is_analysed(function: Any) -> bool:
     """Return whether the analysis follows a function: the user's code, and libraries' datasets."""
     if type(function) is not types.FunctionType:
         return False
-    if not is_library(function) or (module := module_of(function)).startswith(_DATASETS):
+    if (module := module_of(function)).startswith(_DATASETS) or not is_library(function):
         return True
     is_dataset = "Dataset" in function.__qualname__ or ".readers." in module
     return is_dataset and is_followed(module) and package_of(function) != "stoker"

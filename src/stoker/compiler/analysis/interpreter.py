@@ -5,7 +5,6 @@ import builtins
 import operator
 import sys
 import types
-from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
@@ -357,8 +356,8 @@ class Frame:
     def _name(self, name: str) -> Value:
         if (frame := self._frame_of(name)) is not None:
             return frame._locals[name]
-        spaces = ChainMap(self._captured, self._function.__globals__, vars(builtins))
-        found = (spaces[name],) if name in spaces else STATE
+        spaces = self._captured, self._function.__globals__, vars(builtins)
+        found = next(((space[name],) for space in spaces if name in space), STATE)
         return union(found, HANDLE) if name in self._calls.summary.set_up else found
 
     def _value(self, node: ast.expr) -> Value:

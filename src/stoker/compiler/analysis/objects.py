@@ -104,7 +104,7 @@ class Objects(abc.ABC):
                     self.setting_up.add(name)
 
     def attribute(self, value: Value, name: str) -> Value:
-        found = union(*(self._attribute(owner, name) for owner in value))
+        found = union(*[self._attribute(owner, name) for owner in value])
         is_set_up = name in self.summary.set_up and any(map(is_state, value))
         return union(found, HANDLE) if is_set_up else found
 
@@ -115,7 +115,8 @@ class Objects(abc.ABC):
             return (kind,) if name == "__class__" else self.unknown(name)
         if self.predicts and _is_table(owner):
             return self.attempt(getattr, owner, name)
-        self.special((owner,), "__getattribute__", SCALAR)
+        if type(class_member(kind, "__getattribute__")) is types.FunctionType:
+            self.method(owner, "__getattribute__", SCALAR)
         member = class_member(owner if issubclass(kind, type) else kind, name)
         if type(owner) is Local:
             own = union(owner.parts.get(name, ()), owner.parts.get("", ()))

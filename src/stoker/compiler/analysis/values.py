@@ -78,7 +78,9 @@ class CallArguments(NamedTuple):
 
 
 def union(*values: Iterable[Any]) -> Value:
-    return tuple({id(x): x for value in values for x in value}.values())
+    if len(options := (*itertools.chain(*values),)) < 2:
+        return options
+    return tuple({id(x): x for x in options}.values())
 
 
 def has(value: Value, option: Any) -> bool:
@@ -150,6 +152,8 @@ def behaviours_in(owner: Any, depth: int = 3) -> Iterator[Any]:
     else:
         parts = list(walk.attributes(owner).values())
     for part in parts:
+        if type(part) in SCALARS or (type(part) in CONTAINERS and not part):
+            continue
         if has_behaviour(part):
             yield part
         elif depth and walk.container_type(part):
