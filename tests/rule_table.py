@@ -9,17 +9,23 @@ from stoker.compiler.batch import containers, steps
 from stoker.compiler.batch.columns import NUMPY_SCALARS
 
 PAGE = Path(__file__).parents[1] / "docs" / "compiler.md"
-HEADER = "| Of | Once a batch | Once a sample, inside the compiled batch | Random draws |\n"
+HEADER = "| Of | Once a batch | Once a sample, inside the compiled batch | Random draws "
+HEADER += "| Deferred | File readers |\n"
+COLUMNS = "batch", "loop", "draw", "lazy", "reader"
 SPELT = {"": "builtins", "posixpath": "os.path", "functional": "transforms.functional"}
 
 
-def column_of(op):
-    if op.effect.draws:
-        return "draw"
-    if op.effect.reads_file is not None or op.effect.waits:
-        return None
-    loops = op.batched in (None, containers.reduce, steps.tolist)
-    return "loop" if loops and op.kernel is None else "batch"
+def columns_of(op):
+    effect = op.effect
+    if effect and effect.reads_file is not None:
+        yield "reader"
+    elif op.lower is not None and op.inspects is None and op.function not in (type, hasattr):
+        yield "lazy"
+    if effect and effect.draws and op.batched:
+        yield "draw"
+    elif effect in (registry.PURE, registry.writes_to(0)):
+        loops = op.batched in (None, containers.reduce, steps.tolist)
+        yield "loop" if loops and op.kernel is None else "batch"
 
 
 def rows():
@@ -30,16 +36,17 @@ def rows():
     names = defaultdict(lambda: defaultdict(set))
     for op in registry.OPS.values():
         owner, _, name = op.name.replace(" ", ".").rpartition(".")
-        is_listed = owner not in inherited and "Transform" not in owner and op.effect is not None
-        if is_listed and not name.startswith("_") and (column := column_of(op)):
-            names[SPELT.get(owner, owner)][column].add(name)
+        is_listed = owner not in inherited and "Transform" not in owner
+        if is_listed and not name.startswith("_"):
+            for column in columns_of(op):
+                names[SPELT.get(owner, owner)][column].add(name)
     for owner, by_mode in sorted(names.items(), key=lambda pair: pair[0].lower()):
-        cells = (", ".join(sorted(by_mode[mode])) for mode in ("batch", "loop", "draw"))
+        cells = (", ".join(sorted(by_mode[mode])) for mode in COLUMNS)
         yield f"| `{owner}` | {' | '.join(cells)} |\n"
 
 
 def page():
-    return PAGE.read_text().partition(HEADER)[0] + HEADER + "|---|---|---|---|\n" + "".join(rows())
+    return PAGE.read_text().partition(HEADER)[0] + HEADER + "|---" * 6 + "|\n" + "".join(rows())
 
 
 if __name__ == "__main__":

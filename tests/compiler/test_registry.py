@@ -7,14 +7,15 @@ import importlib
 import numpy as np
 import pytest
 import torch
+from compiling import dataset_of
 from PIL import Image
 
-from stoker.compiler import examples, registry
+from stoker.compiler import analysis, examples, registry
 from stoker.compiler.batch.columns import same
 from stoker.compiler.errors import Mismatch
 from stoker.introspect import generators
 
-for library in "pandas", "h5py", "cv2", "torchvision.transforms.v2":
+for library in "pandas", "h5py", "cv2", "requests", "torchvision.transforms.v2", "timm.data":
     with contextlib.suppress(ImportError):
         importlib.import_module(library)
 registry.load()
@@ -34,6 +35,17 @@ def files(tmp_path):
 
 def test_every_installed_librarys_entries_load():
     assert registry.FAILED_LIBRARIES == {}
+
+
+def test_each_entry_that_runs_the_librarys_function_has_examples():
+    """An entry with a `batched` of its own, and an operator, has its tests in `test_rules.py`."""
+
+    def needs_them(op):
+        is_looped = op.effect in (registry.PURE, registry.writes_to(0)) and op.batched is None
+        is_reader = op.effect and op.effect.reads_file is not None and op.effect.writes_to is None
+        return (is_looped or is_reader) and not op.name.startswith("operator ")
+
+    assert [op.name for op in registry.OPS.values() if needs_them(op) and not op.examples] == []
 
 
 def test_each_effect_holds_on_the_entrys_examples():
@@ -62,11 +74,25 @@ def test_each_reader_reads_its_example(files):
     [
         (np.ndarray.sort, "changes an argument"),
         (lambda x: np.random.default_rng().random(), "varying"),
+        (np.ravel, "a view"),
         (lambda: None, "none of its examples"),
     ],
 )
 def test_a_false_entry_is_turned_off(function, fault):
-    op = registry.Op("false", function, examples="-x")
+    op = registry.Op("false", function, examples="-x", returns=registry.Returns.NEW)
     with pytest.raises(Mismatch, match=fault):
         examples.check(op)
     assert op.effect is None
+
+
+def test_one_entry_teaches_every_question_a_function(monkeypatch):
+    monkeypatch.setattr(registry, "OPS", dict(registry.OPS))
+    dataset = dataset_of("np.sinc(np.genfromtxt(self.names[i]))", names=["a.txt", "b.txt"])
+    assert not analysis.hints_of(dataset).reads_files
+    registry.define(np, "genfromtxt", registry.reads_file(0), examples="text_file")
+    assert analysis.hints_of(dataset).reads_files
+    assert analysis.predict_paths(dataset, 1) == ["b.txt"]
+    assert analysis.analyse(dataset).unknown == ["sinc"]
+    registry.define(np, "sinc", examples="x")
+    summary = analysis.analyse(dataset)
+    assert (summary.is_stateless, summary.only_reads) == (True, True)

@@ -14,7 +14,7 @@ import torch
 
 from stoker.compiler.batch.columns import same
 from stoker.compiler.errors import Mismatch
-from stoker.compiler.registry import Op
+from stoker.compiler.registry import Op, Returns
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -34,6 +34,7 @@ def inputs_for(op: Op) -> dict[str, Any]:
 
 
 def argument_lists(op: Op) -> list[str]:
+    """Return the text of each example's arguments."""
     return [text.strip() for text in op.examples.split(";")] if op.examples else []
 
 
@@ -66,5 +67,12 @@ def _fault(op: Op) -> str | None:
         kept = [at for at in range(len(given)) if at != op.effect.writes_to]
         if not all(same(given[at], before[at]) for at in kept):
             return "changes an argument"
+        if op.returns is Returns.NEW and any(_shares_memory(result, x) for x in given):
+            return "returns a view of an argument"
         return None if same(result, op.function(*again, **named)) else "gives varying results"
     return "takes none of its examples"
+
+
+def _shares_memory(*values: Any) -> bool:
+    arrays = [x.numpy() if type(x) is torch.Tensor else x for x in values]
+    return all(type(x) is np.ndarray for x in arrays) and np.shares_memory(arrays[0], arrays[1])

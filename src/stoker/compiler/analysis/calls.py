@@ -104,7 +104,7 @@ class Calls(Objects):
     def _unknown_call(self, function: Any, arguments: CallArguments) -> Value:
         """Record that anything may happen, and go on looking for files and image steps."""
         self._call_back(arguments.values())
-        return self.unknown(getattr(function, "__qualname__", function))
+        return self.unknown(getattr(function, "__name__", function))
 
     def _construct(self, kind: type, arguments: CallArguments) -> Value:
         given, base = union(*arguments.values()), library_base(kind)

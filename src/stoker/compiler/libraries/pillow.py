@@ -136,17 +136,34 @@ define(
 )
 define(Image.Image, "rotate", is_fresh=True, examples="image, 30")
 define(Image.Image, "getbands", lower=lowering.getbands, examples="image")
-define(Image.Image, "point", UNLOOPED, lower=lowering.point)
-define(Image.Image, "getexif", UNLOOPED, lower=lowering.getexif)
+define(Image.Image, "point", UNLOOPED, lower=lowering.point, examples="image, lambda v: v // 2")
+define(Image.Image, "getexif", UNLOOPED, lower=lowering.getexif, examples="image")
 define(ImageFile.ImageFile, "close", CHANGES_ITS_OBJECT, lower=lowering.close)
-define(ImageOps, "expand", UNLOOPED, steps=("pad",), lower=lowering.expand)
-define(ImageEnhance, "Brightness Contrast Color", UNLOOPED, lower=lowering.make_enhancer)
+define(ImageOps, "expand", UNLOOPED, steps=("pad",), lower=lowering.expand, examples="image, i")
+define(
+    ImageEnhance,
+    "Brightness Contrast Color",
+    UNLOOPED,
+    lower=lowering.make_enhancer,
+    examples="image",
+)
 define(ImageEnhance.Color, "enhance", UNLOOPED, lower=lowering.enhance)
-define(ImageEnhance, "Sharpness", UNLOOPED)
-define(Image, "new blend merge frombytes", UNLOOPED, returns=Returns.NEW)
-define(ImageFilter, "GaussianBlur BoxBlur MedianFilter UnsharpMask", UNLOOPED)
-define(ImageOps, "autocontrast equalize flip grayscale invert mirror posterize solarize", UNLOOPED)
-define(ImageOps, "exif_transpose", UNLOOPED, requires=(Only("in_place", None),))
+define(ImageEnhance, "Sharpness", UNLOOPED, examples="image")
+define(
+    Image,
+    "new blend merge frombytes",
+    UNLOOPED,
+    returns=Returns.NEW,
+    examples="'L', (1, 1), b'a'; 'L', (1, 1); image, image, 0.5; 'RGB', image.split()",
+)
+define(ImageFilter, "GaussianBlur BoxBlur MedianFilter UnsharpMask", UNLOOPED, examples="3")
+define(
+    ImageOps,
+    "autocontrast equalize flip grayscale invert mirror posterize solarize",
+    UNLOOPED,
+    examples="image; image, i",
+)
+define(ImageOps, "exif_transpose", UNLOOPED, requires=(Only("in_place", None),), examples="image")
 define_methods([Image.Image], "filter getchannel split tobytes transform", UNLOOPED)
 define_methods([Image.Image], "load paste thumbnail", CHANGES_ITS_OBJECT)
 

@@ -74,7 +74,7 @@ define(builtins, "int float bool", **_NEW, kernel=kernels.cast, examples="i")
 define(builtins, "abs", kernel=kernels.absolute, is_fresh=True, examples="x")
 _CONVERSIONS = "range round divmod str repr ascii format ord chr pow"
 define(builtins, _CONVERSIONS, **_NEW, examples="i; i, 3; 'a'")
-define(builtins, "bytes bytearray", UNLOOPED, **_NEW)
+define(builtins, "bytes bytearray", UNLOOPED, **_NEW, examples="i")
 define(builtins, "set frozenset filter", UNLOOPED, **_ITEMS)
 define(builtins, "callable", UNLOOPED, inspects="")
 define(builtins, "next", CHANGES_ITS_OBJECT)
@@ -112,19 +112,25 @@ define(str, "split rsplit partition rpartition find encode isdigit", is_fresh=Tr
 for _kind in str, bytes:
     define_methods([_kind], " ".join(x for x in vars(_kind) if x[0] != "_"), UNLOOPED, **_NEW)
 define(os.path, "join basename dirname splitext", **_NEW, examples="name")
-define(os.path, "abspath", UNLOOPED, **_NEW)
-define(os, "fspath", UNLOOPED, **_NEW)
+define(os.path, "abspath", UNLOOPED, **_NEW, examples="name")
+define(os, "fspath", UNLOOPED, **_NEW, examples="name")
 _MATH = "floor ceil sqrt exp log log2 log10 log1p sin cos isnan radians"
 define(math, _MATH, **_NEW, examples="i")
 define(math, "pow", **_NEW, examples="i, 3")
 
-define(json, "loads", UNLOOPED, **_NEW)
+define(json, "loads", UNLOOPED, **_NEW, examples="'[1]'")
 define(json, "load", CHANGES_ITS_OBJECT, **_NEW)
-define(struct, "unpack", UNLOOPED, **_NEW)
-define(base64, "b64decode", UNLOOPED, **_NEW)
+define(struct, "unpack", UNLOOPED, **_NEW, examples="'b', b'a'")
+define(base64, "b64decode", UNLOOPED, **_NEW, examples="'YQ=='")
 for _module in gzip, zlib:
     define(_module, "decompress", UNLOOPED, **_NEW)
-define(urllib.parse, "quote urlencode urljoin", UNLOOPED, **_NEW)
+define(
+    urllib.parse,
+    "quote urlencode urljoin",
+    UNLOOPED,
+    **_NEW,
+    examples="name; name, name; {name: i}",
+)
 
 _FOR_READING: dict[str, Any] = _NEW | {"requires": (Only("mode", 1, _READING),)}
 define(builtins, "open", reads_file(0), **_FOR_READING, lower=readers.open_, examples="text_file")
@@ -138,7 +144,7 @@ define(os, "getpid", EXTERNAL, **_NEW)
 define(time, "time monotonic perf_counter", EXTERNAL, **_NEW)
 
 _PATH = [type(pathlib.Path())]
-define(pathlib, "Path", UNLOOPED, **_NEW)
+define(pathlib, "Path", UNLOOPED, **_NEW, examples="name")
 define_methods(_PATH, "joinpath with_name with_suffix as_posix", UNLOOPED, **_NEW)
 define_methods(_PATH, "exists is_file read_bytes read_text", EXTERNAL, **_NEW)
 define_methods(_PATH, "open", EXTERNAL, **_FOR_READING)

@@ -108,9 +108,9 @@ define(torch, "rand_like randn_like", DRAWS, **_NEW, batched=draws.like)
 define(torch, "bernoulli multinomial normal", DRAWS, **_NEW)
 define_methods([Tensor], "bernoulli_ normal_ random_ uniform_", Effect(draws=True, writes_to=0))
 
-define(torch, "frombuffer", UNLOOPED)
-define(torch, "empty empty_like", UNLOOPED, **_NEW)
-define(torch.nn.functional, "interpolate", UNLOOPED, **_NEW)
+define(torch, "frombuffer", UNLOOPED, examples="bytearray(4), dtype=torch.uint8")
+define(torch, "empty empty_like", EXTERNAL, **_NEW)  # their contents are what the memory held
+define(torch.nn.functional, "interpolate", UNLOOPED, **_NEW, examples="x[None], i")
 define(torch.utils.data, "get_worker_info", EXTERNAL, returns=Returns.STATE)
 define_methods([Tensor], "copy_ squeeze_ unsqueeze_", CHANGES_ITS_OBJECT)
 define_methods([Tensor], "mode", UNLOOPED, **_NEW)  # which is also an attribute of an image

@@ -72,7 +72,9 @@ def define_guarded(module: Any, names: str, **details: Any) -> None:
             LOWERING_GUARDS.append(Callees(op.function))
 
 
-define_guarded(torchvision.utils, "_Image_fromarray", kernel=from_array)
+define_guarded(
+    torchvision.utils, "_Image_fromarray", kernel=from_array, examples="x.byte().numpy()"
+)
 define_guarded(
     functional, "to_tensor", kernel=vision.to_tensor, lower=lowering.to_tensor, examples="image"
 )
@@ -100,7 +102,12 @@ define_guarded(functional, LOOPED, examples=LOOPED_EXAMPLES)
 define_guarded(functional, "to_pil_image", examples="x.byte()")
 define_guarded(_functional_pil, "adjust_hue", effect=None, lower=lowering.hue)
 define(_functional_pil, "_is_pil_image", None, lower=lowering.is_pil_image)
-define(functional, "adjust_gamma adjust_sharpness autocontrast equalize perspective", UNLOOPED)
+define(
+    functional,
+    "adjust_gamma adjust_sharpness autocontrast equalize",
+    UNLOOPED,
+    examples="image; image, i",
+)
 define(torchvision, "get_image_backend", EXTERNAL)
 define(torchvision.datasets.folder, "accimage_loader", EXTERNAL)
 define_transforms(transforms)
