@@ -33,6 +33,6 @@ __all__ = [
 _accelerate.follow_rebuilds()
 _lightning.follow()
 _migration.register_former_modules()
-# Every dataset needs these entries. Loading them now keeps their import out of the first iter(),
-# and out of each worker that the fork server starts.
-_ops.load(among=("builtins", "numpy", "torch"))
+# Loading the entries of the libraries that are already imported keeps that work out of the first
+# iter(), and out of each worker that the fork server starts.
+_ops.load()

@@ -8,7 +8,7 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -227,9 +227,9 @@ def add_lowering(owner: Any, names: str, lower: Callable[..., Any]) -> None:
             op.lower = lower
 
 
-def load(among: Container[str] = ()) -> None:
+def load() -> None:
     """Load the entries of each library in use. One whose internals have changed gets none."""
-    for library, module in [x for x in _unloaded.copy().items() if x[0] in (among or sys.modules)]:
+    for library, module in [x for x in _unloaded.copy().items() if x[0] in sys.modules]:
         before, lowerings = dict(OPS), [op.lower for op in OPS.values()]
         guards = len(LOWERING_GUARDS)
         try:
