@@ -63,7 +63,6 @@ def define(monkeypatch):
 def tables(request, tmp_path, monkeypatch, define):
     monkeypatch.setattr(sources, "SETTLED_NS", 1 if request.param == "settled" else 10**12)
     define(np, "loadtxt", registry.reads_file(0), examples="text_file")
-    monkeypatch.setattr("stoker.pipeline.reach.reads_files", lambda _: True)
     for at in range(3):
         (tmp_path / f"{at}.txt").write_text(f"{at} 2\n3 4.5\n")
     return sorted(map(str, tmp_path.iterdir()))
