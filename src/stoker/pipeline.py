@@ -55,19 +55,19 @@ def _may_vectorise(spec: FetchSpec) -> bool:
     return not spec.decision.rejects(VectorisedStrategy.name) and _refusal(spec) is None
 
 
-def _may_defer(spec: FetchSpec) -> bool:
-    is_possible = not spec.reads_whole and _refusal(spec) is None and bool(pixels.VERSION)
-    return is_possible and not spec.decision.rejects(LazyStrategy.name)
+def _lazy_use(spec: FetchSpec) -> str:
+    """Return what the lazy strategy seems to be good for: "files", "images" in memory, or ""."""
+    if spec.reads_whole or not pixels.VERSION or _refusal(spec) is not None:
+        return ""
+    hints = _hints(spec)
+    has_images = hints.image_steps and "torchvision" in sys.modules
+    use = "files" if hints.reads_files else "images" if has_images else ""
+    return use if use and not spec.decision.rejects(LazyStrategy.name) else ""
 
 
 def reads_files(spec: FetchSpec) -> bool:
     """Whether the dataset seems to read files in a way that the cache and read-ahead can serve."""
-    return _may_defer(spec) and _hints(spec).reads_files
-
-
-def _has_image_steps(spec: FetchSpec) -> bool:
-    is_possible = "torchvision" in sys.modules and _may_defer(spec)
-    return is_possible and bool(_hints(spec).image_steps)
+    return _lazy_use(spec) == "files"
 
 
 def _hints(spec: FetchSpec) -> Hints:
@@ -98,9 +98,9 @@ def build_pipeline(
     """Return the pipeline for one epoch of a map-style dataset. `worker_init_fn` has run."""
     if type(spec.dataset) is DatasetSnapshot:
         return Runner(*snapshot_loaders(spec.dataset, base_seed, progress, meter), None, report)
-    for name in filter(spec.decision.rejects, () if is_cold else list(spec.decision.verdicts)):
-        # A persistent worker may hold a verdict that the trainer has dropped.
-        report(ProbeReport(strategy=name, verdict=spec.decision.verdicts[name]))
+    for name, verdict in list(spec.decision.verdicts.items()):
+        if verdict != KEPT and not is_cold:  # the trainer may have dropped a worker's verdict
+            report(ProbeReport(strategy=name, verdict=verdict))
     if is_gathered(spec):
         eager = MapPipeline(spec, None, progress, meter)
         return _runner(eager, gather.GatherStrategy(spec), None, report)
@@ -112,8 +112,8 @@ def build_pipeline(
     eager, each = _eager_class(spec)(*parts), None
     if arrow.applies(spec):
         return _runner(eager, arrow.ArrowStrategy(spec), None, report)
-    if (leads := reads_files(spec)) or _has_image_steps(spec):
-        each = LazyStrategy(*parts, report=report, readers=ReadAhead, leads=leads)
+    if use := _lazy_use(spec):
+        each = LazyStrategy(*parts, report=report, readers=ReadAhead, leads=use == "files")
     whole = VectorisedStrategy(spec, seeder) if _may_vectorise(spec) else None
     return _runner(eager, whole, each, report, _COLD_SECONDS * is_cold)
 
@@ -138,7 +138,7 @@ def _eager_class(spec: FetchSpec) -> type[MapPipeline]:
 
 
 def _vectorised_traits(spec: FetchSpec) -> Traits:
-    is_lazy = _may_defer(spec) and "open" in _hints(spec).image_steps
+    is_lazy = _lazy_use(spec) and "open" in _hints(spec).image_steps
     return Traits() if is_lazy else dry_run.traits_of(spec)
 
 
@@ -153,7 +153,7 @@ def traits_of(spec: FetchSpec) -> Traits:
     elif _looks_threaded(spec):
         traits = Traits(stateless=True, threaded=True)
     else:
-        _ = reads_files(spec) or _has_image_steps(spec)  # so that workers inherit the answers
+        _lazy_use(spec)  # so that workers inherit the hints
         if _may_vectorise(spec):
             traits = spec.decision.hint("traits", lambda: _vectorised_traits(spec))
     if spec.dynamic and plain_copy.looks_provable(spec):

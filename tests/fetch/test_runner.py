@@ -196,6 +196,7 @@ def test_a_dataset_that_compiles_only_past_its_first_indices_is_reported_as_comp
 @pytest.mark.parametrize(("seconds", "is_kept"), [(0.5, True), (2.0, False)])
 def test_the_lazy_strategy_is_timed_by_samples(seconds, is_kept, timings, tmp_path, monkeypatch):
     timings(seconds)
+    monkeypatch.setattr(LazyStrategy, "is_timed", True)  # even if the disk seems slow
     body = "np.array(Image.open(path).convert('RGB').resize((9, 9))), random.random()"
     data = reading(write_photos(tmp_path) * 4, body)
     assert_parity(lambda kind: kind(data, 5, shuffle=True))

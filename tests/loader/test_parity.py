@@ -140,8 +140,14 @@ def table():
         values.view(600, 10).t(),
         torch.arange(10),
         values.view(10, 3, 10, 20).to(torch.bfloat16),
-        torch.empty(10, 0),
     )
+
+
+def test_a_table_with_an_empty_tensor_has_torchs_batches_and_errors():
+    dataset = TensorDataset(torch.empty(10, 0), *table().tensors)
+    assert_parity(lambda kind: kind(dataset, 4, True))
+    with pytest.raises(IndexError, match="out of bounds"):
+        list(stoker.DataLoader(TensorDataset(torch.empty(10, 0)), 2, sampler=[0, 10]))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

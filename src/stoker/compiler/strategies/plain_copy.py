@@ -140,8 +140,8 @@ def reads_one_by_one(dataset: Any) -> bool:
     if (kind := type(dataset)) is not Subset and kind is not StackDataset:
         return not getattr(dataset, "__getitems__", None)
     parts: Any = [dataset.dataset] if kind is Subset else dataset.datasets
-    is_unpatched = torch_internals.is_unpatched(kind) and "__getitems__" not in vars(dataset)
-    return is_unpatched and all(
+    is_torchs = torch_internals.is_unpatched(kind) and "__getitems__" not in vars(dataset)
+    return is_torchs and all(
         map(reads_one_by_one, parts.values() if type(parts) is dict else parts)
     )
 

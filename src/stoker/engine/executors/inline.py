@@ -79,7 +79,9 @@ class InlineExecutor:
         )
         self._load = InlineExecutor._load_map
         self.borrows_generators = spec.dynamic and not is_gathered(spec)
-        self._ambient = None if is_gathered(spec) else self._workers_ambient
+        self._ambient = self._workers_ambient
+        if self._ambient is not None and is_gathered(spec):
+            self._ambient = None
         if self.borrows_generators:
             self._ambient = self._ambient or Ambient.current()
             owned = generators.find_used(spec.roots())
