@@ -66,17 +66,11 @@ class Meter:
         self._usual = self._started = 0.0
         self._before: tuple[float, float] | None = None
         self._shares = 1.0, 0.0
-        self._unclocked = 0.0  # seconds of work reported since the system clocks were read
-
-    def continue_from(self, earlier: "Meter") -> None:
-        """Take over what an earlier epoch's meter has learnt, to spare a short epoch the clocks."""
-        self.reports, self._shares = earlier.reports, earlier._shares
-        self._unclocked, self._started = earlier._unclocked, clock()
 
     @property
     def needs_clocks(self) -> bool:
-        """Whether the next batch should be measured between `resume` and `pause`."""
-        return self.reports < _EARLY_REPORTS or self._unclocked >= _REPORT_SECONDS
+        """Whether nothing has been measured between `resume` and `pause` since the last report."""
+        return not self._started
 
     def _clocks(self) -> tuple[float, float]:
         return self._cpu_clock(), self._seconds_queued()
@@ -94,7 +88,7 @@ class Meter:
             if busy := self.busy - self._busy_before:
                 computing = min(1.0, (cpu - cpu_before) / busy)
                 self._shares = computing, min(1 - computing, (queued - queued_before) / busy)
-            self._before, self._unclocked = None, 0.0
+            self._before = None
 
     @property
     def busy(self) -> float:
@@ -148,7 +142,7 @@ class Meter:
         )
         self.samples, self.batches, self.reports = 0, 0, self.reports + 1
         self.read = self.collate = self.send = self._started = 0.0
-        self._slowest, self._unclocked = None, self._unclocked + busy
+        self._slowest = None
         return work
 
 
@@ -214,7 +208,7 @@ class MetricsSnapshot(NamedTuple):
 
 @dataclass(slots=True)
 class Metrics:
-    """A loader's running totals in the trainer, which change only through `record_*`."""
+    """A loader's running totals in the trainer, which change only through its methods."""
 
     epochs: int = 0
     batches: int = 0
@@ -251,7 +245,7 @@ class Metrics:
     memory: dict[int, list[Usage]] = field(default_factory=dict)
     _warm: deque[Work] = field(default_factory=lambda: deque(maxlen=_SPANS // 4))
     _warm_reports: int = 0
-    _trainer_meter: Meter | None = None
+    _parked: list[Meter] = field(default_factory=list)
 
     @property
     def worker_growth(self) -> int:
@@ -289,11 +283,23 @@ class Metrics:
         if ended - started > _VISIBLE_WAIT:
             self.waits.append((started, ended))
 
-    def record_meter(self, meter: Meter) -> None:
-        """Have a new meter of the trainer's continue from the previous one."""
-        if self._trainer_meter is not None:
-            meter.continue_from(self._trainer_meter)
-        self._trainer_meter = meter
+    def park_meter(self, meter: Meter) -> None:
+        """Keep the trainer's meter for the next epoch, so that a short one need not report."""
+        meter.pause()
+        self._parked.append(meter)
+
+    def take_meter(self) -> Meter | None:
+        """Return a parked meter with its unreported work, if there is one."""
+        try:
+            return self._parked.pop()
+        except IndexError:
+            return None
+
+    def settle(self) -> None:
+        """Record the unreported work of the parked meters."""
+        while (meter := self.take_meter()) is not None:
+            if meter.samples:
+                self.record_work(TRAINER, meter.report())
 
     def record_epoch(self) -> None:
         self.epochs += 1
@@ -319,6 +325,8 @@ class Metrics:
         self.device_copy += seconds
 
     def record_workers(self, count: int) -> None:
+        if count != self.workers:
+            self.settle()
         self.workers = count
 
     def record_restart(self) -> None:

@@ -78,10 +78,13 @@ class _Registry:
             self._count += 1
             label = self._live[context] = self._count, name_of(loader, "first read")
             ended = self._ended
-            # Only figures are kept, so that the dataset can go.
-            context.on_end = lambda last: ended.append(
-                (label, last.metrics, circumstances_of(last))
-            )
+
+            def keep_figures(last: LoaderContext) -> None:
+                """Keep only the figures, so that the dataset can be freed."""
+                last.metrics.settle()
+                ended.append((label, last.metrics, circumstances_of(last)))
+
+            context.on_end = keep_figures
             forks.register(self)
 
     def report(self) -> Report:

@@ -13,6 +13,8 @@ from torch.utils.data import DistributedSampler
 
 import stoker
 from stoker import metrics
+from stoker.base import context_of
+from stoker.engine.observations import observe
 from stoker.metrics import Circumstances, Metrics, Totals
 from stoker.stats.figures import Figures, figures_of
 from stoker.stats.verdict import judge, notes_on
@@ -168,3 +170,10 @@ def test_the_users_text_stays_text():
     list(loader)
     assert "&lt;script&gt;" in loader.stats()._repr_html_()
     assert "<script>\\x1b[2J" in str(loader.stats())
+
+
+def test_the_samples_of_many_short_epochs_are_all_counted():
+    loader = stoker.DataLoader(list(range(6)), 3, compile=False)
+    for _ in range(30):
+        list(loader)
+    assert observe(context_of(loader))[0].work.samples == 180

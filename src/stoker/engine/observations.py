@@ -18,6 +18,7 @@ from stoker.worker.footprint import usage_of
 def observe(context: LoaderContext) -> tuple[Metrics, Circumstances]:
     """Return what `stats()` reports on. Live workers are measured now, others as last reported."""
     metrics = context.metrics
+    metrics.settle()
     for iterator in list(context.iterators):
         iterator.settle()
         for process in iterator.live_workers():

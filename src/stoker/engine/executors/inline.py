@@ -49,17 +49,17 @@ class InlineExecutor:
         self.borrows_generators = False
         self._stage = stage_for(config, context.metrics, ahead=False)
         self._progress = unwatched()
-        self._meter = Meter(host.seconds_queued, whole_process=False)
+        self._parks_meter = not config.auto  # the tuner needs early reports from every epoch
+        parked = context.metrics.take_meter() if self._parks_meter else None
+        self._meter = parked or Meter(host.seconds_queued, whole_process=False)
         self.handles: list[WorkerHandle] = []
         self._probe: StateProbe | None = None
-        if not config.auto:  # the tuner needs early reports from every epoch
-            context.metrics.record_meter(self._meter)
         self._timing = self._meter.needs_clocks
         self.finished = False
 
     def begin(self, run: EpochRun, skips: SkipLog | None) -> None:
         spec, self._run, self._skips = self._spec, run, skips
-        self.close()
+        self._close_pipeline()
         self.finished = False
         self._context.metrics.record_workers(0)
         if spec.stream:
@@ -181,6 +181,12 @@ class InlineExecutor:
             self._context.metrics.record_work(TRAINER, self._meter.report())
 
     def close(self) -> None:
-        self.settle()
+        self._close_pipeline()
+        if self._parks_meter:
+            self._context.metrics.park_meter(self._meter)
+        else:
+            self.settle()
+
+    def _close_pipeline(self) -> None:
         if hasattr(self, "_pipeline"):
             self._pipeline.close()
