@@ -30,7 +30,7 @@ def stacks_by_default(spec: FetchSpec) -> bool:
         spec.batched
         and spec.collate_fn is default_collate
         and (stack is torch_internals.collate_tensors or isinstance(stack, Stacker))
-        and not any(kind in registry for kind in (tuple, list, dict))
+        and registry.keys().isdisjoint((tuple, list, dict))
     )
 
 
