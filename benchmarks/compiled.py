@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 from measuring import apart, table
-from torch.utils.data import Dataset
+from torch.utils.data import ConcatDataset, Dataset
 from torchvision import datasets, transforms
 
 import stoker
@@ -32,10 +32,17 @@ def mnist():
     return stock(datasets.MNIST, pixels, torch.arange(20_000) % 10)
 
 
-def cifar():
+def cifar(padding_mode="constant"):
     pixels = RNG.integers(256, size=(12_800, 3, 32, 32), dtype=np.uint8).transpose(0, 2, 3, 1)
-    steps = transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()
+    crop = transforms.RandomCrop(32, padding=4, padding_mode=padding_mode)
+    steps = crop, transforms.RandomHorizontalFlip()
     return stock(datasets.CIFAR10, pixels, [at % 10 for at in range(len(pixels))], *steps)
+
+
+def erased_cifar():
+    dataset = cifar("reflect")
+    dataset.transform.transforms.append(transforms.RandomErasing())
+    return dataset
 
 
 class Sized(Dataset):
@@ -102,9 +109,32 @@ def hugging_face():
     return Dataset.from_dict(columns).with_format("torch")
 
 
+class Windows(Sized):
+    def __getitem__(self, index):
+        inputs = torch.from_numpy(self.data[index : index + 256].astype(np.int64))
+        targets = torch.from_numpy(self.data[index + 1 : index + 257].astype(np.int64))
+        return inputs, targets
+
+
+def token_windows():
+    return Windows(60_000, RNG.integers(50_000, size=60_257).astype(np.uint16))
+
+
+def pairs():
+    return [(torch.rand(1, 28, 28), at % 10) for at in range(20_000)]
+
+
+def concatenation():
+    return ConcatDataset([Table(size, RNG.random((size, 65))) for size in (20_000, 30_000)])
+
+
 JOBS = {
     "MNIST, normalised": (mnist, 64),
     "CIFAR-10 with crop and flip": (cifar, 128),
+    "CIFAR-10 with a reflected pad and erasing": (erased_cifar, 64),
+    "Windows of a token array": (token_windows, 64),
+    "A list of pairs": (pairs, 64),
+    "A concatenation of two arrays": (concatenation, 64),
     "Rows of a NumPy array": (lambda: Table(100_000, RNG.random((100_000, 65))), 256),
     "Rows of a pandas frame": (frame, 256),
     "Windows of a series": (lambda: Series(60_000, RNG.random((60_120, 7), np.float32)), 128),

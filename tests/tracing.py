@@ -1,12 +1,14 @@
-"""The files in which one batch of images runs code. `python tests/tracing.py` lists them."""
+"""Finds the files in which a batch runs code. `python tests/tracing.py` lists them."""
 
 import os
 import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import torch
+from compiling import dataset_of, untimed
 
 import stoker
 
@@ -15,7 +17,7 @@ BATCH_SIZE, BATCHES, WARM_UP = 8, 60, 20
 
 
 class Trace:
-    """The files of this process's calls, between one `cut()` and the next."""
+    """Collects the files of this process's calls, between one `cut()` and the next."""
 
     def __init__(self):
         self.files = set()
@@ -30,7 +32,7 @@ class Trace:
 
 
 class Images(torch.utils.data.Dataset):
-    """In a worker, it writes down that worker's trace at the start of each batch."""
+    """A dataset that logs a worker's trace at the start of each batch."""
 
     def __init__(self, log):
         self.log, self.reads = log, 0
@@ -49,26 +51,42 @@ class Images(torch.utils.data.Dataset):
 
 
 def usual(traces):
-    """Those of more than one batch in ten, which leaves out a rare look at memory."""
+    """Return the files of more than one batch in ten, which leaves out a rare look at memory."""
     counts = Counter(name for files in traces for name in files)
     return {name for name, count in counts.items() if 10 * count > len(traces)}
+
+
+def traces_in_this_process(loader):
+    batches, trace, traces = iter(loader), Trace(), []
+    sys.setprofile(trace)
+    try:
+        for _ in batches:
+            traces.append(trace.cut())
+    finally:
+        sys.setprofile(None)
+    return traces[WARM_UP:]
 
 
 def files_of_a_batch(workers):
     with tempfile.NamedTemporaryFile() as log:
         loader = stoker.DataLoader(Images(log.name), BATCH_SIZE, True, num_workers=workers)
-        batches, trace, in_trainer = iter(loader), Trace(), []
-        sys.setprofile(trace)
-        try:
-            for _ in batches:
-                in_trainer.append(trace.cut())
-        finally:
-            sys.setprofile(None)
+        in_trainer = usual(traces_in_this_process(loader))
         in_worker = [line.split() for line in Path(log.name).read_text().splitlines()]
-    return usual(in_trainer[WARM_UP:]) | usual(in_worker[WARM_UP:])
+    return in_trainer | usual(in_worker[WARM_UP:])
+
+
+def files_of_a_compiled_batch(dataset):
+    """Return the files of a batch between the meter's reports, which tracing makes frequent."""
+    with untimed(), mock.patch("stoker.metrics._REPORT_SECONDS", 1000):
+        loader = stoker.DataLoader(dataset, BATCH_SIZE, shuffle=True)
+        return usual(traces_in_this_process(loader))
 
 
 if __name__ == "__main__":
     for count in 0, 1:
         found = files_of_a_batch(count)
         print(f"num_workers={count}: {len(found)} files", *sorted(found), sep="\n  ")
+    found = files_of_a_compiled_batch(
+        dataset_of("self.x[i] + torch.rand(1)", 320, x=torch.ones(320, 3))
+    )
+    print(f"compiled: {len(found)} files", *sorted(found), sep="\n  ")

@@ -23,6 +23,7 @@ from torch.utils.data._utils import collate, pin_memory, worker
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 BaseIterator = dataloader._BaseDataLoaderIter
+collate_module: Any = collate
 collate_registry: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
 collate_tensors: Callable[..., torch.Tensor] = collate.collate_tensor_fn
 collate_by: Callable[..., Any] = collate.collate
@@ -121,16 +122,18 @@ def _are_collates_own(*functions: Any) -> bool:
     return all(getattr(one, "__globals__", None) is vars(collate) for one in functions)
 
 
+_MODE_READERS = "_len_torch_function_stack", "_len_torch_dispatch_stack", "_get_default_device"
+MODE_READERS = [getattr(torch._C, name, object) for name in _MODE_READERS]
+NO_MODES = [0, 0, "cpu"]
+"""What `MODE_READERS` return while no mode is on. One that torch has renamed never does."""
+
+
 def has_modes() -> bool:
     """Return whether this thread has a mode that sees, and may change, each tensor operation.
 
     A default device is such a mode. The older `set_default_tensor_type` is not, but counts too.
     """
-    try:
-        modes = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
-        return bool(modes) or torch._C._get_default_device() != "cpu"
-    except AttributeError:  # torch has renamed these, so assume that there is a mode
-        return True
+    return [read() for read in MODE_READERS] != NO_MODES
 
 
 def function_modes() -> list[Any]:

@@ -7,10 +7,11 @@ import pytest
 import rule_table
 import torch
 import torchvision
-from compiling import compare, compare_in_trainer, dataset_of, is_batched
+from compiling import compare, compare_in_trainer, dataset_of, described, is_batched
 from PIL import Image
 from torchvision import datasets, transforms
 from torchvision.transforms import v2
+from tracing import files_of_a_compiled_batch
 
 import stoker
 
@@ -77,13 +78,13 @@ def test_random_pipelines(kind):
     assert compiled > 60
 
 
-def stock(name, kind):
+def stock(name, kind, size=24):
     """One of torchvision's own classes, over made-up data."""
     dataset, rng = object.__new__(getattr(datasets, name)), np.random.default_rng(0)
-    planar = rng.integers(0, 256, (24, 3, 16, 16), np.uint8)
+    planar = rng.integers(0, 256, (size, 3, 16, 16), np.uint8)
     data = {"CIFAR10": planar.transpose(0, 2, 3, 1), "SVHN": planar, "STL10": planar}
     data |= {"MNIST": torch.from_numpy(planar[:, 0].copy()), "USPS": planar[:, 0]}
-    labels = rng.integers(0, 10, 24)
+    labels = rng.integers(0, 10, size)
     to_float = (
         [kind.ToTensor()] if kind is transforms else [v2.ToImage(), v2.ToDtype(torch.float32, True)]
     )
@@ -106,6 +107,65 @@ def test_torchvisions_datasets_run_once_a_batch(name, kind):
     assert compare(lambda: stock(name, kind), shuffle=True) == 1
     assert compare_in_trainer(lambda: stock(name, kind), shuffle=True)
     compare(lambda: stock(name, kind), num_workers=2, count=2)
+
+
+@pytest.mark.parametrize("name", ["MNIST", "CIFAR10"])
+def test_a_compiled_batch_of_images_runs_code_in_few_files(name):
+    files = files_of_a_compiled_batch(stock(name, transforms, 320))
+    assert "compiler/batch/vision.py" in files
+    assert len(files) <= 15, sorted(files)
+
+
+def erasing(kind, **settings):
+    dataset = stock("CIFAR10", kind)
+    steps = dataset.transform.transforms
+    steps[0] = kind.RandomCrop(16, 2, padding_mode="reflect")
+    steps += [kind.RandomErasing(**settings), kind.RandomVerticalFlip()]
+    return dataset
+
+
+@pytest.mark.parametrize("kind", [transforms, v2], ids=["v1", "v2"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"value": "random", "inplace": True},
+        {"value": (1, 2.5, 3), "p": 1},
+        {"scale": (0.8, 1.0)},  # ten attempts often fail
+        {"p": 0},
+    ],
+)
+def test_random_erasing(kind, settings):
+    assert is_batched(erasing(kind, **settings))
+    for options in {"shuffle": True}, {"schedule": "dynamic"}:
+        assert compare(lambda: erasing(kind, **settings), **options) == 1
+
+
+@pytest.mark.parametrize("kind", [transforms, v2], ids=["v1", "v2"])
+@pytest.mark.parametrize("image", ["self.x[i]", "self.x[i].clone()", "self.x[i][:, 1:, ::2]"])
+@pytest.mark.parametrize(
+    "settings", [{"value": 7.6}, {"inplace": True}, {"value": [1, 2]}, {"value": "random"}]
+)
+def test_random_erasing_of_the_datasets_own_bytes(kind, image, settings):
+    def make():
+        pixels = torch.arange(24 * 3 * 64).view(24, 3, 8, 8).byte()
+        body = f"image = {image}\nreturn self.erase(image), image"
+        return dataset_of(body, x=pixels, erase=kind.RandomErasing(**settings))
+
+    compare(make, count=2)
+    compare(make, collate_fn=list)
+
+
+@pytest.mark.parametrize("kind", [transforms, v2], ids=["v1", "v2"])
+def test_a_change_to_random_erasing_shows_in_the_next_batch(kind):
+    runs = []
+    for loader in stoker.DataLoader, torch.utils.data.DataLoader:
+        torch.manual_seed(0)
+        batches = iter(loader(dataset := erasing(kind, scale=[0.1, 0.2]), 8))
+        next(batches)
+        dataset.transform.transforms[-2].scale[1] = 0.6
+        runs.append(described([*batches, torch.rand(1)]))
+    assert runs[0] == runs[1]
 
 
 def test_a_hook_or_a_replaced_function_is_run(monkeypatch):

@@ -3,8 +3,11 @@
 import ast
 from pathlib import Path
 
+import numpy as np
 import pytest
-from tracing import SOURCE, files_of_a_batch
+import torch
+from compiling import dataset_of
+from tracing import SOURCE, files_of_a_batch, files_of_a_compiled_batch
 
 TREES = {
     path.relative_to(SOURCE).as_posix(): ast.parse(path.read_text())
@@ -32,6 +35,21 @@ def test_a_batch_runs_code_in_few_files(workers, most):
     files = files_of_a_batch(workers)
     assert "fetch/map_style.py" in files
     assert len(files) <= most, sorted(files)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "torch.tensor(self.x[i, 1:], dtype=torch.float32), int(self.x[i, 0])",
+        "row = self.t[i].float() / 255\nreturn row.flip(0) if torch.rand(1) < 0.5 else row",
+        "{'window': self.x[i : i + 4].astype(np.int64), 'sorted': np.sort(self.x[i])}",
+    ],
+)
+def test_a_compiled_batch_runs_code_in_few_files(body):
+    dataset = dataset_of(body, 320, x=np.ones((330, 3)), t=torch.ones(320, 3))
+    files = files_of_a_compiled_batch(dataset)
+    assert "compiler/batch/kernels.py" in files
+    assert len(files) <= 15, sorted(files)
 
 
 def calls_the_system(node):

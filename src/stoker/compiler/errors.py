@@ -1,29 +1,24 @@
-"""The ways in which a compiled run ends early. Any process.
+"""The exceptions that end a compiled run early. Any process.
 
-They are no `Exception`s, so that no handler that is meant for the user's errors catches them.
+None derives from `Exception`, so no handler that is meant for the user's errors catches them.
 """
-
-from typing import Any
 
 
 class Unsupported(BaseException):
-    """The code does something that has no rule, so it has to run as written."""
+    """The code does something that the compiler does not support, so it has to run eagerly."""
 
     def __init__(self, reason: str, cure: str = "") -> None:
         self.reason, self.cure = reason, cure
 
 
 class Mismatch(BaseException):
-    """A rule gave something else than the installed library does."""
+    """A registry entry gave a different result from the installed library."""
 
 
 class Diverged(BaseException):
-    """The samples go different ways here. Those of `mask` go one, and the others do not."""
-
-    def __init__(self, mask: Any) -> None:
-        self.mask = mask
+    """The samples take different branches here. The argument is a mask of those that take one."""
 
 
 def is_from_binding(error: TypeError) -> bool:
-    """Whether the frame that caught it called a function with arguments that do not fit."""
+    """Return whether the error is for arguments that do not fit the function just called."""
     return error.__traceback__ is not None and error.__traceback__.tb_next is None

@@ -93,14 +93,14 @@ class Guard:
 
     def __init__(self, places: Iterable[tuple[Any, str]]) -> None:
         pairs = list(places)
-        self._owners, self._names = [x for x, _ in pairs], [x for _, x in pairs]
+        self.owners, self.names = [x for x, _ in pairs], [x for _, x in pairs]
         self._nothing = [None] * len(pairs)
         self._seen: list[Any] | None = None
 
     def holds(self) -> bool:
-        now = list(map(getattr, self._owners, self._names, self._nothing))
+        now = list(map(getattr, self.owners, self.names, self._nothing))
         if now != self._seen:
-            if not all(map(is_unpatched, now, self._owners)):
+            if not all(map(is_unpatched, now, self.owners)):
                 return False
             self._seen = now
         return True

@@ -1,1 +1,1 @@
-"""Running a dataset's code once for a whole batch. Any process."""
+"""The vectorised mode, which runs a dataset's code once for a whole batch. Any process."""

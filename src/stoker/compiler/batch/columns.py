@@ -1,9 +1,15 @@
-"""A value that differs from sample to sample. Any other value is the same for all. Any process."""
+"""The values of a vectorised run. Any process.
+
+A `Column` differs from sample to sample, and any other value is the same for all. An `ArraySpec`
+is what a column's samples have in common. A plain value is one that a library can be given without
+running the user's code.
+"""
 
 import enum
 import functools
 import marshal
 import math
+import operator
 import struct
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +22,7 @@ import torch
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.registry import OPS, PURE
 from stoker.introspect.libraries import is_unpatched
-from stoker.torch_internals import has_modes, is_plain
+from stoker.torch_internals import has_modes
 
 Array = np.ndarray[Any, Any]
 
@@ -31,20 +37,17 @@ ARRAYS = np.ndarray, np.memmap
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ArraySpec:
-    """There is one object for each form."""
+    """A sample's type, dtype, shape and layout. `make_spec` keeps one object for each."""
 
     kind: type
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    """In elements. A gap is narrowed to one step, since only that there is one matters."""
+    """Counted in elements. A gap is narrowed to one step, since its size does not matter."""
     writeable: bool
     is_dense: bool
     nbytes: int
-
-    @property
-    def is_scalar(self) -> bool:
-        return self.kind in NUMBERS or self.kind in NUMPY_SCALARS
+    is_scalar: bool
 
 
 @functools.lru_cache(4096)
@@ -56,7 +59,7 @@ def make_spec(
     writeable: bool = True,
     _code: str = "",
 ) -> ArraySpec | None:
-    """None for what is empty, or overlaps itself. Equal dtypes can differ in their `_code`."""
+    """Return a spec, or None if it is empty or overlaps itself. `_code` tells like dtypes apart."""
     narrowed, extent, real_extent, is_dense = list(strides), 1, 1, True
     for axis in sorted(range(len(strides)), key=lambda at: abs(strides[at])):
         if shape[axis] > 1:
@@ -66,10 +69,13 @@ def make_spec(
             extent += step > real_extent
             narrowed[axis] = extent if strides[axis] > 0 else -extent
             extent, real_extent = extent * shape[axis], step * shape[axis]
-    size = math.prod(shape) * dtype.itemsize
-    return (
-        ArraySpec(kind, dtype, shape, tuple(narrowed), writeable, is_dense, size) if size else None
-    )
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return None
+    is_scalar = kind in NUMBERS or kind in NUMPY_SCALARS
+    return ArraySpec(kind, dtype, shape, tuple(narrowed), writeable, is_dense, size, is_scalar)
+
+
+INTEGER = make_spec(int, NUMBERS[int])
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,7 @@ class ArrayType:
     spec_of: Callable[[Any], ArraySpec | None]
     array_of: Callable[[Any], Array]
     build: Callable[[Array], Any]
-    """From an array that has the form's layout."""
+    """Makes a value from an array that has the spec's layout."""
 
 
 class _Memory:
@@ -98,12 +104,20 @@ class _Memory:
 
 
 def view_of(tensor: torch.Tensor) -> Array:
-    """Unlike `numpy()`, this leaves the tensor's storage resizable."""
+    """Return an array over a tensor's memory. Unlike `numpy()`, this leaves it resizable."""
     return np.asarray(_Memory(tensor))
 
 
+_TENSOR_TRAITS = operator.attrgetter(
+    "is_cpu", "layout", "is_nested", "is_quantized", "requires_grad", "__dict__"
+)
+_ORDINARY: Any = True, torch.strided, False, False, False, {}
+_ARRAY_LAYOUT = operator.attrgetter("dtype", "dtype.char", "shape", "strides", "flags.num")
+
+
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    return is_plain(tensor) and not (tensor.requires_grad or tensor.is_neg() or tensor.__dict__)
+    """Return whether a tensor is nothing more than strided numbers in the CPU's memory."""
+    return _TENSOR_TRAITS(tensor) == _ORDINARY and not tensor.is_neg()
 
 
 def tensor_spec(tensor: torch.Tensor) -> ArraySpec | None:
@@ -116,8 +130,15 @@ def _array_spec(array: Array) -> ArraySpec | None:
     dtype, flags = array.dtype, array.flags
     if dtype.type not in NUMPY_SCALARS or not dtype.isnative or not flags.aligned:
         return None
-    strides = tuple([stride // dtype.itemsize for stride in array.strides])
-    return make_spec(np.ndarray, dtype, array.shape, strides, flags.writeable, dtype.char)
+    return _spec_by_bytes(dtype, dtype.char, array.shape, array.strides, flags.writeable)
+
+
+@functools.lru_cache(4096)
+def _spec_by_bytes(
+    dtype: np.dtype[Any], code: str, shape: Any, strides: Any, writeable: bool
+) -> ArraySpec | None:
+    strides = tuple(stride // dtype.itemsize for stride in strides)
+    return make_spec(np.ndarray, dtype, shape, strides, writeable, code)
 
 
 ARRAY_TYPES: dict[type, ArrayType] = {
@@ -142,11 +163,13 @@ def array_of(value: Any) -> Array:
 
 
 def build(spec: ArraySpec, data: Array) -> list[Any]:
-    """The sample for each row, in memory of its own."""
+    """Return a sample for each row, in memory of its own."""
     if spec.is_scalar:
         return data.tolist() if spec.kind in NUMBERS else list(data.view(spec.kind))
     if spec.kind in (list, tuple):
         return list(map(spec.kind, data.tolist()))
+    if spec.kind is np.ndarray and spec.strides == (1,) and spec.writeable:
+        return list(map(np.ndarray.copy, data.view(spec.dtype)))
     spans = [(size - 1) * step for size, step in zip(spec.shape, spec.strides, strict=False)]
     count = 1 + sum(map(abs, spans)) if spec.strides else math.prod(spec.shape)
     size, samples, finish = spec.dtype.itemsize, [], ARRAY_TYPES[spec.kind].build
@@ -161,7 +184,7 @@ def build(spec: ArraySpec, data: Array) -> list[Any]:
 
 
 def same(left: Any, right: Any) -> bool:
-    """Equal in type, dtype, shape and every bit, through containers and objects."""
+    """Return whether values have the same type, dtype, shape and bits, at any depth."""
     kind = type(left)
     if left is right:
         return True
@@ -184,7 +207,7 @@ def same(left: Any, right: Any) -> bool:
 
 
 MAX_SAMPLE_BYTES = 128 << 10
-"""For a bigger value, Python's share of the time is small, and a batch of them leaves the cache."""
+"""Above this size, Python's share of the time is small, and a batch overflows the CPU's cache."""
 
 _CHUNK_BYTES = 256 << 10
 
@@ -200,10 +223,10 @@ def too_big() -> Unsupported:
 
 
 class Column:
-    """It has the samples as objects, or as the rows of one array, or both.
+    """One value for each sample, held as objects, as the rows of one array, or both.
 
-    The array may be put off as a `writer`, so that a chain of steps runs in the batch's own memory.
-    Only `form` says how a sample is laid out. No array is written to once a column has it.
+    The array may be deferred as a `writer`, so a chain of steps runs in the batch's own memory.
+    Only `spec` says how a sample is laid out. No array is written to once a column has it.
     """
 
     __slots__ = (
@@ -224,9 +247,9 @@ class Column:
         self.writer: Writer | None = None
         self.values: list[Any] | None = None
         self.memory: object = None
-        """Stands for a sample's memory, if this run made it. Its views have the same one."""
+        """A token for the samples' memory, if this run allocated it. Views share the token."""
         self.is_original = False
-        """Whether `values` are the very objects that the code as written would have."""
+        """Whether `values` are the very objects that eager execution would have."""
         self.span: tuple[int, int] | None = None
         """Bounds on a column of Python's integers."""
         self.is_varied = False
@@ -245,7 +268,7 @@ class Column:
         return column
 
     def array(self) -> Array:
-        """For a column that has a form."""
+        """Return the samples as the rows of an array. The column must have a spec."""
         if self.data is None:
             assert self.spec is not None
             self.data = self.write(np.empty((self.size, *self.spec.shape), self.spec.dtype))
@@ -273,15 +296,16 @@ class Column:
         return self.values
 
     def first(self, count: int) -> list[Any]:
-        """Some samples, in new memory where they are arrays."""
+        """Return the first samples, in new memory where they are arrays."""
         return (
             self.samples()[:count] if self.spec is None else build(self.spec, self.array()[:count])
         )
 
     def bounds(self) -> tuple[int, int]:
-        """For a column of whole numbers."""
+        """Return a lower and an upper bound for a column of Python's integers."""
         if self.span is None:
-            self.span = int(self.array().min()), int(self.array().max())
+            numbers = self.values or self.array().tolist()
+            self.span = min(numbers), max(numbers)
         return self.span
 
     def kinds(self) -> set[type]:
@@ -292,18 +316,18 @@ class Column:
         return {self.spec.kind}
 
     def has_python_nan(self) -> bool:
-        """A dict or a list finds a NaN by identity, so such floats must stay the same objects."""
+        """Return whether a sample is a float NaN, which dicts and lists find by identity."""
         is_float = self.spec is not None and self.spec.kind is float
         return is_float and self.is_original and bool(np.isnan(self.array()).any())
 
     def pack(self, *, lists: bool = False) -> ArraySpec | None:
-        """Give it a form and an array, if its samples are alike."""
+        """Give the column a spec and an array if its samples are alike, and return the spec."""
         if self.spec is None:
             self.spec, self.data = _packed(self.samples(), lists)
         return self.spec
 
     def take(self, positions: Array) -> "Column":
-        """Nothing may write to the result, since this column would not show it."""
+        """Return the samples at those positions, as a column that nothing may write to."""
         part = Column(len(positions), self.spec)
         part.is_original, part.is_varied = self.is_original, self.is_varied
         if self.spec is not None:
@@ -313,11 +337,11 @@ class Column:
         return part
 
     def expire(self) -> None:
-        """Its memory was written to through another column."""
+        """Drop the values, because their memory was written to through another column."""
         self.spec = self.data = self.writer = self.values = None
 
     def _leaked(self, *_arguments: object) -> NoReturn:
-        raise Unsupported("a sample's value is used in a way that has no rule")
+        raise Unsupported("a sample's value is used in an unsupported way")
 
     __bool__ = __hash__ = __eq__ = __iter__ = __str__ = __format__ = _leaked
 
@@ -329,6 +353,13 @@ def _stale() -> Unsupported:
     )
 
 
+def packed_integers(values: Sequence[int]) -> Array | None:
+    try:
+        return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
+    except struct.error:
+        return None
+
+
 def _packed(values: list[Any], lists: bool) -> tuple[ArraySpec | None, Array | None]:
     kind = type(values[0])
     if kind in (list, tuple):
@@ -336,14 +367,14 @@ def _packed(values: list[Any], lists: bool) -> tuple[ArraySpec | None, Array | N
     if len(set(map(type, values))) > 1 or (spec := spec_of(values[0])) is None:
         return None, None
     if kind is int:
-        try:
-            return spec, np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
-        except struct.error:
-            return None, None
+        data = packed_integers(values)
+        return (None, None) if data is None else (spec, data)
     if kind in NUMBERS or kind in NUMPY_SCALARS:
         return spec, np.array(values, spec.dtype)
     if spec.nbytes > MAX_SAMPLE_BYTES:
         raise too_big()
+    if kind is np.ndarray and len(set(map(_ARRAY_LAYOUT, values))) == 1:
+        return spec, np.array(values)
     if any(other is not spec for other in map(ARRAY_TYPES[kind].spec_of, values)):
         return None, None
     if kind is torch.Tensor and not has_modes():
@@ -355,7 +386,7 @@ _ITEMS = {int: (b"i", "<i4"), float: (b"g", "<f8")}
 
 
 def _packed_lists(rows: list[Any]) -> tuple[ArraySpec | None, Array | None]:
-    """Lists of numbers, all of one length and type.
+    """Pack lists of numbers, if all have one length and one type of item.
 
     `marshal` is the one call that both copies the items and tells their exact types. Its format 2
     has a tag byte before each item, and a tag and a length before each list.
@@ -383,9 +414,12 @@ def _packed_lists(rows: list[Any]) -> tuple[ArraySpec | None, Array | None]:
 
 
 def merge(parts: Sequence[Column], positions: Sequence[Array]) -> Column:
-    """One column, from columns for the samples at each set of positions."""
+    """Join columns, each of which holds the samples at one set of positions."""
     size, spec = sum(map(len, positions)), parts[0].pack()
-    if spec is not None and all(x.pack() is spec and not x.has_python_nan() for x in parts):
+    is_alike = spec is not None
+    for part in parts:
+        is_alike = is_alike and part.pack() is spec and not part.has_python_nan()
+    if spec is not None and is_alike:
         data = np.empty_like(parts[0].array(), shape=(size, *spec.shape))
         for part, at in zip(parts, positions, strict=True):
             data[at] = part.array()
@@ -394,7 +428,7 @@ def merge(parts: Sequence[Column], positions: Sequence[Array]) -> Column:
         values = [value for part in parts for value in part.samples()]
         merged = Column.of([values[at] for at in np.concatenate(positions).argsort().tolist()])
         merged.is_original = all(part.is_original for part in parts)
-    merged.is_varied = merged.spec is None or any(part.is_varied for part in parts)
+    merged.is_varied = merged.spec is None or True in [part.is_varied for part in parts]
     return merged
 
 
@@ -433,7 +467,7 @@ def is_constant(value: Any) -> bool:
 
 
 def require_plain(values: Any) -> None:
-    """For real values, in a list or the like."""
+    """Raise `Unsupported` unless every one of these values is plain."""
     if set(map(type, values)) <= ATOMS:
         return
     for value in values:
@@ -444,7 +478,7 @@ def require_plain(values: Any) -> None:
             require_plain([*value, *value.values()])
         elif kind not in ATOMS and not _is_plain_array(value) and not is_constant(value):
             raise Unsupported(
-                f"a step is given a {name_of(kind)}, which has no rules",
+                f"a step is given a {name_of(kind)}, which the compiler does not know",
                 "keep the data in arrays, tensors, frames or plain lists",
             )
 
@@ -459,12 +493,12 @@ def _is_plain_array(value: Any) -> bool:
 
 
 def signature(value: Any, columns: list[Column]) -> Any:
-    """What in an argument decides a result's form, but for its columns, which are listed."""
+    """Return what in an argument decides a result's spec, and append its columns to the list."""
     kind = type(value)
     if kind is Column:
         columns.append(value)
         return Column
-    if kind in ATOMS:
+    if kind in ATOMS or (kind is type and value in ATOMS):
         return kind, value
     if kind is slice:
         return kind, signature((value.start, value.stop, value.step), columns)
@@ -492,7 +526,7 @@ def columns_in(value: Any) -> Iterator[Column]:
 
 
 def per_sample(value: Any, size: int, samples_of: Any) -> list[Any]:
-    """The argument as each sample has it. A container is built again if it holds a column."""
+    """Return the argument as each sample has it, rebuilding any container that holds a column."""
     kind = type(value)
     if kind is Column:
         return list(samples_of(value))

@@ -1,10 +1,10 @@
-"""Rules for Python's own containers, builtins and operators. Any process."""
+"""Vectorised versions of Python's built-ins and of its containers' methods. Any process."""
 
 import abc
 import copy
 import dataclasses
 import types
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from stoker.compiler.batch.columns import (
     Column,
     columns_in,
     name_of,
-    per_sample,
     require_plain,
 )
 from stoker.compiler.batch.objects import (
@@ -25,20 +24,23 @@ from stoker.compiler.batch.objects import (
     contains,
     is_named_tuple,
     owned,
+    plain_keys,
     rely_on_items,
 )
-from stoker.compiler.batch.run import Run
-from stoker.compiler.batch.steps import OPERATORS, step
+from stoker.compiler.batch.steps import step
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.frontend.calls import MISSING
 from stoker.compiler.registry import Op
+
+if TYPE_CHECKING:
+    from stoker.compiler.batch.run import Run
 
 _PLAIN_METACLASSES = type, abc.ABCMeta
 _PLAIN_CHECKS: list[Any] = [kind.__instancecheck__ for kind in _PLAIN_METACLASSES]
 
 
-def _construct(run: Run, kind: type, /, *arguments: Any, **keywords: Any) -> Any:
-    """Named tuples and dataclasses, whose generated code only keeps its arguments. And errors."""
+def construct(run: "Run", kind: type, /, *arguments: Any, **keywords: Any) -> Any:
+    """Create a built-in error, or a named tuple or dataclass that only stores its arguments."""
     if issubclass(kind, Exception) and kind.__module__ == "builtins":
         error = kind(*arguments) if run.is_scalar else kind()
         vars(error).update({} if run.is_scalar else {"is_the_codes_own": True})
@@ -50,7 +52,7 @@ def _construct(run: Run, kind: type, /, *arguments: Any, **keywords: Any) -> Any
     elif is_plain and _is_bare_dataclass(kind):
         run.doubt()
         return run.new(kind(*arguments, **keywords))
-    raise Unsupported(f"there is no rule for making a {name_of(kind)}")
+    raise Unsupported(f"the compiler does not support making a {name_of(kind)}")
 
 
 def _is_bare_dataclass(kind: Any) -> bool:
@@ -71,7 +73,7 @@ def _is_bare_dataclass(kind: Any) -> bool:
     )
 
 
-def _kinds(run: Run, value: Any) -> set[type]:
+def _kinds(run: "Run", value: Any) -> set[type]:
     if isinstance(value, BatchProxy):
         return (
             {TYPE_HANDLERS[type(value)].attribute(run, value, "__class__")}
@@ -84,7 +86,7 @@ def _kinds(run: Run, value: Any) -> set[type]:
     return value.kinds()
 
 
-def isinstance_(run: Run, _op: Op, value: Any, wanted: Any) -> Any:
+def isinstance_(run: "Run", _op: Op, value: Any, wanted: Any) -> Any:
     flat = _flat_classes(wanted)
     kinds = _kinds(run, value)
     if run.has_memory_map and np.memmap in flat:
@@ -109,13 +111,13 @@ def _flat_classes(wanted: Any) -> tuple[type, ...]:
     return (wanted,)
 
 
-def type_(run: Run, _op: Op, value: Any) -> type:
+def type_(run: "Run", _op: Op, value: Any) -> type:
     if len(kinds := _kinds(run, value)) > 1 or (run.has_memory_map and np.ndarray in kinds):
         raise Unsupported("it asks for a type that differs between samples")
     return kinds.pop()
 
 
-def getattr_(run: Run, _op: Op, owner: Any, name: Any, *default: Any) -> Any:
+def getattr_(run: "Run", _op: Op, owner: Any, name: Any, *default: Any) -> Any:
     if default and type(owner) is Column:
         run.rely_on_spec(owner)
         if owner.spec is None:
@@ -128,60 +130,62 @@ def getattr_(run: Run, _op: Op, owner: Any, name: Any, *default: Any) -> Any:
         return default[0]
 
 
-def hasattr_(run: Run, op: Op, owner: Any, name: Any) -> bool:
+def hasattr_(run: "Run", op: Op, owner: Any, name: Any) -> bool:
     return getattr_(run, op, owner, name, MISSING) is not MISSING
 
 
-def collect(run: Run, op: Op, items: Any = ()) -> Any:
+def collect(run: "Run", op: Op, items: Any = ()) -> Any:
     if type(items) is Column and items.kinds() <= {list, tuple}:
         return step(run, op, items)
     return run.new(op.function(run.iterate(items)))
 
 
-def dict_(run: Run, _op: Op, items: Any = (), /, **keywords: Any) -> Any:
+def dict_(run: "Run", _op: Op, items: Any = (), /, **keywords: Any) -> Any:
     if type(items) in DICTS or type(items) is Column:
         return run.new({**run.mapping(items), **keywords})
     if not isinstance(items, (list, tuple, LocalIterator)):
-        raise Unsupported(f"there is no rule for making a dict of a {name_of(type(items))}")
+        raise Unsupported(
+            f"the compiler does not support making a dict of a {name_of(type(items))}"
+        )
     return run.new({run.key(key): x for key, x in run.iterate(items, (None, None))} | keywords)
 
 
-def zip_(run: Run, op: Op, *iterables: Any, **keywords: Any) -> LocalIterator:
+def zip_(run: "Run", op: Op, *iterables: Any, **keywords: Any) -> LocalIterator:
     require_plain(keywords.values())
     return LocalIterator(map(run.new, zip(*map(run.iterate, iterables), **keywords)))  # noqa: B905
 
 
-def enumerate_(run: Run, _op: Op, items: Any, start: Any = 0) -> LocalIterator:
+def enumerate_(run: "Run", _op: Op, items: Any, start: Any = 0) -> LocalIterator:
     return LocalIterator(map(run.new, enumerate(run.iterate(items), run.key(start))))
 
 
-def map_(run: Run, op: Op, function: Any, *iterables: Any) -> LocalIterator:
+def map_(run: "Run", op: Op, function: Any, *iterables: Any) -> LocalIterator:
     return LocalIterator(run.call(function, *row) for row in zip_(run, op, *iterables).items)
 
 
-def reversed_(run: Run, _op: Op, items: Any) -> LocalIterator:
+def reversed_(run: "Run", _op: Op, items: Any) -> LocalIterator:
     if not _kinds(run, items) <= {list, tuple, range, str}:
-        raise Unsupported("reversed has a rule only for Python's sequences")
+        raise Unsupported("reversed is supported only for Python's sequences")
     return LocalIterator(run.iterate(run.getitem(items, slice(None, None, -1))))
 
 
-def any_or_all(run: Run, op: Op, items: Any) -> Any:
+def any_or_all(run: "Run", op: Op, items: Any) -> Any:
     if type(items) is Column:
         return step(run, op, items)
     return op.function(map(run.truth, run.iterate(items)))
 
 
-def reduce(run: Run, op: Op, *arguments: Any, **keywords: Any) -> Any:
+def reduce(run: "Run", op: Op, *arguments: Any, **keywords: Any) -> Any:
     listed = [list(run.iterate(x)) if type(x) is LocalIterator else x for x in arguments]
     return step(run, op, *listed, **keywords)
 
 
-def of_dict(run: Run, op: Op, owner: Any) -> Any:
+def of_dict(run: "Run", op: Op, owner: Any) -> Any:
     result = op.function(run.mapping(owner))
     return run.new(result) if type(result) is dict else result
 
 
-def get(run: Run, op: Op, owner: Any, key: Any, default: Any = None) -> Any:
+def get(run: "Run", op: Op, owner: Any, key: Any, default: Any = None) -> Any:
     if type(owner) is not Column and type(key) is not Column:
         if type(owner) not in DICTS:
             run.doubt()  # a snapshot has no copy of its items
@@ -192,15 +196,14 @@ def get(run: Run, op: Op, owner: Any, key: Any, default: Any = None) -> Any:
         rely_on_items(run, owner)
     if type(default) not in ATOMS or id(owner) in run.made:
         return run.getitem(owner, key) if run.truth(contains(run, key, owner)) else default
-    keys = per_sample(key, run.size, Column.samples)
-    require_plain(keys)
+    keys = plain_keys(run, key)
     owners = owner.samples() if type(owner) is Column else [owner] * run.size
     picked = Column.of([one.get(at, default) for one, at in zip(owners, keys, strict=True)])
     picked.is_varied = True
     return picked
 
 
-def change(run: Run, op: Op, owner: Any, *arguments: Any, **keywords: Any) -> Any:
+def change(run: "Run", op: Op, owner: Any, *arguments: Any, **keywords: Any) -> Any:
     given, name = list(arguments), op.function.__name__
     if name == "extend":
         given[0] = list(run.iterate(given[0]))
@@ -211,7 +214,7 @@ def change(run: Run, op: Op, owner: Any, *arguments: Any, **keywords: Any) -> An
     return op.function(owned(run, owner), *given, **keywords)
 
 
-def copy_(run: Run, op: Op, value: Any) -> Any:
+def copy_(run: "Run", op: Op, value: Any) -> Any:
     kinds = _kinds(run, value)
     is_deep = op.function is copy.deepcopy
     if kinds == {dict} and not is_deep:
@@ -226,30 +229,26 @@ def copy_(run: Run, op: Op, value: Any) -> Any:
     return step(run, op, value)
 
 
-def call_through(run: Run, op: Op, owner: Any, key: Any) -> Any:
+def call_through(run: "Run", op: Op, owner: Any, key: Any) -> Any:
     kind = op.function.__objclass__
     if run.lookup.member(type(owner), "__missing__") is not MISSING or not isinstance(owner, kind):
         raise Unsupported(f"a {name_of(type(owner))} makes up missing items")
     if type(owner) is not kind:
         run.doubt()  # a snapshot has no copy of its items
-    keys = per_sample(key, run.size, Column.samples)
-    require_plain(keys)
+    keys = plain_keys(run, key)
     items = [op.function(owner, one) for one in keys]
     picked = Column.of(items)
     picked.is_varied = True
     return picked if next(columns_in(key), None) is not None else items[0]
 
 
-def super_(_run: Run, _op: Op, after: type, owner: Any) -> Super:
+def super_(_run: "Run", _op: Op, after: type, owner: Any) -> Super:
     return Super(after, owner)
 
 
-def iter_(run: Run, _op: Op, items: Any) -> LocalIterator:
+def iter_(run: "Run", _op: Op, items: Any) -> LocalIterator:
     return LocalIterator(run.iterate(items))
 
 
-def slice_(_run: Run, _op: Op, *parts: Any) -> slice:
+def slice_(_run: "Run", _op: Op, *parts: Any) -> slice:
     return slice(*parts)
-
-
-OPERATORS["construct"] = _construct

@@ -1,4 +1,9 @@
-"""A batch's random draws, made first and in the order of the code as written. Any process."""
+"""A batch's random draws, made first and in the order of eager execution. Any process.
+
+That order is sample by sample, while a run meets one draw for all samples at a time. So a run is
+given the draws of a plan, and checks that it asks for exactly those. If it asks for others, it
+goes on with placeholders to find the new plan, and is then repeated.
+"""
 
 import functools
 import random
@@ -30,7 +35,7 @@ if TYPE_CHECKING:
     from stoker.compiler.batch.run import Run
 
 
-_GENERATORS = random.Random, np.random.RandomState, np.random.Generator
+GENERATORS = random.Random, np.random.RandomState, np.random.Generator
 _MAX_DRAWS = 64
 _SCRATCH: dict[type, Callable[[], Any]] = {
     random.Random: lambda: random.Random(0),
@@ -42,22 +47,16 @@ _GLOBAL_IDS = {id(one): at for at, one in enumerate(generators.GLOBALS.values())
 _PRIVATE = random.Random, np.random.RandomState, torch.Generator
 
 
-def generator_behind(method: Any) -> tuple[Any, Any] | None:
-    """The function and the generator of a method that is written in C, such as `random.random`."""
-    owner = method.__self__
-    return (
-        (getattr(type(owner), method.__name__, None), owner) if type(owner) in _GENERATORS else None
-    )
-
-
 class Draw(NamedTuple):
     key: Any
-    """Equal for equal draws."""
+    """Compares equal for equal draws."""
     generator: Any
     make: Callable[[Any], Any]
-    """One sample's value, from a generator like that one."""
+    """Returns one sample's value, given a generator of the same class."""
     of_words: Callable[[Array], Array] | None = None
-    """For a draw of torch's that takes one 32-bit word for one number, the words' numbers."""
+    """Converts 32-bit words to values, for a draw of torch's that takes one word for each."""
+    is_optional: bool = False
+    """Whether it may give None, which then also serves as its placeholder."""
 
 
 class Draws:
@@ -65,7 +64,7 @@ class Draws:
         self.plan: list[Draw] = []
         self.cursor = 0
         self.asked: list[Draw] = []
-        """What this run has asked for so far."""
+        """The draws that this run has asked for so far."""
         self.is_off_plan = False
         self._seeder = seeder
         self._specs: list[ArraySpec | None] = []
@@ -86,7 +85,7 @@ class Draws:
         if self.is_off_plan:
             if at >= _MAX_DRAWS:
                 raise Unsupported("a sample makes too many draws", "draw them as one array")
-            column = Column.of([self._made_up(draw)] * size)
+            column = Column.of([self._placeholder(draw)] * size)
         else:
             column = self._columns[at] if positions is None else self._columns[at].take(positions)
         if column.values is None or column.pack() is not None:
@@ -95,22 +94,24 @@ class Draws:
             column.memory = object()
         return column
 
-    def _made_up(self, draw: Draw) -> Any:
+    def _placeholder(self, draw: Draw) -> Any:
+        if draw.is_optional:
+            return None
         if (kind := type(draw.generator)) not in self._scratch:
             self._scratch[kind] = _SCRATCH[kind]()
         return draw.make(self._scratch[kind])
 
     def settle(self) -> bool:
-        """Whether the run had the right draws. If not, the plan is now what it asked for."""
+        """Return whether the run had the right draws. If not, plan those that it asked for."""
         if not self.is_off_plan and len(self.asked) == len(self.plan):
             return True
         self.undo()
         self.plan = self.asked
-        self._specs = [spec_of(self._made_up(draw)) for draw in self.plan]
+        self._specs = [spec_of(self._placeholder(draw)) for draw in self.plan]
         return False
 
     def reset(self) -> None:
-        """Begin a run that gets only made-up values."""
+        """Begin a run that gets only placeholders."""
         self.cursor, self.is_off_plan = 0, False
         self.asked, self._columns, self._before = [], [], []
 
@@ -120,7 +121,11 @@ class Draws:
             return
         sources = {id(draw.generator): draw.generator for draw in self.plan}
         used = {key: self.in_use(generator) for key, generator in sources.items()}
-        self._before = [(x, generators.state_of(x)) for key, x in sources.items() if used[key] is x]
+        self._before = [
+            (x, x.get_state() if type(x) is torch.Generator else generators.state_of(x))
+            for key, x in sources.items()
+            if used[key] is x
+        ]
         spans = [(0, len(indices))] if self._seeder is None else keys.cut(len(indices))
         is_bulk = len(used) == 1 and all(draw.of_words for draw in self.plan) and all(self._specs)
         parts: list[Any] = []
@@ -139,7 +144,7 @@ class Draws:
             self._columns = [Column.of(list(values)) for values in zip(*parts, strict=True)]
 
     def in_use(self, generator: Any) -> Any:
-        """Where each piece is seeded, the global generators are left alone and others stand in."""
+        """Return the generator to draw from. Where pieces are seeded, global ones stay unused."""
         if self._seeder is None or (at := _GLOBAL_IDS.get(id(generator))) is None:
             return generator
         if at not in self._private:
@@ -149,7 +154,7 @@ class Draws:
     def seed(
         self, sources: Any, number: int, piece: int, first_index: Any, *, real: bool = False
     ) -> None:
-        """With `real`, the global generators themselves."""
+        """Seed the generators for a piece: the private ones, or with `real` the global ones."""
         if self._seeder is not None:
             name = self._seeder.name(number, piece, first_index)
             for source in sources:
@@ -157,7 +162,7 @@ class Draws:
                     generators.reseed(source if real else self.in_use(source), key)
 
     def _words(self, generator: torch.Generator, count: int) -> torch.Tensor:
-        """Its next words, two in each number. torch has no call for all 32 bits of one."""
+        """Draw 32-bit words, two in each number. torch has no call for all the bits of one word."""
         state = generator.get_state() if count % 2 else None
         pairs = torch.empty((count + 1) // 2, dtype=torch.int64)
         pairs.random_(-(1 << 63), None, generator=generator)
@@ -186,36 +191,35 @@ class Draws:
             generators.restore(generator, state)
 
 
-_STOCK = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
 _ONE_WORD = 1 << 24  # torch takes two for a wider range, from a limit that depends on its version
 _ONE_NUMBER = (), (1,), [1]
 
 
 def _varying() -> Unsupported:
-    """The draws are made before the run, when such arguments are not known."""
+    """Return the error for arguments that are not known before the run, when draws are made."""
     return Unsupported(
         "the arguments of a random draw differ between samples",
         "draw from a fixed range, and scale the result",
     )
 
 
-def _kept(value: Any) -> Any:
-    """With a copy of each list, which the code may change after the draw is planned."""
-    return type(value)(map(_kept, value)) if type(value) in (tuple, list) else value
+def copied(value: Any) -> Any:
+    """Copy the lists in a value, which the code may change after a draw is planned."""
+    return type(value)(map(copied, value)) if type(value) in (tuple, list) else value
 
 
 def _draw(
     run: "Run", op: Op, generator: Any, call: Any, of_words: Any, *given: Any, **named: Any
 ) -> Any:
-    if type(generator) not in _STOCK or any(
+    if type(generator) not in _SCRATCH or any(
         map(callable, getattr(generator, "__dict__", {}).values())
     ):
-        raise Unsupported(f"{op.name} draws from a generator of a kind that has no rule")
+        raise Unsupported(f"{op.name} draws from a generator of an unsupported kind")
     if run.is_scalar:
         return call(run.draws.in_use(generator))
     if named.keys() & {"out", "device", "pin_memory", "requires_grad"}:
-        raise Unsupported(f"{op.name} has no rule for those arguments")
-    key = op, id(generator), run.default_dtype, _key((*given, *named, *named.values()))
+        raise Unsupported(f"{op.name} is not supported with those arguments")
+    key = op, id(generator), run.default_dtype, draw_key((*given, *named, *named.values()))
     run.note(op)
     if run.dry_run is not None:
         run.dry_run.draws_owned |= generators.is_owned(generator)
@@ -225,11 +229,11 @@ def _draw(
     return column
 
 
-def _key(value: Any) -> Any:
+def draw_key(value: Any) -> Any:
     if (kind := type(value)) in ATOMS:
         return kind, value
     if kind in (tuple, list):
-        return kind, *map(_key, value)
+        return kind, *map(draw_key, value)
     if kind is Column:
         raise _varying()
     if kind not in ARRAY_TYPES:
@@ -240,15 +244,15 @@ def _key(value: Any) -> Any:
 
 
 def method(run: "Run", op: Op, generator: Any, /, *given: Any, **named: Any) -> Any:
-    given, named = _kept(given), {name: _kept(value) for name, value in named.items()}
+    given, named = copied(given), {name: copied(value) for name, value in named.items()}
     if op.function.__name__ in ("choice", "permutation") and not (
         given and isinstance(given[0], (int, np.integer))
     ):
         if op.function.__name__ == "permutation" or given[1:] or named or not given:
-            raise Unsupported(f"{op.name} has a rule only for a number, or a single item")
+            raise Unsupported(f"{op.name} is supported only for a number, or a single item")
         items = run.call(np.asarray, given[0])
         if run.attribute(items, "ndim") != 1:
-            raise Unsupported(f"{op.name} has a rule only for a flat array")
+            raise Unsupported(f"{op.name} is supported only for a flat array")
         if type(count := run.call(len, items)) is Column:
             raise _varying()
         return run.getitem(items, run.call(int, method(run, op, generator, count)))
@@ -266,7 +270,7 @@ def choice(run: "Run", op: Op, generator: Any, items: Any) -> Any:
 
 
 def from_torch(run: "Run", op: Op, *given: Any, generator: Any = None, **named: Any) -> Any:
-    given, named = _kept(given), {name: _kept(value) for name, value in named.items()}
+    given, named = copied(given), {name: copied(value) for name, value in named.items()}
     call = functools.partial(op.function, *given, **named)
     source = torch.default_generator if generator is None else generator
     of_words = _words_converter(run, op.function, given, named)
@@ -299,6 +303,21 @@ def like(run: "Run", op: Op, value: Any) -> Any:
         or spec.kind is not torch.Tensor
         or spec.strides != torch.empty(spec.shape, device="meta").stride()
     ):
-        raise Unsupported(f"{op.name} has a rule only for a contiguous tensor")
+        raise Unsupported(f"{op.name} is supported only for a contiguous tensor")
     function = getattr(torch, op.function.__name__.removesuffix("_like"))
     return run.call(function, spec.shape, dtype=run.attribute(value, "dtype"))
+
+
+def with_generator(generator: torch.Generator, function: Callable[..., Any], *given: Any) -> Any:
+    """Call a function that draws from torch's global generator, with this one in its place."""
+    default = torch.default_generator
+    if generator is default:
+        return function(*given)
+    state = default.get_state()
+    try:
+        default.set_state(generator.get_state())
+        result = function(*given)
+        generator.set_state(default.get_state())
+    finally:
+        default.set_state(state)
+    return result

@@ -1,5 +1,10 @@
-"""The values of casts and arithmetic, for a whole batch. Any process."""
+"""Kernels, which compute a step's values for a whole batch. Any process.
 
+Each is a copy or one IEEE operation for each element, so NumPy gives the bits that Python and torch
+do. A kernel returns None wherever the libraries might differ, as for a number that does not fit.
+"""
+
+import functools
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -10,6 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from stoker.compiler.batch.columns import (
     ARRAYS,
+    INTEGER,
     NUMBERS,
     NUMPY_SCALARS,
     Array,
@@ -30,6 +36,7 @@ Values = Array | Writer | None
 
 NUMERIC = {*NUMBERS, *NUMPY_SCALARS, *ARRAYS, torch.Tensor}
 _EXACT_IN_DOUBLE = 1 << 53
+_MAX_CHANNELS = 4
 _CASTS_BY_VALUE = int(np.__version__.partition(".")[0]) < 2
 
 
@@ -37,31 +44,43 @@ def _magnitude(data: Array) -> int:
     return max(-int(data.min()), int(data.max()))
 
 
+_is_safe = functools.cache(np.can_cast)
+
+
 def can_cast(source: np.dtype[Any], target: np.dtype[Any], data: Callable[[], Array]) -> bool:
-    """Whether every library turns these values into the same ones of that dtype."""
+    """Return whether every library converts these values to the same ones of that dtype."""
     if source == target or target.kind == "b" or source.kind == "b":
         return True
     if target.kind == "f":
         if target.itemsize == 2 or (source.kind == "f" and source.itemsize == 2):
-            return False  # by way of float32 or not, and with their own NaNs
+            return False  # through float32 or not, and with their own NaNs
         return source.kind == "f" or source.itemsize < 8 or _magnitude(data()) < _EXACT_IN_DOUBLE
-    if np.can_cast(source, target):
+    if _is_safe(source, target):
         return True
     low, high, limits = data().min().item(), data().max().item(), np.iinfo(target)
     return bool(limits.min <= low and high <= limits.max)
 
 
+class Converted:
+    """A writer that casts an array. Later steps can work on the source, which is often smaller."""
+
+    def __init__(self, source: Array, dtype: np.dtype[Any]) -> None:
+        self.source, self.dtype = source, dtype
+
+    def __call__(self, out: Array, rows: slice) -> None:
+        out[...] = self.source[rows]
+
+
 def writer_of(run: "Run", column: Column, dtype: np.dtype[Any]) -> Writer:
-    """It computes the column's values, as that dtype."""
+    """Return a writer that computes the column's values as that dtype."""
     if column.data is None and column.writer and column.spec and column.spec.dtype == dtype:
         run.deferred.pop(column.writer, None)
         return column.writer
-    data = column.array()
-    return lambda out, rows: np.copyto(out, data[rows], casting="unsafe")
+    return Converted(column.array(), dtype)
 
 
 def cast(run: "Run", spec: ArraySpec, value: Any, *arguments: Any, **keywords: Any) -> Values:
-    """For a function that keeps each value and its place, in whatever type or dtype."""
+    """Compute a function that keeps each value and its place, in whatever type or dtype."""
     if type(value) is not Column:
         return _assembled(run, spec, value) if type(value) in (list, tuple) else None
     for option in (*arguments, *keywords.values()):
@@ -82,7 +101,7 @@ def cast(run: "Run", spec: ArraySpec, value: Any, *arguments: Any, **keywords: A
 
 
 def rows_of(run: "Run", value: Any, dtype: np.dtype[Any]) -> Array | None:
-    """A column or a value as an array of that dtype. A value's has one row."""
+    """Return a column as an array of that dtype, or any other value as an array of one row."""
     if type(value) is Column:
         is_numeric, data = value.spec is not None and value.spec.kind in NUMERIC, value.array()
     elif is_numeric := type(value) in NUMERIC and spec_of(value) is not None:
@@ -93,7 +112,7 @@ def rows_of(run: "Run", value: Any, dtype: np.dtype[Any]) -> Array | None:
 
 
 def _assembled(run: "Run", spec: ArraySpec, items: Any) -> Array | None:
-    """For `torch.tensor([a, b])`."""
+    """Compute a call such as `torch.tensor([a, b])`."""
     parts = [rows_of(run, item, spec.dtype) for item in items]
     if not spec.shape or len(parts) != spec.shape[0]:
         return None
@@ -116,7 +135,7 @@ def _aligned(data: Array, spec: ArraySpec) -> Array:
 
 
 def _are_comparable(left: Any, right: Any, specs: tuple[ArraySpec, ArraySpec]) -> bool:
-    """Whether both are one library's business, with a promotion that does not depend on values."""
+    """Return whether one library handles both, with a promotion that does not depend on values."""
     kinds = [spec.kind for spec in specs]
     if torch.Tensor in kinds:
         return np.ndarray not in kinds and kinds[0] not in NUMPY_SCALARS
@@ -169,23 +188,22 @@ def arithmetic(ufunc: np.ufunc) -> Callable[..., Values]:
 
 
 def on_indices(operation: Callable[..., Any], left: Any, right: Any) -> Column | None:
-    """Adding, subtracting or multiplying Python's integers, where 64 bits are enough."""
-    spans = []
-    for value in left, right:
-        if type(value) is int:
-            spans.append((value, value))
-        elif type(value) is Column and value.spec is not None and value.spec.kind is int:
-            spans.append(value.bounds())
-        else:
-            return None
-    ends = [operation(one, other) for one in spans[0] for other in spans[1]]
-    if max(map(abs, (*ends, *spans[0], *spans[1]))) >= 1 << 62:
+    """Add, subtract or multiply Python's integers, or return None if 64 bits might not do."""
+    if type(left) is not Column or left.spec is not INTEGER:
         return None
-    column = left if type(left) is Column else right
-    data = operation(*[x.array() if type(x) is Column else x for x in (left, right)])
-    result = Column.over(data, column.spec)
-    result.span = min(ends), max(ends)
-    result.is_varied = column.is_varied or (type(right) is Column and right.is_varied)
+    low, high = left.bounds()
+    other: Any
+    if type(right) is int:
+        other, ends = right, [operation(low, right), operation(high, right), right]
+    elif type(right) is Column and right.spec is INTEGER:
+        other, ends = right.array(), [operation(x, y) for x in (low, high) for y in right.bounds()]
+    else:
+        return None
+    if max(map(abs, ends)) >= 1 << 62:
+        return None
+    result = Column.over(operation(left.array(), other), INTEGER)
+    result.span = (min(ends[:2]), max(ends[:2])) if other is right else (min(ends), max(ends))
+    result.is_varied = left.is_varied or (other is not right and right.is_varied)
     return result
 
 
@@ -199,21 +217,19 @@ class Tabled:
         planes = self.planes[rows]
         fits = (out.shape, out.dtype) == (planes.shape, self.table.dtype)
         target = out if fits else np.empty(planes.shape, self.table.dtype)
-        pixels.lookup(planes, self.table, target)
+        pixels.native.lookup(pixels.VERSION, planes, self.table, target)
         if not fits:
             np.copyto(out, target, casting="unsafe")
 
 
-def image_writer(run: "Run", column: Column, dtype: np.dtype[Any]) -> Writer:
-    """`writer_of`, for images of bytes that arithmetic is to follow."""
-    planes = column.array()
-    if not pixels.VERSION or planes.ndim != 4 or planes.dtype != np.uint8:
-        return writer_of(run, column, dtype)
-    return Tabled(planes, np.arange(256, dtype=dtype)[None].repeat(planes.shape[1], 0))
-
-
 def then(before: Writer, ufunc: np.ufunc, operand: Array) -> Writer:
+    """Return a writer that applies the ufunc, with that operand, to what `before` writes."""
     is_shared = len(operand) == 1
+    if type(before) is Converted and is_shared and pixels.VERSION and before.dtype.kind == "f":
+        planes = before.source
+        if planes.dtype == np.uint8 and planes.ndim == 4 and planes.shape[1] <= _MAX_CHANNELS:
+            table = np.arange(256, dtype=before.dtype)[None].repeat(planes.shape[1], 0)
+            before = Tabled(planes, table)
     if (
         type(before) is Tabled
         and is_shared
@@ -230,7 +246,7 @@ def then(before: Writer, ufunc: np.ufunc, operand: Array) -> Writer:
 
 
 def _fits(ufunc: np.ufunc, left: Array, right: Array, dtype: np.dtype[Any]) -> bool:
-    """Python's integers grow where an array's wrap around, and NumPy's scalars warn."""
+    """Return whether nothing overflows, where Python's integers would grow and NumPy's warn."""
     if ufunc is np.subtract and dtype.kind == "u":
         return False
     most = (operator.mul if ufunc is np.multiply else operator.add)(
@@ -302,7 +318,7 @@ def in_place(name: str) -> Callable[..., Values]:
     def kernel(
         run: "Run", spec: ArraySpec, target: Column, other: Any, *rest: Any, **named: Any
     ) -> Values:
-        """In place, a wider operand is not rounded to the target's dtype first."""
+        """Decline a wider operand, which in place is not rounded to the target's dtype first."""
         wide = other.spec if type(other) is Column else spec_of(other)
         if wide is None or (wide.dtype != spec.dtype and wide.kind not in (int, float, bool)):
             return None
@@ -319,7 +335,7 @@ absolute = unary(np.abs)
 
 
 def _only_first(kernel: Callable[..., Values]) -> Callable[..., Values]:
-    """For a kernel whose first argument alone may be a column, and is given as its array."""
+    """Wrap a kernel that takes the array of its first argument, and no other column."""
 
     def checked(
         _run: "Run", spec: ArraySpec, value: Any = None, /, *arguments: Any, **keywords: Any
@@ -413,7 +429,7 @@ def filled(value: int) -> Callable[..., Values]:
 
 
 def clamp(_run: "Run", spec: ArraySpec, value: Any, min: Any = None, max: Any = None) -> Values:
-    """Libraries differ over NaN and the sign of zero, so it takes neither."""
+    """Clamp floats, but decline NaN and negative zero, over which libraries differ."""
     bounds = [x for x in (min, max) if x is not None]
     if type(value) is not Column or value.spec is None or value.spec.dtype != spec.dtype:
         return None
@@ -450,8 +466,10 @@ _BASIC = {int, type(None), type(...)}
 
 
 def integers(value: Any) -> Array | None:
-    """A column of single whole numbers, as an index takes them."""
-    spec = value.pack() if type(value) is Column else None
+    """Return a column's values as an array of indices, or None if they are not single integers."""
+    spec = value.spec or value.pack() if type(value) is Column else None
+    if spec is INTEGER:
+        return value.array()  # type: ignore[no-any-return]
     if spec is None or spec.shape or spec.dtype.kind not in "iu" or spec.dtype == np.uint64:
         return None
     if spec.kind is torch.Tensor and spec.dtype == np.uint8:
@@ -466,14 +484,14 @@ def _is_basic(part: Any) -> bool:
 
 
 def varying_part(key: Any) -> tuple[tuple[Any, ...], int] | None:
-    """The key's parts, and the place of the only one that is not basic."""
+    """Return a key's parts and the position of the only one that is not basic, or else None."""
     parts = key if type(key) is tuple else (key,)
     odd = [at for at, part in enumerate(parts) if not _is_basic(part)]
     return (parts, odd[0]) if len(odd) == 1 else None
 
 
 def _along(base: Any, parts: tuple[Any, ...], at: int) -> tuple[Array, int] | None:
-    """The base with all other parts applied, and the axis that the one at that place is for."""
+    """Apply all parts of a key but one, and return the view and the axis that is left to index."""
     if any(part is ... for part in parts[:at]):
         return None
     data = array_of(base)
@@ -482,9 +500,9 @@ def _along(base: Any, parts: tuple[Any, ...], at: int) -> tuple[Array, int] | No
     return data, sum(type(part) is not int for part in parts[:at])
 
 
-def gather(_run: "Run", spec: ArraySpec, base: Any, key: Any) -> Values:
+def gather(run: "Run", spec: ArraySpec, base: Any, key: Any) -> Values:
     if type(base) is Column:
-        return _within(base, key)
+        return _within(run, base, key)
     if type(key) is Column and (rows := integers(key)) is not None:
         return _rows(array_of(base), rows)
     if (found := varying_part(key)) is None or (rows := integers(found[0][found[1]])) is None:
@@ -499,13 +517,18 @@ def _rows(data: Array, rows: Array) -> Array:
     return data.take(rows, 0) if data.flags.c_contiguous else data[rows]
 
 
-def _within(column: Column, key: Any) -> Array | None:
+def _within(run: "Run", column: Column, key: Any) -> Values:
     assert column.spec is not None
     if column.spec.kind not in INDEXED:
         return None
     parts = key if type(key) is tuple else (key,)
     if all(map(_is_basic, parts)):
-        return column.array()[(slice(None), *parts)]
+        writer, place = column.writer, (slice(None), *parts)
+        if type(writer) is Converted and writer.source.dtype.kind in "iu":  # it cannot fail
+            run.deferred.pop(writer, None)
+            if (part := writer.source[place]).ndim > 1:
+                return Converted(part, writer.dtype)
+        return column.array()[place]
     if (rows := integers(parts[0])) is not None and all(map(_is_basic, parts[1:])):
         return column.array()[(slice(None), slice(None), *parts[1:])][np.arange(column.size), rows]
     is_list = type(key) is list and set(map(type, key)) == {int}
@@ -524,7 +547,9 @@ def windows(
     before: Any,
     after: Any,
 ) -> Values:
-    if (view := _along(base, (*before, 0, *after), len(before))) is None:
+    if not (before or after):
+        view: Any = array_of(base), 0
+    elif (view := _along(base, (*before, 0, *after), len(before))) is None:
         return None
     (data, axis), (low, high) = view, start.bounds()
     count = data.shape[axis] - length + 1

@@ -1,4 +1,4 @@
-"""Attributes, as Python's data model gives them, with the user's methods followed. Any process."""
+"""Python's data model in a vectorised run: attributes, items, iteration and truth. Any process."""
 
 import collections
 import enum
@@ -49,7 +49,7 @@ def convert(run: "Run", op: Op, *arguments: Any, **keywords: Any) -> Any:
 
 
 PROPERTIES: dict[str, Callable[["Run", Any], Any]] = {}
-"""For those of arrays and images, by name."""
+"""The getters for properties of arrays and images, by name."""
 
 
 def _property(name: str, handler: Callable[..., Any], **details: Any) -> None:
@@ -74,39 +74,47 @@ _CALL, _MODULE = torch_internals.module_call, torch.nn.modules.module
 _OWN_HOOKS, _GLOBAL_HOOKS = torch_internals.OWN_HOOKS, torch_internals.GLOBAL_HOOKS
 
 
-def _getitem(run: "Run", owner: Any, key: Any) -> Any:
+def getitem(run: "Run", owner: Any, key: Any) -> Any:
     kind = type(owner)
     if kind in INDEXED:
-        run.has_memory_map |= kind is np.memmap
+        if kind is np.memmap:
+            run.has_memory_map = True
         if type(key) is not Column and (window := as_window(key)) is not None:
             return step(run, WINDOW, owner, *window)
         return step(run, GATHER, owner, key)
     if kind is Column:
         if not owner.kinds() <= INDEXED:
-            return getitem_of_objects(run, owner, key)
+            return _item_of_each(run, owner, key)
         return step(run, GATHER, owner, key)
-    return getitem_of_object(run, owner, key)
+    if kind in CONTAINERS or kind is range or (issubclass(kind, tuple) and is_named_tuple(kind)):
+        return _from_container(run, owner, key)
+    if kind in TYPE_HANDLERS:
+        return TYPE_HANDLERS[kind].getitem(run, owner, key)
+    if kind in ATOMS or kind in ARRAY_TYPES:
+        return step(run, _ITEM, owner, key)
+    if isinstance(owner, (type, BatchProxy)):
+        raise Unsupported("a class or an iterator is indexed")
+    return run.special(owner, "__getitem__", key)
 
 
-def _setitem(run: "Run", owner: Any, key: Any, value: Any) -> None:
+def setitem(run: "Run", owner: Any, key: Any, value: Any) -> None:
     kinds = owner.kinds() if type(owner) is Column else {type(owner)}
     if kinds <= INDEXED:
         write_to(run, ASSIGN, owner, key, value)
     else:
-        setitem_of_object(run, owner, key, value)
+        if type(owner) not in (list, dict) or type(key) is slice:
+            owned(run, None)
+        owned(run, owner)[run.key(key)] = value
 
 
 def getitem_method(run: "Run", _op: Op, owner: Any, key: Any) -> Any:
     if not (owner.kinds() if type(owner) is Column else {type(owner)}) <= INDEXED:
-        run.refuse("there is no rule for indexing a subclass of an array or a tensor")
-    return _getitem(run, owner, key)
-
-
-OPERATORS["getitem"], OPERATORS["setitem"] = _getitem, _setitem
+        run.refuse("the compiler does not support indexing a subclass of an array or a tensor")
+    return getitem(run, owner, key)
 
 
 class BatchProxy:
-    """A stand-in for one of Python's objects. It never reaches code that has no rule."""
+    """A proxy for one of Python's objects. It never reaches code that has no entry."""
 
     __slots__ = ()
 
@@ -146,7 +154,7 @@ class Super(BatchProxy):
 
 
 class TypeHandlers(NamedTuple):
-    """How a library's type, or a stand-in for one, answers."""
+    """The functions that read attributes and items of a library's type, or of a proxy for one."""
 
     attribute: Callable[..., Any]
     getitem: Callable[..., Any]
@@ -174,7 +182,7 @@ def attribute(run: "Run", owner: Any, name: str) -> Any:
         if (value := run.lookup.field(owner, name)) is MISSING:
             raise Unsupported(f"{owner.__name__}.{name} is not loaded yet, or does not exist")
         return value
-    if is_data(kind):
+    if kind in ATOMS or kind in ARRAY_TYPES or kind in CONTAINERS:
         return _of_data(run, owner, kind, name)
     if kind in TYPE_HANDLERS:
         return TYPE_HANDLERS[kind].attribute(run, owner, name)
@@ -187,11 +195,7 @@ def attribute(run: "Run", owner: Any, name: str) -> Any:
     if issubclass(kind, type):
         return _of_class(run, owner, name)
     if issubclass(kind, BatchProxy):
-        raise Unsupported(f"there is no rule for .{name} of a function or an iterator")
-    return _of_instance(run, owner, kind, name)
-
-
-def _of_instance(run: "Run", owner: Any, kind: type, name: str) -> Any:
+        raise Unsupported(f"the compiler does not support .{name} of a function or an iterator")
     lookup = run.lookup
     if kind.__getattribute__ not in _GETTERS:
         raise Unsupported(f"{name_of(kind)} has a __getattribute__ of its own")
@@ -237,7 +241,7 @@ def _bound(run: "Run", member: Any, owner: Any, name: str) -> Any:
         raise Unsupported(f"{name} is cached at its first use", "compute it in __init__")
     if is_unpatched(member) and callable(member):
         return BoundMethod(member, owner)
-    raise Unsupported(f"there is no rule for {name_of(type(owner))}.{name}")
+    raise Unsupported(f"the compiler does not support {name_of(type(owner))}.{name}")
 
 
 def _of_class(run: "Run", kind: type, name: str) -> Any:
@@ -249,7 +253,7 @@ def _of_class(run: "Run", kind: type, name: str) -> Any:
     if type(member) is classmethod:
         return types.MethodType(member.__func__, kind)
     if member is MISSING or (hasattr(type(member), "__get__") and type(member) not in _METHODS):
-        raise Unsupported(f"there is no rule for {name_of(kind)}.{name}")
+        raise Unsupported(f"the compiler does not support {name_of(kind)}.{name}")
     return member
 
 
@@ -266,7 +270,7 @@ def _of_data(run: "Run", owner: Any, kind: type, name: str) -> Any:
         return getattr(owner, name)
     if member is MISSING and kind not in ARRAY_TYPES:
         raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
-    raise Unsupported(f"there is no rule for {name_of(kind)}.{name}")
+    raise Unsupported(f"the compiler does not support {name_of(kind)}.{name}")
 
 
 def _of_column(run: "Run", column: Column, name: str) -> Any:
@@ -307,11 +311,11 @@ def owned(run: "Run", container: Any) -> Any:
     return container
 
 
-def _iterate(run: "Run", value: Any) -> Iterator[Any]:
+def iterate(run: "Run", value: Any) -> Iterator[Any]:
     kind = type(value)
     if kind is Column:
         run.rely_on_spec(value)
-        return iter(_split(run, value))
+        return iter(split(run, value))
     if kind is LocalIterator:
         run.writes += 1  # it is used up
         return value.items  # type: ignore[no-any-return]
@@ -320,14 +324,14 @@ def _iterate(run: "Run", value: Any) -> Iterator[Any]:
         return map(run.new, value) if kind is type({}.items()) else iter(value)
     if kind in TYPE_HANDLERS:
         return iter(TYPE_HANDLERS[kind].attribute(run, value, "__iter__"))  # type: ignore[no-any-return]
-    return _iterate(run, run.special(value, "__iter__"))
+    return iterate(run, run.special(value, "__iter__"))
 
 
-def _split(run: "Run", column: Any) -> list[Any]:
-    """A column for each item of the samples."""
+def split(run: "Run", column: Any) -> list[Any]:
+    """Return a column for each item of the samples."""
     kinds = column.kinds() if type(column) is Column else ()
     if kinds == {dict}:
-        return list(_mapping(run, column))
+        return list(mapping(run, column))
     dry_run, is_closed = run.dry_run, run.dry_run and run.dry_run.is_closed
     count = run.agreed(run.call(len, column))
     if dry_run is not None:
@@ -339,7 +343,7 @@ def _split(run: "Run", column: Any) -> list[Any]:
     return [run.getitem(column, at) for at in range(count)]
 
 
-def _mapping(run: "Run", value: Any) -> Any:
+def mapping(run: "Run", value: Any) -> Any:
     if type(value) in DICTS:
         return value
     if type(value) is not Column or value.kinds() != {dict}:
@@ -353,7 +357,7 @@ def _mapping(run: "Run", value: Any) -> Any:
     return run.new({key: run.getitem(value, key) for key in keys[0]})
 
 
-def _truth(run: "Run", column: Column) -> Any:
+def truth_mask(run: "Run", column: Column) -> Any:
     if (
         (spec := column.spec) is not None
         and spec.nbytes == spec.dtype.itemsize
@@ -382,18 +386,27 @@ def _from_container(run: "Run", container: Any, key: Any) -> Any:
             if type(key) is slice and (id(container) in run.made or type(item) is list)
             else item
         )
-    if id(container) in run.made and not set(map(type, _items(container))) <= ATOMS:
+    if id(container) in run.made and not ATOMS.issuperset(
+        map(type, container.values() if isinstance(container, dict) else container)
+    ):
         return container[run.agreed(key)]
     if key.spec is None:
         require_plain(key.samples())
-    run.note(_PICK)
     keys = key.samples()
-    picked = Column.of(
-        list(operator.itemgetter(*keys)(container)) if keys[1:] else [container[keys[0]]]
-    )
+    items = operator.itemgetter(*keys)(container) if len(keys) > 1 else [container[keys[0]]]
+    picked = Column.of(list(items))
     picked.is_varied = not run.lookup.is_uniform(container)
-    rely_on_items(run, container)
+    if run.dry_run is not None:
+        run.note(_PICK)
+        rely_on_items(run, container)
     return picked
+
+
+def plain_keys(run: "Run", key: Any) -> list[Any]:
+    """Return each sample's own key, after checking that using it runs none of the user's code."""
+    keys = per_sample(key, run.size, Column.samples)
+    require_plain([(x.start, x.stop, x.step) for x in keys] if type(key) is slice else keys)
+    return keys
 
 
 def rely_on_items(run: "Run", container: Any) -> None:
@@ -401,52 +414,26 @@ def rely_on_items(run: "Run", container: Any) -> None:
         run.doubt()
 
 
-def _items(container: Any) -> Any:
-    return container.values() if isinstance(container, dict) else container
-
-
 def _each_part(run: "Run", container: Any, key: Any) -> Any:
-    """For a key such as a slice, whose parts differ between samples."""
+    """Index a container by a key such as a slice, whose parts differ between samples."""
     if id(container) in run.made:
         return step(run, _ITEM, container, key)
-    keys = per_sample(key, run.size, Column.samples)
-    require_plain([(x.start, x.stop, x.step) for x in keys] if type(key) is slice else keys)
     run.note(_PICK)
-    picked = Column.of([container[one] for one in keys])
+    picked = Column.of([container[one] for one in plain_keys(run, key)])
     rely_on_items(run, container)
     picked.is_varied = True
     return picked
 
 
-def getitem_of_objects(run: "Run", column: Column, key: Any) -> Any:
+def _item_of_each(run: "Run", column: Column, key: Any) -> Any:
     kinds = column.kinds()
     if all(kind in (list, tuple, dict) or is_named_tuple(kind) for kind in kinds):
-        keys = per_sample(key, run.size, Column.samples)
-        require_plain([(x.start, x.stop, x.step) for x in keys] if type(key) is slice else keys)
+        keys = plain_keys(run, key)
         run.note(_PICK)
         return run.picked(list(map(operator.getitem, column.samples(), keys)), column)
     if all(map(is_data, kinds)):
         return step(run, _ITEM, column, key)
     return run.getitem(run.agreed(column), key)
-
-
-def getitem_of_object(run: "Run", owner: Any, key: Any) -> Any:
-    kind = type(owner)
-    if kind in CONTAINERS or kind is range or is_named_tuple(kind):
-        return _from_container(run, owner, key)
-    if kind in TYPE_HANDLERS:
-        return TYPE_HANDLERS[kind].getitem(run, owner, key)
-    if is_data(kind):
-        return step(run, _ITEM, owner, key)
-    if isinstance(owner, (type, BatchProxy)):
-        raise Unsupported("a class or an iterator is indexed")
-    return run.special(owner, "__getitem__", key)
-
-
-def setitem_of_object(run: "Run", owner: Any, key: Any, value: Any) -> None:
-    if type(owner) not in (list, dict) or type(key) is slice:
-        owned(run, None)
-    owned(run, owner)[run.key(key)] = value
 
 
 _PICK = Op("indexing a list or a dict", None)
@@ -502,6 +489,3 @@ def length(run: "Run", op: Op, value: Any) -> Any:
     if is_data(kind) or kind in VIEWS or is_named_tuple(kind):
         return len(value)
     return run.special(value, "__len__")
-
-
-OPERATORS.update(iterate=_iterate, split=_split, mapping=_mapping, truth=_truth)

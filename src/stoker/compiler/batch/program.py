@@ -1,32 +1,35 @@
-"""A dataset's code, run for a whole batch at once. Any process."""
+"""Runs a dataset's code for a whole batch, and collates the result. Any process."""
 
+import ctypes
 import functools
-import struct
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import tensor
 
 from stoker import torch_internals
 from stoker.compiler import registry
 from stoker.compiler.batch.columns import (
-    ARRAY_TYPES,
     ATOMS,
     FROM_TORCH,
-    NUMBERS,
+    INTEGER,
+    MAX_SAMPLE_BYTES,
     TO_TORCH,
     ArraySpec,
     Column,
     build,
-    make_spec,
+    is_ordinary,
     name_of,
+    packed_integers,
     require_plain,
     view_of,
 )
+from stoker.compiler.batch.containers import construct
 from stoker.compiler.batch.draws import Draws
-from stoker.compiler.batch.run import DryRun, Lookup, Run, each_branch, require_whole
+from stoker.compiler.batch.objects import is_named_tuple
+from stoker.compiler.batch.run import DryRun, Lookup, Run, each_branch, halves, require_whole
 from stoker.compiler.errors import Diverged, Unsupported
 from stoker.compiler.registry import Guard
 from stoker.fetch.seeding import PieceSeeder
@@ -35,13 +38,14 @@ from stoker.fetch.stacking import Empty, Stacker, stacks_by_default
 
 Collate = Callable[[Any], Any]
 
+_MAX_SMALL_BYTES = 32 << 10  # copying so few twice is quicker than making an array over the batch
 _dtypes: dict[Any, torch.dtype | None] = {}
 
 
 def collated(
     run: Run, value: Any, collate: Collate, empty: Empty | None, outer: type = list
 ) -> Any:
-    """What `default_collate` gives. `outer` is the type of sequence that it is handed."""
+    """Return what `default_collate` would. `outer` is the type of sequence that it is handed."""
     kind = type(value)
     if kind is Column:
         require_whole(value.size, run.size)
@@ -57,24 +61,56 @@ def collated(
 
 
 def _stacked(run: Run, column: Column, collate: Collate, empty: Empty | None, outer: type) -> Any:
-    if column.spec is None and not column.kinds() & ARRAY_TYPES.keys():
-        column.pack()
-    if (spec := column.spec) is None or (dtype := _dtype_for(spec, column, collate)) is None:
+    if column.spec is None:
+        return _collated_objects(run, column.samples(), collate, empty, outer)
+    if (dtype := _dtype_for(spec := column.spec, column, collate)) is None:
         require_plain(column.samples())
         return collate(outer(column.samples()))
-    if not spec.shape:
-        return tensor(np.ascontiguousarray(column.array()))  # for a few numbers, in one call
     shape = column.size, *spec.shape
-    out = empty(shape, dtype) if empty is not None else None
+    out = empty(shape, dtype) if empty is not None and spec.shape else None
     if out is None:
-        out = torch.empty(shape, dtype=dtype)
-    column.write(view_of(out))
-    run.deferred.pop(column.writer, None)  # type: ignore[arg-type]
+        out = torch.empty(*shape, dtype=dtype)
+    data = column.data
+    if (
+        data is not None
+        and data.dtype == spec.dtype
+        and data.nbytes == out.nbytes <= _MAX_SMALL_BYTES
+    ):
+        ctypes.memmove(out.data_ptr(), data.tobytes(), data.nbytes)
+    else:
+        column.write(view_of(out))
+        run.deferred.pop(column.writer, None)  # type: ignore[arg-type]
     return out
 
 
+def _collated_objects(
+    run: Run, values: Sequence[Any], collate: Collate, empty: Empty | None, outer: type
+) -> Any:
+    """Collate samples that exist as objects, such as the items of a list, one field at a time."""
+    first, kinds = values[0], set(map(type, values))
+    kind = kinds.pop() if len(kinds) == 1 else None
+    if kind is torch.Tensor and is_ordinary(first):  # stacking runs none of the user's code
+        if empty is not None and collate is _collate_as_in_a_worker:
+            return Stacker(empty, promotes=True)(values)
+        return collate(outer(values))
+    is_named = isinstance(first, tuple) and hasattr(kind, "_fields") and is_named_tuple(type(first))
+    if (kind is tuple or kind is list or is_named) and len(set(map(len, values))) == 1:
+        fields = [
+            _collated_objects(run, x, collate, empty, tuple) for x in zip(*values, strict=True)
+        ]
+        return construct(run, type(first), *fields) if is_named else fields
+    if kind is dict and ATOMS.issuperset(map(type, first)):
+        named = {key: list(map(operator.itemgetter(key), values)) for key in first}
+        return {key: _collated_objects(run, x, collate, empty, list) for key, x in named.items()}
+    is_small = kind in ATOMS or (kind is np.ndarray and first.nbytes <= MAX_SAMPLE_BYTES)
+    if is_small and (column := Column.of(list(values))).pack() is not None:
+        return _stacked(run, column, collate, empty, outer)
+    require_plain(values)
+    return collate(outer(values))
+
+
 def _dtype_for(spec: ArraySpec, column: Column, collate: Collate) -> torch.dtype | None:
-    """The batch's, if the collate only copies such samples into a contiguous tensor."""
+    """Return the batch's dtype, if collating only copies such samples into a contiguous tensor."""
     key = (
         spec,
         collate,
@@ -94,7 +130,7 @@ def _dtype_for(spec: ArraySpec, column: Column, collate: Collate) -> torch.dtype
 
 
 def samples(run: Run, value: Any) -> list[Any]:
-    """Each as the code as written gives it, also in what memory it shares."""
+    """Return the samples as eager execution gives them, down to the memory that they share."""
     return _each(run, value, set())
 
 
@@ -154,13 +190,12 @@ def _not_its_own(reason: str) -> Unsupported:
     )
 
 
-_INTEGER = make_spec(int, NUMBERS[int])
 _COLLATE_CALLS = Guard((torch, name) for name in ("stack", "tensor", "as_tensor"))
 _promoting = Stacker(lambda *_: None, promotes=True)
 
 
 def has_unpatched_collate() -> bool:
-    """Whether `default_collate`, and what it calls, are torch's own."""
+    """Return whether `default_collate`, and what it calls, are torch's own."""
     return torch_internals.has_unpatched_entries() and _COLLATE_CALLS.holds()
 
 
@@ -170,16 +205,9 @@ def _collate_as_in_a_worker(samples: Any) -> Any:
 
 
 def _index_column(indices: Sequence[Any]) -> Column:
-    kinds = set(map(type, indices))
-    if kinds == {int} and -(1 << 63) < indices[0] < 1 << 63:
-        try:
-            packed = struct.pack(f"{len(indices)}q", *indices)
-        except struct.error:
-            return Column.of(list(indices))
-        column = Column.over(np.frombuffer(packed, np.int64), _INTEGER)
-        column.values = indices if type(indices) is list else list(indices)
-        return column
-    column = Column.of(list(indices))
+    column, kinds = Column.of(list(indices)), set(map(type, indices))
+    if kinds == {int} and (data := packed_integers(indices)) is not None:
+        column.spec, column.data, column.is_original = INTEGER, data, False
     column.is_varied = not kinds <= ATOMS
     return column
 
@@ -188,16 +216,23 @@ class Program:
     def __init__(self, spec: FetchSpec, seeder: PieceSeeder | None, lookup: Lookup) -> None:
         registry.load()
         self.spec, self.lookup, self.draws = spec, lookup, Draws(seeder)
-        self.has_learnt = False
-        """Whether it met a rule's arguments of a kind that this process had not."""
+        self._collate_state: Any = None
+        self._collates = self.has_learnt = False
+        """Whether the last run used a kernel on arguments of a kind new to this process."""
         self.collate = _collate_as_in_a_worker if spec.dynamic else torch.utils.data.default_collate
 
     @property
     def collates(self) -> bool:
-        return has_unpatched_collate() and stacks_by_default(self.spec)
+        """Whether a run can return the batch, and not samples that are still to be collated."""
+        entries = torch_internals.collate_registry
+        callees = torch_internals.collate_module.collate, torch.stack, torch.tensor, torch.as_tensor
+        if (entries, callees) != self._collate_state:
+            self._collate_state = entries.copy(), callees
+            self._collates = has_unpatched_collate() and stacks_by_default(self.spec)
+        return self._collates
 
     def run(self, number: int, indices: Sequence[Any], empty: Empty | None, collates: bool) -> Any:
-        """The batch, or else its samples. On an error, the generators are as before."""
+        """Return the batch, or else its samples. After an error, the generators are as before."""
         draws = self.draws
         for _ in range(3):
             try:
@@ -213,19 +248,19 @@ class Program:
         raise Unsupported("what it draws depends on what it has drawn", "draw in a fixed order")
 
     def try_out(self, indices: Sequence[Any], dry_run: DryRun) -> None:
-        """Run it for what it meets. No generator moves."""
+        """Record in `dry_run` what a run meets. No generator moves."""
         self.draws.reset()
         self._run(indices, None, self.collates, dry_run)
 
     def _run(
         self, indices: Sequence[Any], empty: Empty | None, collates: bool, dry_run: DryRun | None
     ) -> Any:
-        if torch_internals.has_modes():
+        if [read() for read in torch_internals.MODE_READERS] != torch_internals.NO_MODES:
             raise Unsupported("a mode of torch is on, such as a default device")
         run = Run(len(indices), self.lookup, self.draws, np.geterr(), dry_run)  # type: ignore[arg-type]
-        # Whether such a case warns, raises or passes depends on the library, so it runs as written.
+        # Whether such a case warns, raises or passes depends on the library, so it runs eagerly.
         with np.errstate(all="raise"):
-            value = self._samples(run, (indices,), {})
+            value = self._samples(run, indices)
             if self.draws.asked and self.spec.reads_whole:
                 raise Unsupported("a StackDataset draws for one of its parts after another")
             result = collated(run, value, self.collate, empty) if collates else samples(run, value)
@@ -235,21 +270,19 @@ class Program:
         self.has_learnt = run.has_learnt
         return result
 
-    def _samples(self, run: Run, arguments: Any, _keywords: Any) -> Any:
-        """The indices are made a column anew each time, since the code may have changed it."""
-        (indices,) = arguments
-        if run.positions is not None:
-            indices = [indices[at] for at in run.positions.tolist()]
+    def _samples(self, run: Run, batch: Sequence[Any]) -> Any:
+        """Index the dataset. Each try gets a new index column, since the code may change it."""
+        indices = batch if run.positions is None else [batch[at] for at in run.positions.tolist()]
         try:
             dataset = self.lookup.root(self.spec.dataset)
             return run.getitem(dataset, _index_column(indices))
         except Diverged as split:
-            mask = split.mask
+            branches = halves(split.args[0])
         run.draws.cursor = 0
-        return each_branch(run, mask, lambda *_: self._samples(run, arguments, {}), (), {})
+        return each_branch(run, branches, lambda _: self._samples(run, batch))
 
     def one(self, index: Any) -> Any:
-        """A sample by the libraries' own functions, which `lookup` leads to."""
+        """Return one sample, computed by the libraries' own functions on what `lookup` holds."""
         run = Run(1, self.lookup, self.draws, {}, is_scalar=True)
         try:
             return run.getitem(self.lookup.root(self.spec.dataset), index)

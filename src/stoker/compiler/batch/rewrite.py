@@ -46,6 +46,7 @@ _STATEMENTS = {ast.With: "with", ast.Delete: "del", ast.ClassDef: "class", ast.M
 _STATEMENTS |= {ast.Import: "import", ast.ImportFrom: "import"}
 _NEVER = {ast.Global: "global", ast.Nonlocal: "nonlocal", ast.Yield: "yield", ast.Await: "await"}
 _NEVER |= {ast.YieldFrom: "yield", ast.AsyncFunctionDef: "async"}
+_STEPS = ast.Call, ast.Subscript, ast.BinOp, ast.Compare
 
 
 def _ask(method: str, *arguments: Any, keywords: Any = ()) -> ast.Call:
@@ -64,7 +65,7 @@ def _later(node: ast.expr) -> ast.expr:
 
 
 def _pattern(target: ast.expr) -> Any:
-    """The nesting of an assignment's target: None for a name, and "*" for a starred one."""
+    """Return the nesting of an assignment's target: None for a name, "*" for a starred one."""
     if isinstance(target, (ast.Tuple, ast.List)):
         return tuple(map(_pattern, target.elts))
     return "*" if isinstance(target, ast.Starred) else None
@@ -72,7 +73,7 @@ def _pattern(target: ast.expr) -> Any:
 
 class _BatchRewriter(ast.NodeTransformer):
     def __init__(self, code: types.CodeType) -> None:
-        self._code = code
+        self._code, self._line = code, 0
 
     def visit(self, node: ast.AST) -> Any:
         if word := _NEVER.get(type(node)):
@@ -81,7 +82,14 @@ class _BatchRewriter(ast.NodeTransformer):
             # The statement stays, unreached, since it may make a name local.
             refusal = ast.Expr(_ask("refuse", f"it has a {word} statement"))
             return [ast.copy_location(refusal, node), node]
+        line = node.lineno if isinstance(node, _STEPS) and node.lineno != self._line else 0
+        self._line = line or self._line
         new = super().visit(node)
+        if line and isinstance(new, ast.Call):  # so that `explain()` can name a step's line
+            lines = ast.Attribute(_ask("lines").func, "append", ast.Load())
+            place: Any = self._code.co_filename, line
+            mark = ast.Call(lines, [ast.Constant(place)], [])
+            new = ast.BoolOp(ast.Or(), [mark, ast.copy_location(new, node)])
         if new is not node and isinstance(new, (ast.expr, ast.stmt)):
             ast.copy_location(new, node)
         return new
@@ -274,7 +282,7 @@ class _BatchRewriter(ast.NodeTransformer):
         return node
 
     def visit_Try(self, node: Any) -> Any:
-        """A handler is never run here: an error has the batch run as written."""
+        """Replace the handlers with a refusal, so that a batch with an error runs eagerly."""
         refusal = ast.Expr(_ask("refuse", "it handles an error"))
         handler = ast.ExceptHandler(_ask("errors"), None, [refusal])
         body = [ast.Expr(_ask("doubt")), *self._each(node.body)]
@@ -315,7 +323,7 @@ def _code_in(code: types.CodeType) -> types.CodeType:
 
 
 def rewritten(code: types.CodeType) -> types.CodeType:
-    """It takes the run as its first argument, and the original's globals and cells."""
+    """Return code that takes the run first, and uses the original's globals and cells."""
     if isinstance(result := _rewritten(code, code.co_filename), tuple):
         raise Unsupported(f"{code.co_name} cannot be followed: {result[0]}", result[1])
     return result

@@ -1,7 +1,11 @@
-"""One run of the rewritten code, for a whole batch. Any process."""
+"""One run of the rewritten code, for a whole batch. Any process.
 
+A run changes nothing that it has not made itself, so it can be abandoned at any point. Where its
+samples diverge at a condition, the enclosing call is repeated for each branch.
+"""
+
+import bisect
 import functools
-import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -9,10 +13,11 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from stoker.compiler.batch import objects
+from stoker.compiler.batch import containers, objects
 from stoker.compiler.batch.columns import (
     ARRAY_TYPES,
     ATOMS,
+    INTEGER,
     Array,
     Column,
     Writer,
@@ -21,7 +26,7 @@ from stoker.compiler.batch.columns import (
     name_of,
     require_plain,
 )
-from stoker.compiler.batch.draws import Draws, generator_behind
+from stoker.compiler.batch.draws import GENERATORS, Draws
 from stoker.compiler.batch.objects import (
     TYPE_HANDLERS,
     VIEWS,
@@ -31,112 +36,153 @@ from stoker.compiler.batch.objects import (
     LocalIterator,
     is_data,
 )
-from stoker.compiler.batch.rewrite import rewritten
-from stoker.compiler.batch.steps import OPERATORS, step, write_to
+from stoker.compiler.batch.rewrite import RUN, rewritten
+from stoker.compiler.batch.steps import OPERATORS, augment, require_unpatched, step, write_to
 from stoker.compiler.errors import Diverged, Mismatch, Unsupported, is_from_binding
 from stoker.compiler.frontend.calls import DIRECT, MISSING, class_member, resolve
-from stoker.compiler.registry import OPS, PURE, Op, writes_to
+from stoker.compiler.registry import OPS, PURE, Guard, Op, writes_to
 from stoker.introspect.libraries import is_followed
 
 
 class Lookup:
-    """It reads afresh each time, so that a change is seen when torch would see it."""
+    """Reads the user's objects afresh each time, so a change is seen when torch would see it."""
 
     def __init__(self) -> None:
-        self._twins: dict[types.FunctionType, tuple[types.CodeType, types.FunctionType]] = {}
+        self._rewritten: dict[Any, tuple[types.CodeType, types.FunctionType]] = {}
+        self._checked: set[Any] = set()
+        self._watched: dict[tuple[Any, str], Any] = {}
 
     def member(self, kind: type, name: str) -> Any:
         return class_member(kind, name)
 
     def field(self, owner: Any, name: str) -> Any:
-        """From the dictionary of an instance or a module."""
-        return _dictionary(owner).get(name, MISSING)
+        """Return an item of the dictionary of an instance or a module, or `MISSING`."""
+        try:
+            return object.__getattribute__(owner, "__dict__").get(name, MISSING)
+        except AttributeError:
+            return MISSING
 
     def has_any(self, owner: Any, names: tuple[str, ...]) -> bool:
-        """Whether one of those fields, each a container of Python's or None, holds anything."""
-        return any(map(_dictionary(owner).get, names))
+        """Return whether one of those fields, each a built-in container or None, is not empty."""
+        return any(map(vars(owner).get, names))
 
     def builtin(self, owner: Any, name: str) -> Any:
-        """An attribute that one of Python's own types keeps outside a dictionary."""
+        """Return an attribute that a built-in type keeps outside a dictionary."""
         return getattr(owner, name)
 
+    def watch(self, guard: Guard) -> bool:
+        """Return whether the guard holds, and have `checked` notice when it no longer may."""
+        if holds := guard.holds():
+            for owner, name in zip(guard.owners, guard.names, strict=True):
+                self._watched[owner, name] = getattr(owner, name, None)
+        return holds
+
     def checked(self) -> set[Any]:
-        """Where a run notes the watches that hold."""
-        return set()
+        """Return the entries that have been checked since a watched function last changed."""
+        for (owner, name), function in self._watched.items():
+            if getattr(owner, name, None) != function:
+                self._checked, self._watched = set(), {}
+                break
+        return self._checked
 
     def root(self, dataset: Any) -> Any:
         return dataset
 
     def is_frozen(self, container: Any) -> bool:
-        """False if a snapshot has had to leave some of its items as they are."""
+        """Return False if a snapshot has not been able to copy all of the container's items."""
         return True
 
     def is_uniform(self, container: Any) -> bool:
-        """Whether its items are known to be of one immutable type."""
+        """Return whether the container's items are known to be of one immutable type."""
         return False
 
     def function(self, function: types.FunctionType) -> types.FunctionType:
-        """Its rewritten twin."""
-        original, twin = self._twins.get(function, (None, function))
+        """Return the rewritten function, which takes the run as its first argument."""
+        original, copy = self._rewritten.get(function, (None, function))
         if original is not function.__code__:
             original, cells = function.__code__, function.__closure__
             code = rewritten(original)
             if cells is not None:
                 cells = tuple([cells[original.co_freevars.index(x)] for x in code.co_freevars])
-            twin = types.FunctionType(code, function.__globals__, None, None, cells)
-            self._twins[function] = original, twin
-        twin.__defaults__, twin.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-        return twin
-
-
-def _dictionary(owner: Any) -> dict[str, Any]:
-    try:
-        return object.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
-    except AttributeError:
-        return {}
+            copy = types.FunctionType(code, function.__globals__, None, None, cells)
+            self._rewritten[function] = original, copy
+        copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+        return copy
 
 
 _MAX_SPLITS = 24
 
 
 def each_branch(
-    run: "Run", mask: Array, call: Callable[[Any, Any], Any], arguments: Any, keywords: Any
+    run: "Run", branches: list[Array], call: Callable[[int], Any], sources: Sequence[Column] = ()
 ) -> Any:
-    """The call must not have changed anything before its samples parted."""
+    """Run `call(n)` for the samples at the positions `branches[n]`, and join the results.
+
+    `sources` are the columns that the calls are given parts of.
+    """
     size, outer, cursor = run.size, run.positions, run.draws.cursor
-    require_whole(len(mask), size)
-    ways = [np.flatnonzero(mask), np.flatnonzero(~mask)]
-    given = [*arguments, *keywords.values()]
-    if any(_may_hold_columns(run, value) for value in given):
-        raise Diverged(mask)  # so that the call which made it is run again instead
+    require_whole(sum(map(len, branches)), size)
     results, cursors, writes = [], set(), run.writes
-    run.splits += 1
+    run.splits += len(branches) - 1
     if run.splits > _MAX_SPLITS:
-        raise Unsupported("the samples of a batch go too many different ways")
+        raise Unsupported("the samples of a batch take too many different branches")
     try:
-        for way in ways:
-            part = [x.take(way) if type(x) is Column else x for x in given]
-            named = dict(zip(keywords, part[len(arguments) :], strict=True))
-            run.size, run.positions = len(way), way if outer is None else outer[way]
+        for number, branch in enumerate(branches):
+            run.size, run.positions = len(branch), branch if outer is None else outer[branch]
             run.draws.cursor = cursor
-            results.append(call(part[: len(arguments)], named))
+            results.append(call(number))
             cursors.add(run.draws.cursor)
     except Diverged as inner:
-        # Its mask is for the samples of one way, and the caller has them all.
-        raise Diverged(np.isin(np.arange(size), way[inner.mask])) from None
+        # That mask is for the samples of one branch, and the caller has them all.
+        raise Diverged(np.isin(np.arange(size), branch[inner.args[0]])) from None
     finally:
         run.size, run.positions = size, outer
-    run.writes = writes  # only to what the call made itself
+    run.writes = writes  # only to what the calls made themselves
     if len(cursors) > 1:
         raise Unsupported(
             "some samples draw more random numbers than others",
             "draw them all before the condition",
         )
-    sources = [value for value in given if type(value) is Column]
-    joined = _joined(run, results, ways, sources, set())
+    if len(results) == 1:
+        return results[0]
+    joined = _joined(run, results, branches, sources, set())
     if type(joined) is Column and all(type(x) is Column and x.memory for x in results):
         joined.memory = object()
     return joined
+
+
+def halves(mask: Array) -> list[Array]:
+    """Return the positions of the samples that take each side of a condition."""
+    return [mask.nonzero()[0], (~mask).nonzero()[0]]
+
+
+_CONCATENATION = Op(
+    "ConcatDataset",
+    torch.utils.data.ConcatDataset.__getitem__,
+    None,
+    guard=Guard([(bisect, "bisect_right"), (torch.utils.data.ConcatDataset, "__getitem__")]),
+)
+
+
+def _concatenated_item(run: "Run", dataset: Any, index: Any) -> Any:
+    """Index a `ConcatDataset`, with one branch for each part. Its own code would need several."""
+    if run.dry_run is None and type(index) is Column and index.spec is INTEGER:
+        require_unpatched(run, _CONCATENATION)
+        ends, parts = run.attribute(dataset, "cumulative_sizes"), run.attribute(dataset, "datasets")
+        if type(ends) is type(parts) is list and set(map(type, ends)) == {int}:
+            starts, indices = [0, *ends], index.array()
+            numbers = np.array(starts).searchsorted(indices, "right")
+            used = sorted(set(numbers.tolist()))
+            if used[0] > 0 and used[-1] < len(starts) and starts == sorted(starts):
+                branches = [(numbers == number).nonzero()[0] for number in used]
+
+                def read(branch: int) -> Any:
+                    part = used[branch] - 1
+                    own = Column.over(indices[branches[branch]] - starts[part], INTEGER)
+                    return run.getitem(parts[part], own)
+
+                return each_branch(run, branches, read)
+    return run.call(_CONCATENATION.function, dataset, index)
 
 
 def require_whole(count: int, size: int) -> None:
@@ -151,27 +197,31 @@ def _may_hold_columns(run: "Run", value: Any) -> bool:
 
 
 def _joined(
-    run: "Run", results: list[Any], ways: list[Array], sources: list[Column], seen: set[int]
+    run: "Run", results: list[Any], branches: list[Array], sources: Sequence[Column], seen: set[int]
 ) -> Any:
-    """A container that either way has made is new, and nothing but the result holds it."""
-    left, right = results
-    kind = type(left)
-    if left is right and kind is not Column:
-        return left
-    if id(left) in run.made and id(right) in run.made and isinstance(left, (tuple, list, dict)):
-        if type(right) is not kind or _keys(left) != _keys(right) or {id(left), id(right)} & seen:
-            raise Unsupported("the samples differ in their structure")
-        seen |= {id(left), id(right)}
-        items = [_joined(run, [left[x], right[x]], ways, sources, seen) for x in _keys(left)]
-        if kind is dict:
-            return run.new(dict(zip(left, items, strict=True)))
-        return run.new(kind(items) if kind in (tuple, list) else tuple.__new__(kind, items))
-    if kind in ATOMS and kind is type(right) and repr(left) == repr(right):
-        return left
-    columns = [_as_column(run, result, len(way)) for result, way in zip(results, ways, strict=True)]
-    merged = merge(columns, ways)
-    # One way may have passed on an argument, and two results may be views of each other.
-    run.alias(merged, [*sources, *columns])
+    """Join the results of the branches. Only its result holds a container that a branch made."""
+    first, kinds = results[0], set(map(type, results))
+    if kinds != {Column}:
+        kind, ids = type(first), set(map(id, results))
+        if len(ids) == 1:
+            return first
+        if ids <= run.made.keys() and isinstance(first, (tuple, list, dict)):
+            keys = _keys(first)
+            if len(kinds) > 1 or ids & seen or any(_keys(x) != keys for x in results[1:]):
+                raise Unsupported("the samples differ in their structure")
+            seen |= ids
+            items = [
+                _joined(run, [x[key] for x in results], branches, sources, seen) for key in keys
+            ]
+            if kind is dict:
+                return run.new(dict(zip(first, items, strict=True)))
+            return run.new(kind(items) if kind in (tuple, list) else tuple.__new__(kind, items))
+        if kind in ATOMS and len(kinds) == len(set(map(repr, results))) == 1:
+            return first
+    columns = [_as_column(run, x, len(at)) for x, at in zip(results, branches, strict=True)]
+    merged = merge(columns, branches)
+    # A branch may have passed on an argument, and two results may be views of each other.
+    run.aliases.append([merged, *sources, *columns])
     return merged
 
 
@@ -192,6 +242,7 @@ def _as_column(run: "Run", value: Any, size: int) -> Column:
 
 _BY_EFFECT: dict[Any, Callable[..., Any]] = {PURE: step, writes_to(0): write_to}
 _MAX_DECISIONS = 12
+_TORCH_FILES = torch.__path__[0]  # a prefix of torchvision's paths too
 
 
 class SourceLine(NamedTuple):
@@ -200,20 +251,24 @@ class SourceLine(NamedTuple):
 
 
 def place_in(frames: Iterable[tuple[types.FrameType, int]]) -> SourceLine | None:
-    """The first that runs rewritten code, the user's own before a library's."""
-    ours = [x for x in frames if x[0].f_code.co_varnames[:1] == ("_stoker_run",)]
-    own = [x for x in ours if not x[0].f_globals.get("__name__", "").startswith("torch")]
-    return next((SourceLine(frame.f_code.co_filename, line) for frame, line in own + ours), None)
+    """Return the first line of rewritten code in a traceback, preferring the user's own."""
+    ours = (x for x in frames if x[0].f_code.co_varnames[:1] == (RUN,))
+    return _first_of([(frame.f_code.co_filename, line) for frame, line in ours])
+
+
+def _first_of(lines: list[tuple[str, int]]) -> SourceLine | None:
+    own = [line for line in lines if not line[0].startswith(_TORCH_FILES)]
+    return next((SourceLine(*line) for line in own + lines), None)
 
 
 class DryRun:
-    """What a run has met, where it is made only to find that out."""
+    """A record of what a run meets, for a run that is made only to find that out."""
 
     def __init__(self) -> None:
         self.steps: dict[str, None] = {}
         self.loops: dict[tuple[str, SourceLine | None], None] = {}
         self.is_closed = True
-        """Whether other samples could only take the ways that `decisions` can force."""
+        """Whether other samples could only take the branches that `decisions` can force."""
         self.decisions: list[bool] | None = None
         """The answers to give to conditions that differ between samples."""
         self.decided = 0
@@ -222,7 +277,7 @@ class DryRun:
 
 
 class _Target(BatchProxy):
-    """What an assignment to an item or an attribute writes to."""
+    """The proxy that an assignment to an item or an attribute writes to."""
 
     __slots__ = ("_owner", "_run")
     _owner: Any
@@ -233,19 +288,25 @@ class _Target(BatchProxy):
         object.__setattr__(self, "_owner", owner)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        OPERATORS["setitem"](self._run, self._owner, key, value)
+        objects.setitem(self._run, self._owner, key, value)
 
     def __setattr__(self, name: str, _value: Any) -> None:
         raise Unsupported(f"it sets the attribute {name}", "use a local variable")
 
 
 class Run:
-    """With `is_scalar` there is one sample and no column, and each function is simply called."""
+    """Carries out each operation of the rewritten code, on columns or on ordinary values.
+
+    If `is_scalar` is set, there is one sample and no column, and each function is simply called.
+    """
 
     slice = slice
     local = LocalFunction
     lazy = LocalIterator
     attribute = objects.attribute
+    getitem = objects.getitem
+    mapping = objects.mapping
+    augment = augment
 
     def __init__(
         self,
@@ -261,7 +322,7 @@ class Run:
         self.is_scalar, self.numpy_errors = is_scalar, numpy_errors
         self.default_dtype = torch.get_default_dtype()
         self.positions: Any = None
-        """Those of the batch that are being run, if not all."""
+        """The positions in the batch of this branch's samples, or None for all."""
         self.made: dict[int, Any] = {}
         """The containers that this run has made, and so may change."""
         self.deferred: dict[Writer, Column] = {}
@@ -269,16 +330,20 @@ class Run:
         self.has_learnt = self.has_memory_map = False
         self.checked = lookup.checked()
         self.aliases: list[list[Column]] = []
+        """Sets of columns whose samples may share memory, until `aliases_of` joins them."""
+        self._groups: dict[int, dict[int, Column]] = {}
+        self.lines: list[tuple[str, int]] = []
+        """The source lines that the unfinished calls have reached. Rewritten code appends them."""
 
     def note(self, op: Op, *, looped: bool = False) -> None:
         if self.dry_run is not None:
             if looped:
-                self.dry_run.loops[op.name, place_in(traceback.walk_stack(None))] = None
+                self.dry_run.loops[op.name, _first_of(self.lines[::-1])] = None
             else:
                 self.dry_run.steps[op.name] = None
 
     def doubt(self) -> None:
-        """Another batch might go a way that a survey does not see."""
+        """Note that another batch might take a branch that a dry run does not see."""
         if self.dry_run is not None:
             self.dry_run.is_closed = False
 
@@ -290,7 +355,7 @@ class Run:
         raise Unsupported(reason)
 
     def raised(self, error: Any) -> Any:
-        """Raising one that the user keeps would give it a traceback."""
+        """Return the error to raise. One that the user keeps must not get a traceback."""
         error = self.call(error) if isinstance(error, type) else error
         return error if id(error) in self.made else self.refuse("it raises an error that it keeps")
 
@@ -302,23 +367,23 @@ class Run:
         return container
 
     def picked(self, values: list[Any], source: Column) -> Column:
-        """Parts of a column's samples."""
+        """Return a column of values that are parts of another column's samples."""
         part = Column.of(values)
         part.is_original, part.is_varied = source.is_original, True
-        self.alias(part, [source])
+        self.aliases.append([part, source])
         return part
 
-    def alias(self, view: Column, others: Sequence[Column]) -> None:
-        """The samples of `view` may share memory with theirs."""
-        self.aliases.append([view, *others])
-
-    def aliases_of(self, changed: Column) -> dict[int, Column]:
-        found, size = {id(changed): changed}, 0
-        while size != (size := len(found)):
-            for group in self.aliases:
-                if any(id(column) in found for column in group):
-                    found |= {id(column): column for column in group}
-        return found
+    def aliases_of(self, column: Column) -> dict[int, Column]:
+        """Return the columns that may share memory with this one, itself included, by their ids."""
+        groups = self._groups
+        while self.aliases:
+            found = [groups.setdefault(id(x), {id(x): x}) for x in self.aliases.pop()]
+            largest = max(found, key=len)
+            for group in found:
+                if group is not largest:
+                    largest |= group
+                    groups |= dict.fromkeys(group, largest)
+        return groups.get(id(column)) or {id(column): column}
 
     def expire_aliases(self, changed: Column) -> None:
         for column in self.aliases_of(changed).values():
@@ -326,77 +391,78 @@ class Run:
                 column.expire()
 
     def call(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        kind = type(function)
-        if kind is BoundMethod:
-            function, arguments = function.function, (function.owner, *arguments)
+        kind, op = type(function), OPS.get(id(function))
+        if op is not None or kind in DIRECT:
+            pass
+        elif kind is BoundMethod:
+            return self.call(function.function, function.owner, *arguments, **keywords)
         elif kind is LocalFunction:
             try:
                 return function.function(*arguments, **keywords)
             except TypeError as error:
                 if is_from_binding(error) and type(function.function) is functools.partial:
-                    raise Unsupported("a method has no rule for those arguments") from None
+                    raise Unsupported("a method is not supported with those arguments") from None
                 raise
-        elif kind is types.BuiltinMethodType and (found := generator_behind(function)):
-            function, arguments = found[0], (found[1], *arguments)
-        elif kind not in DIRECT:
-            look = self.lookup
-            call = resolve(function, arguments, keywords, look.member, look.builtin)
+        elif kind is types.BuiltinMethodType and type(owner := function.__self__) in GENERATORS:
+            return self.call(getattr(type(owner), function.__name__), owner, *arguments, **keywords)
+        else:
+            call = resolve(function, arguments, keywords, self.lookup.member, self.lookup.builtin)
             if call[0] is not function:
                 return self.call(call[0], *call[1], **call[2])
-        op = OPS.get(id(function))
         if op is not None and (handler := op.batched or _BY_EFFECT.get(op.effect)):
             try:
                 return handler(self, op, *arguments, **keywords)
             except TypeError as error:
                 if is_from_binding(error):
-                    raise Unsupported(f"{op.name} has no rule for those arguments") from None
+                    raise Unsupported(f"{op.name} is not supported with those arguments") from None
                 raise
-        kind = type(function)
         if kind is types.FunctionType and is_followed(function.__globals__.get("__name__", "")):
-            return self._follow(function, arguments, keywords)
+            return self.follow(function, arguments, keywords)
         if kind is Column:
             return self.call(self.agreed(function), *arguments, **keywords)
         if isinstance(function, type):
-            return OPERATORS["construct"](self, function, *arguments, **keywords)
+            return containers.construct(self, function, *arguments, **keywords)
         if self.is_scalar:
             return function(*arguments, **keywords)
         name = name_of(function)
         is_reader = op is not None and op.effect and op.effect.reads_file is not None
         cure = _READ_ONCE if is_reader else _DO_IT_ONCE
-        raise Unsupported(f"there is no rule for {name}", cure)
+        raise Unsupported(f"the compiler does not support {name}", cure)
 
-    def _follow(self, function: types.FunctionType, arguments: Any, keywords: Any) -> Any:
-        twin, draws, writes = self.lookup.function(function), self.draws.cursor, self.writes
+    def follow(self, function: types.FunctionType, arguments: Any, keywords: Any) -> Any:
+        """Run the rewritten function. If its samples diverge, run it again for each branch."""
+        cursor, writes, depth = self.draws.cursor, self.writes, len(self.lines)
         try:
-            return twin(self, *arguments, **keywords)
+            return self.lookup.function(function)(self, *arguments, **keywords)
         except Diverged as split:
-            if self.writes != writes:
-                raise  # it cannot be run again from here
-            mask = split.mask
-        self.draws.cursor = draws
+            given = [*arguments, *keywords.values()]
+            if self.writes != writes or any(_may_hold_columns(self, x) for x in given):
+                raise  # an outer call has to be run again instead
+            branches = halves(split.args[0])
+        finally:
+            del self.lines[depth:]
+        self.draws.cursor = cursor
 
-        def again(given: Any, named: Any) -> Any:
-            return self._follow(function, given, named)
+        def again(branch: int) -> Any:
+            part = [x.take(branches[branch]) if type(x) is Column else x for x in given]
+            named = dict(zip(keywords, part[len(arguments) :], strict=True))
+            return self.follow(function, part[: len(arguments)], named)
 
-        return each_branch(self, mask, again, arguments, keywords)
+        return each_branch(self, branches, again, [x for x in given if type(x) is Column])
 
     def special(self, owner: Any, name: str, *arguments: Any) -> Any:
         """Call a method that Python looks for on the class."""
         if (method := self.lookup.member(type(owner), name)) is MISSING:
             raise Unsupported(f"{name_of(type(owner))} has no {name}")
+        if method is _CONCATENATION.function:
+            return _concatenated_item(self, owner, *arguments)
         return self.call(method, owner, *arguments)
-
-    def getitem(self, owner: Any, key: Any) -> Any:
-        return OPERATORS["getitem"](self, owner, key)
 
     def target(self, owner: Any) -> _Target:
         return _Target(self, owner)
 
     def operate(self, name: str, *operands: Any) -> Any:
         return OPERATORS[name](self, *operands)
-
-    def augment(self, name: str, target: Any, value: Any) -> Any:
-        return OPERATORS["augment"](self, name, target, value)
 
     def augment_item(self, name: str, owner: Any, key: Any, value: Callable[[], Any]) -> None:
         item = self.getitem(owner, key)
@@ -411,7 +477,7 @@ class Run:
                 raise Unsupported("an array is written to from a view of itself")
         else:
             result = self.augment(name, item, value())
-        OPERATORS["setitem"](self, owner, key, result)
+        objects.setitem(self, owner, key, result)
 
     def chain(self, names: Sequence[str], left: Any, right: Any, *later: Callable[[], Any]) -> Any:
         result = self.operate(names[0], left, right)
@@ -439,7 +505,7 @@ class Run:
             return bool(value)
         if isinstance(value, BatchProxy):
             return kind not in TYPE_HANDLERS or self.refuse(
-                "there is no rule for the truth of a row"
+                "the compiler does not support the truth of a row"
             )
         for name in "__bool__", "__len__":
             if self.lookup.member(kind, name) is not MISSING:
@@ -447,7 +513,7 @@ class Run:
         return True
 
     def _truth_of_column(self, column: Column) -> bool:
-        mask = OPERATORS["truth"](self, column)
+        mask = objects.truth_mask(self, column)
         if (dry_run := self.dry_run) is not None:
             dry_run.has_conditions = True
         if dry_run is not None and dry_run.decisions is not None:
@@ -461,7 +527,7 @@ class Run:
         return bool(count)
 
     def agreed(self, value: Any) -> Any:
-        """The one value that the samples have. Those with another are run apart."""
+        """Return the value that all samples have, or raise `Diverged` to run them apart."""
         if type(value) is not Column:
             return value
         self.doubt()
@@ -477,12 +543,12 @@ class Run:
         return first
 
     def iterate(self, value: Any, pattern: Any = None) -> Iterator[Any]:
-        items: Iterator[Any] = OPERATORS["iterate"](self, value)
+        items: Iterator[Any] = objects.iterate(self, value)
         return items if pattern is None else (self.unpack(item, pattern) for item in items)
 
     def unpack(self, value: Any, pattern: tuple[Any, ...]) -> list[Any]:
         if type(value) is Column and "*" not in pattern:
-            items = OPERATORS["split"](self, value)  # with another length, this is an error
+            items = objects.split(self, value)  # with another length, this is an error
         else:
             items = list(self.iterate(value))
         if any(type(part) is tuple for part in pattern):
@@ -490,10 +556,7 @@ class Run:
                 raise Unsupported("it unpacks with a star and in depth at once")
             for at, (item, part) in enumerate(zip(items, pattern, strict=False)):
                 items[at] = item if part is None else self.unpack(item, part)
-        return items  # type: ignore[no-any-return]
-
-    def mapping(self, value: Any) -> Any:
-        return OPERATORS["mapping"](self, value)
+        return items
 
     def key(self, value: Any) -> Any:
         value = self.agreed(value)

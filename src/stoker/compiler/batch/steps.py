@@ -1,4 +1,9 @@
-"""Running one pure function on columns. Any process."""
+"""Runs one library function or operator on columns. Any process.
+
+The first time that a function meets arguments of some specs, the library itself runs on a few
+samples. That gives the result's spec, the errors, and whether the result is a view, so a kernel has
+only to compute the values. Those are compared too. A function without a kernel runs in a loop.
+"""
 
 import dataclasses
 import enum
@@ -17,12 +22,13 @@ from stoker.compiler.batch import kernels
 from stoker.compiler.batch.columns import (
     ARRAY_TYPES,
     ARRAYS,
+    INTEGER,
     MAX_SAMPLE_BYTES,
     ArraySpec,
     Column,
     array_of,
+    columns_in,
     is_constant,
-    make_spec,
     per_sample,
     require_plain,
     signature,
@@ -45,7 +51,7 @@ if TYPE_CHECKING:
     from stoker.compiler.batch.run import Run
 
 OPERATORS: dict[str, Callable[..., Any]] = {}
-"""By the name in `operator`, what is called with the run and the operands."""
+"""The function for each operator, by its name in `operator`. It takes the run and the operands."""
 _EXACT = "add", "sub", "mul"
 
 
@@ -58,8 +64,10 @@ def _operator(name: str, kernel: Any) -> Callable[..., Any]:
     def operate(run: "Run", left: Any, *right: Any) -> Any:
         if type(left) is int and right and type(right[0]) is int:
             return op.function(left, *right)
-        if name in _EXACT and (result := kernels.on_indices(op.function, left, *right)) is not None:
-            return result
+        if name in _EXACT:
+            operands = (*right, left) if type(left) is int and name != "sub" else (left, *right)
+            if (result := kernels.on_indices(op.function, *operands)) is not None:
+                return result
         if type(left) in (list, tuple) and (
             (name == "mul" and type(right[0]) is int)
             or (name == "add" and type(right[0]) in (list, tuple))
@@ -90,7 +98,7 @@ _AUGMENTED = {
 }
 
 
-def _augment(run: "Run", name: str, target: Any, value: Any) -> Any:
+def augment(run: "Run", name: str, target: Any, value: Any) -> Any:
     kinds = target.kinds() if type(target) is Column else {type(target)}
     if run.is_scalar or (kinds <= {ndarray, Tensor} and name in _AUGMENTED):
         return write_to(run, _AUGMENTED[name], target, value)
@@ -100,9 +108,6 @@ def _augment(run: "Run", name: str, target: Any, value: Any) -> Any:
     if any(hasattr(kind, f"__i{name.rstrip('_')}__") for kind in kinds):
         raise Unsupported("it changes a sample's container in place", "build a new one")
     return run.operate(name, target, value)
-
-
-OPERATORS["augment"] = _augment
 
 
 def is_tensor(run: "Run", _op: Op, value: Any) -> Any:
@@ -121,7 +126,7 @@ def on_cpu(run: "Run", op: Op, value: Any, *arguments: Any, **keywords: Any) -> 
 
 
 def legacy(run: "Run", op: Op, *arguments: Any, **keywords: Any) -> Any:
-    """`torch.FloatTensor(3)` is three numbers that nothing has set."""
+    """Call a legacy constructor, but not with a size: `FloatTensor(3)` is uninitialised memory."""
     kinds = set[type]()
     if len(arguments) == 1:
         kinds = arguments[0].kinds() if type(arguments[0]) is Column else {type(arguments[0])}
@@ -141,7 +146,7 @@ def tolist(run: "Run", op: Op, value: Any) -> Any:
 
 
 def create(run: "Run", op: Op, *arguments: Any, **keywords: Any) -> Any:
-    """Each sample gets an array of its own, which it may fill."""
+    """Create an array for each sample, which that sample may then fill."""
     made = step(run, op, *arguments, **keywords)
     if type(made) is Column or run.is_scalar:
         return made
@@ -160,17 +165,17 @@ def _window(base: Any, start: int, length: int, step: Any, before: Any, after: A
 
 
 def as_window(key: Any) -> tuple[Any, ...] | None:
-    """The arguments of `_window`, if the key has a slice of one length at several places."""
-    if (found := varying_part(key)) is None or type(cut := found[0][found[1]]) is not slice:
+    """Return the arguments of `_window`, if the key has a slice of one length at varying places."""
+    found = ((key,), 0) if type(key) is slice else varying_part(key)
+    if found is None or type(cut := found[0][found[1]]) is not slice:
         return None
     (parts, at), starts, stops = found, integers(cut.start), integers(cut.stop)
     if starts is None or stops is None or not (cut.step is None or type(cut.step) is int):
         return None
-    lengths = stops - starts
-    length = int(lengths[0])
-    if min(length, cut.step or 1) <= 0 or np.count_nonzero(lengths - length):
+    length, *others = set((stops - starts).tolist())
+    if others or min(length, cut.step or 1) <= 0:
         return None
-    start = Column.over(starts, make_spec(int, starts.dtype))
+    start = Column.over(starts, INTEGER)
     start.span = cut.start.span
     return start, length, cut.step, parts[:at], parts[at + 1 :]
 
@@ -191,7 +196,7 @@ _NOT_PURE = {"out", "inplace", "pin_memory", "requires_grad", "device", "overwri
 class Relation(enum.Enum):
     FRESH = enum.auto()
     VIEW = enum.auto()
-    """Of the first argument."""
+    """A view of the first argument."""
     SAME = enum.auto()
     UNKNOWN = enum.auto()
 
@@ -205,28 +210,34 @@ class Outcome(NamedTuple):
     is_compared: bool = False
 
 
-_outcomes: dict[Any, Outcome] = {}
+_memo: dict[Any, Any] = {}
+"""Results by function and specs of the arguments: an `Outcome`, or for `describe` a value."""
+
+
+def require_unpatched(run: "Run", op: Op) -> None:
+    """Raise unless the entry agrees with its library, whose functions nobody has replaced."""
+    if op not in run.checked:
+        if op.guard is not None and not run.lookup.watch(op.guard):
+            raise Unsupported(f"a function that {op.name} calls has been replaced")
+        if not op.is_checked:
+            examples.check(op)
+        run.checked.add(op)
 
 
 def _check(run: "Run", op: Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-    if (guard := op.guard) is not None and guard not in run.checked:
-        if not guard.holds():
-            raise Unsupported(f"a function that {op.name} calls has been replaced")
-        run.checked.add(guard)
-    if not op.is_checked:
-        examples.check(op)
+    require_unpatched(run, op)
     if len(arguments) > op.max_arguments:
-        raise Unsupported(f"{op.name} has no rule for so many arguments", "pass them by name")
+        raise Unsupported(f"{op.name} is not supported with so many arguments", "pass them by name")
     for name in _NOT_PURE.intersection(keywords) if keywords else ():
         value = keywords[name]
         if not (value is None or value is False or (is_constant(value) and str(value) == "cpu")):
-            raise Unsupported(f"{op.name} has no rule for {name}=", "leave that argument out")
+            raise Unsupported(f"{op.name} is not supported with {name}=", "leave that argument out")
 
 
 def step(run: "Run", op: Op, *arguments: Any, **keywords: Any) -> Any:
     if run.is_scalar:
         return op.function(*arguments, **keywords)
-    if keywords or op.guard or len(arguments) > op.max_arguments or not op.is_checked:
+    if keywords or op not in run.checked or len(arguments) > op.max_arguments:
         _check(run, op, arguments, keywords)
     columns: list[Column] = []
     key: list[Any] = [op, run.default_dtype]
@@ -258,7 +269,7 @@ def step(run: "Run", op: Op, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _may_use_threads(op: Op, values: list[Any]) -> bool:
-    """Whether a step with that result and those arguments may round otherwise on more threads.
+    """Return whether a step with these values may round differently on more threads.
 
     A worker has one thread and the trainer many. Only steps with a kernel are known to be exact.
     """
@@ -269,7 +280,7 @@ def _may_use_threads(op: Op, values: list[Any]) -> bool:
 def _batched(
     run: "Run", op: Op, key: Any, columns: list[Column], arguments: Any, keywords: Any
 ) -> Column | None:
-    if (outcome := _outcomes.get(key)) is None:
+    if (outcome := _memo.get(key)) is None:
         _remember(key, outcome := _learn(run, op, arguments, keywords)[0])
     (spec, relation, is_compared), first = outcome, arguments[0] if arguments else None
     if spec is None or op.kernel is None:
@@ -318,10 +329,10 @@ def _batched(
     return result
 
 
-def _remember(key: Any, outcome: Outcome) -> None:
-    if len(_outcomes) > _MAX_OUTCOMES:
-        _outcomes.clear()
-    _outcomes[key] = outcome
+def _remember(key: Any, outcome: Any) -> None:
+    if len(_memo) > _MAX_OUTCOMES:
+        _memo.clear()
+    _memo[key] = outcome
 
 
 def _learn(run: "Run", op: Op, arguments: Any, keywords: Any) -> tuple[Outcome, list[Any]]:
@@ -355,7 +366,7 @@ def _compare(op: Op, result: Column, expected: list[Any]) -> None:
     for row, sample in zip(result.array(), expected, strict=False):
         if row.tobytes() != array_of(sample).tobytes():
             op.kernel = None
-            raise Mismatch(f"the rule for {op.name} differs from the installed library")
+            raise Mismatch(f"the kernel for {op.name} differs from the installed library")
 
 
 def _looped(run: "Run", op: Op, columns: list[Column], arguments: Any, keywords: Any) -> Column:
@@ -363,13 +374,17 @@ def _looped(run: "Run", op: Op, columns: list[Column], arguments: Any, keywords:
     for column in columns:
         if column.spec is None:
             require_plain(column.samples())
-    calls = per_sample((arguments, keywords), run.size, Column.samples)
-    function, values = op.function, []
+    if arguments and next(columns_in(keywords), None) is None:
+        samples = [per_sample(value, run.size, Column.samples) for value in arguments]
+        results: Any = map(functools.partial(op.function, **keywords), *samples)
+    else:
+        calls = per_sample((arguments, keywords), run.size, Column.samples)
+        results = (op.function(*given, **named) for given, named in calls)
     with np.errstate(**run.numpy_errors):
-        for given, named in calls:
-            values.append(value := function(*given, **named))
-            if len(values) == 1 and (spec := spec_of(value)) and spec.nbytes > MAX_SAMPLE_BYTES:
-                raise too_big()
+        values = [next(results)]
+        if (spec := spec_of(values[0])) and spec.nbytes > MAX_SAMPLE_BYTES:
+            raise too_big()
+        values += results
     result = Column.of(values)
     result.is_varied = True
     is_fresh = op.is_fresh
@@ -384,7 +399,7 @@ def _looped(run: "Run", op: Op, columns: list[Column], arguments: Any, keywords:
             type(x) in ARRAY_TYPES or id(x) in run.made for x in arguments[1:]
         )
         result.is_original &= bool(arguments) and type(arguments[0]) is Column
-        run.alias(result, columns)
+        run.aliases.append([result, *columns])
     return result
 
 
@@ -394,35 +409,26 @@ def _is_flat(value: Any) -> bool:
 
 
 def describe(run: "Run", op: Op, value: Any, *arguments: Any, **keywords: Any) -> Any:
-    """For a function whose result follows from its first argument's form."""
+    """Call a function whose result follows from its first argument's spec."""
     columns: list[Column] = []
     if type(value) is not Column:
         return step(run, op, value, *arguments, **keywords)
-    key = op, signature((arguments, keywords), columns), value.spec
+    key = "describe", op, signature((arguments, keywords), columns), value.spec
     run.rely_on_spec(value)
     if columns or value.spec is None:
         return run.agreed(step(run, op, value, *arguments, **keywords))
     _check(run, op, arguments, keywords)
-    if key not in _descriptions:
-        if len(_descriptions) > _MAX_OUTCOMES:
-            _descriptions.clear()
-        _descriptions[key] = op.function(value.first(1)[0], *arguments, **keywords)
-    result = _descriptions[key]
+    if key not in _memo:
+        _remember(key, op.function(value.first(1)[0], *arguments, **keywords))
+    result = _memo[key]
     return run.new(result.copy()) if type(result) is list else result
 
 
-_descriptions: dict[Any, Any] = {}
-
-
 def write_to(run: "Run", op: Op, target: Any, *arguments: Any, **keywords: Any) -> Any:
-    """For a function that changes its first argument."""
+    """Call a function that changes its first argument."""
     if run.is_scalar:
         return op.function(target, *arguments, **keywords)
-    if type(target) is not Column or target.memory is None:
-        raise Unsupported(
-            "it changes an array in place that may be the dataset's own",
-            "copy the array first, or compute a new one",
-        )
+    require_own_memory(target)
     _check(run, op, arguments, keywords)
     columns = [target]
     key = op, signature((arguments, keywords), columns)
@@ -433,26 +439,40 @@ def write_to(run: "Run", op: Op, target: Any, *arguments: Any, **keywords: Any) 
     specs = [column.pack() for column in columns] if op.kernel is not None else [None]
     if None not in specs and target.spec is not None and target.spec.writeable:
         # The function is tried on copies, and would return the same object.
-        pure = _pure_twins.setdefault(op, _pure_twin(op))
+        pure = _out_of_place(op)
         result = _batched(run, pure, (key, *specs), columns, (target, *arguments), keywords)
     if result is None or result.spec is None or target.spec is None:
         _looped(run, op, columns, (target, *arguments), keywords)
         target.spec = target.data = target.writer = None
         target.is_varied = True
+        run.expire_aliases(target)
     else:
-        target.data, target.writer, target.values = result.data, result.writer, None
-        target.is_original = False
-    run.expire_aliases(target)
+        overwrite(run, target, result)
     return target
 
 
-_pure_twins: dict[Op, Op] = {}
+def require_own_memory(target: Any) -> None:
+    if type(target) is not Column or target.memory is None:
+        raise Unsupported(
+            "it changes an array in place that may be the dataset's own",
+            "copy the array first, or compute a new one",
+        )
 
 
-def _pure_twin(op: Op) -> Op:
+def overwrite(run: "Run", target: Column, result: Column) -> None:
+    """Give a column the values of another with the same spec, as a change in place does."""
+    target.data, target.writer, target.values = result.data, result.writer, None
+    target.is_original = False
+    run.expire_aliases(target)
+
+
+@functools.cache
+def _out_of_place(op: Op) -> Op:
+    """Return an entry that applies an in-place function to a copy, and returns the copy."""
+
     def on_a_copy(target: Any, *arguments: Any, **keywords: Any) -> Any:
-        twin = target.copy() if type(target) is np.ndarray else target.clone()
-        op.function(twin, *arguments, **keywords)
-        return twin
+        copy = target.copy() if type(target) is np.ndarray else target.clone()
+        op.function(copy, *arguments, **keywords)
+        return copy
 
     return Op(op.name, on_a_copy, kernel=op.kernel, is_checked=True)

@@ -1,5 +1,6 @@
-"""Rules for torchvision's functions on small images. Its transforms are followed to these."""
+"""Kernels for Pillow's and torchvision's functions on small images. Any process."""
 
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -9,18 +10,37 @@ from numpy.lib.stride_tricks import as_strided
 from PIL import Image
 
 from stoker.compiler.batch import kernels
-from stoker.compiler.batch.columns import Array, ArraySpec, Column
+from stoker.compiler.batch.columns import TO_TORCH, Array, ArraySpec, Column, require_plain
+from stoker.compiler.batch.draws import Draw, copied, draw_key, with_generator
 from stoker.compiler.batch.kernels import Values, integers
 from stoker.compiler.batch.run import Run
-from stoker.compiler.batch.steps import step
+from stoker.compiler.batch.steps import overwrite, require_own_memory, require_unpatched, step
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.registry import Op
+from stoker.introspect.libraries import is_unpatched
 
+_ERASE = Op("RandomErasing", None)
 _MODES = "constant", "edge", "reflect", "symmetric"
 
 
+def from_array(
+    run: Run, spec: ArraySpec, pixels: Any = None, /, *mode: Any, **named: Any
+) -> Values:
+    if type(pixels) is not Column or pixels.spec is None or pixels.spec.dtype != np.uint8:
+        return None
+    return kernels.cast(run, spec, pixels, *mode, **named)
+
+
+def convert_mode(_run: Run, spec: ArraySpec, image: Column, *mode: Any, **named: Any) -> Values:
+    if image.spec is None or (*mode, *named.values()) not in (("RGB",), ("L",)):
+        return None
+    if image.spec.shape == spec.shape:
+        return image.array()
+    return np.repeat(image.array()[..., None], 3, 3) if len(spec.shape) == 3 else None
+
+
 def planes(image: Any) -> Array | None:
-    """An image column's values, with the height and the width last."""
+    """Return an image column's values, with the height and the width last."""
     spec = image.spec if type(image) is Column else None
     if spec is None or len(spec.shape) < 2:
         return None
@@ -66,7 +86,7 @@ def pad(data: Array, padding: Any, fill: Any = 0, padding_mode: Any = "constant"
 
 
 def _rows(data: Array) -> Array:
-    """Each row of pixels as one item, which NumPy copies in one go."""
+    """Return a view with each row of pixels as one item, which NumPy copies in one go."""
     if data.strides[-1] != data.itemsize:
         data = np.ascontiguousarray(data)
     return data.view(f"V{data.shape[-1] * data.itemsize}")
@@ -128,8 +148,17 @@ def to_tensor(run: Run, spec: ArraySpec, image: Any = None, /, **_named: Any) ->
         return data
     if spec.dtype.itemsize < 4:
         return None
-    pixels = kernels.image_writer(run, Column.over(data, None), spec.dtype)
-    return kernels.then(pixels, np.true_divide, np.array([255], spec.dtype))
+    return _scaled(data, spec.dtype)
+
+
+def convert_dtype(_run: Run, spec: ArraySpec, image: Any, dtype: Any = None) -> Values:
+    if type(image) is not Column or spec.dtype.kind != "f" or spec.dtype.itemsize < 4:
+        return None
+    return _scaled(image.array(), spec.dtype) if image.array().dtype == np.uint8 else None
+
+
+def _scaled(data: Array, dtype: np.dtype[Any]) -> Values:
+    return kernels.then(kernels.Converted(data, dtype), np.true_divide, np.array([255], dtype))
 
 
 def _by_channel(dtype: np.dtype[Any], *values: float) -> Array:
@@ -152,5 +181,81 @@ def normalize(
 
 def without_inplace(run: Run, op: Op, *given: Any, **named: Any) -> Any:
     if len(given) > 3 and given[3] is not False and not run.is_scalar:
-        raise Unsupported(f"{op.name} has no rule for inplace=", "leave that argument out")
+        raise Unsupported(f"{op.name} is not supported with inplace=", "leave that argument out")
     return step(run, op, *given, **named)
+
+
+def erase(run: Run, op: Op, transform: Any, image: Any) -> Any:
+    """Run the first version's `RandomErasing`."""
+    get_params = run.attribute(transform, "get_params")
+    settings = settings_of(run, transform, "p", "scale", "ratio", "value")
+    value = settings.value
+    if type(value) not in (int, float, str, list, tuple) or not is_unpatched(get_params):
+        raise Unsupported("the compiler does not support this kind of RandomErasing")
+    numbers = [value] if type(value) in (int, float) else value
+    values = None if type(value) is str else list(map(float, numbers))
+
+    def draw_box(blank: torch.Tensor) -> Any:
+        if values is not None and len(values) not in (1, blank.shape[-3]):
+            raise Unsupported("RandomErasing has the wrong number of values")
+        *box, fill = get_params(blank, settings.scale, settings.ratio, values)
+        return *box, None if fill is blank else fill
+
+    return erased(run, op, transform, image, settings, draw_box)
+
+
+def settings_of(run: Run, transform: Any, *names: str) -> types.SimpleNamespace:
+    """Return a copy of those attributes, since a planned draw is made before they are next read."""
+    found = {name: copied(run.attribute(transform, name)) for name in names}
+    require_plain(found.values())
+    tensors = {name: x.clone() for name, x in found.items() if type(x) is torch.Tensor}
+    return types.SimpleNamespace(**found | tensors)
+
+
+def erased(
+    run: Run, op: Op, transform: Any, image: Any, settings: Any, draw_box: Callable[..., Any]
+) -> Column:
+    """Fill a random box in some of the images, in either version of `RandomErasing`.
+
+    How many numbers that takes depends on the numbers, so all of a sample's count as one draw.
+    `draw_box` gives torchvision's own code an image of the same shape, to choose the box and fill.
+    """
+    require_unpatched(run, op)
+    spec = image.pack() if type(image) is Column else None
+    if spec is None or not (issubclass(spec.kind, torch.Tensor) and spec.is_dense):
+        raise Unsupported("RandomErasing is supported only for tensors of one shape, without gaps")
+    dtype, shape, guard = TO_TORCH[spec.dtype], spec.shape, op.guard
+    blank, rand = torch.empty(()).expand(shape), torch.rand
+
+    def make(generator: torch.Generator) -> Any:
+        if not rand(1, generator=generator) < settings.p:
+            return None
+        if guard is None or not guard.holds():  # a draw is made before the run would notice
+            raise Unsupported(f"a function that {op.name} calls has been replaced")
+        *box, fill = with_generator(generator, draw_box, blank)
+        return None if fill is None else (*box, fill.to(dtype).numpy())
+
+    key = op, run.default_dtype, spec, draw_key(tuple(vars(settings).values()))
+    draw = Draw(key, torch.default_generator, make, is_optional=True)
+    boxes = run.draws.take(draw, run.size, run.positions).samples()
+    before = kernels.writer_of(run, image, spec.dtype)
+
+    def write(out: Array, rows: slice) -> None:
+        before(out, rows)
+        for row, box in zip(out, boxes[rows], strict=True):
+            if box is not None:
+                top, left, height, width, fill = box
+                row[..., top : top + height, left : left + width] = fill
+
+    run.note(_ERASE)
+    run.doubt()  # the main process must not lend out its generator
+    result = Column(run.size, spec)
+    result.writer, result.memory, result.is_varied = write, image.memory, image.is_varied
+    run.deferred[write] = result
+    if run.truth(run.attribute(transform, "inplace")):
+        require_own_memory(image)
+        run.writes += 1
+        overwrite(run, image, result)
+        return image  # type: ignore[no-any-return]
+    run.aliases.append([result, image])  # an image that is left alone is returned itself
+    return result

@@ -1,9 +1,10 @@
-"""Rules for the second version of torchvision's transforms, on one image. Any process.
+"""The second version of torchvision's transforms, on one image a sample. Any process.
 
-Each transform's own `make_params` and `transform` are followed. The rules here stand for the code
+Each transform's own `make_params` and `transform` are followed. The functions here replace the code
 around those, which looks for images in a sample of any structure.
 """
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
-from stoker.compiler.batch import kernels
+from stoker.compiler.batch import kernels, vision
 from stoker.compiler.batch.columns import (
     ARRAY_TYPES,
     ArraySpec,
@@ -25,16 +26,22 @@ from stoker.compiler.batch.columns import (
 )
 from stoker.compiler.batch.run import Run
 from stoker.compiler.errors import Unsupported
-from stoker.compiler.frontend.torchvision_internals import v2_methods
+from stoker.compiler.frontend.torchvision_internals import Callees, v2_methods
 from stoker.compiler.registry import OPS, Op
 from stoker.introspect.libraries import is_unpatched
 
 _IMAGES = {Image.Image, tv_tensors.Image, torch.Tensor, np.ndarray}
 _CHECK, _PARAMS, _APPLY = v2_methods(v2.Transform)
-# If a private name has gone, the import fails here, before any rule is defined.
+# If a private name has gone, the import fails here, before any entry is defined.
 _get_kernel = functional._utils._get_kernel
 for _name in _CHECK, _PARAMS, _APPLY, "_needs_transform_list", "_transformed_types", "_call_kernel":
     getattr(v2.Transform, _name)
+_ERASING = [getattr(v2.RandomErasing, name) for name in (_PARAMS, _APPLY, "_call_kernel")]
+_ERASE = Op(
+    "v2.RandomErasing",
+    None,
+    guard=Callees(*_ERASING, v2.RandomErasing.forward, _get_kernel(functional.erase, torch.Tensor)),
+)
 
 
 def _plain(image: Any) -> torch.Tensor:
@@ -61,7 +68,7 @@ def _kind_of(run: Run, image: Any) -> type:
 
 
 def _is(run: Run, image: Any, kinds: Any) -> bool:
-    """What `check_type` says."""
+    """Return what torchvision's `check_type` would."""
     checks = (
         run.call(isinstance, image, x) if isinstance(x, type) else run.call(x, image) for x in kinds
     )
@@ -74,6 +81,8 @@ def forward(run: Run, op: Op, transform: Any, *inputs: Any) -> Any:
     if not is_unpatched(run.attribute(transform, "_needs_transform_list")):
         raise Unsupported("a transform decides for itself what it applies to")
     run.call(run.attribute(transform, _CHECK), run.new([image]))
+    if type(transform) is v2.RandomErasing:
+        return _erase(run, transform, image)
     if op.function is not v2.Transform.forward:
         drawn = run.call(torch.rand, 1)
         if run.truth(run.operate("ge", drawn, run.attribute(transform, "p"))):
@@ -83,12 +92,29 @@ def forward(run: Run, op: Op, transform: Any, *inputs: Any) -> Any:
     return run.call(run.attribute(transform, _APPLY), image, params) if applies else image
 
 
+def _erase(run: Run, transform: Any, image: Any) -> Column:
+    methods = [run.attribute(transform, name) for name in (_PARAMS, _APPLY, "_call_kernel")]
+    applies = _is(run, image, run.attribute(transform, "_transformed_types"))
+    if (
+        not applies
+        or not all(map(is_unpatched, methods))
+        or [getattr(x, "__func__", None) for x in methods] != _ERASING
+    ):
+        raise Unsupported("the compiler does not support this kind of RandomErasing")
+    settings = vision.settings_of(run, transform, "p", "scale", "_log_ratio", "value")
+
+    def draw_box(blank: torch.Tensor) -> Any:
+        return operator.itemgetter(*"ijhwv")(_ERASING[0](settings, [blank]))
+
+    return vision.erased(run, _ERASE, transform, image, settings, draw_box)
+
+
 def call_kernel(
     run: Run, _op: Op, _transform: Any, function: Any, image: Any, *given: Any, **named: Any
 ) -> Any:
-    """A kind of input that the function has no kernel for is passed through."""
+    """Call a functional, or pass through a kind of input that it has no kernel for."""
     if (op := OPS.get(id(function))) is None or op.effect is None:
-        return run.refuse(f"there is no rule for {function.__name__}")
+        return run.refuse(f"the compiler does not support {function.__name__}")
     try:
         _get_kernel(function, _kind_of(run, image))
     except TypeError:
@@ -110,7 +136,7 @@ def to_dtype(
         return kernels.cast(run, spec, image)
     if source != np.uint8 or spec.dtype.kind != "f" or spec.dtype.itemsize < 4:
         return None
-    pixels = kernels.image_writer(run, image, spec.dtype)
+    pixels = kernels.Converted(image.array(), spec.dtype)
     return kernels.then(pixels, np.multiply, np.array([1 / 255], spec.dtype))
 
 

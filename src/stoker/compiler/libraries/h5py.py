@@ -1,4 +1,4 @@
-"""Rules for h5py. Any process.
+"""Vectorised indexing of HDF5 files. Any process.
 
 h5py reads each sample's part. The gain is that a name is looked up once a batch, which costs
 more than a small read, and that the steps after the read run once a batch.
@@ -30,11 +30,11 @@ def _attribute(run: Run, owner: Any, name: str) -> Any:
         return len(owner)
     if name in ("shape", "dtype") and type(owner) is h5py.Dataset:
         return getattr(owner, name)
-    raise Unsupported(f"there is no rule for .{name} of h5py's {type(owner).__name__}")
+    raise Unsupported(f"the compiler does not support .{name} of h5py's {type(owner).__name__}")
 
 
 def _each(key: Any, size: int) -> list[Any]:
-    """Each sample's own key."""
+    """Return each sample's own key."""
     if type(key) is Column:
         require_plain(key.samples())
         return key.samples()
@@ -43,7 +43,7 @@ def _each(key: Any, size: int) -> list[Any]:
     if type(key) is tuple and key:
         return list(zip(*(_each(part, size) for part in key), strict=True))
     if next(columns_in(key), None) is not None:
-        raise Unsupported("an HDF5 dataset is indexed in a way that has no rule")
+        raise Unsupported("an HDF5 dataset is indexed in an unsupported way")
     require_plain([key])
     return [key] * size
 

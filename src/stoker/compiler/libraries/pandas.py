@@ -1,4 +1,4 @@
-"""Rules for pandas. Any process.
+"""Vectorised indexing of pandas frames and series. Any process.
 
 pandas itself gives the first sample's row in each batch, for its dtype and labels. The other rows
 are taken from the frame at once, but only if the columns' dtypes show that no row can differ from
@@ -32,7 +32,7 @@ from stoker.compiler.registry import UNLOOPED, Guard, Op, define_methods
 from stoker.compiler.strategies.snapshot import COPIERS
 
 _INDEXERS = "iloc", "loc", "iat", "at"
-_NO_RULE = "convert the frame to arrays in __init__"
+_USE_ARRAYS = "convert the frame to arrays in __init__"
 _GUARD = Guard(
     (kind, name)
     for kind in (pd.DataFrame, pd.Series)
@@ -50,14 +50,14 @@ class FrameIndexer(BatchProxy):
 
 
 class FrameRows(BatchProxy):
-    """For each sample, a row of a frame or some of that row."""
+    """A proxy for each sample's row of a frame, or for a part of that row."""
 
     __slots__ = ("block", "example", "frame", "places", "rows")
 
     def __init__(self, frame: Any, rows: Array, example: Any, places: Array, block: list[Any]):
         self.frame, self.rows, self.places = frame, rows, places
         self.example = example
-        """The first sample's: a series, or its array of objects."""
+        """The first sample's row: a series, or its array of objects."""
         self.block = block
         """The rows as one array, once that is made. All parts of a row share the list."""
 
@@ -65,18 +65,18 @@ class FrameRows(BatchProxy):
         return FrameRows(self.frame, self.rows, example, places, self.block)
 
     def numbers(self) -> Array:
-        """As the row has them, or as float64 if it is of objects."""
+        """Return the values in the row's dtype, or as float64 if the row holds objects."""
         dtype = self.example.dtype
         if _is_objects(dtype):
             frame = self.frame.iloc[self.rows, self.places]
             if not all(map(_is_numeric, dtypes := frame.dtypes.tolist())):
-                raise Unsupported("a row's values are not all numbers", _NO_RULE)
+                raise Unsupported("a row's values are not all numbers", _USE_ARRAYS)
             data: Array = frame.to_numpy(np.float64)
             if np.abs(data[:, [x.kind in "iu" for x in dtypes]]).max(initial=0) >= 1 << 53:
-                raise Unsupported("a row has integers that a float cannot hold", _NO_RULE)
+                raise Unsupported("a row has integers that a float cannot hold", _USE_ARRAYS)
             return data
         if not _is_numeric(dtype):
-            raise Unsupported(f"there is no rule for a row of {dtype}", _NO_RULE)
+            raise Unsupported(f"the compiler does not support a row of {dtype}", _USE_ARRAYS)
         if not self.block:
             self.block.append(self.frame.take(self.rows).to_numpy(dtype))
         return self.block[0][:, self.places]  # type: ignore[no-any-return]
@@ -99,7 +99,7 @@ def _unshared(dtype: Any) -> Any:
 
 
 def _has_plain_labels(index: Any) -> bool:
-    """Whether each label is found by equality, and names one row or column."""
+    """Return whether each label is found by equality, and names one row or column."""
     return type(index) in (pd.Index, pd.RangeIndex) and bool(index.is_unique)
 
 
@@ -116,7 +116,9 @@ def _require_plain_rows(example: Any, dtypes: Array) -> None:
     else:
         is_known = _is_objects(dtype)
     if not is_known:
-        raise Unsupported(f"there is no rule for a row of {dtype} from those columns", _NO_RULE)
+        raise Unsupported(
+            f"the compiler does not support a row of {dtype} from those columns", _USE_ARRAYS
+        )
 
 
 def _has_numeric_categories(dtypes: Array) -> bool:
@@ -127,10 +129,10 @@ def _checked(run: Run, data: Array, example: Any, op: Op) -> Column:
     if (spec := spec_of(example)) is None or not kernels.can_cast(
         data.dtype, spec.dtype, lambda: data
     ):
-        raise Unsupported("there is no rule for those values of a frame", _NO_RULE)
+        raise Unsupported("the compiler does not support those values of a frame", _USE_ARRAYS)
     data = data.astype(spec.dtype, copy=False)
     if data.shape[1:] != spec.shape or data[0].tobytes() != np.asarray(example).tobytes():
-        raise Mismatch(f"the rule for {op.name} differs from pandas")
+        raise Mismatch(f"the kernel for {op.name} differs from pandas")
     run.note(op)
     return Column.over(data, spec)
 
@@ -139,10 +141,10 @@ def _cells(run: Run, series: Any, rows: Array, example: Any) -> Column:
     if _is_numeric(series.dtype):
         return _checked(run, series.to_numpy()[rows], example, _CELLS)
     if not (_is_objects(dtype := _unshared(series.dtype)) or isinstance(dtype, pd.StringDtype)):
-        raise Unsupported(f"there is no rule for a column of {dtype}", _NO_RULE)
+        raise Unsupported(f"the compiler does not support a column of {dtype}", _USE_ARRAYS)
     cells = Column.of(list(series.array.take(rows)))
     if not same(cells.samples()[0], example):
-        raise Mismatch("the rule for cells of a frame differs from pandas")
+        raise Mismatch("the kernel for cells of a frame differs from pandas")
     run.note(_CELLS)
     cells.is_varied = True
     return cells
@@ -151,14 +153,14 @@ def _cells(run: Run, series: Any, rows: Array, example: Any) -> Column:
 def _require_basic(key: Any) -> None:
     parts = (key.start, key.stop, key.step) if type(key) is slice else (key,)
     if next(columns_in(key), None) is not None:
-        raise Unsupported("a frame is indexed in a way that has no rule", _NO_RULE)
+        raise Unsupported("a frame is indexed in an unsupported way", _USE_ARRAYS)
     require_plain(() if type(key) is pd.Index else parts)
 
 
 def _by_label(index: Any, key: Column) -> Array:
     labels = key.samples()
     if not _has_plain_labels(index) or not (key.kinds() == {str} or integers(key) is not None):
-        raise Unsupported("a frame's labels repeat, or are neither numbers nor text", _NO_RULE)
+        raise Unsupported("a frame's labels repeat, or are neither numbers nor text", _USE_ARRAYS)
     if (index.dtype.kind in "iu") == (key.kinds() == {str}) or index.dtype.kind not in "iuO":
         raise Unsupported("a frame's labels are of another type than its keys", "use iloc")
     rows = index.get_indexer(labels if key.spec is None else key.array())
@@ -203,14 +205,14 @@ def _select(run: Run, indexer: FrameIndexer, key: Any) -> Any:
     if rest and not _is_objects(_unshared(example.dtype)):
         # The dtype may be that of the whole row or of these columns, so they are taken apart.
         if _has_numeric_categories(dtypes):
-            raise Unsupported("a frame has a categorical column of numbers", _NO_RULE)
+            raise Unsupported("a frame has a categorical column of numbers", _USE_ARRAYS)
         part = owner.iloc[rows, places]
         return FrameRows(part, np.arange(len(rows)), example, np.arange(len(places)), [])
     return FrameRows(owner, rows, example, places, [])
 
 
 class FrameWindows(BatchProxy):
-    """For each sample, a run of rows of a frame or a series."""
+    """A proxy for each sample's consecutive rows of a frame or a series."""
 
     __slots__ = ("example", "part")
 
@@ -222,7 +224,7 @@ class FrameWindows(BatchProxy):
 def _windows(run: Run, owner: Any, cut: slice, rest: list[Any]) -> FrameWindows:
     starts, stops = integers(cut.start), integers(cut.stop)
     if starts is None or stops is None or cut.step is not None or np.ptp(stops - starts):
-        raise Unsupported("the windows of a frame differ in length", _NO_RULE)
+        raise Unsupported("the windows of a frame differ in length", _USE_ARRAYS)
     if starts.min() < 0 or stops.max() > len(owner) or stops[0] <= starts[0]:
         raise Unsupported("a window does not lie inside the frame")
     rows, first = (
@@ -236,10 +238,10 @@ def _window_attribute(run: Run, windows: FrameWindows, name: str) -> Any:
     def convert(function: Any, *given: Any, **named: Any) -> Column:
         require_plain([*given, *named.values()])
         if not all(map(_is_numeric, _dtypes(windows.example))):
-            raise Unsupported("a window's columns are not all of NumPy's numbers", _NO_RULE)
+            raise Unsupported("a window's columns are not all of NumPy's numbers", _USE_ARRAYS)
         example, data = (function(x, *given, **named) for x in (windows.example, windows.part))
         if type(example) is not np.ndarray or not _is_numeric(example.dtype):
-            raise Unsupported("a window's values are not all numbers", _NO_RULE)
+            raise Unsupported("a window's values are not all numbers", _USE_ARRAYS)
         return _checked(run, data.reshape(run.size, *example.shape), example, _ROWS)
 
     if name == "values":
@@ -250,7 +252,7 @@ def _window_attribute(run: Run, windows: FrameWindows, name: str) -> Any:
         return lambda op, *given, **named: convert(op.function, *given, **named)
     if name == "__len__":
         return len(windows.example)
-    raise Unsupported(f"there is no rule for .{name} of a frame's window", _NO_RULE)
+    raise Unsupported(f"the compiler does not support .{name} of a frame's window", _USE_ARRAYS)
 
 
 def _dtypes(part: Any) -> list[Any]:
@@ -261,12 +263,12 @@ def _of_windows(_run: Run, windows: FrameWindows, key: Any) -> FrameWindows:
     if windows.example.ndim != 2 or not set(map(type, key if type(key) is list else [key])) <= {
         str
     }:
-        raise Unsupported("a frame's window is indexed by something else than names", _NO_RULE)
+        raise Unsupported("a frame's window is indexed by something else than names", _USE_ARRAYS)
     return FrameWindows(windows.part[key], windows.example[key])
 
 
 def _places(labels: Any, places: Array, key: Any, name: str) -> Array:
-    """The columns that a key picks, as pandas would."""
+    """Return the positions of the columns that a key picks, as pandas would."""
     if name.startswith("i") or (type(key) is slice and key == slice(None)):
         return np.asarray(places[key])
     if type(key) is str and labels.is_unique and labels.nlevels == 1:
@@ -292,16 +294,22 @@ def _of_row(run: Run, row: FrameRows, key: Any, name: str = "") -> Any:
 def _converted(run: Run, row: FrameRows, function: Any, *given: Any, **named: Any) -> Any:
     require_plain([*given, *named.values()])
     if not named.keys() <= {"dtype", "copy"}:
-        raise Unsupported("there is no rule for converting a row with those arguments", _NO_RULE)
+        raise Unsupported(
+            "the compiler does not support converting a row with those arguments", _USE_ARRAYS
+        )
     example = function(row.example, *given, **named)
     if type(example) is np.ndarray and example.dtype == object:
         if _is_numeric(row.example.dtype):
-            raise Unsupported("there is no rule for turning a row's numbers into objects", _NO_RULE)
+            raise Unsupported(
+                "the compiler does not support turning a row's numbers into objects", _USE_ARRAYS
+            )
         return row.part(example, row.places)
     data = row.numbers()
     if isinstance(example, pd.Series):
         if not _is_numeric(example.dtype):
-            raise Unsupported(f"there is no rule for a row of {example.dtype}", _NO_RULE)
+            raise Unsupported(
+                f"the compiler does not support a row of {example.dtype}", _USE_ARRAYS
+            )
         data = _checked(run, data, example.to_numpy(), _ROWS).array()
         return FrameRows(None, row.rows, example, np.arange(len(row.places)), [data])
     column = _checked(run, data, example, _ROWS)
@@ -334,11 +342,11 @@ def _row_attribute(run: Run, row: FrameRows, name: str) -> Any:
         return getattr(example, name)
     if is_series and _is_label(example, example.index, name):
         return _of_row(run, row, name)
-    raise Unsupported(f"there is no rule for .{name} of a frame's row", _NO_RULE)
+    raise Unsupported(f"the compiler does not support .{name} of a frame's row", _USE_ARRAYS)
 
 
 def _is_label(owner: Any, labels: Any, name: str) -> bool:
-    """Whether pandas answers that attribute by indexing."""
+    """Return whether pandas answers that attribute by indexing."""
     return not hasattr(type(owner), name) and name not in vars(owner) and name in labels
 
 
@@ -373,7 +381,7 @@ def _attribute(run: Run, owner: Any, name: str) -> Any:
     if run.is_scalar:
         return getattr(owner, name)
     raise Unsupported(
-        f"there is no rule for .{name} of a whole {type(owner).__name__}",
+        f"the compiler does not support .{name} of a whole {type(owner).__name__}",
         "do that once, in __init__",
     )
 
@@ -404,7 +412,7 @@ def _of_index(run: Run, index: Any, key: Any) -> Any:
 
 
 def _copier(value: Any) -> Any:
-    """A deep copy leaves the objects in its cells shared, so those have to be immutable."""
+    """Return a frame's size and a call that copies it, or None if a cell is mutable."""
     columns = (
         [value]
         if value.ndim == 1
@@ -418,14 +426,14 @@ def _copier(value: Any) -> Any:
 
 
 def _refuse_attribute(_run: Run, _owner: Any, name: str) -> Any:
-    raise Unsupported(f"there is no rule for .{name} of a frame's indexer")
+    raise Unsupported(f"the compiler does not support .{name} of a frame's indexer")
 
 
 _READING = "__getitem__ __getattr__ astype get item items to_dict to_numpy tolist"
 
 
 def add_rules(*kinds: type) -> None:
-    """Apply these rules to exactly those classes of frames and series."""
+    """Vectorise the indexing of exactly those classes of frames and series."""
     define_methods(kinds, _READING, UNLOOPED)
     for kind in kinds:
         TYPE_HANDLERS[kind] = TypeHandlers(

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +16,9 @@ from PIL import (
     PngImagePlugin,
 )
 
-from stoker.compiler.batch import kernels
-from stoker.compiler.batch.columns import ARRAY_TYPES, ArraySpec, ArrayType, Column, make_spec
+from stoker.compiler.batch import kernels, vision
+from stoker.compiler.batch.columns import ARRAY_TYPES, ArraySpec, ArrayType, make_spec
 from stoker.compiler.batch.objects import PROPERTIES
-from stoker.compiler.batch.run import Run
 from stoker.compiler.batch.steps import describe
 from stoker.compiler.lazy import arrays, opened, tensors
 from stoker.compiler.lazy import pillow as lowering
@@ -48,22 +46,6 @@ def _spec_of(image: Image.Image) -> ArraySpec | None:
     return make_spec(
         Image.Image, np.dtype(np.uint8), (image.height, image.width, *_BANDS[image.mode])
     )
-
-
-def from_array(
-    run: Run, spec: ArraySpec, pixels: Any = None, /, *mode: Any, **named: Any
-) -> kernels.Values:
-    if type(pixels) is not Column or pixels.spec is None or pixels.spec.dtype != np.uint8:
-        return None
-    return kernels.cast(run, spec, pixels, *mode, **named)
-
-
-def _convert(run: Run, spec: ArraySpec, image: Column, *mode: Any, **named: Any) -> kernels.Values:
-    if image.spec is None or (*mode, *named.values()) not in (("RGB",), ("L",)):
-        return None
-    if image.spec.shape == spec.shape:
-        return image.array()
-    return np.repeat(image.array()[..., None], 3, 3) if len(spec.shape) == 3 else None
 
 
 class _Callees(Guard):
@@ -94,14 +76,14 @@ define(
 define(
     Image,
     "fromarray",
-    kernel=from_array,
+    kernel=vision.from_array,
     guard=Guard([(Image, "frombuffer")]),
     examples="x.astype('u1')",
 )
 define(
     Image.Image,
     "convert",
-    kernel=_convert,
+    kernel=vision.convert_mode,
     lower=lowering.convert,
     steps=("convert",),
     is_fresh=True,

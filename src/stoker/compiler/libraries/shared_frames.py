@@ -1,4 +1,4 @@
-"""Applies the rules for pandas to the subclasses that `share` returns. Any process."""
+"""Extends the support for pandas to the subclasses that `share` returns. Any process."""
 
 import sys
 

@@ -11,7 +11,6 @@ from stoker.compiler.batch.steps import describe
 from stoker.compiler.frontend.torchvision_internals import Callees
 from stoker.compiler.lazy import tensors
 from stoker.compiler.lazy import vision as lowering
-from stoker.compiler.libraries.pillow import from_array
 from stoker.compiler.registry import (
     DRAWS,
     EXTERNAL,
@@ -73,7 +72,7 @@ def define_guarded(module: Any, names: str, **details: Any) -> None:
 
 
 define_guarded(
-    torchvision.utils, "_Image_fromarray", kernel=from_array, examples="x.byte().numpy()"
+    torchvision.utils, "_Image_fromarray", kernel=vision.from_array, examples="x.byte().numpy()"
 )
 define_guarded(
     functional, "to_tensor", kernel=vision.to_tensor, lower=lowering.to_tensor, examples="image"
@@ -86,7 +85,13 @@ define_guarded(
     examples="image",
 )
 define_guarded(functional, "normalize", **NORMALIZE, lower=lowering.normalize)
-define_guarded(functional, "convert_image_dtype", lower=tensors.pointwise, examples="x")
+define_guarded(
+    functional,
+    "convert_image_dtype",
+    kernel=vision.convert_dtype,
+    lower=tensors.pointwise,
+    examples="x",
+)
 define_guarded(functional, "pad", kernel=vision.pad, examples="image, i")
 define_guarded(functional, "crop", kernel=vision.crop, examples="image, 1, 1, i, i")
 define_guarded(functional, "center_crop", kernel=vision.center_crop, examples="image, i")
@@ -99,6 +104,9 @@ define_guarded(
     functional, "get_image_size get_image_num_channels", batched=describe, examples="image"
 )
 define_guarded(functional, LOOPED, examples=LOOPED_EXAMPLES)
+_ERASING = torchvision.transforms.RandomErasing
+_CALLEES = Callees(_ERASING.forward, _ERASING.get_params)
+define(_ERASING, "forward", None, batched=vision.erase, guard=_CALLEES)
 define_guarded(functional, "to_pil_image", examples="x.byte()")
 define_guarded(_functional_pil, "adjust_hue", effect=None, lower=lowering.hue)
 define(_functional_pil, "_is_pil_image", None, lower=lowering.is_pil_image)
