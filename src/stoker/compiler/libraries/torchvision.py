@@ -72,7 +72,10 @@ def define_guarded(module: Any, names: str, **details: Any) -> None:
 
 
 define_guarded(
-    torchvision.utils, "_Image_fromarray", kernel=vision.from_array, examples="x.byte().numpy()"
+    torchvision.utils,
+    "_Image_fromarray",
+    kernel=vision.from_array,
+    examples="x.byte().numpy(), 'L'",
 )
 define_guarded(
     functional, "to_tensor", kernel=vision.to_tensor, lower=lowering.to_tensor, examples="image"
