@@ -11,11 +11,11 @@ _FUNCTIONS = (
     "read_scanlines destroy_decompress"
 )
 _DECODER_BYTES = {62: 632, 80: 656}
-"""For each version of the interface, with 64-bit pointers. The library refuses a wrong size."""
+"""The decoder's size in each 64-bit version of the interface. The library refuses a wrong one."""
 
 
 class Decoder:
-    """It uses the library that `module` is linked to, and raises `LookupError` if it cannot."""
+    """Decodes with the library that `module` is linked to, or else raises `LookupError`."""
 
     def __init__(self, module: str, interface: int) -> None:
         try:
@@ -28,11 +28,11 @@ class Decoder:
         self._library = native.jpeg_library(table, interface, _DECODER_BYTES[interface])
 
     def is_sound(self, file: bytes, size: tuple[int, int]) -> bool:
-        """Whether it is a usual file of that size, whose decoding cannot end in an error."""
+        """Return whether it is a usual file of that size, whose decoding cannot fail."""
         return native.jpeg_is_sound(self._library, file, *size)  # type: ignore[no-any-return]
 
     def decode(self, file: bytes, left: int, top: int, width: int, height: int) -> Array | None:
-        """None if the library has any complaint about the rows up to the region's last."""
+        """Return a region, or None if the library complains about any row up to its last."""
         target = pixels.empty(width + native.SPARE_COLUMNS, height)
         column = native.jpeg_decode(self._library, file, left, top, width, target)
         return None if column < 0 else target[:, column : column + width]

@@ -17,12 +17,12 @@ except ImportError:
     native = None
 
 VERSION: str = native.VERSIONS[-1] if native else ""
-"""The quickest that this processor can run. It is empty without the extension."""
+"""The quickest version of the kernels for this processor, or empty without the extension."""
 LONGEST_SIDE: int = native.LONGEST_SIDE if native else 0
 
 
 class Axis(NamedTuple):
-    """Of `before` pixels, `low` to `high` become `after`. The arrays begin further in."""
+    """A resize of `low` to `high`, out of `before` pixels, to `after`, and the arrays' offsets."""
 
     before: int
     after: int
@@ -37,7 +37,7 @@ def empty(width: int, height: int) -> Array:
 
 
 def words(image: Array) -> Array:
-    """With one item for each pixel."""
+    """Return a view of an image with one item for each pixel."""
     return image.view(np.uint32)[..., 0]
 
 
@@ -46,12 +46,12 @@ def from_words(pixels: Array) -> Array:
 
 
 def packed(image: Array) -> Array:
-    """With each row's pixels next to each other, from left to right."""
+    """Return an image with each row's pixels next to each other, from left to right."""
     return image if image.strides[1] == 4 else from_words(np.ascontiguousarray(words(image)))
 
 
 def window(method: int, axis: Axis, count: int) -> tuple[int, int]:
-    """The inputs of a resize that `count` outputs depend on. `method` is Pillow's number."""
+    """Return the range of inputs that `count` outputs of a resize depend on."""
     return native.window(method, axis, count)  # type: ignore[no-any-return]
 
 
@@ -89,12 +89,12 @@ def luma_sum(image: Array) -> int:
 
 
 def lookup(planes: Array, table: Array, target: Array) -> None:
-    """Bytes by image, channel, row and column, through 256 items for each channel."""
+    """Map bytes, indexed by image, channel, row and column, through 256 items a channel."""
     native.lookup(VERSION, planes, table, target)
 
 
 def planes_of(image: Array, channels: int) -> Array:
-    """The image may have one byte a pixel, or three."""
+    """Return an image with the channels first. It may also have one byte a pixel, or three."""
     planes = image.transpose(2, 0, 1)[None, :channels]
     return planes if planes.shape[1] == channels else planes.repeat(channels, 1)
 
@@ -108,7 +108,7 @@ def _repacked(image: Array, channels: int) -> Array:
 
 
 def widened(image: Array) -> Array:
-    """From one byte a pixel, or three."""
+    """Return an image of one or three bytes a pixel with four."""
     return image if image.shape[2] == 4 else _repacked(image, 4)
 
 

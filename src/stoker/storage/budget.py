@@ -33,7 +33,7 @@ def _prepare(block: Block) -> None:
 
 
 class Budget:
-    """One process's view of the table. Stores are known by a number that is never 0."""
+    """A process's view of the table. Stores are known by a number that is never 0."""
 
     def __init__(self, token: str, block: Block) -> None:
         self._token, self._block, self._lock = token, block, FileLock(block)
@@ -41,7 +41,7 @@ class Budget:
         self.limit: int = self._words[_LIMIT]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Only the pickle for a new process holds a budget."""
+        """Pickle the budget, which is done only for a new process."""
         return _inherit, (self._token, self._block.ticket())
 
     def _rows(self) -> range:

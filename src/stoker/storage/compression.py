@@ -27,7 +27,7 @@ def codec(method: str) -> ModuleType:
 
 
 def deflate(parts: list[Any], method: str | None) -> list[Any]:
-    """The record as it is stored. One that does not shrink, such as a JPEG, stays as it is."""
+    """Return a record as it is stored: compressed, unless it does not shrink, like a JPEG."""
     if method is not None:
         plain = b"".join(parts)
         packed = codec(method).compress(plain)

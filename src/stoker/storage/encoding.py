@@ -91,7 +91,7 @@ def script_class(name: str) -> type:
 
 @functools.cache
 def _class_sent_by_value(name: str) -> type:
-    """A notebook's classes reach a clean worker inside the dataset's pickle, in no module."""
+    """Find a notebook's class, which reaches a clean worker in a pickle and in no module."""
     pending, seen = [object], set()
     while pending:
         kind = pending.pop()
@@ -107,7 +107,7 @@ def _class_sent_by_value(name: str) -> type:
 
 
 def pack(sample: object) -> list[Any]:
-    """The parts of a record, to be laid end to end: sizes, a pickle, and each aligned buffer."""
+    """Return a record's parts, to be laid end to end: sizes, a pickle, and aligned buffers."""
     file = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     Packer(file, buffers.append).dump(sample)
@@ -122,7 +122,7 @@ def pack(sample: object) -> list[Any]:
 
 
 def unpack(record: memoryview) -> Any:
-    """The sample, whose arrays and tensors use the record's memory from now on."""
+    """Return the sample, whose arrays and tensors use the record's memory from now on."""
     (count,) = _COUNT.unpack_from(record)
     pickle_size, *sizes = struct.unpack_from(f"={count}Q", record, _COUNT.size)
     start = (count + 1) * _COUNT.size

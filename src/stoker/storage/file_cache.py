@@ -1,4 +1,4 @@
-"""Where a loader keeps what it has made of files: in memory, and in a folder. Any process."""
+"""Where a loader keeps what it has computed from files: in memory, and in a folder. Any process."""
 
 import os
 import time
@@ -14,11 +14,11 @@ from stoker.system import file_systems
 
 _REST_SECONDS = 2.0
 _SPARE = 4096
-"""Kept back from big records, for the small ones that lead to them."""
+"""The bytes that big records leave free for the links that lead to them."""
 
 
 class FileCache:
-    """It fills and then keeps what it has, since under shuffling an eviction only lowers the hits.
+    """A cache that fills and then keeps its records, since under shuffling evictions lose hits.
 
     There is always a store, for the counts. It takes records only if `in_memory`.
     """
@@ -32,13 +32,13 @@ class FileCache:
         self.capacity = max(home.store.size * in_memory, folder.size if folder else 0)
         self.opened_ns, self.rank = time.time_ns(), ranks.rank_and_world()[0]
         self._memory_rests = self._folder_rests = 0.0
-        """Until when it is not asked again, after it has refused a record."""
+        """The times before which each is not asked again, after refusing a record."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_memory_rests": 0.0, "_folder_rests": 0.0}
 
     def get(self, key: int, start: int = 0, stop: int | None = None) -> memoryview | None:
-        """A private copy of that part of the record."""
+        """Return a private copy of that part of the record."""
         if (home := self.home) is None:
             return None
         if (
@@ -59,7 +59,7 @@ class FileCache:
         return self.folder is not None and monotonic() >= self._folder_rests
 
     def wants(self, size: int) -> bool:
-        """Whether it is worth making a record of that size."""
+        """Return whether a record of that size would be accepted."""
         return self._memory_wants(size) or self._folder_wants()
 
     def put(self, key: int, parts: Sequence[Any], sites: Sequence[str] = ()) -> bool:

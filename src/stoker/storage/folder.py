@@ -25,7 +25,7 @@ _MAGIC = b"stoker\0" + bytes([VERSION])
 _HEADER = struct.Struct("<8s16sQ16s")
 _COUNT = struct.Struct("<Q")
 _BLOCK = 4096
-_MOST_BY_DEFAULT = 100 * 10**9
+_MAX_BY_DEFAULT = 100 * 10**9
 _KEEP_FREE = 0.05
 _ABANDONED_SECONDS = 3600
 
@@ -35,15 +35,15 @@ def _on_disk(size: int) -> int:
 
 
 class Folder:
-    def __init__(self, parent: Path, most_bytes: int | None) -> None:
-        """It raises `OSError` if the folder cannot be made, or is not the user's own."""
+    def __init__(self, parent: Path, max_bytes: int | None) -> None:
+        """Open the folder, or raise `OSError` if it cannot be made or is not the user's own."""
         self.path = parent / f"stoker-v{VERSION}-{names.user()}"
         self._prepare()
         used = self.used
-        if used + (1 << 20) > (most_bytes or _MOST_BY_DEFAULT) or not used:
+        if used + (1 << 20) > (max_bytes or _MAX_BY_DEFAULT) or not used:
             self._recount()
         room = self.used + shutil.disk_usage(self.path).free
-        self.size = most_bytes or min(_MOST_BY_DEFAULT, room // 2)
+        self.size = max_bytes or min(_MAX_BY_DEFAULT, room // 2)
 
     def _prepare(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +60,7 @@ class Folder:
         return 0
 
     def _change_count(self, change: int, only_if: Callable[[int], bool] = lambda _: True) -> bool:
-        """Whether `only_if` let it, going by the count so far."""
+        """Change the count of bytes if `only_if` accepts it, and return whether it did."""
         with FileLock.turn, FileLock(block := Block.open(self.path / "used")).holding(0):
             count = memoryview(bytearray(_COUNT.size))
             block.read_into(count, 0)
@@ -70,7 +70,7 @@ class Folder:
         return True
 
     def _recount(self) -> None:
-        """The count is too high after a kill or a deletion, which matters once it seems full.
+        """Count the bytes anew, since a kill or a deletion leaves the count too high.
 
         Whatever is counted is on the disk already, so beside writers this errs on the high side.
         """
@@ -107,7 +107,7 @@ class Folder:
                 self._change_count(-_on_disk(size))
 
     def put(self, key: int, parts: Sequence[Any]) -> bool:
-        """False if there is no room."""
+        """Store a record. Return False if there is no room."""
         path, length = self._file(key), _HEADER.size + sum(map(len, parts))
         if os.path.exists(path):
             return True

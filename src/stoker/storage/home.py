@@ -24,9 +24,9 @@ class Request(NamedTuple):
     name: str | None
     max_bytes: int | None
     length: int | None
-    """Of the source, if the store has a name. Sources of other lengths get other stores."""
+    """The source's length, if the store has a name. Other lengths get other stores."""
     first_size: tuple[int | None, int] | None = None
-    """For the cache of files: the size or None, and the memory to leave free, if it is new."""
+    """The size of a new cache of files, or None, and the memory that it leaves free."""
 
     @property
     def option(self) -> str:
@@ -34,7 +34,7 @@ class Request(NamedTuple):
 
     @property
     def size(self) -> int | None:
-        """None for a store that draws on the common budget."""
+        """The store's size, or None if it draws on the common budget."""
         return self.max_bytes if self.first_size is None else self.first_size[0]
 
 

@@ -29,7 +29,7 @@ def _digest(text: str) -> bytes:
 
 
 class Ledger:
-    """Its entries are records of a store of its own, which all workers and ranks share."""
+    """The sites and slots, as records in a store that all workers and ranks share."""
 
     def __init__(self, home: Home) -> None:
         self._home = home

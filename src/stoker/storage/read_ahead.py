@@ -18,15 +18,15 @@ from stoker.system.file_systems import trusted_mount
 from stoker.threads import ThreadPool
 
 _THREADS = 16
-_MOST_FILES = 64
-_MOST_BYTES = 4 << 20
-"""Of each file."""
+_MAX_FILES = 64
+_MAX_BYTES = 4 << 20
+"""How much of each file is read ahead."""
 
 
 class Fetched(NamedTuple):
     file: IO[bytes]
     status: os.stat_result
-    """From before the file was opened."""
+    """The status from before the file was opened."""
 
 
 Fetch = Future[Fetched | None]
@@ -47,10 +47,10 @@ def _trusted_status(path: str) -> os.stat_result | None:
 
 
 class ReadAhead:
-    """`is_held` tells of a file that needs only to be opened."""
+    """Fetches files on threads. A file for which `is_held` is true is only opened."""
 
     def __init__(self, is_held: Callable[[IO[bytes]], bool], only_reads: bool) -> None:
-        self.most_files = min(_MOST_FILES, limits.max_descriptors() // 8)
+        self.max_files = min(_MAX_FILES, limits.max_descriptors() // 8)
         self._is_held, self._only_reads = is_held, only_reads
         self._pool = ThreadPool(_THREADS, "stoker-read-ahead")
 
@@ -64,7 +64,7 @@ class ReadAhead:
             return None
         try:
             if not self._is_held(file):
-                file.read(min(status.st_size, _MOST_BYTES))
+                file.read(min(status.st_size, _MAX_BYTES))
                 file.seek(0)
         except OSError:
             file.close()

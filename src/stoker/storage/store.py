@@ -32,7 +32,7 @@ from stoker.transport.codec import aligned_bytes
 from stoker.transport.tensors import lease
 
 SMALLEST = 1000
-"""The least size of a block, in bytes."""
+"""The smallest size of a block, in bytes."""
 
 _WORD = 8
 _NODE_WORDS = 8
@@ -41,7 +41,7 @@ _HALF = (1 << 64) - 1
 _MAX_DEPTH = 64
 
 _HEADER_WORDS = 9
-_GENERATION, _CLEARS, _NEXT_NODE, _RECORDS, _LEAST_SIZE = range(5)
+_GENERATION, _CLEARS, _NEXT_NODE, _RECORDS, _MIN_SIZE = range(5)
 _KEEP_FREE, _NUMBER, _WARNED, _PAUSED = range(5, _HEADER_WORDS)
 
 _WRITER_BYTE = 0
@@ -49,7 +49,7 @@ _CHECK_MEMORY_EVERY = 16 << 20
 
 
 def _table_sizes(size: int) -> tuple[int, int]:
-    """How many counters and roots a block of this size has."""
+    """Return how many counters and roots a block of this size has."""
     return min(max(size >> 12, 16), 1024), min(max(size >> 12, 16), 16384)
 
 
@@ -64,7 +64,7 @@ def prepare(block: Block, size: int, *, keep_free: int) -> None:
 
 
 class Store:
-    """One process's view of a block. Keys are 128-bit integers.
+    """A process's view of a block. Keys are 128-bit integers.
 
     A process must have one store for a block, since closing any descriptor of a file drops all of
     the process's locks on it.
@@ -80,7 +80,7 @@ class Store:
         self._nodes = self._roots + self._root_count
         self._counter_pid, self._counter, self._counting = 0, 0, threading.Lock()
         self.budget: Budget | None = None
-        """What it shares with the other stores of default size."""
+        """The budget that it shares with the other stores of default size."""
 
     def join(self, budget: Budget) -> None:
         self.budget = budget
@@ -104,11 +104,11 @@ class Store:
     @property
     def full(self) -> bool:
         """Whether even the smallest record so far would not fit."""
-        return self.room < _NODE_WORDS * _WORD + self._words[_LEAST_SIZE]
+        return self.room < _NODE_WORDS * _WORD + self._words[_MIN_SIZE]
 
     @property
     def paused(self) -> bool:
-        """A flag for its users to share."""
+        """A flag that all the users of the store share."""
         return bool(self._words[_PAUSED])
 
     @paused.setter
@@ -132,7 +132,7 @@ class Store:
         return self._find(key)[1] != 0
 
     def _find(self, key: int) -> tuple[int, int]:
-        """The word that points to the key's node, or would, and that node or 0."""
+        """Return the word that points to the key's node, or would, and that node or 0."""
         words, low, high = self._words, key & _HALF, key >> 64
         link = self._roots + high % self._root_count
         # After a `clear`, a reader that is under way may be following any bytes at all.
@@ -147,7 +147,7 @@ class Store:
     def get(
         self, key: int, start: int = 0, stop: int | None = None, *, is_aligned: bool = True
     ) -> memoryview | None:
-        """A private copy of that part of the record."""
+        """Return a private copy of that part of the record."""
         words = self._words
         generation = words[_GENERATION]
         if not (node := self._find(key)[1]):
@@ -203,14 +203,14 @@ class Store:
             if error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT, errno.EFBIG):
                 return False
             raise
-        words[_LEAST_SIZE] = min(words[_LEAST_SIZE] or size, size)
+        words[_MIN_SIZE] = min(words[_MIN_SIZE] or size, size)
         words[_RECORDS], words[_NEXT_NODE] = place, node + _NODE_WORDS
         fence()
         words[self._find(key)[0]] = node
         return True
 
     def _memory_is_short(self, size: int) -> bool:
-        """Measure at the first record, and then each time that the store has grown by a step."""
+        """Return whether memory is short, measuring it at first and after each step of growth."""
         keep_free, step = self._words[_KEEP_FREE], _CHECK_MEMORY_EVERY
         is_due = not len(self) or self.used % step + size + _NODE_WORDS * _WORD >= step
         return bool(keep_free) and is_due and limits.free_memory() - size < keep_free
@@ -241,7 +241,7 @@ class Store:
         with self._lock.holding(_WRITER_BYTE):
             self._words[_CLEARS] += 1
             self._truncate(0)
-            self._words[_LEAST_SIZE] = 0
+            self._words[_MIN_SIZE] = 0
             self._release_gap()
 
     def drop(self, keys: Container[int]) -> None:
@@ -270,7 +270,7 @@ class Store:
                 self._release_gap()
 
     def first_to_warn(self) -> bool:
-        """True once, for one process."""
+        """Return True to the first process that asks, and only once."""
         with self._lock.holding(_WRITER_BYTE):
             first, self._words[_WARNED] = not self._words[_WARNED], 1
         return first

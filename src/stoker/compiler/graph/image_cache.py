@@ -29,8 +29,7 @@ def choose_step(last: Node, keeper: Keeper) -> None:
     chain = last.chain()
     if last.source is None or any(node.memo.through_cache for node in chain):
         return
-    best, steps = chain.pop(), Steps()
-    best_steps = steps
+    best, best_steps, steps = chain.pop(), Steps(), Steps()
     for node in reversed(chain):
         if (kind := type(node.primitive)) is not Converted:
             steps += (kind.__name__,)

@@ -76,11 +76,11 @@ class Node(NamedTuple):
         """Return, as text, all that the value depends on besides the contents of `source`."""
         primitive, spec = self.primitive, self.spec
         kind: Any = type(primitive)
-        values = [getattr(primitive, name) for name in _key_fields(kind)]
-        values = [x.hex() if type(x) is bytes else x for x in values]
+        fields = map(vars(primitive).get, _key_fields(kind))
+        values = [x.hex() if type(x) is bytes else x for x in fields]
         if not self.inputs:
-            return " ".join(str(x) for x in values if x != "")
-        values += [other.key() for other in self.inputs[1:]]
+            return " ".join(filter(None, map(str, values)))
+        values += map(Node.key, self.inputs[1:])
         parameters = values[0] if len(values) == 1 else tuple(values) or ""
         return f"{self.inputs[0].recipe()} {kind.__name__} {spec.dtype} {spec.shape} {parameters}"
 

@@ -42,15 +42,11 @@ class ChannelsLast(Proxy):
     kind = torch.Tensor
 
     def __init__(self, array: LazyArray) -> None:
-        self.run, self.image, self._array = array.run, array.node.inputs[0], array
-
-    @property
-    def is_pending(self) -> bool:
-        return self._array.is_pending
+        self.run, self.image, self.base = array.run, array.node.inputs[0], array
 
     def compute(self) -> torch.Tensor:
         with torch.inference_mode(False):  # as at the dataset's line
-            return _from_numpy(materialise(self._array))
+            return _from_numpy(materialise(self.base))
 
 
 def from_image(run: LazyRun, _function: Any, image: Any, /) -> Prepared | None:

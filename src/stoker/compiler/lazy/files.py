@@ -23,6 +23,8 @@ from stoker.metrics import clock
 
 SLOW_SECONDS = 0.001
 _TIMED_READS = 3
+_EXACT_TIMINGS = 8
+"""After so many quick steps, only the clock is read, which spares four system calls a step."""
 _READS_AHEAD = 2048
 """How many samples are read ahead before the storage is timed again."""
 _open: Any = open
@@ -44,7 +46,7 @@ else:
 class FileFetcher(Protocol):
     """The storage's `ReadAhead`, which the compiler does not import."""
 
-    most_files: int
+    max_files: int
 
     def begin(self, path: Any) -> Any: ...
 
@@ -70,7 +72,7 @@ class Files:
         self._ahead: FileFetcher | None = None
         self._waits: collections.deque[float] = collections.deque(maxlen=_TIMED_READS)
         self._waited: float | None = None
-        self._samples_left = 0
+        self._samples_left, self._exact_timings_left = 0, _EXACT_TIMINGS
         self._tasks: dict[int, Any] = {}
         self._next: Position = 0, 0
         self._begun: dict[Position, dict[Any, Any]] = {}
@@ -115,7 +117,7 @@ class Files:
         self._tasks[task.number] = task.indices
         if here not in self._begun:
             self._next = here
-        room = ahead.most_files - sum(max(1, len(x)) for x in self._begun.values())
+        room = ahead.max_files - sum(max(1, len(x)) for x in self._begun.values())
         for number in sorted(x for x in self._tasks if x >= self._next[0]):
             indices, start = self._tasks[number], self._next[1] if number == self._next[0] else 0
             for at in range(start, len(indices) if hasattr(indices, "__getitem__") else 0):
@@ -144,13 +146,20 @@ class Files:
         """
         if self._samples_left and self._begun:
             return step()
+        if not self._exact_timings_left:
+            started, result = clock(), step()
+            if clock() - started > SLOW_SECONDS / 4:
+                self._exact_timings_left = _EXACT_TIMINGS
+            return result
         (blocked, preempted), started = _switches(), clock() - time.thread_time()
         try:
             return step()
         finally:
             waited, now = clock() - time.thread_time() - started, _switches()
-            is_for_a_core = now[0] == blocked and now[1] > preempted
-            self._waited = (self._waited or 0.0) + (0.0 if is_for_a_core else waited)
+            waited = 0.0 if now[0] == blocked and now[1] > preempted else waited
+            self._waited = (self._waited or 0.0) + waited
+            is_quick = not self.is_slow and waited < SLOW_SECONDS / 4
+            self._exact_timings_left = self._exact_timings_left - 1 if is_quick else _EXACT_TIMINGS
 
     def has_fetched(self, path: Any) -> bool:
         return bool(self._own) and os.fspath(path) in self._own

@@ -117,6 +117,8 @@ class Opened(Proxy):
         """Pillow's object, unless the header came from the cache."""
         self.owns_file, self.filename = False, ""
         self.source: Source | None = None
+        self.is_looked_up = False
+        """Whether the cache has been asked for the file's link, which then gave `source`."""
         self.header = header._replace(info=dict(self.info))
         self._node: Node | None = None
 
@@ -142,11 +144,9 @@ class Opened(Proxy):
 
     def _loaded(self) -> Node | None:
         files, source = self.run.files, self.source
-        if source is None or not source.is_current(self.file):
-            is_trusted = files.keeper is not None and files.keeper.trusts_links
-            recalled = files.recall(self.file, _READER) if is_trusted else None
-            source = recalled or files.read(self.file, _READER)
-        if not source.hold_open(self.file):
+        if source is None and not self.is_looked_up:
+            source = _linked(self.file, self.run)
+        if source is None or not source.is_current(self.file) or not source.hold_open(self.file):
             source = files.read(self.file, _READER)
         found = _checked_decoder(self.run) if self.kind is _Jpeg else None
         if found and not source.note and found.is_sound(source.contents(), self.size):
@@ -219,12 +219,13 @@ def _proxy_or_image(image: Any, run: LazyRun) -> Any:
     return opened
 
 
-def _recalled(file: IO[bytes], run: LazyRun) -> Opened | None:
-    """Open a file without Pillow, if the cache holds its header."""
-    files = run.files
-    if files.keeper is None or not files.keeper.trusts_links or file.closed:
-        return None
-    source = files.recall(file, _READER)
+def _linked(file: IO[bytes], run: LazyRun) -> Source | None:
+    is_trusted = run.keeper is not None and run.keeper.trusts_links and not file.closed
+    return run.files.recall(file, _READER) if is_trusted else None
+
+
+def _recalled(file: IO[bytes], source: Source | None, run: LazyRun) -> Opened | None:
+    """Open a file without Pillow, if its link holds its header."""
     if source is None or (header := _header_in(source.note)) is None:
         return None
     if not source.hold_open(file):
@@ -246,7 +247,7 @@ def _from_path(path: Any, run: LazyRun) -> Any:
     except (OSError, ValueError):
         return None
     name = os.path.realpath(path) if _RESOLVES_NAMES else os.fspath(path)
-    if (opened := _recalled(file, run)) is not None:
+    if (opened := _recalled(file, source := _linked(file, run), run)) is not None:
         opened.owns_file, opened.filename = True, name
         return opened
     with contextlib.ExitStack() as stack, contextlib.suppress(Exception):
@@ -255,17 +256,18 @@ def _from_path(path: Any, run: LazyRun) -> Any:
             image: Any = _open_image(file)
             image.filename, image._exclusive_fp = name, True
             stack.pop_all()
-            return _proxy_or_image(image, run)
+            if type(found := _proxy_or_image(image, run)) is Opened:
+                found.source, found.is_looked_up = source, True
+            return found
     return None
 
 
 def open_image(run: LazyRun, /, *arguments: Any, **keywords: Any) -> Any:
     """Do what `Image.open` does, and return a proxy where the file's kind allows one."""
     files = run.files
-    run.files_opened += 1
     if len(arguments) == 1 and not keywords:
         if type(given := arguments[0]) is io.BufferedReader:
-            if (found := _recalled(given, run)) is not None:
+            if (found := _recalled(given, _linked(given, run), run)) is not None:
                 given.seek(found.header.end)
         else:
             is_ours = is_path(given) and (

@@ -164,7 +164,7 @@ class Enhancer(Proxy):
         self.kind, self.image, self.node, self.info = kind, image, node, dict(image.info)
 
     def compute(self) -> Any:
-        if self.image.is_pending:
+        if is_pending(self.image):
             return self.kind(materialise(self.image))
         enhancer = self.kind(materialise(images.LazyImage(self.image.run, self.node, self.info)))
         if enhancer.degenerate is enhancer.image:

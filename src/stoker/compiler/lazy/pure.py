@@ -72,11 +72,13 @@ def defer_call(run: LazyRun, op: Op, proxy: Any, arguments: Any, keywords: Any) 
 def _run_eagerly(
     run: LazyRun, op: Op, proxy: Any, arguments: Any, keywords: Any, recipe: str
 ) -> Any:
-    eager = run.from_site(
-        functools.partial(op.function, materialise(proxy), *arguments, **keywords)
-    )
+    """Make the call, and record its result's spec if it was quiet and left its input alone."""
+    before = np.array(value := materialise(proxy))
+    eager = run.from_site(functools.partial(op.function, value, *arguments, **keywords))
     result, is_quiet = run.warnings.call(op, eager)
-    if is_quiet and (spec := _described(result, getattr(proxy, "info", None))) is not None:
+    is_view = type(result) is type(value) is np.ndarray and np.may_share_memory(result, value)
+    is_pure = is_quiet and not is_view and result is not value and np.array_equal(before, value)
+    if is_pure and (spec := _described(result, getattr(proxy, "info", None))) is not None:
         site = f"{op.name} at {run.site[1]}"
         proxy.node.source.keep_unless_varying(site, recipe, [json.dumps(spec).encode()])
     return result

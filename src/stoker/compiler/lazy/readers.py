@@ -65,7 +65,6 @@ def read(run: "LazyRun", _function: Any, file: Any, /) -> Prepared | None:
     if files.cache is None or not file.seekable() or file.tell():
         return lambda: files.timed(file.read)
     run.deferred_steps += 1
-    run.files_opened += 1
     source = files.recall(file, "bytes")
     if is_hit := source is not None and source.has_kept_bytes():
         file.seek(0, os.SEEK_END)
@@ -107,9 +106,8 @@ def read_file(
         path = rest.pop(position)
     else:
         path = named.pop(_parameter_name(decoder or op.function, position), None)
-    if not is_path(path) or torch_internals.has_modes():
+    if not is_path(path) or torch_internals.has_modes() or (op.requires and decode is None):
         return None
-    run.files_opened += 1
     named_all = {name: materialise(value) for name, value in keywords.items()}
     eager = functools.partial(op.function, *map(materialise, arguments), **named_all)
     if (files.cache is not None or files.has_fetched(path)) and op not in run.uncached_readers:

@@ -86,7 +86,7 @@ class LazyRun:
         self.files, self.keeper = files, files.keeper
         self.checks, self.warnings = KernelChecks(), WarningWatch()
         self.uncached_readers: set[Op] = set()
-        self.deferred_steps = self.files_opened = 0
+        self.deferred_steps = 0
         self.places: set[MaterialisedAt] | None = None
         """Collects the lines that materialise an image, while it is a set."""
         self.site = _ROOT
@@ -129,6 +129,8 @@ class LazyRun:
     def call(self, site: Site, function: Any, /, *arguments: Any, **keywords: Any) -> Prepared:
         """Prepare a call whose arguments, and whose result, may be proxies."""
         self.site = site
+        if type(function) is _Method:  # the usual case, which spares a call of `resolve`
+            function, arguments = function.__func__, (function.__self__, *arguments)
         if type(function) not in DIRECT:
             function, arguments, keywords = resolve(function, arguments, keywords)
         is_involved = not INVOLVED.isdisjoint(map(type, arguments))
@@ -137,7 +139,8 @@ class LazyRun:
         op = OPS.get(id(function))
         may_lower = op and (is_involved or scope.is_reader(op))
         if op and may_lower and (prepared := self._lower(op, arguments, keywords)):
-            self._callees[site[0]].credit()
+            if not (caller := self._callees[site[0]]).pays:
+                caller.credit()
             return prepared
         if type(function) is _Function:
             if (prepared := self._follow(function, arguments, keywords, is_involved)) is not None:
@@ -222,7 +225,7 @@ class LazyRun:
     def method(self, site: Site, owner: Any, name: str) -> Any:
         """Look up a method that goes straight to `call`, so that it may be bound to a proxy."""
         op = OPS.get(id(getattr(owner.kind, name, None))) if is_pending(owner) else None
-        if op is not None and scope.may_be_lazy(op):
+        if op is not None and (op.lower or scope.may_be_lazy(op)):
             return _Method(op.function, owner)
         if type(owner) is io.BufferedReader and name == "read" and name not in vars(owner):
             return _Method(io.BufferedReader.read, owner)
@@ -235,7 +238,7 @@ class LazyRun:
         return self.call(site, self.materialise(site, owner).load)
 
     def field(self, site: Site, owner: Any, name: str) -> Any:
-        if type(owner) in PROXIES and not (name in owner.fields and owner.is_pending):
+        if type(owner) in PROXIES and not (name in owner.fields and is_pending(owner)):
             owner = self.materialise(site, owner)
         return getattr(owner, name)
 

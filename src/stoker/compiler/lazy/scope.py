@@ -24,7 +24,7 @@ def is_reader(op: Op) -> bool:
 
 def is_pure_step(op: Op) -> bool:
     """Return whether an entry is pure, gives new memory, and is not followed to other entries."""
-    return op.effect is PURE and op.is_fresh and not _is_rewritable(op.function)
+    return op.effect is PURE and op.is_fresh and not op.requires and not _is_rewritable(op.function)
 
 
 def may_be_lazy(op: Op | None) -> bool:

@@ -30,6 +30,9 @@ _ATOMS = {int, float, bool, type(None), torch.dtype}
 
 
 def _bits(tensor: torch.Tensor) -> pixels.Array:
+    """Return a tensor's memory as an array of integers."""
+    if tensor.dtype is torch.float32 and type(tensor) is torch.Tensor:  # the usual case
+        return tensor.numpy().view(np.int32)
     plain = tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)
     return plain.view(_BITS[tensor.element_size()]).numpy()
 
@@ -93,8 +96,11 @@ class LazyTensor(Proxy):
     def __init__(self, run: LazyRun, image: Node, probe: TensorProbe) -> None:
         self.run, self.image, self.probe = run, image, probe
         self.kind, self.dtype = probe.kind, probe.dtype
-        self.shape = torch.Size((probe.channels, *image.spec.shape[::-1]))
         self.is_inference = torch.is_inference_mode_enabled()
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self.probe.channels, *self.image.spec.shape[::-1]))
 
     @property
     def node(self) -> Node:
@@ -124,16 +130,12 @@ class TensorAlias(LazyTensor):
 
     def __init__(self, base: Any, probe: TensorProbe, step: Callable[[Any], Any]) -> None:
         super().__init__(base.run, base.image, probe)
-        self._base, self._step = base, step
+        self.base, self._step = base, step
         self.is_shared = base.is_shared = True
-
-    @property
-    def is_pending(self) -> bool:
-        return is_pending(self._base)
 
     def compute(self) -> torch.Tensor:
         with torch.inference_mode(self.is_inference):
-            return self._step(materialise(self._base))  # type: ignore[no-any-return]
+            return self._step(materialise(self.base))  # type: ignore[no-any-return]
 
 
 _first_probes: dict[Hashable, TensorProbe | None] = {}

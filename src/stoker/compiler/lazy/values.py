@@ -25,14 +25,12 @@ class Proxy:
     kind: type
     """The class of its value."""
     value: Any = None
+    base: "Proxy | None" = None
+    """The proxy whose memory its value shares, so that materialising either does both."""
 
     def __init_subclass__(cls) -> None:
         PROXIES.add(cls)
         INVOLVED.add(cls)
-
-    @property
-    def is_pending(self) -> bool:
-        return self.value is None
 
     def compute(self) -> Any:
         raise NotImplementedError
@@ -60,7 +58,10 @@ def materialise(value: Any) -> Any:
 
 
 def is_pending(value: Any, kind: type[Proxy] = Proxy) -> bool:
-    return type(value) in PROXIES and isinstance(value, kind) and value.is_pending
+    """Return whether the value is a proxy of that class that has not been materialised."""
+    if type(value) not in PROXIES or value.value is not None or not isinstance(value, kind):
+        return False
+    return value.base is None or is_pending(value.base)
 
 
 def kind_of(value: Any) -> type:

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from torch.utils.data import default_collate
 
 from stoker import torch_internals
-from stoker.compiler.graph.rows import LocalAllocator, Rows
 from stoker.compiler.lazy.files import Files, Readers
+from stoker.compiler.lazy.rows import LocalAllocator, Rows
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import materialise
 from stoker.compiler.registry import lowerings_hold
