@@ -138,6 +138,7 @@ STATELESS = [
     "x = self.x[i].copy(); x[0] += 1; return x",
     "def twice(x): return 2 * x\nreturn twice(i), sorted(self.rows, key=lambda x: x['path'])",
     "if i: return self[i - 1]",
+    "if self.file is None: self.file = np.memmap('a')\nreturn self.file[i], self.handle[i]",
 ]
 
 STATEFUL = [
@@ -242,6 +243,16 @@ STATEFUL = [
     "np.load('a', mmap_mode='r+')[0] = i",
     "np.median(self.x, overwrite_input=True)",
     "self.x[i].sort()",
+    "x = [0]; x[:] = [self.recent]; x[0].append(i)",
+    "dict([('a', self.recent)])['a'].append(i)",
+    "return {self.counter: i}",
+    "self.rng.random(4, float, self.x[0])",
+    "x = self.x[i].astype(float, 'K', 'unsafe', True, False); x += 1",
+    "if self.n: return 1\nself.n = 1\nreturn 0",
+    "if not self.n:\n  self.n = 1\n  return 0",
+    "first = self.n\nif not self.n: self.n = 1\nreturn first",
+    "if i % 2:\n  if not self.n: self.n = 1\nreturn self.n",
+    "x = 0\nif not self.n: self.n = 1\nelse: x = 1\nreturn x",
     "x = self.x[i].T; x += 1",
     "(self.table['a'], [])[0].append(i)",
     "x = [self.recent] + []; x[0].append(i)",

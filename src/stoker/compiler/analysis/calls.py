@@ -55,7 +55,7 @@ class Calls(Objects):
         results, site = [], self.site
         ids = [tuple(map(id, value)) for value in arguments.values()]
         for function in callee:
-            moment = self.version, self.rebindings, self.setting_up is None
+            moment = self.version, self.rebindings, self.ready, self.setting_up is None
             key = id(function), moment, *arguments.named, *ids
             if key not in self._results:
                 if len(self._results) > _MAX_CALLS:
@@ -257,7 +257,8 @@ class Calls(Objects):
         inputs = tuple(x for x in union(*passed) if not values.is_generator(x))
         if returns is Returns.ITEMS:
             held = union(self.iterate(inputs), results, *arguments.named.values())
-            made = self.new(self.site, held)
+            pairs = tuple(x for x in held if type(x) is Local and x.elements)  # as for `dict`
+            made = self.new(self.site, held := union(held, self.items(pairs)))
             return made if op.effect and op.effect.writes_to is None else union(made, held)
         shared = union(*map(self._alias, inputs), results)
         return union(self.new(self.site, shared), shared)

@@ -34,6 +34,18 @@ def missing(test: ast.expr, outcome: bool = True) -> str | None:
     return None if outcome else _named(test)
 
 
+def guarded_by(test: ast.expr) -> set[str]:
+    """Return the attributes and globals that a condition reads."""
+    return {name for x in ast.walk(test) if isinstance(x, ast.expr) and (name := _named(x))}
+
+
+def is_hidden(name: str, block: list[ast.stmt], other: list[ast.stmt]) -> bool:
+    """Return whether the block that sets `name` up gives the same result as the other branch."""
+    returns = [x for one in (*block, *other) for x in ast.walk(one) if isinstance(x, ast.Return)]
+    gives_it = all(x.value is None or _named(x.value) == name for x in returns)
+    return gives_it and all(isinstance(x, (ast.Return, ast.Pass)) for x in other)
+
+
 def fills_by_key(statement: ast.If) -> tuple[ast.expr, ast.expr, ast.expr] | None:
     """Return the table, key and value of `if key not in table: table[key] = value`."""
     match statement:

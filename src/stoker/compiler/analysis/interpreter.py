@@ -12,7 +12,6 @@ from stoker.compiler.analysis import first_use
 from stoker.compiler.analysis.calls import Calls, Closure
 from stoker.compiler.analysis.objects import kind_of
 from stoker.compiler.analysis.values import (
-    HANDLE,
     SCALAR,
     STATE,
     CallArguments,
@@ -53,6 +52,8 @@ class Frame:
         self._history: list[tuple[str, Value]] = []
         """Every assignment so far, for the places that a jump or an exception may reach."""
         self._outer: set[str] = set()
+        self._written: set[str] = set()
+        """The names that the latest first-use block has set."""
         self._self = ""
         self._jumps = 0
         self._is_captured = False
@@ -120,8 +121,9 @@ class Frame:
             if self._statement(statement):
                 return True
             match statement:
-                case ast.If(test, [ast.Return()], []):
-                    return self._set_up(first_use.missing(test, False), statements[at + 1 :])
+                case ast.If(test, [ast.Return()] as other, []):
+                    name = first_use.missing(test, False)
+                    return self._set_up(name, statements[at + 1 :], other)
         return False
 
     def _merge(self, others: Any) -> None:
@@ -134,8 +136,9 @@ class Frame:
         calls = self._calls
         for _ in range(_MAX_PASSES):
             before, version, jumps = dict(self._locals), calls.version, self._jumps
-            start = len(self._history)
+            start, ready = len(self._history), calls.ready
             body()
+            calls.ready = ready
             self._merge([*before.items(), *(self._history[start:] if self._jumps > jumps else ())])
             is_same = all(len(x) == len(before.get(name, ())) for name, x in self._locals.items())
             if calls.predicts or (is_same and calls.version == version):
@@ -149,19 +152,23 @@ class Frame:
         is_fixed = all(is_state(x) and type(x) is not Some for x in owners)
         return used - {self._self} if is_fixed else used
 
-    def _set_up(self, name: str | None, statements: list[ast.stmt]) -> bool:
-        """Read a block that runs while `name` is missing. It may write, if it also sets that."""
+    def _set_up(self, name: str | None, block: list[ast.stmt], other: list[ast.stmt]) -> bool:
+        """Read a block that runs while `name` is missing. It may write, if it also sets that.
+
+        `other` runs in its place later on. A sample must not show which of the two has run.
+        """
         calls = self._calls
         is_nested = calls.predicts or calls.setting_up is not None
-        if name is None or is_nested or self._varies(*statements):
-            return self._block(statements)
+        if name is None or is_nested or self._varies(*block):
+            return self._block(block)
         written = calls.setting_up = set()
-        leaves = self._block(statements)
+        leaves = self._block(block)
         calls.setting_up = None
-        calls.summary.writes |= bool(written) and (
-            "" in written or self._mangled(name) not in written
-        )
-        calls.summary.set_up |= written
+        if written:
+            is_set = "" not in written and self._mangled(name) in written
+            calls.summary.writes |= not (is_set and first_use.is_hidden(name, block, other))
+            calls.summary.set_up |= written
+            self._written |= written
         return leaves
 
     def _fill(self, table: ast.expr, key: ast.expr, value: ast.expr) -> None:
@@ -182,12 +189,18 @@ class Frame:
         ):
             self._fill(*fill)
             return False
-        if (truth := self._test(node.test)) is not None:
+        calls, ready = self._calls, self._calls.ready
+        if_true, if_false = first_use.missing(node.test), first_use.missing(node.test, False)
+        if name := if_true or if_false:
+            calls.ready = ready | set(map(self._mangled, first_use.guarded_by(node.test)))
+        truth, calls.ready = self._test(node.test), ready | {self._mangled(name or "")}
+        if truth is not None:
             return self._block(node.body if truth else node.orelse)
-        before = dict(self._locals)
-        leaves = self._set_up(first_use.missing(node.test), node.body)
-        after, self._locals = self._locals, before
-        other_leaves = self._set_up(first_use.missing(node.test, False), node.orelse)
+        before, ready, self._written = dict(self._locals), calls.ready, set()
+        leaves = self._set_up(if_true, node.body, node.orelse)
+        after, self._locals, calls.ready = self._locals, before, ready
+        other_leaves = self._set_up(if_false, node.orelse, node.body)
+        calls.ready = ready | self._written if name else ready
         self._merge(() if leaves else after.items())
         return leaves and other_leaves
 
@@ -327,7 +340,8 @@ class Frame:
                         calls.unknown(f"the setter of {name}")
             case ast.Subscript(owner, key):
                 calls.use(index := self._value(key))
-                calls.store(owners := self._value(owner), value)
+                stored = union(value, calls.items(value)) if type(key) is ast.Slice else value
+                calls.store(owners := self._value(owner), stored)
                 calls.special(owners, "__setitem__", index, value)
                 calls.special(owners, "__delitem__", index)
             case ast.Tuple(parts) | ast.List(parts):
@@ -358,7 +372,9 @@ class Frame:
             return frame._locals[name]
         spaces = self._captured, self._function.__globals__, vars(builtins)
         found = next(((space[name],) for space in spaces if name in space), STATE)
-        return union(found, HANDLE) if name in self._calls.summary.set_up else found
+        return (
+            union(found, self._calls.handle(name)) if name in self._calls.summary.set_up else found
+        )
 
     def _value(self, node: ast.expr) -> Value:
         calls = self._calls
@@ -385,6 +401,7 @@ class Frame:
             case ast.Set() | ast.Dict():
                 pairs = zip(getattr(node, "keys", ()), getattr(node, "values", ()), strict=True)
                 merged = [calls.iterate(self._value(x)) for key, x in pairs if key is None]
+                calls.use(union(*map(self._value, filter(None, getattr(node, "keys", ())))))
                 return calls.new_display(node, union(*self._parts(node), *merged))
             case ast.BinOp(op=operation) | ast.UnaryOp(operation) | ast.Compare(_, [operation]):
                 return self._operate(node, operation, self._parts(node))

@@ -57,6 +57,8 @@ class Objects(abc.ABC):
         self.summary, self.mode, self.predicts = summary, mode, mode is Mode.PREDICT
         self.setting_up: set[str] | None = None
         """The names that the current first-use block has set, or None outside such a block."""
+        self.ready: frozenset[str] = frozenset()
+        """The names that have surely been set up, on the branch that is being read."""
         self.version = 0
         """Counts the changes to local objects, so that a loop can be read until nothing changes."""
         self.site: Any = None
@@ -106,7 +108,12 @@ class Objects(abc.ABC):
     def attribute(self, value: Value, name: str) -> Value:
         found = union(*[self._attribute(owner, name) for owner in value])
         is_set_up = name in self.summary.set_up and any(map(is_state, value))
-        return union(found, HANDLE) if is_set_up else found
+        return union(found, self.handle(name)) if is_set_up else found
+
+    def handle(self, name: str) -> Value:
+        """Return what was set up on first use. Before its guard, it depends on earlier samples."""
+        self.summary.writes |= name not in self.ready and self.setting_up is None
+        return HANDLE
 
     def _attribute(self, owner: Any, name: str) -> Value:
         if (kind := kind_of(owner)) is None:
@@ -162,6 +169,7 @@ class Objects(abc.ABC):
             result = self.call((getter,), CallArguments(((owner,),)))
             if kind is functools.cached_property:
                 self.summary.set_up.add(member.attrname)
+                self.ready |= {member.attrname}
             return result if kind in (property, functools.cached_property) else self.unknown(member)
         if is_analysed(class_member(kind, "__get__")) or not self._is_known(owner):
             return self.unknown(member)

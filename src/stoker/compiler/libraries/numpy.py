@@ -16,6 +16,7 @@ from stoker.compiler.registry import (
     CHANGES_ITS_OBJECT,
     DRAWS,
     EXTERNAL,
+    OPS,
     UNLOOPED,
     Effect,
     Only,
@@ -27,6 +28,7 @@ from stoker.compiler.registry import (
 
 _owner: Any
 _NEW: dict[str, Any] = {"returns": Returns.NEW}
+_COPIES = (Only("", 5, (True,)),)  # `astype` may take `copy` by position
 _CONVERT: dict[str, Any] = {"batched": objects.convert, "kernel": kernels.cast, "takes_lists": True}
 define(np, "array copy", **_CONVERT, **_NEW, examples="x")
 define(np, "asarray asanyarray ascontiguousarray", **_CONVERT, examples="x")
@@ -35,7 +37,14 @@ for _owner in *NUMPY_SCALARS, np.generic, ndarray:
     _one = "x[:1, :1]" if _owner is ndarray else "x[0, 0]"
     if _owner in NUMPY_SCALARS:
         _one = f"np.{_owner.__name__}(i)"
-    define(_owner, "astype copy", **_NEW, kernel=kernels.cast, examples=f"{_one}; {_one}, 'f8'")
+    define(
+        _owner,
+        "astype copy",
+        **_NEW,
+        requires=_COPIES,
+        kernel=kernels.cast,
+        examples=f"{_one}; {_one}, 'f8'",
+    )
     define(_owner, "item", **_NEW, kernel=kernels.item, examples=_one)
 define(ndarray, "tolist", batched=steps.tolist, is_fresh=True, examples="x")
 define(np.generic, "tolist", batched=steps.tolist, is_fresh=True, examples="x[0, 0]")
@@ -112,3 +121,5 @@ for _owner, _own in (np.random.RandomState, _LEGACY), (np.random.Generator, "int
     define(_owner, "gamma lognormal dirichlet multinomial", DRAWS, **_NEW)
     define(_owner, "shuffle", Effect(draws=True, writes_to=1))
 define(np.random, "default_rng RandomState", EXTERNAL, **_NEW)
+for _name in "random", "standard_normal":
+    OPS[id(getattr(np.random.Generator, _name))].max_arguments = 3
