@@ -12,7 +12,13 @@ PAGE = Path(__file__).parents[1] / "docs" / "compiler.md"
 HEADER = "| Of | Once a batch | Once a sample, inside the compiled batch | Random draws "
 HEADER += "| Deferred | File readers |\n"
 COLUMNS = "batch", "loop", "draw", "lazy", "reader"
-SPELT = {"": "builtins", "posixpath": "os.path", "functional": "transforms.functional"}
+SPELT = {
+    "_io.BufferedReader": "io.BufferedReader",
+    "": "builtins",
+    "posixpath": "os.path",
+    "functional": "transforms.functional",
+    "_functional_pil": "transforms.functional",
+}
 
 
 def columns_of(op):

@@ -243,6 +243,7 @@ STATEFUL = [
     "np.load('a', mmap_mode='r+')[0] = i",
     "np.median(self.x, overwrite_input=True)",
     "self.x[i].sort()",
+    "x = 0\nif self.n: x = 1\nif not self.n: self.n = 1\nreturn x",
     "x = [0]; x[:] = [self.recent]; x[0].append(i)",
     "dict([('a', self.recent)])['a'].append(i)",
     "return {self.counter: i}",

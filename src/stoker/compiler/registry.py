@@ -54,7 +54,7 @@ class Effect:
 PURE, DRAWS, WAITS = Effect(), Effect(draws=True), Effect(waits=True)
 EXTERNAL = Effect(is_external=True)
 UNLOOPED = Effect()
-"""Pure, but on objects that a vectorised run cannot hold, so such a run never loops over it."""
+"""A pure function of objects that a vectorised run cannot hold, and so never loops over."""
 CHANGES_ITS_OBJECT = Effect(writes_to=0)
 """The same as `writes_to(0)`, for such objects."""
 TRANSFORMS = Effect(draws=True, calls_members=True)
@@ -108,12 +108,12 @@ class Guard:
 
 @dataclass(slots=True, eq=False)
 class Op:
-    """One library function."""
+    """An entry: all that stoker knows about a library function."""
 
     name: str
     function: Any
     effect: Effect | None = PURE
-    """None if it is not known, in which case the function may do anything."""
+    """The effect, or None if it is not known, in which case the function may do anything."""
     examples: str = ""
     """Argument lists with `;` between them, over the names that `examples.py` defines."""
     kernel: Callable[..., Any] | None = None
@@ -134,7 +134,7 @@ class Op:
     takes_lists: bool = False
     """Whether the kernel takes a list of numbers as an array."""
     max_arguments: int = ANY_NUMBER
-    """How many may be passed by position. The next one would be written to, as `out` is."""
+    """The one special method that it calls, or "", if it reads no argument at all."""
     guard: Guard | None = None
     """The functions that it calls in turn."""
     returns: Returns = Returns.VIEW
@@ -142,7 +142,7 @@ class Op:
     requires: tuple[Only, ...] = ()
     """The conditions under which `effect` holds."""
     inspects: str | None = None
-    """If it never reads its arguments' contents: the one special method that it calls, or ""."""
+    """The one special method that it calls, or "", if it reads no argument's contents."""
     steps: tuple[str, ...] = ()
     """The image steps that it performs, as `explain()` names them."""
     owner: type | None = None

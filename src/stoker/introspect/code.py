@@ -13,7 +13,7 @@ from stoker.introspect.libraries import is_library
 
 @functools.lru_cache(4096)
 def _names(code: types.CodeType) -> tuple[tuple[str, str], ...]:
-    """Each name in the code and in its inner functions, with the operation that uses it."""
+    """Return each name in the code and its inner functions, with the operation that uses it."""
     found = [(x.argval, x.opname) for x in dis.get_instructions(code) if x.opcode in dis.hasname]
     for constant in code.co_consts:
         if type(constant) is types.CodeType:
@@ -24,12 +24,12 @@ def _names(code: types.CodeType) -> tuple[tuple[str, str], ...]:
 
 
 def names(function: types.FunctionType) -> list[str]:
-    """The globals and attributes that a function may use."""
+    """Return the globals and attributes that a function may use."""
     return list(dict.fromkeys(name for name, _ in _names(function.__code__)))
 
 
 def referents(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    """The values of a function's closure, defaults and globals, and what it takes from modules."""
+    """Yield a function's captured values, defaults and globals, and what it takes from modules."""
     space, used = function.__globals__, names(function)
     found = [(step.key, value) for step, value in walk.captured(function)]
     found += walk.own_attributes(function).items()
@@ -54,14 +54,14 @@ def referents(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def _imported(name: str, package: str | None) -> list[Any]:
-    """The loaded modules that an import statement in that package may mean."""
+    """Return the loaded modules that an import statement in that package may mean."""
     parts = package.split(".") if package else []
     relative = (".".join(filter(None, [*parts[:end], name])) for end in range(len(parts), -1, -1))
     return [sys.modules[x] for x in (*relative, name.partition(".")[0]) if x in sys.modules]
 
 
 def members(kind: type) -> Iterator[tuple[str, Any]]:
-    """The methods and class attributes that a class has from the user's code."""
+    """Yield the methods and class attributes that a class has from the user's code."""
     for base in kind.__mro__:
         for name, member in list(vars(base).items()) if not is_library(base) else ():
             if (wrapper := type(member)) is staticmethod or wrapper is classmethod:

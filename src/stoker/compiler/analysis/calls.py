@@ -42,7 +42,7 @@ class Closure:
 
 
 class Calls(Objects):
-    """One analysis. `frame` is the class that reads the body of a function."""
+    """Records the effects of calls in a summary. `frame` reads a function's body."""
 
     def __init__(self, summary: Summary, mode: Mode, frame: Callable[..., Any]) -> None:
         super().__init__(summary, mode)
@@ -55,13 +55,14 @@ class Calls(Objects):
         results, site = [], self.site
         ids = [tuple(map(id, value)) for value in arguments.values()]
         for function in callee:
-            moment = self.version, self.rebindings, self.ready, self.setting_up is None
+            moment = self.version, self.rebindings, self.ready, id(self.setting_up)
             key = id(function), moment, *arguments.named, *ids
             if key not in self._results:
                 if len(self._results) > _MAX_CALLS:
                     raise RecursionError("there are too many calls to follow")
-                self._results[key] = STATE, (function, arguments)  # what a recursive call gets
-                self._results[key] = self._call(function, arguments), (function, arguments)
+                alive = function, arguments, self.setting_up  # so that their ids are not reused
+                self._results[key] = STATE, alive  # what a recursive call gets
+                self._results[key] = self._call(function, arguments), alive
             results.append(self._results[key][0])
             self.site = site
         return union(*results)

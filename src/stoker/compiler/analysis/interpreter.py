@@ -41,7 +41,7 @@ _COMPUTED: dict[type, Callable[..., Any]] = {
 
 
 class Frame:
-    """One call of a function, or of a function that is defined inside the `parent` frame."""
+    """Reads one call of a function. `parent` is the frame that defined an inner function."""
 
     def __init__(
         self, calls: Calls, function: types.FunctionType, parent: "Frame | None" = None
@@ -190,6 +190,7 @@ class Frame:
             self._fill(*fill)
             return False
         calls, ready = self._calls, self._calls.ready
+        pending = calls.summary.set_up - ready
         if_true, if_false = first_use.missing(node.test), first_use.missing(node.test, False)
         if name := if_true or if_false:
             calls.ready = ready | set(map(self._mangled, first_use.guarded_by(node.test)))
@@ -201,6 +202,9 @@ class Frame:
         after, self._locals, calls.ready = self._locals, before, ready
         other_leaves = self._set_up(if_false, node.orelse, node.body)
         calls.ready = ready | self._written if name else ready
+        # Any other test of the name would tell whether an earlier sample has set it up.
+        is_guard = self._written or (leaves and name == if_false) or calls.setting_up is not None
+        calls.summary.writes |= name in pending and not is_guard
         self._merge(() if leaves else after.items())
         return leaves and other_leaves
 

@@ -1,4 +1,4 @@
-"""What the rules of both modes rely on inside torchvision. Any process."""
+"""What the entries of both modes rely on inside torchvision. Any process."""
 
 import sys
 import types
@@ -13,14 +13,14 @@ from stoker.introspect.libraries import package_of
 
 
 def v2_methods(transform: type) -> tuple[str, str, str]:
-    """The names of those that check the inputs, draw the parameters and apply them."""
+    """Return the methods that check a transform's inputs, draw its parameters and apply them."""
     if hasattr(transform, "make_params"):
         return "check_inputs", "make_params", "transform"
     return "_check_inputs", "_get_params", "_transform"
 
 
 def _reached(function: Any, seen: set[Any]) -> Iterator[tuple[Any, str]]:
-    """The places of the functions that it may call."""
+    """Yield the owner and the name of each function that a function may call."""
     if type(function) is not types.FunctionType or function in seen:
         return
     seen.add(function)
@@ -39,7 +39,7 @@ def _reached(function: Any, seen: set[Any]) -> Iterator[tuple[Any, str]]:
 
 
 class Callees(Guard):
-    """They are looked for at a rule's first use, since most rules are never used."""
+    """Guards the functions that torchvision calls. They are found at first use, to save time."""
 
     def __init__(self, *functions: Any) -> None:
         self._functions = functions

@@ -1,1 +1,1 @@
-"""One module of registry entries for each library. It is loaded once that library is."""
+"""The registry entries, in a module for each library that is loaded once that library is."""
