@@ -19,7 +19,7 @@ from stoker.introspect.libraries import is_library
 _KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _GLOBAL = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _HIDING = type(functools.cache(int)), threading.local, types.GeneratorType
-"""These hold objects that only the garbage collector can list."""
+"""Types whose contents only the garbage collector can list."""
 _MAX_OBJECTS = 100_000
 _MAX_LISTED = 1024  # each generator is seeded for every piece of a batch
 
