@@ -134,7 +134,7 @@ class Op:
     takes_lists: bool = False
     """Whether the kernel takes a list of numbers as an array."""
     max_arguments: int = ANY_NUMBER
-    """The one special method that it calls, or "", if it reads no argument at all."""
+    """How many arguments may be passed by position. The next would be written to, as `out` is."""
     guard: Guard | None = None
     """The functions that it calls in turn."""
     returns: Returns = Returns.VIEW
