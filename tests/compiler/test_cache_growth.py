@@ -29,7 +29,9 @@ BODIES = {
 
 
 @pytest.fixture
-def paths(tmp_path):
+def paths(tmp_path, monkeypatch):
+    # Files that settled during a test would gain links, and so change the cache's size.
+    monkeypatch.setattr("stoker.compiler.graph.sources.SETTLED_NS", 10**12)
     for at in range(COUNT):
         (tmp_path / f"{at}.jpg").write_bytes(encoded(picture(at, (SIDE, SIDE))))
     return sorted(tmp_path.glob("*.jpg"))
