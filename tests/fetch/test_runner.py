@@ -242,6 +242,15 @@ def test_two_iterators_of_one_loader_do_not_share_their_draws():
     assert_same(interleaved(stoker.DataLoader), interleaved(torch.utils.data.DataLoader))
 
 
+def test_an_old_iterators_program_is_not_used_with_a_new_collate_function():
+    with untimed():
+        next(old := iter(loader := stoker.DataLoader(rows(), 8)))
+        loader.collate_fn = len
+        new = iter(loader)
+        old.close()
+        assert list(new) == [8] * 4
+
+
 def test_the_kept_decision_does_not_keep_the_dataset_alive():
     loader = stoker.DataLoader(rows(32, "self.x[i] + random.random()"), 8)
     list(loader)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.compiler import registry
 from stoker.compiler.batch.columns import same
 from stoker.compiler.batch.program import Program
 from stoker.compiler.batch.run import Lookup
@@ -21,6 +22,7 @@ from stoker.metrics import clock
 from stoker.plan import keys
 
 _COMPARED_SAMPLES = 3
+_MAX_EPOCHS = 32  # for one program, which holds every function that it has met
 _SEQUENCES = list, tuple, np.ndarray, torch.Tensor
 
 
@@ -60,13 +62,20 @@ class VectorisedStrategy(BatchStrategy):
     def __init__(self, spec: FetchSpec, seeder: PieceSeeder | None) -> None:
         self._spec, self._seeder = spec, seeder
         self._program: Program | None = None
+        self._epochs = 0
 
     def _make_program(self) -> Program:
-        """Make the program on first use, with the last epoch's plan of draws if there is one."""
-        program = self._program = Program(self._spec, self._seeder, Lookup())
-        trial = self._spec.decision.trials[self.name]
-        if self._seeder is None and trial.reusable is not None:
-            program.draws, trial.reusable = trial.reusable, None
+        """Take over the last epoch's program, so that no other iterator can, or make a new one."""
+        spec, trial = self._spec, self._spec.decision.trials[self.name]
+        kept: Any = trial.reusable or (None, None, 0)
+        program: Program
+        (program, collate_fn, epochs), trial.reusable = kept, None
+        if self._seeder is None and collate_fn is spec.collate_fn and epochs < _MAX_EPOCHS:
+            registry.load()
+            program.spec, self._epochs = spec, epochs
+        else:
+            program = Program(spec, self._seeder, Lookup())
+        self._program = program
         return program
 
     def _collates(self, program: Program) -> bool:
@@ -97,4 +106,6 @@ class VectorisedStrategy(BatchStrategy):
     def close(self) -> None:
         program, self._program = self._program, None
         if program is not None and self._seeder is None:
-            self._spec.decision.trials[self.name].reusable = program.draws
+            del program.spec  # which holds the decision, and so would make a cycle
+            kept = program, self._spec.collate_fn, self._epochs + 1
+            self._spec.decision.trials[self.name].reusable = kept
