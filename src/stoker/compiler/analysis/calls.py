@@ -1,6 +1,8 @@
 """The effects of calls: the user's code is followed, and a library's entry is read. Any process."""
 
+import builtins
 import inspect
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +27,7 @@ from stoker.compiler.analysis.values import (
 from stoker.compiler.frontend.calls import MISSING, class_member, resolve
 from stoker.compiler.registry import Op, Returns
 from stoker.introspect import code, walk
-from stoker.introspect.libraries import is_analysed, is_library, library_base, package_of
+from stoker.introspect.libraries import is_analysed, is_library, library_base
 
 _MAX_CALLS = 20_000
 _MAX_SEARCHED = 4096
@@ -277,8 +279,9 @@ class Calls(Objects):
 
     def _compute(self, op: Op, arguments: CallArguments) -> Value:
         """Run a pure function of the standard library on known text and numbers."""
-        is_simple = op.effect in (registry.PURE, registry.UNLOOPED)
-        if not is_simple or package_of(op.owner or op.function) in ("numpy", "torch"):
+        home = op.name.partition(".")[0]
+        is_pythons = home in sys.stdlib_module_names or hasattr(builtins, home)
+        if not is_pythons or op.effect not in (registry.PURE, registry.UNLOOPED):
             return STATE
         given = [self._known(x, op) for x in arguments.given]
         named = {name: self.constant(x) for name, x in arguments.named.items()}

@@ -18,6 +18,7 @@ from stoker.compiler.registry import (
     TRANSFORMS,
     UNLOOPED,
     Only,
+    Returns,
     define,
     define_methods,
 )
@@ -120,5 +121,5 @@ define(
     examples="image; image, i",
 )
 define(torchvision, "get_image_backend", EXTERNAL)
-define(torchvision.datasets.folder, "accimage_loader", EXTERNAL)
+define(torchvision.datasets.folder, "accimage_loader", EXTERNAL, returns=Returns.NEW)
 define_transforms(transforms)
