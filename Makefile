@@ -3,7 +3,7 @@ PYTHON ?= python3
 PROJECT = pyproject.toml setup.py $(wildcard src/stoker/kernels/c/*)
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-programs test-ray lint soak bench
+.PHONY: demo test test-core test-vision test-programs test-ray lint soak bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(if $(value DATA),--data "$$DATA")
@@ -12,8 +12,16 @@ PYTEST = .venv/bin/pytest --numprocesses 2 --dist loadfile
 # Nearly each of these tests starts an interpreter, which takes seconds.
 PROGRAM_TESTS = tests/doctor tests/manual tests/pools/test_spawning.py tests/loader/test_ranks.py
 
-test: lint
+VISION_TESTS = $(foreach x,torchvision vision_rules deferred_vision timm,tests/frameworks/test_$x.py)
+
+test: .venv/ready .venv-vision/ready
+	$(MAKE) --no-print-directory --jobs 2 --output-sync test-core lint test-vision
+
+test-core: .venv/ready
 	$(PYTEST) $(PROGRAM_TESTS:%=--ignore %)
+
+test-vision: .venv-vision/ready
+	.venv-vision/bin/pytest $(VISION_TESTS) tests/compiler/test_registry.py
 
 test-programs: .venv/ready
 	$(PYTEST) $(PROGRAM_TESTS)
@@ -47,11 +55,8 @@ test-like-macos: .venv/ready
 	$(LIKE_MACOS) -m "$(MARKS)" $(PLATFORM_TESTS)
 	$(LIKE_MACOS) $(SOCKET_TESTS:%=tests/%.py) -k "not spawn and not forkserver" --deselect $(NO_ORACLE)
 
-VISION_TESTS = $(foreach x,torchvision vision_rules deferred_vision timm,tests/frameworks/test_$x.py)
-
-test-frameworks: .venv-frameworks/ready .venv-vision/ready
+test-frameworks: .venv-frameworks/ready
 	.venv-frameworks/bin/pytest tests/frameworks $(VISION_TESTS:%=--ignore %)
-	.venv-vision/bin/pytest $(VISION_TESTS)
 
 test-wheel:
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" tests/installed.sh
