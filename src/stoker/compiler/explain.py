@@ -15,7 +15,7 @@ from stoker.sizes import counted
 
 @dataclass(frozen=True)
 class Obstacle:
-    """One thing that keeps a dataset from being compiled, or that makes a part of it slow."""
+    """A reason that keeps a dataset from being compiled, or that makes a part of it slow."""
 
     reason: str
     cure: str = ""

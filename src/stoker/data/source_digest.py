@@ -15,7 +15,6 @@ import itertools
 import logging
 import os
 import sys
-import sysconfig
 import threading
 import types
 from collections.abc import Iterator
@@ -28,6 +27,7 @@ import xxhash
 
 from stoker import torch_internals
 from stoker.introspect import walk
+from stoker.introspect.libraries import is_installed
 
 _ATOMS = {type(None), type(...), bool, int, float, complex, str, bytes, range}
 _WITHOUT_DATA = type(threading.Lock()), type(threading.RLock()), logging.Logger
@@ -45,10 +45,6 @@ class Opaque(Exception):
     """The source holds something whose contents cannot be seen. The message names it."""
 
 
-def _is_installed(file: str) -> bool:
-    return "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
-
-
 @functools.cache
 def _library(name: str) -> str | None:
     """Return what identifies an installed module, and None for one of the user's own."""
@@ -58,7 +54,7 @@ def _library(name: str) -> str | None:
     is_built_in = top is None and package in sys.stdlib_module_names
     if package in ("__main__", "__mp_main__"):
         return None
-    if not (package == "stoker" or is_built_in or _is_installed(file or top or "")):
+    if not (package == "stoker" or is_built_in or is_installed(file or top or "")):
         return None
     with contextlib.suppress(OSError, TypeError):
         status = os.stat(file)  # type: ignore[arg-type]
@@ -77,7 +73,7 @@ def _own_files(package: str) -> list[Path]:
     """Return the source files of a top-level module or package, unless it is installed."""
     with contextlib.suppress(ImportError, ValueError):
         spec = importlib.util.find_spec(package)
-        if spec and spec.has_location and spec.origin and not _is_installed(spec.origin):
+        if spec and spec.has_location and spec.origin and not is_installed(spec.origin):
             folders = spec.submodule_search_locations or ()
             files = [x for folder in folders for x in sorted(Path(folder).rglob("*.py"))]
             return files or [Path(spec.origin)]

@@ -44,7 +44,7 @@ class Profile:
     traits: Traits = field(default_factory=Traits)
     batch_bytes: int = 0
     cluster_cores: float | None = None
-    """This rank's share of the cores, as it was when workers were last started on a cluster."""
+    """The rank's share of the cores, as it was when workers were last started on a cluster."""
     tuner: Tuner | None = None
     threads: int = 1
     """Each worker's share of the reads in flight that the tuner has asked for."""

@@ -22,7 +22,7 @@ _RETRY_FACTOR = 8
 
 
 class Trial:
-    """One process's experience of one strategy. Times are in seconds a sample."""
+    """A process's experience of one strategy. Times are in seconds a sample."""
 
     def __init__(self) -> None:
         self.is_verified = self.has_succeeded = False
@@ -32,7 +32,7 @@ class Trial:
         """How many batches pass before it is tried again."""
         self.eager_estimate = 0.0
         self.reusable: Any = None
-        """Whatever the strategy keeps from one epoch for the next."""
+        """The state that the strategy keeps from one epoch for the next."""
         self._own: list[float] = []
         self._eager: list[float] = []
 

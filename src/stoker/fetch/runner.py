@@ -72,7 +72,7 @@ class SampleStrategy(Pipeline, Protocol):
 
 
 class Runner:
-    """One epoch's pipeline: it tries the batch strategy, the sample strategy, then eager loading.
+    """An epoch's pipeline: it tries the batch strategy, the sample strategy, then eager loading.
 
     Its verdicts go into the spec's `Decision`, and to the trainer through `report`.
     """

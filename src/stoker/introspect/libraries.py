@@ -1,12 +1,17 @@
 """What counts as a library, and whose code stoker reads. Any process."""
 
 import functools
+import importlib.machinery
+import os
 import sys
+import sysconfig
 import types
 from typing import Any
 
 from stoker.introspect import walk
 
+_STDLIB = os.path.join(sysconfig.get_path("stdlib"), "")
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _OPAQUE = sys.stdlib_module_names | {"numpy", "torch", "pandas", "PIL", "h5py"}
 """The compiler knows these packages by their registry entries alone, and never follows them."""
 _FOLLOWED = {"PIL.ImageOps", "torch.utils.data.dataset"}
@@ -43,7 +48,7 @@ def package_of(code: Any) -> str:
 @functools.lru_cache(4096)
 def _is_library_package(package: str, file: str) -> bool:
     # The user's own `datasets.py` is not the library of that name.
-    installed = "-packages" in file or package in sys.stdlib_module_names or package == "stoker"
+    installed = not file or is_installed(file) or package == "stoker"
     return package in _LIBRARIES and installed
 
 
@@ -51,7 +56,7 @@ def is_library(code: Any) -> bool:
     """Whether a function, a class or a module belongs to a library, and not to the user."""
     package = package_of(code)
     space = walk.instance_dict(sys.modules.get(package)) or {}
-    return _is_library_package(package, space.get("__file__") or "-packages")
+    return _is_library_package(package, space.get("__file__") or "")
 
 
 @functools.cache
@@ -88,4 +93,31 @@ def _is_python_class(kind: type) -> bool:
     return "__module__" in vars(kind) and not any(
         type(x) in (types.WrapperDescriptorType, types.MethodDescriptorType)
         for x in vars(kind).values()
+    )
+
+
+def file_of(name: str) -> str | None:
+    path = (walk.instance_dict(sys.modules.get(name)) or {}).get("__file__")
+    return path if isinstance(path, str) else None
+
+
+def is_installed(path: str) -> bool:
+    """Return whether the path lies in the standard library or a folder of installed packages."""
+    return path.startswith(_STDLIB) or not _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep))
+
+
+def is_users(name: object) -> bool:
+    """Return whether the name is the script's, or that of a module that is not installed."""
+    if not isinstance(name, str) or name.partition(".")[0] == "stoker":
+        return False
+    return name in ("__main__", "__mp_main__") or _is_users_file(file_of(name))
+
+
+@functools.cache
+def _is_users_file(path: str | None) -> bool:
+    return (
+        path is not None
+        and path.endswith(tuple(importlib.machinery.all_suffixes()))
+        and os.path.dirname(path) != ""  # torch.ops claims to come from "_ops.py"
+        and not is_installed(path)
     )

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 from stoker import ranks
 from stoker.fetch.spec import FetchSpec
+from stoker.introspect.libraries import is_users as is_users_module
 from stoker.pools.interface import Pool, PoolTraits
 from stoker.pools.process import fork_server, forked
-from stoker.pools.process.modules import is_users as is_users_module
 from stoker.pools.process.pool import ProcessPool
 from stoker.pools.process.session import finish_stopped
 

@@ -1,4 +1,4 @@
-"""One sample as bytes that any process can load, any number of times. Any process."""
+"""A sample as bytes that any process can load, any number of times. Any process."""
 
 import functools
 import io

@@ -15,7 +15,7 @@ from stoker.system.block import Block, Ticket, starting_a_process
 from stoker.system.errors import explained
 
 _stores: "weakref.WeakValueDictionary[str, Store]" = weakref.WeakValueDictionary()
-"""This process's one store for each block, by its name or by a token that stands for it."""
+"""The process's one store for each block, by its name or by a token that stands for it."""
 _MEASURE_SECONDS = 0.1
 _measured_at = 0.0
 

@@ -223,7 +223,7 @@ def too_big() -> Unsupported:
 
 
 class Column:
-    """One value for each sample, held as objects, as the rows of one array, or both.
+    """A value for each sample, held as objects, as the rows of one array, or both.
 
     The array may be deferred as a `writer`, so a chain of steps runs in the batch's own memory.
     Only `spec` says how a sample is laid out. No array is written to once a column has it.

@@ -1,4 +1,4 @@
-"""One run of the rewritten code, for a whole batch. Any process.
+"""A run of the rewritten code, for a whole batch. Any process.
 
 A run changes nothing that it has not made itself, so it can be abandoned at any point. Where its
 samples diverge at a condition, the enclosing call is repeated for each branch.

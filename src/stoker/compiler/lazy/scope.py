@@ -5,7 +5,7 @@ import types
 from typing import Any
 
 from stoker.compiler.registry import OPS, PURE, Op
-from stoker.introspect.libraries import is_followed, module_of, package_of
+from stoker.introspect.libraries import is_followed, is_installed, module_of, package_of
 
 _DATASET_MODULES = "torchvision.datasets.", "timm.data.dataset", "torch.utils.data.dataset"
 
@@ -56,7 +56,7 @@ def may_open_images(function: types.FunctionType) -> bool:
         return False
     code = function.__code__
     return (
-        "-packages" not in code.co_filename
+        not is_installed(code.co_filename)
         or module_of(function).startswith(_DATASET_MODULES)
         or "Dataset" in function.__qualname__
         or {"Image", "open"}.issubset(code.co_names)

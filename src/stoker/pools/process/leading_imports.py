@@ -14,8 +14,7 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from stoker.introspect.libraries import is_library
-from stoker.pools.process import modules
+from stoker.introspect.libraries import file_of, is_library
 
 # Calls and decorators that only build a value, by the last part of their name.
 _BUILDERS = {"Path", "abspath", "dirname", "join", "realpath", "resolve", "getLogger"}
@@ -62,7 +61,7 @@ class _Walk:
             self.libraries.append(Library(module, names))
             return
         # Any other installed package may be the user's own, and is followed like the script.
-        for name in filter(modules.file_of, [*packages, *(f"{module}.{x}" for x in names)]):
+        for name in filter(file_of, [*packages, *(f"{module}.{x}" for x in names)]):
             if name not in self._entered:
                 self._entered.add(name)
                 self.run(_statements_of(name), name)
@@ -89,7 +88,7 @@ class _Walk:
 
 
 def _statements_of(module: str) -> list[ast.stmt]:
-    path = modules.file_of(module) or ""
+    path = file_of(module) or ""
     try:
         return _parse(path, os.stat(path).st_mtime_ns)
     except (OSError, SyntaxError, ValueError) as error:  # for example, a compiled module

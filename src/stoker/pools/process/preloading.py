@@ -21,7 +21,7 @@ import torch
 from stoker.fetch.seeding import seed_worker
 from stoker.introspect import generators
 from stoker.introspect.fingerprints import generator_digest
-from stoker.pools.process import modules
+from stoker.introspect.libraries import file_of, is_installed, is_users
 from stoker.pools.process.leading_imports import Library
 from stoker.system import file_systems
 
@@ -102,9 +102,9 @@ class Preloader:
             return self._refusal.reason
         if not (new := sys.modules.keys() - known):
             return None
-        if path := modules.file_of(library.module):
+        if path := file_of(library.module):
             self.stamps.setdefault(path, (library, _stamp(path)))
-        if own := sorted(filter(modules.is_users, new)):
+        if own := sorted(filter(is_users, new)):
             return f"imports your module {own[0]}"
         if threading.active_count() > 1:
             return "leaves a thread running"
@@ -152,7 +152,7 @@ def _is_input(path: str, flags: int | None) -> bool:
     if file_systems.is_kernel_file(path):
         return False
     if flags is None:  # the import system lists the folders of the path
-        return not modules.is_installed(path) and path not in map(os.path.abspath, sys.path)
+        return not is_installed(path) and path not in map(os.path.abspath, sys.path)
     return not flags & (os.O_WRONLY | os.O_CREAT) and not path.endswith((".py", ".pyc"))
 
 
