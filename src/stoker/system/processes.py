@@ -120,6 +120,16 @@ def is_stopped(pid: int | None) -> bool:
     return False
 
 
+def context_switches() -> tuple[int, int]:
+    """Return how often this thread has blocked and been preempted. Only Linux can tell."""
+    if sys.platform != "linux":
+        return 0, 0
+    import resource
+
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    return usage.ru_nvcsw, usage.ru_nivcsw
+
+
 def has_children() -> bool:
     return bool(psutil.Process().children())
 

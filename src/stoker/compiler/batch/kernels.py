@@ -61,7 +61,7 @@ def can_cast(source: np.dtype[Any], target: np.dtype[Any], data: Callable[[], Ar
     return bool(limits.min <= low and high <= limits.max)
 
 
-class Converted:
+class CastWriter:
     """A writer that casts an array. Later steps can work on the source, which is often smaller."""
 
     def __init__(self, source: Array, dtype: np.dtype[Any]) -> None:
@@ -76,7 +76,7 @@ def writer_of(run: "Run", column: Column, dtype: np.dtype[Any]) -> Writer:
     if column.data is None and column.writer and column.spec and column.spec.dtype == dtype:
         run.deferred.pop(column.writer, None)
         return column.writer
-    return Converted(column.array(), dtype)
+    return CastWriter(column.array(), dtype)
 
 
 def cast(run: "Run", spec: ArraySpec, value: Any, *arguments: Any, **keywords: Any) -> Values:
@@ -225,7 +225,7 @@ class Tabled:
 def then(before: Writer, ufunc: np.ufunc, operand: Array) -> Writer:
     """Return a writer that applies the ufunc, with that operand, to what `before` writes."""
     is_shared = len(operand) == 1
-    if type(before) is Converted and is_shared and pixels.VERSION and before.dtype.kind == "f":
+    if type(before) is CastWriter and is_shared and pixels.VERSION and before.dtype.kind == "f":
         planes = before.source
         if planes.dtype == np.uint8 and planes.ndim == 4 and planes.shape[1] <= _MAX_CHANNELS:
             table = np.arange(256, dtype=before.dtype)[None].repeat(planes.shape[1], 0)
@@ -524,10 +524,10 @@ def _within(run: "Run", column: Column, key: Any) -> Values:
     parts = key if type(key) is tuple else (key,)
     if all(map(_is_basic, parts)):
         writer, place = column.writer, (slice(None), *parts)
-        if type(writer) is Converted and writer.source.dtype.kind in "iu":  # it cannot fail
+        if type(writer) is CastWriter and writer.source.dtype.kind in "iu":  # it cannot fail
             run.deferred.pop(writer, None)
             if (part := writer.source[place]).ndim > 1:
-                return Converted(part, writer.dtype)
+                return CastWriter(part, writer.dtype)
         return column.array()[place]
     if (rows := integers(parts[0])) is not None and all(map(_is_basic, parts[1:])):
         return column.array()[(slice(None), slice(None), *parts[1:])][np.arange(column.size), rows]

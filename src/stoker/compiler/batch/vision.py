@@ -158,7 +158,7 @@ def convert_dtype(_run: Run, spec: ArraySpec, image: Any, dtype: Any = None) -> 
 
 
 def _scaled(data: Array, dtype: np.dtype[Any]) -> Values:
-    return kernels.then(kernels.Converted(data, dtype), np.true_divide, np.array([255], dtype))
+    return kernels.then(kernels.CastWriter(data, dtype), np.true_divide, np.array([255], dtype))
 
 
 def _by_channel(dtype: np.dtype[Any], *values: float) -> Array:

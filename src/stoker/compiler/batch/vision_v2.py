@@ -136,7 +136,7 @@ def to_dtype(
         return kernels.cast(run, spec, image)
     if source != np.uint8 or spec.dtype.kind != "f" or spec.dtype.itemsize < 4:
         return None
-    pixels = kernels.Converted(image.array(), spec.dtype)
+    pixels = kernels.CastWriter(image.array(), spec.dtype)
     return kernels.then(pixels, np.multiply, np.array([1 / 255], spec.dtype))
 
 

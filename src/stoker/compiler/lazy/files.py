@@ -3,7 +3,6 @@
 import collections
 import numbers
 import os
-import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import IO, Any, Protocol
@@ -20,27 +19,15 @@ from stoker.compiler.graph.sources import (
 )
 from stoker.fetch.interface import Task
 from stoker.metrics import clock
+from stoker.system.processes import context_switches
 
 SLOW_SECONDS = 0.001
 _TIMED_READS = 3
 _EXACT_TIMINGS = 8
-"""After so many quick steps, only the clock is read, which spares four system calls a step."""
+"""The number of quick steps after which only the clock is read, which spares system calls."""
 _READS_AHEAD = 2048
 """How many samples are read ahead before the storage is timed again."""
 _open: Any = open
-
-if sys.platform == "linux":
-    import resource
-
-    def _switches() -> tuple[int, int]:
-        """Return how often this thread has blocked, and how often it has been preempted."""
-        usage = resource.getrusage(resource.RUSAGE_THREAD)
-        return usage.ru_nvcsw, usage.ru_nivcsw
-
-else:
-
-    def _switches() -> tuple[int, int]:
-        return 0, 0
 
 
 class FileFetcher(Protocol):
@@ -151,11 +138,11 @@ class Files:
             if clock() - started > SLOW_SECONDS / 4:
                 self._exact_timings_left = _EXACT_TIMINGS
             return result
-        (blocked, preempted), started = _switches(), clock() - time.thread_time()
+        (blocked, preempted), started = context_switches(), clock() - time.thread_time()
         try:
             return step()
         finally:
-            waited, now = clock() - time.thread_time() - started, _switches()
+            waited, now = clock() - time.thread_time() - started, context_switches()
             waited = 0.0 if now[0] == blocked and now[1] > preempted else waited
             self._waited = (self._waited or 0.0) + waited
             is_quick = not self.is_slow and waited < SLOW_SECONDS / 4
