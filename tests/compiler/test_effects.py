@@ -74,6 +74,7 @@ class Data(Base):
         self.memo, self.norm = functools.cache(lambda _: random.random()), torch.nn.BatchNorm1d(4)
         self.image, self.counter = Image.new("L", (4, 4)), Counter()
         self.many, self.system = [random.Random()] * 2000, random.SystemRandom()
+        self.meta = np.array([dict(n=0)])
         self.capture = mmap.mmap(-1, 8)
         self.captures = [self.capture] * 2000
 
@@ -102,6 +103,9 @@ class Data(Base):
 
     @functools.cached_property
     def opened(self): return open("a")
+
+    @functools.cached_property
+    def order(self): return np.random.permutation(16)
 
     def __getitem__(self, i):
 {}
@@ -255,6 +259,15 @@ STATEFUL = [
     "if i % 2:\n  if not self.n: self.n = 1\nreturn self.n",
     "x = 0\nif not self.n: self.n = 1\nelse: x = 1\nreturn x",
     "x = self.x[i].T; x += 1",
+    "if i not in self.handles: self.handles[i] = len(self.handles)",
+    "if i % 2 not in self.handles: self.handles[i % 2] = self.x[i]",
+    "if not self.pid:\n  self.n = self.n + 1\n  self.pid = self.n >= 10",
+    "if self.pid is None and i == 2: self.pid = 2\nreturn self.pid",
+    "return self.order[i]",
+    "x = +self.t; x += 1",
+    "self.meta.item()['n'] = i",
+    "self.meta.tolist()[0]['n'] = i",
+    "x = []\ng = (x.append(k) for k in range(2))\nx = self.recent\nlist(g)",
     "(self.table['a'], [])[0].append(i)",
     "x = [self.recent] + []; x[0].append(i)",
     "return [self.counter + k for k in range(i)], sorted([self.counter])",

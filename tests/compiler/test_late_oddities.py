@@ -6,7 +6,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from compiling import compare, dataset_of, described, epochs
+from compiling import compare, dataset_of, described, epochs, untimed
 from PIL import Image
 from torch.utils.data import Subset, TensorDataset
 
@@ -219,6 +219,19 @@ def test_a_gather_sees_a_change_in_the_next_batch(change):
         return described(list(batches))
 
     assert rest(stoker.DataLoader) == rest(torch.utils.data.DataLoader)
+
+
+def test_a_planned_draw_does_not_see_later_writes_to_its_old_argument():
+    runs = []
+    for kind in stoker.DataLoader, torch.utils.data.DataLoader:
+        data = dataset_of("np.random.choice(4, p=self.w)", 64, w=np.full(4, 0.25))
+        np.random.seed(0)
+        with untimed():
+            batches = iter(kind(data, 16))
+            seen = [next(batches), next(batches)]
+            data.w[:], data.w = (0, 0, 0, 1), np.full(4, 0.25)
+            runs.append(torch.cat([*seen, *batches]).tolist())
+    assert runs[0] == runs[1]
 
 
 def test_a_view_is_not_taken_for_the_copy_that_other_values_gave(monkeypatch):

@@ -24,7 +24,8 @@ class Obstacle:
     line: int | None = None
 
     def __str__(self) -> str:
-        lines = [self.reason[0].upper() + self.reason[1:] + "."]
+        is_name = "." in self.reason.partition(" ")[0]  # such as numpy.sort
+        lines = [(self.reason if is_name else self.reason[0].upper() + self.reason[1:]) + "."]
         if self.file is not None and self.line is not None:
             source = linecache.getline(self.file, self.line).strip()
             lines = [f"{self.file}:{self.line}: {source}", f"  {lines[0]}"]

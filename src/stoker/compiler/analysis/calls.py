@@ -253,6 +253,8 @@ class Calls(Objects):
     ) -> Value:
         is_new = op.is_fresh or (op.effect and op.effect.reads_file is not None)
         returns = Returns.NEW if is_new and op.returns is Returns.VIEW else op.returns
+        if any(map(values.holds_objects, union(*passed))):  # even a copy of it shares those
+            return union(STATE, results)
         if returns is Returns.NEW and not arguments.named.keys() & {"copy", "out", "**"}:
             return self.new(self.site)
         if returns is Returns.STATE:

@@ -55,6 +55,35 @@ def fills_by_key(statement: ast.If) -> tuple[ast.expr, ast.expr, ast.expr] | Non
     return None
 
 
+def follows_from_key(key: ast.expr, value: ast.expr, varying: set[str]) -> bool:
+    """Return whether the value uses the varying variables only through the key's expression."""
+    if ast.dump(value) == ast.dump(key):
+        return True
+    if isinstance(value, ast.Name):
+        return value.id not in varying
+    parts = (x.value if isinstance(x, ast.keyword) else x for x in ast.iter_child_nodes(value))
+    return all(follows_from_key(key, x, varying) for x in parts)  # type: ignore[arg-type]
+
+
+def is_repeatable(name: str, block: list[ast.stmt]) -> bool:
+    """Return whether a block that sets `name` up does so at once, from none of its own results."""
+    seen: set[str | None] = set()
+    for statement in block:
+        nodes = list(ast.walk(statement))
+        for node in nodes:
+            match node:
+                case ast.AugAssign():
+                    return False
+                case ast.Assign([target], ast.Compare() | ast.BoolOp()) if _named(target) == name:
+                    return False
+        places = [x for x in nodes if isinstance(x, ast.Attribute)]
+        seen |= {x.attr for x in places if isinstance(x.ctx, ast.Load)}
+        is_simple = isinstance(statement, ast.Assign)
+        if is_simple and any(x.attr in seen for x in places if isinstance(x.ctx, ast.Store)):
+            return False
+    return True
+
+
 def as_condition(statement: ast.Assign) -> ast.If | None:
     """Rewrite `x = x or y` as `if not x: x = y`."""
     match statement:

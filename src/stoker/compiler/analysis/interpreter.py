@@ -122,7 +122,7 @@ class Frame:
                 return True
             match statement:
                 case ast.If(test, [ast.Return()] as other, []):
-                    name = first_use.missing(test, False)
+                    name = None if self._varies(test) else first_use.missing(test, False)
                     return self._set_up(name, statements[at + 1 :], other)
         return False
 
@@ -166,6 +166,7 @@ class Frame:
         calls.setting_up = None
         if written:
             is_set = "" not in written and self._mangled(name) in written
+            is_set = is_set and first_use.is_repeatable(name, block)
             calls.summary.writes |= not (is_set and first_use.is_hidden(name, block, other))
             calls.summary.set_up |= written
             self._written |= written
@@ -184,14 +185,17 @@ class Frame:
         calls.store(tuple(x for x in tables if id(x) not in calls.summary.set_up), item)
 
     def _if(self, node: ast.If) -> bool:
-        if (fill := first_use.fills_by_key(node)) and self._varies(fill[2]) <= self._varies(
-            fill[1]
-        ):
-            self._fill(*fill)
-            return False
+        if fill := first_use.fills_by_key(node):
+            table, key, value = fill
+            reads_table = first_use.guarded_by(table) - {self._self} & first_use.guarded_by(value)
+            if not reads_table and first_use.follows_from_key(key, value, self._varies(value)):
+                self._fill(table, key, value)
+                return False
         calls, ready = self._calls, self._calls.ready
         pending = calls.summary.set_up - ready
         if_true, if_false = first_use.missing(node.test), first_use.missing(node.test, False)
+        if self._varies(node.test):  # then only some samples would set it up
+            if_true = if_false = None
         if name := if_true or if_false:
             calls.ready = ready | set(map(self._mangled, first_use.guarded_by(node.test)))
         truth, calls.ready = self._test(node.test), ready | {self._mangled(name or "")}
@@ -440,6 +444,8 @@ class Frame:
 
     def _comprehension(self, node: ast.expr, loops: list[ast.comprehension]) -> Value:
         calls, before = self._calls, dict(self._locals)
+        if isinstance(node, ast.GeneratorExp) and self._rebinds_after(node):
+            calls.unknown("a generator expression whose variables change before it runs")
 
         def body() -> None:
             for loop in loops:
@@ -454,6 +460,17 @@ class Frame:
         self._locals |= {name: before[name] for name in own & before.keys()}
         return calls.new_display(node, ())
 
+    def _rebinds_after(self, node: ast.GeneratorExp) -> bool:
+        """Return whether a later line assigns to a variable that the expression reads lazily."""
+        own = first_use.names_in(*(loop.target for loop in node.generators))
+        lazy = [node.elt, *(x for loop in node.generators for x in loop.ifs), *node.generators[1:]]
+        names = first_use.names_in(*lazy) - own
+        return any(
+            isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store) and x.id in names
+            for x in ast.walk(source.shared_definition(self._function.__code__))
+            if getattr(x, "lineno", 0) > (node.end_lineno or 0)
+        )
+
     def _operate(self, node: ast.AST, operation: ast.AST, operands: list[Value]) -> Value:
         calls, kind = self._calls, type(operation)
         if calls.predicts:
@@ -464,7 +481,8 @@ class Frame:
             return SCALAR
         results = calls.use(everything := union(*operands), consumes=kind not in _COMPUTED)
         calls.summary.is_external |= kind is ast.MatMult  # it depends on the thread's settings
-        return union(calls.new(node, self._joined(operation, everything)), results)
+        same = everything if kind is ast.UAdd else ()  # `+tensor` is that tensor
+        return union(calls.new(node, self._joined(operation, everything)), results, same)
 
     def _joined(self, operation: ast.AST, operands: Value) -> Value:
         """Return the items that an operator passes on, if its operands are lists or dicts."""

@@ -166,7 +166,12 @@ class Objects(abc.ABC):
             return self.intern(Member(owner, "", member), owner, member)
         getter = member.fget if kind is property else getattr(member, "func", None)
         if is_analysed(getter):
+            outer = self.setting_up
+            if kind is functools.cached_property and outer is None:
+                self.setting_up = set()  # so that a draw in it counts as a write
             result = self.call((getter,), CallArguments(((owner,),)))
+            self.summary.writes |= self.setting_up is not outer and bool(self.setting_up)
+            self.setting_up = outer
             if kind is functools.cached_property:
                 self.summary.set_up.add(member.attrname)
                 self.ready |= {member.attrname}

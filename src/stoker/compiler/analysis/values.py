@@ -109,6 +109,12 @@ def is_generator(value: Any) -> bool:
     return generators.is_owned(value) or has((*generators.GLOBALS.values(),), value)
 
 
+def holds_objects(value: Any) -> bool:
+    """Return whether an object is an array whose first items are mutable objects."""
+    is_of_objects = type(value) is np.ndarray and value.dtype.hasobject
+    return is_of_objects and not SCALARS.issuperset(map(type, value.flat[: walk.SHORT]))
+
+
 def is_array(value: Any) -> bool:
     """Return whether an object is a library's array or tensor of numbers or text."""
     if not issubclass(kind := type(value), (np.ndarray, torch.Tensor)) or not is_library(kind):

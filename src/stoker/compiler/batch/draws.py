@@ -21,6 +21,7 @@ from stoker.compiler.batch.columns import (
     ArraySpec,
     Column,
     array_of,
+    build,
     signature,
     spec_of,
     too_big,
@@ -204,7 +205,9 @@ def _varying() -> Unsupported:
 
 
 def copied(value: Any) -> Any:
-    """Copy the lists in a value, which the code may change after a draw is planned."""
+    """Copy the lists and small arrays in a value, which may change after a draw is planned."""
+    if type(value) in ARRAY_TYPES and (spec := spec_of(value)) and spec.nbytes <= MAX_SAMPLE_BYTES:
+        return build(spec, array_of(value)[None])[0]
     return type(value)(map(copied, value)) if type(value) in (tuple, list) else value
 
 

@@ -207,7 +207,11 @@ def _joined(
             return first
         if ids <= run.made.keys() and isinstance(first, (tuple, list, dict)):
             keys = _keys(first)
-            if len(kinds) > 1 or ids & seen or any(_keys(x) != keys for x in results[1:]):
+            if (
+                len(kinds) > 1
+                or ids & seen
+                or any(repr(_keys(x)) != repr(keys) for x in results[1:])
+            ):
                 raise Unsupported("the samples differ in their structure")
             seen |= ids
             items = [
@@ -425,9 +429,9 @@ class Run:
         if self.is_scalar:
             return function(*arguments, **keywords)
         name = name_of(function)
-        is_reader = op is not None and op.effect and op.effect.reads_file is not None
-        cure = _READ_ONCE if is_reader else _DO_IT_ONCE
-        raise Unsupported(f"the compiler does not support {name}", cure)
+        if op is not None and op.effect and op.effect.reads_file is not None:
+            raise Unsupported(f"{name} reads a file, so it runs once a sample", _READ_ONCE)
+        raise Unsupported(f"the compiler does not support {name}", _DO_IT_ONCE)
 
     def follow(self, function: types.FunctionType, arguments: Any, keywords: Any) -> Any:
         """Run the rewritten function. If its samples diverge, run it again for each branch."""

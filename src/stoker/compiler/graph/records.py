@@ -18,6 +18,8 @@ _SEQUENCES = {"list": list, "tuple": tuple}
 def _described(value: Any, parts: list[Any], seen: set[int]) -> Any:
     """Describe a value in JSON, or raise `ValueError` if it would not come back exactly."""
     kind = type(value)
+    if kind is float and value != value:
+        raise ValueError("JSON keeps neither the sign nor the payload of a NaN")
     if kind in _ATOMS:
         return value
     is_tensor = kind is torch.Tensor and torch_internals.is_plain(value) and value.numel()

@@ -29,7 +29,8 @@ _RECORD = "spec 1"
 def _described(result: Any, info: Any) -> list[Any] | None:
     """Return the spec of a result that a proxy can stand for, as JSON values."""
     if type(result) is np.ndarray and result.dtype.kind in "biufc":
-        return ["array", result.dtype.str, result.shape]
+        is_exact = np.dtype(result.dtype.str).type is result.dtype.type  # unlike `longlong`
+        return ["array", result.dtype.str, result.shape] if is_exact else None
     is_image = type(result) is Image.Image and result.mode in MODES and is_size(*result.size)
     return ["image", result.mode, result.size] if is_image and result.info == info else None
 
