@@ -39,6 +39,7 @@ def nothing_left_behind():
     assert not alive
     assert own_descriptors() <= before
     assert not SharedMemory.addresses
+    gc.freeze()  # what has survived need not be searched again after every later test
     if os.path.exists("/proc/self/maps"):
         with open("/proc/self/maps") as maps:
             assert [line for line in maps if "memfd:stoker" in line] == []

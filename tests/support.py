@@ -1,7 +1,6 @@
 """Datasets and checks that several test files use."""
 
 import contextlib
-import gc
 import multiprocessing
 import os
 import random
@@ -18,6 +17,7 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 import stoker
 from stoker.pools.process import fork_server
+from stoker.system import forks
 from stoker.system.memory import File
 from stoker.transport.channel import Channel
 
@@ -168,7 +168,7 @@ def own_processes():
 
 
 def own_descriptors():
-    files = [x for x in gc.get_objects() if type(x) in (File, Channel)]
+    files = [x for x in list(forks._registered) if type(x) in (File, Channel)]
     files = [x for x in files if x is not getattr(fork_server._keeper._current, "requests", None)]
     return sum(not x.ended if type(x) is Channel else x.descriptor >= 0 for x in files)
 

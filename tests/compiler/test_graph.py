@@ -168,7 +168,7 @@ def test_a_pure_step_on_an_image_is_a_node(tmp_path):
 def test_waiting_for_a_core_is_not_slow_storage(monkeypatch, switches, is_slow):
     now = types.SimpleNamespace(seconds=0.0, switches=np.zeros(2))
     monkeypatch.setattr(files, "clock", lambda: now.seconds)
-    monkeypatch.setattr(files, "_switches", lambda: (*now.switches,))
+    monkeypatch.setattr(files, "context_switches", lambda: (*now.switches,))
 
     def read():
         now.seconds += 1000

@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.overrides import TorchFunctionMode
 
 import stoker
+from stoker import torch_internals
 from stoker.engine import device as stages
 from stoker.engine.containers import map_tensors
 from stoker.engine.sampling import shuffles
@@ -325,7 +326,9 @@ def test_stokers_own_loaders_work_under_a_default_device(workers):
 def test_a_default_tensor_type_on_the_gpu_turns_off_what_assumes_the_cpu(monkeypatch):
     loader = stoker.DataLoader(Calls(big), 4, shuffle=True)
     assert shuffles.applies(loader.batch_sampler)
-    monkeypatch.setattr(torch._C, "_get_default_device", lambda: "cuda")
+    *stacks, default_device = torch_internals.MODE_READERS
+    assert default_device is torch._C._get_default_device
+    monkeypatch.setattr(torch_internals, "MODE_READERS", [*stacks, lambda: "cuda"])
     assert not shuffles.applies(loader.batch_sampler)
 
 

@@ -72,7 +72,7 @@ class EpochRun:
         cls, sampling: LoaderSampler, epoch_start: EpochStart, streams: int, seed: int | None = None
     ) -> "EpochRun":
         """Open a new epoch. A given `seed` replaces the drawn one, which is drawn all the same."""
-        random = states_of(sampling.used)
+        random = states_of(sampling.generators)
         order, drawn = sampling.open(epoch_start, Cursor())
         if drawn is not None:
             epoch_start.base_seed = drawn if seed is None else seed

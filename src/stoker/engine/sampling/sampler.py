@@ -56,9 +56,6 @@ class LoaderSampler:
         self.owned = self._owned_generators()
         self.globals = generators.GLOBALS | _gpu_generator()
         self.generators = self.globals | self.owned
-        unused = ("random", "numpy") if self.tree.is_flat else ()
-        self.used = {name: x for name, x in self.generators.items() if name not in unused}
-        """The generators that the order or the base seed may come from."""
         candidates = self.sampler, getattr(self.sampler, "sampler", None), loader.sampler
         self.dated: Any = next(filter(has_epoch, (*candidates, *self.tree.samplers.values())), None)
         """The outermost sampler that has an epoch number, if any."""
