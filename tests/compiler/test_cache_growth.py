@@ -92,5 +92,6 @@ def test_loaders_share_the_default_budget_and_give_memory_back(paths, monkeypatc
         assert described(list(second)) == expected
         assert first.stats().cache_bytes > DECODED > 2 * second.stats().cache_bytes > 0
         free = 0
-        assert described(list(second)) == expected
+        # Each epoch measures at least once, and the first store holds two measures' worth.
+        assert described(list(second)) == described(list(second)) == expected
         assert first.stats().cache_bytes == second.stats().cache_bytes == 0

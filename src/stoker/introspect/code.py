@@ -28,8 +28,14 @@ def names(function: types.FunctionType) -> list[str]:
     return list(dict.fromkeys(name for name, _ in _names(function.__code__)))
 
 
-def referents(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    """Yield a function's captured values, defaults and globals, and what it takes from modules."""
+def referents(
+    function: types.FunctionType, listed: set[int] | None = None
+) -> Iterator[tuple[str, Any]]:
+    """Yield a function's captured values, defaults and globals, and what it takes from modules.
+
+    A function that uses `getattr` may take anything. `listed` collects the modules that were
+    yielded whole for that reason, so that one search lists a big package only once.
+    """
     space, used = function.__globals__, names(function)
     found = [(step.key, value) for step, value in walk.captured(function)]
     found += walk.own_attributes(function).items()
@@ -42,7 +48,7 @@ def referents(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
             found += ((name, module) for module in _imported(name, space.get("__package__")))
         elif name in space and (operation in ("LOAD_GLOBAL", "LOAD_NAME") or "globals" in used):
             found.append((name, space[name]))
-    modules: set[int] = set()
+    modules = listed if listed is not None and "getattr" in used else set()
     for name, value in found:  # which grows meanwhile
         if not issubclass(type(value), types.ModuleType):
             yield name, value

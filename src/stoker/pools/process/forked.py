@@ -1,8 +1,8 @@
 """A launcher forked from the trainer, which gives a snapshot of it for the cost of one fork."""
 
 import functools
-import multiprocessing.popen_fork  # noqa: F401  (or every launcher would import it anew)
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +18,9 @@ from stoker.system import forks, offsets, signals
 from stoker.system.connections import connected_pair
 from stoker.system.processes import explaining_refusal, fork
 from stoker.transport.channel import Channel
+
+if sys.platform != "win32":
+    import multiprocessing.popen_fork  # noqa: F401  (or every launcher would import it anew)
 
 
 def open_session(spec: FetchSpec, owner: object) -> Session:
