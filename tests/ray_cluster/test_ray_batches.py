@@ -141,14 +141,16 @@ def test_persistent_workers_follow_changes(on_ray):
     dataset.table = [0, 1]
     loader = on_ray(dataset, None, num_workers=1, persistent_workers=True)
     (first, _), _ = loader
+    assert list(loader) == [[first, 0], [first, 1]]
     dataset.epoch = 10
-    assert list(loader) == [[first, 10], [first, 11]]
+    _, (second, value) = loader
+    assert (second != first, value, loader.stats().replaced_for) == (True, 11, "dataset.epoch")
     dataset.table[1] = 5
-    _, (later, value) = loader
-    assert (later != first, value, loader.stats().replaced_for) == (True, 15, "dataset.table[1]")
+    _, (third, value) = loader
+    assert (third != second, value, loader.stats().replaced_for) == (True, 15, "dataset.table[1]")
 
 
-def test_a_worker_that_has_written_where_a_change_is_gets_replaced(on_ray):
+def test_a_change_replaces_a_worker_and_what_it_has_written(on_ray):
     def count(self, _index):
         self.reads += 1
         return self.reads + self.offset
@@ -159,7 +161,7 @@ def test_a_worker_that_has_written_where_a_change_is_gets_replaced(on_ray):
     dataset.reads = 10
     assert (list(loader), loader.stats().replaced_for) == ([11, 12], "dataset.reads")
     dataset.offset = 100
-    assert list(loader) == [113, 114]
+    assert list(loader) == [111, 112]
 
 
 @pytest.mark.parametrize("schedule", ["static", "dynamic"])

@@ -76,8 +76,10 @@ class Decision:
         self._retry_epoch = _RETRY_FACTOR * max(1, self._epoch)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out what has a meaning only in this process."""
-        return vars(self) | {"trials": collections.defaultdict(Trial), "_outline": None}
+        """Return what workers need, so that an unchanged spec pickles alike in every epoch."""
+        return vars(Decision()) | {
+            name: getattr(self, name) for name in ("verdicts", "materialised_at", "hints")
+        }
 
     def begin_epoch(self, dataset: Any, collate_fn: Any) -> None:
         """Start again if other code will run, or when it is time to retry what was rejected."""

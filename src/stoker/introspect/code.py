@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stoker.introspect import walk
-from stoker.introspect.libraries import is_library
+from stoker.introspect.libraries import is_library, is_users
 
 
 @functools.lru_cache(4096)
@@ -28,14 +28,8 @@ def names(function: types.FunctionType) -> list[str]:
     return list(dict.fromkeys(name for name, _ in _names(function.__code__)))
 
 
-def referents(
-    function: types.FunctionType, listed: set[int] | None = None
-) -> Iterator[tuple[str, Any]]:
-    """Yield a function's captured values, defaults and globals, and what it takes from modules.
-
-    A function that uses `getattr` may take anything. `listed` collects the modules that were
-    yielded whole for that reason, so that one search lists a big package only once.
-    """
+def referents(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """Yield a function's captured values, defaults and globals, and what it takes from modules."""
     space, used = function.__globals__, names(function)
     found = [(step.key, value) for step, value in walk.captured(function)]
     found += walk.own_attributes(function).items()
@@ -48,15 +42,27 @@ def referents(
             found += ((name, module) for module in _imported(name, space.get("__package__")))
         elif name in space and (operation in ("LOAD_GLOBAL", "LOAD_NAME") or "globals" in used):
             found.append((name, space[name]))
-    modules = listed if listed is not None and "getattr" in used else set()
+    modules: set[int] = set()
     for name, value in found:  # which grows meanwhile
         if not issubclass(type(value), types.ModuleType):
             yield name, value
         elif id(value) not in modules and not is_library(value):
             modules.add(id(value))
             inner = vars(value)
-            wanted = list(inner) if "getattr" in used else used
+            wanted = [*used, *_gettable(value)] if "getattr" in used else used
             found += ((f"{name}.{x}", inner[x]) for x in wanted if x in inner and x[:2] != "__")
+
+
+def _gettable(module: types.ModuleType) -> list[str]:
+    """Return the names that `getattr` may take from a module, without its installed modules.
+
+    Those would lead through whole packages, such as sympy, and are followed only by name.
+    """
+    return [
+        name
+        for name, value in list(vars(module).items())
+        if not issubclass(type(value), types.ModuleType) or is_users(vars(value).get("__name__"))
+    ]
 
 
 def _imported(name: str, package: str | None) -> list[Any]:

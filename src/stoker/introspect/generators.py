@@ -67,14 +67,13 @@ def find(roots: Mapping[str, Any], skip: Collection[Any] = ()) -> dict[str, Any]
 def reached(roots: Mapping[str, Any]) -> Iterator[tuple[walk.Path, Any]]:
     """Yield the objects that the roots hold, including the user's code and what it names."""
     classes: set[type] = set()
-    modules: set[int] = set()
 
     def parts(value: Any) -> Iterator[tuple[walk.Step, Any]]:
         yield from _held(value)
         kind = type(value)
         named: Iterable[tuple[str, Any]] = ()
         if kind is types.FunctionType:
-            named = code.referents(value, modules)
+            named = code.referents(value)
         elif issubclass(kind, type):
             named = code.members(value)
         elif issubclass(kind, types.ModuleType) and not is_library(value):

@@ -35,6 +35,7 @@ class Actor:
     def __init__(self, node: str) -> None:
         self.node = node
         self.proxy = 0
+        self.has_served = False
         self.ending: Any = None
         """A Ray reference that is ready once the actor's last worker has exited."""
         # The affinity is not soft, since Ray would then put an actor that asks for no CPU on the
@@ -101,7 +102,7 @@ class ActorPool:
     def give_back(self, actor: Actor) -> None:
         """End the actor's worker without waiting, and mark the actor as idle."""
         if actor in self._actors and self.is_usable:
-            actor.ending = actor.call("end")
+            actor.ending, actor.has_served = actor.call("end"), True
             self._idle.append(actor)
 
     def write_off(self, actor: Actor, *, placed: bool) -> None:

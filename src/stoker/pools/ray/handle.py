@@ -98,7 +98,7 @@ class RemoteWorker:
 
     def _open(self) -> ActorCalls:
         actor = self._actor_pool.take()
-        calls = self.calls = ActorCalls(actor, reused=actor.ending is not None)
+        calls = self.calls = ActorCalls(actor, reused=actor.has_served)
         path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         self._ask(calls, "begin", Begin(self.worker, path, os.getcwd(), self._had), self._spec)
         for _ in range(RECEIVES):
