@@ -1,4 +1,4 @@
-"""Short epochs at 2 spawned workers that are not persistent, as on Windows and macOS.
+"""The wait for an epoch's first batch at 2 spawned workers that are not persistent.
 
 Each run is a fresh program. Under Wine: `tests/wine.sh python benchmarks/spawning.py`.
 """
@@ -12,7 +12,7 @@ import time
 
 import torch
 
-CASES = "first epoch", "second epoch", "second loader"
+CASES = "first epoch", "epoch after training", "second loader, at once"
 
 
 class Rows(torch.utils.data.Dataset):
@@ -26,13 +26,17 @@ class Rows(torch.utils.data.Dataset):
         return torch.full((3, 32, 32), float(index)), index
 
 
-def seconds_for(loader):
-    started = time.perf_counter()
-    assert sum(len(labels) for _, labels in loader) == 256
-    return time.perf_counter() - started
+def run_epoch(loader, training=0.0):
+    """Spend `training` seconds on an epoch's steps, and return the wait for its first batch."""
+    started, arrivals = time.perf_counter(), []
+    for _ in loader:
+        arrivals.append(time.perf_counter())
+        time.sleep(training / len(loader))
+    assert len(arrivals) == len(loader)
+    return arrivals[0] - started
 
 
-def one_run(name, paths):
+def one_run(name, paths, training):
     if name == "stoker":
         from stoker import DataLoader
     else:
@@ -41,7 +45,7 @@ def one_run(name, paths):
         DataLoader(Rows(paths), 32, num_workers=2, multiprocessing_context="spawn")
         for _ in range(2)
     )
-    print(json.dumps([seconds_for(first), seconds_for(first), seconds_for(second)]))
+    print(json.dumps([run_epoch(first, training), run_epoch(first), run_epoch(second)]))
 
 
 def main():
@@ -49,9 +53,10 @@ def main():
     parser.add_argument("--one", choices=["torch", "stoker"])
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--paths", type=int, default=0, help="that the dataset holds")
+    parser.add_argument("--training", type=float, default=15, help="seconds in the first epoch")
     arguments = parser.parse_args()
     if arguments.one:
-        return one_run(arguments.one, arguments.paths)
+        return one_run(arguments.one, arguments.paths, arguments.training)
     runs = {"torch": [], "stoker": []}
     for _ in range(arguments.runs):
         for name, seen in runs.items():
