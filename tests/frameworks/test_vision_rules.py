@@ -14,6 +14,7 @@ from torchvision.transforms import v2
 from tracing import files_of_a_compiled_batch
 
 import stoker
+from stoker.engine.iterator import LoaderIterator
 
 SOURCES = ["Image.fromarray(self.x[i])", "self.x[i]", "torch.from_numpy(self.x[i]).movedim(-1, 0)"]
 
@@ -113,6 +114,8 @@ def test_torchvisions_datasets_run_once_a_batch(name, kind):
 def test_a_compiled_batch_of_images_runs_code_in_few_files(name):
     files = files_of_a_compiled_batch(stock(name, transforms, 320))
     assert "compiler/batch/vision.py" in files
+    if hasattr(LoaderIterator.__next__, "__wrapped__"):  # torch 2.6 needs a wrapper against Dynamo
+        files.remove("torch_internals.py")
     assert len(files) <= 15, sorted(files)
 
 
