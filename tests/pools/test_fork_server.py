@@ -6,7 +6,7 @@ import sqlite3
 import sys
 import threading
 import types
-from multiprocessing import shared_memory
+from multiprocessing import resource_tracker, shared_memory
 
 import numpy as np
 import psutil
@@ -114,6 +114,17 @@ def test_what_is_shared_stays_shared():
     assert sorted(queue.get(timeout=PATIENCE) for _ in range(8)) == [0, 0, 1, 1, 2, 2, 3, 3]
     block.close()
     block.unlink()
+
+
+def test_a_forked_worker_has_the_trainers_resource_tracker():
+    """With a tracker of its own, it would unlink any SharedMemory that it has opened by name."""
+
+    def tracker(_index=None):
+        return os.fstat(resource_tracker.getfd()).st_ino
+
+    expected = tracker()
+    options = {"num_workers": 1, "multiprocessing_context": "fork"}
+    assert list(stoker.DataLoader(Calls(tracker, 1), None, **options)) == [expected]
 
 
 def test_more_shared_tensors_than_one_message_carries():

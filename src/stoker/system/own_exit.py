@@ -10,6 +10,8 @@ from multiprocessing import popen_fork, util
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
+from stoker.system.processes import fork_keeping_tracker
+
 _close = vars(util)["close_fds"]
 
 
@@ -20,7 +22,7 @@ class _Fork(popen_fork.Popen):
         ours = self.sentinel, parents_end
         self.finalizer = util.Finalize(self, _close, ours)
         try:
-            self.pid = os.fork()
+            self.pid = fork_keeping_tracker()
             if self.pid == 0:
                 try:
                     _close(*ours)

@@ -9,7 +9,9 @@ import signal
 import subprocess
 import sys
 import traceback
+import types
 from collections.abc import Callable, Iterator
+from multiprocessing import resource_tracker
 from typing import NoReturn
 
 import psutil
@@ -42,10 +44,24 @@ def explaining_refusal() -> Iterator[None]:
         ) from error
 
 
+def fork_keeping_tracker() -> int:
+    """Call `os.fork`, and keep multiprocessing's resource tracker in the child.
+
+    Recent Pythons drop it unless this flag is set. The child would then start a tracker of its
+    own, which unlinks the user's `SharedMemory` when the child ends.
+    """
+    intent = getattr(resource_tracker, "_fork_intent", types.SimpleNamespace())
+    intent.preserve_fd = True
+    try:
+        return os.fork()
+    finally:
+        intent.preserve_fd = False
+
+
 def fork(run: Callable[[], object]) -> int:
     """Fork a child that calls `run` and exits without running exit handlers. Return its pid."""
     forks.flush_output()
-    if (pid := os.fork()) == 0:
+    if (pid := fork_keeping_tracker()) == 0:
         finish_with(run)
     return pid
 
