@@ -23,6 +23,12 @@ def _names(code: types.CodeType) -> tuple[tuple[str, str], ...]:
     return tuple(dict.fromkeys(found))
 
 
+def names_in(code: types.CodeType) -> set[str]:
+    """Return the names that the code and its inner functions spell out, without their strings."""
+    inner = (names_in(x) for x in code.co_consts if type(x) is types.CodeType)
+    return set(code.co_names).union(*inner)
+
+
 def names(function: types.FunctionType) -> list[str]:
     """Return the globals and attributes that a function may use."""
     return list(dict.fromkeys(name for name, _ in _names(function.__code__)))

@@ -31,6 +31,7 @@ from stoker.fetch.progress import Progress
 from stoker.fetch.seeding import PieceSeeder, may_borrow_generators
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect import generators, walk
+from stoker.introspect.code import names_in
 from stoker.introspect.ownership import Ownership
 from stoker.metrics import Meter
 
@@ -132,7 +133,7 @@ class FrozenLookup(Lookup):
 
     def _frozen(self, rewritten: Any) -> types.FunctionType:
         live = rewritten.__globals__
-        names = _names_in(rewritten.__code__) | {"__name__"}
+        names = names_in(rewritten.__code__) | {"__name__"}
         for name in names & live.keys() - {"__name__"}:
             self._require_as_imported(rewritten, name, live[name])
         space = {name: self._copy(live[name]) for name in names if name in live}
@@ -233,11 +234,6 @@ def _is_copied(value: Any) -> bool:
         issubclass(kind, tuple) and hasattr(kind, "_fields") and not getattr(value, "__dict__", 0)
     )
     return kind in _COPIED or kind in ARRAY_TYPES or kind in COPIERS or is_named_tuple
-
-
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = (_names_in(one) for one in code.co_consts if isinstance(one, types.CodeType))
-    return set(code.co_names).union(*inner)
 
 
 @dataclasses.dataclass(frozen=True)

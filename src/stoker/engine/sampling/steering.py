@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, Dataset
 from stoker.engine.sampling.builtin import is_builtin_sampler
 from stoker.introspect import generators, walk
 from stoker.introspect.changes import Fingerprint
+from stoker.introspect.code import names_in
 from stoker.introspect.exclusion import Target
 from stoker.introspect.libraries import is_library
 
@@ -32,11 +33,6 @@ def _functions(value: Any) -> Iterator[types.FunctionType]:
                 yield function
 
 
-def _names(code: types.CodeType) -> set[str]:
-    inner = (_names(x) for x in code.co_consts if type(x) is types.CodeType)
-    return set(code.co_names).union(*inner)
-
-
 def _inputs(sampler: Any, dataset: Any) -> tuple[dict[str, Any], list[Target]]:
     """Return the objects that the sampler's code may read, and the attributes it never names."""
     roots, names, seen = {"sampler": sampler}, set[str](), list[Any]()
@@ -45,7 +41,7 @@ def _inputs(sampler: Any, dataset: Any) -> tuple[dict[str, Any], list[Target]]:
         return iter(()) if value is dataset or isinstance(value, Dataset) else walk.parts(value)
 
     def reads(label: str, code: types.CodeType, *spaces: dict[str, Any]) -> None:
-        names.update(used := _names(code))
+        names.update(used := names_in(code))
         for space in spaces:
             for name in space.keys() & used.union(code.co_freevars, code.co_varnames):
                 if not isinstance(space[name], (types.ModuleType, types.FunctionType, type)):
