@@ -41,18 +41,11 @@ def words(image: Array) -> Array:
     return image.view(np.uint32)[..., 0]
 
 
-def from_words(pixels: Array) -> Array:
-    return pixels[..., None].view(np.uint8)
-
-
 def packed(image: Array) -> Array:
     """Return an image with each row's pixels next to each other, from left to right."""
-    return image if image.strides[1] == 4 else from_words(np.ascontiguousarray(words(image)))
-
-
-def window(method: int, axis: Axis, count: int) -> tuple[int, int]:
-    """Return the range of inputs that `count` outputs of a resize depend on."""
-    return native.window(method, axis, count)  # type: ignore[no-any-return]
+    if image.strides[1] == 4:
+        return image
+    return np.ascontiguousarray(words(image))[..., None].view(np.uint8)
 
 
 def resize(
@@ -63,24 +56,13 @@ def resize(
     return target
 
 
-def _recolour(kernel: Any, image: Array, *amounts: float) -> Array:
+def recolour(kernel: str, image: Array, *amounts: float) -> Array:
+    """Apply the kernel `grey`, `saturate` or `shift_hue`, each of which maps pixel to pixel."""
     if image.strides[1] < 0:
-        return _recolour(kernel, image[:, ::-1], *amounts)[:, ::-1]
+        return recolour(kernel, image[:, ::-1], *amounts)[:, ::-1]
     target = np.empty(image.shape, np.uint8)
-    kernel(VERSION, packed(image), target, *amounts)
+    getattr(native, kernel)(VERSION, packed(image), target, *amounts)
     return target
-
-
-def grey(image: Array) -> Array:
-    return _recolour(native.grey, image)
-
-
-def saturate(image: Array, factor: float, fused: bool) -> Array:
-    return _recolour(native.saturate, image, fused, factor)
-
-
-def shift_hue(image: Array, shift: int) -> Array:
-    return _recolour(native.shift_hue, image, shift)
 
 
 def luma_sum(image: Array) -> int:
@@ -99,21 +81,13 @@ def planes_of(image: Array, channels: int) -> Array:
     return planes if planes.shape[1] == channels else planes.repeat(channels, 1)
 
 
-def _repacked(image: Array, channels: int) -> Array:
+def repacked(image: Array, channels: int) -> Array:
+    """Convert between four bytes a pixel and one or three."""
     if image.strides[1] != image.shape[2]:
         image = np.ascontiguousarray(image)
     target = np.empty((*image.shape[:2], channels), np.uint8)
     native.repack(image, target)
     return target
-
-
-def widened(image: Array) -> Array:
-    """Return an image of one or three bytes a pixel with four."""
-    return image if image.shape[2] == 4 else _repacked(image, 4)
-
-
-def narrowed(image: Array, channels: int) -> Array:
-    return _repacked(image, channels)
 
 
 def remap(image: Array, table: Array) -> Array:

@@ -79,7 +79,7 @@ def _through_cache(keeper: Keeper, steps: Steps, node: Node, box: Box) -> Region
         keeper.has_kept_bytes |= not has_bytes and source.keep_bytes()
     elif source.wants(_bytes_of(node)) and (not steps or cache.fill(slot, recipe)):
         image = applied(*compute(node, whole(node)))
-        parts = [pixels.narrowed(image, channels).data.cast("B")]
+        parts = [pixels.repacked(image, channels).data.cast("B")]
         if source.keep(key, parts, *[site] * bool(steps)):
             source.remember()
         return box.of(image), None

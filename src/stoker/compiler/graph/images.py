@@ -15,7 +15,6 @@ from PIL import Image, ImageEnhance, _imaging
 
 from stoker.compiler.graph.codecs import Codec
 from stoker.compiler.graph.nodes import Node, Primitive, ValueSpec, leaf
-from stoker.compiler.graph.sources import Source
 from stoker.kernels import jpeg, pixels
 from stoker.kernels.pixels import Array, Axis
 
@@ -68,7 +67,9 @@ def to_pillow(image: Array, mode: str) -> Image.Image:
 
 def applied(image: Array, table: Array | None) -> Array:
     """Return a region's pixels with four bytes each, and with its table applied."""
-    return pixels.widened(image) if table is None else pixels.remap(image, table)
+    if table is not None:
+        return pixels.remap(image, table)
+    return image if image.shape[2] == 4 else pixels.repacked(image, 4)
 
 
 def composed(first: Array, second: Array) -> Array:
@@ -84,9 +85,6 @@ def blend_table(level: int, factor: float) -> Array:
 
 class ImagePrimitive(Primitive):
     """A primitive with a kernel, which maps a region of its output to a region of its input."""
-
-    is_cheap_in_pillow = False
-    """Whether Pillow has no more work to do for it than the kernel has."""
 
     @property
     def adds_colour(self) -> bool:
@@ -160,7 +158,6 @@ class Jpeg(ImagePrimitive):
     versions: str
     mode: str
     decoder: jpeg.Decoder = field(compare=False)
-    is_cheap_in_pillow = True
 
     def region(self, node: Node, box: Box) -> Region:
         image = self.decoder.decode(_contents(node), *box)
@@ -168,10 +165,6 @@ class Jpeg(ImagePrimitive):
 
     def apply(self, node: Node, *_inputs: Any) -> Image.Image:
         return Image.frombytes(self.mode, node.spec.shape, _contents(node), "jpeg", self.mode, "")
-
-
-def jpeg_file(source: Source, mode: str, size: Size, decoder: jpeg.Decoder) -> Node:
-    return leaf(Jpeg(VERSIONS, mode, decoder), image_spec(mode, size), source)
 
 
 @dataclass(frozen=True)
@@ -184,7 +177,6 @@ class Decoded(ImagePrimitive):
     """Pillow's setting. It does not change such a file's pixels, but stored keys contain it."""
     codec: Codec = field(compare=False)
     image: Image.Image | None = field(compare=False)
-    is_cheap_in_pillow = True
 
     def region(self, node: Node, box: Box) -> Region:
         return box.of(from_pillow(self.image or self.apply(node))), None
@@ -195,11 +187,9 @@ class Decoded(ImagePrimitive):
 
 @dataclass(frozen=True)
 class Converted(ImagePrimitive):
-    is_cheap_in_pillow = True
-
     def region(self, node: Node, box: Box) -> Region:
         if node.spec.dtype == "L":
-            return pixels.grey(read(node.inputs[0], box)), None
+            return pixels.recolour("grey", read(node.inputs[0], box)), None
         return region_of(node.inputs[0], box)
 
     def apply(self, node: Node, *inputs: Any) -> Any:
@@ -273,8 +263,9 @@ class Resized(ImagePrimitive):
     def region(self, node: Node, box: Box) -> Region:
         source, method, across, down = node.inputs[0], self.method, self.area[::2], self.area[1::2]
         (old_width, old_height), (width, height) = source.spec.shape, node.spec.shape
-        left, right = pixels.window(method, Axis(old_width, width, 0, box.left, *across), box.width)
-        top, bottom = pixels.window(method, Axis(old_height, height, 0, box.top, *down), box.height)
+        window = pixels.native.window
+        left, right = window(method, Axis(old_width, width, 0, box.left, *across), box.width)
+        top, bottom = window(method, Axis(old_height, height, 0, box.top, *down), box.height)
         image = read(source, Box(left, top, right - left, bottom - top))
         x = Axis(old_width, width, left, box.left, *across)
         y = Axis(old_height, height, top, box.top, *down)
@@ -325,7 +316,8 @@ class Saturated(ImagePrimitive):
     factor: float
 
     def region(self, node: Node, box: Box) -> Region:
-        return pixels.saturate(read(node.inputs[0], box), self.factor, _blend_is_fused()), None
+        image = read(node.inputs[0], box)
+        return pixels.recolour("saturate", image, _blend_is_fused(), self.factor), None
 
     def apply(self, _node: Node, *inputs: Any) -> Any:
         return ImageEnhance.Color(inputs[0]).enhance(self.factor)
@@ -337,7 +329,7 @@ class HueShifted(ImagePrimitive):
     function: Callable[[Image.Image], Image.Image] = field(compare=False)
 
     def region(self, node: Node, box: Box) -> Region:
-        return pixels.shift_hue(read(node.inputs[0], box), self.shift), None
+        return pixels.recolour("shift_hue", read(node.inputs[0], box), self.shift), None
 
     def apply(self, _node: Node, *inputs: Any) -> Any:
         return self.function(inputs[0])

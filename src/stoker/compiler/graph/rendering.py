@@ -77,8 +77,9 @@ def pixels_of(node: Node, context: RenderContext) -> Region:
 
 
 def _is_cheap_in_pillow(node: Node) -> bool:
+    """Return whether Pillow has no more work to do for a step than the kernel has."""
     is_shared = node.memo.users > 1 or node.memo.was_read
-    return getattr(node.primitive, "is_cheap_in_pillow", False) and not is_shared
+    return type(node.primitive) in (images.Jpeg, images.Decoded, images.Converted) and not is_shared
 
 
 def value_of(node: Node, context: RenderContext) -> Any:
@@ -89,7 +90,7 @@ def value_of(node: Node, context: RenderContext) -> Any:
             return node.by_library()
         return images.to_pillow(applied(*pixels_of(node, context)), node.spec.dtype)
     if type(node.primitive) is ToArray:
-        return pixels.narrowed(applied(*pixels_of(node.inputs[0], context)), 3)
+        return pixels.repacked(applied(*pixels_of(node.inputs[0], context)), 3)
     return node.primitive.apply(node, *(value_of(x, context) for x in node.inputs))
 
 

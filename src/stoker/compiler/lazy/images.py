@@ -72,10 +72,8 @@ def is_image(value: Any) -> bool:
 
 def _has_plain_info(image: Any) -> bool:
     # Transparency changes some steps, and versions of Pillow differ in whether they copy a list.
-    info = image.info
-    return (
-        type(info) is dict and "transparency" not in info and list not in map(type, info.values())
-    )
+    is_plain = type(info := image.info) is dict and "transparency" not in info
+    return is_plain and list not in map(type, info.values())
 
 
 def node_of(image: Any) -> Node | None:

@@ -14,15 +14,7 @@ from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin, _imaging
 from stoker.compiler.analysis.values import is_path
 from stoker.compiler.graph import rendering
 from stoker.compiler.graph.codecs import codec_of
-from stoker.compiler.graph.images import (
-    MODES,
-    VERSIONS,
-    Decoded,
-    Size,
-    image_spec,
-    is_size,
-    jpeg_file,
-)
+from stoker.compiler.graph.images import MODES, VERSIONS, Decoded, Jpeg, Size, image_spec, is_size
 from stoker.compiler.graph.nodes import Node, leaf
 from stoker.compiler.graph.sources import Source
 from stoker.compiler.lazy.run import LazyRun
@@ -56,20 +48,11 @@ def decoder() -> jpeg.Decoder | None:
 
 
 def _trials(_noise: Node) -> Iterator[Node]:
-    found = decoder()
-    assert found is not None
+    found: Any = decoder()
     for subsampling in 0, 2:
         rendering.noise().save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
-        yield jpeg_file(Source(file.getvalue()), "RGB", rendering.noise().size, found)
-
-
-def _checked_decoder(run: LazyRun) -> jpeg.Decoder | None:
-    found = decoder()
-    return (
-        found
-        if found and run.checks.passes("decoding", rendering.is_right_on_noise, _trials)
-        else None
-    )
+        spec = image_spec("RGB", rendering.noise().size)
+        yield leaf(Jpeg(VERSIONS, "RGB", found), spec, Source(file.getvalue()))
 
 
 def check_internals() -> None:
@@ -95,12 +78,10 @@ def _header_in(note: bytes) -> ImageHeader | None:
 
 def _note_for(header: ImageHeader) -> bytes:
     """Return a sound JPEG's note, with its header if that is short and reads back exactly."""
-    text = ascii(tuple(header))
+    note = _SOUND + ascii(tuple(header)).encode()
     with contextlib.suppress(ValueError, SyntaxError):
-        if header.info.keys() <= _QUIET_INFO and len(text) < 400:
-            return _SOUND + text.encode() * (
-                repr(_header_in(_SOUND + text.encode())) == repr(header)
-            )
+        if header.info.keys() <= _QUIET_INFO and len(note) <= 400:
+            return note if repr(_header_in(note)) == repr(header) else _SOUND
     return _SOUND
 
 
@@ -148,11 +129,13 @@ class Opened(Proxy):
             source = _linked(self.file, self.run)
         if source is None or not source.is_current(self.file) or not source.hold_open(self.file):
             source = files.read(self.file, _READER)
-        found = _checked_decoder(self.run) if self.kind is _Jpeg else None
+        found = decoder() if self.kind is _Jpeg else None
+        if found and not self.run.checks.passes("decoding", rendering.is_right_on_noise, _trials):
+            found = None
         if found and not source.note and found.is_sound(source.contents(), self.size):
             source.note = _SOUND if source.cache is None else _note_for(self.header)
         if found and source.note.startswith(_SOUND):
-            return jpeg_file(source, self.mode, self.size, found)
+            return leaf(Jpeg(VERSIONS, self.mode, found), image_spec(self.mode, self.size), source)
         return None if source.cache is None else self._decoded(source)
 
     def _decoded(self, source: Source) -> Node | None:
@@ -174,9 +157,8 @@ class Opened(Proxy):
         if source.note != _DECODES:
             source.count(is_hit=False)
             return None
-        primitive = Decoded(
-            VERSIONS, self.mode, bool(ImageFile.LOAD_TRUNCATED_IMAGES), codec, image
-        )
+        loads_truncated = bool(ImageFile.LOAD_TRUNCATED_IMAGES)
+        primitive = Decoded(VERSIONS, self.mode, loads_truncated, codec, image)
         return leaf(primitive, image_spec(self.mode, self.size), source)
 
     def unloaded(self) -> Any:
@@ -207,10 +189,8 @@ class Opened(Proxy):
 
 def _proxy_or_image(image: Any, run: LazyRun) -> Any:
     kind, files = type(image), run.files
-    has_node = kind is _Jpeg and decoder() is not None
-    has_node |= files.cache is not None and (
-        kind is _Jpeg or (kind is _Png and not image.is_animated)
-    )
+    is_still = kind is _Jpeg or (kind is _Png and not image.is_animated)
+    has_node = is_still if files.cache is not None else kind is _Jpeg and decoder() is not None
     if not has_node or image.mode not in MODES or not is_size(*image.size):
         return image
     end = image.fp.tell() if files.cache is not None and type(image.fp) in _FILES else 0
@@ -264,16 +244,13 @@ def _from_path(path: Any, run: LazyRun) -> Any:
 
 def open_image(run: LazyRun, /, *arguments: Any, **keywords: Any) -> Any:
     """Do what `Image.open` does, and return a proxy where the file's kind allows one."""
-    files = run.files
-    if len(arguments) == 1 and not keywords:
-        if type(given := arguments[0]) is io.BufferedReader:
-            if (found := _recalled(given, _linked(given, run), run)) is not None:
-                given.seek(found.header.end)
-        else:
-            is_ours = is_path(given) and (
-                files.has_fetched(given) or (files.cache and os.path.isfile(given))
-            )
-            found = _from_path(given, run) if is_ours else None
-        if found is not None:
-            return found
+    files, found = run.files, None
+    given: Any = arguments[0] if len(arguments) == 1 and not keywords else None
+    if type(given) is io.BufferedReader:
+        if (found := _recalled(given, _linked(given, run), run)) is not None:
+            given.seek(found.header.end)
+    elif is_path(given) and (files.has_fetched(given) or (files.cache and os.path.isfile(given))):
+        found = _from_path(given, run)
+    if found is not None:
+        return found
     return _proxy_or_image(files.timed(lambda: _open_image(*arguments, **keywords)), run)

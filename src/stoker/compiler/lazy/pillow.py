@@ -20,17 +20,13 @@ NEWEST = 13
 """A later Pillow may order the passes of a resize otherwise, so it does that step itself."""
 RESIZES = primitives.PILLOW[0] <= NEWEST and "post" not in PIL.__version__  # which is Pillow-SIMD
 
-_INTEGERS = {int, np.int32, np.int64}
-_NUMBERS = {*_INTEGERS, float, np.float64}
+_NUMBERS = {int, np.int32, np.int64, float, np.float64}
 _FILTERS = {0: "nearest", 1: "Lanczos", 2: "bilinear", 3: "bicubic"}
 
 
 def _are(values: Any, count: int, kinds: set[Any]) -> bool:
-    return (
-        type(values) in (tuple, list)
-        and len(values) == count
-        and kinds.issuperset(map(type, values))
-    )
+    is_sequence = type(values) in (tuple, list)
+    return is_sequence and len(values) == count and kinds.issuperset(map(type, values))
 
 
 def is_factor(value: Any) -> bool:
@@ -46,16 +42,12 @@ def copy(run: LazyRun, _function: Any, image: Any) -> Prepared | None:
     return None if (node := node_of(image)) is None else images.proxy_for(run, node, image.info)
 
 
-def _conversions(noise: Node) -> list[Node]:
-    return [step(step(noise, Converted(), mode="L"), Converted(), mode="RGB")]
-
-
 def convert(run: LazyRun, function: Any, image: Any, mode: Any = None) -> Prepared | None:
     if not is_image(image) or (mode is not None and (type(mode) is not str or mode not in MODES)):
         return None
     if mode in (None, image.mode):
         return copy(run, function, image)
-    is_right = is_checked(run, "converting", _conversions)
+    is_right = is_checked(run, "converting", lambda noise: [step(noise, Converted(), mode="L")])
     return defer_step(image, Converted(), mode=mode) if is_right else None
 
 
@@ -94,11 +86,7 @@ def expand(
 
 
 def transpose(_run: LazyRun, _function: Any, image: Any, method: Any) -> Prepared | None:
-    if (
-        type(method) not in (int, Image.Transpose)
-        or method not in primitives.TURNS
-        or not is_image(image)
-    ):
+    if type(method) not in (int, Image.Transpose) or not (0 <= method <= 6 and is_image(image)):
         return None
     size = image.size[::-1] if primitives.TURNS[method][0] else image.size
     return defer_step(image, primitives.Turned(int(method)), size)
@@ -133,11 +121,8 @@ def resize(
         return None
     if method == Image.Resampling.NEAREST and not is_image(image):
         return None
-    trials: Any = [
-        ((31, 17), method),
-        ((45, 13), method),
-        ((61, 47), method, method and (1.5, 2, 40, 33.3)),
-    ]
+    area = (1.5, 2, 40, 33.3) if method else None
+    trials: Any = [((31, 17), method), ((45, 13), method), ((61, 47), method, area)]
     name = f"{_FILTERS[method]} resizing"
     if not is_checked(run, name, lambda noise: [_resized(noise, *x) for x in trials]):
         return None
@@ -186,9 +171,7 @@ def enhance(run: LazyRun, _function: Any, enhancer: Any, factor: Any) -> Prepare
     is_contrast = enhancer.kind is ImageEnhance.Contrast
     kind = primitives.Contrasted if is_contrast else primitives.Saturated
     name, info = ("contrast", {}) if is_contrast else ("saturation", enhancer.info)
-    if not is_checked(
-        run, name, lambda noise: [step(noise, kind(x)) for x in (0.3, 0.9, 1.1, 1.7)]
-    ):
+    if not is_checked(run, name, lambda x: [step(x, kind(f)) for f in (0.3, 0.9, 1.1, 1.7)]):
         return None
     return defer_step(enhancer.image, kind(float(factor)), info=info)
 

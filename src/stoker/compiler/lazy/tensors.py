@@ -27,6 +27,7 @@ _MAX_PROBES = 64
 _NARROW = torch.float16, torch.bfloat16
 """Arithmetic on these may round once or twice, by whether a value is in a vector's tail."""
 _ATOMS = {int, float, bool, type(None), torch.dtype}
+_Probes = dict[Hashable, "TensorProbe | None"]
 
 
 def _bits(tensor: torch.Tensor) -> pixels.Array:
@@ -44,7 +45,7 @@ class TensorProbe:
         self.tensor, self.kind, self.dtype = tensor, type(tensor), tensor.dtype
         self.primitive = rendering.ToTensor(_bits(tensor).tobytes(), tensor.stride())
         self.channels, self.address = tensor.shape[0], tensor.data_ptr()
-        self.after: dict[Hashable, TensorProbe | None] = {}
+        self.after: _Probes = {}
 
     def strides_for(self, height: int, width: int) -> list[int]:
         scaled = {1: 1, _WIDTH: width, _WIDTH * _HEIGHT: width * height}
@@ -53,11 +54,7 @@ class TensorProbe:
 
 
 def _probed(
-    run: LazyRun,
-    known: dict[Hashable, TensorProbe | None],
-    key: Hashable,
-    channels: int,
-    step: Callable[[], Any],
+    run: LazyRun, known: _Probes, key: Hashable, channels: int, step: Callable[[], Any]
 ) -> TensorProbe | None:
     if key not in known and len(known) < _MAX_PROBES:
         run.count_one_off()
@@ -138,7 +135,7 @@ class TensorAlias(LazyTensor):
             return self._step(materialise(self.base))  # type: ignore[no-any-return]
 
 
-_first_probes: dict[Hashable, TensorProbe | None] = {}
+_first_probes: _Probes = {}
 """A memo of what the installed library's functions make of the ramp."""
 
 
@@ -175,9 +172,7 @@ def pointwise(
     run: LazyRun, function: Any, tensor: Any, /, *arguments: Any, **keywords: Any
 ) -> Prepared | None:
     """Lower a pure function of each value and its channel, which rounds as IEEE 754 says."""
-    if not is_pending(tensor, LazyTensor) or torch_internals.has_modes():
-        return None
-    if tensor.dtype in _NARROW:
+    if not is_pending(tensor, LazyTensor) or torch_internals.has_modes() or tensor.dtype in _NARROW:
         return None
     keys = (*map(_key_of, arguments), *map(_key_of, keywords.values()))
     if None in keys:
@@ -191,11 +186,9 @@ def pointwise(
         return None
     if new.tensor is old.tensor:
         return given(tensor)
-    return given(
-        TensorAlias(tensor, new, step)
-        if new.address == old.address
-        else LazyTensor(run, tensor.image, new)
-    )
+    if new.address == old.address:
+        return given(TensorAlias(tensor, new, step))
+    return given(LazyTensor(run, tensor.image, new))
 
 
 def method(

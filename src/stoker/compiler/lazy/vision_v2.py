@@ -5,6 +5,7 @@ those, which takes a sample apart and puts it together again.
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -56,11 +57,6 @@ def _rebuilt(tree: Any, leaves: Iterator[Any]) -> Any:
     return hold(kind([_rebuilt(item, leaves) for item in spread(tree)]))
 
 
-def _skeleton(tree: Any) -> Any:
-    """Copy a sample's containers, since a transform may change the originals."""
-    return _rebuilt(tree, iter(lambda: 0, 1))
-
-
 def _examples(values: Any) -> list[Any]:
     return [x.example() if is_pending(x) else materialise(x) for x in values]
 
@@ -85,7 +81,7 @@ def _choices(call: Any, transform: Any, leaves: list[Any]) -> list[bool]:
 
 
 def _run(call: Any, transform: Any, tree: Any, flat: Any, is_random: bool) -> Any:
-    skeleton = _skeleton(tree)
+    skeleton = _rebuilt(tree, itertools.repeat(0))  # a transform may change the containers
     call(getattr(transform, _CHECK), flat)()
     if is_random and torch.rand(1) >= transform.p:
         return tree

@@ -2,19 +2,13 @@
 
 import functools
 import operator
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import (
-    Image,
-    ImageEnhance,
-    ImageFile,
-    ImageFilter,
-    ImageOps,
-    ImageStat,
-    JpegImagePlugin,
-    PngImagePlugin,
-)
+from PIL import Image, ImageEnhance, ImageFile, ImageFilter, ImageOps, ImageStat
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
 
 from stoker.compiler.batch import kernels, vision
 from stoker.compiler.batch.columns import ARRAY_TYPES, ArraySpec, ArrayType, make_spec
@@ -43,9 +37,8 @@ _BANDS = {"L": (), "RGB": (3,)}
 def _spec_of(image: Image.Image) -> ArraySpec | None:
     if image.mode not in _BANDS or image.info or image.palette is not None:
         return None
-    return make_spec(
-        Image.Image, np.dtype(np.uint8), (image.height, image.width, *_BANDS[image.mode])
-    )
+    shape = image.height, image.width, *_BANDS[image.mode]
+    return make_spec(Image.Image, np.dtype(np.uint8), shape)
 
 
 class _Callees(Guard):
@@ -64,87 +57,36 @@ for _name in "mode", "width", "height":
     PROPERTIES[_name] = lambda run, owner, op=_op: describe(run, op, owner)  # type: ignore[misc]
 
 
-define(
-    Image,
-    "open",
-    reads_file(0),
-    lower=lowering.open_,
-    returns=Returns.NEW,
-    steps=("open",),
-    examples="image_file",
-)
-define(
-    Image,
-    "fromarray",
-    kernel=vision.from_array,
-    guard=Guard([(Image, "frombuffer")]),
-    examples="x.astype('u1')",
-)
-define(
-    Image.Image,
-    "convert",
-    kernel=vision.convert_mode,
-    lower=lowering.convert,
-    steps=("convert",),
-    is_fresh=True,
-    examples="image, 'L'",
-)
-define(
-    Image.Image, "copy", kernel=kernels.cast, lower=lowering.copy, is_fresh=True, examples="image"
-)
-define(
-    Image.Image,
-    "crop",
-    lower=lowering.crop,
-    steps=("crop",),
-    is_fresh=True,
-    examples="image, (0, 1, 4, 5)",
-)
-define(
-    Image.Image,
-    "resize",
-    lower=lowering.resize,
-    steps=("resize",),
-    is_fresh=True,
-    examples="image, (3, 4)",
-)
-define(
-    Image.Image,
-    "transpose",
-    lower=lowering.transpose,
-    steps=("flip",),
-    is_fresh=True,
-    examples="image, 0",
-)
+def _define_step(name: str, arguments: str, *steps: str, **details: Any) -> None:
+    """Add the entry of a method that returns a new image, with the lowering of the same name."""
+    details |= {"lower": getattr(lowering, name), "examples": f"image, {arguments}"}
+    define(Image.Image, name, steps=steps, is_fresh=True, **details)
+
+
+_OPENING: dict[str, Any] = {"lower": lowering.open_, "returns": Returns.NEW, "steps": ("open",)}
+define(Image, "open", reads_file(0), examples="image_file", **_OPENING)
+_BUFFERS = Guard([(Image, "frombuffer")])
+define(Image, "fromarray", kernel=vision.from_array, guard=_BUFFERS, examples="x.astype('u1')")
+_define_step("convert", "'L'", "convert", kernel=vision.convert_mode)
+_define_step("copy", "", kernel=kernels.cast)
+_define_step("crop", "(0, 1, 4, 5)", "crop")
+_define_step("resize", "(3, 4)", "resize")
+_define_step("transpose", "0", "flip")
 define(Image.Image, "rotate", is_fresh=True, examples="image, 30")
 define(Image.Image, "getbands", lower=lowering.getbands, examples="image")
 define(Image.Image, "point", UNLOOPED, lower=lowering.point, examples="image, lambda v: v // 2")
 define(Image.Image, "getexif", UNLOOPED, lower=lowering.getexif, examples="image")
 define(ImageFile.ImageFile, "close", CHANGES_ITS_OBJECT, lower=lowering.close)
 define(ImageOps, "expand", UNLOOPED, steps=("pad",), lower=lowering.expand, examples="image, i")
-define(
-    ImageEnhance,
-    "Brightness Contrast Color",
-    UNLOOPED,
-    lower=lowering.make_enhancer,
-    examples="image",
-)
+_ENHANCERS = "Brightness Contrast Color"
+define(ImageEnhance, _ENHANCERS, UNLOOPED, lower=lowering.make_enhancer, examples="image")
 define(ImageEnhance.Color, "enhance", UNLOOPED, lower=lowering.enhance)
 define(ImageEnhance, "Sharpness", UNLOOPED, examples="image")
-define(
-    Image,
-    "new blend merge frombytes",
-    UNLOOPED,
-    returns=Returns.NEW,
-    examples="'L', (1, 1), b'a'; 'L', (1, 1); image, image, 0.5; 'RGB', image.split()",
-)
+_MAKING = "'L', (1, 1), b'a'; 'L', (1, 1); image, image, 0.5; 'RGB', image.split()"
+define(Image, "new blend merge frombytes", UNLOOPED, returns=Returns.NEW, examples=_MAKING)
 define(ImageFilter, "GaussianBlur BoxBlur MedianFilter UnsharpMask", UNLOOPED, examples="3")
-define(
-    ImageOps,
-    "autocontrast equalize flip grayscale invert mirror posterize solarize",
-    UNLOOPED,
-    examples="image; image, i",
-)
+_OPERATIONS = "autocontrast equalize flip grayscale invert mirror posterize solarize"
+define(ImageOps, _OPERATIONS, UNLOOPED, examples="image; image, i")
 define(ImageOps, "exif_transpose", UNLOOPED, requires=(Only("in_place", None),), examples="image")
 define_methods([Image.Image], "filter getchannel split tobytes transform", UNLOOPED)
 define_methods([Image.Image], "load paste thumbnail", CHANGES_ITS_OBJECT)
@@ -158,19 +100,13 @@ add_lowering(torch.Tensor, "float half double to contiguous add sub mul div", te
 add_lowering(torch.Tensor, "add_ sub_ mul_ div_", functools.partial(tensors.method, in_place=True))
 
 _METHODS = "load copy _new convert crop _crop resize transpose point paste split histogram"
-_METHODS += " __array_interface__ tobytes frombytes getbands __enter__ __exit__"
-_METHODS += " rotate transform"
-_LOADING = "_open load_prepare load_read load_seek load_end"
+_METHODS += " __array_interface__ tobytes frombytes getbands __enter__ __exit__ rotate transform"
+_LOADING = f"{_METHODS} _open load_prepare load_read load_seek load_end"
 _CALLEES = {
     Image: "new blend merge frombytes fromarray _getdecoder _decompression_bomb_check",
     Image.Image: _METHODS,
-    JpegImagePlugin.JpegImageFile: f"{_METHODS} {_LOADING}",
-    PngImagePlugin.PngImageFile: f"{_METHODS} {_LOADING}",
     ImageStat: "Stat",
-    ImageEnhance.Brightness: "__init__ enhance",
-    ImageEnhance.Contrast: "__init__ enhance",
-    ImageEnhance.Color: "__init__ enhance",
+    **dict.fromkeys([JpegImageFile, PngImageFile], _LOADING),
+    **{getattr(ImageEnhance, name): "__init__ enhance" for name in _ENHANCERS.split()},
 }
-LOWERING_GUARDS.append(
-    _Callees((owner, x) for owner, names in _CALLEES.items() for x in names.split())
-)
+LOWERING_GUARDS.append(_Callees((x, name) for x in _CALLEES for name in _CALLEES[x].split()))

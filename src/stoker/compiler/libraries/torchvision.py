@@ -23,13 +23,12 @@ from stoker.compiler.registry import (
     define_methods,
 )
 
-LOOPED = "resize resized_crop rotate affine rgb_to_grayscale invert posterize solarize"
-LOOPED += " gaussian_blur adjust_brightness adjust_contrast adjust_saturation adjust_hue"
-LOOPED_EXAMPLES = "image, [3, 3]; image, 0.25; image, 4; image; image, 0, 0, 3, 3, [2, 2]"
-LOOPED_EXAMPLES += "; image, 9.0, [0, 0], 1.0, [0.0, 0.0]"
-NORMALIZE: dict[str, Any] = {"batched": vision.without_inplace, "kernel": vision.normalize}
-NORMALIZE |= {"is_fresh": True, "examples": "x[None], [0.5], [2.0]"}
-NORMALIZE |= {"requires": (Only("inplace", 3),)}
+_LOOPED = "resize resized_crop rotate affine rgb_to_grayscale invert posterize solarize"
+_LOOPED += " gaussian_blur adjust_brightness adjust_contrast adjust_saturation adjust_hue"
+_LOOPED_EXAMPLES = "image, [3, 3]; image, 0.25; image, 4; image; image, 0, 0, 3, 3, [2, 2]"
+_LOOPED_EXAMPLES += "; image, 9.0, [0, 0], 1.0, [0.0, 0.0]"
+_NORMALIZE: dict[str, Any] = {"batched": vision.without_inplace, "kernel": vision.normalize}
+_NORMALIZE |= {"is_fresh": True, "requires": (Only("inplace", 3),)}
 
 _STEPS = {
     "pad": "pad Pad RandomCrop",
@@ -56,70 +55,49 @@ def _steps_of(name: str) -> tuple[str, ...]:
 def define_transforms(module: Any, more: str = "") -> None:
     """Add entries for the transforms, none of which keeps anything from one call to the next."""
     for name in f"{_TRANSFORMS} {more}".split():
-        details = {"steps": _steps_of(name), "requires": (Only("inplace", None),)}
-        define_methods(
-            [kind := getattr(module, name, None)], "__call__ forward", TRANSFORMS, **details
-        )
+        kind, requires = getattr(module, name, None), (Only("inplace", None),)
+        details: dict[str, Any] = {"steps": _steps_of(name), "requires": requires}
+        define_methods([kind], "__call__ forward", TRANSFORMS, **details)
         define(kind, "get_params", DRAWS)
 
 
-def define_guarded(module: Any, names: str, **details: Any) -> None:
+def define_guarded(module: Any, names: str, examples: str = "image", **details: Any) -> None:
     """Add entries that hold only while the functions that they call are torchvision's own."""
-    for op in define(module, names, **details):
+    for op in define(module, names, examples=examples, **details):
         op.guard, op.steps = Callees(op.function), _steps_of(op.name.rpartition(".")[2])
         op.name = op.name.replace("torchvision.transforms.", "")
         if op.lower is not None:
             LOWERING_GUARDS.append(Callees(op.function))
 
 
-define_guarded(
-    torchvision.utils,
-    "_Image_fromarray",
-    kernel=vision.from_array,
-    examples="x.byte().numpy(), 'L'",
-)
-define_guarded(
-    functional, "to_tensor", kernel=vision.to_tensor, lower=lowering.to_tensor, examples="image"
-)
-define_guarded(
-    functional,
-    "pil_to_tensor",
-    kernel=vision.channels_first,
-    lower=tensors.from_image,
-    examples="image",
-)
-define_guarded(functional, "normalize", **NORMALIZE, lower=lowering.normalize)
-define_guarded(
-    functional,
-    "convert_image_dtype",
-    kernel=vision.convert_dtype,
-    lower=tensors.pointwise,
-    examples="x",
-)
-define_guarded(functional, "pad", kernel=vision.pad, examples="image, i")
-define_guarded(functional, "crop", kernel=vision.crop, examples="image, 1, 1, i, i")
-define_guarded(functional, "center_crop", kernel=vision.center_crop, examples="image, i")
-define_guarded(functional, "hflip", kernel=vision.hflip, examples="image")
-define_guarded(functional, "vflip", kernel=vision.vflip, examples="image")
-define_guarded(
-    functional, "get_dimensions", batched=describe, lower=lowering.dimensions, examples="image"
-)
-define_guarded(
-    functional, "get_image_size get_image_num_channels", batched=describe, examples="image"
-)
-define_guarded(functional, LOOPED, examples=LOOPED_EXAMPLES)
+def define_functions(module: Any, flips: tuple[str, str], normalize: Any = None) -> None:
+    """Add entries for the functions that both versions have."""
+    define_guarded(module, "normalize", "x[None], [0.5], [2.0]", **_NORMALIZE, lower=normalize)
+    define_guarded(module, "pad", "image, i", kernel=vision.pad)
+    define_guarded(module, "crop", "image, 1, 1, i, i", kernel=vision.crop)
+    define_guarded(module, "center_crop", "image, i", kernel=vision.center_crop)
+    define_guarded(module, flips[0], kernel=vision.hflip)
+    define_guarded(module, flips[1], kernel=vision.vflip)
+    define_guarded(module, _LOOPED, _LOOPED_EXAMPLES)
+
+
+define_functions(functional, ("hflip", "vflip"), lowering.normalize)
+_ARRAY = "x.byte().numpy(), 'L'"
+define_guarded(torchvision.utils, "_Image_fromarray", _ARRAY, kernel=vision.from_array)
+define_guarded(functional, "to_tensor", kernel=vision.to_tensor, lower=lowering.to_tensor)
+define_guarded(functional, "pil_to_tensor", kernel=vision.channels_first, lower=tensors.from_image)
+_CONVERTING: dict[str, Any] = {"kernel": vision.convert_dtype, "lower": tensors.pointwise}
+define_guarded(functional, "convert_image_dtype", "x", **_CONVERTING)
+define_guarded(functional, "get_dimensions", batched=describe, lower=lowering.dimensions)
+define_guarded(functional, "get_image_size get_image_num_channels", batched=describe)
 _ERASING = torchvision.transforms.RandomErasing
 _CALLEES = Callees(_ERASING.forward, _ERASING.get_params)
 define(_ERASING, "forward", None, batched=vision.erase, guard=_CALLEES)
-define_guarded(functional, "to_pil_image", examples="x.byte()")
-define_guarded(_functional_pil, "adjust_hue", effect=None, lower=lowering.hue)
+define_guarded(functional, "to_pil_image", "x.byte()")
+define_guarded(_functional_pil, "adjust_hue", "", effect=None, lower=lowering.hue)
 define(_functional_pil, "_is_pil_image", None, lower=lowering.is_pil_image)
-define(
-    functional,
-    "adjust_gamma adjust_sharpness autocontrast equalize",
-    UNLOOPED,
-    examples="image; image, i",
-)
+_UNLOOPED = "adjust_gamma adjust_sharpness autocontrast equalize"
+define(functional, _UNLOOPED, UNLOOPED, examples="image; image, i")
 define(torchvision, "get_image_backend", EXTERNAL)
 define(torchvision.datasets.folder, "accimage_loader", EXTERNAL, returns=Returns.NEW)
 define_transforms(transforms)

@@ -15,13 +15,7 @@ from stoker.compiler.frontend.torchvision_internals import Callees
 from stoker.compiler.lazy import tensors
 from stoker.compiler.lazy import vision as lowering_v1
 from stoker.compiler.lazy import vision_v2 as lowering
-from stoker.compiler.libraries.torchvision import (
-    LOOPED,
-    LOOPED_EXAMPLES,
-    NORMALIZE,
-    define_guarded,
-    define_transforms,
-)
+from stoker.compiler.libraries import torchvision as v1
 from stoker.compiler.registry import LOWERING_GUARDS, OPS, UNLOOPED, Guard, Op, define
 from stoker.introspect.libraries import is_unpatched
 
@@ -35,25 +29,15 @@ define(_utils, "has_any", None, batched=vision_v2.has_any, lower=lowering.any_is
 define(_utils, "is_pure_tensor", None, batched=vision_v2.is_pure_tensor)
 define(functional._meta, "_get_size_image_pil", None, lower=lowering.size)
 
-define_guarded(
-    functional, "get_size get_dimensions get_num_channels", batched=describe, examples="image"
-)
-define_guarded(
-    functional, "to_image", kernel=vision.channels_first, lower=lowering.to_image, examples="image"
-)
-define_guarded(tv_tensors, "Image", effect=UNLOOPED, lower=lowering.to_image)
-define_guarded(functional, "to_dtype", kernel=vision_v2.to_dtype, examples="x")
-define_guarded(functional, "normalize", **NORMALIZE)
-define_guarded(functional, "pad", kernel=vision.pad, examples="image, i")
-define_guarded(functional, "crop", kernel=vision.crop, examples="image, 1, 1, i, i")
-define_guarded(functional, "center_crop", kernel=vision.center_crop, examples="image, i")
-define_guarded(functional, "horizontal_flip", kernel=vision.hflip, examples="image")
-define_guarded(functional, "vertical_flip", kernel=vision.vflip, examples="image")
-define_guarded(functional, LOOPED, examples=LOOPED_EXAMPLES)
+v1.define_functions(functional, ("horizontal_flip", "vertical_flip"))
+v1.define_guarded(functional, "get_size get_dimensions get_num_channels", batched=describe)
+v1.define_guarded(functional, "to_image", kernel=vision.channels_first, lower=lowering.to_image)
+v1.define_guarded(tv_tensors, "Image", "", effect=UNLOOPED, lower=lowering.to_image)
+v1.define_guarded(functional, "to_dtype", "x", kernel=vision_v2.to_dtype)
 define(tv_tensors, "BoundingBoxes Mask Video", UNLOOPED)
 _ONLY_V2 = """Identity ToImage ToDtype ToPureTensor RGB RandomResize RandomShortestSize ScaleJitter
     RandomZoomOut RandomIoUCrop RandomPhotometricDistort ClampBoundingBoxes SanitizeBoundingBoxes"""
-define_transforms(v2, _ONLY_V2)
+v1.define_transforms(v2, _ONLY_V2)
 
 # These are lowered where they are dispatched to. A kernel that the user registers has no entry.
 for _dispatcher, _lower in (
