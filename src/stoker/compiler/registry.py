@@ -10,7 +10,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -155,6 +155,8 @@ OPS: dict[int, Op] = {}
 """The entries, by the id of the function."""
 METHODS: dict[str, dict[type, Op]] = {}
 """The entries of methods, by name and class."""
+PROPERTY_NAMES: set[str] = set()
+"""The names of the properties that have entries."""
 CLASSES: set[type] = set()
 """The classes that have entries. Their operators and properties have no effects."""
 _BY_CLASS: dict[tuple[type, int], Op] = {}
@@ -177,7 +179,10 @@ def define(owner: Any, names: str, effect: Effect | None = PURE, **details: Any)
                 op.max_arguments = function.nin
             ops.append(op)
             OPS[id(function)] = op
-            if isinstance(owner, type):
+            if inspect.isdatadescriptor(function):
+                op.function = cast(Any, function).__get__
+                PROPERTY_NAMES.add(name)
+            elif isinstance(owner, type):
                 op.owner = owner
                 METHODS.setdefault(name, {}).setdefault(owner, op)
     return ops

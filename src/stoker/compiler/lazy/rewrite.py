@@ -1,6 +1,6 @@
 """Rewriting a function so that its variables, arguments and result may be proxies. Any process.
 
-`return f(x), y + 1` becomes `return run.hold((run.call(f, x)(), run.materialise(y) + 1))`. An
+`return f(x), not y` becomes `return run.hold((run.call(f, x)(), not run.materialise(y)))`. An
 expression is *loose* where its value may be a proxy, and *strict* everywhere else, which is the
 default. The rewritten function keeps its globals, closure, order of evaluation and line numbers.
 """
@@ -14,10 +14,12 @@ from typing import Any
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.frontend.source import Definition, compile_like, exact_definition
 from stoker.compiler.lazy import scope
+from stoker.compiler.lazy.operators import ARITHMETIC, COMPARISONS, UNARY
 from stoker.compiler.lazy.values import FIELDS
+from stoker.compiler.registry import PROPERTY_NAMES
 
-Site = tuple[int, int]
-"""The id of a function's original code, and a line in it."""
+Site = tuple[int, int, int]
+"""The id of a function's original code, a line in it, and a number that tells its steps apart."""
 
 RUN_PARAMETER = "__lazy_run__"
 """The keyword-only parameter through which a rewritten function gets its `LazyRun`."""
@@ -25,6 +27,8 @@ _SEES_VARIABLES = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "set_t
 _SEES_VARIABLES |= {"_getframe", "currentframe", "f_locals", "evaluate"}
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _LEFT_ALONE = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Match
+_STEPS = ast.Name, ast.Call, ast.Subscript, ast.Attribute, ast.BinOp, ast.UnaryOp, ast.Compare
+_OWNER, _KEY = "__lazy_owner__", "__lazy_key__"
 _NEVER_PROXIES = {"self", "cls"}  # which saves a check at each use
 
 
@@ -33,14 +37,13 @@ def _help(name: str, *arguments: Any, keywords: Any = ()) -> ast.Call:
     return ast.Call(helper, [*arguments], [*keywords])
 
 
+def _made(prepared: ast.expr, node: ast.AST) -> ast.expr:
+    """Return the expression that makes a prepared call, at the node's line."""
+    return ast.copy_location(ast.Call(ast.copy_location(prepared, node), [], []), node)
+
+
 def _rebind(name: str, helper: str) -> ast.stmt:
     return ast.Assign([ast.Name(name, ast.Store())], _help(helper, ast.Name(name, ast.Load())))
-
-
-def _has_slice(key: ast.expr) -> bool:
-    return any(
-        isinstance(x, ast.Slice) for x in (key.elts if isinstance(key, ast.Tuple) else [key])
-    )
 
 
 def _loose_names(node: Definition, code: types.CodeType) -> set[str]:
@@ -64,11 +67,12 @@ class _Rewriter(ast.NodeTransformer):
     def __init__(self, names: set[str], code: types.CodeType, space: dict[str, Any]) -> None:
         self._names, self._globals = names, space
         self._locals = {*names, *code.co_varnames, *code.co_cellvars, *code.co_freevars}
+        self._is_in_generator = False
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, _LEFT_ALONE):
             return node
-        if isinstance(node, (ast.Name, ast.Call, ast.Subscript)):
+        if isinstance(node, _STEPS):
             if isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)):
                 return self.generic_visit(node)
             new, may_be_lazy = self._either(node)
@@ -112,7 +116,7 @@ class _Rewriter(ast.NodeTransformer):
             ):
                 return _help("is_instance", self.visit(function), value, self.visit(kinds)), False
         if isinstance(function, ast.Attribute) and not function.attr.startswith("__"):
-            function = self._member("method", function)
+            function = self._member("method", function)[0]
         else:
             function = self.visit(function)
         keywords = [
@@ -120,23 +124,62 @@ class _Rewriter(ast.NodeTransformer):
             for x in node.keywords
         ]
         prepared = _help("call", function, *map(self.loose, node.args), keywords=keywords)
-        return ast.Call(ast.copy_location(prepared, node), [], []), True
+        return _made(prepared, node), True
 
-    def _member(self, helper: str, node: ast.Attribute) -> ast.expr:
+    def _member(self, helper: str, node: ast.Attribute) -> tuple[ast.expr, bool]:
         owner, may_be_lazy = self._either(node.value)
         if may_be_lazy:
-            return ast.copy_location(_help(helper, owner, ast.Constant(node.attr)), node)
-        return ast.copy_location(ast.Attribute(owner, node.attr, ast.Load()), node)
+            return ast.copy_location(_help(helper, owner, ast.Constant(node.attr)), node), True
+        return ast.copy_location(ast.Attribute(owner, node.attr, ast.Load()), node), False
 
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        is_field = node.attr in FIELDS and isinstance(node.ctx, ast.Load)
-        return self._member("field", node) if is_field else self.generic_visit(node)
+    def _loose_Attribute(self, node: ast.Attribute) -> tuple[Any, bool]:
+        if node.attr in FIELDS or node.attr in PROPERTY_NAMES:
+            return self._member("field", node)
+        return self.generic_visit(node), False
 
     def _loose_Subscript(self, node: ast.Subscript) -> tuple[Any, bool]:
-        if _has_slice(node.slice):
+        return _made(_help("item", self.loose(node.value), self.loose(node.slice)), node), True
+
+    def _operator(
+        self, node: ast.expr, name: str | None, operands: list[ast.expr], native: Any
+    ) -> tuple[Any, bool]:
+        """Rewrite an operator. `native` builds its usual expression from that of each operand.
+
+        Real operands go through the run's stack and then to the operator itself, since NumPy
+        reuses the memory of a temporary only if it sees no other reference to it.
+        """
+        if name is None or self._is_in_generator:
             return self.generic_visit(node), False
-        prepared = _help("item", self.loose(node.value), self.visit(node.slice))
-        return ast.Call(prepared, [], []), True
+        parts = [self._either(x) for x in operands]
+        if not any(may_be_lazy for _, may_be_lazy in parts):
+            return native(*(part for part, _ in parts)), False
+        test = _help("operates", ast.Constant(name), *(part for part, _ in parts))
+        usual = ast.copy_location(native(*(_help("pop") for _ in parts)), node)
+        return ast.IfExp(test, _made(_help("pop"), node), usual), True
+
+    def _loose_BinOp(self, node: ast.BinOp) -> tuple[Any, bool]:
+        name, operands = ARITHMETIC[type(node.op)], [node.left, node.right]
+        return self._operator(node, name, operands, lambda x, y: ast.BinOp(x, node.op, y))
+
+    def _loose_UnaryOp(self, node: ast.UnaryOp) -> tuple[Any, bool]:
+        name = UNARY.get(type(node.op))
+        return self._operator(node, name, [node.operand], lambda x: ast.UnaryOp(node.op, x))
+
+    def _loose_Compare(self, node: ast.Compare) -> tuple[Any, bool]:
+        match node:
+            case ast.Compare(left, [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
+                node.left = self.loose(left)
+                return node, False
+        name = COMPARISONS.get(type(node.ops[0])) if len(node.ops) == 1 else None
+        operands = [node.left, *node.comparators]
+        return self._operator(node, name, operands, lambda x, y: ast.Compare(x, node.ops, [y]))
+
+    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
+        # Another thread may run it, and so must not use the run's stack.
+        before, self._is_in_generator = self._is_in_generator, True
+        self.generic_visit(node)
+        self._is_in_generator = before
+        return node
 
     def _loose_IfExp(self, node: ast.IfExp) -> tuple[ast.expr, bool]:
         (body, first), (orelse, second) = self._either(node.body), self._either(node.orelse)
@@ -163,13 +206,10 @@ class _Rewriter(ast.NodeTransformer):
         node.elt, may_hold = self._either(node.elt)
         return self._held(node, may_hold)
 
-    def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        other = node.comparators[0]
-        is_none = isinstance(other, ast.Constant) and other.value is None
-        if is_none and len(node.ops) == 1 and isinstance(node.ops[0], (ast.Is, ast.IsNot)):
-            node.left = self.loose(node.left)
-            return node
-        return self.generic_visit(node)
+    def _loose_DictComp(self, node: ast.DictComp) -> tuple[ast.expr, bool]:
+        node.generators = [self.visit(x) for x in node.generators]
+        node.key, (node.value, may_hold) = self.visit(node.key), self._either(node.value)
+        return self._held(node, may_hold)
 
     def visit_Return(self, node: ast.Return | ast.Expr) -> ast.AST:
         node.value = node.value and self.loose(node.value)
@@ -189,9 +229,9 @@ class _Rewriter(ast.NodeTransformer):
             node.value = self.loose(node.value)
         elif isinstance(target, (ast.Tuple, ast.List)) and all(map(self._is_loose, target.elts)):
             node.value = self._spread(node.value)
-        elif isinstance(target, ast.Subscript) and not _has_slice(target.slice):
-            parts = self.loose(node.value), self.loose(target.value), self.visit(target.slice)
-            return ast.copy_location(ast.Expr(_help("store", *parts)), node)
+        elif isinstance(target, ast.Subscript):
+            parts = self.loose(node.value), self.loose(target.value), self.loose(target.slice)
+            return ast.copy_location(ast.Expr(_made(_help("store", *parts), target)), node)
         else:
             return self.generic_visit(node)
         return node
@@ -202,9 +242,27 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
-        names = [node.target.id] if self._is_loose(node.target) else []  # type: ignore[union-attr]
-        before = [ast.copy_location(_rebind(name, "materialise"), node) for name in names]
-        return [*before, self.generic_visit(node)]
+        def updated(old: ast.expr) -> ast.expr:
+            name = ast.Constant(f"i{ARITHMETIC[type(node.op)]}")
+            return _made(_help("update", name, old, self.loose(node.value)), node)
+
+        match node.target:
+            case ast.Name(name) if name in self._names:
+                lines: list[ast.stmt] = [
+                    ast.Assign([node.target], updated(ast.Name(name, ast.Load())))
+                ]
+            case ast.Subscript(owner, key):
+                place = [ast.Name(x, ast.Load()) for x in (_OWNER, _KEY)]
+                new = updated(_made(_help("item", *place), node))
+                lines = [
+                    ast.Assign([ast.Name(_OWNER, ast.Store())], self.loose(owner)),
+                    ast.Assign([ast.Name(_KEY, ast.Store())], self.loose(key)),
+                    ast.Expr(_made(_help("store", new, *place), node)),
+                    ast.Delete([ast.Name(x, ast.Del()) for x in (_OWNER, _KEY)]),
+                ]
+            case _:
+                return self.generic_visit(node)
+        return [ast.copy_location(line, node) for line in lines]
 
     def visit_For(self, node: ast.For | ast.comprehension) -> ast.AST:
         items, node.iter = node.iter, ast.Constant(None)
@@ -231,11 +289,12 @@ def _prologue(parameters: ast.arguments, names: set[str]) -> list[ast.stmt]:
 
 def _add_sites(definition: ast.AST, code: types.CodeType) -> None:
     """Give each call of the run its `Site` as the first argument."""
-    for node in ast.walk(definition):
+    for number, node in enumerate(ast.walk(definition)):
         match node:
             case ast.Call(ast.Attribute(ast.Name(name), helper)) if name == RUN_PARAMETER:
-                site: Any = id(code), node.lineno
-                node.args[:0] = [ast.copy_location(ast.Constant(site), node)] * (helper != "hold")
+                site: Any = id(code), node.lineno, number
+                if helper not in ("hold", "pop"):
+                    node.args.insert(0, ast.copy_location(ast.Constant(site), node))
 
 
 def _renamed(code: types.CodeType, names: tuple[str, str]) -> types.CodeType:

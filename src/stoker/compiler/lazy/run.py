@@ -7,7 +7,7 @@ import functools
 import io
 import sys
 import types
-from operator import getitem
+from operator import getitem, setitem
 from typing import Any, NamedTuple
 
 from stoker.compiler.errors import Unsupported, is_from_binding
@@ -16,6 +16,7 @@ from stoker.compiler.graph.calls import WarningWatch
 from stoker.compiler.graph.checks import KernelChecks
 from stoker.compiler.lazy import readers, scope
 from stoker.compiler.lazy.files import Files
+from stoker.compiler.lazy.operators import OPERATORS
 from stoker.compiler.lazy.rewrite import RUN_PARAMETER, Site, rewritten
 from stoker.compiler.lazy.values import (
     INVOLVED,
@@ -32,10 +33,9 @@ from stoker.compiler.registry import OPS, Op
 
 _MAX_FRUITLESS_CALLS = 16
 _MAX_FUNCTIONS = 4096
-_PLAIN = {list, tuple, dict, str}
 _HEAP_TYPE = 1 << 9
 _NEEDS_NAME = sys.version_info < (3, 11)  # later, the code has its qualified name
-_ROOT: Site = 0, 0
+_ROOT: Site = 0, 0, 0
 _RELAY = (lambda call: call()).__code__
 _Function, _Method, _partial = types.FunctionType, types.MethodType, functools.partial
 
@@ -92,6 +92,8 @@ class LazyRun:
         self.site = _ROOT
         """Where the dataset's code last called this object."""
         self._one_offs = 0
+        self._stack: list[Any] = []
+        self.pop = self._stack.pop
         self._callees = {_ROOT[0]: _Callee(LazyRun.sample)}  # type: ignore[arg-type]
 
     @property
@@ -246,26 +248,55 @@ class LazyRun:
         is_usable = is_pending(value) and hasattr(value, "__enter__")
         return value if is_usable else self.materialise(site, value)
 
+    def _lower_operator(self, site: Site, name: str, *operands: Any) -> Prepared | None:
+        """Prepare an operator that has a proxy among its operands, or return None."""
+        self.site = site
+        return self._lower(OPERATORS[name], operands, {})
+
+    def operates(self, site: Site, name: str, *operands: Any) -> bool:
+        """Put a prepared call on the stack and return True, or else put the real operands there."""
+        if not PROXIES.isdisjoint(map(type, operands)):
+            if (prepared := self._lower_operator(site, name, *operands)) is not None:
+                self._stack.append(prepared)
+                return True
+            operands = (*map(materialise, operands),)
+        self._stack += operands[::-1]
+        return False
+
+    def update(self, site: Site, name: str, old: Any, other: Any) -> Prepared:
+        """Prepare the operator of an augmented assignment."""
+        is_lazy = type(old) in PROXIES or type(other) in PROXIES
+        if is_lazy and (prepared := self._lower_operator(site, name, old, other)):
+            return prepared
+        return _partial(OPERATORS[name].function, materialise(old), materialise(other))
+
     def item(self, site: Site, owner: Any, key: Any) -> Prepared:
-        if type(owner) not in _PLAIN:
-            self.site, items = site, _items_of(owner, key)
-            owner = materialise(owner) if items is None else items
-            if type(owner).__flags__ & _HEAP_TYPE:
-                method = class_member(type(owner), "__getitem__")
-                if type(method) is _Function and (
-                    prepared := self._follow(method, (owner, key), {}, False)
-                ):
-                    return prepared
+        if type(owner) in PROXIES or type(key) in PROXIES:
+            if (items := _items_of(owner, key)) is not None:
+                return _partial(getitem, items, key)
+            if prepared := self._lower_operator(site, "getitem", owner, key):
+                return prepared
+            owner, key = materialise(owner), materialise(key)
+        if type(owner).__flags__ & _HEAP_TYPE:
+            self.site, method = site, class_member(type(owner), "__getitem__")
+            if type(method) is _Function and (
+                prepared := self._follow(method, (owner, key), {}, False)
+            ):
+                return prepared
         return _partial(getitem, owner, key)
 
-    def store(self, site: Site, value: Any, owner: Any, key: Any) -> None:
+    def store(self, site: Site, value: Any, owner: Any, key: Any) -> Prepared:
         if (items := _items_of(owner, key)) is not None:
-            items[key] = value
-        else:
-            self.materialise(site, owner)[key] = self.materialise(site, value)
+            return _partial(setitem, items, key, value)
+        self.site = site
+        is_lazy = type(owner) in PROXIES
+        if is_lazy and (prepared := self._lower_operator(site, "setitem", owner, key, value)):
+            return prepared
+        return _partial(setitem, materialise(owner), materialise(key), materialise(value))
 
 
 def _items_of(owner: Any, key: Any) -> Any:
     """Return the items of a pending container, if that key can be used on them directly."""
     is_open = type(owner) is LazyContainer and owner.value is None
+    is_open = is_open and type(key) not in PROXIES
     return owner.items if is_open and (owner.kind is dict or type(key) is int) else None
