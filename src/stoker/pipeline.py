@@ -8,10 +8,11 @@ from collections.abc import Callable
 from stoker.compiler.analysis import Hints, hints_of, ignores_identity, is_stateless, suits_threads
 from stoker.compiler.batch import dry_run
 from stoker.compiler.explain import Explanation, explain_lazy, refused
-from stoker.compiler.strategies import arrow, gather, plain_copy
+from stoker.compiler.strategies import arrow, collates, gather, graphs, plain_copy
 from stoker.compiler.strategies.lazy import LazyStrategy
 from stoker.compiler.strategies.snapshot import DatasetSnapshot, snapshot_loaders, take_snapshot
 from stoker.compiler.strategies.vectorised import VectorisedStrategy
+from stoker.fetch.collating import CollateRunner
 from stoker.fetch.concurrency import ConcurrentPipeline
 from stoker.fetch.decision import KEPT
 from stoker.fetch.getitems import GetitemsPipeline
@@ -22,7 +23,7 @@ from stoker.fetch.probe import ProbeReport
 from stoker.fetch.progress import Progress
 from stoker.fetch.runner import BatchStrategy, Runner
 from stoker.fetch.seeding import PieceSeeder
-from stoker.fetch.spec import FetchSpec
+from stoker.fetch.spec import FetchSpec, look_through
 from stoker.introspect.ownership import Ownership
 from stoker.kernels import pixels
 from stoker.metrics import Meter
@@ -58,6 +59,8 @@ def _may_vectorise(spec: FetchSpec) -> bool:
 def _lazy_use(spec: FetchSpec) -> str:
     """Return what the lazy strategy seems to be good for: "files", "images" in memory, or ""."""
     if spec.reads_whole or not pixels.VERSION or _refusal(spec) is not None:
+        return ""
+    if type(look_through(spec.dataset)[0]) in (list, tuple):
         return ""
     hints = _hints(spec)
     has_images = hints.image_steps and "torchvision" in sys.modules
@@ -110,10 +113,15 @@ def build_pipeline(
         prove = functools.partial(suits_threads, spec.dataset)
         return OverlappingPipeline(*parts, prove=prove)
     eager, each = _eager_class(spec)(*parts), None
+    if collates.applies(spec) and not spec.decision.rejects(collates.CollateStrategy.name):
+        eager.collate_fn = CollateRunner(spec, collates.CollateStrategy(spec), report)
     if arrow.applies(spec):
         return _runner(eager, arrow.ArrowStrategy(spec), None, report)
+    if graphs.applies(spec):
+        return _runner(eager, graphs.GraphsStrategy(spec), None, report)
     if use := _lazy_use(spec):
         each = LazyStrategy(*parts, report=report, readers=ReadAhead, leads=use == "files")
+        each.collate_fn = eager.collate_fn
     whole = VectorisedStrategy(spec, seeder) if _may_vectorise(spec) else None
     return _runner(eager, whole, each, report, _COLD_SECONDS * is_cold)
 
@@ -150,6 +158,8 @@ def traits_of(spec: FetchSpec) -> Traits:
     traits = Traits()
     if is_gathered(spec):
         traits = gather.TRAITS
+    elif graphs.applies(spec):
+        traits = Traits(vectorized=True)
     elif _looks_threaded(spec):
         traits = Traits(stateless=True, threaded=True)
     else:
@@ -188,12 +198,22 @@ def _unless_rejected(spec: FetchSpec, strategy: str, found: Explanation) -> Expl
 
 def explain(spec: FetchSpec) -> Explanation:
     """Describe how batches are loaded. The runners' verdicts overrule what the code suggests."""
+    found = _explain_reading(spec)
+    if collates.applies(spec) and not spec.decision.rejects(collates.CollateStrategy.name):
+        return dataclasses.replace(found, collate=collates.describe(spec))
+    return found
+
+
+def _explain_reading(spec: FetchSpec) -> Explanation:
     if is_gathered(spec):
         found = Explanation(True, ["one gather for each tensor"])
         return _unless_rejected(spec, gather.GatherStrategy.name, found)
     if arrow.applies(spec):
         found = Explanation(True, ["one gather from the Arrow table"])
         return _unless_rejected(spec, arrow.ArrowStrategy.name, found)
+    if graphs.applies(spec):
+        found = Explanation(True, ["one gather for each field of the graphs"])
+        return _unless_rejected(spec, graphs.GraphsStrategy.name, found)
     if (refusal := _refusal(spec)) is not None:
         return refusal
     if _looks_threaded(spec):

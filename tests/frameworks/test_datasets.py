@@ -214,14 +214,14 @@ def test_a_private_rename_leaves_the_batches_to_the_library(name, monkeypatch):
 
 def test_a_gather_that_differs_is_reported_and_dropped(monkeypatch):
     dataset = numbers().with_format("torch")
-    monkeypatch.setitem(arrow._DTYPES, "int32", torch.int32)
+    monkeypatch.setitem(arrow.DTYPES, "i", torch.int32)
     with pytest.warns(stoker.StokerWarning, match="differs from the library's"):
         assert_same(list(stoker.DataLoader(dataset, 8)), list(Stock(dataset, 8)))
 
 
 def test_other_columns_are_verified_again(monkeypatch):
     dataset = numbers().with_format("torch", ["bools"])
-    monkeypatch.setitem(arrow._DTYPES, "int32", torch.int32)
+    monkeypatch.setitem(arrow.DTYPES, "i", torch.int32)
     list(loader := stoker.DataLoader(dataset, 8))
     dataset.set_format("torch")
     with pytest.warns(stoker.StokerWarning, match="differs from the library's"):

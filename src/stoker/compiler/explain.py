@@ -44,6 +44,8 @@ class Explanation:
     """Whether the dataset runs once a sample with its image steps fused, not once a batch."""
     cache: str = ""
     """What the cache of files holds, and what a bigger one would gain."""
+    collate: str = ""
+    """How the collate function is compiled, if it is."""
 
     @property
     def summary(self) -> str:
@@ -57,6 +59,7 @@ class Explanation:
 
     def __repr__(self) -> str:
         rest = [*map(str, self.obstacles), *[f"Cache: {self.cache}"] * bool(self.cache)]
+        rest += [f"The collate function is compiled: {self.collate}."] * bool(self.collate)
         if not self.compiled:
             return "\n".join(["The dataset is not compiled.", *rest])
         mode = "its image steps are fused" if self.deferred else "runs once a batch"

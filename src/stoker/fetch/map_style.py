@@ -5,7 +5,7 @@ import itertools
 import operator
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.fetch.interface import Batch, Emptied, Samples, Task
 from stoker.fetch.progress import COLLATING, POSITION, STOP, Progress, Stopped
@@ -14,6 +14,15 @@ from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Allocator, stacks_by_default
 from stoker.metrics import Meter, clock
 from stoker.plan import keys
+
+Finish = Callable[[], Any]
+"""Takes the last steps of collating, which may have side effects, and returns the batch."""
+
+
+class Filled(NamedTuple):
+    """What a strategy gives in place of samples, once it has put them into a batch's tensors."""
+
+    finish: Finish
 
 
 class KilledWorker(Exception):
@@ -31,6 +40,8 @@ class MapPipeline:
         self, spec: FetchSpec, seeder: PieceSeeder | None, progress: Progress, meter: Meter
     ) -> None:
         self.spec, self._seeder, self.progress, self.meter = spec, seeder, progress, meter
+        self.collate_fn = spec.collate_fn
+        """The loader's collate function, or one that gives the same batches sooner."""
         self._getitem = functools.partial(operator.getitem, spec.dataset)
         self._places_early = stacks_by_default(spec) and not spec.skips
 
@@ -109,12 +120,14 @@ class MapPipeline:
         if self._seeder is not None:
             first = next(iter(task.indices), None) if spec.batched else task.indices
             self._seeder.seed(task.number, keys.COLLATE, first)
-        if allocator is not None and self._places_early:
-            batch = allocator.collate(spec.collate_fn, samples)
-        else:
-            batch = spec.collate_fn(samples if spec.batched else samples[0])
+        batch = samples.finish() if type(samples) is Filled else self._collate(samples, allocator)
         self.meter.count_batch(clock() - started)
         return Batch(batch, skips)
+
+    def _collate(self, samples: Any, allocator: Allocator | None) -> Any:
+        if allocator is not None and self._places_early:
+            return allocator.collate(self.spec.collate_fn, samples)
+        return self.collate_fn(samples if self.spec.batched else samples[0])
 
     def _complete(self, task: Task, read: Samples) -> Any:
         """Check that no sample is missing, and return what the collate function gets."""
