@@ -14,7 +14,7 @@ from support import FORK, assert_parity
 from torch.utils.data import ConcatDataset, Subset
 
 import stoker
-from stoker.compiler.analysis import analyse, predict_paths
+from stoker.compiler.analysis import analyse, hints_of, predict_paths
 from stoker.compiler.lazy import files
 from stoker.storage.read_ahead import ReadAhead
 
@@ -42,6 +42,9 @@ BY_FILE = f"with open(path, 'rb') as f:\n  {BY_NAME.replace('path', 'f')}, f.nam
         ),
         ("Image.open(self.array[i]), Image.open(self.shared[2])", ["b.jpg", "c.jpg"]),
         ("if self.root:\n  return open('yes')\nreturn open('no')", ["yes"]),
+        ("[np.load(x + '.npy') for x in self.paths[i:]]", ["b.jpg.npy", "c.jpg.npy"]),
+        ("for k in range(2):\n  open(f'{i}-{k}')\nreturn i", ["1-0", "1-1"]),
+        ("{x: open(path + x) for x in ('.a', '.b')}", ["b.jpg.a", "b.jpg.b"]),
         ("Image.open(self.paths[random.randrange(3)])", []),
         ("self.seen.append(i)\nself.paths.pop()\nreturn open(self.seen.pop())", []),
     ],
@@ -69,6 +72,39 @@ class Child(Base):
 """
     dataset = Subset(ConcatDataset([defined(source)["Child"]()] * 2), [5, 0])
     assert [predict_paths(dataset, i) for i in range(3)] == [["in/a"], ["in/c"], []]
+
+
+HELPERS = """
+class Disk:
+    def get(self, path):
+        with open(path, "rb") as file: return file.read()
+class Client:
+    backends = dict(disk=Disk)
+    def __init__(self, name): self.backend = self.backends[name]()
+    def get(self, path): return self.backend.get(path)
+class Data:
+    paths, late, client = ["a", "b"], None, Client("disk")
+    def __getitem__(self, i):
+        if self.late is None: self.late = Client("disk")
+        return {}
+"""
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "self.late.get(self.paths[i])",
+        "self.client.get(self.paths[i])",
+        "Disk().get(self.paths[i])",
+        "[self.late.get(x) for x in self.paths[i:]]",
+        "tuple(open(x) for x in self.paths[i:])",
+        "(lambda x: open(x))(self.paths[i])",
+    ],
+)
+def test_readers_are_found_in_helper_objects_and_comprehensions(expression):
+    dataset = defined(HELPERS.format(expression))["Data"]()
+    assert hints_of(dataset).reads_files
+    assert predict_paths(dataset, 1) == ["b"]
 
 
 @pytest.fixture

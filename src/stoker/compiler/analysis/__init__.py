@@ -33,13 +33,12 @@ class Hints(NamedTuple):
 
 def _read(dataset: Any, mode: Mode, index: Any = None) -> Summary:
     registry.load()
-    summary, known = Summary(dataset), -1
+    calls = Calls(summary := Summary(dataset), mode, Frame)
     try:
-        # What is set up on first use changes the meaning of the lines that were read before it.
-        while known != (known := len(summary.set_up)):
-            calls = Calls(summary, mode, Frame)
-            key = (index,) if mode is Mode.PREDICT else calls.new(dataset)
-            calls.use(calls.subscript((dataset,), key))
+        key = (index,) if mode is Mode.PREDICT else calls.new(dataset)
+        calls.use(calls.subscript((dataset,), key))
+    except Unsupported:
+        summary.unknown = summary.unknown or ["code that cannot be read"]
     except Exception as error:  # such as the recursion limit
         summary.unknown.append(f"the rest, after {error!r}")
     return summary

@@ -49,20 +49,17 @@ class Calls(Objects):
     def __init__(self, summary: Summary, mode: Mode, frame: Callable[..., Any]) -> None:
         super().__init__(summary, mode)
         self._frame = frame
-        self.rebindings = 0
-        """Counts the assignments to variables that a closure may read, which outdate results."""
         self._results: dict[Any, tuple[Value, Any]] = {}
 
     def call(self, callee: Value, arguments: CallArguments) -> Value:
         results, site = [], self.site
         ids = [tuple(map(id, value)) for value in arguments.values()]
         for function in callee:
-            moment = self.version, self.rebindings, self.ready, id(self.setting_up)
-            key = id(function), moment, *arguments.named, *ids
+            key = id(function), self.version, *arguments.named, *ids
             if key not in self._results:
                 if len(self._results) > _MAX_CALLS:
                     raise RecursionError("there are too many calls to follow")
-                alive = function, arguments, self.setting_up  # so that their ids are not reused
+                alive = function, arguments  # so that their ids are not reused
                 self._results[key] = STATE, alive  # what a recursive call gets
                 self._results[key] = self._call(function, arguments), alive
             results.append(self._results[key][0])
@@ -205,7 +202,6 @@ class Calls(Objects):
         if op.effect.draws:  # from a generator that may not be seeded, or into the state
             is_method = op.owner is not None and not op.effect.calls_members
             self.store(tuple(x for x in union(*given[:is_method]) if type(x) is Some))
-            self.summary.writes |= self.setting_up is not None
             for generator in union(*given[:is_method]):
                 self._call_overrides(generator, ())
 
@@ -222,7 +218,7 @@ class Calls(Objects):
     def _call_members(self, owners: Value, passed: list[Value]) -> Value:
         """Run what a library's object holds. Each may get the inputs, or what another returned."""
         flowing, size = union(*passed), -1
-        members = self.select(x for owner in owners for x in self._members(owner))
+        members = self.select([x for owner in owners for x in self._members(owner)])
         for _ in range(2):
             if size == (size := len(flowing)):
                 break

@@ -1,14 +1,18 @@
-"""The abstract interpreter, which reads the body of a function without running it. Any process."""
+"""The abstract interpreter, which reads the body of a function without running it. Any process.
+
+An assignment that surely runs replaces a variable's value. Any other adds to it, so branches, jumps
+and exceptions need no bookkeeping.
+"""
 
 import ast
 import builtins
+import contextlib
 import operator
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from stoker.compiler.analysis import first_use
 from stoker.compiler.analysis.calls import Calls, Closure
 from stoker.compiler.analysis.objects import kind_of
 from stoker.compiler.analysis.values import (
@@ -41,22 +45,18 @@ _COMPUTED: dict[type, Callable[..., Any]] = {
 
 
 class Frame:
-    """Reads one call of a function. `parent` is the frame that defined an inner function."""
+    """Reads one call of a function. `enclosing` has the variables that an inner one captures."""
 
     def __init__(
-        self, calls: Calls, function: types.FunctionType, parent: "Frame | None" = None
+        self, calls: Calls, function: types.FunctionType, enclosing: dict[str, Value] | None = None
     ) -> None:
-        self._calls, self._function, self._parent = calls, function, parent
-        self._captured = {step.key: value for step, value in walk.captured(function)}
-        self._locals: dict[str, Value] = {}
-        self._history: list[tuple[str, Value]] = []
-        """Every assignment so far, for the places that a jump or an exception may reach."""
-        self._outer: set[str] = set()
-        self._written: set[str] = set()
-        """The names that the latest first-use block has set."""
+        self._calls, self._function = calls, function
+        self._locals = {step.key: (value,) for step, value in walk.captured(function)}
+        self._locals |= enclosing or {}
+        self._read_later: set[str] = set()
+        """The variables of inner functions and generator expressions, which may run at any time."""
+        self._surely_runs = True
         self._self = ""
-        self._jumps = 0
-        self._is_captured = False
         self._returned: Value = ()
 
     def run(self, arguments: CallArguments) -> Value:
@@ -105,116 +105,53 @@ class Frame:
         pairs = zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)
         keyword_only = {name.arg: self._value(x) for name, x in pairs if x is not None}
 
+        names = _names_in(node) - {x.arg for x in node.args.args}
+        self._read_later |= names
+        enclosing = {name: value for name, value in self._locals.items() if name in names}
+
         def run(arguments: CallArguments) -> Value:
-            frame = Frame(self._calls, self._function, self)
+            frame = Frame(self._calls, self._function, enclosing)
             return frame._enter(node, arguments, defaults, keyword_only)
 
         # Frames whose variables agree share a closure, or a loop could make new ones without end.
-        seen = (x for value in (*self._locals.values(), *defaults) for x in (*value, MISSING))
-        made = self._calls.intern(Closure(run), node, *(x for x in seen if type(x) is not Closure))
-        made[0].run, self._is_captured = run, True
-        return made
+        held = *enclosing.values(), *defaults, *keyword_only.values()
+        options = (x for value in held for x in (*value, MISSING))
+        return self._calls.intern(Closure(run), node, *options)
 
     def _block(self, statements: list[ast.stmt]) -> bool:
         """Read the statements, and return whether they surely leave the function."""
-        for at, statement in enumerate(statements):
-            if self._statement(statement):
-                return True
-            match statement:
-                case ast.If(test, [ast.Return()] as other, []):
-                    name = None if self._varies(test) else first_use.missing(test, False)
-                    return self._set_up(name, statements[at + 1 :], other)
-        return False
+        return any(map(self._statement, statements))
 
-    def _merge(self, others: Any) -> None:
-        for name, value in others:
-            self._locals[name] = union(self._locals.get(name, ()), value)
-        self._calls.rebindings += self._is_captured
+    @contextlib.contextmanager
+    def _uncertain(self) -> Iterator[None]:
+        """Mark code that may not run, or may stop at any line."""
+        outer, self._surely_runs = self._surely_runs, False
+        yield
+        self._surely_runs = outer
 
     def _loop(self, body: Callable[[], object]) -> None:
         """Read a loop's body until another pass could show nothing new."""
         calls = self._calls
         for _ in range(_MAX_PASSES):
-            before, version, jumps = dict(self._locals), calls.version, self._jumps
-            start, ready = len(self._history), calls.ready
-            body()
-            calls.ready = ready
-            self._merge([*before.items(), *(self._history[start:] if self._jumps > jumps else ())])
-            is_same = all(len(x) == len(before.get(name, ())) for name, x in self._locals.items())
-            if calls.predicts or (is_same and calls.version == version):
+            before = sum(map(len, self._locals.values())), calls.version
+            with self._uncertain():
+                body()
+            if calls.predicts or before == (sum(map(len, self._locals.values())), calls.version):
                 return
         calls.unknown("a loop that keeps making new kinds of values")
 
-    def _varies(self, *nodes: ast.AST) -> set[str]:
-        """Return the variables among the nodes that may depend on the index."""
-        used = {x for x in first_use.names_in(*nodes) if self._frame_of(x)}
-        owners = self._locals.get(self._self, ())
-        is_fixed = all(is_state(x) and type(x) is not Some for x in owners)
-        return used - {self._self} if is_fixed else used
+    def _for(self, target: ast.expr, iterable: ast.expr, body: Callable[[], object]) -> None:
+        """Read a loop over an iterable. A prediction reads it once for each item that it knows."""
+        calls, items = self._calls, self._value(iterable)
+        if not (known := calls.known_items(items)):
+            self._loop(lambda: (self._assign(target, calls.iterate(items)), body()))  # type: ignore[func-returns-value]
+        for item in known:
+            self._assign(target, item)
+            body()
 
-    def _set_up(self, name: str | None, block: list[ast.stmt], other: list[ast.stmt]) -> bool:
-        """Read a block that runs while `name` is missing. It may write, if it also sets that.
-
-        `other` runs in its place later on. A sample must not show which of the two has run.
-        """
+    def _truth(self, value: Value) -> bool | None:
+        """Record that a value is tested, and return the outcome if a prediction knows it."""
         calls = self._calls
-        is_nested = calls.predicts or calls.setting_up is not None
-        if name is None or is_nested or self._varies(*block):
-            return self._block(block)
-        written = calls.setting_up = set()
-        leaves = self._block(block)
-        calls.setting_up = None
-        if written:
-            is_set = "" not in written and self._mangled(name) in written
-            is_set = is_set and first_use.is_repeatable(name, block)
-            calls.summary.writes |= not (is_set and first_use.is_hidden(name, block, other))
-            calls.summary.set_up |= written
-            self._written |= written
-        return leaves
-
-    def _fill(self, table: ast.expr, key: ast.expr, value: ast.expr) -> None:
-        """Read a statement that sets up one item of a table, such as an open shard."""
-        calls, tables = self._calls, self._value(table)
-        self._value(key)
-        outer, calls.setting_up = calls.setting_up, set()
-        item = self._value(value)
-        calls.summary.writes |= bool(calls.setting_up)
-        calls.setting_up = outer
-        is_library_object = all(type(x) is Some or kind_of(x) is None for x in item)
-        calls.summary.set_up.update(id(x) for x in tables if type(x) is dict and is_library_object)
-        calls.store(tuple(x for x in tables if id(x) not in calls.summary.set_up), item)
-
-    def _if(self, node: ast.If) -> bool:
-        if fill := first_use.fills_by_key(node):
-            table, key, value = fill
-            reads_table = first_use.guarded_by(table) - {self._self} & first_use.guarded_by(value)
-            if not reads_table and first_use.follows_from_key(key, value, self._varies(value)):
-                self._fill(table, key, value)
-                return False
-        calls, ready = self._calls, self._calls.ready
-        pending = calls.summary.set_up - ready
-        if_true, if_false = first_use.missing(node.test), first_use.missing(node.test, False)
-        if self._varies(node.test):  # then only some samples would set it up
-            if_true = if_false = None
-        if name := if_true or if_false:
-            calls.ready = ready | set(map(self._mangled, first_use.guarded_by(node.test)))
-        truth, calls.ready = self._test(node.test), ready | {self._mangled(name or "")}
-        if truth is not None:
-            return self._block(node.body if truth else node.orelse)
-        before, ready, self._written = dict(self._locals), calls.ready, set()
-        leaves = self._set_up(if_true, node.body, node.orelse)
-        after, self._locals, calls.ready = self._locals, before, ready
-        other_leaves = self._set_up(if_false, node.orelse, node.body)
-        calls.ready = ready | self._written if name else ready
-        # Any other test of the name would tell whether an earlier sample has set it up.
-        is_guard = self._written or (leaves and name == if_false) or calls.setting_up is not None
-        calls.summary.writes |= name in pending and not is_guard
-        self._merge(() if leaves else after.items())
-        return leaves and other_leaves
-
-    def _test(self, node: ast.expr) -> bool | None:
-        """Read a condition, and return its outcome if a prediction knows it."""
-        calls, value = self._calls, self._value(node)
         if calls.predicts:
             return None if (known := calls.constant(value)) is MISSING else bool(known)
         calls.special(value, "__bool__")
@@ -224,8 +161,6 @@ class Frame:
     def _statement(self, node: ast.stmt) -> bool:
         calls = self._calls
         match node:
-            case ast.Assign() if condition := first_use.as_condition(node):
-                return self._if(condition)
             case ast.Assign(targets, value):
                 result = self._value(value)
                 for target in targets:
@@ -233,8 +168,12 @@ class Frame:
             case ast.Return(value):
                 self._returned = union(self._value(value) if value else (), self._returned)
                 return True
-            case ast.If():
-                return self._if(node)
+            case ast.If(test, body, otherwise):
+                if (truth := self._truth(self._value(test))) is not None:
+                    return self._block(body if truth else otherwise)
+                with self._uncertain():
+                    self._block(body)
+                    self._block(otherwise)
             case ast.AnnAssign(target, _, ast.expr() as value):
                 self._assign(target, self._value(value))
             case ast.AugAssign(target, operation, value):
@@ -247,30 +186,24 @@ class Frame:
                 for target in targets:
                     self._assign(target, ())
             case ast.For(target, items, body, otherwise):
-                self._for(target, self._value(items), body)
+                self._for(target, items, lambda: self._block(body))
                 self._loop(lambda: self._block(otherwise))
             case ast.While(test, body, otherwise):
-                self._loop(lambda: (self._test(test), self._block(body)))
+                self._loop(lambda: (self._truth(self._value(test)), self._block(body)))
                 self._loop(lambda: self._block(otherwise))
             case ast.With(items, body):
-                start = len(self._history)
-                managers = union(*map(self._enter_context, items))
-                leaves = self._block(body)
-                if any(map(kind_of, managers)):  # one of the user's may swallow an exception
-                    self._merge(self._history[start:])
-                    return False
-                return leaves
+                with self._uncertain():  # a manager may swallow an exception
+                    for item in items:
+                        self._enter_context(item)
+                    self._block(body)
+            case ast.Try(body, _, otherwise, final) if calls.predicts:
+                return self._block([*body, *otherwise, *final])
             case ast.Try(body, handlers, otherwise, final):
-                self._history += self._locals.items() if handlers or final else ()
-                start = len(self._history) - len(self._locals)
-                self._block([*body, *otherwise])
-                for block in () if calls.predicts else (*(x.body for x in handlers), final):
-                    if block:
-                        self._merge(self._history[start:])
-                        self._locals |= {x.name: calls.new(x) for x in handlers if x.name}
-                        self._loop(lambda block=block: self._block(block))  # type: ignore[misc]
-            case ast.Global(names) | ast.Nonlocal(names):
-                self._outer.update(names)
+                with self._uncertain():
+                    for handler in (x for x in handlers if x.name):
+                        self._assign(ast.Name(handler.name or ""), calls.new(handler))
+                    for block in body, otherwise, *(x.body for x in handlers), final:
+                        self._block(block)
             case ast.Import() | ast.ImportFrom():
                 self._import(node)
             case ast.FunctionDef(name, decorator_list=[]):
@@ -280,9 +213,7 @@ class Frame:
             case ast.Assert() | ast.Raise():
                 calls.use(union(*self._parts(node)))
                 return isinstance(node, ast.Raise)
-            case ast.Break() | ast.Continue():
-                self._jumps += 1
-            case ast.Pass() | ast.AnnAssign():
+            case ast.Pass() | ast.Break() | ast.Continue() | ast.AnnAssign():
                 pass
             case _:
                 calls.unknown(f"a statement of the kind {type(node).__name__}")
@@ -290,14 +221,7 @@ class Frame:
                 self._block([statement for part in parts for statement in part])
         return False
 
-    def _for(self, target: ast.expr, iterable: Value, body: list[ast.stmt]) -> None:
-        def one_pass() -> None:
-            self._assign(target, self._calls.iterate(iterable))
-            self._block(body)
-
-        self._loop(one_pass)
-
-    def _enter_context(self, item: ast.withitem) -> Value:
+    def _enter_context(self, item: ast.withitem) -> None:
         calls, managers = self._calls, self._value(item.context_expr)
         entered = [x for x in managers if kind_of(x) is None]
         calls.store(tuple(entered))  # leaving the block closes it
@@ -306,7 +230,6 @@ class Frame:
             calls.method(manager, "__exit__", SCALAR, SCALAR, SCALAR)
         if item.optional_vars is not None:
             self._assign(item.optional_vars, union(entered))
-        return managers
 
     def _import(self, node: ast.Import | ast.ImportFrom) -> None:
         for alias in node.names:
@@ -322,22 +245,15 @@ class Frame:
             value = self._calls.unknown(f"importing {alias.name}") if found is None else (found,)
             self._assign(ast.Name(name), value)
 
-    def _frame_of(self, name: str) -> "Frame | None":
-        return self if name in self._locals else self._parent and self._parent._frame_of(name)
-
     def _assign(self, target: ast.expr, value: Value) -> None:
         calls = self._calls
         match target:
-            case ast.Name(name) if name in self._outer:
-                if (frame := self._frame_of(name)) is None:
-                    calls.store(STATE, value, name)
-                else:
-                    calls.unknown(f"an assignment to the nonlocal {name}")
-                    frame._merge([(name, value)])
             case ast.Name(name):
-                self._locals[name] = value
-                self._history.append((name, value))
-                self._calls.rebindings += self._is_captured
+                before = self._locals.get(name, ())
+                either = union(before, value)
+                if name in self._read_later and len(either) > len(before):
+                    calls.unknown(f"an assignment to {name}, which deferred code may read")
+                self._locals[name] = value if self._surely_runs or calls.predicts else either
             case ast.Attribute(owner, name):
                 calls.store(owners := self._value(owner), value, name := self._mangled(name))
                 calls.special(owners, "__setattr__", SCALAR, value)
@@ -376,13 +292,10 @@ class Frame:
         return [self._value(x) for x in ast.iter_child_nodes(node) if isinstance(x, ast.expr)]
 
     def _name(self, name: str) -> Value:
-        if (frame := self._frame_of(name)) is not None:
-            return frame._locals[name]
-        spaces = self._captured, self._function.__globals__, vars(builtins)
-        found = next(((space[name],) for space in spaces if name in space), STATE)
-        return (
-            union(found, self._calls.handle(name)) if name in self._calls.summary.set_up else found
-        )
+        if name in self._locals:
+            return self._locals[name]
+        spaces = self._function.__globals__, vars(builtins)
+        return next(((space[name],) for space in spaces if name in space), STATE)
 
     def _value(self, node: ast.expr) -> Value:
         calls = self._calls
@@ -417,15 +330,15 @@ class Frame:
                 bounds = [self._value(x) if x else (None,) for x in (lower, upper, step)]
                 return self._operate(node, node, bounds)
             case ast.IfExp(test, body, otherwise):
-                truth = self._test(test)
+                truth = self._truth(self._value(test))
                 branches = [body, otherwise] if truth is None else [body if truth else otherwise]
                 return union(*map(self._value, branches))
             case ast.BoolOp(_, parts):
-                calls.special(either := union(*map(self._value, parts)), "__bool__")
-                calls.special(either, "__len__")
+                self._truth(either := union(*map(self._value, parts)))
                 return either
-            case ast.NamedExpr(ast.Name(name), value):
-                self._merge([(name, result := self._value(value))])
+            case ast.NamedExpr(target, value):
+                with self._uncertain():
+                    self._assign(target, result := self._value(value))
                 return result
             case ast.Lambda():
                 return self._closure(node)
@@ -444,32 +357,23 @@ class Frame:
 
     def _comprehension(self, node: ast.expr, loops: list[ast.comprehension]) -> Value:
         calls, before = self._calls, dict(self._locals)
-        if isinstance(node, ast.GeneratorExp) and self._rebinds_after(node):
-            calls.unknown("a generator expression whose variables change before it runs")
 
-        def body() -> None:
-            for loop in loops:
-                self._assign(loop.target, calls.iterate(self._value(loop.iter)))
-                for test in loop.ifs:
-                    self._test(test)
-            calls.new(node, union(*self._parts(node)))
+        def read(depth: int) -> None:
+            """Read what is inside that many of the loops."""
+            for test in loops[depth - 1].ifs if depth else ():
+                self._truth(self._value(test))
+            if depth == len(loops):
+                calls.new(node, union(*self._parts(node)))
+            else:
+                self._for(loops[depth].target, loops[depth].iter, lambda: read(depth + 1))
 
-        self._loop(body)
-        own = first_use.names_in(*(x.target for x in loops))
+        read(0)
+        own = _names_in(*(x.target for x in loops))
         self._locals = {x: y for x, y in self._locals.items() if x not in own}
         self._locals |= {name: before[name] for name in own & before.keys()}
+        if isinstance(node, ast.GeneratorExp):
+            self._read_later |= _names_in(node.elt, *loops[0].ifs, *loops[1:]) - own
         return calls.new_display(node, ())
-
-    def _rebinds_after(self, node: ast.GeneratorExp) -> bool:
-        """Return whether a later line assigns to a variable that the expression reads lazily."""
-        own = first_use.names_in(*(loop.target for loop in node.generators))
-        lazy = [node.elt, *(x for loop in node.generators for x in loop.ifs), *node.generators[1:]]
-        names = first_use.names_in(*lazy) - own
-        return any(
-            isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store) and x.id in names
-            for x in ast.walk(source.shared_definition(self._function.__code__))
-            if getattr(x, "lineno", 0) > (node.end_lineno or 0)
-        )
 
     def _operate(self, node: ast.AST, operation: ast.AST, operands: list[Value]) -> Value:
         calls, kind = self._calls, type(operation)
@@ -479,7 +383,7 @@ class Frame:
             return calls.attempt(_COMPUTED[kind], *known) if is_known else STATE
         if kind is ast.Is or kind is ast.IsNot:
             return SCALAR
-        results = calls.use(everything := union(*operands), consumes=kind not in _COMPUTED)
+        results = calls.use(everything := union(*operands))
         calls.summary.is_external |= kind is ast.MatMult  # it depends on the thread's settings
         same = everything if kind is ast.UAdd else ()  # `+tensor` is that tensor
         return union(calls.new(node, self._joined(operation, everything)), results, same)
@@ -522,3 +426,8 @@ class Frame:
             named[name] = union(named.get(name, ()), value if keyword.arg else calls.iterate(value))
         calls.site = node
         return calls.call(callee, CallArguments(tuple(given), named, union(*starred)))
+
+
+def _names_in(*nodes: ast.AST) -> set[str]:
+    """Return the variables that the nodes mention."""
+    return {x.id for node in nodes for x in ast.walk(node) if isinstance(x, ast.Name)}

@@ -1,9 +1,7 @@
 """Attributes, items and operators of abstract values. Any process."""
 
 import abc
-import collections
 import enum
-import functools
 import operator
 import sys
 import types
@@ -17,7 +15,6 @@ from stoker.compiler.analysis import values
 from stoker.compiler.analysis.summary import Summary
 from stoker.compiler.analysis.values import (
     ARRAY,
-    HANDLE,
     SCALAR,
     STATE,
     CallArguments,
@@ -28,11 +25,12 @@ from stoker.compiler.analysis.values import (
     is_state,
     union,
 )
+from stoker.compiler.errors import Unsupported
 from stoker.compiler.frontend.calls import MISSING, class_member
 from stoker.introspect import code, walk
 from stoker.introspect.libraries import is_analysed, library_base
 
-_MAX_OF_A_CLASS = 3
+_MAX_GLANCED = 16
 _NOT_DATA = Some, Member, types.ModuleType
 _NOT_OPERATORS = {"__init__", "__new__", "__init_subclass__", "__setattr__", "__setstate__"}
 _NOT_OPERATORS |= {"__call__", "__getstate__", "__post_init__", "__del__"}
@@ -55,23 +53,24 @@ class Objects(abc.ABC):
 
     def __init__(self, summary: Summary, mode: Mode) -> None:
         self.summary, self.mode, self.predicts = summary, mode, mode is Mode.PREDICT
-        self.setting_up: set[str] | None = None
-        """The names that the current first-use block has set, or None outside such a block."""
-        self.ready: frozenset[str] = frozenset()
-        """The names that have surely been set up, on the branch that is being read."""
         self.version = 0
         """Counts the changes to local objects, so that a loop can be read until nothing changes."""
         self.site: Any = None
         """The call that is being read, which stands for the objects that it creates."""
         self._interned: dict[Any, Any] = {}
         self._items: dict[int, Value] = {}
+        self._assigned: dict[str, Value] = {}
+        """What was stored in attributes of the state, such as a reader made on first use."""
 
     @abc.abstractmethod
     def call(self, callee: Value, arguments: CallArguments) -> Value:
         """Record the effects of a call, and return its result."""
 
     def unknown(self, what: Any) -> Value:
+        """Record a step that may do anything. That ends a proof, and a guess goes on."""
         self.summary.unknown.append(what if type(what) is str else object.__repr__(what))
+        if self.mode is Mode.PROVE:
+            raise Unsupported("it may do anything")
         return STATE
 
     def intern(self, option: Any, *key: Any) -> Value:
@@ -100,20 +99,12 @@ class Objects(abc.ABC):
                 if len(after := union(before, value)) > len(before):
                     owner.parts[name], self.version = after, self.version + 1
             elif is_state(owner):
-                if self.setting_up is None or any(type(x) is Local and x.kind for x in value):
-                    self.summary.writes = True
-                else:
-                    self.setting_up.add(name)
+                self.summary.writes = True
+                self._assigned[name] = union(self._assigned.get(name, ()), value)
 
     def attribute(self, value: Value, name: str) -> Value:
-        found = union(*[self._attribute(owner, name) for owner in value])
-        is_set_up = name in self.summary.set_up and any(map(is_state, value))
-        return union(found, self.handle(name)) if is_set_up else found
-
-    def handle(self, name: str) -> Value:
-        """Return what was set up on first use. Before its guard, it depends on earlier samples."""
-        self.summary.writes |= name not in self.ready and self.setting_up is None
-        return HANDLE
+        found = [self._attribute(owner, name) for owner in value]
+        return union(*found, self._assigned.get(name, ()))
 
     def _attribute(self, owner: Any, name: str) -> Value:
         if (kind := kind_of(owner)) is None:
@@ -166,16 +157,10 @@ class Objects(abc.ABC):
             return self.intern(Member(owner, "", member), owner, member)
         getter = member.fget if kind is property else getattr(member, "func", None)
         if is_analysed(getter):
-            outer = self.setting_up
-            if kind is functools.cached_property and outer is None:
-                self.setting_up = set()  # so that a draw in it counts as a write
             result = self.call((getter,), CallArguments(((owner,),)))
-            self.summary.writes |= self.setting_up is not outer and bool(self.setting_up)
-            self.setting_up = outer
-            if kind is functools.cached_property:
-                self.summary.set_up.add(member.attrname)
-                self.ready |= {member.attrname}
-            return result if kind in (property, functools.cached_property) else self.unknown(member)
+            if kind is not property:  # such as a `cached_property`, which stores its result
+                self.unknown(member)
+            return result
         if is_analysed(class_member(kind, "__get__")) or not self._is_known(owner):
             return self.unknown(member)
         self.use((owner,))
@@ -224,14 +209,12 @@ class Objects(abc.ABC):
         return self._items[id(owner)]
 
     def _find_items(self, owner: Any) -> Value:
-        if id(owner) in self.summary.set_up:
-            return HANDLE
         if (base := walk.container_type(owner)) is None:
             self.summary.data[id(owner)] = owner
             return ARRAY if values.is_array(owner) else STATE
         first = list(values.contents(owner, walk.SHORT))
         if any(map(values.has_behaviour, first)):
-            return self.select(values.contents(owner, None))
+            return self.select(list(values.contents(owner, None)))
         self.summary.data[id(owner)] = owner
         is_short = base.__len__(owner) <= walk.SHORT
         if is_short and values.SCALARS.issuperset(map(type, first)):
@@ -241,15 +224,11 @@ class Objects(abc.ABC):
         objects = [x for x in others if not values.is_plain(x, walk.SHORT)]
         return union(objects if is_short else {type(x): x for x in objects}.values(), STATE)
 
-    def select(self, objects: Any) -> Value:
-        """Return the objects to follow, which for a glance are a few of each class."""
-        counts: collections.Counter[type] = collections.Counter()
-        found = []
-        for one in objects:
-            counts[type(one)] += not callable(one)
-            if self.mode is Mode.PROVE or counts[type(one)] <= _MAX_OF_A_CLASS:
-                found.append(one)
-        return union(found)
+    def select(self, objects: list[Any]) -> Value:
+        """Return the objects to follow. Of many, a glance takes one of each class."""
+        if self.mode is Mode.PROVE or len(objects) <= _MAX_GLANCED:
+            return union(objects)
+        return tuple(dict(zip(map(type, objects), objects, strict=True)).values())
 
     def subscript(self, value: Value, key: Value) -> Value:
         return union(*(self._subscript(owner, key) for owner in value))
@@ -281,6 +260,15 @@ class Objects(abc.ABC):
             return MISSING if values.has(parts, MISSING) else parts
         return only if values.is_immutable(type(only)) else MISSING
 
+    def known_items(self, value: Value) -> list[Value]:
+        """Return the items of a short sequence, if a prediction knows them."""
+        match value if self.predicts else ():
+            case [Local(elements=tuple(elements))]:
+                return list(elements)
+            case [items] if type(items) in (list, tuple, range) and not items[walk.SHORT :]:
+                return [(item,) for item in items]
+        return []
+
     def iterate(self, value: Value) -> Value:
         """Return the items that a loop gets. Iterating over a file or an iterator moves it on."""
         found = []
@@ -289,20 +277,19 @@ class Objects(abc.ABC):
                 found.append(self.items(self.special((owner,), "__iter__")))
                 found.append(self.special((owner,), "__next__"))
                 found.append(self.special((owner,), "__getitem__", SCALAR))
-            self._use(owner, consumes=True)
+            self._use(owner)
             found.append(self._view(owner) if type(owner) is Local else self._items_of(owner))
         return union(*found)
 
-    def use(self, value: Value, *, consumes: bool = True) -> Value:
+    def use(self, value: Value) -> Value:
         """Record that an operator or a library computes with a value and with all that it holds.
 
-        Return what the user's special methods among them may return. With `consumes`, a file or an
-        iterator among them may be read.
+        Return what the user's special methods among them may return.
         """
         seen, results = {id(x) for x in value}, []
         for option in (queue := [] if self.predicts else list(value)):
             if not values.is_immutable(type(option)):
-                self._use(option, consumes=consumes)
+                self._use(option)
                 for name in _operators(kind_of(option) or object):
                     results.append(self.method(option, name, value))
                 if type(option) is Local or walk.container_type(option):
@@ -310,9 +297,9 @@ class Objects(abc.ABC):
                     seen.update(map(id, items))
         return union(*results)
 
-    def _use(self, option: Any, *, consumes: bool) -> None:
+    def _use(self, option: Any) -> None:
         kind = type(option)
-        if (consumes and option is Some.HANDLE) or hasattr(kind, "__next__"):
+        if hasattr(kind, "__next__"):
             self.store((option,))
         elif is_state(option) and not (callable(option) or issubclass(kind, _NOT_DATA)):
             self.summary.data[id(option)] = option

@@ -16,11 +16,9 @@ class Summary:
 
     dataset: Any
     unknown: list[str] = dataclasses.field(default_factory=list)
-    """The calls with no entry and the code that could not be followed, which may do anything."""
+    """The steps that may do anything, such as calls with no entry. A proof ends at the first."""
     writes: bool = False
-    """Whether it changes state, other than by setting something up on first use."""
-    set_up: set[str | int] = dataclasses.field(default_factory=set)
-    """The attributes and globals that it sets on first use, and the ids of such tables."""
+    """Whether it changes state, even if only on first use."""
     draws: bool = False
     waits: bool = False
     reads_files: bool = False
@@ -45,14 +43,14 @@ class Summary:
     @property
     def only_reads(self) -> bool:
         """Whether no sample can change a file or wait for a change, so files may be read early."""
-        return not (self.unknown or self.writes or self.set_up or self.waits)
+        return not (self.unknown or self.writes or self.waits)
 
     def suits_threads(self, *, glance: bool = False) -> bool:
         """Return whether samples wait, and are the same on any thread and in any order.
 
         With `glance`, only the first items of each container are checked, so it is a guess.
         """
-        has_effects = self.unknown or self.writes or self.set_up or self.draws
+        has_effects = self.unknown or self.writes or self.draws
         if has_effects or self.reads_files or self.is_external or not self.waits:
             return False
         if torch_internals.has_modes() or torch.is_autocast_enabled("cpu"):

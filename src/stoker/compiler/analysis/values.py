@@ -29,10 +29,9 @@ class Some(enum.Enum):
     SCALAR = "a number, a string, bytes or None"
     ARRAY = "a numeric array or tensor that shares memory with the state"
     STATE = "any part of the state"
-    HANDLE = "state that was set up on first use, which may be an open file"
 
 
-SCALAR, ARRAY, STATE, HANDLE = ((x,) for x in Some)
+SCALAR, ARRAY, STATE = ((x,) for x in Some)
 SCALARS = {type(None), bool, int, float, str, bytes}
 PATHS = {str, pathlib.PosixPath, pathlib.WindowsPath}
 CONTAINERS = {*walk.CONTAINERS, collections.OrderedDict}
