@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from stoker.compiler import registry
-from stoker.compiler.batch import containers, steps
+from stoker.compiler.batch import containers
 from stoker.compiler.batch.columns import NUMPY_SCALARS
 
 PAGE = Path(__file__).parents[1] / "docs" / "compiler.md"
@@ -30,7 +30,7 @@ def columns_of(op):
     if effect and effect.draws and op.batched:
         yield "draw"
     elif effect in (registry.PURE, registry.writes_to(0)):
-        loops = op.batched in (None, containers.reduce, steps.tolist)
+        loops = op.batched in (None, containers.reduce)
         yield "loop" if loops and op.kernel is None else "batch"
 
 

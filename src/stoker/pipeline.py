@@ -11,7 +11,7 @@ from stoker.compiler.explain import Explanation, explain_lazy, refused
 from stoker.compiler.strategies import arrow, collates, gather, graphs, plain_copy
 from stoker.compiler.strategies.lazy import LazyStrategy
 from stoker.compiler.strategies.snapshot import DatasetSnapshot, snapshot_loaders, take_snapshot
-from stoker.compiler.strategies.vectorised import VectorisedStrategy
+from stoker.compiler.strategies.vectorised import ListStrategy, VectorisedStrategy
 from stoker.fetch.collating import CollateRunner
 from stoker.fetch.concurrency import ConcurrentPipeline
 from stoker.fetch.decision import KEPT
@@ -122,7 +122,8 @@ def build_pipeline(
     if use := _lazy_use(spec):
         each = LazyStrategy(*parts, report=report, readers=ReadAhead, leads=use == "files")
         each.collate_fn = eager.collate_fn
-    whole = VectorisedStrategy(spec, seeder) if _may_vectorise(spec) else None
+    strategy = ListStrategy if type(look_through(spec.dataset)[0]) is list else VectorisedStrategy
+    whole = strategy(spec, seeder) if _may_vectorise(spec) else None
     return _runner(eager, whole, each, report, _COLD_SECONDS * is_cold)
 
 

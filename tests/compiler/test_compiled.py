@@ -217,8 +217,9 @@ def test_a_file_that_was_edited_after_its_import_is_not_trusted(tmp_path, monkey
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("fault", ["values", "error"])
 def test_a_faulty_rule_ends_in_the_code_as_written_and_one_warning(fault, workers, monkeypatch):
-    def kernel(run, form, *_arguments, **_keywords):
-        return np.zeros((run.size, *form.shape), form.dtype) if fault == "values" else 1 / 0
+    def kernel(step, *_arguments, **_keywords):
+        shape = step.run.size, *step.spec.shape
+        return np.zeros(shape, step.spec.dtype) if fault == "values" else 1 / 0
 
     registry.load()
     monkeypatch.setattr(registry.OPS[id(torch.tensor)], "kernel", kernel)

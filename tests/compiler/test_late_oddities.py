@@ -238,7 +238,7 @@ def test_a_view_is_not_taken_for_the_copy_that_other_values_gave(monkeypatch):
     def window(row, start):
         return row[:2].copy() if start < 0 else row[start : start + 2]
 
-    def kernel(_run, _form, row, start):
+    def kernel(_step, row, start):
         return None if start.array().any() else row.array()[:, :2]
 
     registry.load()

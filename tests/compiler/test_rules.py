@@ -56,7 +56,7 @@ def generic_rules():
     """Those that hand any arguments to the library's function. The others have tests below."""
     registry.load()
     generic = {None, describe, objects.convert, steps.create}
-    generic |= {steps.legacy, steps.on_cpu, steps.tolist}
+    generic |= {steps.legacy, steps.on_cpu}
     ours = ("PIL", "functional", "v2", "torchvision")
     found = [
         x

@@ -5,16 +5,18 @@ is what a column's samples have in common. A plain value is one that a library c
 running the user's code.
 """
 
+import ctypes
 import enum
 import functools
 import marshal
 import math
 import operator
-import struct
+import re
+import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -22,7 +24,6 @@ import torch
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.registry import OPS, PURE
 from stoker.introspect.libraries import is_unpatched
-from stoker.torch_internals import has_modes
 
 Array = np.ndarray[Any, Any]
 
@@ -32,6 +33,7 @@ _NAMES = "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32
 FROM_TORCH = {getattr(torch, name): np.dtype(name) for name in _NAMES}
 TO_TORCH = {dtype: name for name, dtype in FROM_TORCH.items()}
 NUMPY_SCALARS = {np.dtype(code).type for code in "?bBhHiIlLqQefd"}
+SCALARS = {*NUMBERS, *NUMPY_SCALARS}
 ARRAYS = np.ndarray, np.memmap
 
 
@@ -60,26 +62,24 @@ def make_spec(
     _code: str = "",
 ) -> ArraySpec | None:
     """Return a spec, or None if it is empty or overlaps itself. `_code` tells like dtypes apart."""
-    narrowed, extent, real_extent, is_dense = list(strides), 1, 1, True
+    steps, extent, real_extent, is_dense = list(strides), 1, 1, True
     for axis in sorted(range(len(strides)), key=lambda at: abs(strides[at])):
         if shape[axis] > 1:
             if (step := abs(strides[axis])) < real_extent:
                 return None
             is_dense &= strides[axis] == real_extent
             extent += step > real_extent
-            narrowed[axis] = extent if strides[axis] > 0 else -extent
+            steps[axis] = extent if strides[axis] > 0 else -extent
             extent, real_extent = extent * shape[axis], step * shape[axis]
     if not (size := math.prod(shape) * dtype.itemsize):
         return None
-    is_scalar = kind in NUMBERS or kind in NUMPY_SCALARS
-    return ArraySpec(kind, dtype, shape, tuple(narrowed), writeable, is_dense, size, is_scalar)
+    return ArraySpec(kind, dtype, shape, tuple(steps), writeable, is_dense, size, kind in SCALARS)
 
 
 INTEGER = make_spec(int, NUMBERS[int])
 
 
-@dataclass(frozen=True)
-class ArrayType:
+class ArrayType(NamedTuple):
     """A library's type whose values are arrays of numbers."""
 
     spec_of: Callable[[Any], ArraySpec | None]
@@ -88,24 +88,15 @@ class ArrayType:
     """Makes a value from an array that has the spec's layout."""
 
 
-class _Memory:
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor, dtype = tensor, FROM_TORCH[tensor.dtype]
-        strides = None
-        if not tensor.is_contiguous():
-            strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
-        self.__array_interface__ = {
-            "data": (tensor.data_ptr(), False),
-            "shape": tuple(tensor.shape),
-            "strides": strides,
-            "typestr": dtype.str,
-            "version": 3,
-        }
+_ADDRESS_SPACE = ctypes.c_char * (sys.maxsize // 2)  # ctypes would make a class for each size
 
 
 def view_of(tensor: torch.Tensor) -> Array:
     """Return an array over a tensor's memory. Unlike `numpy()`, this leaves it resizable."""
-    return np.asarray(_Memory(tensor))
+    memory: Any = _ADDRESS_SPACE.from_address(tensor.data_ptr())
+    memory.owner, dtype = tensor, FROM_TORCH[tensor.dtype]
+    strides = None if tensor.is_contiguous() else [x * dtype.itemsize for x in tensor.stride()]
+    return np.ndarray(tensor.shape, dtype, memory, 0, strides)
 
 
 _TENSOR_TRAITS = operator.attrgetter(
@@ -113,6 +104,7 @@ _TENSOR_TRAITS = operator.attrgetter(
 )
 _ORDINARY: Any = True, torch.strided, False, False, False, {}
 _ARRAY_LAYOUT = operator.attrgetter("dtype", "dtype.char", "shape", "strides", "flags.num")
+_ALIGNED, _WRITEABLE = 0x100, 0x400  # bits of `flags.num`
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -126,25 +118,18 @@ def tensor_spec(tensor: torch.Tensor) -> ArraySpec | None:
     return make_spec(type(tensor), dtype, tuple(tensor.shape), tensor.stride())
 
 
-def _array_spec(array: Array) -> ArraySpec | None:
-    dtype, flags = array.dtype, array.flags
-    if dtype.type not in NUMPY_SCALARS or not dtype.isnative or not flags.aligned:
-        return None
-    return _spec_by_bytes(dtype, dtype.char, array.shape, array.strides, flags.writeable)
-
-
 @functools.lru_cache(4096)
-def _spec_by_bytes(
-    dtype: np.dtype[Any], code: str, shape: Any, strides: Any, writeable: bool
-) -> ArraySpec | None:
+def _array_spec(layout: tuple[Any, ...]) -> ArraySpec | None:
+    dtype, code, shape, strides, flags = layout
+    if dtype.type not in NUMPY_SCALARS or not dtype.isnative or not flags & _ALIGNED:
+        return None
     strides = tuple(stride // dtype.itemsize for stride in strides)
-    return make_spec(np.ndarray, dtype, shape, strides, writeable, code)
+    return make_spec(np.ndarray, dtype, shape, strides, bool(flags & _WRITEABLE), code)
 
 
-ARRAY_TYPES: dict[type, ArrayType] = {
-    torch.Tensor: ArrayType(tensor_spec, view_of, torch.from_numpy),
-    **dict.fromkeys(ARRAYS, ArrayType(_array_spec, np.asarray, np.asarray)),
-}
+_NUMPY = ArrayType(lambda array: _array_spec(_ARRAY_LAYOUT(array)), np.asarray, np.asarray)
+ARRAY_TYPES: dict[type, ArrayType] = dict.fromkeys(ARRAYS, _NUMPY)
+ARRAY_TYPES[torch.Tensor] = ArrayType(tensor_spec, view_of, torch.from_numpy)
 
 
 def spec_of(value: Any) -> ArraySpec | None:
@@ -195,15 +180,11 @@ def same(left: Any, right: Any) -> bool:
     if isinstance(left, dict):
         return same(list(left.items()), list(right.items()))
     if kind in ARRAY_TYPES and spec_of(left) and spec_of(right):
-        left, right = array_of(left), array_of(right)
-        return (left.dtype, left.shape, left.tobytes()) == (
-            right.dtype,
-            right.shape,
-            right.tobytes(),
-        )
-    return repr(left) == repr(right) or (
-        hasattr(left, "__dict__") and same(vars(left), vars(right))
-    )
+        one, other = ((x.dtype, x.shape, x.tobytes()) for x in map(array_of, (left, right)))
+        return one == other
+    if repr(left) == repr(right):
+        return True
+    return hasattr(left, "__dict__") and same(vars(left), vars(right))
 
 
 MAX_SAMPLE_BYTES = 128 << 10
@@ -215,13 +196,17 @@ Writer = Callable[[Array, slice], object]
 """Computes those rows of a column into the array that it is given."""
 
 
-def too_big() -> Unsupported:
-    return Unsupported(
-        "a sample holds over 128 kB here, and is quicker by itself than in a batch",
-        "none is needed: use workers",
-    )
+def require_small(nbytes: int) -> None:
+    if nbytes > MAX_SAMPLE_BYTES:
+        reason = "a sample holds over 128 kB here, and is quicker by itself than in a batch"
+        raise Unsupported(reason, "none is needed: use workers")
 
 
+def unsupported(what: str, cure: str = "") -> Unsupported:
+    return Unsupported(f"the compiler does not support {what}", cure)
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class Column:
     """A value for each sample, held as objects, as the rows of one array, or both.
 
@@ -229,58 +214,43 @@ class Column:
     Only `spec` says how a sample is laid out. No array is written to once a column has it.
     """
 
-    __slots__ = (
-        "data",
-        "is_original",
-        "is_varied",
-        "memory",
-        "size",
-        "span",
-        "spec",
-        "values",
-        "writer",
-    )
+    size: int
+    spec: ArraySpec | None = None
+    data: Array | None = None
+    values: list[Any] | None = None
+    is_original: bool = False
+    """Whether `values` are the very objects that eager execution would have."""
+    is_varied: bool = False
+    """Whether samples of other batches may have another type or shape."""
+    is_owned: bool = False
+    """Whether this run allocated the samples' memory, and so may write to it."""
+    writer: Writer | None = None
 
-    def __init__(self, size: int, spec: ArraySpec | None = None) -> None:
-        self.size, self.spec = size, spec
-        self.data: Array | None = None
-        self.writer: Writer | None = None
-        self.values: list[Any] | None = None
-        self.memory: object = None
-        """A token for the samples' memory, if this run allocated it. Views share the token."""
-        self.is_original = False
-        """Whether `values` are the very objects that eager execution would have."""
-        self.span: tuple[int, int] | None = None
-        """Bounds on a column of Python's integers."""
-        self.is_varied = False
-        """Whether samples of other batches may have another type or shape."""
+    @staticmethod
+    def of(values: list[Any], *, is_varied: bool = False) -> "Column":
+        return Column(len(values), None, None, values, True, is_varied)
 
-    @classmethod
-    def of(cls, values: list[Any]) -> "Column":
-        column = cls(len(values))
-        column.values, column.is_original = values, True
-        return column
-
-    @classmethod
-    def over(cls, data: Array, spec: ArraySpec | None) -> "Column":
-        column = cls(len(data), spec)
-        column.data = data
-        return column
+    @staticmethod
+    def over(data: Array, spec: ArraySpec | None) -> "Column":
+        return Column(len(data), spec, data)
 
     def array(self) -> Array:
         """Return the samples as the rows of an array. The column must have a spec."""
         if self.data is None:
             assert self.spec is not None
-            self.data = self.write(np.empty((self.size, *self.spec.shape), self.spec.dtype))
-            self.writer = None
+            if self.writer is not None:
+                self.data = self.write(np.empty((self.size, *self.spec.shape), self.spec.dtype))
+                self.writer = None
+            elif (data := _numbers(self.samples(), self.spec)) is not None:
+                self.data = data
+            else:
+                raise unsupported("an integer of over 64 bits")
         return self.data
 
     def write(self, out: Array) -> Array:
-        if self.data is not None:
-            out[...] = self.data
-            return out
         if self.writer is None:
-            raise _stale()
+            out[...] = self.array()
+            return out
         # Each step of a chain then finds its rows in the processor's cache.
         step = max(1, _CHUNK_BYTES * self.size // out.nbytes)
         for start in range(0, self.size, step):
@@ -291,34 +261,21 @@ class Column:
     def samples(self) -> list[Any]:
         if self.values is None:
             if self.spec is None:
-                raise _stale()
+                reason = "an array is used after a view of it was changed in place"
+                raise Unsupported(reason, "compute a new array instead of writing to one")
             self.values = build(self.spec, self.array())
         return self.values
 
     def first(self, count: int) -> list[Any]:
         """Return the first samples, in new memory where they are arrays."""
-        return (
-            self.samples()[:count] if self.spec is None else build(self.spec, self.array()[:count])
-        )
-
-    def bounds(self) -> tuple[int, int]:
-        """Return a lower and an upper bound for a column of Python's integers."""
-        if self.span is None:
-            numbers = self.values or self.array().tolist()
-            self.span = min(numbers), max(numbers)
-        return self.span
+        if self.spec is None:
+            return self.samples()[:count]
+        return build(self.spec, self.array()[:count])
 
     def kinds(self) -> set[type]:
-        if self.spec is None or (
-            self.is_original and self.spec.kind is np.ndarray
-        ):  # or memory maps
-            return set(map(type, self.samples()))
+        if self.spec is None or (self.is_original and self.spec.kind is np.ndarray):
+            return set(map(type, self.samples()))  # a memory map has the spec of an array
         return {self.spec.kind}
-
-    def has_python_nan(self) -> bool:
-        """Return whether a sample is a float NaN, which dicts and lists find by identity."""
-        is_float = self.spec is not None and self.spec.kind is float
-        return is_float and self.is_original and bool(np.isnan(self.array()).any())
 
     def pack(self, *, lists: bool = False) -> ArraySpec | None:
         """Give the column a spec and an array if its samples are alike, and return the spec."""
@@ -328,17 +285,12 @@ class Column:
 
     def take(self, positions: Array) -> "Column":
         """Return the samples at those positions, as a column that nothing may write to."""
-        part = Column(len(positions), self.spec)
-        part.is_original, part.is_varied = self.is_original, self.is_varied
+        part = Column(len(positions), self.spec, None, None, self.is_original, self.is_varied)
         if self.spec is not None:
             part.data = self.array()[positions]
         if self.spec is None or self.is_original:
             part.values = list(map(self.samples().__getitem__, positions.tolist()))
         return part
-
-    def expire(self) -> None:
-        """Drop the values, because their memory was written to through another column."""
-        self.spec = self.data = self.writer = self.values = None
 
     def _leaked(self, *_arguments: object) -> NoReturn:
         raise Unsupported("a sample's value is used in an unsupported way")
@@ -346,17 +298,15 @@ class Column:
     __bool__ = __hash__ = __eq__ = __iter__ = __str__ = __format__ = _leaked
 
 
-def _stale() -> Unsupported:
-    return Unsupported(
-        "an array is used after a view of it was changed in place",
-        "compute a new array instead of writing to one",
-    )
+def kinds_of(value: Any) -> set[type]:
+    """Return the types that the samples have for a value."""
+    return value.kinds() if type(value) is Column else {type(value)}
 
 
-def packed_integers(values: Sequence[int]) -> Array | None:
+def _numbers(values: list[Any], spec: ArraySpec) -> Array | None:
     try:
-        return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
-    except struct.error:
+        return np.fromiter(values, spec.dtype, len(values))
+    except OverflowError:
         return None
 
 
@@ -366,20 +316,15 @@ def _packed(values: list[Any], lists: bool) -> tuple[ArraySpec | None, Array | N
         return _packed_lists(values) if lists else (None, None)
     if len(set(map(type, values))) > 1 or (spec := spec_of(values[0])) is None:
         return None, None
-    if kind is int:
-        data = packed_integers(values)
-        return (None, None) if data is None else (spec, data)
-    if kind in NUMBERS or kind in NUMPY_SCALARS:
-        return spec, np.array(values, spec.dtype)
-    if spec.nbytes > MAX_SAMPLE_BYTES:
-        raise too_big()
-    if kind is np.ndarray and len(set(map(_ARRAY_LAYOUT, values))) == 1:
-        return spec, np.array(values)
-    if any(other is not spec for other in map(ARRAY_TYPES[kind].spec_of, values)):
+    if spec.is_scalar:
+        return (None, None) if (data := _numbers(values, spec)) is None else (spec, data)
+    require_small(spec.nbytes)
+    layouts = map(_ARRAY_LAYOUT if kind in ARRAYS else ARRAY_TYPES[kind].spec_of, values)
+    if len(set(layouts)) > 1:
         return None, None
-    if kind is torch.Tensor and not has_modes():
-        return spec, array_of(torch.stack(values).contiguous())
-    return spec, np.array(list(map(array_of, values)))
+    if kind is torch.Tensor:
+        return spec, view_of(torch.stack(values).contiguous())
+    return spec, np.array(values if kind is np.ndarray else list(map(array_of, values)))
 
 
 _ITEMS = {int: (b"i", "<i4"), float: (b"g", "<f8")}
@@ -416,46 +361,32 @@ def _packed_lists(rows: list[Any]) -> tuple[ArraySpec | None, Array | None]:
 def merge(parts: Sequence[Column], positions: Sequence[Array]) -> Column:
     """Join columns, each of which holds the samples at one set of positions."""
     size, spec = sum(map(len, positions)), parts[0].pack()
-    is_alike = spec is not None
-    for part in parts:
-        is_alike = is_alike and part.pack() is spec and not part.has_python_nan()
-    if spec is not None and is_alike:
+    # Python's floats stay objects, since dicts and lists find a NaN by its identity.
+    if spec is not None and spec.kind is not float and all(x.pack() is spec for x in parts):
         data = np.empty_like(parts[0].array(), shape=(size, *spec.shape))
         for part, at in zip(parts, positions, strict=True):
             data[at] = part.array()
-        merged = Column.over(data, spec)
-    else:
-        values = [value for part in parts for value in part.samples()]
-        merged = Column.of([values[at] for at in np.concatenate(positions).argsort().tolist()])
-        merged.is_original = all(part.is_original for part in parts)
-    merged.is_varied = merged.spec is None or True in [part.is_varied for part in parts]
+        return Column(size, spec, data, is_varied=True in [part.is_varied for part in parts])
+    values = [value for part in parts for value in part.samples()]
+    merged = Column.of([values[at] for at in np.concatenate(positions).argsort().tolist()])
+    merged.is_original = all(part.is_original for part in parts)
+    merged.is_varied = merged.pack() is None or any(part.is_varied for part in parts)
     return merged
 
 
-ATOMS: set[type] = {
-    *NUMBERS,
-    *NUMPY_SCALARS,
-    *(type(np.dtype(kind)) for kind in NUMPY_SCALARS),
-    *(str, bytes, range, types.NoneType, types.EllipsisType, np.str_),
-    *(torch.Size, torch.dtype, torch.memory_format),
-}
+ATOMS: set[type] = SCALARS | {type(np.dtype(kind)) for kind in NUMPY_SCALARS}
+ATOMS |= {str, bytes, range, types.NoneType, types.EllipsisType, np.str_}
+ATOMS |= {torch.Size, torch.dtype, torch.memory_format}
 """Types whose values cannot change."""
 
 
 def name_of(value: Any) -> str:
-    named = (
-        value
-        if isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType))
-        else type(value)
-    )
-    if isinstance(value, np.ufunc) or (named is not value and "method" in type(value).__name__):
-        return str(getattr(value, "__qualname__", value.__name__)).replace("TensorBase", "Tensor")
-    module = (getattr(named, "__module__", None) or "builtins").lstrip("_")
-    return (
-        f"{module}.{named.__qualname__}".removeprefix("builtins.")
-        .removeprefix("main__.")
-        .replace("._VariableFunctionsClass", "")
-    )
+    if not isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType)):
+        if isinstance(value, np.ufunc) or "method" in type(value).__name__:
+            return str(getattr(value, "__qualname__", value.__name__)).replace("Base.", ".")
+        value = type(value)
+    name = f"{value.__module__ or 'builtins'}.{value.__qualname__}".lstrip("_")
+    return re.sub(r"^builtins\.|^main__\.|\._VariableFunctionsClass", "", name)
 
 
 def is_constant(value: Any) -> bool:
@@ -477,19 +408,14 @@ def require_plain(values: Any) -> None:
         elif kind is dict:
             require_plain([*value, *value.values()])
         elif kind not in ATOMS and not _is_plain_array(value) and not is_constant(value):
-            raise Unsupported(
-                f"a step is given a {name_of(kind)}, which the compiler does not know",
-                "keep the data in arrays, tensors, frames or plain lists",
-            )
+            reason = f"a step is given a {name_of(kind)}, which the compiler does not know"
+            raise Unsupported(reason, "keep the data in arrays, tensors, frames or plain lists")
 
 
 def _is_plain_array(value: Any) -> bool:
-    kind = type(value)
-    if kind in ARRAYS:
+    if type(value) in ARRAYS:
         return not value.dtype.hasobject
-    if kind is torch.Tensor:
-        return is_ordinary(value)
-    return kind in ARRAY_TYPES and spec_of(value) is not None
+    return is_ordinary(value) if type(value) is torch.Tensor else spec_of(value) is not None
 
 
 def signature(value: Any, columns: list[Column]) -> Any:
@@ -515,28 +441,24 @@ def signature(value: Any, columns: list[Column]) -> Any:
     return value if is_constant(value) else object()
 
 
-def columns_in(value: Any) -> Iterator[Column]:
-    if type(value) is Column:
-        yield value
-    elif type(value) is slice:
-        yield from columns_in((value.start, value.stop, value.step))
-    elif isinstance(value, (list, tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from columns_in(item)
+def has_columns(value: Any) -> bool:
+    if type(value) is slice:
+        value = value.start, value.stop, value.step
+    if isinstance(value, (list, tuple, dict)):
+        return any(map(has_columns, value.values() if isinstance(value, dict) else value))
+    return type(value) is Column
 
 
-def per_sample(value: Any, size: int, samples_of: Any) -> list[Any]:
+def per_sample(value: Any, size: int, samples_of: Any = Column.samples) -> list[Any]:
     """Return the argument as each sample has it, rebuilding any container that holds a column."""
     kind = type(value)
     if kind is Column:
         return list(samples_of(value))
-    if kind is slice:
-        parts = per_sample((value.start, value.stop, value.step), size, samples_of)
-        return [slice(*part) for part in parts]
-    if kind not in (tuple, list, dict) or next(columns_in(value), None) is None:
+    if kind not in (tuple, list, dict, slice) or not has_columns(value):
         return [value] * size
-    items = [per_sample(x, size, samples_of) for x in (value.values() if kind is dict else value)]
-    rows = zip(*items, strict=True)
-    return (
-        [dict(zip(value, x, strict=True)) for x in rows] if kind is dict else list(map(kind, rows))
-    )
+    if kind is slice:
+        parts = value.start, value.stop, value.step
+        return list(map(slice, *[per_sample(x, size, samples_of) for x in parts]))
+    if kind is dict:
+        return list(map(dict, per_sample(list(value.items()), size, samples_of)))
+    return list(map(kind, zip(*[per_sample(x, size, samples_of) for x in value], strict=True)))

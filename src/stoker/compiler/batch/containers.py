@@ -8,25 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stoker.compiler.batch.columns import (
-    ATOMS,
-    Column,
-    columns_in,
-    name_of,
-    require_plain,
-)
-from stoker.compiler.batch.objects import (
-    DICTS,
-    TYPE_HANDLERS,
-    BatchProxy,
-    LocalIterator,
-    Super,
-    contains,
-    is_named_tuple,
-    owned,
-    plain_keys,
-    rely_on_items,
-)
+from stoker.compiler.batch import columns as col
+from stoker.compiler.batch import objects
+from stoker.compiler.batch.columns import Column, name_of, unsupported
+from stoker.compiler.batch.objects import DICTS, LocalIterator
 from stoker.compiler.batch.steps import step
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.frontend.calls import MISSING
@@ -45,56 +30,45 @@ def construct(run: "Run", kind: type, /, *arguments: Any, **keywords: Any) -> An
         error = kind(*arguments) if run.is_scalar else kind()
         vars(error).update({} if run.is_scalar else {"is_the_codes_own": True})
         return run.new(error)
-    is_plain = type(kind) in _PLAIN_METACLASSES
-    if is_plain and is_named_tuple(kind) and kind.__init__ is object.__init__:  # type: ignore[misc]
-        if getattr(kind.__new__, "__globals__", {}).get("__name__", "").startswith("namedtuple_"):
-            return run.new(kind(*arguments, **keywords))
-    elif is_plain and _is_bare_dataclass(kind):
+    if not is_bare_named_tuple(kind):
+        if type(kind) not in _PLAIN_METACLASSES or not _is_bare_dataclass(kind):
+            raise unsupported(f"making a {name_of(kind)}")
         run.doubt()
-        return run.new(kind(*arguments, **keywords))
-    raise Unsupported(f"the compiler does not support making a {name_of(kind)}")
+    return run.new(kind(*arguments, **keywords))
+
+
+def is_bare_named_tuple(kind: Any) -> bool:
+    module = getattr(kind.__new__, "__globals__", {}).get("__name__", "")
+    is_tuple = type(kind) in _PLAIN_METACLASSES and objects.is_named_tuple(kind)
+    return is_tuple and kind.__init__ is object.__init__ and module.startswith("namedtuple_")
 
 
 def _is_bare_dataclass(kind: Any) -> bool:
-    if (
-        not dataclasses.is_dataclass(kind)
-        or hasattr(kind, "__post_init__")
-        or hasattr(kind, "__del__")
-    ):
-        return False
-    code = getattr(kind.__init__, "__code__", None)  # type: ignore[misc]
-    fields = dataclasses.fields(kind)
+    code = getattr(kind.__init__, "__code__", None)
     return (
-        getattr(code, "co_filename", "") == "<string>"
+        hasattr(kind, "__dataclass_params__")
+        and not (hasattr(kind, "__post_init__") or hasattr(kind, "__del__"))
+        and getattr(code, "co_filename", "") == "<string>"
         and kind.__new__ is object.__new__
-        and (kind.__setattr__ is object.__setattr__ or kind.__dataclass_params__.frozen)  # type: ignore[union-attr]
-        and all(field.default_factory is dataclasses.MISSING for field in fields)
-        and not any(hasattr(type(getattr(kind, field.name, None)), "__set__") for field in fields)
+        and (kind.__setattr__ is object.__setattr__ or kind.__dataclass_params__.frozen)
+        and all(x.default_factory is dataclasses.MISSING for x in dataclasses.fields(kind))
+        and not any(hasattr(getattr(kind, x, None), "__set__") for x in kind.__dataclass_fields__)
     )
 
 
 def _kinds(run: "Run", value: Any) -> set[type]:
-    if isinstance(value, BatchProxy):
-        return (
-            {TYPE_HANDLERS[type(value)].attribute(run, value, "__class__")}
-            if type(value) in TYPE_HANDLERS
-            else run.refuse("it asks for the type of a function or an iterator")
-        )
-    if type(value) is not Column:
-        return {type(value)}
-    run.rely_on_spec(value)
-    return value.kinds()
+    if type(value) is Column:
+        run.rely_on_spec(value)
+    elif isinstance(value, objects.BatchProxy):
+        return {run.attribute(value, "__class__")}
+    return col.kinds_of(value)
 
 
 def isinstance_(run: "Run", _op: Op, value: Any, wanted: Any) -> Any:
-    flat = _flat_classes(wanted)
-    kinds = _kinds(run, value)
+    flat, kinds = _flat_classes(wanted), _kinds(run, value)
     if run.has_memory_map and np.memmap in flat:
         raise Unsupported("it asks whether a value is a memory map")
-    if any(
-        type(run.lookup.member(kind, "__class__")) is not types.GetSetDescriptorType
-        for kind in kinds
-    ):
+    if {type(run.lookup.member(x, "__class__")) for x in kinds} != {types.GetSetDescriptorType}:
         raise Unsupported("it asks for the type of a proxy")
     answers = {kind: issubclass(kind, flat) for kind in kinds}
     if len(set(answers.values())) == 1:
@@ -144,14 +118,12 @@ def dict_(run: "Run", _op: Op, items: Any = (), /, **keywords: Any) -> Any:
     if type(items) in DICTS or type(items) is Column:
         return run.new({**run.mapping(items), **keywords})
     if not isinstance(items, (list, tuple, LocalIterator)):
-        raise Unsupported(
-            f"the compiler does not support making a dict of a {name_of(type(items))}"
-        )
+        raise unsupported(f"making a dict of a {name_of(type(items))}")
     return run.new({run.key(key): x for key, x in run.iterate(items, (None, None))} | keywords)
 
 
 def zip_(run: "Run", op: Op, *iterables: Any, **keywords: Any) -> LocalIterator:
-    require_plain(keywords.values())
+    col.require_plain(keywords.values())
     return LocalIterator(map(run.new, zip(*map(run.iterate, iterables), **keywords)))  # noqa: B905
 
 
@@ -186,21 +158,15 @@ def of_dict(run: "Run", op: Op, owner: Any) -> Any:
 
 
 def get(run: "Run", op: Op, owner: Any, key: Any, default: Any = None) -> Any:
-    if type(owner) is not Column and type(key) is not Column:
-        if type(owner) not in DICTS:
-            run.doubt()  # a snapshot has no copy of its items
+    if not col.kinds_of(owner) <= {*DICTS}:
+        if Column in (type(owner), type(key)):
+            raise Unsupported("a subclass of dict is asked for a sample's key", "use a plain dict")
+        run.doubt()  # a snapshot has no copy of its items
+    if Column not in (type(owner), type(key)):
         return dict.get(owner, run.key(key), default)
-    if not (owner.kinds() if type(owner) is Column else {type(owner)}) <= {*DICTS}:
-        raise Unsupported("a subclass of dict is asked for a sample's key", "use a plain dict")
-    if type(owner) is not Column:
-        rely_on_items(run, owner)
-    if type(default) not in ATOMS or id(owner) in run.made:
-        return run.getitem(owner, key) if run.truth(contains(run, key, owner)) else default
-    keys = plain_keys(run, key)
-    owners = owner.samples() if type(owner) is Column else [owner] * run.size
-    picked = Column.of([one.get(at, default) for one, at in zip(owners, keys, strict=True)])
-    picked.is_varied = True
-    return picked
+    if type(default) in col.ATOMS and id(owner) not in run.made:
+        return objects.pick(run, dict.get, owner, key, default)
+    return run.getitem(owner, key) if run.truth(run.operate("in", key, owner)) else default
 
 
 def change(run: "Run", op: Op, owner: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -211,39 +177,29 @@ def change(run: "Run", op: Op, owner: Any, *arguments: Any, **keywords: Any) -> 
         given[0] = dict_(run, op, given[0])
     elif name != "append" and given:
         given[0] = run.key(given[0])
-    return op.function(owned(run, owner), *given, **keywords)
+    return op.function(objects.owned(run, owner), *given, **keywords)
 
 
 def copy_(run: "Run", op: Op, value: Any) -> Any:
-    kinds = _kinds(run, value)
-    is_deep = op.function is copy.deepcopy
-    if kinds == {dict} and not is_deep:
+    if op.function is not copy.deepcopy and _kinds(run, value) == {dict}:
         return dict_(run, op, value)
-    if type(value) is list and not is_deep:
+    if op.function is not copy.deepcopy and type(value) is list:
         return run.new(value.copy())
-    if kinds == {dict}:
-        items = run.mapping(value).items()
-        if len({id(item) for _, item in items}) == len(items) and type(value) is not Column:
-            return run.new({key: copy_(run, op, item) for key, item in items})
-        raise Unsupported("it makes a deep copy of a sample's dict", "copy only what is changed")
     return step(run, op, value)
 
 
 def call_through(run: "Run", op: Op, owner: Any, key: Any) -> Any:
-    kind = op.function.__objclass__
-    if run.lookup.member(type(owner), "__missing__") is not MISSING or not isinstance(owner, kind):
+    """Index a subclass of `list` or `dict` by the built-in method."""
+    if type(owner) is Column or run.lookup.member(type(owner), "__missing__") is not MISSING:
         raise Unsupported(f"a {name_of(type(owner))} makes up missing items")
-    if type(owner) is not kind:
-        run.doubt()  # a snapshot has no copy of its items
-    keys = plain_keys(run, key)
-    items = [op.function(owner, one) for one in keys]
-    picked = Column.of(items)
-    picked.is_varied = True
-    return picked if next(columns_in(key), None) is not None else items[0]
+    run.doubt()  # a snapshot has no copy of its items
+    if col.has_columns(key) and id(owner) not in run.made:
+        return objects.pick(run, op.function, owner, key)
+    return op.function(owner, run.key(key))
 
 
-def super_(_run: "Run", _op: Op, after: type, owner: Any) -> Super:
-    return Super(after, owner)
+def super_(_run: "Run", _op: Op, after: type, owner: Any) -> objects.Super:
+    return objects.Super(after, owner)
 
 
 def iter_(run: "Run", _op: Op, items: Any) -> LocalIterator:

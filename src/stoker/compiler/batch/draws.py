@@ -5,7 +5,6 @@ given the draws of a plan, and checks that it asks for exactly those. If it asks
 goes on with placeholders to find the new plan, and is then repeated.
 """
 
-import functools
 import random
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,19 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker.compiler.batch.columns import (
-    ARRAY_TYPES,
-    ATOMS,
-    MAX_SAMPLE_BYTES,
-    Array,
-    ArraySpec,
-    Column,
-    array_of,
-    build,
-    signature,
-    spec_of,
-    too_big,
-)
+from stoker.compiler.batch import columns as col
+from stoker.compiler.batch.columns import ARRAY_TYPES, Array, Column, array_of, spec_of
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.registry import Op
 from stoker.fetch.seeding import PieceSeeder
@@ -38,14 +26,15 @@ if TYPE_CHECKING:
 
 GENERATORS = random.Random, np.random.RandomState, np.random.Generator
 _MAX_DRAWS = 64
+_ONE_WORD = 1 << 24  # torch takes two for a wider range, from a limit that depends on its version
+_ONE_NUMBER = 1, (), (1,), [1]
 _SCRATCH: dict[type, Callable[[], Any]] = {
     random.Random: lambda: random.Random(0),
     np.random.RandomState: lambda: np.random.RandomState(0),
     np.random.Generator: lambda: np.random.default_rng(0),
     torch.Generator: torch.Generator,
 }
-_GLOBAL_IDS = {id(one): at for at, one in enumerate(generators.GLOBALS.values())}
-_PRIVATE = random.Random, np.random.RandomState, torch.Generator
+_GLOBAL_IDS = set(map(id, generators.GLOBALS.values()))
 
 
 class Draw(NamedTuple):
@@ -68,9 +57,9 @@ class Draws:
         """The draws that this run has asked for so far."""
         self.is_off_plan = False
         self._seeder = seeder
-        self._specs: list[ArraySpec | None] = []
+        self._specs: list[Any] = []
         self._columns: list[Column] = []
-        self._private: dict[int, Any] = {}
+        self._private: dict[type, Any] = {}
         self._scratch: dict[type, Any] = {}
         self._before: list[tuple[Any, Any]] = []
 
@@ -79,9 +68,8 @@ class Draws:
         if at == len(self.asked):
             self.asked.append(draw)
         elif self.asked[at].key != draw.key:
-            raise Unsupported(
-                "samples draw different random numbers", "draw them all before the condition"
-            )
+            reason = "samples draw different random numbers"
+            raise Unsupported(reason, "draw them all before the condition")
         self.is_off_plan |= at >= len(self._columns) or self.plan[at].key != draw.key
         if self.is_off_plan:
             if at >= _MAX_DRAWS:
@@ -89,18 +77,14 @@ class Draws:
             column = Column.of([self._placeholder(draw)] * size)
         else:
             column = self._columns[at] if positions is None else self._columns[at].take(positions)
-        if column.values is None or column.pack() is not None:
-            # Another column over the same array, which a write to it then leaves as it is.
-            column = Column.over(column.array(), column.spec)
-            column.memory = object()
-        return column
+        if column.pack() is None:
+            return column
+        # Another column over the same array, which a write to it then leaves as it is.
+        return Column(size, column.spec, column.array(), is_owned=True)
 
     def _placeholder(self, draw: Draw) -> Any:
-        if draw.is_optional:
-            return None
-        if (kind := type(draw.generator)) not in self._scratch:
-            self._scratch[kind] = _SCRATCH[kind]()
-        return draw.make(self._scratch[kind])
+        scratch = _generator_like(draw.generator, self._scratch)
+        return None if draw.is_optional else draw.make(scratch)
 
     def settle(self) -> bool:
         """Return whether the run had the right draws. If not, plan those that it asked for."""
@@ -122,35 +106,32 @@ class Draws:
             return
         sources = {id(draw.generator): draw.generator for draw in self.plan}
         used = {key: self.in_use(generator) for key, generator in sources.items()}
-        self._before = [
-            (x, x.get_state() if type(x) is torch.Generator else generators.state_of(x))
-            for key, x in sources.items()
-            if used[key] is x
-        ]
+        for one in (x for key, x in sources.items() if used[key] is x):
+            state = one.get_state() if type(one) is torch.Generator else generators.state_of(one)
+            self._before.append((one, state))
+        makers = [(draw.make, used[id(draw.generator)]) for draw in self.plan]
+        converters = [draw.of_words for draw in self.plan if draw.of_words is not None]
+        is_bulk = len(used) == 1 and len(converters) == len(makers) and all(self._specs)
         spans = [(0, len(indices))] if self._seeder is None else keys.cut(len(indices))
-        is_bulk = len(used) == 1 and all(draw.of_words for draw in self.plan) and all(self._specs)
         parts: list[Any] = []
         for piece, (start, stop) in enumerate(spans):
             self.seed(sources.values(), number, piece, indices[start])
             if is_bulk:
-                parts.append(
-                    self._words(next(iter(used.values())), (stop - start) * len(self.plan))
-                )
+                parts.append(_words(makers[0][1], (stop - start) * len(makers)))
             else:
-                makers = [(draw.make, used[id(draw.generator)]) for draw in self.plan]
                 parts += [[make(one) for make, one in makers] for _ in range(start, stop)]
         if is_bulk:
-            self._columns = self._of_words(parts, spans, len(indices))
+            words = np.concatenate(parts, dtype=np.int64).reshape(len(indices), -1).T
+            for convert, own, spec in zip(converters, words, self._specs, strict=True):
+                self._columns.append(Column.over(convert(own).reshape(-1, *spec.shape), spec))
         else:
             self._columns = [Column.of(list(values)) for values in zip(*parts, strict=True)]
 
     def in_use(self, generator: Any) -> Any:
         """Return the generator to draw from. Where pieces are seeded, global ones stay unused."""
-        if self._seeder is None or (at := _GLOBAL_IDS.get(id(generator))) is None:
+        if self._seeder is None or id(generator) not in _GLOBAL_IDS:
             return generator
-        if at not in self._private:
-            self._private[at] = _PRIVATE[at]()
-        return self._private[at]
+        return _generator_like(generator, self._private)
 
     def seed(
         self, sources: Any, number: int, piece: int, first_index: Any, *, real: bool = False
@@ -162,150 +143,111 @@ class Draws:
                 if (key := self._seeder.key_for(name, source)) is not None:
                     generators.reseed(source if real else self.in_use(source), key)
 
-    def _words(self, generator: torch.Generator, count: int) -> torch.Tensor:
-        """Draw 32-bit words, two in each number. torch has no call for all the bits of one word."""
-        state = generator.get_state() if count % 2 else None
-        pairs = torch.empty((count + 1) // 2, dtype=torch.int64)
-        pairs.random_(-(1 << 63), None, generator=generator)
-        if state is not None:
-            generator.set_state(state)
-            torch.empty(count, dtype=torch.int32).random_(generator=generator)
-        return pairs
-
-    def _of_words(self, parts: list[torch.Tensor], spans: Any, size: int) -> list[Column]:
-        pairs = (torch.cat(parts) if parts[1:] else parts[0]).numpy()
-        words, count = pairs.astype(">i8").view(">u4").astype(np.int64), len(self.plan)
-        if len(words) > size * count:
-            ends = np.cumsum([2 * len(part) for part in parts])
-            words = np.delete(
-                words, ends[[(stop - start) * count % 2 == 1 for start, stop in spans]] - 1
-            )
-        return [
-            Column.over(draw.of_words(words[at::count]).reshape(size, *spec.shape), spec)
-            for at, (draw, spec) in enumerate(zip(self.plan, self._specs, strict=True))
-            if spec is not None and draw.of_words is not None
-        ]
-
     def undo(self) -> None:
         """Put the generators back as they were at `begin`."""
         for generator, state in self._before:
             generators.restore(generator, state)
 
 
-_ONE_WORD = 1 << 24  # torch takes two for a wider range, from a limit that depends on its version
-_ONE_NUMBER = (), (1,), [1]
+def _generator_like(generator: Any, kept: dict[type, Any]) -> Any:
+    if (kind := type(generator)) not in kept:
+        kept[kind] = _SCRATCH[kind]()
+    return kept[kind]
 
 
-def _varying() -> Unsupported:
-    """Return the error for arguments that are not known before the run, when draws are made."""
-    return Unsupported(
-        "the arguments of a random draw differ between samples",
-        "draw from a fixed range, and scale the result",
-    )
-
-
-def copied(value: Any) -> Any:
-    """Copy the lists and small arrays in a value, which may change after a draw is planned."""
-    if type(value) in ARRAY_TYPES and (spec := spec_of(value)) and spec.nbytes <= MAX_SAMPLE_BYTES:
-        return build(spec, array_of(value)[None])[0]
-    return type(value)(map(copied, value)) if type(value) in (tuple, list) else value
-
-
-def _draw(
-    run: "Run", op: Op, generator: Any, call: Any, of_words: Any, *given: Any, **named: Any
-) -> Any:
-    if type(generator) not in _SCRATCH or any(
-        map(callable, getattr(generator, "__dict__", {}).values())
-    ):
-        raise Unsupported(f"{op.name} draws from a generator of an unsupported kind")
-    if run.is_scalar:
-        return call(run.draws.in_use(generator))
-    if named.keys() & {"out", "device", "pin_memory", "requires_grad"}:
-        raise Unsupported(f"{op.name} is not supported with those arguments")
-    key = op, id(generator), run.default_dtype, draw_key((*given, *named, *named.values()))
-    run.note(op)
-    if run.dry_run is not None:
-        run.dry_run.draws_owned |= generators.is_owned(generator)
-    column = run.draws.take(Draw(key, generator, call, of_words), run.size, run.positions)
-    if column.spec is not None and column.spec.nbytes > MAX_SAMPLE_BYTES:
-        raise too_big()
-    return column
+def _words(generator: torch.Generator, count: int) -> Array:
+    """Draw 32-bit words, two in each number. torch has no call for all the bits of one word."""
+    state = generator.get_state() if count % 2 else None
+    pairs = torch.empty((count + 1) // 2, dtype=torch.int64)
+    pairs.random_(-(1 << 63), None, generator=generator)
+    if state is not None:
+        generator.set_state(state)
+        torch.empty(count, dtype=torch.int32).random_(generator=generator)
+    return pairs.numpy().astype(">i8").view(">u4")[:count]
 
 
 def draw_key(value: Any) -> Any:
-    if (kind := type(value)) in ATOMS:
-        return kind, value
-    if kind in (tuple, list):
+    """Return a value that compares equal for equal arguments of a draw."""
+    if (kind := type(value)) in (tuple, list):
         return kind, *map(draw_key, value)
-    if kind is Column:
-        raise _varying()
+    if kind is Column:  # draws are made before the run
+        reason = "the arguments of a random draw differ between samples"
+        raise Unsupported(reason, "draw from a fixed range, and scale the result")
     if kind not in ARRAY_TYPES:
-        return signature(value, [])
-    if (spec := spec_of(value)) is None or spec.nbytes > MAX_SAMPLE_BYTES:
-        raise too_big()
+        return col.signature(value, [])
+    if (spec := spec_of(value)) is None:
+        raise col.unsupported("a draw from that kind of array")
+    col.require_small(spec.nbytes)
     return spec, array_of(value).tobytes()
 
 
-def method(run: "Run", op: Op, generator: Any, /, *given: Any, **named: Any) -> Any:
+def copied(value: Any) -> Any:
+    """Copy the lists and arrays in a value, which may change after a draw is planned."""
+    if type(value) in ARRAY_TYPES and (spec := spec_of(value)):
+        return col.build(spec, array_of(value)[None])[0]
+    return type(value)(map(copied, value)) if type(value) in (tuple, list) else value
+
+
+def _draw(run: "Run", op: Op, generator: Any, call: Any, given: Any, named: Any) -> Any:
+    """Return each sample's `call(generator, *given, **named)`."""
+    fields = getattr(generator, "__dict__", {}).values()
+    if type(generator) not in _SCRATCH or any(map(callable, fields)):
+        raise Unsupported(f"{op.name} draws from a generator of an unsupported kind")
+    if run.is_scalar:
+        return call(run.draws.in_use(generator), *given, **named)
+    if named.keys() & {"out", "device", "pin_memory", "requires_grad"}:
+        raise Unsupported(f"{op.name} is not supported with those arguments")
+    key = op, id(generator), run.default_dtype, draw_key((*given, *named, *named.values()))
     given, named = copied(given), {name: copied(value) for name, value in named.items()}
-    if op.function.__name__ in ("choice", "permutation") and not (
-        given and isinstance(given[0], (int, np.integer))
-    ):
-        if op.function.__name__ == "permutation" or given[1:] or named or not given:
-            raise Unsupported(f"{op.name} is supported only for a number, or a single item")
-        items = run.call(np.asarray, given[0])
-        if run.attribute(items, "ndim") != 1:
-            raise Unsupported(f"{op.name} is supported only for a flat array")
-        if type(count := run.call(len, items)) is Column:
-            raise _varying()
-        return run.getitem(items, run.call(int, method(run, op, generator, count)))
-    return _draw(
-        run, op, generator, lambda one: op.function(one, *given, **named), None, *given, **named
-    )
+    of_words = _words_converter(run, op.name, given, named)
+    run.note(op)
+    if run.dry_run is not None:
+        run.dry_run.draws_owned |= generators.is_owned(generator)
+    draw = Draw(key, generator, lambda one: call(one, *given, **named), of_words)
+    return run.draws.take(draw, run.size, run.positions)
+
+
+def method(run: "Run", op: Op, generator: Any, /, *given: Any, **named: Any) -> Any:
+    name, is_count = op.function.__name__, given and isinstance(given[0], (int, np.integer))
+    if is_count or name not in ("choice", "permutation"):
+        return _draw(run, op, generator, op.function, given, named)
+    if name == "permutation" or len(given) != 1 or named:
+        raise Unsupported(f"{op.name} is supported only for a number, or a single item")
+    if run.attribute(items := run.call(np.asarray, *given), "ndim") != 1:
+        raise Unsupported(f"{op.name} is supported only for a flat array")
+    at = _draw(run, op, generator, op.function, (run.call(len, items),), {})
+    return run.getitem(items, run.call(int, at))
 
 
 def choice(run: "Run", op: Op, generator: Any, items: Any) -> Any:
-    if type(count := run.call(len, items)) is Column:
-        raise _varying()
-    places = range(count)
-    at = _draw(run, op, generator, lambda one: op.function(one, places), None, places)
-    return run.getitem(items, at)
+    places = run.call(range, run.call(len, items))
+    return run.getitem(items, _draw(run, op, generator, op.function, (places,), {}))
 
 
 def from_torch(run: "Run", op: Op, *given: Any, generator: Any = None, **named: Any) -> Any:
-    given, named = copied(given), {name: copied(value) for name, value in named.items()}
-    call = functools.partial(op.function, *given, **named)
+    def call(source: torch.Generator, *given: Any, **named: Any) -> Any:
+        return op.function(*given, generator=source, **named)
+
     source = torch.default_generator if generator is None else generator
-    of_words = _words_converter(run, op.function, given, named)
-    return _draw(run, op, source, lambda one: call(generator=one), of_words, *given, **named)
+    return _draw(run, op, source, call, given, named)
 
 
-def _words_converter(run: "Run", function: Any, given: Any, named: Any) -> Any:
-    if not named.keys() <= {"size"}:
-        return None
+def _words_converter(run: "Run", name: str, given: Any, named: Any) -> Any:
     *bounds, size = (*given, *named.values()) or (None,)
-    if not (type(size) in (int, tuple, list) and (size == 1 or size in _ONE_NUMBER)):
+    if named.keys() - {"size"} or type(size) not in (int, tuple, list) or size not in _ONE_NUMBER:
         return None
-    if function.__name__ == "rand" and not bounds and run.default_dtype is torch.float32:
+    if name == "torch.rand" and not bounds and run.default_dtype is torch.float32:
         return lambda words: (words & 0xFFFFFF).astype(np.float32) * np.float32(2**-24)
-    is_small = set(map(type, bounds)) == {int} and 0 < bounds[-1] - sum(bounds[:-1]) <= _ONE_WORD
-    if function.__name__ == "randint" and is_small:
-        low = sum(bounds[:-1])
-        return lambda words: words % (bounds[-1] - low) + low
+    if name == "torch.randint" and set(map(type, bounds)) == {int}:
+        low, high = [0, *bounds][-2:]
+        return (lambda words: words % (high - low) + low) if 0 < high - low <= _ONE_WORD else None
     return None
 
 
 def like(run: "Run", op: Op, value: Any) -> Any:
-    if type(value) is not Column or value.pack() is None:
-        spec = spec_of(value) if type(value) is torch.Tensor else None
-    else:
-        spec = value.spec
-        run.rely_on_spec(value)
-    if (
-        spec is None
-        or spec.kind is not torch.Tensor
-        or spec.strides != torch.empty(spec.shape, device="meta").stride()
-    ):
+    spec = value.pack() if type(value) is Column else spec_of(value)
+    is_tensor = spec is not None and spec.kind is torch.Tensor
+    if not (spec and is_tensor and spec.strides == torch.empty(spec.shape, device="meta").stride()):
         raise Unsupported(f"{op.name} is supported only for a contiguous tensor")
     function = getattr(torch, op.function.__name__.removesuffix("_like"))
     return run.call(function, spec.shape, dtype=run.attribute(value, "dtype"))

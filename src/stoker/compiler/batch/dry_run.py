@@ -2,9 +2,13 @@
 
 import dataclasses
 import traceback
+from collections.abc import Sequence
+
+import torch
 
 from stoker.compiler.batch.program import Program
-from stoker.compiler.batch.run import DryRun, Lookup, place_in
+from stoker.compiler.batch.rewrite import RUN
+from stoker.compiler.batch.run import DryRun, Lookup, SourceLine
 from stoker.compiler.errors import Mismatch, Unsupported
 from stoker.compiler.explain import Explanation, Obstacle
 from stoker.fetch.interface import Traits
@@ -15,8 +19,15 @@ INDICES = [0, 1]
 _MAX_BRANCHES = 32
 
 
+def _place(lines: Sequence[SourceLine]) -> SourceLine | tuple[None, None]:
+    """Return the last of the lines, preferring the user's own to torch's and torchvision's."""
+    own = [line for line in lines if not line[0].startswith(torch.__path__[0])]
+    return (own or lines)[-1] if lines else (None, None)
+
+
 def _obstacle(error: BaseException) -> Obstacle:
-    place = place_in(reversed(list(traceback.walk_tb(error.__traceback__)))) or (None, None)
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    place = _place([(x.co_filename, line) for x, line in frames if x.co_varnames[:1] == (RUN,)])
     if isinstance(error, Unsupported):
         return Obstacle(error.reason, error.cure, *place)
     text = traceback.format_exception_only(error)[0].strip()
@@ -38,17 +49,15 @@ def traits_of(spec: FetchSpec) -> Traits:
     program, dry_run = Program(spec, None, Lookup()), DryRun()
     if try_once(program, dry_run) is not None:
         return Traits()
-    if dry_run.has_conditions and any(
-        isinstance(x, Unsupported) for x in try_every_branch(program, dry_run)
-    ):
+    if dry_run.has_conditions and _refusals(program, dry_run):
         return Traits()
-    looks_closed = (
-        dry_run.is_closed
-        and program.collates
-        and spec.has_integer_indices
-        and not (dry_run.loops or dry_run.draws_owned)
-    )
-    return Traits(needs_worker=False if looks_closed else None, vectorized=True)
+    is_closed = dry_run.is_closed and not (dry_run.loops or dry_run.draws_owned)
+    suits_trainer = is_closed and program.collates and spec.has_integer_indices
+    return Traits(needs_worker=False if suits_trainer else None, vectorized=True)
+
+
+def _refusals(program: Program, dry_run: DryRun) -> list[Obstacle]:
+    return [_obstacle(x) for x in try_every_branch(program, dry_run) if isinstance(x, Unsupported)]
 
 
 def try_every_branch(program: Program, dry_run: DryRun) -> list[BaseException]:
@@ -76,12 +85,10 @@ def explain(spec: FetchSpec) -> Explanation:
         return Explanation(False, obstacles=[_obstacle(stop)])
     obstacles = [
         dataclasses.replace(one, reason=f"a batch that gets here runs uncompiled: {one.reason}")
-        for one in map(
-            _obstacle, (x for x in try_every_branch(program, dry_run) if isinstance(x, Unsupported))
-        )
+        for one in _refusals(program, dry_run)
     ]
-    for name, place in dry_run.loops:
+    for name, lines in dry_run.loops:
         reason = f"{name} is called for each sample"
-        obstacles.append(Obstacle(reason, "do it once, in __init__", *(place or (None, None))))
+        obstacles.append(Obstacle(reason, "do it once, in __init__", *_place(lines)))
     collate = ["default_collate"] if program.collates else []
     return Explanation(True, [*dry_run.steps, *collate], list(dict.fromkeys(obstacles)))

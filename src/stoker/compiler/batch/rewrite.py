@@ -7,6 +7,7 @@ names, closures and line numbers stay Python's own.
 import ast
 import functools
 import types
+from itertools import chain
 from typing import Any
 
 from stoker.compiler.errors import Unsupported
@@ -14,34 +15,10 @@ from stoker.compiler.frontend.source import Definition, exact_definition
 
 RUN = "_stoker_run"
 
-_OPERATORS: dict[type, str] = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "truediv",
-    ast.Mod: "mod",
-    ast.FloorDiv: "floordiv",
-    ast.Pow: "pow",
-    ast.MatMult: "matmul",
-    ast.BitXor: "xor",
-    ast.BitAnd: "and_",
-    ast.BitOr: "or_",
-    ast.LShift: "lshift",
-    ast.RShift: "rshift",
-    ast.USub: "neg",
-    ast.UAdd: "pos",
-    ast.Invert: "invert",
-    ast.Eq: "eq",
-    ast.NotEq: "ne",
-    ast.Lt: "lt",
-    ast.LtE: "le",
-    ast.Gt: "gt",
-    ast.GtE: "ge",
-    ast.Is: "is_",
-    ast.IsNot: "is_not",
-    ast.In: "in",
-    ast.NotIn: "not in",
-}
+_OPERATORS = {"Mult": "mul", "Div": "truediv", "MatMult": "matmul", "USub": "neg", "UAdd": "pos"}
+_OPERATORS |= {"BitXor": "xor", "BitAnd": "and_", "BitOr": "or_", "NotEq": "ne", "LtE": "le"}
+_OPERATORS |= {"GtE": "ge", "Is": "is_", "IsNot": "is_not", "NotIn": "not in"}
+"""The names in `operator` that are not simply the node's name in lower case."""
 _STATEMENTS = {ast.With: "with", ast.Delete: "del", ast.ClassDef: "class", ast.Match: "match"}
 _STATEMENTS |= {ast.Import: "import", ast.ImportFrom: "import"}
 _NEVER = {ast.Global: "global", ast.Nonlocal: "nonlocal", ast.Yield: "yield", ast.Await: "await"}
@@ -49,18 +26,22 @@ _NEVER |= {ast.YieldFrom: "yield", ast.AsyncFunctionDef: "async"}
 _STEPS = ast.Call, ast.Subscript, ast.BinOp, ast.Compare
 
 
+def _name(operator: ast.AST) -> str:
+    return _OPERATORS.get(name := type(operator).__name__, name.lower())
+
+
+def _of_run(name: str) -> ast.expr:
+    return ast.Attribute(ast.Name(RUN, ast.Load()), name, ast.Load())
+
+
 def _ask(method: str, *arguments: Any, keywords: Any = ()) -> ast.Call:
     nodes = [x if isinstance(x, ast.expr) else ast.Constant(x) for x in arguments]
-    return ast.Call(
-        ast.Attribute(ast.Name(RUN, ast.Load()), method, ast.Load()), nodes, [*keywords]
-    )
+    return ast.Call(_of_run(method), nodes, [*keywords])
 
 
 def _later(node: ast.expr) -> ast.expr:
     if any(isinstance(part, ast.NamedExpr) for part in ast.walk(node)):
-        raise Unsupported(
-            "it has := inside a condition's later part", "assign before the condition"
-        )
+        raise Unsupported("it has := in a condition's later part", "assign before the condition")
     return ast.Lambda(ast.arguments([], [], None, [], [], None, []), node)
 
 
@@ -86,7 +67,7 @@ class _BatchRewriter(ast.NodeTransformer):
         self._line = line or self._line
         new = super().visit(node)
         if line and isinstance(new, ast.Call):  # so that `explain()` can name a step's line
-            lines = ast.Attribute(_ask("lines").func, "append", ast.Load())
+            lines = ast.Attribute(_of_run("lines"), "append", ast.Load())
             place: Any = self._code.co_filename, line
             mark = ast.Call(lines, [ast.Constant(place)], [])
             new = ast.BoolOp(ast.Or(), [mark, ast.copy_location(new, node)])
@@ -123,7 +104,7 @@ class _BatchRewriter(ast.NodeTransformer):
         if node.decorator_list:
             raise Unsupported("it defines a decorated function")
         self._local(node)
-        node.decorator_list = [_ask("local").func]
+        node.decorator_list = [_of_run("local")]
         return node
 
     def visit_Name(self, node: ast.Name) -> Any:
@@ -132,15 +113,16 @@ class _BatchRewriter(ast.NodeTransformer):
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
-        name, value = node.attr, self.visit(node.value)
+        name = node.attr
         if not isinstance(node.ctx, ast.Load):
-            return ast.Attribute(_ask("target", value), name, node.ctx)
+            refusal = _ask("refuse", f"it sets the attribute {name}", "use a local variable")
+            return ast.Attribute(refusal, name, node.ctx)
         if name.startswith("__") and not name.endswith("__"):
             mangled = [x for x in self._code.co_names if x.endswith(name)]
             if len(mangled) != 1:
                 raise Unsupported(f"it has the private name {name}")
             name = mangled[0]
-        return _ask("attribute", value, name)
+        return _ask("attribute", self.visit(node.value), name)
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         value, key = self.visit(node.value), self.visit(node.slice)
@@ -169,18 +151,18 @@ class _BatchRewriter(ast.NodeTransformer):
         return node
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
-        return _ask("operate", _OPERATORS[type(node.op)], *self._each([node.left, node.right]))
+        return _ask("operate", _name(node.op), *self._each([node.left, node.right]))
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.operand, ast.Constant):
             return node
         if isinstance(node.op, ast.Not):
             return ast.UnaryOp(node.op, self._test(node.operand))
-        return _ask("operate", _OPERATORS[type(node.op)], self.visit(node.operand))
+        return _ask("operate", _name(node.op), self.visit(node.operand))
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         left, right, *rest = self._each([node.left, *node.comparators])
-        names = [_OPERATORS[type(one)] for one in node.ops]
+        names = list(map(_name, node.ops))
         if not rest:
             return _ask("operate", names[0], left, right)
         return _ask("chain", tuple(names), left, right, *map(_later, rest))
@@ -248,17 +230,14 @@ class _BatchRewriter(ast.NodeTransformer):
 
     def visit_Assign(self, node: ast.Assign) -> Any:
         patterns = list(map(_pattern, node.targets))
-        starred = [
-            x.value for one in node.targets for x in ast.walk(one) if isinstance(x, ast.Starred)
-        ]
-        if (len(patterns) > 1 and any(patterns)) or not all(
-            isinstance(x, ast.Name) for x in starred
-        ):
+        parts = chain.from_iterable(map(ast.walk, node.targets))
+        starred = [x.value for x in parts if isinstance(x, ast.Starred)]
+        names = [ast.Name(x.id, ast.Load()) for x in starred if isinstance(x, ast.Name)]
+        if (len(patterns) > 1 and any(patterns)) or len(names) < len(starred):
             raise Unsupported("it unpacks into several targets at once")
         self.generic_visit(node)
         if patterns[0] is not None:
             node.value = _ask("unpack", node.value, patterns[0])
-        names = [ast.Name(one.id, ast.Load()) for one in starred if isinstance(one, ast.Name)]
         return [node, *(ast.Expr(_ask("new", name)) for name in names)]
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
@@ -267,7 +246,7 @@ class _BatchRewriter(ast.NodeTransformer):
         return ast.Assign([self.visit(node.target)], self.visit(node.value))
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
-        target, name, value = node.target, _OPERATORS[type(node.op)], self.visit(node.value)
+        target, name, value = node.target, _name(node.op), self.visit(node.value)
         if isinstance(target, ast.Name):
             before = ast.Name(self.visit(target).id, ast.Load())
             return ast.Assign([target], _ask("augment", name, before, value))
@@ -297,12 +276,8 @@ def _rewritten(code: types.CodeType, _file: str) -> types.CodeType | tuple[str, 
         node = exact_definition(code)
         node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
         if isinstance(node, ast.Lambda):
-            node = ast.copy_location(
-                ast.FunctionDef(
-                    "lambda", node.args, [ast.copy_location(ast.Return(node.body), node)], []
-                ),
-                node,
-            )
+            body: list[ast.stmt] = [ast.copy_location(ast.Return(node.body), node)]
+            node = ast.copy_location(ast.FunctionDef("lambda", node.args, body, []), node)
         if isinstance(node, ast.AsyncFunctionDef):
             raise Unsupported("it is async")
         _BatchRewriter(code).function(node)
@@ -312,9 +287,8 @@ def _rewritten(code: types.CodeType, _file: str) -> types.CodeType | tuple[str, 
     node.args.posonlyargs.insert(0, ast.arg(RUN))
     module = ast.parse(f"def outer({', '.join(code.co_freevars)}): pass")
     module.body[0].body = [node]  # type: ignore[attr-defined]
-    outer = _code_in(
-        compile(ast.fix_missing_locations(module), code.co_filename, "exec", dont_inherit=True)
-    )
+    ast.fix_missing_locations(module)
+    outer = _code_in(compile(module, code.co_filename, "exec", dont_inherit=True))
     return _code_in(outer).replace(co_name=code.co_name)
 
 

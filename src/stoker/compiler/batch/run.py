@@ -5,38 +5,20 @@ samples diverge at a condition, the enclosing call is repeated for each branch.
 """
 
 import bisect
-import functools
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
+from stoker.compiler.batch import columns as col
 from stoker.compiler.batch import containers, objects
-from stoker.compiler.batch.columns import (
-    ARRAY_TYPES,
-    ATOMS,
-    INTEGER,
-    Array,
-    Column,
-    Writer,
-    is_constant,
-    merge,
-    name_of,
-    require_plain,
-)
+from stoker.compiler.batch.columns import ARRAY_TYPES, ATOMS, INTEGER, Array, Column, name_of
 from stoker.compiler.batch.draws import GENERATORS, Draws
-from stoker.compiler.batch.objects import (
-    TYPE_HANDLERS,
-    VIEWS,
-    BatchProxy,
-    BoundMethod,
-    LocalFunction,
-    LocalIterator,
-    is_data,
-)
-from stoker.compiler.batch.rewrite import RUN, rewritten
+from stoker.compiler.batch.objects import BatchProxy, LocalFunction
+from stoker.compiler.batch.rewrite import rewritten
 from stoker.compiler.batch.steps import OPERATORS, augment, require_unpatched, step, write_to
 from stoker.compiler.errors import Diverged, Mismatch, Unsupported, is_from_binding
 from stoker.compiler.frontend.calls import DIRECT, MISSING, class_member, resolve
@@ -121,7 +103,6 @@ def each_branch(
     `sources` are the columns that the calls are given parts of.
     """
     size, outer, cursor = run.size, run.positions, run.draws.cursor
-    require_whole(sum(map(len, branches)), size)
     results, cursors, writes = [], set(), run.writes
     run.splits += len(branches) - 1
     if run.splits > _MAX_SPLITS:
@@ -139,16 +120,9 @@ def each_branch(
         run.size, run.positions = size, outer
     run.writes = writes  # only to what the calls made themselves
     if len(cursors) > 1:
-        raise Unsupported(
-            "some samples draw more random numbers than others",
-            "draw them all before the condition",
-        )
-    if len(results) == 1:
-        return results[0]
-    joined = _joined(run, results, branches, sources, set())
-    if type(joined) is Column and all(type(x) is Column and x.memory for x in results):
-        joined.memory = object()
-    return joined
+        reason = "some samples draw more random numbers than others"
+        raise Unsupported(reason, "draw them all before the condition")
+    return _joined(run, results, branches, sources, set()) if results[1:] else results[0]
 
 
 def halves(mask: Array) -> list[Array]:
@@ -156,146 +130,105 @@ def halves(mask: Array) -> list[Array]:
     return [mask.nonzero()[0], (~mask).nonzero()[0]]
 
 
-_CONCATENATION = Op(
-    "ConcatDataset",
-    torch.utils.data.ConcatDataset.__getitem__,
-    None,
-    guard=Guard([(bisect, "bisect_right"), (torch.utils.data.ConcatDataset, "__getitem__")]),
-)
+_CONCAT_ITEM = torch.utils.data.ConcatDataset.__getitem__
+_CONCAT = Op("ConcatDataset", _CONCAT_ITEM, None)
+_CONCAT.guard = Guard([(bisect, "bisect_right"), (torch.utils.data.ConcatDataset, "__getitem__")])
 
 
-def _concatenated_item(run: "Run", dataset: Any, index: Any) -> Any:
+def _concatenated_item(run: "Run", dataset: Any, index: Column) -> Any:
     """Index a `ConcatDataset`, with one branch for each part. Its own code would need several."""
-    if run.dry_run is None and type(index) is Column and index.spec is INTEGER:
-        require_unpatched(run, _CONCATENATION)
-        ends, parts = run.attribute(dataset, "cumulative_sizes"), run.attribute(dataset, "datasets")
-        if type(ends) is type(parts) is list and set(map(type, ends)) == {int}:
-            starts, indices = [0, *ends], index.array()
-            numbers = np.array(starts).searchsorted(indices, "right")
-            used = sorted(set(numbers.tolist()))
-            if used[0] > 0 and used[-1] < len(starts) and starts == sorted(starts):
-                branches = [(numbers == number).nonzero()[0] for number in used]
+    require_unpatched(run, _CONCAT)
+    run.doubt()  # a dry run sees only some of the parts
+    ends, parts = run.attribute(dataset, "cumulative_sizes"), run.attribute(dataset, "datasets")
+    if type(ends) is type(parts) is list and set(map(type, ends)) == {int}:
+        starts, indices = [0, *ends], index.array()
+        numbers = np.array(starts).searchsorted(indices, "right")
+        used = sorted(set(numbers.tolist()))
+        if used[0] > 0 and used[-1] < len(starts) and starts == sorted(starts):
+            branches = [(numbers == number).nonzero()[0] for number in used]
 
-                def read(branch: int) -> Any:
-                    part = used[branch] - 1
-                    own = Column.over(indices[branches[branch]] - starts[part], INTEGER)
-                    return run.getitem(parts[part], own)
+            def read(branch: int) -> Any:
+                part = used[branch] - 1
+                own = Column.over(indices[branches[branch]] - starts[part], INTEGER)
+                return run.getitem(parts[part], own)
 
-                return each_branch(run, branches, read)
-    return run.call(_CONCATENATION.function, dataset, index)
+            return each_branch(run, branches, read)
+    return run.call(_CONCAT_ITEM, dataset, index)
 
 
-def require_whole(count: int, size: int) -> None:
-    if count != size:
-        raise Mismatch(f"a step was for {count} samples instead of {size}")
+def whole(column: Column, size: int) -> Column:
+    """Return the column, after checking that it was not made for another branch's samples."""
+    if column.size != size:
+        raise Mismatch(f"a step was for {column.size} samples instead of {size}")
+    return column
 
 
 def _may_hold_columns(run: "Run", value: Any) -> bool:
     if type(value) is types.MethodType:
         return _may_hold_columns(run, value.__self__)
-    return id(value) in run.made or isinstance(value, (BatchProxy, slice, *VIEWS))
+    return id(value) in run.made or isinstance(value, (BatchProxy, slice, *objects.VIEWS))
 
 
 def _joined(
     run: "Run", results: list[Any], branches: list[Array], sources: Sequence[Column], seen: set[int]
 ) -> Any:
     """Join the results of the branches. Only its result holds a container that a branch made."""
-    first, kinds = results[0], set(map(type, results))
+    first, kinds, ids = results[0], set(map(type, results)), set(map(id, results))
     if kinds != {Column}:
-        kind, ids = type(first), set(map(id, results))
-        if len(ids) == 1:
+        kind = type(first)
+        if len(ids) == 1 or (kinds == {kind} <= ATOMS and len(set(map(repr, results))) == 1):
             return first
         if ids <= run.made.keys() and isinstance(first, (tuple, list, dict)):
-            keys = _keys(first)
-            if (
-                len(kinds) > 1
-                or ids & seen
-                or any(repr(_keys(x)) != repr(keys) for x in results[1:])
-            ):
+            shapes = {repr(list(x)) if type(x) is dict else len(x) for x in results}
+            if len(kinds) > 1 or ids & seen or len(shapes) > 1:
                 raise Unsupported("the samples differ in their structure")
             seen |= ids
-            items = [
-                _joined(run, [x[key] for x in results], branches, sources, seen) for key in keys
-            ]
-            if kind is dict:
-                return run.new(dict(zip(first, items, strict=True)))
-            return run.new(kind(items) if kind in (tuple, list) else tuple.__new__(kind, items))
-        if kind in ATOMS and len(kinds) == len(set(map(repr, results))) == 1:
-            return first
+            fields = zip(*(x.values() if kind is dict else x for x in results), strict=True)
+            items = [_joined(run, list(x), branches, sources, seen) for x in fields]
+            return run.new(rebuilt(first, items))
     columns = [_as_column(run, x, len(at)) for x, at in zip(results, branches, strict=True)]
-    merged = merge(columns, branches)
+    merged = col.merge(columns, branches)
+    merged.is_owned = not seen and all(x.is_owned for x in columns)
     # A branch may have passed on an argument, and two results may be views of each other.
     run.aliases.append([merged, *sources, *columns])
     return merged
 
 
-def _keys(container: Any) -> list[Any]:
-    return list(container if type(container) is dict else range(len(container)))
+def rebuilt(container: Any, items: Any) -> Any:
+    """Return a dict, list or tuple of the same type and keys, with other items."""
+    if (kind := type(container)) is dict:
+        return dict(zip(container, items, strict=True))
+    return list(items) if kind is list else tuple.__new__(kind, items)
 
 
 def _as_column(run: "Run", value: Any, size: int) -> Column:
     if type(value) is Column:
-        require_whole(value.size, size)
-        return value
+        return whole(value, size)
     if _may_hold_columns(run, value):
         raise Unsupported("the samples differ in their structure")
-    column = Column.of([value] * size)
-    column.is_original = type(value) in ATOMS
-    return column
+    return Column(size, values=[value] * size, is_original=type(value) in ATOMS)
 
 
 _BY_EFFECT: dict[Any, Callable[..., Any]] = {PURE: step, writes_to(0): write_to}
 _MAX_DECISIONS = 12
-_TORCH_FILES = torch.__path__[0]  # a prefix of torchvision's paths too
+_NOT_AGREED = "a value that differs between samples has to be the same here"
+SourceLine = tuple[str, int]
 
 
-class SourceLine(NamedTuple):
-    file: str
-    line: int
-
-
-def place_in(frames: Iterable[tuple[types.FrameType, int]]) -> SourceLine | None:
-    """Return the first line of rewritten code in a traceback, preferring the user's own."""
-    ours = (x for x in frames if x[0].f_code.co_varnames[:1] == (RUN,))
-    return _first_of([(frame.f_code.co_filename, line) for frame, line in ours])
-
-
-def _first_of(lines: list[tuple[str, int]]) -> SourceLine | None:
-    own = [line for line in lines if not line[0].startswith(_TORCH_FILES)]
-    return next((SourceLine(*line) for line in own + lines), None)
-
-
+@dataclass
 class DryRun:
     """A record of what a run meets, for a run that is made only to find that out."""
 
-    def __init__(self) -> None:
-        self.steps: dict[str, None] = {}
-        self.loops: dict[tuple[str, SourceLine | None], None] = {}
-        self.is_closed = True
-        """Whether other samples could only take the branches that `decisions` can force."""
-        self.decisions: list[bool] | None = None
-        """The answers to give to conditions that differ between samples."""
-        self.decided = 0
-        self.has_conditions = False
-        self.draws_owned = False
-
-
-class _Target(BatchProxy):
-    """The proxy that an assignment to an item or an attribute writes to."""
-
-    __slots__ = ("_owner", "_run")
-    _owner: Any
-    _run: "Run"
-
-    def __init__(self, run: "Run", owner: Any) -> None:
-        object.__setattr__(self, "_run", run)
-        object.__setattr__(self, "_owner", owner)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        objects.setitem(self._run, self._owner, key, value)
-
-    def __setattr__(self, name: str, _value: Any) -> None:
-        raise Unsupported(f"it sets the attribute {name}", "use a local variable")
+    steps: dict[str, None] = field(default_factory=dict)
+    loops: dict[tuple[str, tuple[SourceLine, ...]], None] = field(default_factory=dict)
+    """Each function that is called once a sample, and the lines that led to it."""
+    is_closed: bool = True
+    """Whether other samples could only take the branches that `decisions` can force."""
+    decisions: list[bool] | None = None
+    """The answers to give to conditions that differ between samples."""
+    decided: int = 0
+    has_conditions: bool = False
+    draws_owned: bool = False
 
 
 class Run:
@@ -306,45 +239,35 @@ class Run:
 
     slice = slice
     local = LocalFunction
-    lazy = LocalIterator
+    lazy = objects.LocalIterator
     attribute = objects.attribute
     getitem = objects.getitem
     mapping = objects.mapping
     augment = augment
 
-    def __init__(
-        self,
-        size: int,
-        lookup: Lookup,
-        draws: Draws,
-        numpy_errors: dict[str, Any],
-        dry_run: DryRun | None = None,
-        *,
-        is_scalar: bool = False,
-    ) -> None:
+    def __init__(self, size: int, lookup: Lookup, draws: Draws, dry_run: DryRun | None) -> None:
         self.size, self.lookup, self.draws, self.dry_run = size, lookup, draws, dry_run
-        self.is_scalar, self.numpy_errors = is_scalar, numpy_errors
-        self.default_dtype = torch.get_default_dtype()
+        self.default_dtype, self.numpy_errors = torch.get_default_dtype(), np.geterr()
         self.positions: Any = None
         """The positions in the batch of this branch's samples, or None for all."""
         self.made: dict[int, Any] = {}
         """The containers that this run has made, and so may change."""
-        self.deferred: dict[Writer, Column] = {}
+        self.deferred: dict[int, Column] = {}
+        """The columns that nothing has computed or taken over, by the ids of their writers."""
         self.writes = self.splits = 0
-        self.has_learnt = self.has_memory_map = False
+        self.is_scalar = self.has_learnt = self.has_memory_map = False
         self.checked = lookup.checked()
         self.aliases: list[list[Column]] = []
         """Sets of columns whose samples may share memory, until `aliases_of` joins them."""
         self._groups: dict[int, dict[int, Column]] = {}
-        self.lines: list[tuple[str, int]] = []
+        self.lines: list[SourceLine] = []
         """The source lines that the unfinished calls have reached. Rewritten code appends them."""
 
     def note(self, op: Op, *, looped: bool = False) -> None:
-        if self.dry_run is not None:
-            if looped:
-                self.dry_run.loops[op.name, _first_of(self.lines[::-1])] = None
-            else:
-                self.dry_run.steps[op.name] = None
+        if self.dry_run is not None and looped:
+            self.dry_run.loops[op.name, tuple(self.lines)] = None
+        elif self.dry_run is not None:
+            self.dry_run.steps[op.name] = None
 
     def doubt(self) -> None:
         """Note that another batch might take a branch that a dry run does not see."""
@@ -355,8 +278,8 @@ class Run:
         if column.is_varied:
             self.doubt()
 
-    def refuse(self, reason: str) -> NoReturn:
-        raise Unsupported(reason)
+    def refuse(self, reason: str, cure: str = "") -> NoReturn:
+        raise Unsupported(reason, cure)
 
     def raised(self, error: Any) -> Any:
         """Return the error to raise. One that the user keeps must not get a traceback."""
@@ -372,8 +295,7 @@ class Run:
 
     def picked(self, values: list[Any], source: Column) -> Column:
         """Return a column of values that are parts of another column's samples."""
-        part = Column.of(values)
-        part.is_original, part.is_varied = source.is_original, True
+        part = Column(len(values), values=values, is_original=source.is_original, is_varied=True)
         self.aliases.append([part, source])
         return part
 
@@ -389,23 +311,16 @@ class Run:
                     groups |= dict.fromkeys(group, largest)
         return groups.get(id(column)) or {id(column): column}
 
-    def expire_aliases(self, changed: Column) -> None:
-        for column in self.aliases_of(changed).values():
-            if column is not changed and not (column.spec and column.spec.is_scalar):
-                column.expire()
-
     def call(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         kind, op = type(function), OPS.get(id(function))
         if op is not None or kind in DIRECT:
             pass
-        elif kind is BoundMethod:
-            return self.call(function.function, function.owner, *arguments, **keywords)
         elif kind is LocalFunction:
             try:
                 return function.function(*arguments, **keywords)
             except TypeError as error:
-                if is_from_binding(error) and type(function.function) is functools.partial:
-                    raise Unsupported("a method is not supported with those arguments") from None
+                if is_from_binding(error):
+                    raise Unsupported("a function is not supported with those arguments") from None
                 raise
         elif kind is types.BuiltinMethodType and type(owner := function.__self__) in GENERATORS:
             return self.call(getattr(type(owner), function.__name__), owner, *arguments, **keywords)
@@ -428,10 +343,11 @@ class Run:
             return containers.construct(self, function, *arguments, **keywords)
         if self.is_scalar:
             return function(*arguments, **keywords)
-        name = name_of(function)
         if op is not None and op.effect and op.effect.reads_file is not None:
-            raise Unsupported(f"{name} reads a file, so it runs once a sample", _READ_ONCE)
-        raise Unsupported(f"the compiler does not support {name}", _DO_IT_ONCE)
+            cure = "read small data in __init__. For a file a sample, the cache is what helps"
+            raise Unsupported(f"{name_of(function)} reads a file, so it runs once a sample", cure)
+        cure = "do that step once, in __init__, or on the whole batch"
+        raise col.unsupported(name_of(function), cure)
 
     def follow(self, function: types.FunctionType, arguments: Any, keywords: Any) -> Any:
         """Run the rewritten function. If its samples diverge, run it again for each branch."""
@@ -458,12 +374,16 @@ class Run:
         """Call a method that Python looks for on the class."""
         if (method := self.lookup.member(type(owner), name)) is MISSING:
             raise Unsupported(f"{name_of(type(owner))} has no {name}")
-        if method is _CONCATENATION.function:
+        if (
+            method is _CONCAT_ITEM
+            and type(arguments[0]) is Column
+            and arguments[0].pack() is INTEGER
+        ):
             return _concatenated_item(self, owner, *arguments)
         return self.call(method, owner, *arguments)
 
-    def target(self, owner: Any) -> _Target:
-        return _Target(self, owner)
+    def target(self, owner: Any) -> objects.ItemTarget:
+        return objects.ItemTarget(self, owner)
 
     def operate(self, name: str, *operands: Any) -> Any:
         return OPERATORS[name](self, *operands)
@@ -481,7 +401,7 @@ class Run:
                 raise Unsupported("an array is written to from a view of itself")
         else:
             result = self.augment(name, item, value())
-        objects.setitem(self, owner, key, result)
+        self.target(owner)[key] = result
 
     def chain(self, names: Sequence[str], left: Any, right: Any, *later: Callable[[], Any]) -> Any:
         result = self.operate(names[0], left, right)
@@ -500,24 +420,21 @@ class Run:
 
     def truth(self, value: Any) -> bool:
         kind = type(value)
-        if kind is bool:
-            return value  # type: ignore[no-any-return]
         if kind is Column:
             return self._truth_of_column(value)
-        if is_data(kind):
-            require_plain([value] if kind in ARRAY_TYPES else ())
+        if objects.is_data(kind):
+            if kind in ARRAY_TYPES:
+                col.require_plain([value])
             return bool(value)
-        if isinstance(value, BatchProxy):
-            return kind not in TYPE_HANDLERS or self.refuse(
-                "the compiler does not support the truth of a row"
-            )
+        if kind in objects.TYPE_HANDLERS:
+            raise col.unsupported("the truth of a frame, a file or a part of one")
         for name in "__bool__", "__len__":
             if self.lookup.member(kind, name) is not MISSING:
                 return self.truth(self.special(value, name))
         return True
 
     def _truth_of_column(self, column: Column) -> bool:
-        mask = objects.truth_mask(self, column)
+        mask = objects.truth_mask(column)
         if (dry_run := self.dry_run) is not None:
             dry_run.has_conditions = True
         if dry_run is not None and dry_run.decisions is not None:
@@ -537,13 +454,13 @@ class Run:
         self.doubt()
         first, *_ = samples = value.samples()
         if type(first) in ARRAY_TYPES or isinstance(first, (float, np.floating)):
-            raise Unsupported("a value that differs between samples has to be the same here")
+            raise Unsupported(_NOT_AGREED)
         is_atom = type(first) in ATOMS
         mask = [x is first or (is_atom and type(x) is type(first) and x == first) for x in samples]
         if not all(mask):
             raise Diverged(np.array(mask))
         if not is_atom and not value.is_original:
-            raise Unsupported("a value that differs between samples has to be the same here")
+            raise Unsupported(_NOT_AGREED)
         return first
 
     def iterate(self, value: Any, pattern: Any = None) -> Iterator[Any]:
@@ -566,7 +483,7 @@ class Run:
         value = self.agreed(value)
         if type(value) is tuple:
             return tuple(map(self.key, value))
-        if not is_constant(value):
+        if not col.is_constant(value):
             raise Unsupported(f"a {name_of(type(value))} is used as a key")
         return value
 
@@ -580,7 +497,3 @@ class Run:
 
     def join(self, *parts: Any) -> Any:
         return self.call(str.join, "", list(parts))
-
-
-_DO_IT_ONCE = "do that step once, in __init__, or on the whole batch"
-_READ_ONCE = "read small data in __init__. For a file a sample, the cache of files is what helps"

@@ -9,71 +9,56 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 from PIL import Image
 
-from stoker.compiler.batch import kernels
-from stoker.compiler.batch.columns import TO_TORCH, Array, ArraySpec, Column, require_plain
+from stoker.compiler.batch import kernels, steps
+from stoker.compiler.batch.columns import TO_TORCH, Array, Column, require_plain, unsupported
 from stoker.compiler.batch.draws import Draw, copied, draw_key, with_generator
-from stoker.compiler.batch.kernels import Values, integers
+from stoker.compiler.batch.kernels import CastWriter, Kernel, Step, Values, integers, then
 from stoker.compiler.batch.run import Run
-from stoker.compiler.batch.steps import overwrite, require_own_memory, require_unpatched, step
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.registry import Op
 from stoker.introspect.libraries import is_unpatched
 
 _ERASE = Op("RandomErasing", None)
-_MODES = "constant", "edge", "reflect", "symmetric"
 
 
-def from_array(
-    run: Run, spec: ArraySpec, pixels: Any = None, /, *mode: Any, **named: Any
-) -> Values:
-    if type(pixels) is not Column or pixels.spec is None or pixels.spec.dtype != np.uint8:
+def from_array(step: Step, pixels: Column, *mode: Any, **named: Any) -> Values:
+    is_bytes = step.columns[0].array().dtype == np.uint8
+    return kernels.cast(step, pixels, *mode, **named) if is_bytes else None
+
+
+def convert_mode(step: Step, image: Column, mode: Any) -> Values:
+    if type(mode) is not str or mode not in ("RGB", "L"):
         return None
-    return kernels.cast(run, spec, pixels, *mode, **named)
+    if (data := image.array()).shape[1:] == step.spec.shape:
+        return data
+    return np.repeat(data[..., None], 3, 3) if mode == "RGB" else None
 
 
-def convert_mode(_run: Run, spec: ArraySpec, image: Column, *mode: Any, **named: Any) -> Values:
-    if image.spec is None or (*mode, *named.values()) not in (("RGB",), ("L",)):
-        return None
-    if image.spec.shape == spec.shape:
-        return image.array()
-    return np.repeat(image.array()[..., None], 3, 3) if len(spec.shape) == 3 else None
+def _geometric(kernel: Callable[..., Array | None]) -> Kernel:
+    """Wrap a kernel that takes and returns images with the height and the width last."""
 
-
-def planes(image: Any) -> Array | None:
-    """Return an image column's values, with the height and the width last."""
-    spec = image.spec if type(image) is Column else None
-    if spec is None or len(spec.shape) < 2:
-        return None
-    if spec.kind is Image.Image:
-        return image.array().transpose(0, 3, 1, 2) if len(spec.shape) == 3 else image.array()  # type: ignore[no-any-return]
-    return image.array() if issubclass(spec.kind, torch.Tensor) else None
-
-
-def _geometric(kernel: Callable[..., Array | None]) -> Callable[..., Values]:
-    def on_planes(
-        _run: Run, spec: ArraySpec, image: Any = None, /, *given: Any, **named: Any
-    ) -> Values:
-        data = planes(image)
-        result = None if data is None else kernel(data, *given, **named)
-        if result is not None and spec.kind is Image.Image and result.ndim == 4:
-            return result.transpose(0, 2, 3, 1)
-        return result
+    def on_planes(step: Step, image: Any, *given: Any, **named: Any) -> Values:
+        if type(image) is not Column or len(step.spec.shape) < 2 or step.spec.kind is np.ndarray:
+            return None
+        if step.spec.kind is not Image.Image or len(step.spec.shape) == 2:
+            return kernel(image.array(), *given, **named)
+        result = kernel(image.array().transpose(0, 3, 1, 2), *given, **named)
+        return None if result is None else result.transpose(0, 2, 3, 1)
 
     return on_planes
 
 
+def _sizes(value: Any) -> list[int]:
+    """Return a number or a sequence of numbers as a list, or else an empty list."""
+    sizes = list(value) if type(value) in (list, tuple) else [value]
+    return sizes if set(map(type, sizes)) == {int} and min(sizes) >= 0 else []
+
+
 @_geometric
 def pad(data: Array, padding: Any, fill: Any = 0, padding_mode: Any = "constant") -> Array | None:
-    sides = [padding] if type(padding) is int else padding
-    if (
-        type(sides) not in (list, tuple)
-        or len(sides) not in (1, 2, 4)
-        or type(padding_mode) is not str
-    ):
+    if len(sides := _sizes(padding)) not in (1, 2, 4) or type(padding_mode) is not str:
         return None
-    if set(map(type, sides)) != {int} or min(sides) < 0 or padding_mode not in _MODES:
-        return None
-    (left, top, right, bottom), (height, width) = [*sides] * (4 // len(sides)), data.shape[-2:]
+    (left, top, right, bottom), (height, width) = sides * (4 // len(sides)), data.shape[-2:]
     if padding_mode != "constant":
         widths = [(0, 0)] * (data.ndim - 2) + [(top, bottom), (left, right)]
         return np.pad(data, widths, padding_mode) if max(sides) < min(height, width) else None  # type: ignore[call-overload]
@@ -110,8 +95,7 @@ def crop(data: Array, top: Any, left: Any, height: Any, width: Any) -> Array | N
 
 @_geometric
 def center_crop(data: Array, output_size: Any) -> Array | None:
-    size = [output_size] if type(output_size) is int else output_size
-    if type(size) not in (list, tuple) or set(map(type, size)) != {int}:
+    if not (size := _sizes(output_size)):
         return None
     height, width = size[0], size[-1]
     top, left = round((data.shape[-2] - height) / 2), round((data.shape[-1] - width) / 2)
@@ -132,57 +116,46 @@ def vflip(data: Array) -> Array:
     return data[..., ::-1, :]
 
 
-def channels_first(_run: Run, spec: ArraySpec, image: Any = None, /, **_named: Any) -> Values:
-    source = image.spec if type(image) is Column else None
-    if source is None or len(source.shape) not in (2, 3):
+def channels_first(step: Step, image: Column) -> Array | None:
+    if type(image) is not Column or (data := image.array()).ndim not in (3, 4):
         return None
-    data = image.array()
-    if issubclass(source.kind, torch.Tensor):
-        return data.reshape(len(data), *spec.shape)  # type: ignore[no-any-return]
-    return data[:, None] if data.ndim == 3 else data.transpose(0, 3, 1, 2)  # type: ignore[no-any-return]
+    if data.ndim == 3 or issubclass(image.kinds().pop(), torch.Tensor):
+        return data.reshape(len(data), *step.spec.shape)
+    return data.transpose(0, 3, 1, 2)
 
 
-def to_tensor(run: Run, spec: ArraySpec, image: Any = None, /, **_named: Any) -> Values:
-    data = channels_first(run, spec, image)
-    if type(data) is not np.ndarray or data.dtype != np.uint8:
+def scaled(step: Step, data: Array, ufunc: np.ufunc, factor: float) -> Values:
+    """Convert bytes to floats, and multiply or divide them."""
+    if data.dtype != np.uint8 or (dtype := step.spec.dtype).char not in "fd":
+        return None
+    return then(CastWriter(data, dtype), ufunc, np.array([factor], dtype))
+
+
+def to_tensor(step: Step, image: Column) -> Values:
+    if (data := channels_first(step, image)) is None or data.dtype != np.uint8:
         return data
-    if spec.dtype.itemsize < 4:
-        return None
-    return _scaled(data, spec.dtype)
+    return scaled(step, data, np.true_divide, 255)
 
 
-def convert_dtype(_run: Run, spec: ArraySpec, image: Any, dtype: Any = None) -> Values:
-    if type(image) is not Column or spec.dtype.kind != "f" or spec.dtype.itemsize < 4:
-        return None
-    return _scaled(image.array(), spec.dtype) if image.array().dtype == np.uint8 else None
+def convert_dtype(step: Step, image: Column, dtype: Any = None) -> Values:
+    return None if step.columns[1:] else scaled(step, step.columns[0].array(), np.true_divide, 255)
 
 
-def _scaled(data: Array, dtype: np.dtype[Any]) -> Values:
-    return kernels.then(kernels.CastWriter(data, dtype), np.true_divide, np.array([255], dtype))
-
-
-def _by_channel(dtype: np.dtype[Any], *values: float) -> Array:
-    return np.array(values, np.float64).astype(dtype).reshape(1, -1, 1, 1)
-
-
-def normalize(
-    run: Run, spec: ArraySpec, image: Any, mean: Any, std: Any, inplace: Any = False
-) -> Values:
-    if type(image) is not Column or inplace is not False or spec.dtype.itemsize < 4:
-        return None
+def normalize(step: Step, image: Any, mean: Any, std: Any, inplace: Any = False) -> Values:
     if not all(type(x) in (list, tuple) and set(map(type, x)) <= {int, float} for x in (mean, std)):
         return None
-    shift, scale = _by_channel(spec.dtype, *mean), _by_channel(spec.dtype, *std)
-    if image.spec is None or image.spec.shape != spec.shape or len(spec.shape) != 3:
+    dtype, shape = step.spec.dtype, step.spec.shape
+    if inplace is not False or dtype.itemsize < 4 or len(shape) != 3 or image.spec.shape != shape:
         return None
-    shifted = kernels.then(kernels.writer_of(run, image, spec.dtype), np.subtract, shift)
-    return kernels.then(shifted, np.true_divide, scale)
+    shift, scale = (np.array(x, float).astype(dtype).reshape(1, -1, 1, 1) for x in (mean, std))
+    shifted = then(kernels.writer_of(step.run, image, dtype), np.subtract, shift)
+    return then(shifted, np.true_divide, scale)
 
 
 def without_inplace(run: Run, op: Op, *given: Any, **named: Any) -> Any:
     if len(given) > 3 and given[3] is not False and not run.is_scalar:
         raise Unsupported(f"{op.name} is not supported with inplace=", "leave that argument out")
-    return step(run, op, *given, **named)
+    return steps.step(run, op, *given, **named)
 
 
 def erase(run: Run, op: Op, transform: Any, image: Any) -> Any:
@@ -191,7 +164,7 @@ def erase(run: Run, op: Op, transform: Any, image: Any) -> Any:
     settings = settings_of(run, transform, "p", "scale", "ratio", "value")
     value = settings.value
     if type(value) not in (int, float, str, list, tuple) or not is_unpatched(get_params):
-        raise Unsupported("the compiler does not support this kind of RandomErasing")
+        raise unsupported("this kind of RandomErasing")
     numbers = [value] if type(value) in (int, float) else value
     values = None if type(value) is str else list(map(float, numbers))
 
@@ -208,8 +181,7 @@ def settings_of(run: Run, transform: Any, *names: str) -> types.SimpleNamespace:
     """Return a copy of those attributes, since a planned draw is made before they are next read."""
     found = {name: copied(run.attribute(transform, name)) for name in names}
     require_plain(found.values())
-    tensors = {name: x.clone() for name, x in found.items() if type(x) is torch.Tensor}
-    return types.SimpleNamespace(**found | tensors)
+    return types.SimpleNamespace(**found)
 
 
 def erased(
@@ -220,7 +192,7 @@ def erased(
     How many numbers that takes depends on the numbers, so all of a sample's count as one draw.
     `draw_box` gives torchvision's own code an image of the same shape, to choose the box and fill.
     """
-    require_unpatched(run, op)
+    steps.require_unpatched(run, op)
     spec = image.pack() if type(image) is Column else None
     if spec is None or not (issubclass(spec.kind, torch.Tensor) and spec.is_dense):
         raise Unsupported("RandomErasing is supported only for tensors of one shape, without gaps")
@@ -249,13 +221,10 @@ def erased(
 
     run.note(_ERASE)
     run.doubt()  # the main process must not lend out its generator
-    result = Column(run.size, spec)
-    result.writer, result.memory, result.is_varied = write, image.memory, image.is_varied
-    run.deferred[write] = result
+    result = Column(run.size, spec, is_varied=image.is_varied, is_owned=image.is_owned)
+    result.writer, run.deferred[id(write)] = write, result
     if run.truth(run.attribute(transform, "inplace")):
-        require_own_memory(image)
-        run.writes += 1
-        overwrite(run, image, result)
-        return image  # type: ignore[no-any-return]
+        steps.require_own_memory(image)
+        return steps.overwrite(run, image, result)
     run.aliases.append([result, image])  # an image that is left alone is returned itself
     return result

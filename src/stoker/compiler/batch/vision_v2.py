@@ -14,16 +14,9 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
+from stoker.compiler.batch import columns as col
 from stoker.compiler.batch import kernels, vision
-from stoker.compiler.batch.columns import (
-    ARRAY_TYPES,
-    ArraySpec,
-    ArrayType,
-    Column,
-    make_spec,
-    tensor_spec,
-    view_of,
-)
+from stoker.compiler.batch.columns import Column
 from stoker.compiler.batch.run import Run
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.frontend.torchvision_internals import Callees, v2_methods
@@ -37,25 +30,18 @@ _get_kernel = functional._utils._get_kernel
 for _name in _CHECK, _PARAMS, _APPLY, "_needs_transform_list", "_transformed_types", "_call_kernel":
     getattr(v2.Transform, _name)
 _ERASING = [getattr(v2.RandomErasing, name) for name in (_PARAMS, _APPLY, "_call_kernel")]
-_ERASE = Op(
-    "v2.RandomErasing",
-    None,
-    guard=Callees(*_ERASING, v2.RandomErasing.forward, _get_kernel(functional.erase, torch.Tensor)),
-)
+_CALLEES = Callees(*_ERASING, v2.RandomErasing.forward, _get_kernel(functional.erase, torch.Tensor))
+_ERASE = Op("v2.RandomErasing", None, guard=_CALLEES)
 
 
-def _plain(image: Any) -> torch.Tensor:
-    return image.as_subclass(torch.Tensor)  # type: ignore[no-any-return]
+def _spec_of(image: Any) -> col.ArraySpec | None:
+    spec = None if vars(image) else col.tensor_spec(image.as_subclass(torch.Tensor))
+    return spec and col.make_spec(tv_tensors.Image, spec.dtype, spec.shape, spec.strides)
 
 
-def _spec_of(image: Any) -> ArraySpec | None:
-    spec = tensor_spec(_plain(image)) if not image.__dict__ else None
-    return spec and make_spec(tv_tensors.Image, spec.dtype, spec.shape, spec.strides)
-
-
-ARRAY_TYPES[tv_tensors.Image] = ArrayType(
+col.ARRAY_TYPES[tv_tensors.Image] = col.ArrayType(
     _spec_of,
-    lambda image: view_of(_plain(image)),
+    lambda image: col.view_of(image.as_subclass(torch.Tensor)),
     lambda data: torch.from_numpy(data).as_subclass(tv_tensors.Image),
 )
 
@@ -69,10 +55,8 @@ def _kind_of(run: Run, image: Any) -> type:
 
 def _is(run: Run, image: Any, kinds: Any) -> bool:
     """Return what torchvision's `check_type` would."""
-    checks = (
-        run.call(isinstance, image, x) if isinstance(x, type) else run.call(x, image) for x in kinds
-    )
-    return any(map(run.truth, checks))
+    checks = ((isinstance, image, x) if isinstance(x, type) else (x, image) for x in kinds)
+    return any(run.truth(run.call(*check)) for check in checks)
 
 
 def forward(run: Run, op: Op, transform: Any, *inputs: Any) -> Any:
@@ -95,12 +79,9 @@ def forward(run: Run, op: Op, transform: Any, *inputs: Any) -> Any:
 def _erase(run: Run, transform: Any, image: Any) -> Column:
     methods = [run.attribute(transform, name) for name in (_PARAMS, _APPLY, "_call_kernel")]
     applies = _is(run, image, run.attribute(transform, "_transformed_types"))
-    if (
-        not applies
-        or not all(map(is_unpatched, methods))
-        or [getattr(x, "__func__", None) for x in methods] != _ERASING
-    ):
-        raise Unsupported("the compiler does not support this kind of RandomErasing")
+    is_torchvisions = [getattr(x, "__func__", None) for x in methods] == _ERASING
+    if not (applies and is_torchvisions and all(map(is_unpatched, methods))):
+        raise col.unsupported("this kind of RandomErasing")
     settings = vision.settings_of(run, transform, "p", "scale", "_log_ratio", "value")
 
     def draw_box(blank: torch.Tensor) -> Any:
@@ -114,7 +95,7 @@ def call_kernel(
 ) -> Any:
     """Call a functional, or pass through a kind of input that it has no kernel for."""
     if (op := OPS.get(id(function))) is None or op.effect is None:
-        return run.refuse(f"the compiler does not support {function.__name__}")
+        raise col.unsupported(function.__name__)
     try:
         _get_kernel(function, _kind_of(run, image))
     except TypeError:
@@ -126,18 +107,12 @@ def get_fill(run: Run, _op: Op, fills: Any, kind: type) -> Any:
     return fills[kind] if kind in fills else fills["others"]
 
 
-def to_dtype(
-    run: Run, spec: ArraySpec, image: Any, dtype: Any = None, scale: Any = False
-) -> kernels.Values:
+def to_dtype(step: kernels.Step, image: Any, dtype: Any = None, scale: Any = False) -> Any:
     if type(image) is not Column or image.spec is None or type(scale) is not bool:
         return None
-    source = image.spec.dtype
-    if not scale or source.kind == spec.dtype.kind == "f":
-        return kernels.cast(run, spec, image)
-    if source != np.uint8 or spec.dtype.kind != "f" or spec.dtype.itemsize < 4:
-        return None
-    pixels = kernels.CastWriter(image.array(), spec.dtype)
-    return kernels.then(pixels, np.multiply, np.array([1 / 255], spec.dtype))
+    if not scale or image.spec.dtype.kind == step.spec.dtype.kind == "f":
+        return kernels.cast(step, image)
+    return vision.scaled(step, image.array(), np.multiply, 1 / 255)
 
 
 def size(run: Run, _op: Op, images: Any) -> Any:

@@ -8,14 +8,8 @@ from typing import Any
 
 import h5py
 
-from stoker.compiler.batch.columns import (
-    MAX_SAMPLE_BYTES,
-    Column,
-    columns_in,
-    require_plain,
-    too_big,
-)
-from stoker.compiler.batch.objects import TYPE_HANDLERS, TypeHandlers
+from stoker.compiler.batch.columns import Column, require_small, unsupported
+from stoker.compiler.batch.objects import TYPE_HANDLERS, TypeHandlers, plain_keys
 from stoker.compiler.batch.run import Run
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.registry import EXTERNAL, Guard, Only, Op, Returns, define, define_methods
@@ -30,22 +24,7 @@ def _attribute(run: Run, owner: Any, name: str) -> Any:
         return len(owner)
     if name in ("shape", "dtype") and type(owner) is h5py.Dataset:
         return getattr(owner, name)
-    raise Unsupported(f"the compiler does not support .{name} of h5py's {type(owner).__name__}")
-
-
-def _each(key: Any, size: int) -> list[Any]:
-    """Return each sample's own key."""
-    if type(key) is Column:
-        require_plain(key.samples())
-        return key.samples()
-    if type(key) is slice:
-        return list(map(slice, *(_each(x, size) for x in (key.start, key.stop, key.step))))
-    if type(key) is tuple and key:
-        return list(zip(*(_each(part, size) for part in key), strict=True))
-    if next(columns_in(key), None) is not None:
-        raise Unsupported("an HDF5 dataset is indexed in an unsupported way")
-    require_plain([key])
-    return [key] * size
+    raise unsupported(f".{name} of h5py's {type(owner).__name__}")
 
 
 def _member(run: Run, group: Any, name: Any) -> Any:
@@ -61,12 +40,10 @@ def _read(run: Run, dataset: Any, key: Any) -> Any:
         raise Unsupported("an HDF5 dataset does not hold plain numbers")
     if run.is_scalar:
         return dataset[key]
-    first, *rest = _each(key, run.size)
-    if (sample := dataset[first]).nbytes > MAX_SAMPLE_BYTES:
-        raise too_big()
-    column = Column.of([sample, *(dataset[one] for one in rest)])
-    column.memory, column.is_varied = object(), True
-    return column
+    first, *rest = plain_keys(run, key)
+    require_small((sample := dataset[first]).nbytes)
+    values = [sample, *(dataset[one] for one in rest)]
+    return Column(run.size, values=values, is_original=True, is_varied=True, is_owned=True)
 
 
 TYPE_HANDLERS[h5py.Dataset] = TypeHandlers(_attribute, _read)

@@ -46,8 +46,8 @@ for _owner in *NUMPY_SCALARS, np.generic, ndarray:
         examples=f"{_one}; {_one}, 'f8'",
     )
     define(_owner, "item", **_NEW, kernel=kernels.item, examples=_one)
-define(ndarray, "tolist", batched=steps.tolist, is_fresh=True, examples="x")
-define(np.generic, "tolist", batched=steps.tolist, is_fresh=True, examples="x[0, 0]")
+define(ndarray, "tolist", kernel=kernels.item, is_fresh=True, examples="x")
+define(np.generic, "tolist", kernel=kernels.item, is_fresh=True, examples="x[0, 0]")
 define(ndarray, "__getitem__", batched=objects.getitem_method)
 define(np.memmap, "__getitem__", batched=objects.getitem_method)
 
@@ -55,11 +55,11 @@ define(np, "shape ndim", **_NEW, batched=describe, examples="x")
 define(np, "dtype", examples="'f4'")
 for _owner in np, ndarray:
     define(_owner, "reshape flatten ravel squeeze", kernel=kernels.reshape, examples="x; x, -1")
-    define(_owner, "transpose", kernel=kernels.permute, examples="x")
-    define(_owner, "swapaxes", kernel=kernels.swap, examples="x, 0, 1")
+    define(_owner, "transpose", kernel=kernels.strided, examples="x")
+    define(_owner, "swapaxes", kernel=kernels.strided, examples="x, 0, 1")
 define(np, "expand_dims", kernel=kernels.reshape, examples="x, 0")
-define(np, "moveaxis", kernel=kernels.move, examples="x, 0, 1")
-define(np, "flip", kernel=kernels.flip, examples="x, 0")
+define(np, "moveaxis", kernel=kernels.strided, examples="x, 0, 1")
+define(np, "flip", kernel=kernels.strided, examples="x, 0")
 define(np, "fliplr flipud rot90 split atleast_1d atleast_2d", examples="x; x, 3")
 define(np, "broadcast_to", examples="x, (2, 3, 4)")
 

@@ -71,7 +71,7 @@ define(builtins, "any all", **_NEW, batched=containers.any_or_all)
 define(builtins, "sorted", **_ITEMS, batched=containers.reduce, examples="[3, 1, i]")
 define(builtins, "min max sum", batched=containers.reduce, examples="[3, 1, i]")
 define(builtins, "int float bool", **_NEW, kernel=kernels.cast, examples="i")
-define(builtins, "abs", kernel=kernels.absolute, is_fresh=True, examples="x")
+define(builtins, "abs", kernel=kernels.pointwise, is_fresh=True, examples="x")
 _CONVERSIONS = "range round divmod str repr ascii format ord chr pow"
 define(builtins, _CONVERSIONS, **_NEW, examples="i; i, 3; 'a'")
 define(builtins, "bytes bytearray", UNLOOPED, **_NEW, examples="i")
@@ -101,8 +101,7 @@ define(list, "index count", **_NEW, examples="[1, i], i")
 define(tuple, "index count", **_NEW, examples="(1, i), i")
 define(dict, "__getitem__", batched=containers.call_through)
 define(list, "__getitem__", batched=containers.call_through)
-define(bisect, "bisect_left", **_NEW, kernel=kernels.search("left"), examples="[1, 5, 9], i")
-define(bisect, "bisect_right", **_NEW, kernel=kernels.search("right"), examples="[1, 5, 9], i")
+define(bisect, "bisect_left bisect_right", **_NEW, examples="[1, 5, 9], i")
 
 _TEXT = "name; name, 'b'; name, 'a', 'b'; name, 9"
 define(str, "join", batched=containers.reduce, examples="name, [name, 'c']")

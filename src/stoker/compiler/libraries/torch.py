@@ -41,7 +41,7 @@ define(Tensor, "clone item", **_NEW, kernel=kernels.cast, examples="x[0, 0]")
 define(Tensor, "contiguous detach cpu numpy", kernel=kernels.cast, examples="x[0, 0]")
 define(Tensor, "to type", batched=steps.on_cpu, kernel=kernels.cast, examples="x, torch.int64")
 define(Tensor, "type_as", kernel=kernels.cast, examples="x, y")
-define(Tensor, "tolist", batched=steps.tolist, is_fresh=True, examples="x")
+define(Tensor, "tolist", kernel=kernels.item, is_fresh=True, examples="x")
 define(Tensor, "__getitem__", batched=objects.getitem_method)
 
 define(Tensor, "size dim numel is_floating_point", **_NEW, batched=describe, examples="x")
@@ -77,7 +77,7 @@ for _name, _operator in {"add": "add", "sub": "sub", "mul": "mul", "div": "trued
     )
     define(Tensor, f"{_name}_", writes_to(0), kernel=kernels.in_place(_operator), examples="x, y")
 define(torch, "abs add sub mul div", is_fresh=True, examples="x; x, y")
-define(Tensor, "abs", kernel=kernels.absolute, is_fresh=True, examples="x")
+define(Tensor, "abs", kernel=kernels.pointwise, is_fresh=True, examples="x")
 _IN_PLACE = "clamp_ clip_ fill_ zero_ masked_fill_ neg_ abs_"
 define(Tensor, _IN_PLACE, writes_to(0), examples="x; x, 1; x, y > 1, 5")
 
@@ -87,11 +87,11 @@ _REDUCTIONS = "sum mean std var min max prod argmax argmin any all cumsum softma
 _SHAPES = "reshape flatten ravel squeeze unsqueeze"
 for _owner in Tensor, torch:
     define(_owner, _SHAPES, kernel=kernels.reshape, examples="x; x, 0; x, (-1,)")
-    define(_owner, "permute t", kernel=kernels.permute, examples="x, (1, 0); x")
-    define(_owner, "transpose swapaxes", kernel=kernels.swap, examples="x, 0, 1")
-    define(_owner, "movedim moveaxis", kernel=kernels.move, examples="x, 0, 1")
-    define(_owner, "flip", kernel=kernels.flip, is_fresh=True, examples="x, (0,)")
-    define(_owner, "clamp clip", kernel=kernels.clamp, is_fresh=True, examples="x, 1, 3")
+    define(_owner, "permute t", kernel=kernels.strided, examples="x, (1, 0); x")
+    define(_owner, "transpose swapaxes", kernel=kernels.strided, examples="x, 0, 1")
+    define(_owner, "movedim moveaxis", kernel=kernels.strided, examples="x, 0, 1")
+    define(_owner, "flip", kernel=kernels.strided, is_fresh=True, examples="x, (0,)")
+    define(_owner, "clamp clip", kernel=kernels.pointwise, is_fresh=True, examples="x, 1, 3")
     define(_owner, "split chunk unbind narrow", examples="x, 1; x, 0, 1, 2")
     define(_owner, _MATH, is_fresh=True, examples="x")
     define(_owner, _REDUCTIONS, is_fresh=True, examples="x; x, 0")
