@@ -1,8 +1,12 @@
 #!/usr/bin/env bash
-# Install stoker as a user would, from a wheel and from a git URL, and use it outside the checkout.
-# The git URL gives the last commit, and the wheel the working tree.
+# Install stoker as a user would, from a wheel, an sdist and a git URL, and use it outside the
+# checkout. The git URL gives the last commit, and the other two the working tree.
+#
+# tests/installed.sh [ENVIRONMENT]: borrow that virtual environment's torch (by default that of
+# .venv, if there is one). All else is installed afresh, so a missing dependency shows.
 set -euo pipefail
 checkout="$(cd "$(dirname "$0")/.." && pwd)"
+lender="$(realpath -m "${1:-$checkout/.venv}")"
 scratch="$(mktemp -d)"
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
@@ -47,16 +51,35 @@ PYTHON
     venv/bin/stoker --help
 }
 
+pip() {
+    venv/bin/pip --quiet --disable-pip-version-check "$@"
+}
+
 cp "$checkout/examples/demo.py" .
 "${PYTHON:-python3}" -m venv venv
-venv/bin/pip wheel --quiet --no-deps --wheel-dir wheels "$checkout"
-venv/bin/pip install --quiet --no-compile "${TORCH:-torch}" "$(echo wheels/stoker-*.whl)[demo]"
+packages="$(echo venv/lib/*/site-packages)"
+for part in "$lender/${packages#venv/}"/{torch,torch-*,torchgen,functorch,nvidia*,cuda*,triton*}; do
+    if [[ -e $part ]]; then
+        ln -s "$part" "$packages"
+    fi
+done
+
+# The tools have a folder of their own, so that their dependencies do not stand in for stoker's.
+pip install --no-compile --target tools build twine
+PYTHONPATH="$PWD/tools" venv/bin/python -m build --outdir dist "$checkout" | tail -n 20
+PYTHONPATH="$PWD/tools" venv/bin/python -m twine check --strict dist/*
+
+pip install --no-compile "${TORCH:-torch}" "$(echo dist/*.whl)[demo]"
 check yes
 
-venv/bin/pip uninstall --quiet --yes stoker
-venv/bin/pip install --quiet "git+file://$checkout@$(git -C "$checkout" rev-parse HEAD)"
+pip uninstall --yes stoker
+pip install --no-cache-dir dist/*.tar.gz
 check yes
 
-venv/bin/pip uninstall --quiet --yes stoker
-CC=no-such-compiler venv/bin/pip install --quiet --no-cache-dir "git+file://$checkout"
+pip uninstall --yes stoker
+pip install "git+file://$checkout@$(git -C "$checkout" rev-parse HEAD)"
+check yes
+
+pip uninstall --yes stoker
+CC=no-such-compiler pip install --no-cache-dir "git+file://$checkout"
 check no

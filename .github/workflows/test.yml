@@ -20,6 +20,19 @@ jobs:
       - run: sudo apt-get update -qq && sudo apt-get install -y -qq fuse3
       - run: make test test-programs test-like-macos test-gpu-benchmark
 
+  newest:
+    uses: ./.github/workflows/libraries.yml
+
+  release:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-wheel
+
   spawning:
     strategy:
       fail-fast: false
