@@ -78,15 +78,18 @@ def train(path, after_save=lambda: None):
         checkpoint = torch.load(path, weights_only=False)  # for NumPy's state, in our own file
         for name, part in shared.items():
             part.load_state_dict(checkpoint[name])
-        loader.load_state_dict(checkpoint["ranks"][rank]["loader"])
-        set_random_states(checkpoint["ranks"][rank]["random"])
+        is_new_rank = rank >= len(checkpoint["ranks"])  # the job has come back on more ranks
+        own = checkpoint["ranks"][0 if is_new_rank else rank]
+        loader.load_state_dict(own["loader"])
+        if not is_new_rank:
+            set_random_states(own["random"])
     for epoch in loader.epochs(EPOCHS):
-        for points, labels in loader:
+        for step, (points, labels) in loader.enumerate():
             optimizer.zero_grad()
             nn.functional.cross_entropy(trained(points), labels).backward()
             optimizer.step()
             schedule.step()
-            if schedule.last_epoch % len(loader):  # an epoch's last step is saved below
+            if step + 1 < len(loader):  # an epoch's last step is saved below
                 save(path, shared, loader)
                 after_save()
         # A resumed run does not return to a finished epoch, so validate before saving.

@@ -10,6 +10,7 @@ from torch.utils.data import Dataset, Sampler
 
 from stoker import torch_internals
 from stoker.base import BaseLoader, context_of
+from stoker.engine.iterator import LoaderIterator
 from stoker.engine.sampling import resume
 from stoker.frameworks import lightning
 from stoker.introspect import exclusion
@@ -24,6 +25,23 @@ T_co = TypeVar("T_co", covariant=True)
 def _each_untraced(numbers: Iterator[int]) -> Iterator[int]:
     """Yield the numbers. A generator's body runs later, outside the call that made it."""
     yield from numbers
+
+
+@untraced
+def _with_positions(loader: BaseLoader[Any]) -> Iterator[tuple[int, Any]]:
+    checkpoint = context_of(loader).checkpoint
+    run, position = checkpoint.run, 0
+    batches = iter(loader)
+    for batch in batches:
+        # A stream that cannot be repeated starts afresh, as a new run of the same iterator.
+        if isinstance(batches, LoaderIterator):
+            latest = batches._run
+        else:  # a subclass has wrapped the iterator, or it is torch's
+            latest = run if position else checkpoint.run
+        if latest is not None and latest is not run:
+            run, position = latest, latest.first_position
+        yield position, batch
+        position += 1
 
 
 class DataLoader(BaseLoader[T_co]):
@@ -145,6 +163,11 @@ class DataLoader(BaseLoader[T_co]):
         return _each_untraced(context.numbering.epochs(self, count))
 
     @untraced
+    def enumerate(self) -> Iterator[tuple[int, Any]]:
+        """Yield an epoch's batches as `enumerate(loader)` does, but from a resumed position."""
+        return _with_positions(self)
+
+    @untraced
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that the latest iterator delivered."""
         context = context_of(self)
@@ -165,7 +188,7 @@ class DataLoader(BaseLoader[T_co]):
         if state is not None and state.complete:
             try:
                 resume.finish(self, state)
-            except resume.Misfit as reason:
+            except states.Misfit as reason:
                 context.notices.add(
                     f"The loaded state does not fit: {reason}. Later epochs may have another order "
                     "than in an unbroken run, or repeat an earlier one."

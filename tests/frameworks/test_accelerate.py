@@ -1,5 +1,7 @@
 """Accelerate: `prepare`, `skip_first_batches` and `save_state`."""
 
+import itertools
+
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
@@ -129,3 +131,22 @@ def test_two_ranks(tmp_path):
         runner.end_training()
     """
     run_script(tmp_path, source, prefix=torchrun(2), **script_settings())
+
+
+def test_a_registered_loader_resumes_on_another_number_of_ranks(tmp_path):
+    def build(world, rank):
+        sampler = torch.utils.data.DistributedSampler(range(24), world, rank)
+        loader, owner = stoker.DataLoader(range(24), 2, sampler=sampler), accelerator()
+        owner.register_for_checkpointing(loader)
+        return loader, owner
+
+    seen = []
+    for rank in 1, 0:
+        loader, owner = build(2, rank)
+        seen += itertools.islice(loader, 3)
+    owner.save_state(tmp_path)
+    for rank in range(3):
+        loader, owner = build(3, rank)
+        owner.load_state(tmp_path)
+        seen += loader
+    assert sorted(torch.cat(seen).tolist()) == list(range(24))

@@ -110,6 +110,28 @@ def test_an_epochs_end_under_max_steps(tmp_path, workers, step, limit):
     assert indices(rest) == indices(stock) == indices(whole[step : step + len(stock)]) != []
 
 
+@pytest.mark.parametrize(("before", "after"), [(2, 3), (3, 2)])
+@pytest.mark.parametrize("saving", [EVERY_STEP, {}], ids=["every step", "epoch end"])
+def test_another_number_of_ranks_finishes_the_epoch(tmp_path, before, after, saving):
+    """Each rank is played in turn, by a sampler that is told its place."""
+
+    def run(world, rank, checkpoint=None):
+        sampler = DistributedSampler(dataset := Calls(sample, 36), world, rank)
+        loader = stoker.DataLoader(dataset, 3, sampler=sampler)
+        folder = tmp_path / f"{world}-{rank}"
+        return indices(fit(loader, folder, checkpoint, saving, max_epochs=2))
+
+    first = [run(before, rank) for rank in range(before)]
+    for step in (3, 12 // before) if saving else (12 // before,):
+        checkpoint = tmp_path / f"{before}-0" / f"step={step}.ckpt"
+        ranks = [run(after, rank, checkpoint) for rank in range(after)]
+        head = [x for batches in first for batch in batches[:step] for x in batch]
+        rest = [x for batches in ranks for batch in batches[: -12 // after] for x in batch]
+        later = [x for batches in ranks for batch in batches[-12 // after :] for x in batch]
+        assert sorted({*head, *rest}) == sorted(later) == list(range(36))
+        assert len(head + rest) < 36 + after
+
+
 @pytest.mark.parametrize("step", [8, 12])
 def test_auto_resumes_with_the_same_augmentations(tmp_path, step):
     def build():

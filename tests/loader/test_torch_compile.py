@@ -57,6 +57,8 @@ def train(loader):
     for _ in loader.epochs(2) if hasattr(loader, "epochs") else range(2):
         for (batch,) in loader:
             sums.append(batch.sum())
+    for _, (batch,) in loader.enumerate() if hasattr(loader, "epochs") else enumerate(loader):
+        sums.append(batch.sum())
     if hasattr(loader, "epochs"):
         loader.state_dict(), loader.stats(), loader.close()
     return sums

@@ -1,5 +1,6 @@
 """`ChunkSampler`: a shuffle that keeps reads close together. Runs in the trainer."""
 
+import copy
 import itertools
 import operator
 import warnings
@@ -181,6 +182,18 @@ class ChunkSampler(DistributedSampler[int]):
                 indices = indices[_permutation(size, self.seed, epoch, position + 1)][skip:]
                 yield indices if by_place is None else by_place[indices]
             skip, position = max(0, skip - size), position + size
+
+    def _whole_order(self, replicas: int, remainder: Any) -> Integers:
+        """Return the shares of so many ranks in a row, and then the samples that they drop."""
+        other, windows = copy.copy(self), [np.empty(0, np.int64)]
+        other._replicas, other.remainder = replicas, remainder
+        for rank in range(replicas):
+            other._rank = rank
+            windows += other._windows(self.epoch, 0)
+        order = np.concatenate(windows)
+        is_dropped = np.ones(len(self.dataset), bool)
+        is_dropped[order] = False
+        return np.append(order, np.flatnonzero(is_dropped))
 
     def _shape(self) -> dict[str, int]:
         """Return the settings that a position depends on, less the rank: one may save for all."""

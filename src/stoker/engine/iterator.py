@@ -17,7 +17,8 @@ from stoker.engine.executors.inline import InlineExecutor, holds_gpu_tensors
 from stoker.engine.executors.interface import Executor
 from stoker.engine.executors.pool import PoolExecutor
 from stoker.engine.sampling import resume, shuffles
-from stoker.engine.sampling.epoch import EpochRun, witness
+from stoker.engine.sampling.epoch import EpochRun
+from stoker.engine.sampling.index_queue import witness
 from stoker.engine.sampling.sampler import LoaderSampler
 from stoker.engine.sampling.steering import SteeringWatch
 from stoker.engine.supervision.skips import SkipLog
@@ -29,7 +30,7 @@ from stoker.metrics import clock
 from stoker.options import Options
 from stoker.pipeline import is_gathered
 from stoker.plan import keys
-from stoker.plan.state import EpochStart
+from stoker.plan.state import EpochStart, Misfit
 from stoker.pools.interface import WorkerHandle
 from stoker.system import forks
 from stoker.torch_internals import untraced
@@ -112,7 +113,7 @@ class LoaderIterator(torch_internals.BaseIterator):
     def _resume(self, loader: DataLoader[Any], state: Any, streams: int) -> EpochRun | None:
         try:
             run = resume.resume(loader, state, streams, self._context.numbering.is_driving)
-        except resume.Misfit as reason:
+        except Misfit as reason:
             self._context.notices.add(
                 f"The loaded state does not fit: {reason}. The epoch starts afresh."
             )

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from stoker import ranks
 from stoker.base import BaseLoader, context_of
 from stoker.engine.context import LoaderContext
-from stoker.engine.sampling.epoch import EpochRun
+from stoker.engine.sampling.epoch import EpochRun, length
 from stoker.engine.sampling.seed_source import SeedSeries
 from stoker.frameworks.wrapping import wrap_on_import
 from stoker.plan.state import State
@@ -100,9 +100,11 @@ def get_iterator(loader: DataLoader[Any], make: Callable[[], Any]) -> Any:
         _set_resumed_epoch(loader, loop)
     if position is None:
         return make()
-    if context.checkpoint.loaded is None:
+    if (loaded := context.checkpoint.loaded) is None:
         context.seeds.series = known.get(position)
     iterator, run = make(), context.checkpoint.run
+    if loaded is not None and run is not None and not run.streams:
+        _move_batch_count(loader, loop, loaded, run)
     if context.seeds.series is None and run is not None and run.epoch_start.in_blocks:
         # Gather here, since every rank makes this call. Only one rank may save a checkpoint, so
         # gathering then could hang.
@@ -112,6 +114,28 @@ def get_iterator(loader: DataLoader[Any], make: Callable[[], Any]) -> Any:
     if context.seeds.series is not None:
         known[position] = context.seeds.series
     return iterator
+
+
+def _move_batch_count(loader: DataLoader[Any], loop: Any, loaded: State, run: EpochRun) -> None:
+    """Set Lightning's count of the epoch's batches to the loader's, if the epoch's length changed.
+
+    Lightning ends an epoch by that count, so it would cut the rest short or miss its last batch.
+    """
+    batches, limit = length(loader), loop.trainer.limit_train_batches
+    if batches is None or not (run.earlier or batches != loaded.fit.get("number of batches")):
+        return
+    combined = loop._combined_loader
+    end = (min if combined._mode == "min_size" else max)(combined.limits)
+    ends_the_epoch = combined.limits[combined.flattened.index(loader)] == end
+    is_capped = type(limit) is int and limit < batches  # then the count is one of steps
+    if not ends_the_epoch or (is_capped and not loaded.complete):
+        return
+    counts = loop.epoch_loop.batch_progress.current
+    if loaded.complete and not counts.processed:
+        return  # Lightning has moved on to the next epoch
+    shift = (end if loaded.complete else min(run.first_position, end - 1)) - counts.processed
+    for name in "ready", "started", "processed", "completed":
+        setattr(counts, name, getattr(counts, name) + shift)
 
 
 def _set_resumed_epoch(loader: DataLoader[Any], loop: Any) -> None:

@@ -18,6 +18,12 @@ _LOOP_VERSION = 1
 """The version of the optional key `loop`."""
 _SEEDS_VERSION = 1
 """The version of the optional key `seeds`."""
+_PROGRESS_VERSION = 1
+"""The version of the optional key `progress`."""
+
+
+class Misfit(Exception):
+    """A state cannot be resumed in this loader. The message gives the reason."""
 
 
 class Cursor(NamedTuple):
@@ -41,6 +47,22 @@ class History(NamedTuple):
     """The value just before this epoch's `iter()`."""
     latest: Any
     """The value when the state was taken."""
+
+
+class Division(NamedTuple):
+    """How an epoch, or the rest of it, is divided among ranks. The fields' names are stored."""
+
+    replicas: int
+    rank: int
+    batch_size: int
+    drop_last: bool
+    remainder: str | None
+    """What the sampler does where samples do not divide evenly, as `ChunkSampler` names it."""
+    in_order: bool
+    delivered: int = 0
+    """How many batches each rank had delivered when this division ended."""
+    witness: str | None = None
+    """A digest of the indices of the last of those batches, on `rank`."""
 
 
 @dataclass
@@ -81,6 +103,12 @@ class State:
     """The state of the generator that base seeds are drawn from, when this state was taken."""
     rank_seeds: list[int] = field(default_factory=list)
     """Each rank's base seed for this epoch under Lightning, or a single one if all are equal."""
+    division: Division | None = None
+    """How the sampler divides the epoch, if other ranks' shares can be worked out."""
+    earlier: list[Division] = field(default_factory=list)
+    """The divisions that this epoch had before. `delivered` counts batches of what they left."""
+    stream_batches: int = 0
+    """How many batches the streams have delivered in this epoch. Older states have 0."""
 
 
 def _digest(epoch: Any) -> str:
@@ -152,6 +180,21 @@ def _read(epoch: Mapping[str, Any], history: Mapping[str, Any], seeds: Mapping[s
     )
 
 
+def _write_progress(state: State) -> dict[str, Any]:
+    return {
+        "division": state.division and state.division._asdict(),
+        "earlier": [one._asdict() for one in state.earlier],
+        "stream_batches": state.stream_batches,
+    }
+
+
+def _read_progress(state: State, progress: Mapping[str, Any]) -> None:
+    if division := progress.get("division"):
+        state.division = Division(**division)
+    state.earlier = [Division(**one) for one in progress.get("earlier", ())]
+    state.stream_batches = progress.get("stream_batches", 0)
+
+
 def to_dict(state: State | None, number: int | None = None) -> dict[str, Any]:
     """Return the dict that users store. `number` is the epoch that `loader.epochs` resumes at."""
     epoch = state and _write(state)
@@ -163,6 +206,9 @@ def to_dict(state: State | None, number: int | None = None) -> dict[str, Any]:
     if state and (state.generator or state.rank_seeds):
         seeds = {"generator": state.generator, "ranks": list(state.rank_seeds)}
         stored["seeds"] = {"version": _SEEDS_VERSION, "sources": seeds, "digest": _digest(seeds)}
+    if state and any((progress := _write_progress(state)).values()):
+        part = {"version": _PROGRESS_VERSION, "facts": progress, "digest": _digest(progress)}
+        stored["progress"] = part
     if number is not None:
         stored["loop"] = {"version": _LOOP_VERSION, "epoch": number, "digest": _digest(number)}
     return stored
@@ -204,7 +250,9 @@ def from_dict(stored: object) -> State | None:
         if (epoch := _verified(stored, "epoch")) is None:
             return None
         history = _optional(stored, "sampler_history", _HISTORY_VERSION, "attributes")
-        return _read(epoch, history, _optional(stored, "seeds", _SEEDS_VERSION, "sources"))
+        state = _read(epoch, history, _optional(stored, "seeds", _SEEDS_VERSION, "sources"))
+        _read_progress(state, _optional(stored, "progress", _PROGRESS_VERSION, "facts"))
+        return state
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(
             f"This loader state is damaged ({error!r}). Load an earlier checkpoint, or leave the "

@@ -20,12 +20,17 @@ def is_torch_sampler(sampler: Any) -> bool:
     return kind in _TORCH_SAMPLERS and module_of(kind.__iter__) == kind.__module__
 
 
+def is_chunk_sampler(sampler: Any) -> bool:
+    kind = type(sampler)
+    return kind.__name__ == "ChunkSampler" and kind.__module__.startswith("stoker.")
+
+
 def is_builtin_sampler(sampler: Any) -> bool:
     """Whether the sampler decides an epoch's order without running the user's code."""
     kind = type(sampler)
-    if kind.__name__ == "ChunkSampler":
-        return kind.__module__.startswith("stoker.")
-    return kind is range or (kind is not data.BatchSampler and is_torch_sampler(sampler))
+    if kind is range or is_chunk_sampler(sampler):
+        return True
+    return kind is not data.BatchSampler and is_torch_sampler(sampler)
 
 
 def flat_samplers(root: Any, dataset: Any) -> dict[str, Any] | None:

@@ -5,16 +5,16 @@ import dataclasses
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader
-from xxhash import xxh3_64_hexdigest
 
 from stoker import ranks, torch_internals
-from stoker.engine.sampling.index_queue import IndexQueue
+from stoker.engine.sampling.index_queue import IndexQueue, witness
 from stoker.engine.sampling.lookahead import read_in_blocks
+from stoker.engine.sampling.redivision import division_of
 from stoker.engine.sampling.sampler import LoaderSampler
 from stoker.introspect.generators import states_of
 from stoker.metrics import plain_index
 from stoker.plan import plain
-from stoker.plan.state import Cursor, EpochStart, State
+from stoker.plan.state import Cursor, Division, EpochStart, State
 
 
 def length(value: Any) -> int | None:
@@ -32,16 +32,6 @@ def fit_of(loader: DataLoader[Any], streams: int) -> dict[str, Any]:
         return fit | {"kind": "iterable", "rank": rank, "number of streams": streams}
     batches = length(torch_internals.index_sampler(loader))
     return fit | {"dataset length": length(loader.dataset), "number of batches": batches}
-
-
-def witness(indices: Any, batched: bool) -> str | None:
-    """Return a digest of the indices, or None if their text differs between processes."""
-    try:
-        listed = [plain_index(index) for index in (indices if batched else [indices])]
-    except TypeError:
-        return None
-    text = repr(listed)
-    return None if " at 0x" in text else xxh3_64_hexdigest(text.encode())
 
 
 class EpochRun:
@@ -64,6 +54,11 @@ class EpochRun:
         """The good indices of the last delivered batch."""
         self.finished = False
         self.resumed = False
+        self.first_position = 0
+        """The position in the epoch of the first batch that this run delivers."""
+        self.earlier: list[Division] = []
+        """The divisions among other ranks whose remainder this run delivers."""
+        self._stream_batches = 0
         self.random: dict[str, Any] | None = None
         self._fit: dict[str, Any] | None = None
 
@@ -84,6 +79,7 @@ class EpochRun:
 
     def stream_advanced(self, worker: int, cursor: Cursor | None) -> None:
         self.last_step = worker, self.streams[worker]
+        self._stream_batches += 1
         if cursor is not None:
             self.unchecked.discard(worker)
         self.streams[worker] = advanced(self.streams[worker], cursor)
@@ -94,6 +90,7 @@ class EpochRun:
         state, number = self.state(loader), self.queue.last_number
         if self.last_step is not None:
             state.next_stream, state.streams[self.last_step[0]] = self.last_step
+            state.stream_batches -= 1
         elif number is not None and not self.streams:
             later = {*range(number, state.delivered), *state.also_delivered} - {number}
             state.delivered, state.also_delivered = min(number, state.delivered), sorted(later)
@@ -112,7 +109,8 @@ class EpochRun:
             complete = self.finished or all(stream.ended for stream in self.streams)
         else:
             known_end = order.ended or (
-                order.read == self._fit["number of batches"] and self._trusts_length
+                order.read + order.shortfall == self._fit["number of batches"]
+                and self._trusts_length
             )
             complete = known_end and order.delivered == order.read
         batched = torch_internals.is_batched(loader)
@@ -130,6 +128,9 @@ class EpochRun:
             next_stream=self.next_stream,
             donor=self._stored_donor(),
             history=self.sampling.tree.history(),
+            division=division_of(loader),
+            earlier=list(self.earlier),
+            stream_batches=self.first_position + self._stream_batches if self.streams else 0,
         )
 
     @property

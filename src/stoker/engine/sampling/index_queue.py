@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from xxhash import xxh3_64_hexdigest
 
 from stoker.engine.sampling.steering import SteeringWatch
 from stoker.fetch.cursors import StateKeeper
+from stoker.metrics import plain_index
 from stoker.plan.state import Cursor
 
 BLOCK = 64
@@ -31,6 +33,16 @@ def _own_copy(indices: Any) -> Any:
     if type(indices) is list or isinstance(indices, np.ndarray):
         return indices.copy()
     return indices.clone() if isinstance(indices, torch.Tensor) else indices
+
+
+def witness(indices: Any, batched: bool) -> str | None:
+    """Return a digest of the indices, or None if their text differs between processes."""
+    try:
+        listed = [plain_index(index) for index in (indices if batched else [indices])]
+    except TypeError:
+        return None
+    text = repr(listed)
+    return None if " at 0x" in text else xxh3_64_hexdigest(text.encode())
 
 
 def sliced(
@@ -64,6 +76,8 @@ class IndexQueue:
         self.ended = False
         self.read = self.drawn = self.delivered = start
         """How many batches have come from the sampler, gone out, and reached the user in a row."""
+        self.shortfall = 0
+        """How many batches fewer than a whole epoch there are, where the rest was divided anew."""
         self.also_delivered: dict[int, Any] = {}
         self.last_indices: Any = None
         """The indices of batch `delivered - 1`."""

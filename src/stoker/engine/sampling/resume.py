@@ -6,8 +6,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from stoker import ranks, torch_internals
-from stoker.engine.sampling.epoch import EpochRun, fit_of, witness
-from stoker.engine.sampling.index_queue import IndexQueue
+from stoker.engine.sampling import redivision
+from stoker.engine.sampling.epoch import EpochRun, fit_of
+from stoker.engine.sampling.index_queue import IndexQueue, witness
 from stoker.engine.sampling.lookahead import continue_isolated, read_in_blocks
 from stoker.engine.sampling.sampler import LoaderSampler
 from stoker.engine.sampling.seed_source import seeded_alike
@@ -17,7 +18,7 @@ from stoker.fetch.witness import is_whole
 from stoker.introspect.fingerprints import generator_digest
 from stoker.introspect.generators import Preserved, restore_all, states_of
 from stoker.plan import keys, plain
-from stoker.plan.state import Cursor, State, misfit
+from stoker.plan.state import Cursor, Misfit, State, misfit
 from stoker.warn import StokerWarning, warn_user
 
 _REMEDY = "give it a seed of its own, or state_dict and load_state_dict methods"
@@ -27,15 +28,13 @@ REPLAY_MISMATCH = (
 )
 
 
-class Misfit(Exception):
-    """A state cannot be resumed in this loader. The message gives the reason."""
-
-
 def resume(
     loader: DataLoader[Any], state: State, streams: int, may_be_empty: bool
 ) -> EpochRun | None:
     """Return the rest of the saved epoch. If that is empty, return None unless `may_be_empty`."""
-    if reason := misfit(state.fit, fit_of(loader, streams)):
+    fit = fit_of(loader, streams)
+    state = redivision.adapted(loader, state, fit)
+    if reason := misfit(state.fit, fit):
         raise Misfit(reason)
     sampling = LoaderSampler(loader)
     before = sampling.tree.values()
@@ -46,10 +45,18 @@ def resume(
     run = EpochRun(sampling, dataclasses.replace(state.epoch_start), order, streams)
     run.resumed, run.next_stream = True, state.next_stream
     run.donor = state.donor and plain.loads(state.donor)
-    run.streams = list(state.streams)
+    run.streams, run.earlier = list(state.streams), list(state.earlier)
+    if streams:
+        run.first_position = state.stream_batches or sum(x.since for x in state.streams)
+    else:
+        run.first_position = order.shortfall + state.delivered + len(state.also_delivered)
     run.unchecked = {worker for worker, x in enumerate(state.streams) if x.since and not x.state}
     # A stream that is replayed needs its old seed. Other workers must not repeat their first draws.
-    if state.delivered or (
+    if state.earlier:
+        # Several ranks may have loaded this state, and must not all draw alike.
+        purpose = f"division {len(state.earlier)} rank {ranks.rank_and_world()[0]}"
+        run.worker_seed = keys.derived_seed(state.epoch_start.base_seed, purpose, state.delivered)
+    elif state.delivered or (
         streams and all(cursor.state or cursor.ended for cursor in state.streams)
     ):
         place = state.delivered or keys.owned_key(_spelled(state.streams), b"")
@@ -90,13 +97,15 @@ def stream_notice(loader: DataLoader[Any], state: State) -> str | None:
 
 def finish(loader: DataLoader[Any], state: State) -> None:
     """Leave the sampler and its generators as the saved epoch did at its end, or raise `Misfit`."""
+    fit = fit_of(loader, len(state.streams))
+    state = redivision.adapted(loader, state, fit)
     sampling = LoaderSampler(loader)
     tree, foreign = sampling.tree, _is_foreign(state)
     remembers = sampling.owned or is_stateful(sampling.stateful) or tree.has_moved(state.history)
     if not (remembers or sampling.dated is not None or tree.is_custom):
         return
     before = tree.values()
-    reason = misfit(state.fit, fit_of(loader, len(state.streams)))
+    reason = misfit(state.fit, fit)
     try:
         if reason:
             raise Misfit(reason)
@@ -126,7 +135,8 @@ def _replay(loader: DataLoader[Any], sampling: LoaderSampler, state: State) -> I
             sampling.set_epoch(state.epoch_start.sampler_epoch)
             tree.rewind(state.history, foreign, state.complete)
             _restore(sampling.generators, plain.loads(state.epoch_start.random))
-            order = _catch_up(sampling, state, start, foreign)
+            rest = redivision.Remainder(loader, state.earlier) if state.earlier else None
+            order = _catch_up(sampling, state, start, rest)
         begun = state.complete or state.delivered > 0
         lost = None if start.state else tree.unrestored(state.history, foreign, begun)
         if foreign:
@@ -175,16 +185,18 @@ def _takes_state(sampling: LoaderSampler, start: Cursor) -> bool:
     return "source" not in held or is_stateful(sampling.stateful)
 
 
-def _catch_up(sampling: LoaderSampler, state: State, start: Cursor, foreign: bool) -> IndexQueue:
+def _catch_up(
+    sampling: LoaderSampler, state: State, start: Cursor, rest: redivision.Remainder | None
+) -> IndexQueue:
     def digests() -> list[int]:
         return [generator_digest(generator) for generator in sampling.generators.values()]
 
-    if foreign:
+    if foreign := _is_foreign(state):
         with Preserved(sampling.generators.values()):
             if state.epoch_start.draws_seed:
                 sampling.draw_seed()
             after_seed_alone = digests()
-    order, _ = sampling.open(state.epoch_start, start, state.delivered - start.since)
+    order, _ = sampling.open(state.epoch_start, start, state.delivered - start.since, rest)
     if state.epoch_start.in_blocks:
         read_in_blocks(order, state.epoch_start.base_seed)
     order.catch_up(state.delivered, state.also_delivered, start)

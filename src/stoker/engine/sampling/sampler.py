@@ -11,6 +11,7 @@ from stoker import torch_internals
 from stoker.engine.sampling import shuffles
 from stoker.engine.sampling.builtin import is_builtin_sampler
 from stoker.engine.sampling.index_queue import IndexQueue
+from stoker.engine.sampling.redivision import Remainder
 from stoker.engine.sampling.sampler_tree import SamplerTree, has_epoch
 from stoker.fetch import cursors
 from stoker.fetch.spec import has_getitems
@@ -44,7 +45,7 @@ class LoaderSampler:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.as_arrays = False
         """Whether a batch of indices may be an array instead of a list."""
-        self.sampler = torch_internals.index_sampler(loader)
+        self.sampler: Any = torch_internals.index_sampler(loader)
         self._generator = loader.generator
         self.is_batched = torch_internals.is_batched(loader)
         self._reads_singly = self.is_batched and not has_getitems(loader.dataset)
@@ -125,16 +126,21 @@ class LoaderSampler:
         return int(seed.random_(generator=self._generator))
 
     def open(
-        self, epoch_start: EpochStart, start: Cursor, number: int = 0
+        self, epoch_start: EpochStart, start: Cursor, number: int = 0, rest: Remainder | None = None
     ) -> tuple[IndexQueue, int | None]:
-        """Return the order from batch `number` on, and the seed if torch would draw one here."""
+        """Return the order from batch `number` on, and the seed if torch would draw one here.
+
+        A given `rest` takes the place of the sampler's own batches.
+        """
         seed, keeper = None, cursors.StateKeeper(self.stateful)
         if not self._is_reused:
             self.tree.note_opening()
         if epoch_start.iterates_twice:
             iter(self.sampler)
             seed = self.draw_seed() if epoch_start.draws_seed else None
-        if shuffles.applies(self.sampler):
+        if rest is not None:
+            iterator, keeper = iter(rest), cursors.StateKeeper(rest)
+        elif shuffles.applies(self.sampler):
             iterator = shuffles.batches(self.sampler, as_arrays=self.as_arrays)
         elif self.stateful is self.sampler:
             iterator = keeper.iterate(start.state)
@@ -146,4 +152,6 @@ class LoaderSampler:
         full = self.sampler.batch_size if type(self.sampler) is BatchSampler else None
         order = IndexQueue(iterator, keeper, number, full)
         order.makes_lists, order.draws_at_random = self._reads_singly, self._draws_at_random
+        if rest is not None:
+            order.shortfall = len(self.sampler) - len(rest)
         return order, seed

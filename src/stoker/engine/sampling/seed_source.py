@@ -207,7 +207,8 @@ class SeedSource:
         is_alike = state.rank == rank or (opening is not None and seeded_alike(generator, opening))
         if is_alike and name == "torch" and state.generator:
             self.unbroken = UnbrokenGenerator.loaded(plain.loads(state.generator).get(name))
-        if is_alike or state.rank_seeds:
+        # On another number of ranks, there is no unbroken run to be equal to.
+        if is_alike or state.rank_seeds or state.fit["world size"] != ranks.rank_and_world()[1]:
             return None
         return (
             f"The loaded state is rank {state.rank}'s, whose generator had another seed than this "
