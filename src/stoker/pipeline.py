@@ -8,7 +8,7 @@ from collections.abc import Callable
 from stoker.compiler.analysis import Hints, hints_of, ignores_identity, is_stateless, suits_threads
 from stoker.compiler.batch import dry_run
 from stoker.compiler.explain import Explanation, explain_lazy, refused
-from stoker.compiler.strategies import arrow, collates, gather, graphs, plain_copy
+from stoker.compiler.strategies import arrow, collates, collator_copy, gather, graphs, plain_copy
 from stoker.compiler.strategies.lazy import LazyStrategy
 from stoker.compiler.strategies.snapshot import DatasetSnapshot, snapshot_loaders, take_snapshot
 from stoker.compiler.strategies.vectorised import ListStrategy, VectorisedStrategy
@@ -169,6 +169,8 @@ def traits_of(spec: FetchSpec) -> Traits:
             traits = spec.decision.hint("traits", lambda: _vectorised_traits(spec))
     if spec.dynamic and plain_copy.looks_provable(spec):
         traits = traits._replace(needs_worker=False)
+    if spec.dynamic and collator_copy.applies(spec):
+        traits = traits._replace(needs_worker=False, vectorized=True)
     if spec.splits and traits.stateless is None and not traits.vectorized:
         traits = traits._replace(stateless=is_stateless(spec.dataset) or None)
     if spec.splits and traits.stateless and not ignores_identity(spec.collate_fn):
@@ -180,9 +182,16 @@ def private_copy(spec: FetchSpec, room: int, ownership: Ownership) -> FetchSpec 
     """Return a spec that the trainer can read in place of workers, if one is proved equal."""
     if plain_copy.looks_provable(spec):
         return plain_copy.private_copy(spec, room, ownership)
+    if collator_copy.applies(spec):
+        return collator_copy.private_copy(spec)
     room = min(room, plain_copy.MAX_BYTES)
     snapshot = take_snapshot(spec, room, ownership) if _may_vectorise(spec) else None
     return None if snapshot is None else dataclasses.replace(spec, dataset=snapshot)
+
+
+def initialises_workers(spec: FetchSpec) -> bool:
+    """Whether a `worker_init_fn` may make a difference under the dynamic schedule."""
+    return spec.worker_init_fn is not None and not collator_copy.only_seeds(spec.worker_init_fn)
 
 
 def suits_workers(spec: FetchSpec) -> bool:

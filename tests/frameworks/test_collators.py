@@ -320,19 +320,49 @@ def test_a_substitute_that_differs_is_reported_and_dropped(source, monkeypatch):
     assert "collate function is compiled" not in str(loader.explain())
 
 
-@pytest.mark.parametrize("source", ["rearranged", "lists"])
-def test_through_trainer_and_accelerate(source, filled, tmp_path):
+@pytest.mark.parametrize(
+    ("source", "collator", "options"),
+    [
+        ("lists", DataCollatorForLanguageModeling, {}),
+        ("rearranged", DataCollatorForLanguageModeling, {}),
+        ("rearranged", DataCollatorWithPadding, {"num_workers": "auto"}),
+    ],
+)
+def test_through_trainer_and_accelerate_with_no_workers(
+    source, collator, options, filled, tmp_path
+):
     def batches():
         sizes = {"hidden_size": 12, "num_hidden_layers": 1, "intermediate_size": 4}
         trainer = transformers.Trainer(
             transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=64, **sizes)),
             transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[]),
-            DataCollatorForLanguageModeling(tokenizer()),
+            collator(tokenizer()),
             SOURCES[source](rows("input_ids text")),
         )
         return list(trainer.get_train_dataloader())
 
-    with stoker.patch():
+    with stoker.patch(**options):
         ours = batches()
     assert len(filled) >= 2
     assert_same(ours, batches())
+
+
+@pytest.mark.parametrize("change", ["side", "token", "multiple", "no padding", "format"])
+def test_auto_in_the_trainer_gives_what_workers_would(change):
+    def run(workers):
+        collator = DataCollatorWithPadding(tokenizer())
+        dataset = rearranged(rows("input_ids weight"))
+        options = {"num_workers": workers, "schedule": "dynamic", "collate_fn": collator}
+        batches = iter(loader := stoker.DataLoader(dataset, 4, **options))
+        CHANGES[change](None, collator, dataset)
+        return list(batches), loader.stats().workers
+
+    assert_same(run("auto"), (run(1)[0], 0))
+
+
+@pytest.mark.parametrize("name", ["masked", "sequences"])
+def test_auto_leaves_draws_and_models_to_workers(name):
+    make, columns = COLLATORS[name]
+    loader = stoker.DataLoader(table(rows(columns)), 4, collate_fn=make(), num_workers="auto")
+    list(loader)
+    assert loader.stats().workers > 0

@@ -21,7 +21,7 @@ from stoker.fetch.map_style import Finish
 from stoker.fetch.runner import Declined, Differs
 from stoker.torch_internals import has_modes
 
-_COLLATORS, _TRAINER = "transformers.data.data_collator", "transformers.trainer_utils"
+_COLLATORS, TRAINER = "transformers.data.data_collator", "transformers.trainer_utils"
 _IGNORED_LABEL = -100
 _ORIGINALS = Originals(
     {
@@ -38,7 +38,7 @@ _ORIGINALS = Originals(
     }
 )
 _REMOVER = Originals(
-    {_TRAINER: "RemoveColumnsCollator.__call__ RemoveColumnsCollator._remove_columns"}
+    {TRAINER: "RemoveColumnsCollator.__call__ RemoveColumnsCollator._remove_columns"}
 )
 
 
@@ -149,9 +149,9 @@ _SUBSTITUTES = {
 }
 
 
-def _unwrapped(collator: Any) -> Any:
+def unwrapped(collator: Any) -> Any:
     """Return the collator inside the wrapper with which `Trainer` removes columns."""
-    remover = getattr(sys.modules.get(_TRAINER), "RemoveColumnsCollator", None)
+    remover = getattr(sys.modules.get(TRAINER), "RemoveColumnsCollator", None)
     return collator.data_collator if type(collator) is remover else collator
 
 
@@ -167,7 +167,7 @@ def knows(collator: Any) -> bool:
     """Return whether there is a substitute for exactly that collator's class."""
     if _COLLATORS not in sys.modules or not is_release("transformers", "4", "5"):
         return False
-    return _substitute_for(_unwrapped(collator)) is not None and _ORIGINALS.hold()
+    return _substitute_for(unwrapped(collator)) is not None and _ORIGINALS.hold()
 
 
 def view_of(samples: Any) -> Table:
@@ -188,7 +188,7 @@ def _without_unused(remover: Any, table: Table) -> Table:
 
 def prepare(collator: Any, table: Table) -> Finish:
     """Fill a batch's tensors, and return the function that completes the batch."""
-    if (inner := _unwrapped(collator)) is not collator:
+    if (inner := unwrapped(collator)) is not collator:
         collator, table = inner, _without_unused(collator, table)
     substitute = _substitute_for(collator)
     if substitute is None or not _ORIGINALS.hold() or has_own_methods(collator):
@@ -202,7 +202,7 @@ def prepare(collator: Any, table: Table) -> Finish:
 
 def variant(collator: Any, table: Table) -> Any:
     """Return the settings and names on which a substitute's steps depend."""
-    inner = _unwrapped(collator)
+    inner = unwrapped(collator)
     settings = [getattr(inner, name, None) for name in ("padding", "pad_to_multiple_of", "mlm")]
     side = getattr(getattr(inner, "tokenizer", None), "padding_side", None)
     return type(inner), settings, side, table.names
@@ -211,7 +211,7 @@ def variant(collator: Any, table: Table) -> Any:
 def _rehearsal(collator: Any) -> Any:
     """Return a copy of the collator that has no side effect. All copies make the same draws."""
     twin = copy.copy(collator)
-    if (inner := _unwrapped(collator)) is not collator:
+    if (inner := unwrapped(collator)) is not collator:
         twin.data_collator = _rehearsal(inner)
     elif twin is not collator:  # a function is its own copy
         quiet = {"model": None, "seed": None, "generator": torch.Generator()}

@@ -18,7 +18,7 @@ from stoker.fetch.overlapping import MAX_THREADS
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect.ownership import Ownership
 from stoker.metrics import Totals, clock
-from stoker.pipeline import is_gathered, private_copy, suits_workers, traits_of
+from stoker.pipeline import initialises_workers, is_gathered, private_copy, suits_workers, traits_of
 from stoker.plan.tuner import MAX_READS, MAX_WORKERS, Reading, Tuner
 from stoker.pools.interface import WorkerHandle
 from stoker.system import limits
@@ -56,7 +56,9 @@ class AutoExecutor:
         first = next(run.queue.peek(), ())
         self._batch_size = (length(first) if spec.batched else 1) or 1
         traits = context.profile.traits = traits_of(spec)
-        needs_workers = spec.worker_init_fn or config.timeout or spec.exclude or not self._is_local
+        needs_workers = (
+            initialises_workers(spec) or config.timeout or spec.exclude or not self._is_local
+        )
         self._may_inline = (
             not needs_workers and not context.profile.unproved and traits.needs_worker is False
         )
