@@ -8,9 +8,19 @@ from collections.abc import Callable
 from stoker.compiler.analysis import Hints, hints_of, ignores_identity, is_stateless, suits_threads
 from stoker.compiler.batch import dry_run
 from stoker.compiler.explain import Explanation, explain_lazy, refused
-from stoker.compiler.strategies import arrow, collates, collator_copy, gather, graphs, plain_copy
+from stoker.compiler.strategies import (
+    arrow,
+    collates,
+    collator_copy,
+    gather,
+    graphs,
+    plain_copy,
+    records,
+)
 from stoker.compiler.strategies.lazy import LazyStrategy
 from stoker.compiler.strategies.snapshot import DatasetSnapshot, snapshot_loaders, take_snapshot
+from stoker.compiler.strategies.stream import StreamStrategy
+from stoker.compiler.strategies.table import TableStrategy
 from stoker.compiler.strategies.vectorised import ListStrategy, VectorisedStrategy
 from stoker.fetch.collating import CollateRunner
 from stoker.fetch.concurrency import ConcurrentPipeline
@@ -24,9 +34,11 @@ from stoker.fetch.progress import Progress
 from stoker.fetch.runner import BatchStrategy, Runner
 from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.spec import FetchSpec, look_through
+from stoker.fetch.stream import StreamPipeline
 from stoker.introspect.ownership import Ownership
 from stoker.kernels import pixels
 from stoker.metrics import Meter
+from stoker.plan.state import Cursor
 from stoker.storage.read_ahead import ReadAhead
 
 _COLD_SECONDS = 0.01  # about what vectorising costs a new worker, so a short epoch does without
@@ -64,13 +76,25 @@ def _lazy_use(spec: FetchSpec) -> str:
         return ""
     hints = _hints(spec)
     has_images = hints.image_steps and "torchvision" in sys.modules
-    use = "files" if hints.reads_files else "images" if has_images else ""
+    decodes = spec.decision.hint("decodes", lambda: records.holds_decoder(spec.dataset))
+    use = "files" if hints.reads_files or decodes else "images" if has_images else ""
     return use if use and not spec.decision.rejects(LazyStrategy.name) else ""
+
+
+def _record_steps(spec: FetchSpec) -> list[str]:
+    """Return the image steps that a stream, or a dataset with `__getitems__`, seems to have."""
+    if not (spec.compiles and pixels.VERSION and (spec.stream or spec.reads_whole)):
+        return []
+    return spec.decision.hint("records", lambda: records.image_steps(spec.roots()))
+
+
+def _reads_records_lazily(spec: FetchSpec) -> bool:
+    return bool(_record_steps(spec)) and not spec.decision.rejects(records.NAME)
 
 
 def reads_files(spec: FetchSpec) -> bool:
     """Whether the dataset seems to read files in a way that the cache and read-ahead can serve."""
-    return _lazy_use(spec) == "files"
+    return _lazy_use(spec) == "files" or _reads_records_lazily(spec)
 
 
 def _hints(spec: FetchSpec) -> Hints:
@@ -119,12 +143,31 @@ def build_pipeline(
         return _runner(eager, arrow.ArrowStrategy(spec), None, report)
     if graphs.applies(spec):
         return _runner(eager, graphs.GraphsStrategy(spec), None, report)
+    if _reads_records_lazily(spec):
+        table = TableStrategy(*parts, report=report)
+        table.collate_fn = eager.collate_fn
+        return table
     if use := _lazy_use(spec):
         each = LazyStrategy(*parts, report=report, readers=ReadAhead, leads=use == "files")
         each.collate_fn = eager.collate_fn
     strategy = ListStrategy if type(look_through(spec.dataset)[0]) is list else VectorisedStrategy
     whole = strategy(spec, seeder) if _may_vectorise(spec) else None
     return _runner(eager, whole, each, report, _COLD_SECONDS * is_cold)
+
+
+def build_stream(
+    spec: FetchSpec,
+    start: Cursor,
+    progress: Progress,
+    meter: Meter,
+    report: Callable[[ProbeReport], None],
+    *,
+    just_seeded: bool,
+) -> StreamPipeline:
+    """Return the pipeline for one epoch of an `IterableDataset`."""
+    if _reads_records_lazily(spec):
+        return StreamStrategy(spec, start, progress, meter, just_seeded=just_seeded, report=report)
+    return StreamPipeline(spec, start, progress, meter, just_seeded=just_seeded)
 
 
 def _runner(
@@ -165,6 +208,7 @@ def traits_of(spec: FetchSpec) -> Traits:
         traits = Traits(stateless=True, threaded=True)
     else:
         _lazy_use(spec)  # so that workers inherit the hints
+        _record_steps(spec)
         if _may_vectorise(spec):
             traits = spec.decision.hint("traits", lambda: _vectorised_traits(spec))
     if spec.dynamic and plain_copy.looks_provable(spec):
@@ -224,6 +268,8 @@ def _explain_reading(spec: FetchSpec) -> Explanation:
     if graphs.applies(spec):
         found = Explanation(True, ["one gather for each field of the graphs"])
         return _unless_rejected(spec, graphs.GraphsStrategy.name, found)
+    if steps := _record_steps(spec):
+        return records.explain(steps, spec.decision)
     if (refusal := _refusal(spec)) is not None:
         return refusal
     if _looks_threaded(spec):

@@ -108,6 +108,13 @@ def explain_lazy(
     """Describe a dataset's image steps. `otherwise` says why it does not run once a batch."""
     if "PIL.Image" not in sys.modules or not (steps := hints_of(dataset).image_steps):
         return otherwise
+    return explain_fusing(steps, otherwise, rejection, places)
+
+
+def explain_fusing(
+    steps: list[str], otherwise: Explanation, rejection: str, places: Iterable[tuple[str, int, str]]
+) -> Explanation:
+    """Describe those image steps, and what keeps any from being fused."""
     obstacles = [_materialised_at(*place) for place in sorted(places)]
     if not pixels.VERSION:
         refusal = _NO_EXTENSION

@@ -18,6 +18,7 @@ from stoker.introspect.libraries import is_library, is_unpatched, package_of
 
 _unloaded = {
     "builtins": "python",
+    "itertools": "iteration",
     "numpy": "numpy",
     "torch": "torch",
     "pandas": "pandas",
@@ -31,6 +32,8 @@ _unloaded = {
     "torchvision.transforms.functional": "torchvision",
     "torchvision.transforms.v2": "torchvision_v2",
     "timm.data": "timm",
+    "datasets": "datasets",
+    "webdataset": "webdataset",
 }
 """The module in `libraries/` for each library, until the user's program has imported that."""
 

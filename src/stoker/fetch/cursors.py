@@ -1,5 +1,6 @@
 """Taking and restoring the state of a sampler or a stream that keeps its own. Any process."""
 
+from collections.abc import Callable
 from typing import Any
 
 from stoker.metrics import clock
@@ -23,12 +24,12 @@ class StateKeeper:
         self._next_at = 0.0
         self._cost = 0.0
 
-    def iterate(self, state: str | None) -> Any:
-        """Return `iter(source)`, resumed from a state that `take` returned."""
+    def iterate(self, state: str | None, begin: Callable[[Any], Any] = iter) -> Any:
+        """Return `begin(source)`, resumed from a state that `take` returned."""
         states = plain.loads(state) if state else {}
         if "source" in states:
             self._source.load_state_dict(states["source"])
-        iterator = iter(self._source)
+        iterator = begin(self._source)
         if iterator is not self._source and is_stateful(iterator):
             self.holders["iterator"] = iterator
             if "iterator" in states:

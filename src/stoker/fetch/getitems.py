@@ -19,7 +19,7 @@ class GetitemsPipeline(MapPipeline):
             return tried
         self.progress[POSITION], started = WHOLE_BATCH, clock()
         try:
-            samples = self.spec.dataset.__getitems__(indices)
+            samples = self._getitems(indices)
         except Exception:
             if not self.spec.skips:
                 raise
@@ -27,6 +27,9 @@ class GetitemsPipeline(MapPipeline):
             return tried if tried.skips else Samples(self._read_again(tried.values), [])
         self.meter.count(clock() - started, operator.length_hint(indices))
         return Samples(samples, [])
+
+    def _getitems(self, indices: Any) -> Any:
+        return self.spec.dataset.__getitems__(indices)
 
     def _try_each(self, task: Task) -> Samples:
         def try_index(index: Any) -> Any:

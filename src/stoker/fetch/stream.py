@@ -80,10 +80,19 @@ class StreamPipeline:
 
     def _open(self) -> None:
         state, random = None if self._start.ended else self._start.state, self._start.random
-        self._samples = self._keeper.iterate(state)
+        self._samples = self._keeper.iterate(state, self._iterate)
         self._resumed = None if state is None else _ResumedPass(self._spec.dataset, state)
         if state is not None and random is not None:
             generators.restore_all(self._generators, plain.loads(random))
+
+    def _iterate(self, dataset: Any) -> Any:
+        return iter(dataset)
+
+    def _next(self) -> Any:
+        return next(self._samples)
+
+    def _join(self, samples: list[Any]) -> Any:
+        return self._spec.collate_fn(samples if self._spec.batched else samples[0])
 
     def run(self, task: Task, allocator: Allocator | None) -> Batch:
         whole = range(len(task.indices) if self._spec.batched else 1)
@@ -130,7 +139,7 @@ class StreamPipeline:
         if self._ended and (not samples or self._spec.drop_last):
             raise StopIteration
         self._progress[POSITION] = COLLATING
-        return self._spec.collate_fn(samples if self._spec.batched else samples[0])
+        return self._join(samples)
 
     def _read(self, size: int) -> list[Any]:
         if self._ended:
@@ -140,7 +149,7 @@ class StreamPipeline:
             for _ in range(size):
                 if self._progress[STOP]:
                     raise Stopped
-                samples.append(next(self._samples))
+                samples.append(self._next())
         except StopIteration:
             self._ended = True
             if self._resumed is not None:

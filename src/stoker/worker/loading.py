@@ -12,10 +12,9 @@ from stoker.fetch.progress import Progress
 from stoker.fetch.seeding import seed_worker
 from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Stacker
-from stoker.fetch.stream import StreamPipeline
 from stoker.fetch.stream_digest import StreamDigest
 from stoker.metrics import Meter
-from stoker.pipeline import build_pipeline, is_gathered, traits_of
+from stoker.pipeline import build_pipeline, build_stream, is_gathered, traits_of
 from stoker.plan.state import Cursor
 from stoker.worker.failure import Failure, advice_for
 from stoker.worker.protocol import Epoch, Setup
@@ -82,7 +81,9 @@ class Loading:
         try:
             if spec.stream:
                 start, just_seeded = Cursor(*epoch.start), self._is_fresh
-                stream = StreamPipeline(spec, start, progress, meter, just_seeded=just_seeded)
+                stream = build_stream(
+                    spec, start, progress, meter, self._send, just_seeded=just_seeded
+                )
                 stream.digest, self.pipeline, self._is_fresh = self._digest, stream, False
             else:
                 self.pipeline = build_pipeline(

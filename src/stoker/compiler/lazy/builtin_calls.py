@@ -39,11 +39,6 @@ def len_(_run: LazyRun, _function: Any, value: Any, /) -> Prepared | None:
     return given(len(value.items)) if is_pending(value, LazyContainer) else None
 
 
-def append(_run: LazyRun, _function: Any, items: Any, value: Any, /) -> Prepared | None:
-    is_open = is_pending(items, LazyContainer) and items.kind is list
-    return given(items.items.append(value)) if is_open else None
-
-
 def call_module(
     run: LazyRun, _function: Any, module: Any, /, *arguments: Any, **keywords: Any
 ) -> Prepared | None:

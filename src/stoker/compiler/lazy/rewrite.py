@@ -15,26 +15,23 @@ from stoker.compiler.errors import Unsupported
 from stoker.compiler.frontend.source import Definition, compile_like, exact_definition
 from stoker.compiler.lazy import scope
 from stoker.compiler.lazy.operators import ARITHMETIC, COMPARISONS, UNARY
+from stoker.compiler.lazy.rewrite_flow import OUTLET_PARAMETER, RUN_PARAMETER, FlowRewriter
+from stoker.compiler.lazy.rewrite_flow import run_call as _help
 from stoker.compiler.lazy.values import FIELDS
 from stoker.compiler.registry import PROPERTY_NAMES
 
 Site = tuple[int, int, int]
 """The id of a function's original code, a line in it, and a number that tells its steps apart."""
 
-RUN_PARAMETER = "__lazy_run__"
-"""The keyword-only parameter through which a rewritten function gets its `LazyRun`."""
 _SEES_VARIABLES = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "set_trace"}
 _SEES_VARIABLES |= {"_getframe", "currentframe", "f_locals", "evaluate"}
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_SUSPENDS = inspect.CO_COROUTINE | inspect.CO_ITERABLE_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _LEFT_ALONE = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Match
 _STEPS = ast.Name, ast.Call, ast.Subscript, ast.Attribute, ast.BinOp, ast.UnaryOp, ast.Compare
 _OWNER, _KEY = "__lazy_owner__", "__lazy_key__"
 _NEVER_PROXIES = {"self", "cls"}  # which saves a check at each use
-
-
-def _help(name: str, *arguments: Any, keywords: Any = ()) -> ast.Call:
-    helper = ast.Attribute(ast.Name(RUN_PARAMETER, ast.Load()), name, ast.Load())
-    return ast.Call(helper, [*arguments], [*keywords])
+_WITHOUT_SITE = {"hold", "pop", "generated", "slots", "unpacked", "lightened"}
+_WITHOUT_SITE |= {"for_membership", "is_same", "unfilled", "concatenated"}
 
 
 def _made(prepared: ast.expr, node: ast.AST) -> ast.expr:
@@ -44,6 +41,15 @@ def _made(prepared: ast.expr, node: ast.AST) -> ast.expr:
 
 def _rebind(name: str, helper: str) -> ast.stmt:
     return ast.Assign([ast.Name(name, ast.Store())], _help(helper, ast.Name(name, ast.Load())))
+
+
+def _outer_names(node: ast.AST) -> set[str]:
+    """Return the names in a part that is left alone, but for a function's own parameters."""
+    names = {x.id for x in ast.walk(node) if isinstance(x, ast.Name)}
+    if isinstance(node, ast.FunctionDef) and not (node.decorator_list or node.returns):
+        in_signature = {x.id for x in ast.walk(node.args) if isinstance(x, ast.Name)}
+        names -= {x.arg for x in node.args.args} - in_signature
+    return names
 
 
 def _loose_names(node: Definition, code: types.CodeType) -> set[str]:
@@ -57,17 +63,17 @@ def _loose_names(node: Definition, code: types.CodeType) -> set[str]:
         elif isinstance(part, (ast.Global, ast.Nonlocal)):
             shared.update(part.names)
         elif isinstance(part, _LEFT_ALONE) and part is not node:
-            shared.update(x.id for x in ast.walk(part) if isinstance(x, ast.Name))
+            shared.update(_outer_names(part))
     return {name for name in names - shared if "__" not in name}  # the others may be mangled
 
 
-class _Rewriter(ast.NodeTransformer):
+class _Rewriter(FlowRewriter):
     """Rewrites statements. For an expression, `visit` returns the strict form."""
 
     def __init__(self, names: set[str], code: types.CodeType, space: dict[str, Any]) -> None:
         self._names, self._globals = names, space
         self._locals = {*names, *code.co_varnames, *code.co_cellvars, *code.co_freevars}
-        self._is_in_generator = False
+        self._is_in_generator = bool(code.co_flags & inspect.CO_GENERATOR)
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, _LEFT_ALONE):
@@ -79,18 +85,13 @@ class _Rewriter(ast.NodeTransformer):
             return ast.copy_location(_help("materialise", new), node) if may_be_lazy else new
         return super().visit(node)
 
-    def loose(self, node: ast.expr) -> ast.expr:
-        return self._either(node)[0]
-
     def _either(self, node: ast.expr) -> tuple[ast.expr, bool]:
-        """Return the loose form, and whether it may give a proxy."""
         rewrite = getattr(self, f"_loose_{type(node).__name__}", None)
         new, may_be_lazy = rewrite(node) if rewrite else (self.visit(node), False)
         return ast.copy_location(new, node), may_be_lazy
 
     def _spread(self, node: ast.expr) -> ast.expr:
-        new, may_be_lazy = self._either(node)
-        return ast.copy_location(_help("spread", new), node) if may_be_lazy else new
+        return self._through("spread", node)
 
     def _is_loose(self, target: ast.AST | None) -> bool:
         return isinstance(target, ast.Name) and target.id in self._names
@@ -159,6 +160,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def _loose_BinOp(self, node: ast.BinOp) -> tuple[Any, bool]:
         name, operands = ARITHMETIC[type(node.op)], [node.left, node.right]
+        if name == "add" and any(isinstance(x, (ast.List, ast.Tuple)) for x in operands):
+            return _help("concatenated", *map(self.loose, operands)), True
         return self._operator(node, name, operands, lambda x, y: ast.BinOp(x, node.op, y))
 
     def _loose_UnaryOp(self, node: ast.UnaryOp) -> tuple[Any, bool]:
@@ -166,10 +169,8 @@ class _Rewriter(ast.NodeTransformer):
         return self._operator(node, name, [node.operand], lambda x: ast.UnaryOp(node.op, x))
 
     def _loose_Compare(self, node: ast.Compare) -> tuple[Any, bool]:
-        match node:
-            case ast.Compare(left, [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
-                node.left = self.loose(left)
-                return node, False
+        if (new := self._identity_or_membership(node)) is not None:
+            return new, False
         name = COMPARISONS.get(type(node.ops[0])) if len(node.ops) == 1 else None
         operands = [node.left, *node.comparators]
         return self._operator(node, name, operands, lambda x, y: ast.Compare(x, node.ops, [y]))
@@ -181,9 +182,17 @@ class _Rewriter(ast.NodeTransformer):
         self._is_in_generator = before
         return node
 
+    def _loose_GeneratorExp(self, node: ast.GeneratorExp) -> tuple[ast.expr, bool]:
+        item, node.elt = node.elt, ast.Constant(None)
+        before, self._is_in_generator = self._is_in_generator, True
+        self.generic_visit(node)
+        node.elt, may_be_lazy = self._either(item)
+        self._is_in_generator = before
+        return (_help("generated", node), True) if may_be_lazy else (node, False)
+
     def _loose_IfExp(self, node: ast.IfExp) -> tuple[ast.expr, bool]:
         (body, first), (orelse, second) = self._either(node.body), self._either(node.orelse)
-        return ast.IfExp(self.visit(node.test), body, orelse), first or second
+        return ast.IfExp(self._condition(node.test), body, orelse), first or second
 
     def _held(self, node: ast.expr, may_hold: bool) -> tuple[ast.expr, bool]:
         return (_help("hold", node), True) if may_hold else (node, False)
@@ -204,6 +213,7 @@ class _Rewriter(ast.NodeTransformer):
     def _loose_ListComp(self, node: ast.ListComp) -> tuple[ast.expr, bool]:
         node.generators = [self.visit(x) for x in node.generators]
         node.elt, may_hold = self._either(node.elt)
+        node.elt = _help("lightened", node.elt) if may_hold else node.elt
         return self._held(node, may_hold)
 
     def _loose_DictComp(self, node: ast.DictComp) -> tuple[ast.expr, bool]:
@@ -212,6 +222,8 @@ class _Rewriter(ast.NodeTransformer):
         return self._held(node, may_hold)
 
     def visit_Return(self, node: ast.Return | ast.Expr) -> ast.AST:
+        if self._is_in_generator and isinstance(node, ast.Return):
+            return self.generic_visit(node)  # its value may go to any code
         node.value = node.value and self.loose(node.value)
         return node
 
@@ -223,12 +235,21 @@ class _Rewriter(ast.NodeTransformer):
                 )
         return self.visit_Return(node)
 
+    def _assigned(self, node: ast.expr) -> ast.expr:
+        """Rewrite a variable's value. A list or dict that may get proxies later is made lazy."""
+        match node:
+            case ast.List([]) | ast.Dict([]):
+                return ast.copy_location(_help("unfilled", node), node)
+            case ast.Dict() | ast.DictComp() if self._is_in_generator:
+                return ast.copy_location(_help("unfilled", self.loose(node)), node)
+        return self.loose(node)
+
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         target = node.targets[0] if len(node.targets) == 1 else None
         if self._is_loose(target):
-            node.value = self.loose(node.value)
-        elif isinstance(target, (ast.Tuple, ast.List)) and all(map(self._is_loose, target.elts)):
-            node.value = self._spread(node.value)
+            node.value = self._assigned(node.value)
+        elif isinstance(target, (ast.Tuple, ast.List)):
+            return self._unpacking(node)
         elif isinstance(target, ast.Subscript):
             parts = self.loose(node.value), self.loose(target.value), self.loose(target.slice)
             return ast.copy_location(ast.Expr(_made(_help("store", *parts), target)), node)
@@ -237,7 +258,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
-        rewrite = self.loose if self._is_loose(node.target) else self.visit
+        rewrite = self._assigned if self._is_loose(node.target) else self.visit
         node.target, node.value = self.visit(node.target), node.value and rewrite(node.value)
         return node
 
@@ -264,14 +285,6 @@ class _Rewriter(ast.NodeTransformer):
                 return self.generic_visit(node)
         return [ast.copy_location(line, node) for line in lines]
 
-    def visit_For(self, node: ast.For | ast.comprehension) -> ast.AST:
-        items, node.iter = node.iter, ast.Constant(None)
-        self.generic_visit(node)
-        node.iter = self._spread(items) if self._is_loose(node.target) else self.visit(items)
-        return node
-
-    visit_comprehension = visit_For
-
     def visit_withitem(self, node: ast.withitem) -> ast.AST:
         if node.optional_vars is None or self._is_loose(node.optional_vars):
             manager = _help("manager", self.loose(node.context_expr))
@@ -293,7 +306,7 @@ def _add_sites(definition: ast.AST, code: types.CodeType) -> None:
         match node:
             case ast.Call(ast.Attribute(ast.Name(name), helper)) if name == RUN_PARAMETER:
                 site: Any = id(code), node.lineno, number
-                if helper not in ("hold", "pop"):
+                if helper not in _WITHOUT_SITE:
                     node.args.insert(0, ast.copy_location(ast.Constant(site), node))
 
 
@@ -311,15 +324,16 @@ def rewritten(code: types.CodeType, space: dict[str, Any]) -> types.CodeType:
         "@" in x for x in code.co_consts if type(x) is str
     )
     if code.co_flags & _SUSPENDS or asks_pandas or not _SEES_VARIABLES.isdisjoint(code.co_names):
-        raise Unsupported("it is a generator, or can look at its own variables")
+        raise Unsupported("it is a coroutine, or can look at its own variables")
     node = exact_definition(code)
     names = _loose_names(node, code)
     body: Any = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
     block: Any = _Rewriter(names, code, space).generic_visit(ast.Module(body, []))
     definition: Any = ast.parse("def definition(): pass").body[0]
     definition.args, definition.body = node.args, _prologue(node.args, names) + block.body
-    definition.args.kwonlyargs.append(ast.arg(RUN_PARAMETER))
-    definition.args.kw_defaults.append(None)
+    for name in [RUN_PARAMETER, *[OUTLET_PARAMETER] * bool(code.co_flags & inspect.CO_GENERATOR)]:
+        definition.args.kwonlyargs.append(ast.arg(name))
+        definition.args.kw_defaults.append(None)
     _add_sites(ast.fix_missing_locations(ast.copy_location(definition, node)), code)
     new = compile_like(definition, code)
     if new.co_freevars != code.co_freevars:

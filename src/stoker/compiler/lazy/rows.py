@@ -18,7 +18,7 @@ from stoker.metrics import clock
 from stoker.threads import ThreadPool
 
 _NESTED = object()
-_THREADED_ITEMS = 3 * 128 * 128
+THREADED_ITEMS = 3 * 128 * 128
 _MAX_HELD = 4 << 20
 Writer = Callable[[], None]
 
@@ -63,9 +63,12 @@ class LocalAllocator(Allocator):
     def place(self, samples: list[Any], position: int, size: int) -> bool:
         return False  # outside a worker, the samples' strides may decide those of the batch
 
-    def collate(self, collate_fn: Callable[[Any], Any], samples: list[Any]) -> Any:
+    def wait(self) -> None:
         for render in self._renders:
             render.result()
+
+    def collate(self, collate_fn: Callable[[Any], Any], samples: list[Any]) -> Any:
+        self.wait()
         if not self._columns:
             return collate_fn(samples)
         registry = torch_internals.collate_registry
@@ -114,7 +117,7 @@ class Rows:
         tensors: list[tuple[Any, torch.Tensor]] = []
         sample = self._placed(sample, (), position, tensors)
         writers = [tensor.writer(row) for tensor, row in tensors]
-        is_big = any(row.numel() >= _THREADED_ITEMS for _, row in tensors)
+        is_big = any(row.numel() >= THREADED_ITEMS for _, row in tensors)
         if at_once:
             _write_all(writers)
         elif is_big and isinstance(self._allocator, LocalAllocator) and self._allocator.threads > 1:

@@ -4,20 +4,25 @@ Each call is lowered, or followed into a rewritten function, or made on material
 """
 
 import functools
+import inspect
 import io
 import sys
 import types
 from operator import getitem, setitem
+from threading import get_ident
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from stoker.compiler.errors import Unsupported, is_from_binding
 from stoker.compiler.frontend.calls import DIRECT, class_member, resolve
 from stoker.compiler.graph.calls import WarningWatch
 from stoker.compiler.graph.checks import KernelChecks
-from stoker.compiler.lazy import readers, scope
+from stoker.compiler.lazy import containers, iteration, readers, scope
 from stoker.compiler.lazy.files import Files
 from stoker.compiler.lazy.operators import OPERATORS
-from stoker.compiler.lazy.rewrite import RUN_PARAMETER, Site, rewritten
+from stoker.compiler.lazy.rewrite import Site, rewritten
+from stoker.compiler.lazy.rewrite_flow import OUTLET_PARAMETER, RUN_PARAMETER
 from stoker.compiler.lazy.values import (
     INVOLVED,
     PROXIES,
@@ -29,10 +34,11 @@ from stoker.compiler.lazy.values import (
     materialise,
     spread,
 )
-from stoker.compiler.registry import OPS, Op
+from stoker.compiler.registry import OPS, Op, Returns
 
 _MAX_FRUITLESS_CALLS = 16
 _MAX_FUNCTIONS = 4096
+_INTEGERS = {int, np.int32, np.int64}
 _HEAP_TYPE = 1 << 9
 _NEEDS_NAME = sys.version_info < (3, 11)  # later, the code has its qualified name
 _ROOT: Site = 0, 0, 0
@@ -56,6 +62,7 @@ class _Callee:
 
     def __init__(self, function: types.FunctionType) -> None:
         self.original, self.globals = function.__code__, function.__globals__
+        self.is_generator = bool(self.original.co_flags & inspect.CO_GENERATOR)
         self.takes_images = scope.may_take_images(function)
         self.may_open = scope.may_open_images(function)
         self.tries = _MAX_FRUITLESS_CALLS * self.may_open
@@ -80,7 +87,20 @@ class LazyRun:
     The counts steer the strategy's choices, and never the data.
     """
 
-    hold = staticmethod(hold)
+    hold, unfilled, slots = staticmethod(hold), staticmethod(containers.unfilled), containers.Slots
+    lightened, unpacked = staticmethod(containers.lightened), staticmethod(iteration.unpacked)
+    for_membership = staticmethod(containers.for_membership)
+    concatenated = staticmethod(containers.concatenated)
+    is_same, generated = staticmethod(containers.is_same), staticmethod(iteration.generated)
+    looped, delegated = iteration.looped, iteration.delegated
+
+    render_threads = 1
+    """The number of threads on which `torch.stack` may render its tensors."""
+    stream_thread: int | None = None
+    """The thread that reads a stream now, or 0 if none does. None if the dataset is no stream.
+
+    A stream's generators are rewritten too. They defer nothing when advanced at any other time.
+    """
 
     def __init__(self, files: Files) -> None:
         self.files, self.keeper = files, files.keeper
@@ -115,6 +135,12 @@ class LazyRun:
         self.site = _ROOT
         return sample
 
+    def enter(self, function: Any, *arguments: Any) -> Any:
+        """Return `function(*arguments)`. The arguments and the result may be proxies."""
+        result = self.call(_ROOT, function, *arguments)()
+        self.site = _ROOT
+        return result
+
     def note_place(self) -> None:
         """Record that the current line materialises an image."""
         if self.places is not None and self.site is not _ROOT:
@@ -140,8 +166,10 @@ class LazyRun:
             is_involved = not INVOLVED.isdisjoint(map(type, keywords.values()))
         op = OPS.get(id(function))
         may_lower = op and (is_involved or scope.is_reader(op))
+        if op and self.stream_thread is not None:
+            may_lower = may_lower or function in iteration.FUNCTIONS
         if op and may_lower and (prepared := self._lower(op, arguments, keywords)):
-            if not (caller := self._callees[site[0]]).pays:
+            if not (caller := self._callees[site[0]]).pays and op.returns is not Returns.ITEMS:
                 caller.credit()
             return prepared
         if type(function) is _Function:
@@ -156,6 +184,8 @@ class LazyRun:
 
     def _lower(self, op: Op, arguments: Any, keywords: Any) -> Prepared | None:
         """Prepare a call with the entry's lowering, or else as a `Call` node, or return None."""
+        if self.stream_thread is not None and self.stream_thread != get_ident():
+            return None
         if op.lower is not None:
             try:
                 return op.lower(self, op.function, *arguments, **keywords)  # type: ignore[no-any-return]
@@ -174,12 +204,16 @@ class LazyRun:
         self, function: Any, arguments: Any, keywords: Any, is_involved: bool
     ) -> Prepared | None:
         """Prepare a call of the rewritten function, or return None if that would not pay."""
+        if self.stream_thread is not None and self.stream_thread != get_ident():
+            return None
         key = id(function.__code__)
         if (callee := self._callees.get(key)) is None:
             if len(self._callees) >= _MAX_FUNCTIONS:
                 return None
             callee = self._callees[key] = _Callee(function)
         if not (callee.takes_images if is_involved else callee.tries):
+            return None
+        if callee.is_generator and self.stream_thread is None:
             return None
         if (code := (_rewritten.get(key) or self._rewrite(callee))[1]) is None:
             return None
@@ -195,7 +229,11 @@ class LazyRun:
         copy.__kwdefaults__ = {**(function.__kwdefaults__ or {}), RUN_PARAMETER: self}
         if _NEEDS_NAME:
             copy.__qualname__ = function.__qualname__
-        return _partial(copy, *arguments, **keywords)
+        prepared = _partial(copy, *arguments, **keywords)
+        if callee.is_generator:
+            outlet = copy.__kwdefaults__[OUTLET_PARAMETER] = iteration.Outlet()
+            return _partial(iteration.start, prepared, outlet)
+        return prepared
 
     def _rewrite(self, callee: _Callee) -> tuple[types.CodeType, types.CodeType | None]:
         self.count_one_off()
@@ -287,7 +325,7 @@ class LazyRun:
 
     def store(self, site: Site, value: Any, owner: Any, key: Any) -> Prepared:
         if (items := _items_of(owner, key)) is not None:
-            return _partial(setitem, items, key, value)
+            return _partial(setitem, items, key, containers.lightened(value))
         self.site = site
         is_lazy = type(owner) in PROXIES
         if is_lazy and (prepared := self._lower_operator(site, "setitem", owner, key, value)):
@@ -299,4 +337,4 @@ def _items_of(owner: Any, key: Any) -> Any:
     """Return the items of a pending container, if that key can be used on them directly."""
     is_open = type(owner) is LazyContainer and owner.value is None
     is_open = is_open and type(key) not in PROXIES
-    return owner.items if is_open and (owner.kind is dict or type(key) is int) else None
+    return owner.items if is_open and (owner.kind is dict or type(key) in _INTEGERS) else None

@@ -8,6 +8,8 @@ from stoker.compiler.registry import OPS, PURE, Op
 from stoker.introspect.libraries import is_followed, is_installed, module_of, package_of
 
 _DATASET_MODULES = "torchvision.datasets.", "timm.data.dataset", "torch.utils.data.dataset"
+ROUTES: dict[str, tuple[str, ...]] = {}
+"""The prefixes of the qualified names of functions that lead to a library's decoders, by module."""
 
 
 def _is_opaque(code: Any) -> bool:
@@ -58,6 +60,7 @@ def may_open_images(function: types.FunctionType) -> bool:
     return (
         not is_installed(code.co_filename)
         or module_of(function).startswith(_DATASET_MODULES)
+        or function.__qualname__.startswith(ROUTES.get(module_of(function), ()))
         or "Dataset" in function.__qualname__
         or {"Image", "open"}.issubset(code.co_names)
     )

@@ -14,7 +14,7 @@ from stoker.compiler.batch import kernels, vision
 from stoker.compiler.batch.columns import ARRAY_TYPES, ArraySpec, ArrayType, make_spec
 from stoker.compiler.batch.objects import PROPERTIES
 from stoker.compiler.batch.steps import describe
-from stoker.compiler.lazy import arrays, opened, tensors
+from stoker.compiler.lazy import arrays, opened, stacks, tensors
 from stoker.compiler.lazy import pillow as lowering
 from stoker.compiler.lazy.values import INVOLVED
 from stoker.compiler.registry import (
@@ -93,6 +93,7 @@ define_methods([Image.Image], "load paste thumbnail", CHANGES_ITS_OBJECT)
 
 add_lowering(np, "array", arrays.from_image)
 add_lowering(torch, "from_numpy", arrays.to_tensor)
+add_lowering(torch, "stack", stacks.stack)
 add_lowering(torch.Tensor, "permute", arrays.permute)
 add_lowering(torch.Tensor, "size", tensors.size)
 add_lowering(torch.Tensor, "dim is_floating_point", tensors.describe)

@@ -88,10 +88,7 @@ define(dict, "items keys values copy", **_ITEMS, batched=containers.of_dict)
 define(collections.OrderedDict, "items keys values", **_ITEMS, batched=containers.of_dict)
 define(dict, "get", batched=containers.get)
 define(dict, "update pop setdefault", writes_to(0), **_ITEMS, batched=containers.change)
-define(list, "extend insert pop", writes_to(0), **_ITEMS, batched=containers.change)
-define(
-    list, "append", writes_to(0), **_ITEMS, batched=containers.change, lower=builtin_calls.append
-)
+define(list, "append extend insert pop", writes_to(0), **_ITEMS, batched=containers.change)
 define(list, "copy", **_ITEMS, batched=containers.copy_)
 define(copy, "copy", batched=containers.copy_)
 define(copy, "deepcopy", **_NEW, batched=containers.copy_)

@@ -20,11 +20,10 @@ from stoker.fetch.probe import StateProbe
 from stoker.fetch.progress import POSITION, unwatched
 from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Stacker
-from stoker.fetch.stream import StreamPipeline
 from stoker.introspect import generators
 from stoker.introspect.gpu_tensors import reaches_gpu
 from stoker.metrics import TRAINER, Meter
-from stoker.pipeline import build_pipeline, is_gathered
+from stoker.pipeline import build_pipeline, build_stream, is_gathered
 from stoker.pools.interface import WorkerHandle
 from stoker.system import host
 
@@ -62,18 +61,18 @@ class InlineExecutor:
         self._close_pipeline()
         self.finished = False
         self._context.metrics.record_workers(0)
+        report = functools.partial(probes.take_in, context=self._context)
         if spec.stream:
             start = run.streams[0]
             # A replay runs under the saved random states, and then the trainer has its own back.
             with generators.Preserved(generators.GLOBALS.values() if start.random else ()):
-                stream = self._pipeline = StreamPipeline(
-                    spec, start, self._progress, self._meter, just_seeded=False
+                stream = self._pipeline = build_stream(
+                    spec, start, self._progress, self._meter, report, just_seeded=False
                 )
                 if start.since:
                     stream.catch_up(len(next(run.queue.peek())) if spec.batched else 1)
             self._load = InlineExecutor._load_stream  # not bound, which would make a cycle
             return
-        report = functools.partial(probes.take_in, context=self._context)
         self._pipeline = build_pipeline(
             spec, run.epoch_start.base_seed, self._progress, self._meter, report
         )

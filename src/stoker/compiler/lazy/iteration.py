@@ -1,0 +1,285 @@
+"""Iterating over proxies: loops, generators, and Python's iterator functions. Any process.
+
+A *loose iterator* may give proxies, so only rewritten code advances one. A rewritten generator is
+an ordinary object that any code may hold. It yields a proxy only while rewritten code advances it.
+"""
+
+import functools
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+from stoker.compiler.frontend.calls import MISSING, class_member, resolve
+from stoker.compiler.lazy import scope
+from stoker.compiler.lazy.containers import is_open, lightened
+from stoker.compiler.lazy.values import (
+    PROXIES,
+    Prepared,
+    Proxy,
+    given,
+    hold,
+    is_pending,
+    materialise,
+)
+
+if TYPE_CHECKING:
+    from stoker.compiler.lazy.rewrite import Site
+    from stoker.compiler.lazy.run import LazyRun
+
+Pattern = bool | tuple["Pattern", ...]
+"""The shape of an assignment's target. True stands for a name that may hold a proxy."""
+
+FUNCTIONS = {iter, next, enumerate, zip, map, itertools.islice, itertools.chain}
+"""The functions that may get proxies out of an argument that is not a proxy."""
+_Function, _Generator = types.FunctionType, types.GeneratorType
+
+
+class Outlet:
+    """Decides whether one rewritten generator may yield a proxy."""
+
+    taker: int | None = None
+    """The thread on which rewritten code is advancing the generator."""
+    delegator: "Outlet | None" = None
+    """The outlet of the generator that yields from this one."""
+
+    def passed(self, value: Any) -> Any:
+        """Return what the generator yields for that value."""
+        if type(value) not in PROXIES or self.taker == get_ident():
+            return value
+        return materialise(value) if self.delegator is None else self.delegator.passed(value)
+
+    def take(self, generator: Any) -> Any:
+        self.taker = get_ident()
+        try:
+            return next(generator)
+        finally:
+            self.taker = None
+
+
+_outlets: weakref.WeakKeyDictionary[Any, Outlet] = weakref.WeakKeyDictionary()
+
+
+class _Steps:
+    """An iterator that calls a function for each item. `yield from` finds the other methods."""
+
+    def __init__(self, step: Callable[[], Any], iterator: Any) -> None:
+        self._step, self._iterator = step, iterator
+
+    def __iter__(self) -> "_Steps":
+        return self
+
+    def __next__(self) -> Any:
+        return self._step()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("send", "throw", "close"):
+            raise AttributeError(name)
+        return getattr(self._iterator, name)
+
+
+class LazyIterator(Proxy):
+    """An iterator of that class, whose `items` are a loose iterator."""
+
+    def __init__(self, kind: type, items: Iterator[Any], generator: Any = None) -> None:
+        self.kind, self.items, self.generator = kind, items, generator
+
+    def compute(self) -> Any:
+        if self.generator is not None:
+            return self.generator
+        if self.kind is _Generator:
+            return (materialise(item) for item in self.items)
+        return map(materialise, self.items)
+
+
+class LazyView(Proxy):
+    """The `items()` or `values()` of a lazy dict."""
+
+    def __init__(self, method: Any, owner: Any) -> None:
+        self.method, self.owner, self.kind = method, owner, type(method({}))
+
+    def compute(self) -> Any:
+        return self.method(materialise(self.owner))
+
+    def loose(self) -> Iterator[Any]:
+        items = iter(self.method(self.owner.items))
+        return map(hold, items) if self.method is dict.items else items
+
+
+def generated(items: Iterator[Any]) -> LazyIterator:
+    """Wrap a generator expression that may give proxies."""
+    return LazyIterator(_Generator, items)
+
+
+def start(call: Prepared, outlet: Outlet) -> LazyIterator:
+    """Call a rewritten generator function that has been given this outlet."""
+    generator = call()
+    _outlets[generator] = outlet
+    steps = _Steps(functools.partial(outlet.take, generator), generator)
+    return LazyIterator(_Generator, steps, generator)
+
+
+def _is_loose(run: "LazyRun", value: Any, method: str = "__iter__") -> bool:
+    """Return whether iterating over the value may give proxies."""
+    kind = type(value)
+    if kind in PROXIES:
+        return kind is LazyIterator or kind is LazyView or is_open(value)
+    if run.stream_thread is None:
+        return False
+    if kind is _Generator:
+        return value in _outlets
+    function = class_member(kind, method)
+    return type(function) is _Function and scope.may_open_images(function)
+
+
+def iterator_of(run: "LazyRun", value: Any) -> Any:
+    """Return `iter(value)`, which may be a proxy."""
+    if type(value) is LazyIterator:
+        return value
+    if type(value) is LazyView:
+        return LazyIterator(type(iter(value.method({}))), value.loose())
+    if is_open(value):
+        return LazyIterator(type(items := iter(value.items)), items)
+    value = materialise(value)
+    if type(method := class_member(type(value), "__iter__")) is not _Function:
+        return iter(value)
+    if type(iterator := run.call(run.site, method, value)()) is LazyIterator:
+        return iterator
+    if class_member(kind := type(iterator := materialise(iterator)), "__next__") is MISSING:
+        raise TypeError(f"iter() returned non-iterator of type '{kind.__name__}'")
+    return iterator
+
+
+def advancing(run: "LazyRun", iterator: Any) -> Iterator[Any]:
+    """Return a loose iterator that advances this iterator, without calling its `__iter__`."""
+    kind, site = type(iterator), run.site
+    if kind is LazyIterator:
+        return iterator.items  # type: ignore[no-any-return]
+    if kind is _Generator and (outlet := _outlets.get(iterator)) is not None:
+        return _Steps(functools.partial(outlet.take, iterator), iterator)
+    if type(method := class_member(kind, "__next__")) is _Function:
+        return _Steps(lambda: run.call(site, method, iterator)(), iterator)
+    return _Steps(functools.partial(next, iterator), iterator)
+
+
+def _loose(run: "LazyRun", value: Any) -> Iterator[Any]:
+    return advancing(run, iterator_of(run, value))
+
+
+def unpacked(pattern: Pattern, value: Any) -> Any:
+    """Return what to assign to a target of that shape, so that only its loose names get proxies."""
+    if pattern is True or type(value) not in PROXIES:
+        return value
+    if pattern and is_open(value) and value.kind is not dict and len(value.items) == len(pattern):
+        return [*map(unpacked, pattern, value.items)]
+    if pattern and type(value) is LazyIterator:
+        return map(unpacked, (*pattern, False), value.items)  # Python asks for one more
+    return materialise(value)
+
+
+def looped(run: "LazyRun", site: "Site", value: Any, pattern: Pattern) -> Any:
+    """Return what a loop iterates over, given the shape of its target."""
+    run.site = site
+    if not _is_loose(run, value):
+        return materialise(value)
+    items = _loose(run, value)
+    return items if pattern is True else map(functools.partial(unpacked, pattern), items)
+
+
+def delegated(run: "LazyRun", site: "Site", outlet: Outlet, value: Any) -> Any:
+    """Return the operand of `yield from` in the generator that has this outlet."""
+    run.site = site
+    if not _is_loose(run, value):
+        return materialise(value)
+    iterator = iterator_of(run, value)
+    generator = iterator.generator if type(iterator) is LazyIterator else iterator
+    if type(generator) is _Generator:
+        if (inner := _outlets.get(generator)) is not None and inner is not outlet:
+            inner.delegator = outlet
+        return generator
+    items = advancing(run, iterator)
+    return _Steps(lambda: outlet.passed(next(items)), materialise(iterator))
+
+
+def iter_(run: "LazyRun", _function: Any, value: Any, /) -> Prepared | None:
+    return functools.partial(iterator_of, run, value) if _is_loose(run, value) else None
+
+
+def next_(run: "LazyRun", _function: Any, iterator: Any, /, *default: Any) -> Prepared | None:
+    is_other_proxy = type(iterator) in PROXIES and type(iterator) is not LazyIterator
+    if is_other_proxy or not _is_loose(run, iterator, "__next__"):
+        return None
+    return functools.partial(next, advancing(run, iterator), *default)
+
+
+def zip_(run: "LazyRun", _function: Any, /, *values: Any, strict: Any = False) -> Prepared | None:
+    if not any(_is_loose(run, x) for x in values):
+        return None
+    sources = [_loose(run, x) for x in values]
+    return given(LazyIterator(zip, map(hold, zip(*sources, strict=materialise(strict)))))
+
+
+def enumerate_(run: "LazyRun", _function: Any, value: Any, /, start: Any = 0) -> Prepared | None:
+    if type(start) is not int or not _is_loose(run, value):
+        return None
+    return given(LazyIterator(enumerate, map(hold, enumerate(_loose(run, value), start))))
+
+
+def islice(run: "LazyRun", function: Any, value: Any, /, *bounds: Any) -> Prepared | None:
+    if not _is_loose(run, value):
+        return None
+    return given(LazyIterator(function, function(_loose(run, value), *map(materialise, bounds))))
+
+
+def chain(run: "LazyRun", function: Any, /, *values: Any) -> Prepared | None:
+    if not any(_is_loose(run, x) for x in values):
+        return None
+    sources = map(functools.partial(_loose, run), values)
+    return given(LazyIterator(function, itertools.chain.from_iterable(sources)))
+
+
+def map_(run: "LazyRun", _function: Any, step: Any, /, *values: Any) -> Prepared | None:
+    if not values or type(step) in PROXIES:
+        return None
+    target, site = resolve(step, (), {})[0], run.site
+    is_followed = run.stream_thread is not None and type(target) is _Function
+    may_open = is_followed and scope.may_open_images(target)
+    if not may_open and not any(_is_loose(run, x) for x in values):
+        return None
+    sources = [_loose(run, x) for x in values]
+    return given(LazyIterator(map, map(lambda *items: run.call(site, step, *items)(), *sources)))
+
+
+def view(_run: "LazyRun", method: Any, owner: Any, /) -> Prepared | None:
+    return given(LazyView(method, owner)) if is_open(owner, dict) else None
+
+
+def collect(run: "LazyRun", kind: Any, value: Any, /) -> Prepared | None:
+    """Lower `list` or `tuple`."""
+    if kind is tuple and is_open(value, tuple):
+        return given(value)
+    if not is_pending(value) or not _is_loose(run, value):
+        return None
+    return lambda: hold(kind(map(lightened, _loose(run, value))))
+
+
+def dict_(run: "LazyRun", _function: Any, source: Any = (), /, **named: Any) -> Prepared | None:
+    if is_open(source, dict):
+        source = source.items
+    elif is_pending(source):
+        source = looped(run, run.site, source, (False, True))
+    return lambda: hold(dict(materialise(source), **named))
+
+
+def extend(run: "LazyRun", _function: Any, owner: Any, value: Any, /) -> Prepared | None:
+    if not is_open(owner, list) or not is_pending(value) or value is owner:
+        return None
+    items = looped(run, run.site, value, True)
+
+    def add_all() -> None:
+        for item in items:  # whose code may materialise the list
+            owner.items.append(lightened(item) if is_open(owner) else materialise(item))
+
+    return add_all

@@ -1,0 +1,70 @@
+"""The lazy strategy for a dataset that reads a whole batch in `__getitems__`. Any process."""
+
+import contextlib
+from collections.abc import Callable, Sized
+from typing import Any
+
+import torch
+
+from stoker.compiler.lazy.batches import lazy_batch
+from stoker.compiler.lazy.containers import is_open
+from stoker.compiler.lazy.values import materialise
+from stoker.compiler.strategies.records import NAME, RecordRun
+from stoker.fetch.decision import KEPT
+from stoker.fetch.getitems import GetitemsPipeline
+from stoker.fetch.interface import Batch, Task
+from stoker.fetch.probe import ProbeReport
+from stoker.fetch.stacking import Allocator, stacks_by_default
+from stoker.metrics import clock
+
+
+class TableStrategy(GetitemsPipeline):
+    """Runs `__getitems__` and the collate function with their image steps deferred."""
+
+    def __init__(self, *arguments: Any, report: Callable[[ProbeReport], None]) -> None:
+        super().__init__(*arguments)
+        self._records, self._report = RecordRun(self.spec, report), report
+        self._is_deferring = False
+
+    def run(self, task: Task, allocator: Allocator | None) -> Batch:
+        records, decision = self._records, self.spec.decision
+        self._is_deferring = False
+        if task.singly or not isinstance(task.indices, Sized) or not records.may_defer:
+            return super().run(task, allocator)
+        is_timed = self.spec.cache is None and NAME not in decision.verdicts and len(task.indices)
+        is_eager = bool(is_timed) and decision.trials[NAME].is_eager_turn
+        self._is_deferring, records.run.render_threads = not is_eager, torch.get_num_threads()
+        started, one_offs = clock(), records.run.one_offs
+        is_watched = records.is_watching and not is_eager
+        with records.watching(len(task.indices)) if is_watched else contextlib.nullcontext():
+            batch = super().run(task, allocator)
+        records.judge()
+        if is_timed and records.run.one_offs == one_offs:
+            self._record((clock() - started) / len(task.indices), is_eager)
+        return batch
+
+    def _record(self, seconds: float, is_eager: bool) -> None:
+        pays = self.spec.decision.trials[NAME].record(seconds, is_eager=is_eager)
+        if pays:
+            self.spec.decision.record(NAME, KEPT)
+            self._report(ProbeReport(strategy=NAME, verdict=KEPT))
+        elif pays is not None:
+            self._records.reject("it was measured to be no quicker than eager loading")
+
+    def _getitems(self, indices: Any) -> Any:
+        if not self._is_deferring:
+            return super()._getitems(indices)
+        return self._records.run.enter(self.spec.dataset.__getitems__, indices)
+
+    def _collate(self, samples: Any, allocator: Allocator | None) -> Any:
+        if not self._is_deferring or self.collate_fn is not self.spec.collate_fn:
+            return super()._collate(materialise(samples), allocator)
+        if not stacks_by_default(self.spec) or not is_open(samples, list):
+            return self._records.collate(samples)
+        with lazy_batch(len(samples.items), allocator, self._records.run.render_threads) as batch:
+            if batch is None:
+                return self.spec.collate_fn(materialise(samples))
+            return batch.collate(self.spec.collate_fn, [*map(batch.add, samples.items)])
+
+    def close(self) -> None:
+        self._records.files.close()
