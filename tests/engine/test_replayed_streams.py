@@ -84,6 +84,37 @@ def test_the_same_order_goes_on_and_leaves_no_cycle(way):
         gc.enable()
 
 
+class Rotating(IterableDataset):
+    """Gives worker 0 the short shard in every other pass, which each worker counts for itself."""
+
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        yield from (ORDER[3:], ORDER[:3])[(get_worker_info().id + self.passes) % 2]
+
+
+def test_a_worker_whose_stream_had_ended_still_counts_the_pass():
+    saver, loader = (stoker.DataLoader(Rotating(), 2, **WAYS["persistent"]) for _ in range(2))
+    with saver, loader:
+        head, rest, _ = resumed(saver, loader, 7)
+        assert sorted(torch.cat(head + rest).tolist()) == ORDER
+        assert sorted(torch.cat(list(loader)).tolist()) == ORDER
+
+
+@pytest.mark.parametrize("size", [3, 4], ids=["a short last batch", "a full one"])
+def test_a_stream_that_had_ended_is_checked_too(size):
+    class Split(Listed):
+        def __iter__(self):
+            return iter((self.order[size:], self.order[:size])[get_worker_info().id])
+
+    swapped = [23, *range(1, 23), 0]
+    saver, loader = (stoker.DataLoader(Split(x), 2, num_workers=2) for x in (ORDER, swapped))
+    with saver, loader:
+        head, rest, said = resumed(saver, loader, 7)
+    assert {*torch.cat(head + rest).tolist()} == {*ORDER} and "afresh" in said
+
+
 def test_a_restarted_epoch_keeps_its_number():
     saver, loader = (stoker.DataLoader(Listed(x), 12) for x in (ORDER, ORDER[::-1]))
     for _ in saver.epochs(2):

@@ -1,6 +1,7 @@
 """WebDataset, from tar files."""
 
-import itertools
+import json
+import random
 
 import numpy as np
 import pytest
@@ -59,18 +60,96 @@ def test_a_pipeline_without_a_worker_split_warns(shards):
         list(stoker.DataLoader(dataset, None, num_workers=2))
 
 
-@pytest.mark.parametrize("workers", [0, 2, "auto"])
-@pytest.mark.parametrize("seed", [None, 3])
-def test_resuming_a_shuffle_loses_no_sample(shards, workers, seed):
-    def build():
-        stream = webdataset.WebDataset(shards, shardshuffle=False).shuffle(12, seed=seed)
-        return stoker.DataLoader(stream.to_tuple("cls").map_tuple(int), 4, num_workers=workers)
+def usual(shards, **options):
+    return webdataset.WebDataset(shards, shardshuffle=4, **options).shuffle(12)
 
-    saver, loader = build(), build()
-    head = list(itertools.islice(saver, 4))
-    loader.load_state_dict(saver.state_dict())
-    with pytest.warns(stoker.StokerWarning) as seen:
-        rest = list(loader)
-    assert {x for (batch,) in head + rest for x in batch.tolist()} == set(range(24))
-    assert any("afresh" in str(one.message) for one in seen) == (seed is None)
-    assert seed is None or len(rest) == 2
+
+def split_after_shuffling(shards):
+    return webdataset.DataPipeline(
+        webdataset.SimpleShardList(shards, seed=True),
+        webdataset.detshuffle(4, seed=random.getrandbits(30)),
+        webdataset.split_by_worker,
+        webdataset.tarfile_to_samples(),
+        webdataset.shuffle(12),
+    )
+
+
+def resampled(shards):
+    return webdataset.WebDataset(shards, resampled=True, shardshuffle=False).shuffle(12)
+
+
+class Holding(torch.utils.data.IterableDataset):
+    def __init__(self, stream):
+        self.stream = stream
+
+    def __iter__(self):
+        yield from self.stream
+
+
+SHUFFLED = {
+    "usual": usual,
+    "seeded": lambda shards: usual(shards, seed=3, detshuffle=True).shuffle(5, seed=3),
+    "split after shuffling": split_after_shuffling,
+    "resampled": lambda shards: resampled(shards).with_epoch(12),
+    "mixed": lambda shards: webdataset.RoundRobin([usual(shards[:2]), usual(shards[2:])], True),
+    "in a user's class": lambda shards: Holding(usual(shards)),
+}
+
+
+def keys(samples):
+    return [sample["__key__"] for sample in samples]
+
+
+def resumed(loader, state):
+    loader.load_state_dict(json.loads(json.dumps(state)))
+    with pytest.warns(stoker.StokerWarning, match="read again"):
+        return iter(loader)
+
+
+@pytest.mark.parametrize("workers", [0, 2, "auto"])
+@pytest.mark.parametrize("kind", SHUFFLED)
+def test_a_shuffle_goes_on_with_each_remaining_sample_once(shards, workers, kind):
+    """The run is stopped twice in its second epoch, first before worker 1 has given a batch."""
+
+    def build():
+        options = {"num_workers": workers, "persistent_workers": workers == 2}
+        return stoker.DataLoader(SHUFFLED[kind](shards), 3, collate_fn=keys, **options)
+
+    with build() as saver, build() as second, build() as third:
+        list(saver)
+        batches = iter(saver)
+        seen = next(batches)
+        again, rest = resumed(second, saver.state_dict()), list(batches)
+        seen += next(again) + next(again)
+        last = list(resumed(third, second.state_dict()))
+        assert last == list(again)
+    assert workers == 2 or last == rest[2:]
+    assert kind == "resampled" or sorted(sum(last, seen)) == [f"{i:03}" for i in range(24)]
+
+
+@pytest.mark.parametrize("make", [usual, lambda shards: resampled(shards).with_epoch(24)])
+def test_a_shuffle_with_no_seed_stays_unpredictable_and_unchanged(shards, make):
+    def settings():
+        names = "kw", "seed", "deterministic"
+        return repr([getattr(stage, name, None) for stage in stream.pipeline for name in names])
+
+    stream, orders = make(shards), set()
+    before = settings()
+    for _ in range(3):
+        seed_all(0)
+        batches = iter(stoker.DataLoader(stream, 12, collate_fn=keys))
+        orders.add((*next(batches), *next(batches)))
+        assert settings() == before
+    assert len(orders) == 3
+
+
+def test_a_shuffle_that_is_out_of_reach_starts_afresh(shards):
+    class Building(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(usual(shards))
+
+    saver, loader = (stoker.DataLoader(Building(), 12, collate_fn=keys) for _ in range(2))
+    next(iter(saver))
+    batches = resumed(loader, saver.state_dict())
+    with pytest.warns(stoker.StokerWarning, match="afresh"):
+        assert len({key for batch in batches for key in batch}) == 24

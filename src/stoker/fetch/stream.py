@@ -12,6 +12,7 @@ from stoker.fetch.progress import COLLATING, POSITION, STOP, WHOLE_BATCH, Progre
 from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Allocator
 from stoker.fetch.stream_digest import StreamDigest
+from stoker.fetch.webdataset_seeds import PipelineSeeds
 from stoker.introspect import generators
 from stoker.metrics import Meter, clock
 from stoker.plan import plain
@@ -56,6 +57,8 @@ class StreamPipeline:
         self._spec, self._progress, self._meter = spec, progress, meter
         self.digest: StreamDigest | None = None
         """The digest that is given every sample."""
+        if start.ended:  # only a replay shows that the stream would give the same samples now
+            start = start._replace(ended=False) if start.is_replayed else Cursor(ended=True)
         self._start, self._ended, self._to_pass = start, start.ended, start.since
         self._witness: str | None = None
         """A digest of the batches since the stream's own latest state, or else since its start."""
@@ -64,6 +67,7 @@ class StreamPipeline:
             cursors.is_stateful(spec.dataset) and hugging_face.may_lose_samples(spec.dataset)
         )
         self._keeper = cursors.StateKeeper(spec.dataset, trusted=trusted)
+        self._seeds = PipelineSeeds(None if self._keeper.holders else spec.dataset, start.seeds)
         self._random: dict[str, Any] | None = None
         if start.random is not None and start.state is None:
             generators.restore_all(self._generators, plain.loads(start.random))
@@ -146,10 +150,11 @@ class StreamPipeline:
             return []
         samples = []
         try:
-            for _ in range(size):
-                if self._progress[STOP]:
-                    raise Stopped
-                samples.append(self._next())
+            with self._seeds.installed():
+                for _ in range(size):
+                    if self._progress[STOP]:
+                        raise Stopped
+                    samples.append(self._next())
         except StopIteration:
             self._ended = True
             if self._resumed is not None:
@@ -160,7 +165,7 @@ class StreamPipeline:
         return samples
 
     def _cursor(self, batch: Any) -> Cursor:
-        if self._ended:
+        if self._ended and self._keeper.holders:
             return Cursor(ended=True)
         state = self._keeper.take()
         earlier, self._earlier = self._earlier, None
@@ -172,7 +177,7 @@ class StreamPipeline:
         if state is None:
             self._witness = witness.extend(self._witness, batch)
             at_start = None if random is None else plain.dumps(random)
-            return Cursor(since=1, random=at_start, witness=self._witness)
+            return Cursor(None, 1, self._ended, at_start, self._witness, self._seeds.text)
         self._witness = None
         if not self._keeper.leaves_gaps:
             return Cursor(state)

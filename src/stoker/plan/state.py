@@ -36,6 +36,13 @@ class Cursor(NamedTuple):
     """A stream's generator states before the skipped batches."""
     witness: str | None = None
     """A digest of a stream's skipped batches."""
+    seeds: str | None = None
+    """The seeds with which a WebDataset pipeline shuffled the skipped batches."""
+
+    @property
+    def is_replayed(self) -> bool:
+        """Whether a stream gets here by being read again from its start."""
+        return self.since > 0 and not self.state
 
 
 class History(NamedTuple):
@@ -185,6 +192,7 @@ def _write_progress(state: State) -> dict[str, Any]:
         "division": state.division and state.division._asdict(),
         "earlier": [one._asdict() for one in state.earlier],
         "stream_batches": state.stream_batches,
+        "stream_seeds": {str(at): one.seeds for at, one in enumerate(state.streams) if one.seeds},
     }
 
 
@@ -193,6 +201,8 @@ def _read_progress(state: State, progress: Mapping[str, Any]) -> None:
         state.division = Division(**division)
     state.earlier = [Division(**one) for one in progress.get("earlier", ())]
     state.stream_batches = progress.get("stream_batches", 0)
+    seeds = progress.get("stream_seeds", {})
+    state.streams = [one._replace(seeds=seeds.get(str(at))) for at, one in enumerate(state.streams)]
 
 
 def to_dict(state: State | None, number: int | None = None) -> dict[str, Any]:

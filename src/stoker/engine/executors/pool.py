@@ -264,7 +264,9 @@ class PoolExecutor:
                 result, size, cursor = ReceivedBatch(process, event, held), event.size, event.cursor
             scheduler.finished(event.batch, result, size)
             self._context.profile.batch_bytes = scheduler.batch_bytes
-            if group.streams:
+            if cursor is not None and cursor.ended:
+                group.streams[worker] = Cursor(ended=True)  # a replacement has nothing to replay
+            elif group.streams:
                 group.streams[worker] = advanced(group.streams[worker], cursor)
             return
         match event:
@@ -276,7 +278,7 @@ class PoolExecutor:
             case StreamEnded() if isinstance(scheduler, StaticScheduler):
                 group.streams[worker] = Cursor(ended=True)
                 if scheduler.stream_ended(worker):
-                    self._run.streams[worker] = Cursor(ended=True)
+                    self._run.stream_ended(worker)
             case _:
                 raise TypeError(f"The trainer cannot act on {event!r}")
 

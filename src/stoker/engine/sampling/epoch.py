@@ -85,6 +85,11 @@ class EpochRun:
         self.streams[worker] = advanced(self.streams[worker], cursor)
         self.next_stream = (worker + 1) % len(self.streams)
 
+    def stream_ended(self, worker: int) -> None:
+        cursor = self.streams[worker]
+        self.streams[worker] = (cursor if cursor.is_replayed else Cursor())._replace(ended=True)
+        self.unchecked.discard(worker)
+
     def state_before_last_batch(self, loader: DataLoader[Any]) -> State:
         """Return the state for a loop that has read one batch ahead, and has yet to use it."""
         state, number = self.state(loader), self.queue.last_number
@@ -150,7 +155,7 @@ def advanced(before: Cursor, taken: Cursor | None) -> Cursor:
     """Return a stream's position after one more batch."""
     if taken is None:
         return before._replace(since=before.since + 1)
-    if taken.ended or taken.state is not None:
+    if not taken.since:
         return taken
     random = taken.random or before.random
-    return Cursor(before.state, before.since + 1, random=random, witness=taken.witness)
+    return taken._replace(state=before.state, since=before.since + 1, random=random)

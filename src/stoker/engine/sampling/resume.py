@@ -45,19 +45,22 @@ def resume(
     run = EpochRun(sampling, dataclasses.replace(state.epoch_start), order, streams)
     run.resumed, run.next_stream = True, state.next_stream
     run.donor = state.donor and plain.loads(state.donor)
-    run.streams, run.earlier = list(state.streams), list(state.earlier)
+    # Workers may divide shuffled shards, so one that has no seeds must shuffle as the others do.
+    seeds = next((cursor.seeds for cursor in state.streams if cursor.seeds), None)
+    run.streams = [cursor._replace(seeds=cursor.seeds or seeds) for cursor in state.streams]
+    run.earlier = list(state.earlier)
     if streams:
         run.first_position = state.stream_batches or sum(x.since for x in state.streams)
     else:
         run.first_position = order.shortfall + state.delivered + len(state.also_delivered)
-    run.unchecked = {worker for worker, x in enumerate(state.streams) if x.since and not x.state}
+    run.unchecked = {worker for worker, x in enumerate(state.streams) if x.is_replayed}
     # A stream that is replayed needs its old seed. Other workers must not repeat their first draws.
     if state.earlier:
         # Several ranks may have loaded this state, and must not all draw alike.
         purpose = f"division {len(state.earlier)} rank {ranks.rank_and_world()[0]}"
         run.worker_seed = keys.derived_seed(state.epoch_start.base_seed, purpose, state.delivered)
     elif state.delivered or (
-        streams and all(cursor.state or cursor.ended for cursor in state.streams)
+        streams and all(x.state or (x.ended and not x.is_replayed) for x in state.streams)
     ):
         place = state.delivered or keys.owned_key(_spelled(state.streams), b"")
         run.worker_seed = keys.derived_seed(state.epoch_start.base_seed, "resumed", place)
@@ -72,7 +75,7 @@ def _spelled(streams: list[Cursor]) -> bytes:
 
 def stream_notice(loader: DataLoader[Any], state: State) -> str | None:
     """Return a warning about how the state's streams are resumed, if one is due."""
-    replayed = [cursor for cursor in state.streams if cursor.since and not cursor.state]
+    replayed = [cursor for cursor in state.streams if cursor.is_replayed]
     is_lossy = bool(state.streams) and hugging_face.may_lose_samples(loader.dataset)
     if is_lossy and any(cursor.state for cursor in state.streams):
         return (
