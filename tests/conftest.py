@@ -1,4 +1,5 @@
 import gc
+import itertools
 import math
 import multiprocessing
 import os
@@ -43,3 +44,11 @@ def nothing_left_behind():
     if os.path.exists("/proc/self/maps"):
         with open("/proc/self/maps") as maps:
             assert [line for line in maps if "memfd:stoker" in line] == []
+
+
+@pytest.fixture
+def keeps_all(monkeypatch):
+    """Keep the clock from deciding what the cache stores: each call counts as taking a second."""
+    for module in "execution", "configured":
+        ticks = itertools.count(0.0).__next__
+        monkeypatch.setattr(f"stoker.compiler.memo.{module}.cpu_clock", ticks)

@@ -1,19 +1,19 @@
 """Putting stoker's engine behind any torch loader. Runs in the trainer."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from numbers import Integral
 from typing import Any, Literal, TypeVar
 
 import torch.utils.data
 
-from stoker.compiler.explain import Explanation, refused
+from stoker.compiler.explain import Explanation, describe_kept, refused
 from stoker.engine.config import spec_of, why_torchs_engine
 from stoker.engine.context import LoaderContext
 from stoker.engine.iterator import LoaderIterator
 from stoker.engine.observations import explanation_of, observe
 from stoker.options import OpenPrefetch, Options, WorkerCount, worker_count
-from stoker.pipeline import reads_files
+from stoker.pipeline import may_cache, reads_files
 from stoker.registry import register
 from stoker.sizes import format_arguments
 from stoker.stats.caching import describe_use, gain_from_more
@@ -155,14 +155,18 @@ class BaseLoader(torch.utils.data.DataLoader[T_co]):
             return refused(f"torch's own iterator runs {reason}")
         spec, context = spec_of(self, self._options()), context_of(self)
         explanation, use = explanation_of(spec, context), context.caching.use()
-        if not reads_files(spec):
+        if use is None and not may_cache(spec):
             return explanation
         if use is None and self._options().has_cache(self.num_workers):
-            return dataclasses.replace(
-                explanation, cache="It is on, and fills from the next iter()."
-            )
-        texts = describe_use(use), gain_from_more(use, context.metrics.epochs)
-        return dataclasses.replace(explanation, cache=" ".join(filter(None, texts)))
+            texts = ["It is on, and fills from the next iter()."]
+        elif use is None:
+            texts = [gain_from_more(use, 0) if reads_files(spec) else ""]
+        else:
+            kept = context.profile.decision.kept.values()
+            texts = [describe_use(use), gain_from_more(use, context.metrics.epochs)]
+            samples = len(self.dataset) if isinstance(self.dataset, Sized) else 0
+            texts = [" ".join(filter(None, texts)), *describe_kept(kept, samples)]
+        return dataclasses.replace(explanation, cache="\n".join(filter(None, texts)))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_stoker_context"}

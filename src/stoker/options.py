@@ -69,8 +69,8 @@ class Options:
             _refuse("track_changes", self.track_changes, "True or False")
         if not isinstance(self.compile, bool):
             _refuse("compile", self.compile, "True or False")
-        if self.cache_bytes is not None and (self.cache_bytes != 0 or self.cache_bytes is False):
-            parse_size(self.cache_bytes, "cache_bytes, unless it is 0 to turn the cache off,")
+        if self.cache_bytes not in (None, "auto", 0) or self.cache_bytes is False:
+            parse_size(self.cache_bytes, 'cache_bytes, unless it is "auto" or 0 for no cache,')
         if self.cache_dir is not None and not (
             isinstance(self.cache_dir, (str, os.PathLike)) and os.fspath(self.cache_dir)
         ):

@@ -69,7 +69,7 @@ def _may_vectorise(spec: FetchSpec) -> bool:
 
 
 def _lazy_use(spec: FetchSpec) -> str:
-    """Return what the lazy strategy seems to be good for: "files", "images" in memory, or ""."""
+    """Return what the lazy strategy seems to be good for: "files", "images", "cache" or ""."""
     if spec.reads_whole or not pixels.VERSION or _refusal(spec) is not None:
         return ""
     if type(look_through(spec.dataset)[0]) in (list, tuple):
@@ -78,6 +78,7 @@ def _lazy_use(spec: FetchSpec) -> str:
     has_images = hints.image_steps and "torchvision" in sys.modules
     decodes = spec.decision.hint("decodes", lambda: records.holds_decoder(spec.dataset))
     use = "files" if hints.reads_files or decodes else "images" if has_images else ""
+    use = use or ("cache" if spec.cache is not None else "")
     return use if use and not spec.decision.rejects(LazyStrategy.name) else ""
 
 
@@ -95,6 +96,17 @@ def _reads_records_lazily(spec: FetchSpec) -> bool:
 def reads_files(spec: FetchSpec) -> bool:
     """Whether the dataset seems to read files in a way that the cache and read-ahead can serve."""
     return _lazy_use(spec) == "files" or _reads_records_lazily(spec)
+
+
+def may_cache(spec: FetchSpec) -> bool:
+    """Whether the lazy strategy would run the dataset, and so could find steps worth caching."""
+    if reads_files(spec):
+        return True
+    if spec.reads_whole or not pixels.VERSION or _refusal(spec) is not None:
+        return False
+    if spec.decision.rejects(LazyStrategy.name) or is_gathered(spec) or _looks_threaded(spec):
+        return False
+    return not (_may_vectorise(spec) and _vectorised_traits(spec).vectorized)
 
 
 def _hints(spec: FetchSpec) -> Hints:
@@ -148,7 +160,7 @@ def build_pipeline(
         table.collate_fn = eager.collate_fn
         return table
     if use := _lazy_use(spec):
-        each = LazyStrategy(*parts, report=report, readers=ReadAhead, leads=use == "files")
+        each = LazyStrategy(*parts, report=report, readers=ReadAhead, leads=use != "images")
         each.collate_fn = eager.collate_fn
     strategy = ListStrategy if type(look_through(spec.dataset)[0]) is list else VectorisedStrategy
     whole = strategy(spec, seeder) if _may_vectorise(spec) else None
@@ -191,7 +203,7 @@ def _eager_class(spec: FetchSpec) -> type[MapPipeline]:
 
 def _vectorised_traits(spec: FetchSpec) -> Traits:
     is_lazy = _lazy_use(spec) and "open" in _hints(spec).image_steps
-    return Traits() if is_lazy else dry_run.traits_of(spec)
+    return spec.decision.hint("traits", lambda: Traits() if is_lazy else dry_run.traits_of(spec))
 
 
 def traits_of(spec: FetchSpec) -> Traits:
@@ -210,7 +222,7 @@ def traits_of(spec: FetchSpec) -> Traits:
         _lazy_use(spec)  # so that workers inherit the hints
         _record_steps(spec)
         if _may_vectorise(spec):
-            traits = spec.decision.hint("traits", lambda: _vectorised_traits(spec))
+            traits = _vectorised_traits(spec)
     if spec.dynamic and plain_copy.looks_provable(spec):
         traits = traits._replace(needs_worker=False)
     if spec.dynamic and collator_copy.applies(spec):

@@ -149,6 +149,31 @@ def set_function_modes(modes: Iterable[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Run tensor operations as if no function, dispatch or inference mode were on."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch.inference_mode(False),
+    ):
+        yield
+
+
+def kernel_settings() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """Return a getter and a setter for each setting that chooses among the CPU's kernels."""
+    core: Any = torch._C
+    settings = [(core._get_mkldnn_enabled, core._set_mkldnn_enabled)]
+    if not hasattr(core, "_get_fp32_precision_getter"):
+        return [*settings, (core._get_float32_matmul_precision, core._set_float32_matmul_precision)]
+    pair = core._get_fp32_precision_getter, core._set_fp32_precision_setter
+    for step in "matmul", "conv":
+        settings.append(
+            (functools.partial(pair[0], "mkldnn", step), functools.partial(pair[1], "mkldnn", step))
+        )
+    return settings
+
+
 def uses_ipc_memory() -> bool:
     """Return whether a tensor here uses GPU memory that another process has allocated."""
     # `rebuild_cuda_tensor` lists such storages by (handle, offset). No other key has that form.

@@ -250,7 +250,7 @@ def test_it_gives_up_where_nothing_is_put_off(paths):
     loader = stoker.DataLoader(reading(paths * 3, "Image.open(path).size[0]"), 4)
     with always_deferring():
         list(loader)
-    assert "no image step" in str(loader.explain())
+    assert "no step that can be fused" in str(loader.explain())
 
 
 @pytest.mark.parametrize("is_seen_on_noise", [True, False])

@@ -25,7 +25,10 @@ from stoker.compiler.graph import codecs, images, sources
 from stoker.compiler.lazy import files, opened
 from stoker.system import file_systems, names
 
-pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::ResourceWarning"),
+    pytest.mark.usefixtures("keeps_all"),
+]
 OPEN = "image = Image.open(path).convert('RGB')\n"
 FIXED = OPEN + "return np.array(image.resize((36, 36)).crop((2, 2, 32, 32)))"
 RANDOM = (
@@ -305,8 +308,8 @@ EDITS = "try:\n  x = {}\nexcept Exception as error:\n  return repr(error)\n{}\nr
 @pytest.mark.parametrize(
     ("pattern", "read", "edit", "hits"),
     [
-        ("*.npy", "np.load(path)", "x += x.dtype.type(i) if x.dtype.kind in 'fi' else x", 4),
-        ("*.npy", "np.load(str(path), allow_pickle=True)", "", 4),
+        ("*.npy", "np.load(path)", "x += x.dtype.type(i) if x.dtype.kind in 'fi' else x", 5),
+        ("*.npy", "np.load(str(path), allow_pickle=True)", "", 5),
         ("[0-3].npy", "np.load(path).flags.owndata", "", 4),
         ("[0-3].pt", "torch.load(path).untyped_storage().resizable()", "", 4),
         ("*.npy", "np.load(path, mmap_mode='r').tolist()", "", 0),
@@ -320,6 +323,9 @@ def test_other_readers_give_values_of_their_own(tmp_path, monkeypatch, pattern, 
     write_arrays(tmp_path)
     if read.startswith("open"):
         need_links(tmp_path)
+        # Bytes are kept only from slow storage.
+        slow = property(lambda _: True, lambda *_: None)
+        monkeypatch.setattr(files.Files, "is_slow", slow, raising=False)
     dataset = reading(sorted(tmp_path.glob(pattern)), EDITS.format(read, edit))
     loader, got = epochs(dataset, cache_bytes="1MB", collate_fn=list)
     assert got == epochs(dataset, compile=False, collate_fn=list)[1]

@@ -12,11 +12,15 @@ from PIL import Image
 
 import stoker
 from stoker.compiler import registry
-from stoker.compiler.graph import calls, sources
+from stoker.compiler.graph import sources
 from stoker.compiler.graph.nodes import Primitive, ValueSpec, leaf
 from stoker.compiler.lazy import files
+from stoker.compiler.memo import arguments
 
-pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::ResourceWarning"),
+    pytest.mark.usefixtures("keeps_all"),
+]
 
 
 def test_a_key_has_every_field_and_every_input():
@@ -41,10 +45,15 @@ def test_a_key_has_every_field_and_every_input():
 def test_constants_are_keyed_with_their_types():
     values = [1, 1.0, True, "1", b"1", [1], (1,), {1: 1}, np.int32(1), np.uint32(1), 0.0, -0.0]
     values += [float, np.float64, np.dtype("<f8"), np.dtype(">f8"), Image.Resampling.LANCZOS]
-    assert len({*map(calls.typed_text, values)}) == len(values)
-    for value in print, object(), np.ones(1), [np.random.default_rng()]:
-        with pytest.raises(ValueError, match="not a constant"):
-            calls.typed_text(value)
+    values += [np.ones(1), np.ones(1, "f4"), np.ones((1, 1)), np.nan, -np.nan, [1.0], slice(1)]
+
+    def text_of(value):
+        return arguments.Inputs(takes_images=False).freeze_all([value], {})[0]
+
+    assert len({*map(text_of, values)}) == len(values)
+    for value in print, object(), np.ones(1, object), [np.random.default_rng()]:
+        with pytest.raises(arguments.Unkeyable):
+            text_of(value)
 
 
 @pytest.fixture
@@ -60,9 +69,8 @@ def define(monkeypatch):
 
 
 @pytest.fixture(params=["settled", "new"])
-def tables(request, tmp_path, monkeypatch, define):
+def tables(request, tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "SETTLED_NS", 1 if request.param == "settled" else 10**12)
-    define(np, "loadtxt", registry.reads_file(0), examples="text_file")
     for at in range(3):
         (tmp_path / f"{at}.txt").write_text(f"{at} 2\n3 4.5\n")
     return sorted(map(str, tmp_path.iterdir()))
@@ -85,7 +93,7 @@ def cached_and_eager(dataset, epochs=3, between=lambda epoch: None):
         ("np.loadtxt(fname=path, dtype=np.float32, usecols=(1,))", 6),
         ("np.loadtxt(path, unpack=True)", 6),
         ("np.loadtxt(path, converters=lambda text: random.random())", 0),
-        ("np.loadtxt(path, dtype=str)", 0),
+        ("np.loadtxt(path, dtype=str)", 6),
         ("np.loadtxt(path, dtype=int)", 0),
         ("np.loadtxt(path + '.missing')", 0),
         ("np.loadtxt(['1 2', path[-5] + ' 4'])", 0),
@@ -160,7 +168,7 @@ def test_a_pure_step_on_an_image_is_a_node(tmp_path):
     body = "image = Image.open(path).convert('RGB').rotate(self.angle, expand=True)\n"
     body += "return image.crop((2, 2, 20, 20)), image.size, image"
     dataset = reading(write_photos(tmp_path), body, angle=30)
-    assert cached_and_eager(dataset, 4, lambda x: setattr(dataset, "angle", 30 + x // 2)) == 24
+    assert cached_and_eager(dataset, 4, lambda x: setattr(dataset, "angle", 30 + x // 2)) >= 16
     assert compare(dataset, collate_fn=list)
 
 

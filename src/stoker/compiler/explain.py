@@ -9,8 +9,9 @@ from typing import Any
 
 from stoker.compiler.analysis import hints_of
 from stoker.compiler.registry import FAILED_LIBRARIES, lowerings_hold
+from stoker.fetch.decision import KeptValue
 from stoker.kernels import pixels
-from stoker.sizes import counted
+from stoker.sizes import counted, format_seconds, format_size
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,21 @@ class Explanation:
 def refused(reason: str, cure: str = "") -> Explanation:
     """Return the explanation of a dataset that is not compiled."""
     return Explanation(False, obstacles=[Obstacle(reason, cure)])
+
+
+def _quoted(line: tuple[str, int]) -> str:
+    return f"{line[0]}:{line[1]}: {linecache.getline(*line).strip()}"
+
+
+def describe_kept(values: Iterable[KeptValue], samples: int) -> Iterator[str]:
+    """Say up to which lines a sample is cached, and why no further, given an epoch's length."""
+    for value in sorted(values):
+        yield f"Kept up to {_quoted(value.line)}"
+        whole = f", or {format_size(value.size * samples)} in all" * bool(samples)
+        saved = f" A hit saves {format_seconds(value.seconds)}." * (value.seconds > 0)
+        yield f"  That is {format_size(value.size)} a sample{whole}.{saved}"
+        if value.stopped_at[1]:
+            yield f"  The next step {value.reason}: {_quoted(value.stopped_at)}"
 
 
 _NO_EXTENSION = Obstacle(

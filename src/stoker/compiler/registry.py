@@ -3,13 +3,14 @@
 An entry is for one function object, so a subclass's method or a replaced function has none.
 """
 
+import builtins
 import enum
 import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -91,6 +92,11 @@ def writes_to(position: int) -> Effect:
     return Effect(writes_to=position)
 
 
+_TRACEABLE = {PURE, UNLOOPED, CHANGES_ITS_OBJECT, writes_to(0)}
+_SIMPLE = {type(None), bool, int, str}
+_ABSENT = object()
+
+
 class Guard:
     """Tells whether attributes of modules and classes still are the library's own functions."""
 
@@ -152,6 +158,46 @@ class Op:
     """The class of which it is a method."""
     is_checked: bool = False
     """Whether its examples have been tried against the installed library in this process."""
+    lowers_real_values: bool = False
+    """Whether `lower` is also called without a proxy or an image, while there is a cache."""
+    is_builtin: bool = field(init=False)
+    """Whether it is part of Python."""
+
+    def __post_init__(self) -> None:
+        package = self.name.partition(".")[0]
+        self.is_builtin = package in sys.stdlib_module_names or package in vars(builtins)
+
+    @property
+    def reads_file(self) -> bool:
+        return self.effect is not None and self.effect.reads_file is not None
+
+    @property
+    def writes(self) -> bool:
+        """Whether it changes its first argument."""
+        return self.effect is not None and self.effect.writes_to == 0
+
+    @property
+    def gives_new_memory(self) -> bool:
+        return self.is_fresh or self.returns is Returns.NEW or self.reads_file
+
+    @property
+    def is_traceable(self) -> bool:
+        """Whether the cache may skip it. Most of Python's own functions are too quick for that."""
+        if self.effect not in _TRACEABLE or self.returns is Returns.STATE:
+            return False
+        is_method = self.owner is not None and self.owner.__module__ != "builtins"
+        return not self.is_builtin or self.is_fresh or is_method
+
+    def allows(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> bool:
+        """Return whether the effect holds for a call whose arguments may be proxies."""
+        if len(arguments) > self.max_arguments or "out" in keywords or "dst" in keywords:
+            return False
+        for name, position, values in self.requires:
+            is_given = position is not None and position < len(arguments)
+            value = arguments[position or 0] if is_given else keywords.get(name, _ABSENT)
+            if value is not _ABSENT and not (type(value) in _SIMPLE and value in values):
+                return False
+        return True
 
 
 OPS: dict[int, Op] = {}

@@ -11,11 +11,12 @@ from stoker.fetch.spec import FetchSpec
 from stoker.introspect import walk
 from stoker.metrics import CacheUse
 from stoker.options import Options
-from stoker.pipeline import reads_files
+from stoker.pipeline import may_cache
 from stoker.sizes import format_size, parse_size
 from stoker.storage.file_cache import FileCache
 from stoker.storage.folder import Folder
 from stoker.storage.home import Request, find_home, relieve_memory
+from stoker.storage.store import Store
 from stoker.system import limits
 
 _COUNTS_ONLY = 1 << 16
@@ -53,13 +54,13 @@ class Caching:
 
     def __init__(self) -> None:
         self._cache: FileCache | None = None
-        self._has_logged = False
+        self._has_logged = self._is_asked = False
         self._waited = self._stepped = 0.0
         self._batches = 0
 
     def cache_for(self, spec: FetchSpec, options: Options, count: int) -> FileCache | None:
         relieve_memory(now=True)
-        if self._cache is None and options.has_cache(count) and reads_files(spec):
+        if self._cache is None and options.has_cache(count) and may_cache(spec):
             self._cache = self._open(spec, options, options.caches_in_memory(count))
         return self._cache
 
@@ -79,9 +80,10 @@ class Caching:
                     "local folder that you can write to."
                 ) from None
         size: tuple[int | None, int] = _COUNTS_ONLY, 0
-        if in_memory and options.cache_bytes is None:
+        is_default = options.cache_bytes in (None, "auto")
+        if in_memory and is_default:
             size = None, limit // 8
-        elif in_memory and options.cache_bytes is not None:
+        elif in_memory:
             asked = parse_size(options.cache_bytes, "cache_bytes")
             size = max(asked, _COUNTS_ONLY), min(free // 4, limit // 8)
         ledger_size = max(min(_LEDGER_BYTES, limits.max_mapped() // 8), _COUNTS_ONLY) & -8
@@ -95,18 +97,19 @@ class Caching:
             if options.cache_bytes is None and folder is None:
                 return None  # nobody asked for it
             raise
-        cache = FileCache(home, ledger, in_memory, folder, files)
-        if not self._has_logged and home.store.first_to_warn():
-            self._log_limits(cache, home.store.size, is_asked=options.cache_bytes is not None)
-        return cache
+        self._is_asked = options.cache_bytes is not None
+        return FileCache(home, ledger, in_memory, folder, files)
 
-    def _log_limits(self, cache: FileCache, size: int, *, is_asked: bool) -> None:
+    def _log_limits(self, cache: FileCache, store: Store) -> None:
+        """Say how much the cache may take, once it has had a use."""
         self._has_logged = True
-        places = [f"up to {format_size(size)} of memory"] * cache.in_memory
+        if not store.first_to_warn():
+            return
+        places = [f"up to {format_size(store.size)} of memory"] * cache.in_memory
         if cache.folder is not None:
             places.append(f"up to {format_size(cache.folder.size)} in {cache.folder.path}")
-        is_news = cache.in_memory and not is_asked
-        text = f"stoker keeps decoded files in {', and '.join(places)}."
+        is_news = cache.in_memory and not self._is_asked
+        text = f"stoker keeps the results of fixed steps in {', and '.join(places)}."
         logger.log(
             logging.WARNING if is_news else logging.INFO,
             text + " cache_bytes= sets that, and 0 turns it off." * is_news,
@@ -115,7 +118,11 @@ class Caching:
     def record_batch(self, waited: float, stepped: float) -> None:
         """Record a batch's times, and pause the filling of memory while the loop does not wait."""
         relieve_memory()
-        if self._cache is None or self._cache.home is None or not stepped:
+        if self._cache is None or self._cache.home is None:
+            return
+        if not self._has_logged and (self._cache.folder or len(self._cache.home.store)):
+            self._log_limits(self._cache, self._cache.home.store)
+        if not stepped:
             return
         self._waited, self._stepped = self._waited + waited, self._stepped + stepped
         self._batches += 1

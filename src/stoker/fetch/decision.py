@@ -6,7 +6,7 @@ Every strategy gives the same data as eager loading, so nothing here can change 
 import collections
 import statistics
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch.utils.data import Subset
 
@@ -19,6 +19,19 @@ _MIN_TIMINGS, _MIN_TIMINGS_TO_REJECT, _MAX_TIMINGS = 3, 8, 32
 _CLEAR_GAIN, _TIE = 0.75, 1.03
 _ESTIMATE_MARGIN = 3  # the estimate comes from a few cold samples, so it is rough
 _RETRY_FACTOR = 8
+
+
+class KeptValue(NamedTuple):
+    """A value that the cache keeps for each sample. A line is a file's name and a number."""
+
+    line: tuple[str, int]
+    """The line of its last step."""
+    stopped_at: tuple[str, int]
+    """The line that needs it for another step, or ("", 0) if it is returned."""
+    reason: str
+    size: int
+    seconds: float
+    """The time that a hit saves."""
 
 
 class Trial:
@@ -71,6 +84,7 @@ class Decision:
         self.verdicts: dict[str, str] = {}
         self.materialised_at: set[tuple[str, int, str]] = set()
         """The file, line and transform of each place where the lazy strategy needed pixels."""
+        self.kept: dict[tuple[str, int], KeptValue] = {}
         self.trials: dict[str, Trial] = collections.defaultdict(Trial)
         self.hints: dict[str, Any] = {}
         self._retry_epoch = _RETRY_FACTOR * max(1, self._epoch)

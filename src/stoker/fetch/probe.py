@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from stoker.fetch.decision import KeptValue
 from stoker.fetch.spec import FetchSpec, look_through
 from stoker.introspect import generators, walk
 from stoker.introspect.changes import Fingerprint
@@ -34,6 +35,7 @@ class ProbeReport(NamedTuple):
     is_fault: bool = False
     materialised_at: tuple[tuple[str, int, str], ...] = ()
     """The file, line and transform of each place where the lazy strategy needed pixels."""
+    kept: tuple[KeptValue, ...] = ()
 
 
 def _is_scratch(roots: dict[str, Any], path: walk.Path) -> bool:

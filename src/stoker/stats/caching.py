@@ -17,9 +17,11 @@ def describe_use(use: CacheUse | None) -> str:
 def gain_from_more(use: CacheUse | None, epochs: int) -> str:
     if use is None:
         return (
-            'Each epoch reads and decodes every file. With cache_bytes=, or num_workers="auto", '
-            "only the first epoch would, and with cache_dir= only the first run."
+            'The cache is off. With cache_bytes="auto", it keeps whatever proves quicker to fetch '
+            "than to compute, and explain() then says what that saves."
         )
+    if not use.hits and not use.misses:
+        return "No step has proved worth keeping."
     if use.is_paused:
         return "The loop does not wait, so the cache takes no more memory."
     places = {"cache_bytes": (use.memory, use.max_memory)}
@@ -34,4 +36,4 @@ def gain_from_more(use: CacheUse | None, epochs: int) -> str:
     enough = f'{option}="{format_size(1.05 * held / share)}"' if share else f"A larger {option}"
     other = "" if use.max_folder else ", or cache_dir=,"
     rest = f"the other {1 - share:.0%}" if share else "more"
-    return f"The cache is full. {enough}{other} would spare the decoding of {rest} of the files."
+    return f"The cache is full. {enough}{other} would hold {rest} of the samples."

@@ -49,6 +49,16 @@ class FileCache:
         record = None if self.folder is None else self.folder.get(key)
         return None if record is None else record[start:stop]
 
+    def head(self, key: int, size: int) -> memoryview | None:
+        """Return at least the first bytes of a record. `read_into` gives any that are left out."""
+        if (home := self.home) is None:
+            return None
+        record = home.store.get(key, 0, size, is_aligned=False) if self.in_memory else None
+        return self.folder.get(key) if record is None and self.folder is not None else record
+
+    def read_into(self, key: int, start: int, target: memoryview) -> bool:
+        return self.home is not None and self.home.store.read_into(key, start, target)
+
     def _memory_wants(self, size: int) -> bool:
         if (home := self.home) is None or not self.in_memory or home.store.paused:
             return False
@@ -88,6 +98,17 @@ class FileCache:
             self._drop({*ledger.records_of(site)})
         return False
 
+    def differs(self, slot: str, value: str) -> bool:
+        return self._ledger is not None and self._ledger.differs(slot, value)
+
+    def is_closed(self, site: str) -> bool:
+        return self._ledger is None or self._ledger.is_closed(site)
+
+    def close_site(self, site: str) -> None:
+        """Close a site for all processes, and keep its records."""
+        if self._ledger is not None:
+            self._ledger.close_site(site)
+
     def fill(self, slot: str, value: str) -> bool:
         return self._ledger is not None and self._ledger.fill(slot, value)
 
@@ -101,9 +122,13 @@ class FileCache:
     def count(self, is_hit: bool, site: str | None = None) -> None:
         if (home := self.home) is not None:
             home.store.count(is_hit, not is_hit)
-        if is_hit and site is not None and self._ledger is not None:
-            self._ledger.count_hit(site)
+        if is_hit and site is not None:
+            self.count_hits(site, 1)
         relieve_memory()
+
+    def count_hits(self, site: str, count: int) -> None:
+        if self._ledger is not None:
+            self._ledger.count_hits(site, count)
 
     def trusted_mount(self, descriptor: int, status: os.stat_result) -> str | None:
         return file_systems.trusted_mount(descriptor, status)

@@ -55,8 +55,8 @@ class Ledger:
         """Close a site, and return whether it was open."""
         return self._add(site, _CLOSED)[_CLOSED] == 1
 
-    def count_hit(self, site: str) -> None:
-        self._add(site, _HITS)
+    def count_hits(self, site: str, count: int) -> None:
+        self._add(site, _HITS, count)
 
     def count_waste(self, site: str) -> bool:
         """Count a record that was made in vain, and return whether the site should be closed."""

@@ -144,25 +144,40 @@ class Store:
                 link, key = node + _CHILDREN + (key & 3), key >> 2
         return link, 0
 
-    def get(
-        self, key: int, start: int = 0, stop: int | None = None, *, is_aligned: bool = True
-    ) -> memoryview | None:
-        """Return a private copy of that part of the record."""
+    def _locate(self, key: int) -> tuple[int, int, int] | None:
+        """Return a record's place and size, and the generation in which those hold."""
         words = self._words
         generation = words[_GENERATION]
         if not (node := self._find(key)[1]):
             return None
-        place, size = words[node + _PLACE : node + _CHILDREN]
+        place, size = words[node + _PLACE], words[node + _SIZE]
         # The generation changes before any space is reused. So whatever was read before it is
         # seen unchanged is intact: first the size, then the record.
         fence()
-        if words[_GENERATION] != generation:
+        return (place, size, generation) if words[_GENERATION] == generation else None
+
+    def _read(self, target: memoryview, place: int, generation: int) -> bool:
+        self.block.read_into(target, place)
+        fence()
+        return self._words[_GENERATION] == generation
+
+    def get(
+        self, key: int, start: int = 0, stop: int | None = None, *, is_aligned: bool = True
+    ) -> memoryview | None:
+        """Return a private copy of that part of the record."""
+        if (found := self._locate(key)) is None:
             return None
+        place, size, generation = found
         size = len(range(size)[start:stop])
         record = aligned_bytes(size).data if is_aligned else np.empty(size, np.uint8).data
-        self.block.read_into(record, place + start)
-        fence()
-        return record if words[_GENERATION] == generation else None
+        return record if self._read(record, place + start, generation) else None
+
+    def read_into(self, key: int, start: int, target: memoryview) -> bool:
+        """Fill the target with a part of the record, and return whether that was possible."""
+        if (found := self._locate(key)) is None:
+            return False
+        place, size, generation = found
+        return start + len(target) <= size and self._read(target, place + start, generation)
 
     def words_of(self, key: int) -> memoryview | None:
         """Return the record itself, for a store of whole words from which nothing is removed."""

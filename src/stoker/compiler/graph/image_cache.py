@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 
-from stoker.compiler.graph.calls import Call
 from stoker.compiler.graph.images import Box, Converted, Region, applied, compute, whole
 from stoker.compiler.graph.keeping import Keeper, Steps
 from stoker.compiler.graph.nodes import Node
@@ -22,10 +21,7 @@ def steps_of(node: Node) -> Steps:
 
 
 def choose_step(last: Node, keeper: Keeper) -> None:
-    """Have the smallest of the steps before an image's first draw go through the cache.
-
-    A `Call` runs eagerly at first, which stores its input. So no later step is chosen.
-    """
+    """Have the smallest of the steps before an image's first draw go through the cache."""
     chain = last.chain()
     if last.source is None or any(node.memo.through_cache for node in chain):
         return
@@ -33,7 +29,7 @@ def choose_step(last: Node, keeper: Keeper) -> None:
     for node in reversed(chain):
         if (kind := type(node.primitive)) is not Converted:
             steps += (kind.__name__,)
-        if kind is Call or not keeper.is_fixed(steps):
+        if not keeper.is_fixed(steps):
             break
         if _bytes_of(node) <= _bytes_of(best):
             best, best_steps = node, steps

@@ -6,9 +6,11 @@ for a file that has been left alone for longer than a tick of the clock, so that
 change the status. Any other file is read and hashed each time.
 """
 
+import contextlib
 import functools
 import io
 import os
+import pathlib
 import stat
 import time
 from collections.abc import Sequence
@@ -38,7 +40,17 @@ class RecordCache(Protocol):
 
     def get(self, key: int, start: int = 0, stop: int | None = None) -> memoryview | None: ...
 
+    def head(self, key: int, size: int) -> memoryview | None: ...
+
+    def read_into(self, key: int, start: int, target: memoryview) -> bool: ...
+
     def wants(self, size: int) -> bool: ...
+
+    def differs(self, slot: str, value: str) -> bool: ...
+
+    def is_closed(self, site: str) -> bool: ...
+
+    def close_site(self, site: str) -> None: ...
 
     def put(self, key: int, parts: Sequence[Any], sites: Sequence[str] = ()) -> bool: ...
 
@@ -47,6 +59,8 @@ class RecordCache(Protocol):
     def fill(self, slot: str, value: str) -> bool: ...
 
     def count(self, is_hit: bool, site: str | None = None) -> None: ...
+
+    def count_hits(self, site: str, count: int) -> None: ...
 
     def trusted_mount(self, descriptor: int, status: os.stat_result) -> str | None: ...
 
@@ -161,6 +175,14 @@ class Source:
         """Return whether the file's status is as it was when this source was made from it."""
         return _stamp(os.fstat(file.fileno())) == self._stamp
 
+    def is_at(self, path: Any) -> bool:
+        """Return whether the file of that name has these contents now."""
+        with contextlib.suppress(OSError):
+            if self.link is not None and _stamp(os.stat(path)) == self._stamp:
+                return True
+            return xxhash.xxh3_128_digest(pathlib.Path(path).read_bytes()) == self.digest
+        return False
+
     def key(self, recipe: str) -> int:
         return xxhash.xxh3_128_intdigest(self.digest + recipe.encode())
 
@@ -175,24 +197,16 @@ class Source:
         """Return whether a record of that size should be made. Ask only after a miss."""
         return self.cache is not None and self.may_be_kept and self.cache.wants(size)
 
+    def claim_slot(self) -> list[str]:
+        """Note these contents as their sample's, and return the sites that a record depends on."""
+        if self.cache is None or (origin := self.origin) is None:
+            return []
+        self.cache.fill(origin.slot, self.digest.hex())
+        return [origin.site]
+
     def keep(self, key: int, parts: Sequence[Any], *sites: str) -> bool:
         assert self.cache is not None
-        if (origin := self.origin) is None:
-            return self.cache.put(key, parts, sites)
-        is_noted = self.cache.fill(origin.slot, self.digest.hex())
-        return is_noted and self.cache.put(key, parts, (origin.site, *sites))
-
-    def keep_unless_varying(self, site: str, recipe: str, parts: Sequence[Any]) -> None:
-        """Store a call's record, unless its site has made another call on these contents."""
-        cache, slot = self.cache, f"{site} of {self.digest.hex()}"
-        if (
-            cache is None
-            or not self.wants(0)
-            or not cache.admits(site, slot, recipe, is_strict=False)
-        ):
-            return
-        if cache.fill(slot, recipe) and self.keep(self.key(recipe), parts, site):
-            self.remember()
+        return self.cache.put(key, parts, (*self.claim_slot(), *sites))
 
     def count(self, *, is_hit: bool) -> None:
         """Count a hit or a miss, once however many views the file has."""

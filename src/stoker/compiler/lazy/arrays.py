@@ -21,19 +21,30 @@ _channels_first = operator.methodcaller("permute", 2, 0, 1)
 class LazyArray(Proxy):
     fields = frozenset({"shape", "ndim", "dtype"})
     kind = np.ndarray
+    is_shared = False
+    """Whether another proxy has its memory."""
 
     def __init__(self, run: LazyRun, node: Node) -> None:
         self.run, self.node = run, node
         self.dtype, self.shape, self.ndim = node.spec.dtype, node.spec.shape, len(node.spec.shape)
 
+    def adopt(self, result: Any) -> None:
+        """Become another name for the result of a traced call, which may be a proxy."""
+        if is_pending(result):
+            self.base = result
+        else:
+            self.value = result
+
     def compute(self) -> Any:
+        if self.base is not None:
+            return materialise(self.base)
         self.run.note_place()
         return rendering.value_of(self.node, self.run)
 
 
 def is_image_array(value: Any) -> bool:
     """Return whether the value is a pending `np.array(image)`."""
-    return is_pending(value, LazyArray) and value.node.primitive is _TO_ARRAY
+    return is_pending(value, LazyArray) and value.base is None
 
 
 class ChannelsLast(Proxy):
@@ -43,6 +54,7 @@ class ChannelsLast(Proxy):
 
     def __init__(self, array: LazyArray) -> None:
         self.run, self.image, self.base = array.run, array.node.inputs[0], array
+        array.is_shared = True
 
     def compute(self) -> torch.Tensor:
         with torch.inference_mode(False):  # as at the dataset's line

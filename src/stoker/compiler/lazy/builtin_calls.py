@@ -7,7 +7,7 @@ import torch
 
 from stoker import torch_internals
 from stoker.compiler.lazy.run import LazyRun
-from stoker.compiler.lazy.values import LazyContainer, Prepared, given, is_pending
+from stoker.compiler.lazy.values import Prepared, given, is_pending
 from stoker.compiler.registry import OPS
 
 _PLAIN_CHECKS = type.__instancecheck__, abc.ABCMeta.__instancecheck__
@@ -36,7 +36,8 @@ def hasattr_(_run: LazyRun, _function: Any, value: Any, name: Any, /) -> Prepare
 
 
 def len_(_run: LazyRun, _function: Any, value: Any, /) -> Prepared | None:
-    return given(len(value.items)) if is_pending(value, LazyContainer) else None
+    length = value.length() if is_pending(value) else None
+    return None if length is None else given(length)
 
 
 def call_module(

@@ -1,8 +1,10 @@
 """How a lazy run gets at its files: the cache, and reading ahead. Any process."""
 
 import collections
+import contextlib
 import numbers
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterable
 from typing import IO, Any, Protocol
@@ -67,11 +69,20 @@ class Files:
         self._kinds: set[str] = set()
         self._sample: tuple[Any, int, int] = None, 0, 0
         self._new_sources = self.fetches_taken = 0
+        self._scratch = contextlib.ExitStack()
 
     @property
     def matters(self) -> bool:
         """Whether readers other than Pillow's have anything to gain."""
         return self.cache is not None or self.is_slow
+
+    @property
+    def sample_name(self) -> str:
+        """A name for the current sample, which it also has in other epochs."""
+        index, *place = self._sample
+        # Another kind of index may hold an epoch or a seed, so its place in the epoch is used.
+        is_plain = isinstance(index, (numbers.Integral, str))
+        return str(index) if is_plain else f"{self.cache and self.cache.rank} {place}"
 
     def expect(self, tasks: Iterable[Task]) -> None:
         self._tasks.update((task.number, task.indices) for task in tasks if not task.singly)
@@ -181,15 +192,16 @@ class Files:
         """Mark contents that may never recur: any but those of a file older than the cache."""
         cache = self.cache
         if cache is not None and (status is None or changed_ns(status) >= cache.opened_ns):
-            index, *place = self._sample
-            # Another kind of index may hold an epoch or a seed, so its place in the epoch is used.
-            is_plain = isinstance(index, (numbers.Integral, str))
             self._new_sources += 1
-            sample = str(index) if is_plain else f"{cache.rank} {place}"
-            source.origin = Origin(f"{reader} {self._new_sources}", sample)
+            source.origin = Origin(f"{reader} {self._new_sources}", self.sample_name)
         return source
 
+    def scratch_folder(self) -> str:
+        """Return a new empty folder, which lasts until `close`."""
+        return self._scratch.enter_context(tempfile.TemporaryDirectory(prefix="stoker-"))
+
     def close(self) -> None:
+        self._scratch.close()
         if (ahead := self._ahead) is not None:
             for fetches in self._own, *self._begun.values():
                 for fetch in fetches.values():

@@ -102,6 +102,7 @@ class Opened(Proxy):
         """Whether the cache has been asked for the file's link, which then gave `source`."""
         self.header = header._replace(info=dict(self.info))
         self._node: Node | None = None
+        self._is_tried = False
 
     def __enter__(self) -> "Opened":
         return self
@@ -113,7 +114,8 @@ class Opened(Proxy):
 
     def load(self) -> Node | None:
         """Return the image's node if Pillow would surely load it, and else change nothing."""
-        if self._node is None and type(self.file) in _FILES and "jpeg" not in Image.DECODERS:
+        if not self._is_tried and type(self.file) in _FILES and "jpeg" not in Image.DECODERS:
+            self._is_tried = True
             with contextlib.suppress(OSError, ValueError):
                 self._node = self._loaded()
             if self._node is not None:

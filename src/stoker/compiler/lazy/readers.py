@@ -1,8 +1,8 @@
-"""Reading whole files through the cache. Any process.
+"""The calls that read whole files, as traced calls. Any process.
 
-A reader's result is a function of its file's contents, so it is a `Call` node over those. An entry
-with the effect `reads_file` needs nothing more: on a miss, the library reads the file by its name.
-An entry with a *decoder* computes the result from the bytes in hand, which spares two more reads.
+A reader's result is a function of its file's contents. An entry with the effect `reads_file` needs
+nothing more: on a miss, the library reads the file by its name. An entry with a *decoder* computes
+the result from the bytes in hand, which spares a second read.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import io
 import os
 import pathlib
 import re
+import stat
 import zipfile
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -21,10 +22,11 @@ import torch
 
 from stoker import torch_internals
 from stoker.compiler.analysis.values import is_path
-from stoker.compiler.graph import calls, records
-from stoker.compiler.graph.nodes import Node, ValueSpec, leaf
 from stoker.compiler.graph.sources import Source
 from stoker.compiler.lazy.values import Prepared, given, materialise
+from stoker.compiler.memo.arguments import Inputs, Unkeyable
+from stoker.compiler.memo.calls import Frozen
+from stoker.compiler.memo.settings import version_of
 from stoker.compiler.registry import OPS, Op
 
 if TYPE_CHECKING:
@@ -35,9 +37,10 @@ Decode = Callable[[bytes], Any]
 
 _READING_MODES = "rb", "r", "rt"
 _MAX_BYTES = 256 << 20
-_MAX_UNUSED_BYTES = 1 << 20
-"""A reader that returns only a small part of a bigger file is not worth reading all of it for."""
-_ANY_VALUE = ValueSpec(object)
+_SMALL_BYTES = 1 << 20
+_READER = "file"
+_STORED_NAMES = {"numpy.load": "np.load"}
+"""The names under which the first release stored records in `cache_dir`, where they differ."""
 _QUIET_ARRAY = re.compile(
     rb"\x93NUMPY\x01\0..\{'descr': '[<>|][biufc]\d+', 'fortran_order': \w+, 'shape': \([\d, ]*\)",
     re.DOTALL,
@@ -64,15 +67,16 @@ def read(run: "LazyRun", _function: Any, file: Any, /) -> Prepared | None:
         return None
     if files.cache is None or not file.seekable() or file.tell():
         return lambda: files.timed(file.read)
-    run.deferred_steps += 1
-    source = files.recall(file, "bytes")
-    if is_hit := source is not None and source.has_kept_bytes():
+    if (source := files.recall(file, "bytes")) is not None and source.has_kept_bytes():
         file.seek(0, os.SEEK_END)
-    else:
+        source.count(is_hit=True)
+    elif files.is_slow:  # from a quick disk, the cache would save nothing
         source = files.read(file, "bytes")
         source.keep_bytes()
-    assert source is not None
-    source.count(is_hit=is_hit)
+        source.count(is_hit=False)
+    else:
+        return lambda: files.timed(file.read)
+    run.deferred_steps += 1
     return given(source.contents())
 
 
@@ -101,84 +105,100 @@ def read_file(
 ) -> Prepared | None:
     """Prepare a call of a reader. Return None unless it names its file by a plain path."""
     assert op.effect is not None and op.effect.reads_file is not None
-    files, rest, named = run.files, [*arguments], dict(keywords)
-    if (position := op.effect.reads_file) < len(rest):
-        path = rest.pop(position)
-    else:
-        path = named.pop(_parameter_name(decoder or op.function, position), None)
-    if not is_path(path) or torch_internals.has_modes() or (op.requires and decode is None):
+    position, rest, named = op.effect.reads_file, [*arguments], dict(keywords)
+    name = None if position < len(rest) else _parameter_name(decoder or op.function, position)
+    path = rest.pop(position) if position < len(rest) else named.pop(name, None)
+    if not is_path(path) or torch_internals.has_modes():
         return None
     named_all = {name: materialise(value) for name, value in keywords.items()}
-    eager = functools.partial(op.function, *map(materialise, arguments), **named_all)
-    if (files.cache is not None or files.has_fetched(path)) and op not in run.uncached_readers:
-        # A library may choose a format by the name's ending, and may take only one type of path.
-        settings = (
-            "" if decode else f"{type(path).__name__} {_ending(path)} {calls.common_settings()}"
-        )
-        if (call := calls.call_of(op, rest, named, settings, decode)) is not None:
-            return functools.partial(_read_through_cache, run, op, call, path, eager)
-    return functools.partial(files.timed, run.from_site(eager))
+    call = functools.partial(op.function, *map(materialise, arguments), **named_all)
+
+    def eager(site: Any = run.site) -> Any:
+        run.site = site
+        return run.files.timed(run.from_site(call))
+
+    site = None if (tracer := run.tracer) is None else tracer.site_of(op)
+    site = site if site is not None and site.may_start else None
+    if decode is not None and (site is not None or run.files.has_fetched(path)):
+        return _decoding(run, site, op, path, (rest, named), decode, eager)
+    if tracer is None or site is None or decode is not None or not op.allows(arguments, keywords):
+        return eager
+    if (
+        file := named_file(run, path, may_read=tracer.librarian.cache.wants(site.record_size))
+    ) is None:
+        return eager
+    if name is None:
+        rest.insert(position, file)
+    else:
+        named[name] = file
+    return tracer.prepare(site, op, op.function, rest, named) or eager
 
 
-def _ending(path: Any) -> str:
-    return ascii(pathlib.PurePath(path).suffixes[-2:])
+def _source_at(run: "LazyRun", path: Any, *, may_read: bool) -> Source | None:
+    """Identify a regular file of moderate size. Unless `may_read`, a big one is not read."""
+    files = run.files
+    with contextlib.suppress(OSError, ValueError):
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode) or not 0 < status.st_size <= _MAX_BYTES:
+            return None
+        with files.open(path, "rb", 0) as file:
+            if (source := files.recall(file, _READER)) is not None and source.hold_open(file):
+                return source
+            if may_read or status.st_size <= _SMALL_BYTES:
+                return files.read(file, _READER)
+    return None
 
 
-def _look_up(run: "LazyRun", call: calls.Call, path: Any) -> tuple[Node, Source, Any]:
-    """Return the call's node, its file and its record, which is None on a miss."""
-    if not os.path.isfile(path) or os.path.getsize(path) > _MAX_BYTES:
-        raise OSError("only a regular file of moderate size is cached")
-    files, record = run.files, None
-    with files.open(path, "rb") as file:
-        for find in files.recall, files.read:
-            if (source := find(file, call.name)) is not None:
-                node = leaf(call, _ANY_VALUE, source)
-                if files.cache is not None and (record := files.cache.get(node.key())) is not None:
-                    break
-    assert source is not None
-    return node, source, record
+def named_file(run: "LazyRun", path: Any, *, may_read: bool = True) -> Frozen | None:
+    """Return the argument for a file that a library reads by its name, or None if it has no key."""
+    if (source := _source_at(run, path, may_read=may_read)) is None:
+        return None
+
+    def later() -> Any:
+        if source.is_at(path):
+            return path
+        # The dataset has replaced or deleted the file since its line.
+        copy = pathlib.Path(run.files.scratch_folder(), os.path.basename(path))
+        copy.write_bytes(source.contents())
+        return type(path)(copy)
+
+    text = f"file({source.digest.hex()} {path!r})"
+    return Frozen(text, "", lambda: path, later, source, functools.partial(source.is_at, path))
 
 
-def _read_through_cache(run: "LazyRun", op: Op, call: calls.Call, path: Any, eager: Any) -> Any:
-    """Return a reader's result. After any trouble, the library reads and gives its own error."""
-    node = value = None
+class _LeftToLibrary(Exception):
+    """A decoder has declined a file or failed, so the library reads it and gives its own error."""
+
+
+def _decode_or_raise(decode: Decode, data: bytes) -> Any:
     with contextlib.suppress(Exception):
-        found, source, record = _look_up(run, call, path)
-        if record is not None:
-            value = records.decode(record)
-            run.deferred_steps += 1
-            source.count(is_hit=True)
-            source.remember()
+        if (value := decode(data)) is not None:
             return value
-        node, value = found, call.function and found.by_library()
-    if node is None or (value is None and (call.function is not None or source.cache is None)):
-        return run.from_site(eager)()
-    run.deferred_steps += 1
-    source.count(is_hit=False)
-    if value is None:
-        return _read_by_name(run, op, node, path, run.from_site(eager))
-    parts = records.encode(value) if source.wants(len(source.contents())) else None
-    if parts and source.keep(node.key(), parts):
-        source.remember()
-    return value
+    raise _LeftToLibrary
 
 
-def _read_by_name(run: "LazyRun", op: Op, node: Node, path: Any, eager: Prepared) -> Any:
-    """Have the library read the file, and store its result if a hit would be just the same."""
-    value, is_quiet = run.warnings.call(op, eager)
-    assert node.source is not None
-    contents = node.source.contents()
-    if not is_quiet or not node.source.wants(len(contents)):
-        return value
-    parts = records.encode(value)
-    if parts is None or len(contents) > _MAX_UNUSED_BYTES + 16 * sum(map(len, parts)):
-        run.uncached_readers.add(op)
-        return value
-    with contextlib.suppress(OSError):
-        is_unchanged = pathlib.Path(path).read_bytes() == contents
-        if is_unchanged and os.fsencode(os.path.basename(path)) not in parts[0]:
-            node.source.keep_unless_varying(f"{op.name} at {run.site[1]}", node.recipe(), parts)
-    return value
+def _decoding(
+    run: "LazyRun", site: Any, op: Op, path: Any, others: Any, decode: Decode, eager: Prepared
+) -> Prepared:
+    """Prepare a call of a reader's decoder, which is traced if there is a site."""
+    if (source := _source_at(run, path, may_read=True)) is None:
+        return eager
+    function, prepared = functools.partial(_decode_or_raise, decode), None
+    if site is not None and run.tracer is not None:
+        with contextlib.suppress(Unkeyable):
+            text, _, _ = Inputs(takes_images=False, max_bytes=0).freeze_all(*others)
+            name = _STORED_NAMES.get(op.name, op.name)
+            recipe = " ".join(filter(None, (name, version_of(op), text)))
+            key = f"{source.key(recipe):032x}"
+            data = Frozen(source.digest.hex(), recipe, source.contents, source.contents, source)
+            prepared = run.tracer.prepare(site, op, function, [data], {}, key)
+
+    def read() -> Any:
+        with contextlib.suppress(_LeftToLibrary):
+            return prepared() if prepared else function(source.contents())
+        return eager()
+
+    return read
 
 
 @decoded_by

@@ -109,7 +109,8 @@ class _Rewriter(FlowRewriter):
             names.insert(0, root.attr)
             root = root.value
         is_global = isinstance(root, ast.Name) and root.id not in self._locals
-        if is_global and scope.is_plain_call(self._globals, [root.id, *names]):  # type: ignore[attr-defined]
+        is_bare = not (node.args or node.keywords)
+        if is_global and scope.is_plain_call(self._globals, [root.id, *names], is_bare):  # type: ignore[attr-defined]
             return self.generic_visit(node), False
         match node:
             case ast.Call(ast.Name("isinstance"), [ast.Name() as value, kinds], []) if (

@@ -16,7 +16,6 @@ import numpy as np
 
 from stoker.compiler.errors import Unsupported, is_from_binding
 from stoker.compiler.frontend.calls import DIRECT, class_member, resolve
-from stoker.compiler.graph.calls import WarningWatch
 from stoker.compiler.graph.checks import KernelChecks
 from stoker.compiler.lazy import containers, iteration, readers, scope
 from stoker.compiler.lazy.files import Files
@@ -31,13 +30,18 @@ from stoker.compiler.lazy.values import (
     given,
     hold,
     is_pending,
+    kind_of,
     materialise,
     spread,
 )
+from stoker.compiler.memo.tracer import CallSites, Tracer
+from stoker.compiler.memo.tracked import Tracked
 from stoker.compiler.registry import OPS, Op, Returns
+from stoker.introspect.libraries import is_installed
 
 _MAX_FRUITLESS_CALLS = 16
 _MAX_FUNCTIONS = 4096
+_TEXT = {str, bytes}
 _INTEGERS = {int, np.int32, np.int64}
 _HEAP_TYPE = 1 << 9
 _NEEDS_NAME = sys.version_info < (3, 11)  # later, the code has its qualified name
@@ -69,7 +73,10 @@ class _Callee:
         """How many more calls without an image are followed, unless one of them pays."""
         self.pays = False
         """Whether a call has been lowered in this function, or in one that it calls."""
+        self.tracked_tries = _MAX_FRUITLESS_CALLS
+        """The same for calls whose only proxies are the results of traced calls."""
         self.caller: _Callee | None = None
+        self.called_at = _ROOT
         *outer, name = function.__qualname__.split(".")
         self.transform = outer[-1] if outer and name in ("forward", "__call__", "transform") else ""
         self.owner = self.transform
@@ -102,10 +109,14 @@ class LazyRun:
     A stream's generators are rewritten too. They defer nothing when advanced at any other time.
     """
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, sites: CallSites | None = None) -> None:
         self.files, self.keeper = files, files.keeper
-        self.checks, self.warnings = KernelChecks(), WarningWatch()
-        self.uncached_readers: set[Op] = set()
+        self.checks = KernelChecks()
+        self.tracer = (
+            None
+            if self.keeper is None
+            else Tracer(self, self.keeper, {} if sites is None else sites)
+        )
         self.deferred_steps = 0
         self.places: set[MaterialisedAt] | None = None
         """Collects the lines that materialise an image, while it is a set."""
@@ -119,7 +130,8 @@ class LazyRun:
     @property
     def steps(self) -> int:
         """How many steps have been deferred, or served by the cache or by reading ahead."""
-        return self.deferred_steps + self.files.fetches_taken
+        gains = 0 if self.tracer is None else self.tracer.librarian.gains
+        return self.deferred_steps + self.files.fetches_taken + gains
 
     @property
     def one_offs(self) -> int:
@@ -129,8 +141,22 @@ class LazyRun:
     def count_one_off(self) -> None:
         self._one_offs += 1
 
+    def begin_batch(self) -> None:
+        if self.tracer is not None:
+            self.tracer.settings.begin_batch()
+
+    def begin_sample(self) -> None:
+        if self.tracer is not None:
+            self.tracer.begin_sample()
+
+    def end_samples(self) -> None:
+        """Store what the samples so far have left for the cache."""
+        if self.tracer is not None:
+            self.tracer.librarian.end_sample()
+
     def sample(self, dataset: Any, index: Any) -> Any:
         """Return `dataset[index]`, which may be a proxy."""
+        self.begin_sample()
         sample = self.item(_ROOT, dataset, index)()
         self.site = _ROOT
         return sample
@@ -146,6 +172,21 @@ class LazyRun:
         if self.places is not None and self.site is not _ROOT:
             callee = self._callees[self.site[0]]
             self.places.add(MaterialisedAt(callee.original.co_filename, self.site[1], callee.owner))
+
+    def line_of(self, site: Site) -> tuple[str, int]:
+        return self._callees[site[0]].original.co_filename, site[1]
+
+    def users_line(self) -> tuple[str, int]:
+        """Return the current line, or the line of the user's own code that has led to it."""
+        if self.site is _ROOT:
+            return "", 0
+        site, seen = self.site, set()
+        while site is not _ROOT and site not in seen:
+            if not is_installed((line := self.line_of(site))[0]):
+                return line
+            seen.add(site)
+            site = self._callees[site[0]].called_at
+        return self.line_of(self.site)
 
     def from_site(self, prepared: Prepared) -> Prepared:
         """Wrap a call so that its warnings name the dataset's current line, whoever makes it."""
@@ -165,10 +206,10 @@ class LazyRun:
         if keywords and not is_involved:
             is_involved = not INVOLVED.isdisjoint(map(type, keywords.values()))
         op = OPS.get(id(function))
-        may_lower = op and (is_involved or scope.is_reader(op))
         if op and self.stream_thread is not None:
-            may_lower = may_lower or function in iteration.FUNCTIONS
-        if op and may_lower and (prepared := self._lower(op, arguments, keywords)):
+            is_involved = is_involved or function in iteration.FUNCTIONS
+        may_lower = op and (is_involved or self.tracer or op.reads_file)
+        if op and may_lower and (prepared := self._lower(op, arguments, keywords, is_involved)):
             if not (caller := self._callees[site[0]]).pays and op.returns is not Returns.ITEMS:
                 caller.credit()
             return prepared
@@ -182,22 +223,36 @@ class LazyRun:
             keywords = {name: materialise(value) for name, value in keywords.items()}
         return _partial(function, *arguments, **keywords)
 
-    def _lower(self, op: Op, arguments: Any, keywords: Any) -> Prepared | None:
-        """Prepare a call with the entry's lowering, or else as a `Call` node, or return None."""
+    def _lower(self, op: Op, arguments: Any, keywords: Any, is_involved: bool) -> Prepared | None:
+        """Prepare a call with the entry's lowering, or else as a traced call, or return None."""
         if self.stream_thread is not None and self.stream_thread != get_ident():
             return None
-        if op.lower is not None:
-            try:
-                return op.lower(self, op.function, *arguments, **keywords)  # type: ignore[no-any-return]
-            except TypeError as error:
-                if not is_from_binding(error):
-                    raise
-        elif scope.is_reader(op):
+        if op.lower is None and op.reads_file:
             return readers.read_file(self, op, arguments, keywords)
-        elif self.keeper and arguments and is_pending(arguments[0]) and scope.is_pure_step(op):
-            from stoker.compiler.lazy import pure  # which imports Pillow
+        is_offered = op.lower is not None and (
+            is_involved or op.reads_file or op.lowers_real_values
+        )
+        if is_offered and (prepared := self._offer(op, arguments, keywords)):
+            return prepared
+        if self.tracer is None or not op.is_traceable:
+            return None
+        values = *arguments, *keywords.values()
+        has_tracked = Tracked in map(type, values)
+        if is_involved and not has_tracked and scope.leads_to_images(op.function):
+            return None
+        if (prepared := self.tracer.call(op, arguments, keywords)) or not has_tracked:
+            return prepared
+        # A lowering may have a use for the real value, as for an image that is resized at random.
+        arguments = [materialise(x) if type(x) is Tracked else x for x in arguments]
+        return self._offer(op, arguments, keywords) if is_offered else None
 
-            return pure.defer_call(self, op, arguments[0], arguments[1:], keywords)
+    def _offer(self, op: Op, arguments: Any, keywords: Any) -> Prepared | None:
+        assert op.lower is not None
+        try:
+            return op.lower(self, op.function, *arguments, **keywords)  # type: ignore[no-any-return]
+        except TypeError as error:
+            if not is_from_binding(error):
+                raise
         return None
 
     def _follow(
@@ -215,10 +270,14 @@ class LazyRun:
             return None
         if callee.is_generator and self.stream_thread is None:
             return None
+        if is_involved and not callee.pays and self.tracer and _only_tracked(arguments, keywords):
+            callee.tracked_tries -= 1
+            if callee.tracked_tries < 0:
+                return None
         if (code := (_rewritten.get(key) or self._rewrite(callee))[1]) is None:
             return None
         caller = callee.caller = self._callees[self.site[0]]
-        callee.owner = callee.transform or caller.owner
+        callee.owner, callee.called_at = callee.transform or caller.owner, self.site
         if callee.pays:
             caller.credit()
         elif not is_involved:
@@ -254,6 +313,8 @@ class LazyRun:
 
     def spread(self, site: Site, value: Any) -> Any:
         self.site = site
+        if type(value) is Tracked and value.value is None and value.kind is tuple:
+            return [self.item(site, value, at)() for at in range(value.length() or 0)]
         return spread(value)
 
     def is_instance(self, site: Site, function: Any, value: Any, kinds: Any) -> Any:
@@ -265,7 +326,7 @@ class LazyRun:
     def method(self, site: Site, owner: Any, name: str) -> Any:
         """Look up a method that goes straight to `call`, so that it may be bound to a proxy."""
         op = OPS.get(id(getattr(owner.kind, name, None))) if is_pending(owner) else None
-        if op is not None and (op.lower or scope.may_be_lazy(op)):
+        if op is not None and op.owner is not None and scope.may_be_lazy(op):
             return _Method(op.function, owner)
         if type(owner) is io.BufferedReader and name == "read" and name not in vars(owner):
             return _Method(io.BufferedReader.read, owner)
@@ -278,18 +339,32 @@ class LazyRun:
         return self.call(site, self.materialise(site, owner).load)
 
     def field(self, site: Site, owner: Any, name: str) -> Any:
-        if type(owner) in PROXIES and not (name in owner.fields and is_pending(owner)):
-            owner = self.materialise(site, owner)
-        return getattr(owner, name)
+        if type(owner) not in PROXIES or (name in owner.fields and is_pending(owner)):
+            return getattr(owner, name)
+        self.site = site
+        op = OPS.get(id(getattr(owner.kind, name, None))) if is_pending(owner) else None
+        if op and op.owner is None and (prepared := self._lower(op, (owner,), {}, True)):
+            return prepared()
+        return getattr(materialise(owner), name)
 
     def manager(self, site: Site, value: Any) -> Any:
+        if is_pending(value, Tracked) and id(getattr(value.kind, "__exit__", None)) in OPS:
+            return _TracedManager(self, site, value)
         is_usable = is_pending(value) and hasattr(value, "__enter__")
         return value if is_usable else self.materialise(site, value)
 
     def _lower_operator(self, site: Site, name: str, *operands: Any) -> Prepared | None:
         """Prepare an operator that has a proxy among its operands, or return None."""
         self.site = site
-        return self._lower(OPERATORS[name], operands, {})
+        op = OPERATORS[name]
+        if op.lower is not None and (prepared := op.lower(self, op.function, *operands)):
+            return prepared  # type: ignore[no-any-return]
+        if self.tracer is None or not any(map(is_pending, operands)):
+            return None
+        # With text, an operator may format an array as NumPy's print options say.
+        if not name.endswith("item") and not _TEXT.isdisjoint(map(kind_of, operands)):
+            return None
+        return self.tracer.call(op, operands, {})
 
     def operates(self, site: Site, name: str, *operands: Any) -> bool:
         """Put a prepared call on the stack and return True, or else put the real operands there."""
@@ -331,6 +406,28 @@ class LazyRun:
         if is_lazy and (prepared := self._lower_operator(site, "setitem", owner, key, value)):
             return prepared
         return _partial(setitem, materialise(owner), materialise(key), materialise(value))
+
+
+class _TracedManager(NamedTuple):
+    """Enters and exits a handle, such as an open archive, by traced calls."""
+
+    run: LazyRun
+    site: Site
+    handle: Tracked
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        method = self.run.method(self.site, self.handle, name)
+        return self.run.call(self.site, method, *arguments)()
+
+    def __enter__(self) -> Any:
+        return self._call("__enter__")
+
+    def __exit__(self, *error: Any) -> Any:
+        return materialise(self._call("__exit__", *error))
+
+
+def _only_tracked(arguments: Any, keywords: Any) -> bool:
+    return INVOLVED.intersection(map(type, (*arguments, *keywords.values()))) == {Tracked}
 
 
 def _items_of(owner: Any, key: Any) -> Any:

@@ -4,7 +4,7 @@ import builtins
 import types
 from typing import Any
 
-from stoker.compiler.registry import OPS, PURE, Op
+from stoker.compiler.registry import OPS, Op
 from stoker.introspect.libraries import is_followed, is_installed, module_of, package_of
 
 _DATASET_MODULES = "torchvision.datasets.", "timm.data.dataset", "torch.utils.data.dataset"
@@ -16,26 +16,25 @@ def _is_opaque(code: Any) -> bool:
     return not is_followed(module_of(code)) or package_of(code) == "stoker"
 
 
-def _is_rewritable(function: Any) -> bool:
+def is_rewritable(function: Any) -> bool:
     return type(function) is types.FunctionType and not _is_opaque(function)
 
 
-def is_reader(op: Op) -> bool:
-    return op.effect is not None and op.effect.reads_file is not None
-
-
-def is_pure_step(op: Op) -> bool:
-    """Return whether an entry is pure, gives new memory, and is not followed to other entries."""
-    return op.effect is PURE and op.is_fresh and not op.requires and not _is_rewritable(op.function)
+def leads_to_images(function: Any) -> bool:
+    """Return whether a function is better followed, since it may call Pillow's lowered methods."""
+    return is_rewritable(function) and package_of(function) in ("PIL", "torchvision", "timm")
 
 
 def may_be_lazy(op: Op | None) -> bool:
-    """Return whether an entry has a lowering, or can be a `Call` node."""
-    return op is not None and bool(op.lower or is_reader(op) or is_pure_step(op))
+    """Return whether an entry has a lowering, or can be traced."""
+    return op is not None and bool(op.lower or op.reads_file or op.is_traceable)
 
 
-def is_plain_call(space: dict[str, Any], names: list[str]) -> bool:
-    """Return whether a dotted global name leads to a function that has to get real arguments."""
+def is_plain_call(space: dict[str, Any], names: list[str], is_bare: bool) -> bool:
+    """Return whether a dotted global name leads to a function that has to get real arguments.
+
+    `is_bare` says that the call has none.
+    """
     first, *rest = names
     if first not in space:
         target = vars(builtins).get(first)
@@ -43,9 +42,9 @@ def is_plain_call(space: dict[str, Any], names: list[str]) -> bool:
         return False
     for name in rest:
         target = vars(target).get(name) if isinstance(target, types.ModuleType) else None
-    return (
-        target is not None and not _is_rewritable(target) and not may_be_lazy(OPS.get(id(target)))
-    )
+    if target is None or is_rewritable(target):
+        return False
+    return is_bare or not may_be_lazy(OPS.get(id(target)))
 
 
 def may_take_images(function: types.FunctionType) -> bool:

@@ -39,6 +39,10 @@ class Proxy:
         """Return a real object of the value's class."""
         return materialise(self)
 
+    def length(self) -> int | None:
+        """Return what `len` would, or None if only the value can tell."""
+        return None
+
     def counts_as_loaded(self) -> bool:
         """Do what an image's `load()` would, and return whether that was possible."""
         return False
@@ -73,6 +77,9 @@ class LazyContainer(Proxy):
 
     def __init__(self, items: Any) -> None:
         self.items, self.kind = items, type(items)
+
+    def length(self) -> int:
+        return len(self.items)
 
     def compute(self) -> Any:
         items = self.items

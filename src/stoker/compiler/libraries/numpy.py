@@ -52,6 +52,7 @@ define(ndarray, "__getitem__", batched=objects.getitem_method)
 define(np.memmap, "__getitem__", batched=objects.getitem_method)
 
 define(np, "shape ndim", **_NEW, batched=describe, examples="x")
+define(ndarray, "T size", UNLOOPED, examples="x")
 define(np, "dtype", examples="'f4'")
 for _owner in np, ndarray:
     define(_owner, "reshape flatten ravel squeeze", kernel=kernels.reshape, examples="x; x, -1")
@@ -110,6 +111,7 @@ define(
     lower=readers.load_array,
     examples="array_file",
 )
+define(np, "loadtxt", reads_file(0), examples="text_file")
 define(np, "memmap", EXTERNAL, returns=Returns.STATE, requires=(Only("mode", 2, ("r", "r+", "c")),))
 
 _DISTRIBUTIONS = "random normal uniform standard_normal beta binomial poisson exponential"

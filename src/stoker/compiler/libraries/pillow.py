@@ -17,6 +17,7 @@ from stoker.compiler.batch.steps import describe
 from stoker.compiler.lazy import arrays, opened, stacks, tensors
 from stoker.compiler.lazy import pillow as lowering
 from stoker.compiler.lazy.values import INVOLVED
+from stoker.compiler.memo import images
 from stoker.compiler.registry import (
     CHANGES_ITS_OBJECT,
     LOWERING_GUARDS,
@@ -51,6 +52,7 @@ class _Callees(Guard):
 
 
 opened.check_internals()
+images.register()
 ARRAY_TYPES[Image.Image] = ArrayType(_spec_of, np.asarray, Image.fromarray)
 for _name in "mode", "width", "height":
     _op = Op(f".{_name}", operator.attrgetter(_name))

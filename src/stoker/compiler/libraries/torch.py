@@ -45,6 +45,7 @@ define(Tensor, "tolist", kernel=kernels.item, is_fresh=True, examples="x")
 define(Tensor, "__getitem__", batched=objects.getitem_method)
 
 define(Tensor, "size dim numel is_floating_point", **_NEW, batched=describe, examples="x")
+define(Tensor, "T mT", UNLOOPED, examples="x")
 define(torch, "is_tensor", inspects="", batched=steps.is_tensor)
 define(torch, "device Size get_default_dtype", examples="; 'cpu'; [1, i]")
 define(torch.jit, "is_scripting", examples=";")

@@ -11,6 +11,7 @@ from stoker.compiler.lazy.files import Files, Readers
 from stoker.compiler.lazy.rows import LocalAllocator, Rows
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import materialise
+from stoker.compiler.memo.summary import KeptValues
 from stoker.compiler.registry import lowerings_hold
 from stoker.fetch.interface import Batch, Samples, Task
 from stoker.fetch.map_style import MapPipeline
@@ -19,7 +20,8 @@ from stoker.fetch.progress import POSITION
 from stoker.fetch.stacking import Allocator
 
 _WATCHED_SAMPLES = 16
-"""The strategy stops if none of so many samples has a deferred step."""
+_EARLY_CHECKS, _LATER_CHECKS = (_WATCHED_SAMPLES, 80), 1024
+"""The strategy stops at such a count of samples, if none since the last had a deferred step."""
 
 
 class LazyStrategy(MapPipeline):
@@ -34,10 +36,13 @@ class LazyStrategy(MapPipeline):
         self.leads, self._report = leads, report
         self.rejection: ProbeReport | None = None
         self._files = Files(self.spec.dataset, self.spec.cache, readers)
-        self._run = LazyRun(self._files)
+        trial = self.spec.decision.trials[self.name]
+        trial.reusable = trial.reusable or {}
+        self._run = LazyRun(self._files, trial.reusable)
+        self._kept = None if self._run.tracer is None else KeptValues(self._run.tracer)
         self._rows: Rows | None = None
         self._is_deferring = True
-        self._watched = 0
+        self._samples = self._steps_before = 0
 
     @property
     def is_timed(self) -> bool:
@@ -65,12 +70,14 @@ class LazyStrategy(MapPipeline):
         self._is_deferring = not (task.singly or torch_internals.has_modes()) and lowerings_hold()
         if self._is_deferring:
             fetch = functools.partial(self._sample, task)
+            self._run.begin_batch()
             if allocator is not None and self._places_early and isinstance(task.indices, Sized):
                 self._rows = Rows.of(allocator, len(task.indices))
         try:
             return super()._read_each(fetch, task, indices, start, allocator, may_skip)
         finally:
             self._rows = None
+            self._run.end_samples()
 
     def anticipate(self, tasks: Iterable[Task]) -> None:
         # A collate function of the user's runs between batches, and may change files.
@@ -89,9 +96,15 @@ class LazyStrategy(MapPipeline):
         if self.rejection is not None:
             return self._getitem(index)
         self._files.begin_sample(task, self.progress[POSITION], index)
-        if self._watched < _WATCHED_SAMPLES:
-            return self._watch(index)
-        return self._defer(index, at_once=False)
+        self._samples += 1
+        is_watched = self._samples <= _WATCHED_SAMPLES
+        sample = self._watch(index) if is_watched else self._defer(index, at_once=False)
+        if self._samples in _EARLY_CHECKS or not self._samples % _LATER_CHECKS:
+            if self._run.steps == self._steps_before:
+                reason = "its samples had no step that can be fused or cached, and no slow file"
+                self.rejection = ProbeReport(strategy=self.name, verdict=reason)
+            self._steps_before = self._run.steps
+        return sample
 
     def _defer(self, index: Any, *, at_once: bool) -> Any:
         sample = self._run.sample(self.spec.dataset, index)
@@ -101,21 +114,20 @@ class LazyStrategy(MapPipeline):
 
     def _watch(self, index: Any) -> Any:
         """Read a sample, noting whether it defers anything and where it needs pixels."""
-        run, keeper = self._run, self._files.keeper
+        run = self._run
         run.places = set()
         try:
-            if keeper is not None:
-                keeper.watch(True)
+            if run.tracer is not None and self._kept is not None:
+                run.tracer.watch(self._kept.add)
             sample = self._defer(index, at_once=True)
         finally:
-            if keeper is not None:
-                keeper.watch(False)
+            if run.tracer is not None:
+                run.tracer.watch(None)
             places, run.places = run.places or set(), None
         if new := places - self.spec.decision.materialised_at:
             self.spec.decision.materialised_at |= new
             self._report(ProbeReport(materialised_at=tuple(new)))
-        self._watched += 1
-        if self._watched == _WATCHED_SAMPLES and not run.steps:
-            reason = "the first samples had no image step that can be fused, and no slow file"
-            self.rejection = ProbeReport(strategy=self.name, verdict=reason)
+        is_due = self._samples.bit_count() == 1
+        if is_due and self._kept is not None and (kept := self._kept.means(self._samples)):
+            self._report(ProbeReport(kept=kept))
         return sample

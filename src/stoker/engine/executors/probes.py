@@ -7,6 +7,7 @@ from stoker.fetch.probe import ProbeReport
 def _take_in_from_runner(report: ProbeReport, context: LoaderContext) -> None:
     decision = context.profile.decision
     decision.materialised_at.update(report.materialised_at)
+    decision.kept.update((x.line, x) for x in report.kept)
     if report.strategy:
         decision.record(report.strategy, report.verdict)
     if report.is_fault:
@@ -19,7 +20,7 @@ def _take_in_from_runner(report: ProbeReport, context: LoaderContext) -> None:
 
 def take_in(report: ProbeReport, context: LoaderContext) -> None:
     """Store what a loading process has found, and queue a warning if it calls for one."""
-    if report.strategy or report.materialised_at:
+    if report.strategy or report.materialised_at or report.kept:
         _take_in_from_runner(report, context)
         return
     context.profile.probed_after = context.metrics.replacements

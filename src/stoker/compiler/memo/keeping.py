@@ -1,0 +1,227 @@
+"""Storing and fetching the values of traced calls. Any process.
+
+A *manifest* is one record with the entries of a chain of calls, under the key of the first. So a
+later epoch needs one lookup for a chain, and one for the value at its end.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import xxhash
+
+from stoker.compiler.graph.sources import RecordCache, Source
+from stoker.compiler.memo import records, sites
+from stoker.compiler.memo.arguments import Inputs
+from stoker.compiler.memo.calls import Call, Objects, replay
+from stoker.compiler.memo.records import MISSING
+from stoker.compiler.memo.results import NEW, NOTHING, RELATION, SAME, SECONDS, SIZE, size_of
+from stoker.compiler.memo.settings import run_under
+from stoker.compiler.memo.sites import CallSite
+
+_MANIFEST = "calls 1"
+"""The kind and the version of the records, which is part of their keys."""
+STEP_SECONDS = 5e-6
+FETCH_SECONDS = 15e-6
+BYTE_SECONDS = 0.2e-9
+"""About what a hit costs: for each call, for its value, and for each byte of that."""
+_FILE_SECONDS, _COPY_SECONDS = 30e-6, 100e-6
+cpu_clock = time.perf_counter if os.name == "nt" else time.thread_time
+"""Leaves out the time that a busy machine gave to others. That of Windows is too coarse."""
+_JUDGED_RUNS = 16
+_VOTES = 3
+_HITS_AT_ONCE = 8
+_MARGIN = 1.2
+
+Observer = Callable[[CallSite, int, float], None]
+"""Hears of a value that is stored or found: its site, its size and the seconds that a hit saves."""
+
+
+def gain_of(chain: Iterable[Call], size: int) -> float:
+    """Return the seconds that a hit saves on those calls, with a record of that size."""
+    saved: float = sum(call.entry[SECONDS] - STEP_SECONDS for call in chain)
+    return saved - FETCH_SECONDS - size * BYTE_SECONDS
+
+
+def keying_seconds(inputs: Inputs) -> float:
+    """Return about how long a hit takes to identify a call's real arguments and its own files."""
+    unlinked = [x.contents() for x in inputs.own_sources if x.link is None]
+    size = 4 * sum(map(size_of, inputs.copied)) + sum(map(len, unlinked))
+    fixed = _FILE_SECONDS * len(inputs.own_sources) + _COPY_SECONDS * len(inputs.copied)
+    return fixed + BYTE_SECONDS * size
+
+
+def _manifest_key(key: str) -> int:
+    return xxhash.xxh3_128_intdigest(f"{_MANIFEST} {key}".encode())
+
+
+class Manifest:
+    def __init__(self, first: Call) -> None:
+        self.key, self.site = first.key, first.site
+        self.rank = bool(first.files), first.order
+        """A call joins the highest of its inputs' manifests. Those without a file may be shared."""
+        self.entries: dict[str, Any] = {}
+        self.is_useful = False
+
+
+class Librarian:
+    """Decides what is worth its place in the cache, and fetches it."""
+
+    def __init__(self, cache: RecordCache) -> None:
+        self.cache = cache
+        self.gains = 0
+        """How many values have been found, or have been worth storing."""
+        self.is_slow = False
+        """Whether the storage is so slow that any file is worth keeping."""
+        self.observer: Observer | None = None
+        self.known: dict[str, Any] = {}
+        """The entries of the manifests that this sample has found."""
+        self._manifests: list[Manifest] = []
+
+    def look_up(self, key: str, site: CallSite) -> Any:
+        """Return the entry of a call that begins a manifest, or None."""
+        if (record := self.cache.get(_manifest_key(key))) is None:
+            return None
+        self.count_recurrence(site)
+        self.known |= records.from_json(record)
+        return self.known.get(key)
+
+    def count_recurrence(self, site: CallSite) -> None:
+        site.count_gain()
+        site.hits += 1
+        if site.hits % _HITS_AT_ONCE == 1:
+            self.cache.count_hits(site.name, _HITS_AT_ONCE)
+
+    def begin_manifest(self, first: Call, sample: str) -> Manifest | None:
+        """Begin a chain, unless its site makes calls that do not recur."""
+        if not self.admits(first, sample):
+            return None
+        self._manifests.append(manifest := Manifest(first))
+        return manifest
+
+    def admits(self, call: Call, sample: str) -> bool:
+        """Return whether a new call may be stored, given the key that this sample had before."""
+        cache, site, key = self.cache, call.site, call.key
+        inputs = [x.version.key for x in call.refs] or [x.text for x in call.files]
+        slot = f"{site.name} of {sample} {inputs}"
+        if site.follows_draw is False and cache.differs(slot, key):
+            slot = f"{slot} again"  # an attribute or a setting may have changed just once
+        if cache.admits(site.name, slot, key, is_strict=False):
+            return cache.fill(slot, key)
+        if cache.is_closed(site.name):
+            site.close(sites.VARYING)
+        return False
+
+    def end_sample(self) -> None:
+        for manifest in self._manifests:
+            if manifest.is_useful:
+                text = records.to_json(manifest.entries)
+                self.cache.put(_manifest_key(manifest.key), [text], [manifest.site.name])
+        self._manifests.clear()
+        self.known.clear()
+
+    def count(self, sources: Iterable[Source | None], *, is_hit: bool) -> None:
+        """Count a hit or a miss for each file, or one for a value that comes from none."""
+        self.gains += 1
+        if not (files := [*filter(None, sources)]):
+            self.cache.count(is_hit)
+        for source in files:
+            source.count(is_hit=is_hit)
+            source.remember()
+
+    def _read(self, version: Call) -> Any:
+        key = int(version.key, 16)
+        value = run_under(version.settings, lambda: records.load(self.cache, key))
+        version.is_stored = value is not MISSING
+        return value
+
+    def value_alone(self, call: Call) -> Any:
+        """Return a value that was stored without a manifest, as by the first release."""
+        if (value := self._read(call)) is not MISSING:
+            self.count([x.source for x in call.files], is_hit=True)
+        return value
+
+    def fetch(self, root: Call, version: Call) -> Objects:
+        """Return the objects of a memory, from its record or else by computing them."""
+        if root.is_handle or (value := self._read(version)) is MISSING:
+            return replay(root, version, lambda x: MISSING if x is version else self._read(x))
+        self.count([x.source for x in version.files], is_hit=True)
+        if self.observer is not None:
+            size = root.entry[SIZE]
+            self.observer(version.site, size, gain_of(version.ancestors(), size))
+        return {root: value}
+
+    def _pays(self, chain: list[Call], size: int) -> bool:
+        return gain_of(chain, size) > 0 or (self.is_slow and bool(chain[0].files))
+
+    def _keep_chain(self, chain: list[Call]) -> None:
+        for call in chain:
+            if call.manifest is not None:
+                call.manifest.is_useful = True
+
+    def offer_small(self, call: Call) -> None:
+        """Keep the chain that leads to a result which its entry holds, if that saves time."""
+        if self._pays(chain := call.ancestors(), 0):
+            self.gains += 1
+            self._keep_chain(chain)
+            for each in chain:
+                each.site.count_gain()
+            if call.files:
+                self.count([x.source for x in call.files], is_hit=False)
+
+    def offer(self, version: Call, value: Any) -> None:
+        """Store a memory's object, if a hit would save time."""
+        if version.site.runs < _JUDGED_RUNS:
+            self._look_for_earlier(version.ancestors())
+        self.store(version, value)
+
+    def store(self, version: Call, value: Any) -> None:
+        chain, size = version.ancestors(), version.entry[SIZE]
+        if not self._pays(chain, size):
+            return
+        for call in chain:
+            call.site.count_gain()
+            call.site.record_size = size
+        sources = [x.source for x in version.files if x.source is not None]
+        if self.cache.wants(size) and all(x.may_be_kept for x in sources):
+            names = {call.site.name for call in chain}
+            if self._put(version.site, int(version.key, 16), value, sources, names):
+                version.is_stored = True
+                self._keep_chain(chain)
+        self.count(sources, is_hit=False)
+        if self.observer is not None:
+            self.observer(version.site, size, max(0.0, gain_of(chain, size)))
+
+    def _put(
+        self, site: CallSite, key: int, value: Any, sources: list[Source], names: set[str]
+    ) -> bool:
+        """Store a value until one of the named sites closes."""
+        with contextlib.suppress(ValueError):
+            parts = records.encode(value)
+            origins = [name for source in sources for name in source.claim_slot()]
+            return self.cache.put(key, parts, [*names, *origins])
+        site.count_failure()
+        return False
+
+    def _benefit(self, call: Call) -> float:
+        """Return the seconds that storing this step saves a sample, given the share that fits."""
+        size, room = call.entry[SIZE], self.cache.capacity / max(1, self.cache.expected_files)
+        return gain_of(call.ancestors(), size) * min(1.0, room / max(1, size))
+
+    def _look_for_earlier(self, chain: list[Call]) -> None:
+        """Close the steps after an earlier value, if that keeps proving the better one to store."""
+        last = chain[0]
+        whole = [x for x in chain if x.entry[RELATION] in (NEW, SAME, NOTHING) and x.entry[SIZE]]
+        best = max(whole, key=self._benefit, default=last)
+        if self._benefit(best) <= _MARGIN * max(0.0, self._benefit(last)):
+            last.site.votes = 0
+            return
+        best.site.count_gain()
+        last.site.votes += 1
+        if last.site.votes >= _VOTES:
+            for call in chain:
+                if any(ref.version is best for ref in call.refs):
+                    call.site.close(sites.BIGGER)
+                    self.cache.close_site(call.site.name)

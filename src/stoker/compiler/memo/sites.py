@@ -1,0 +1,81 @@
+"""Which of the dataset's calls are worth tracing. Any process.
+
+A call at a closed site runs eagerly. That materialises its arguments, and so has them stored.
+Nothing here can change a result.
+"""
+
+from typing import Any
+
+from stoker.compiler.memo.calls import Call
+
+_TRIES = 8
+_REPEATS = 3
+
+RANDOM = "depends on a random draw"
+BIGGER = "would make the record bigger for little gain"
+VARYING = "has arguments that change from epoch to epoch"
+UNKNOWN = "cannot be cached"
+
+
+class CallSite:
+    """The first, second or later time in a sample that one place in the code calls one function."""
+
+    def __init__(self, name: str, line: tuple[str, int]) -> None:
+        self.name = name
+        self.line = line
+        """The line of the user's own code that leads to it."""
+        self.closed_because = ""
+        self.runs = self.hits = 0
+        self.follows_draw: bool | None = None
+        """Whether a sample has drawn by the time that it gets here, or None if not yet seen."""
+        self.copy_limit: int | None = None
+        """How many bytes of real arguments the call is slow enough to pay for, once timed."""
+        self.record_size = 0
+        """The size of the latest record that it led to."""
+        self.votes = 0
+        """How often in a row an earlier value would have been the better one to store."""
+        self.may_start = True
+        """Whether a call that has no proxy among its arguments is traced."""
+        self.takes_proxies = False
+        self.last_gain = 0.0
+        self._tries: float = _TRIES
+        self._failures = 0
+        self._signature: Any = None
+        self._producers: set[CallSite] = set()
+        self._repeats = 0
+
+    def close(self, reason: str) -> None:
+        self.closed_because = self.closed_because or reason
+
+    def count_try(self, *, is_refused: bool = False) -> None:
+        """Count a call that begins a chain. That stops if the chains keep leading to no record.
+
+        A full cache that refuses a chain may still hold those of other samples.
+        """
+        self._tries -= 1 / _TRIES if is_refused else 1
+        self.may_start &= self._tries > 0
+
+    def count_failure(self) -> None:
+        """Count a result that cannot be tracked or stored. The site closes if most cannot."""
+        self._failures += 1
+        if self._failures > _TRIES and 2 * self._failures > self.runs:
+            self.close(UNKNOWN)
+
+    def count_gain(self) -> None:
+        self._tries = _TRIES
+        self.may_start |= not self.takes_proxies
+
+    def looks_constant(self, call: Call, signature: Any) -> bool:
+        """Return whether a call that follows a draw has always been the same, and often enough.
+
+        If its input comes from one branch or another, the steps of those branches close too.
+        """
+        producers = {x.site for ref in call.refs for x in ref}
+        if not self._repeats:
+            self._signature, self._producers = signature, producers
+        if signature != self._signature:
+            for site in self, *(x for x in producers ^ self._producers if x.follows_draw):
+                site.close(RANDOM)
+            return False
+        self._repeats += 1
+        return self._repeats >= _REPEATS
