@@ -68,18 +68,22 @@ def _may_vectorise(spec: FetchSpec) -> bool:
     return not spec.decision.rejects(VectorisedStrategy.name) and _refusal(spec) is None
 
 
+def _may_be_lazy(spec: FetchSpec) -> bool:
+    if spec.reads_whole or not pixels.VERSION or _refusal(spec) is not None:
+        return False
+    has_code = type(look_through(spec.dataset)[0]) not in (list, tuple)
+    return has_code and not spec.decision.rejects(LazyStrategy.name)
+
+
 def _lazy_use(spec: FetchSpec) -> str:
     """Return what the lazy strategy seems to be good for: "files", "images", "cache" or ""."""
-    if spec.reads_whole or not pixels.VERSION or _refusal(spec) is not None:
-        return ""
-    if type(look_through(spec.dataset)[0]) in (list, tuple):
+    if not _may_be_lazy(spec):
         return ""
     hints = _hints(spec)
     has_images = hints.image_steps and "torchvision" in sys.modules
     decodes = spec.decision.hint("decodes", lambda: records.holds_decoder(spec.dataset))
     use = "files" if hints.reads_files or decodes else "images" if has_images else ""
-    use = use or ("cache" if spec.cache is not None else "")
-    return use if use and not spec.decision.rejects(LazyStrategy.name) else ""
+    return use or ("cache" if spec.cache is not None else "")
 
 
 def _record_steps(spec: FetchSpec) -> list[str]:
@@ -102,9 +106,7 @@ def may_cache(spec: FetchSpec) -> bool:
     """Whether the lazy strategy would run the dataset, and so could find steps worth caching."""
     if reads_files(spec):
         return True
-    if spec.reads_whole or not pixels.VERSION or _refusal(spec) is not None:
-        return False
-    if spec.decision.rejects(LazyStrategy.name) or is_gathered(spec) or _looks_threaded(spec):
+    if not _may_be_lazy(spec) or is_gathered(spec) or _looks_threaded(spec):
         return False
     return not (_may_vectorise(spec) and _vectorised_traits(spec).vectorized)
 
