@@ -215,7 +215,7 @@ def traits_of(spec: FetchSpec) -> Traits:
     """
     traits = Traits()
     if is_gathered(spec):
-        traits = gather.TRAITS
+        traits = gather.TRAITS._replace(needs_worker=False if spec.dynamic else None)
     elif graphs.applies(spec):
         traits = Traits(vectorized=True)
     elif _looks_threaded(spec):
@@ -225,8 +225,6 @@ def traits_of(spec: FetchSpec) -> Traits:
         _record_steps(spec)
         if _may_vectorise(spec):
             traits = _vectorised_traits(spec)
-    if spec.dynamic and plain_copy.looks_provable(spec):
-        traits = traits._replace(needs_worker=False)
     if spec.dynamic and collator_copy.applies(spec):
         traits = traits._replace(needs_worker=False, vectorized=True)
     if spec.splits and traits.stateless is None and not traits.vectorized:
@@ -238,11 +236,10 @@ def traits_of(spec: FetchSpec) -> Traits:
 
 def private_copy(spec: FetchSpec, room: int, ownership: Ownership) -> FetchSpec | None:
     """Return a spec that the trainer can read in place of workers, if one is proved equal."""
-    if plain_copy.looks_provable(spec):
-        return plain_copy.private_copy(spec, room, ownership)
+    if is_gathered(spec):
+        return plain_copy.copy_table(spec, room, ownership)
     if collator_copy.applies(spec):
         return collator_copy.private_copy(spec)
-    room = min(room, plain_copy.MAX_BYTES)
     snapshot = take_snapshot(spec, room, ownership) if _may_vectorise(spec) else None
     return None if snapshot is None else dataclasses.replace(spec, dataset=snapshot)
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 from support import PATIENCE, Calls, Shards, assert_same, own_processes
 from torch.multiprocessing import reductions
-from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset, get_worker_info
+from torch.utils.data import StackDataset, Subset, TensorDataset, get_worker_info
 
 import stoker
 from stoker.base import context_of
@@ -61,7 +61,7 @@ def test_it_follows_a_change_of_pace():
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize(
     "dataset",
-    [range(24), list(torch.arange(24)), Subset(ConcatDataset([range(30)]), range(24))],
+    [range(24), list(torch.arange(24)), Subset(Subset(range(40), range(30)), range(24))],
     ids=["range", "tensors", "wrappers"],
 )
 def test_proved_data_ends_in_the_trainer(dataset, persistent):

@@ -50,7 +50,17 @@ def test_under_spawn_it_gives_what_a_new_import_would(kind, value, monkeypatch):
     monkeypatch.setattr(Rows, "offset", 10.0)
     loader = stoker.DataLoader(kind(), 64, num_workers="auto", multiprocessing_context="spawn")
     assert torch.cat(list(loader)).unique().tolist() == [value]
-    assert (loader.stats().workers == 0) == (kind is Rows)
+    assert loader.stats().workers
+
+
+@pytest.mark.parametrize("wrap", [list, torch.utils.data.TensorDataset])
+def test_under_spawn_plain_data_is_read_in_the_trainer(wrap):
+    dataset = torch.utils.data.Subset(wrap(torch.arange(64)), list(range(0, 64, 2)))
+    loader = stoker.DataLoader(dataset, 8, num_workers="auto", multiprocessing_context="spawn")
+    batches = iter(loader)
+    dataset.indices.reverse()
+    assert np.ravel(list(batches)).tolist() == list(range(0, 64, 2))
+    assert not loader.stats().workers
 
 
 @functools.cache

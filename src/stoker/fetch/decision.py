@@ -78,6 +78,8 @@ class Decision:
     def __init__(self) -> None:
         self._epoch = 0
         self._outline: list[int] | None = None
+        self.walked: tuple[dict[str, Any], dict[str, Any]] | None = None
+        """The roots of this epoch's search for generators in this process, and what it found."""
         self._start_again()
 
     def _start_again(self) -> None:
@@ -97,7 +99,7 @@ class Decision:
 
     def begin_epoch(self, dataset: Any, collate_fn: Any) -> None:
         """Start again if other code will run, or when it is time to retry what was rejected."""
-        self._epoch += 1
+        self._epoch, self.walked = self._epoch + 1, None
         before, self._outline = self._outline, _outline(dataset, collate_fn)
         is_due = self._epoch >= self._retry_epoch and set(self.verdicts.values()) != {KEPT}
         if is_due or before not in (None, self._outline):

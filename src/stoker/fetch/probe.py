@@ -74,7 +74,7 @@ class StateProbe:
     """Finds state that reads keep changing. The first read may change any, as by opening a file."""
 
     def __init__(self, spec: FetchSpec) -> None:
-        self._roots, self._owned = spec.roots(), generators.find_used(spec.roots())
+        self._roots, self._owned = spec.roots(), spec.owned()
         self._last = Fingerprint(self._roots, glance=True)
         self._steps = 0
         self._reported = self.done = False

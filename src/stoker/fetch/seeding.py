@@ -50,7 +50,7 @@ class PieceSeeder:
     """Makes a piece's draws depend on its place in the epoch, and on nothing that ran before."""
 
     def __init__(self, spec: FetchSpec, base_seed: int) -> None:
-        self._base_seed, owned = base_seed, generators.find_used(spec.roots())
+        self._base_seed, owned = base_seed, spec.owned()
         leaders = [spec.leaders.get(path, path) for path in owned]
         self._owned = [
             (path.encode(), spec.salts.get(path, 0), generator)

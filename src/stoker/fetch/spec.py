@@ -45,15 +45,22 @@ class FetchSpec:
         """Return the objects where a walk starts, by the names that messages use."""
         return {"dataset": self.dataset, "collate_fn": self.collate_fn}
 
+    def owned(self) -> dict[str, Any]:
+        """Return the generators that loading may draw from, by path. An epoch searches once."""
+        roots, walked = self.roots(), self.decision.walked
+        if walked is None or any(walked[0][name] is not roots[name] for name in roots):
+            walked = self.decision.walked = roots, generators.find_used(roots)
+        return walked[1]
+
     def salted(self) -> "FetchSpec":
         """Return the spec with its generators' present seeds, before any `worker_init_fn`."""
-        owned = generators.find_used(self.roots()) if self.dynamic else {}
+        owned = self.owned() if self.dynamic else {}
         return replace(self, salts={path: seeds.salt(one) for path, one in owned.items()})
 
     @functools.cached_property
     def leaders(self) -> dict[str, str]:
         """Which generators are alike when loading begins. They get one key, and so stay alike."""
-        return seeds.leaders(generators.find_used(self.roots()))
+        return seeds.leaders(self.owned())
 
     @functools.cached_property
     def reads_whole(self) -> bool:

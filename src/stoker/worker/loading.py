@@ -55,6 +55,7 @@ class Loading:
                 self._generator_probe = GeneratorProbe(spec)
             if spec.worker_init_fn is not None:
                 self._initialise(spec.worker_init_fn)
+            spec.decision.walked = None  # the dataset may have changed since the trainer's search
         except Exception as error:
             self._broken = Failure.of(error, self.where, advice_for(error))
 

@@ -22,8 +22,6 @@ from stoker.compiler.batch.objects import TYPE_HANDLERS, BatchProxy, TypeHandler
 from stoker.compiler.batch.program import Program
 from stoker.compiler.batch.run import DryRun, Lookup, Run
 from stoker.compiler.errors import Mismatch, Unsupported
-from stoker.compiler.frontend.calls import MISSING
-from stoker.compiler.strategies import reimport
 from stoker.compiler.strategies.vectorised import VectorisedStrategy, compare
 from stoker.fetch.interface import Task
 from stoker.fetch.map_style import MapPipeline
@@ -32,9 +30,11 @@ from stoker.fetch.seeding import PieceSeeder, may_borrow_generators
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect import generators, walk
 from stoker.introspect.code import names_in
+from stoker.introspect.libraries import is_library
 from stoker.introspect.ownership import Ownership
 from stoker.metrics import Meter
 
+_MAX_BYTES = 256 << 20  # copying more would delay an epoch by longer than starting workers does
 _MANY_ROWS = 64
 _OBJECT_BYTES = 1000  # what could be copied in the time that one object takes
 
@@ -77,7 +77,7 @@ class FrozenLookup(Lookup):
     def __init__(self, room: int, ownership: Ownership) -> None:
         super().__init__()
         self._ownership = ownership
-        self._room, self._checked = room, set[Any]()
+        self._room, self._checked = min(room, _MAX_BYTES), set[Any]()
         self._read: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._uniform: set[int] = set()
@@ -86,26 +86,20 @@ class FrozenLookup(Lookup):
     def _once(self, read: Callable[..., Any], owner: Any, name: Any) -> Any:
         key = read, id(owner), name
         if (kept := self._read.get(key)) is None:
+            self._require_inherited(owner)
             kept = self._read[key] = self._copy(read(self, owner, name)), owner
         return kept[0]
 
+    def _require_inherited(self, owner: Any) -> None:
+        """Refuse the user's code under spawn, where workers import it anew and unpickle objects."""
+        if not (self._ownership.forked or is_library(owner)):
+            raise Unsupported("a spawned worker may see other values")
+
     def member(self, kind: type, name: str) -> Any:
-        if (Lookup.member, id(kind), name) not in self._read:
-            for base in kind.__mro__:
-                self._require_as_imported(base, name, vars(base).get(name, MISSING))
         return self._once(Lookup.member, kind, name)
 
     def field(self, owner: Any, name: str) -> Any:
-        if not self._ownership.forked and (Lookup.field, id(owner), name) not in self._read:
-            if type(owner) is types.ModuleType:
-                self._require_as_imported(owner, name, vars(owner).get(name, MISSING))
-            elif not reimport.pickles_plainly(owner):
-                raise Unsupported("a spawned worker would run its pickling hooks")
         return self._once(Lookup.field, owner, name)
-
-    def _require_as_imported(self, owner: Any, name: str, value: Any) -> None:
-        if not (self._ownership.forked or reimport.is_as_imported(owner, name, value)):
-            raise Unsupported(f"a spawned worker may import another value of {name}")
 
     def has_any(self, owner: Any, names: tuple[str, ...]) -> bool:
         return bool(self._once(Lookup.has_any, owner, names))
@@ -118,6 +112,17 @@ class FrozenLookup(Lookup):
 
     def root(self, dataset: Any) -> Any:
         return self._copy(dataset)
+
+    def column(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a table's tensor as workers would have it, with no gaps between its rows."""
+        if not tensor.is_cpu:
+            return tensor
+        if not self._is_shared(tensor):
+            self._take(tensor.nbytes)
+            return tensor.clone(memory_format=torch.contiguous_format)
+        if not tensor.is_contiguous():
+            raise Unsupported("its rows would stack with other strides than a worker gives them")
+        return tensor
 
     def is_frozen(self, container: Any) -> bool:
         return id(container) not in self._unfrozen
@@ -134,8 +139,7 @@ class FrozenLookup(Lookup):
     def _frozen(self, rewritten: Any) -> types.FunctionType:
         live = rewritten.__globals__
         names = names_in(rewritten.__code__) | {"__name__"}
-        for name in names & live.keys() - {"__name__"}:
-            self._require_as_imported(rewritten, name, live[name])
+        self._require_inherited(rewritten)
         space = {name: self._copy(live[name]) for name in names if name in live}
         space["__builtins__"] = dict(rewritten.__builtins__)
         cells = tuple(

@@ -83,8 +83,7 @@ class InlineExecutor:
             self._ambient = None
         if self.borrows_generators:
             self._ambient = self._ambient or Ambient.current()
-            owned = generators.find_used(spec.roots())
-            self._kept = generators.Preserved(generators.with_globals(owned).values())
+            self._kept = generators.Preserved(generators.with_globals(spec.owned()).values())
             if self._context.metrics.batches == 0:
                 self._probe = StateProbe(spec)
 
