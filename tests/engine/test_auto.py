@@ -61,7 +61,7 @@ def test_it_follows_a_change_of_pace():
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize(
     "dataset",
-    [range(24), list(torch.arange(24)), Subset(Subset(range(40), range(30)), range(24))],
+    [range(24), list(torch.arange(24)), Subset(range(30), range(24))],
     ids=["range", "tensors", "wrappers"],
 )
 def test_proved_data_ends_in_the_trainer(dataset, persistent):

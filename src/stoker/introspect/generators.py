@@ -15,9 +15,11 @@ from torch.utils.data import Dataset
 
 from stoker.introspect import code, walk
 from stoker.introspect.libraries import is_library
+from stoker.introspect.numpy_state import StateReader
 
 _KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _GLOBAL = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
+_NUMPY_READER = StateReader(_GLOBAL[1])
 _HIDING = type(functools.cache(int)), threading.local, types.GeneratorType
 """Types whose contents only the garbage collector can list."""
 _MAX_OBJECTS = 100_000
@@ -33,7 +35,7 @@ def is_owned(value: Any) -> bool:
     )
 
 
-def _held(value: Any) -> Iterator[tuple[walk.Step, Any]]:
+def _held(value: Any, shared: "_Shared") -> Iterator[tuple[walk.Step, Any]]:
     """Yield a value's instance and class attributes, its closure, or its items if they are few."""
     kind = type(value)
     if kind is types.BuiltinMethodType and is_owned(value.__self__):
@@ -46,11 +48,21 @@ def _held(value: Any) -> Iterator[tuple[walk.Step, Any]]:
         return
     own = dict(walk.parts(value))
     yield from own.items()
-    for base in kind.__mro__:
-        for name, part in vars(base).items() if base.__module__ != "builtins" else ():
-            shadowed = walk.Step(name) in own or (name.startswith("__") and name.endswith("__"))
-            if not shadowed and not hasattr(type(part), "__get__"):
-                yield walk.Step(name), part
+    yield from ((step, part) for step, part in shared[kind] if step not in own)
+
+
+class _Shared(dict[type, list[tuple[walk.Step, Any]]]):
+    """The data attributes of each class, which one walk lists only once."""
+
+    def __missing__(self, kind: type) -> list[tuple[walk.Step, Any]]:
+        self[kind] = [
+            (walk.Step(name), part)
+            for base in kind.__mro__
+            if base.__module__ != "builtins"
+            for name, part in list(vars(base).items())
+            if not (hasattr(type(part), "__get__") or name[:2] == name[-2:] == "__")
+        ]
+        return self[kind]
 
 
 def _search(objects: Iterable[tuple[walk.Path, Any]]) -> Iterator[tuple[str, Any]]:
@@ -60,16 +72,17 @@ def _search(objects: Iterable[tuple[walk.Path, Any]]) -> Iterator[tuple[str, Any
 
 def find(roots: Mapping[str, Any], skip: Collection[Any] = ()) -> dict[str, Any]:
     """Return the generators that the roots hold, by path."""
-    skipped = {id(value) for value in skip}
-    return dict(_search(walk.walk(roots, lambda x: () if id(x) in skipped else _held(x))))
+    skipped, shared = {id(value) for value in skip}, _Shared()
+    return dict(_search(walk.walk(roots, lambda x: () if id(x) in skipped else _held(x, shared))))
 
 
 def reached(roots: Mapping[str, Any]) -> Iterator[tuple[walk.Path, Any]]:
     """Yield the objects that the roots hold, including the user's code and what it names."""
     classes: set[type] = set()
+    shared = _Shared()
 
     def parts(value: Any) -> Iterator[tuple[walk.Step, Any]]:
-        yield from _held(value)
+        yield from _held(value, shared)
         kind = type(value)
         named: Iterable[tuple[str, Any]] = ()
         if kind is types.FunctionType:
@@ -143,6 +156,8 @@ def state_of(generator: Any) -> Any:
     """Return a generator's state as plain data. This works on the global generators too."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
+    if generator is _GLOBAL[1]:
+        return _NUMPY_READER.read()
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     return generator.get_state() if isinstance(generator, torch.Generator) else generator.getstate()

@@ -24,6 +24,8 @@ _LIBRARIES = _OPAQUE | {
     *("lightning", "pytorch_lightning", "lightning_fabric", "accelerate"),
     *("psutil", "tqdm", "rich", "click", "yaml", "omegaconf", "einops", "requests", "pytest"),
     *("huggingface_hub", "safetensors", "typing_extensions"),
+    *("torch_geometric", "albucore", "pydantic", "pydantic_core", "nibabel", "av"),
+    *("sympy", "networkx", "numba", "fsspec"),
 }
 """The packages that are not the user's code. No search for state or generators reads them."""
 _DATASETS = "torch.utils.data.dataset", "torchvision.datasets.", "timm.data.dataset"
