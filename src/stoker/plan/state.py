@@ -1,7 +1,22 @@
 """The stored format of a loader's state. Runs in the trainer.
 
 A state is a dict of text, numbers, lists and dicts, so it loads with `weights_only=True` and as
-JSON. Keys that other code adds at the top level are ignored.
+JSON. Keys that other code adds at the top level are ignored. Every later release reads
+format 1, whose keys are:
+
+- `stoker_format`: 1.
+- `epoch`: the seed, the generators' states before `iter()`, what was delivered, the sampler's and
+  the streams' own states, and digests of the streams' batches. None before the first epoch.
+- `digest`: a hash of `epoch`.
+
+These optional keys each have a version and a digest of their own:
+
+- `sampler_history`: the samplers' epochs, and their attributes that have changed.
+- `loop`: the epoch that `epochs()` yields first.
+- `seeds`: the state of the generator that later epochs' seeds come from, and under Lightning each
+  rank's seed.
+- `progress`: how the epoch is and was divided among ranks, how many batches the streams have
+  delivered, and WebDataset's seeds.
 """
 
 import json
