@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 import torch
 from compiling import dataset_of, described
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from support import seed_all, trainer_draws
 
 import stoker
@@ -54,6 +54,7 @@ def reading(paths, body, **attributes):
     body = body.strip() if "return" in body else f"return {body}"
     dataset = dataset_of(f"path = self.paths[i]\n{body}", len(paths), paths=paths, **attributes)
     modules = {"Image": Image, "ImageOps": ImageOps, "ImageEnhance": ImageEnhance, "io": io}
+    modules["ImageFilter"] = ImageFilter
     type(dataset).__getitem__.__globals__.update(modules)
     return dataset
 

@@ -227,7 +227,7 @@ def test_it_can_be_turned_off(paths):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_explain_names_the_line_that_needs_a_real_image(paths, workers):
-    dataset = reading(paths, OPEN + "image = image.rotate(9)\nreturn image.size[0]")
+    dataset = reading(paths, OPEN + "image = image.quantize(9)\nreturn image.size[0]")
     context = FORK if workers else None
     loader = stoker.DataLoader(dataset, 4, num_workers=workers, multiprocessing_context=context)
     before = loader.explain()
@@ -236,7 +236,7 @@ def test_explain_names_the_line_that_needs_a_real_image(paths, workers):
     with always_deferring():
         list(loader)
     (obstacle,) = loader.explain().obstacles
-    assert "image.rotate(9)" in str(obstacle)
+    assert "image.quantize(9)" in str(obstacle)
     assert loader.stats().compiled == "image steps fused, except for 1 step"
 
 

@@ -43,6 +43,7 @@ def ending(kit):
 
 def any_transform(rng, kit):
     mode = rng.choice([*kit.InterpolationMode][:1] + [*kit.InterpolationMode][2:])
+    warp = kit.InterpolationMode(rng.choice(["nearest", "bilinear", "bicubic"]))
     return rng.choice(
         [
             kit.RandomResizedCrop(rng.randint(20, 60), interpolation=mode),
@@ -57,7 +58,15 @@ def any_transform(rng, kit):
             kit.RandomChoice(
                 [kit.RandomGrayscale(0.5), kit.RandomSolarize(99), kit.RandomInvert()]
             ),
-            kit.RandAugment(),
+            rng.choice([kit.RandAugment, kit.AutoAugment, kit.TrivialAugmentWide])(
+                interpolation=warp
+            ),
+            kit.RandomAffine(
+                rng.choice([0, 20]), (0.1, 0.1), (0.8, 1.2), interpolation=warp, fill=9
+            ),
+            kit.RandomPerspective(interpolation=warp),
+            kit.RandomChoice([kit.Grayscale(3), kit.RandomAdjustSharpness(2), kit.GaussianBlur(3)]),
+            kit.Resize(rng.randint(20, 50), max_size=55),
             kit.RandomRotation(20),
             kit.Lambda(lambda image: image.transpose(Image.ROTATE_90)),
         ]
@@ -89,6 +98,28 @@ def test_the_usual_chain_makes_no_image_and_no_tensor_but_the_batch(folder, kit,
     assert {"open", "crop", "resize", "flip", "hue", "normalise"} <= {*explanation.steps}
 
 
+@pytest.mark.parametrize("kit", [transforms, v2])
+def test_automatic_augmentations_and_erasing_are_fused_too(folder, kit, monkeypatch):
+    steps = [kit.RandomResizedCrop(24), kit.RandAugment(3), kit.TrivialAugmentWide()]
+    steps += [kit.RandomGrayscale(0.5), *ending(kit), kit.RandomErasing(1, (0.1, 0.2))]
+    dataset = datasets.ImageFolder(folder, kit.Compose(steps))
+    assert compare(dataset)
+    monkeypatch.setattr(tensors.LazyTensor, "compute", None)
+    loader = stoker.DataLoader(dataset, 4)
+    with always_deferring():
+        assert len(list(loader)) == 2
+    assert loader.explain().obstacles == []
+
+
+@pytest.mark.parametrize("kit", [transforms, v2])
+def test_a_patch_inside_a_function_with_a_shortcut_is_seen(folder, kit, monkeypatch):
+    steps = [kit.Resize((9, 9)), kit.RandomHorizontalFlip(1), *ending(kit)]
+    dataset = datasets.ImageFolder(folder, kit.Compose(steps))
+    assert compare(dataset)
+    monkeypatch.setattr(transforms._functional_pil, "hflip", lambda image: image.rotate(90))
+    assert compare(dataset)
+
+
 TENSORS = [
     "F.pil_to_tensor(image), F.to_tensor(image.convert('L')), F.pil_to_tensor(image.convert('L'))",
     "F.to_tensor(image.crop((0, 0, 1, 5))), F.pil_to_tensor(image.crop((0, 0, 5, 1)))",
@@ -112,6 +143,20 @@ TENSORS = [
     "return t.is_inference(), u.is_inference()",
     "F.normalize(F.to_tensor(np.array(image)), 0.5, 2), T.ToImage()(np.array(image))",
     "F.adjust_hue(image.convert('L'), 0.1).size, F.to_tensor(F.adjust_hue(image, -0.5))",
+    "t, v = F.to_tensor(image), torch.rand(3, 4, 5)\nt[:, 1:5, -5:] = v\nv += 1\nreturn t",
+    "t = F.to_tensor(image)\nu = t.mul(2)\nt[..., 9:] = 0.1\nt[1:, 5:, :99] = -1\nreturn t, u",
+    "t = F.to_tensor(image)\nt[:, 3:, :] = 0\nreturn t.mul(2).add(1), t.float(), T.ToImage()(t)",
+    "t = F.to_tensor(image)\nt[:, 3:, :] = 0\nreturn t.add_(1)",
+    "t = F.to_tensor(image)\nview = T.ToImage()(t)\nt[:, 3:, :] = 0\nreturn view",
+    "t = F.to_tensor(image)\nt[:, :, :] = t\nt[:, 3:] = torch.ones(30).double()\nreturn t",
+    "t = F.pil_to_tensor(image)\nt[:, 3:] = 7\nreturn t, F.erase(t, 1, 2, 3, 4, t[:, :1, :1])",
+    "t = F.to_tensor(image)\nu = F.erase(t, 1, 2, 3, 4, torch.ones(3, 1, 1))\n"
+    "return t, u, F.erase(u, 5, 5, 99, 99, torch.zeros(1, 1, 1), True)",
+    "t = T.ToDtype(torch.float32)(T.ToImage()(image))\nu = T.RandomErasing(1, value='random')(t)\n"
+    "return T.ToPureTensor()(u), T.RandomErasing(1, inplace=True)(t), t",
+    "same = F.resize(image, [20, 30])\nsame.paste(0, (0, 0, 9, 9))\nreturn F.to_tensor(image)",
+    "F.to_tensor(F.adjust_gamma(image.convert('L'), 0.5)), F.to_tensor(F.center_crop(image, 25))",
+    "T.ToImage()(T.RandAugment()({'x': [image], 'y': i})), T.ToImage()(T.AugMix()(image, i))",
 ]
 
 
@@ -132,6 +177,11 @@ def test_tensors_have_the_same_values_layout_and_sharing(paths, body, collate):
         "F.to_tensor(F.to_tensor(image))",
         "F.adjust_hue(image, 0.7)",
         "T.RandomCrop(99)(image)",
+        "F.resize(image, 9, 'bilinear')",
+        "F.resize(image, 9, max_size=9)",
+        "F.resized_crop(image, 0, 0, 9, 9, [1, 2, 3])",
+        "F.erase(F.to_tensor(image), 0, 0, 3, 3, torch.ones(3, 2, 2))",
+        "T.RandAugment()(image, image.copy())",
         "T.RandomCrop(9)(image, image.resize((25, 25)))",
         "F.to_tensor(image.resize((9, 9 + i)))",
     ],
@@ -172,8 +222,16 @@ def test_an_image_and_its_mask_stay_together(paths, sample, returns):
         assert compare(dataset, collate_fn=list if "None" in sample else None)
 
 
+def test_an_image_its_palette_mask_and_its_boxes_stay_together(paths):
+    steps = [v2.RandomPhotometricDistort(), v2.RandomZoomOut(), v2.RandomIoUCrop()]
+    steps += [v2.RandomRotation(9), v2.RandomHorizontalFlip(), v2.Resize((9, 9)), v2.ToImage()]
+    body = f"{OPEN}boxes = self.tv.Boxes([[1, 2, 29, 19]], format='XYXY', canvas_size=(20, 30))\n"
+    body += "return self.steps(image, {'boxes': boxes, 'mask': self.tv.Mask(image.convert('P'))})"
+    assert compare(reading(paths, body, steps=v2.Compose(steps), tv=Kinds()))
+
+
 class Kinds:
-    Mask = tv_tensors.Mask
+    Mask, Boxes = tv_tensors.Mask, tv_tensors.BoundingBoxes
 
 
 def test_images_in_memory_gain_where_they_do_not_run_once_a_batch():
@@ -210,6 +268,10 @@ def test_auto_gives_the_same_with_and_without_it(folder):
         {"crop_mode": "squash", "normalize": False},
         {"is_training": True, "interpolation": "random", "re_prob": 0.5},
         {"is_training": True, "auto_augment": "rand-m9-mstd0.5-inc1"},
+        {"is_training": True, "auto_augment": "originalr", "re_prob": 1, "re_mode": "pixel"},
+        {"is_training": True, "auto_augment": "augmix-m5-w2"},
+        {"is_training": True, "auto_augment": "augmix-m5-b1"},
+        {"is_training": True, "auto_augment": "3a", "gaussian_blur_prob": 0.3},
         {"is_training": True, "use_prefetcher": True, "grayscale_prob": 0.5},
     ],
 )

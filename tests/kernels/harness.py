@@ -8,8 +8,10 @@ It loads the extension by its path and imports no torch, so that it starts quick
 import argparse
 import contextlib
 import ctypes
+import functools
 import importlib.util
 import io
+import itertools
 import shlex
 import struct
 import subprocess
@@ -18,9 +20,11 @@ from pathlib import Path
 
 import numpy as np
 import PIL
-from PIL import Image, ImageEnhance, _imaging
+from PIL import Image, ImageEnhance, ImageFilter, _imaging
 
 FILTERS = {"nearest": 0, "bilinear": 2, "bicubic": 3, "Lanczos": 1}
+STEPS = {"grey": 0, "mirror": 0, "histogram": 0, "shift_hue": 1, "saturate": 2, "blend": 2}
+STEPS |= {"blur": 3, "warp": 16, "convolve": 28}
 IS_FUSED = (
     Image.blend(Image.new("L", (1, 1), 2), Image.new("L", (1, 1), 12), -0.1).tobytes() == b"\0"
 )
@@ -53,8 +57,8 @@ class Emulated:
     def resize(self, version, source, target, method, x, y, vertical_first):
         self._apply("resize", version, source, target, method, *x, *y, vertical_first)
 
-    def __getattr__(self, kernel):
-        return lambda *arguments: self._apply(kernel, *arguments)
+    def apply(self, version, kernel, source, target, numbers):
+        self._apply(kernel, version, source, target, *numbers, table=target.tobytes())
 
     def luma_sum(self, version, source):
         self._apply("luma_sum", version, source, target := np.empty((1, 2, 4), np.uint8))
@@ -118,17 +122,87 @@ def with_hue_shifted(image, shift):
     return Image.merge("HSV", (hue, saturation, value)).convert("RGB")
 
 
+def applied(native, version, kernel, pixels, *numbers, target=None):
+    target = np.empty_like(pixels) if target is None else target
+    native.apply(version, kernel, pixels, target, numbers)
+    return target
+
+
 def check_colours(native, version, rng, pixels=None):
     pixels = noise(rng, *rng.integers(1, 70, 2)) if pixels is None else pixels
-    image, target = image_of(pixels), np.empty_like(pixels)
+    image, apply = image_of(pixels), functools.partial(applied, native, version)
     factor, shift = float(rng.choice([0, 1, 1.1, rng.uniform(-1, 3)])), int(rng.integers(256))
-    native.grey(version, pixels, target)
-    assert_equal(target, image.convert("L").convert("RGB"), version)
+    assert_equal(apply("grey", pixels), image.convert("L").convert("RGB"), version)
     assert native.luma_sum(version, pixels) == np.asarray(image.convert("L")).sum()
-    native.saturate(version, pixels, target, IS_FUSED, factor)
-    assert_equal(target, ImageEnhance.Color(image).enhance(factor), version, factor)
-    native.shift_hue(version, pixels, target, shift)
-    assert_equal(target, with_hue_shifted(image, shift), version, shift)
+    expected = ImageEnhance.Color(image).enhance(factor)
+    assert_equal(apply("saturate", pixels, IS_FUSED, factor), expected, version, factor)
+    assert_equal(apply("shift_hue", pixels, shift), with_hue_shifted(image, shift), version, shift)
+
+
+def check_bytes(native, version, rng):
+    size = rng.integers(1, 70, 2)
+    pixels, other = noise(rng, *size)[:: rng.choice([1, -1])], noise(rng, *size)
+    image, apply = image_of(pixels), functools.partial(applied, native, version)
+    factor = float(rng.choice([0, 1, 0.1, rng.uniform(-1, 3)]))
+    expected = Image.blend(image_of(other), image, factor)
+    assert_equal(apply("blend", pixels, IS_FUSED, factor, target=other), expected, version, factor)
+    assert_equal(apply("mirror", pixels), image.transpose(Image.FLIP_LEFT_RIGHT), version)
+    counts = apply("histogram", pixels, target=np.empty((3, 256, 4), np.uint8))
+    assert counts.view(np.uint32).ravel().tolist() == image.histogram()
+
+
+def check_repack(native, version, rng):
+    pixels = noise(rng, *rng.integers(1, 40, 2))
+    for channels in 1, 3:
+        few, back = np.empty((*pixels.shape[:2], channels), np.uint8), np.empty_like(pixels)
+        native.repack(version, pixels, few)
+        native.repack(version, few, back)
+        assert np.array_equal(few, pixels[..., :channels])
+        assert (back[..., :3] == few).all()
+
+
+def check_filters(native, version, rng):
+    """A Pillow that fuses products and sums may round otherwise, and then filters by itself."""
+    pixels = noise(rng, rng.integers(1, rng.choice([8, 60, 300])), rng.integers(1, 30))
+    image, apply = image_of(pixels), functools.partial(applied, native, version)
+    radii = [float(rng.choice([0, 1, rng.integers(13), *rng.uniform(0, [2, 2, 12])])) for _ in "xy"]
+    expected = image.filter(ImageFilter.BoxBlur(radii))
+    assert_equal(apply("blur", pixels, False, *radii), expected, version, radii)
+    if IS_FUSED:
+        return
+    expected = image.filter(ImageFilter.GaussianBlur(radii))
+    assert_equal(apply("blur", pixels, True, *radii), expected, version, radii)
+    side, offset = int(rng.choice([3, 5])), float(rng.choice([0, 128, rng.normal()]))
+    weights = (rng.integers(-2, 6, 25) if rng.random() < 0.7 else rng.normal(size=25)).tolist()
+    divisor = sum(weights[: side * side]) or 1
+    expected = image.filter(ImageFilter.Kernel((side, side), weights[: side**2], divisor, offset))
+    got = apply("convolve", pixels, side, divisor, offset, *weights)
+    assert_equal(got, expected, version, side, weights)
+
+
+def any_matrix(rng):
+    """Shifts and shears along one axis, maps that land on pixels' edges, and any others."""
+    a, b = rng.normal(0, 0.4), rng.normal(0, 10)
+    free = (rng.normal(0, [0.5, 0.5, 9] * 2) + np.eye(2, 3).ravel()).tolist()
+    matrices = [[1, a, 0, 0, 1, 0], [1, 0, 0, a, 1, 0], [1, 0, b, 0, 1, 0], [1, 0, 0, 0, 1, b]]
+    matrices += [free, free, [round(2 * x) / 2 for x in free]]
+    depth = rng.uniform(-0.002, 0.01, 2).tolist() if rng.random() < 0.2 else [0, 0]
+    return *matrices[rng.integers(len(matrices))], *depth
+
+
+def check_warp(native, version, rng):
+    old, new = (
+        (int(rng.integers(1, rng.choice([6, 60, 200]))), int(rng.integers(1, 40))) for _ in "ab"
+    )
+    pixels, matrix = noise(rng, *old), any_matrix(rng)
+    method = int(rng.choice([0, 2, 3]))
+    (x, width), (y, height) = part_of(rng, new[0]), part_of(rng, new[1])
+    kind = Image.PERSPECTIVE if any(matrix[6:]) or not method else Image.AFFINE
+    expected = image_of(pixels).transform(new, kind, matrix, method, fillcolor=(1, 2, 3))
+    numbers, target = (method, 0x030201, *old, 0, 0, x, y, *matrix), noise(rng, width, height)
+    applied(native, version, "warp", pixels, *numbers, target=target)
+    if not IS_FUSED:
+        assert_equal(target, expected.crop((x, y, x + width, y + height)), version, numbers)
 
 
 def check_every_colour(native, version, rng):
@@ -153,6 +227,9 @@ def check_lookup(native, version, rng):
     target = aligned if rng.random() < 0.3 else scrambled(rng, aligned)
     native.lookup(version, source, table, target)
     assert np.array_equal(target, table[np.arange(shape[1])[:, None, None], source]), version
+
+
+CHECKS = [check_resize, check_colours, check_bytes, check_filters, check_warp, check_lookup]
 
 
 def library_of(native):
@@ -205,6 +282,10 @@ def fuzz(native, library, rng):
     def number():
         return int(rng.choice([*range(-1, 12), *range(12), 40, 1 << 20, 2**31 - 1, -(2**31)]))
 
+    def amounts(count):
+        usual = [0, 0, 1, 2, 3, 3, 5, 12, 0.3, 1e-30, 11.99] * max(1, count // 3)
+        return tuple(rng.choice([*usual, -1, -0.7, 1e9, -1e9, number(), np.nan], count).tolist())
+
     def array(*shape):
         shape = [x if rng.random() < 0.95 else int(rng.integers(5)) for x in shape]
         made = np.zeros(shape, np.uint8 if rng.random() < 0.9 else np.float32)
@@ -225,12 +306,11 @@ def fuzz(native, library, rng):
     calls = [
         (native.window, method, axes[0], number()),
         (native.resize, version, source, target, method, *axes, number()),
-        (native.grey, version, source, target),
         (native.luma_sum, version, source),
-        (native.repack, source, array(*size, rng.integers(5))),
-        (native.repack, array(*size, rng.integers(5)), target),
-        (native.saturate, version, source, target, number(), rng.choice([number(), np.nan])),
-        (native.shift_hue, version, source, target, number()),
+        (native.repack, version, source, array(*size, rng.integers(5))),
+        (native.repack, version, array(*size, rng.integers(5)), target),
+        *((native.apply, version, name, source, target, amounts(n)) for name, n in STEPS.items()),
+        (native.apply, version, "warp", source, array(3, 150, 4), (method, *map(abs, amounts(15)))),
         (native.lookup, version, array(2, 3, *size), array(3, 256), array(2, 3, *size)),
         (native.jpeg_decode, library, jpeg_of(rng)[0], number(), number(), number(), target),
         (native.jpeg_is_sound, library, jpeg_of(rng)[0][: abs(number())], number(), number()),
@@ -252,16 +332,30 @@ def report_times(native):
             lambda x=x: photo.resize((224, 224), x),
             lambda v, x=x: native.resize(v, big, out, x, *axes),
         )
-    rows["grey"] = lambda: crop.convert("L"), lambda v: native.grey(v, small, out)
-    rows["saturation"] = (
-        lambda: ImageEnhance.Color(crop).enhance(1.2),
-        lambda v: native.saturate(v, small, out, IS_FUSED, 1.2),
-    )
+
+    def add(name, theirs, kernel, *numbers, target=out):
+        rows[name] = theirs, lambda v: native.apply(v, kernel, small, target, numbers)
+
+    add("grey", lambda: crop.convert("L"), "grey")
+    add("saturation", lambda: ImageEnhance.Color(crop).enhance(1.2), "saturate", IS_FUSED, 1.2)
+    add("hue", lambda: with_hue_shifted(crop, 9), "shift_hue", 9)
+    add("blend", functools.partial(Image.blend, crop, crop.copy(), 1.2), "blend", IS_FUSED, 1.2)
+    add("histogram", crop.histogram, "histogram", target=np.empty((3, 256, 4), np.uint8))
+    for x in 1, 2, 10:
+        blur = functools.partial(crop.filter, ImageFilter.GaussianBlur(x))
+        add(f"Gaussian blur, radius {x}", blur, "blur", True, x, x)
+    for kind in ImageFilter.SMOOTH, ImageFilter.SMOOTH_MORE:
+        (side, _), divisor, offset, weights = kind.filterargs
+        numbers = side, divisor, offset, *weights, *[0] * (25 - side * side)
+        add(f"filter, {side} x {side}", functools.partial(crop.filter, kind), "convolve", *numbers)
+    warps = {"rotation": (0.9, 0.44, -38, -0.44, 0.9, 60), "shear": (1, 0.27, 0, 0, 1, 0)}
+    for (name, matrix), x in itertools.product(warps.items(), ["nearest", "bilinear", "bicubic"]):
+        theirs = functools.partial(crop.transform, crop.size, Image.AFFINE, matrix, FILTERS[x])
+        add(f"{name}, {x}", theirs, "warp", FILTERS[x], 0, *crop.size, 0, 0, 0, 0, *matrix, 0, 0)
     rows["contrast's mean"] = (
         lambda: crop.convert("L").histogram(),
         lambda v: native.luma_sum(v, small),
     )
-    rows["hue"] = lambda: with_hue_shifted(crop, 9), lambda v: native.shift_hue(v, small, out, 9)
     rows["lookup to float planes"] = (
         lambda: [band.point(table[0].tolist(), "F") for band in crop.split()],
         lambda v: native.lookup(v, small.transpose(2, 0, 1)[None, :3], table, planes),
@@ -269,7 +363,7 @@ def report_times(native):
     print(f"| Microseconds | Pillow {PIL.__version__} | {' | '.join(native.VERSIONS)} |")
     for name, (theirs, ours) in rows.items():
         steps = [theirs, *(lambda v=v, ours=ours: ours(v) for v in native.VERSIONS)]
-        times = (min(timeit.repeat(step, number=1, repeat=200)) for step in steps)
+        times = (min(timeit.repeat(step, number=1, repeat=50)) for step in steps)
         print(f"| {name} | {' | '.join(f'{x * 1e6:,.0f}' for x in times)} |")
 
 
@@ -279,14 +373,16 @@ def main():
     parser.add_argument("--emulated")
     parser.add_argument("--cases", type=int, default=200)
     parser.add_argument("--fuzz", type=int, default=0)
+    parser.add_argument("--quick", action="store_true", help="do not try every colour")
     parser.add_argument("--time", action="store_true")
     args = parser.parse_args()
     native = Emulated(args.emulated) if args.emulated else load(args.extension)
     rng = np.random.default_rng(0)
     for version in native.VERSIONS[bool(args.emulated) :]:
-        for check in [check_resize, check_resize, check_colours, check_lookup] * args.cases:
+        for check in [*CHECKS, *[check_repack] * (not args.emulated)] * args.cases:
             check(native, version, rng)
-        check_every_colour(native, version, rng)
+        if not args.quick:
+            check_every_colour(native, version, rng)
         print(f"{version}: equal to Pillow {PIL.__version__}")
     for _ in range(args.fuzz):
         check_jpeg(native, library := library_of(native), rng)

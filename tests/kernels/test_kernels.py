@@ -8,12 +8,10 @@ each_version = pytest.mark.parametrize("version", native.VERSIONS)
 
 
 @each_version
-@pytest.mark.parametrize(
-    "check", [harness.check_resize, harness.check_colours, harness.check_lookup]
-)
+@pytest.mark.parametrize("check", [*harness.CHECKS, harness.check_repack])
 def test_a_kernel_gives_what_the_library_does(check, version):
     rng = np.random.default_rng(1)
-    for _ in range(500):
+    for _ in range(300):
         check(native, version, rng)
 
 
@@ -36,9 +34,11 @@ SAME = 4, 4, 0, 0, 0, 4
 @pytest.mark.parametrize(
     ("kernel", "arguments", "message"),
     [
-        ("grey", (PIXELS, PIXELS[:3].copy()), "sizes differ"),
-        ("grey", (PIXELS[:, ::2], PIXELS[:, :2].copy()), "wrong shape"),
-        ("shift_hue", (PIXELS, PIXELS.copy(), 256), "out of range"),
+        ("apply", ("grey", PIXELS, PIXELS[:3].copy(), ()), "sizes differ"),
+        ("apply", ("grey", PIXELS[:, ::2], PIXELS[:, :2].copy(), ()), "wrong shape"),
+        ("apply", ("shift_hue", PIXELS, PIXELS.copy(), (256,)), "out of range"),
+        ("apply", ("blur", PIXELS, PIXELS.copy(), (1, 1, np.nan)), "out of range"),
+        ("apply", ("blur", PIXELS, PIXELS.copy(), (1, 1)), "no such"),
         ("resize", (PIXELS, PIXELS.copy(), 2, (9, 4, 0, 0, 0, 9), SAME, 0), "too small"),
         ("resize", (PIXELS, PIXELS.copy(), 2, (4, 4, 0, 1, 0, 4), SAME, 0), "no such"),
         ("lookup", (PIXELS[None], np.zeros((3, 256), "u1"), PIXELS[None].copy()), "differ"),

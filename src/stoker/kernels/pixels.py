@@ -45,7 +45,16 @@ def packed(image: Array) -> Array:
     """Return an image with each row's pixels next to each other, from left to right."""
     if image.strides[1] == 4:
         return image
+    if image.strides[1] == -4:
+        return apply("mirror", image[:, ::-1])
     return np.ascontiguousarray(words(image))[..., None].view(np.uint8)
+
+
+def apply(kernel: str, image: Array, *numbers: float, target: Array | None = None) -> Array:
+    """Run a kernel of `c/steps.c`, which says what its numbers are, by default into a new image."""
+    target = np.empty(image.shape, np.uint8) if target is None else target
+    native.apply(VERSION, kernel, packed(image), target, numbers)
+    return target
 
 
 def resize(
@@ -56,18 +65,23 @@ def resize(
     return target
 
 
-def recolour(kernel: str, image: Array, *amounts: float) -> Array:
-    """Apply the kernel `grey`, `saturate` or `shift_hue`, each of which maps pixel to pixel."""
-    if image.strides[1] < 0:
-        return recolour(kernel, image[:, ::-1], *amounts)[:, ::-1]
-    target = np.empty(image.shape, np.uint8)
-    getattr(native, kernel)(VERSION, packed(image), target, *amounts)
-    return target
+def _forwards(image: Array) -> Array:
+    return image[:, ::-1] if image.strides[1] < 0 else image
+
+
+def recolour(kernel: str, image: Array, *numbers: float) -> Array:
+    """Run a kernel that maps pixel to pixel, for which a mirrored image need not be copied."""
+    result = apply(kernel, _forwards(image), *numbers)
+    return result[:, ::-1] if image.strides[1] < 0 else result
 
 
 def luma_sum(image: Array) -> int:
-    forwards = image[:, ::-1] if image.strides[1] < 0 else image
-    return native.luma_sum(VERSION, packed(forwards))  # type: ignore[no-any-return]
+    return native.luma_sum(VERSION, packed(_forwards(image)))  # type: ignore[no-any-return]
+
+
+def histogram(image: Array) -> Array:
+    """Return how often each of the three channels has each level."""
+    return words(apply("histogram", _forwards(image), target=empty(256, 3))).astype(np.int64)
 
 
 def lookup(planes: Array, table: Array, target: Array) -> None:
@@ -84,10 +98,21 @@ def planes_of(image: Array, channels: int) -> Array:
 def repacked(image: Array, channels: int) -> Array:
     """Convert between four bytes a pixel and one or three."""
     if image.strides[1] != image.shape[2]:
-        image = np.ascontiguousarray(image)
+        image = packed(image) if image.shape[2] == 4 else np.ascontiguousarray(image)
     target = np.empty((*image.shape[:2], channels), np.uint8)
-    native.repack(image, target)
+    native.repack(VERSION, image, target)
     return target
+
+
+def widened(image: Array) -> Array:
+    """Return an image with four bytes a pixel, whose memory runs in the same directions."""
+    if image.shape[2] == 4:
+        return image
+    if image.strides[1] < 0:
+        return widened(image[:, ::-1])[:, ::-1]
+    if abs(image.strides[0]) < image.strides[1]:
+        return widened(image.swapaxes(0, 1)).swapaxes(0, 1)
+    return repacked(image, 4)
 
 
 def remap(image: Array, table: Array) -> Array:

@@ -22,8 +22,12 @@ def steps_of(node: Node) -> Steps:
 
 def choose_step(last: Node, keeper: Keeper) -> None:
     """Have the smallest of the steps before an image's first draw go through the cache."""
+    if last.source is None:  # it may be made of several images, each from a file
+        for node in last.inputs:
+            choose_step(node, keeper)
+        return
     chain = last.chain()
-    if last.source is None or any(node.memo.through_cache for node in chain):
+    if any(node.memo.through_cache for node in chain):
         return
     best, best_steps, steps = chain.pop(), Steps(), Steps()
     for node in reversed(chain):

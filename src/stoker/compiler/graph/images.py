@@ -3,18 +3,16 @@
 Any process. The kernels hold a grey image as three equal channels.
 """
 
-import functools
 import platform
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import PIL
-from PIL import Image, ImageEnhance, _imaging
+from PIL import Image, _imaging
 
 from stoker.compiler.graph.codecs import Codec
-from stoker.compiler.graph.nodes import Node, Primitive, ValueSpec, leaf
+from stoker.compiler.graph.nodes import Memo, Node, Primitive, ValueSpec, leaf
 from stoker.kernels import jpeg, pixels
 from stoker.kernels.pixels import Array, Axis
 
@@ -28,7 +26,6 @@ VERSIONS = (
     f"{PIL.__version__} {getattr(_imaging, 'libjpeg_turbo_version', '')} {platform.machine()}"
 )
 _MAX_PIXELS = 1 << 27  # beyond that, memory may well run out, which is a way to fail
-_RAMP = Image.frombytes("L", (256, 1), bytes(range(256)))
 _ROWS = np.arange(3)[:, None]
 
 
@@ -46,6 +43,17 @@ class Box(NamedTuple):
 
     def of(self, image: Array) -> Array:
         return image[self.top : self.top + self.height, self.left : self.left + self.width]
+
+    def inside(self, size: Size, margin: int = 0) -> "Box":
+        """Return the part of this box, grown by a margin, that is in an image of that size."""
+        x, y, width, height = self
+        left, top = max(x - margin, 0), max(y - margin, 0)
+        right, bottom = min(x + width + margin, size[0]), min(y + height + margin, size[1])
+        return Box(left, top, right - left, bottom - top)
+
+    def within(self, other: "Box") -> "Box":
+        """Return this box as measured from the other's corner."""
+        return Box(self.left - other.left, self.top - other.top, self.width, self.height)
 
 
 def whole(node: Node) -> Box:
@@ -67,20 +75,12 @@ def to_pillow(image: Array, mode: str) -> Image.Image:
 
 def applied(image: Array, table: Array | None) -> Array:
     """Return a region's pixels with four bytes each, and with its table applied."""
-    if table is not None:
-        return pixels.remap(image, table)
-    return image if image.shape[2] == 4 else pixels.repacked(image, 4)
+    return pixels.widened(image) if table is None else pixels.remap(image, table)
 
 
 def composed(first: Array, second: Array) -> Array:
     """Return the table that applies one table and then another."""
     return second[_ROWS[: len(second)], first[: len(second)]]
-
-
-def blend_table(level: int, factor: float) -> Array:
-    """Return the table of a blend with one level. Pillow computes it, so it is exact."""
-    row = Image.blend(Image.new("L", _RAMP.size, level), _RAMP, factor).tobytes()
-    return np.frombuffer(row * 3, np.uint8).reshape(3, 256)
 
 
 class ImagePrimitive(Primitive):
@@ -107,6 +107,17 @@ def step(node: Node, primitive: ImagePrimitive, size: Any = None, mode: Any = No
     return node.then(primitive, ValueSpec(Image.Image, mode, size or spec.shape, channels))
 
 
+def joined(first: Node, second: Node, primitive: ImagePrimitive) -> Node:
+    """Return the image that a primitive makes of two. It has no one file, and so no key.
+
+    Its depth counts the steps of both, and so bounds the work of any walk over them.
+    """
+    spec = first.spec._replace(channels=max(first.spec.channels, second.spec.channels))
+    first.memo.users += 1
+    second.memo.users += 1
+    return Node(primitive, (first, second), spec, None, first.depth + second.depth + 1, Memo())
+
+
 def compute(node: Node, box: Box) -> Region:
     """Compute a region with the node's kernel, or else cut it out of the library's result."""
     if isinstance(node.primitive, ImagePrimitive):
@@ -127,6 +138,13 @@ def region_of(node: Node, box: Box) -> Region:
 
 def read(node: Node, box: Box) -> Array:
     return applied(*region_of(node, box))
+
+
+def _copy_overlap(node: Node, box: Box, target: Array) -> None:
+    """Fill the part of `target`, which stands for the box, that lies inside the node's image."""
+    inside = box.inside(node.spec.shape)
+    if inside.width > 0 and inside.height > 0:
+        inside.within(box).of(target)[...] = pixels.packed(read(node, inside))
 
 
 def _contents(node: Node) -> bytes:
@@ -209,15 +227,13 @@ class Framed(ImagePrimitive):
         return len(set(self.fill)) > 1
 
     def region(self, node: Node, box: Box) -> Region:
-        x, y, source = self.frame[0] + box.left, self.frame[1] + box.top, node.inputs[0]
-        left, top, (width, height) = max(x, 0), max(y, 0), source.spec.shape
-        inside = Box(left, top, min(x + box.width, width) - left, min(y + box.height, height) - top)
-        if inside[2:] == box[2:]:
-            return region_of(source, inside)
+        source = node.inputs[0]
+        wanted = Box(self.frame[0] + box.left, self.frame[1] + box.top, box.width, box.height)
+        if wanted.inside(source.spec.shape) == wanted:
+            return region_of(source, wanted)
         image = pixels.empty(box.width, box.height)
         pixels.words(image)[...] = int.from_bytes(self.fill, "little")
-        if inside.width > 0 and inside.height > 0:
-            inside._replace(left=left - x, top=top - y).of(image)[...] = read(source, inside)
+        _copy_overlap(source, wanted, image)
         return image, None
 
     def apply(self, node: Node, *inputs: Any) -> Any:
@@ -277,59 +293,20 @@ class Resized(ImagePrimitive):
 
 
 @dataclass(frozen=True)
-class Mapped(ImagePrimitive):
-    """Maps each of three channels through its 256 bytes of a table."""
+class Pasted(ImagePrimitive):
+    """Covers part of the first input with the second."""
 
-    table: bytes
-    adds_colour = True
-
-    def region(self, node: Node, box: Box) -> Region:
-        table = np.frombuffer(self.table, np.uint8).reshape(3, 256)
-        image, before = region_of(node.inputs[0], box)
-        return image, table if before is None else composed(before, table)
-
-    def apply(self, node: Node, *inputs: Any) -> Any:
-        return inputs[0].point([*self.table[: 256 * len(node.spec.dtype)]])
-
-
-@dataclass(frozen=True)
-class Contrasted(ImagePrimitive):
-    factor: float
+    left: int
+    top: int
 
     def region(self, node: Node, box: Box) -> Region:
-        image = read(node.inputs[0], whole(node))
-        mean = pixels.luma_sum(image) / (image.shape[0] * image.shape[1])
-        return box.of(image), blend_table(int(mean + 0.5), self.factor)
+        below, above = node.inputs
+        image = pixels.packed(read(below, box)).copy()
+        x, y = box.left - self.left, box.top - self.top
+        _copy_overlap(above, Box(x, y, box.width, box.height), image)
+        return image, None
 
     def apply(self, _node: Node, *inputs: Any) -> Any:
-        return ImageEnhance.Contrast(inputs[0]).enhance(self.factor)
-
-
-@functools.cache
-def _blend_is_fused() -> bool:
-    """Return whether Pillow's blend rounds only once, so that 2 - 0.1 * 10 is just under 1."""
-    return bool(blend_table(2, -0.1)[0, 12] == 0)
-
-
-@dataclass(frozen=True)
-class Saturated(ImagePrimitive):
-    factor: float
-
-    def region(self, node: Node, box: Box) -> Region:
-        image = read(node.inputs[0], box)
-        return pixels.recolour("saturate", image, _blend_is_fused(), self.factor), None
-
-    def apply(self, _node: Node, *inputs: Any) -> Any:
-        return ImageEnhance.Color(inputs[0]).enhance(self.factor)
-
-
-@dataclass(frozen=True)
-class HueShifted(ImagePrimitive):
-    shift: int
-    function: Callable[[Image.Image], Image.Image] = field(compare=False)
-
-    def region(self, node: Node, box: Box) -> Region:
-        return pixels.recolour("shift_hue", read(node.inputs[0], box), self.shift), None
-
-    def apply(self, _node: Node, *inputs: Any) -> Any:
-        return self.function(inputs[0])
+        image = inputs[0].copy()
+        image.paste(inputs[1], (self.left, self.top))
+        return image

@@ -28,6 +28,7 @@ class Keeper:
         self._fixed: set[Steps] = {()}
         self._random: set[Steps] = set()
         self._states: list[int] | None = None
+        self._has_drawn = False
         self._total_bytes = self._images = 0
 
     @functools.cached_property
@@ -41,12 +42,14 @@ class Keeper:
     def watch(self, is_on: bool) -> None:
         """Begin or end a sample to learn from."""
         self._states = [*map(generator_digest, self._generators)] if is_on else None
+        self._has_drawn = False
 
     def observe(self, steps: Steps) -> None:
         """Note whether the watched sample has drawn, now that the last of these steps is due."""
         if steps:
-            has_drawn = self._states != [*map(generator_digest, self._generators)]
-            (self._random if has_drawn else self._fixed).add(steps)
+            if not self._has_drawn:
+                self._has_drawn = self._states != [*map(generator_digest, self._generators)]
+            (self._random if self._has_drawn else self._fixed).add(steps)
 
     def is_fixed(self, steps: Steps) -> bool:
         """Return whether these steps have always come before any draw."""

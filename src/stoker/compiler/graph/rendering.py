@@ -32,15 +32,6 @@ class ToArray(Primitive):
         return np.array(inputs[0])
 
 
-@dataclass(frozen=True)
-class ToTensor(Primitive):
-    """Maps each channel of an image through 256 values, into a tensor with the channels first."""
-
-    table: bytes
-    strides: tuple[int, ...]
-    """The tensor's strides for an image of the probe's size."""
-
-
 @functools.cache
 def noise() -> Image.Image:
     return Image.frombytes("RGB", (48, 40), hashlib.shake_128().digest(48 * 40 * 3))
@@ -94,17 +85,28 @@ def value_of(node: Node, context: RenderContext) -> Any:
     return node.primitive.apply(node, *(value_of(x, context) for x in node.inputs))
 
 
-def write(tensor: Any, target: pixels.Array, context: RenderContext) -> None:
-    """Render a `ToTensor` node into memory, which `target` shows as integers of its item size."""
-    table = np.frombuffer(tensor.primitive.table, target.dtype).reshape(-1, 256)
-    image, before = pixels_of(tensor.inputs[0], context)
-    table = table if before is None else images.composed(before, table)
-    pixels.lookup(pixels.planes_of(image, len(table)), table, target[None])
+Patch = tuple[tuple[Any, ...], pixels.Array]
+"""An index of slices into a tensor, and the values that were assigned to it, as integers."""
+
+
+def write(
+    node: Node, table: bytes, patches: Iterable[Patch], target: pixels.Array, context: RenderContext
+) -> None:
+    """Render an image's channels through 256 values each, into integers of those values' size."""
+    values = np.frombuffer(table, target.dtype).reshape(-1, 256)
+    image, before = pixels_of(node, context)
+    values = values if before is None else images.composed(before, values)
+    pixels.lookup(pixels.planes_of(image, len(values)), values, target[None])
+    for index, patch in patches:
+        target[index] = patch
 
 
 def held_bytes(node: Node) -> int:
-    """Return how much memory a node holds on to, in the file or the pixels that it starts from."""
-    first = node.chain()[-1]
-    width, height = first.spec.shape
-    image: int = 0 if type(first.primitive) is images.Jpeg else 4 * width * height
-    return image + (0 if first.source is None else first.source.held_bytes)
+    """Return how much memory a node holds on to, in the files or the pixels that it starts from."""
+    while len(node.inputs) == 1:
+        node = node.inputs[0]
+    if node.inputs:
+        return sum(map(held_bytes, node.inputs))
+    width, height = node.spec.shape
+    image: int = 0 if type(node.primitive) is images.Jpeg else 4 * width * height
+    return image + (0 if node.source is None else node.source.held_bytes)

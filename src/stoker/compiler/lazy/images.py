@@ -98,3 +98,18 @@ def node_or_copy_of(run: LazyRun, image: Any) -> tuple[Node, dict[Any, Any]] | N
     image.load()
     is_usual = image.mode in MODES and is_size(*image.size) and _has_plain_info(image)
     return (stored(image), image.info) if is_usual and run.checks.fault is None else None
+
+
+def mode_of(image: Any) -> str | None:
+    """Return the mode of a grey or RGB image, real or not, and None for anything else."""
+    if not is_image(image) and not issubclass(type(image := materialise(image)), Image.Image):
+        return None
+    return image.mode if image.mode in MODES else None
+
+
+def defer_on_copy(
+    run: LazyRun, image: Any, primitive: ImagePrimitive, size: Any = None
+) -> Prepared | None:
+    """Defer a step that repays the copy of a real image. The result has the image's `info`."""
+    found = node_or_copy_of(run, image)
+    return None if found is None else defer(run, step(found[0], primitive, size), found[1])

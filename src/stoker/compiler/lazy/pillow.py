@@ -1,36 +1,50 @@
-"""Lowerings of Pillow. Each checks the arguments, and only then loads the image. Any process."""
+"""Lowerings of Pillow's geometry. Any process.
+
+Each lowering of Pillow checks the arguments, and only then loads the image.
+"""
 
 from typing import Any
 
 import numpy as np
 import PIL
-from PIL import Image, ImageEnhance
+from PIL import Image
 
 from stoker.compiler.graph import images as primitives
-from stoker.compiler.graph.images import MODES, Converted, Framed, Mapped, Resized, is_size, step
+from stoker.compiler.graph.images import MODES, Converted, Framed, Resized, is_size, step
 from stoker.compiler.graph.nodes import Node
 from stoker.compiler.lazy import images
 from stoker.compiler.lazy.images import defer_step, is_checked, is_image, node_of
 from stoker.compiler.lazy.opened import Opened, open_image
 from stoker.compiler.lazy.run import LazyRun
-from stoker.compiler.lazy.values import Prepared, Proxy, given, is_pending, materialise
+from stoker.compiler.lazy.values import Prepared, given, is_pending, materialise
 from stoker.kernels import pixels
 
 NEWEST = 13
 """A later Pillow may order the passes of a resize otherwise, so it does that step itself."""
 RESIZES = primitives.PILLOW[0] <= NEWEST and "post" not in PIL.__version__  # which is Pillow-SIMD
 
-_NUMBERS = {int, np.int32, np.int64, float, np.float64}
+INTEGERS = {int, np.int32, np.int64}
+NUMBERS = {*INTEGERS, float, np.float64}
 _FILTERS = {0: "nearest", 1: "Lanczos", 2: "bilinear", 3: "bicubic"}
 
 
-def _are(values: Any, count: int, kinds: set[Any]) -> bool:
+def are(values: Any, count: int, kinds: set[Any]) -> bool:
+    """Return whether it is a tuple or a list of so many values, each of one of those types."""
     is_sequence = type(values) in (tuple, list)
     return is_sequence and len(values) == count and kinds.issuperset(map(type, values))
 
 
 def is_factor(value: Any) -> bool:
-    return type(value) in _NUMBERS and bool(abs(value) <= 1e6)
+    return type(value) in NUMBERS and bool(abs(value) <= 1e6)
+
+
+def colour_of(fill: Any, mode: str) -> tuple[int, ...] | None:
+    """Return a plain colour's three bytes, and None for any other value."""
+    if type(fill) is int:  # which for RGB is the three bytes in one
+        fill = (fill,) if mode == "L" else (fill, 0, 0)
+    if type(fill) is not tuple or not are(fill, len(mode), {int}):
+        return None
+    return fill * (3 // len(fill)) if min(fill) >= 0 and max(fill) <= 255 else None
 
 
 def open_(run: LazyRun, _function: Any, *arguments: Any, **keywords: Any) -> Prepared:
@@ -59,7 +73,7 @@ def _is_allowed(width: int, height: int) -> bool:
 def crop(run: LazyRun, function: Any, image: Any, box: Any = None) -> Prepared | None:
     if box is None:
         return copy(run, function, image)
-    if not _are(box, 4, _NUMBERS) or not all(abs(x) < pixels.LONGEST_SIDE for x in box):
+    if not are(box, 4, NUMBERS) or not all(abs(x) < pixels.LONGEST_SIDE for x in box):
         return None
     left, top, right, bottom = map(int, map(round, box))
     size = right - left, bottom - top
@@ -70,19 +84,15 @@ def expand(
     _run: LazyRun, _function: Any, image: Any, border: Any = 0, fill: Any = 0
 ) -> Prepared | None:
     sides = (border, border) if type(border) is int else border
-    if type(sides) is not tuple or not (_are(sides, 2, {int}) or _are(sides, 4, {int})):
+    if type(sides) is not tuple or not (are(sides, 2, {int}) or are(sides, 4, {int})):
         return None
     if not is_image(image) or min(sides) < 0:
         return None
-    if type(fill) is int:  # which for RGB is the three bytes in one
-        fill = (fill,) if image.mode == "L" else (fill, 0, 0)
-    if type(fill) is not tuple or not _are(fill, len(image.mode), {int}):
-        return None
     left, top, right, bottom = sides * (4 // len(sides))
     size = left + image.width + right, top + image.height + bottom
-    if min(fill) < 0 or max(fill) > 255 or not _is_allowed(*size):
+    if (colour := colour_of(fill, image.mode)) is None or not _is_allowed(*size):
         return None
-    return defer_step(image, Framed((-left, -top, *size), fill * (3 // len(fill))), size, info={})
+    return defer_step(image, Framed((-left, -top, *size), colour), size, info={})
 
 
 def transpose(_run: LazyRun, _function: Any, image: Any, method: Any) -> Prepared | None:
@@ -94,7 +104,7 @@ def transpose(_run: LazyRun, _function: Any, image: Any, method: Any) -> Prepare
 
 def _is_area(box: Any, size: primitives.Size) -> bool:
     """Return whether a box covers at least a pixel, and so stays valid when rounded to floats."""
-    if not _are(box, 4, {int, float}):
+    if not are(box, 4, {int, float}):
         return False
     return all(0 <= box[at] <= box[at + 2] - 1 <= size[at] - 1 for at in (0, 1))
 
@@ -115,7 +125,7 @@ def resize(
     method = Image.Resampling.BICUBIC if resample is None else resample
     if type(method) not in (int, Image.Resampling) or method not in _FILTERS or not RESIZES:
         return None
-    if reducing_gap is not None or not _are(size, 2, {int}) or not is_size(*size):
+    if reducing_gap is not None or not are(size, 2, {int}) or not is_size(*size):
         return None
     if box is not None and not (method and is_image(image) and _is_area(box, image.size)):
         return None
@@ -135,45 +145,30 @@ def resize(
     return None if is_strip else images.defer(run, _resized(node, size, method, box), info)
 
 
-def point(_run: LazyRun, _function: Any, image: Any, lut: Any, mode: Any = None) -> Prepared | None:
-    if not is_image(image) or mode is not None or not _are(lut, 256 * len(image.mode), {int}):
+def paste(
+    run: LazyRun, _function: Any, image: Any, im: Any, box: Any = None, mask: Any = None
+) -> Prepared | None:
+    """Lower a paste of a colour or of an image in the same mode, which rebinds the proxy."""
+    box = (0, 0) if box is None else box
+    if type(image) is not images.LazyImage or mask is not None or im is image:
         return None
-    is_bytes = min(lut) >= 0 and max(lut) <= 255
-    return defer_step(image, Mapped(bytes(lut) * (3 // len(image.mode)))) if is_bytes else None
-
-
-class Enhancer(Proxy):
-    """An enhancer, which derives what it blends with from the image as that is at its creation."""
-
-    def __init__(self, kind: type, image: Any, node: Node) -> None:
-        self.kind, self.image, self.node, self.info = kind, image, node, dict(image.info)
-
-    def compute(self) -> Any:
-        if is_pending(self.image):
-            return self.kind(materialise(self.image))
-        enhancer = self.kind(materialise(images.LazyImage(self.image.run, self.node, self.info)))
-        if enhancer.degenerate is enhancer.image:
-            enhancer.degenerate = materialise(self.image)
-        enhancer.image = materialise(self.image)
-        return enhancer
-
-
-def make_enhancer(_run: LazyRun, kind: type, image: Any) -> Prepared | None:
-    return None if (node := node_of(image)) is None else given(Enhancer(kind, image, node))
-
-
-def enhance(run: LazyRun, _function: Any, enhancer: Any, factor: Any) -> Prepared | None:
-    if not is_pending(enhancer, Enhancer) or not is_factor(factor):
+    if type(box) is not tuple or not are(box, len(box), INTEGERS) or len(box) not in (2, 4):
         return None
-    if enhancer.kind is ImageEnhance.Brightness:
-        table = primitives.blend_table(0, factor).tobytes()
-        return defer_step(enhancer.image, Mapped(table), info={})
-    is_contrast = enhancer.kind is ImageEnhance.Contrast
-    kind = primitives.Contrasted if is_contrast else primitives.Saturated
-    name, info = ("contrast", {}) if is_contrast else ("saturation", enhancer.info)
-    if not is_checked(run, name, lambda x: [step(x, kind(f)) for f in (0.3, 0.9, 1.1, 1.7)]):
+    if max(map(abs, box)) >= pixels.LONGEST_SIDE or node_of(image) is None:
         return None
-    return defer_step(enhancer.image, kind(float(factor)), info=info)
+    size = (box[2] - box[0], box[3] - box[1]) if len(box) == 4 else None
+    if size and is_size(*size) and colour_of(im, image.mode):
+        above = primitives.stored(Image.new(image.mode, size, im))
+    elif images.mode_of(im) != image.mode or (found := images.node_or_copy_of(run, im)) is None:
+        return None
+    elif size in (None, found[0].spec.shape):
+        above = found[0]
+    else:
+        return None
+    if not is_image(image):  # the other argument was a container that held it
+        return None
+    image.node = primitives.joined(image.node, above, primitives.Pasted(int(box[0]), int(box[1])))
+    return given(None)
 
 
 def close(_run: LazyRun, _function: Any, image: Any) -> Prepared | None:

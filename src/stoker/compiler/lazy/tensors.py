@@ -14,7 +14,7 @@ from PIL import Image
 
 from stoker import torch_internals
 from stoker.compiler.graph import rendering
-from stoker.compiler.graph.nodes import Node, ValueSpec
+from stoker.compiler.graph.nodes import Node
 from stoker.compiler.lazy import images
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, Proxy, given, is_pending, materialise
@@ -30,7 +30,7 @@ _ATOMS = {int, float, bool, type(None), torch.dtype}
 _Probes = dict[Hashable, "TensorProbe | None"]
 
 
-def _bits(tensor: torch.Tensor) -> pixels.Array:
+def bits_of(tensor: torch.Tensor) -> pixels.Array:
     """Return a tensor's memory as an array of integers."""
     if tensor.dtype is torch.float32 and type(tensor) is torch.Tensor:  # the usual case
         return tensor.numpy().view(np.int32)
@@ -43,14 +43,14 @@ class TensorProbe:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, self.kind, self.dtype = tensor, type(tensor), tensor.dtype
-        self.primitive = rendering.ToTensor(_bits(tensor).tobytes(), tensor.stride())
+        self.table = bits_of(tensor).tobytes()
         self.channels, self.address = tensor.shape[0], tensor.data_ptr()
         self.after: _Probes = {}
 
     def strides_for(self, height: int, width: int) -> list[int]:
         scaled = {1: 1, _WIDTH: width, _WIDTH * _HEIGHT: width * height}
         scaled |= {self.channels * old: self.channels * new for old, new in scaled.items()}
-        return [scaled[stride] for stride in self.primitive.strides]
+        return [scaled[stride] for stride in self.tensor.stride()]
 
 
 def _probed(
@@ -89,6 +89,8 @@ class LazyTensor(Proxy):
     ndim, device = 3, torch.device("cpu")
     is_shared = False
     """Whether another proxy has its memory."""
+    patches: tuple[rendering.Patch, ...] = ()
+    """What has been written over parts of it. Only `writer` and `compute` give its whole value."""
 
     def __init__(self, run: LazyRun, image: Node, probe: TensorProbe) -> None:
         self.run, self.image, self.probe = run, image, probe
@@ -99,17 +101,19 @@ class LazyTensor(Proxy):
     def shape(self) -> torch.Size:
         return torch.Size((self.probe.channels, *self.image.spec.shape[::-1]))
 
-    @property
-    def node(self) -> Node:
-        return self.image.then(self.probe.primitive, ValueSpec(self.kind, self.dtype, self.shape))
-
     def writer(self, target: torch.Tensor) -> Callable[[], None]:
         """Return a function that renders the tensor into `target`, on any thread."""
-        return functools.partial(rendering.write, self.node, _bits(target), self.run)
+        parts = self.image, self.probe.table, self.patches
+        return functools.partial(rendering.write, *parts, bits_of(target), self.run)
+
+    @property
+    def is_writable(self) -> bool:
+        """Whether a write in place would succeed, and change nothing but this proxy."""
+        return not self.is_shared and self.is_inference == torch.is_inference_mode_enabled()
 
     @property
     def held_bytes(self) -> int:
-        return rendering.held_bytes(self.image)
+        return rendering.held_bytes(self.image) + sum(x.nbytes for _, x in self.patches)
 
     def compute(self) -> torch.Tensor:
         strides = self.probe.strides_for(*self.shape[1:])
@@ -128,6 +132,7 @@ class TensorAlias(LazyTensor):
     def __init__(self, base: Any, probe: TensorProbe, step: Callable[[Any], Any]) -> None:
         super().__init__(base.run, base.image, probe)
         self.base, self._step = base, step
+        self.patches = getattr(base, "patches", ())
         self.is_shared = base.is_shared = True
 
     def compute(self) -> torch.Tensor:
@@ -188,7 +193,7 @@ def pointwise(
         return given(tensor)
     if new.address == old.address:
         return given(TensorAlias(tensor, new, step))
-    return given(LazyTensor(run, tensor.image, new))
+    return None if tensor.patches else given(LazyTensor(run, tensor.image, new))
 
 
 def method(
@@ -202,7 +207,7 @@ def method(
         return None
     if not in_place:
         return pointwise(run, function, tensor, *arguments)
-    if tensor.is_shared or tensor.is_inference != torch.is_inference_mode_enabled():
+    if not tensor.is_writable:
         return None
     if (changed := pointwise(run, _on_a_copy(function), tensor, *arguments)) is None:
         return None
@@ -213,6 +218,15 @@ def method(
 @functools.cache
 def _on_a_copy(function: Any) -> Any:
     return lambda tensor, *arguments: function(tensor.clone(), *arguments)
+
+
+def as_plain(run: LazyRun, _function: Any, tensor: Any, kind: Any, /) -> Prepared | None:
+    """Lower `as_subclass(torch.Tensor)`."""
+    return pointwise(run, _as_plain, tensor) if kind is torch.Tensor else None
+
+
+def _as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_subclass(torch.Tensor)
 
 
 def describe(_run: LazyRun, function: Any, tensor: Any, /) -> Prepared | None:

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 from torchvision.transforms import _functional_pil
 
-from stoker.compiler.graph.images import HueShifted, step
+from stoker.compiler.graph.colours import HueShifted
+from stoker.compiler.graph.images import step
 from stoker.compiler.graph.nodes import Node
 from stoker.compiler.lazy import arrays, images, tensors
 from stoker.compiler.lazy.images import is_image
 from stoker.compiler.lazy.pillow import is_factor
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.tensors import LazyTensor
-from stoker.compiler.lazy.values import Prepared, given, is_pending, materialise
+from stoker.compiler.lazy.values import Prepared, given, is_pending
 
 _adjust_hue = _functional_pil.adjust_hue
 
@@ -26,10 +27,10 @@ def _shifted(node: Node, factor: float) -> Node:
     return step(node, HueShifted(int(factor * 255) % 256, function))
 
 
-def hue(run: LazyRun, _function: Any, img: Any, hue_factor: Any) -> Prepared | None:
+def hue(run: LazyRun, _function: Any, img: Any, /, hue_factor: Any) -> Prepared | None:
     if not is_factor(hue_factor) or abs(hue_factor) > 0.5:
         return None
-    if getattr(img if is_image(img) else materialise(img), "mode", None) != "RGB":
+    if images.mode_of(img) != "RGB":
         return None
     if not images.is_checked(run, "hue", lambda x: [_shifted(x, one) for one in (-0.301, 0.101)]):
         return None
@@ -57,3 +58,11 @@ def to_tensor(run: LazyRun, function: Any, picture: Any, /) -> Prepared | None:
 
 def is_pil_image(_run: LazyRun, _function: Any, img: Any) -> Prepared | None:
     return given(True) if is_image(img) else None
+
+
+def image_size(_run: LazyRun, _function: Any, img: Any) -> Prepared | None:
+    return given([*img.size]) if is_image(img) else None
+
+
+def channels(_run: LazyRun, _function: Any, img: Any) -> Prepared | None:
+    return given(len(img.mode)) if is_image(img) else None

@@ -14,12 +14,14 @@ import numpy as np
 import torch
 from PIL import Image
 from torchvision.transforms import v2
-from torchvision.transforms.v2 import _utils
+from torchvision.transforms.v2 import _transform, _utils
 
+from stoker.compiler.errors import is_from_binding
 from stoker.compiler.frontend.torchvision_internals import v2_methods
 from stoker.compiler.lazy import tensors
 from stoker.compiler.lazy.images import is_image
 from stoker.compiler.lazy.run import LazyRun
+from stoker.compiler.lazy.shortcuts import Outline, outline_of
 from stoker.compiler.lazy.tensors import LazyTensor
 from stoker.compiler.lazy.values import (
     LazyContainer,
@@ -39,6 +41,9 @@ _KNOWN_NAMES = {_CHECK, _PARAMS, _APPLY, "_needs_transform_list", "tree_flatten"
 _KNOWN_NAMES |= {"len", "zip", "torch", "rand", "p"}
 _FORWARD, _choose = v2.Transform.forward, v2.Transform._needs_transform_list
 _is_pure_tensor, _has_any = _utils.is_pure_tensor, _utils.has_any
+_NO_CHECK, _NO_PARAMS = getattr(v2.Transform, _CHECK), getattr(v2.Transform, _PARAMS)
+_get_kernel = v2.functional._utils._get_kernel
+_check_interpolation = v2.functional._geometry._check_interpolation
 _chosen: dict[Any, list[bool]] = {}
 
 
@@ -69,12 +74,17 @@ def _is_class(check: Any) -> bool:
     return isinstance(check, type) and type(check).__instancecheck__ is type.__instancecheck__
 
 
+def _chooses_by_class(transform: Any) -> bool:
+    is_own = getattr(transform._needs_transform_list, "__func__", None) is _choose
+    return is_own and _go_by_class(transform._transformed_types)
+
+
 def _choices(call: Any, transform: Any, leaves: list[Any]) -> list[bool]:
     """Return which leaves the transform applies to, as its own method says."""
-    choose, checks = transform._needs_transform_list, transform._transformed_types
-    if getattr(choose, "__func__", None) is not _choose or not _go_by_class(checks):
+    choose = transform._needs_transform_list
+    if not _chooses_by_class(transform):
         return materialise(call(choose, hold(leaves))())  # type: ignore[no-any-return]
-    key = checks, *map(kind_of, leaves)
+    key = transform._transformed_types, *map(kind_of, leaves)
     if key not in _chosen:
         _chosen[key] = choose(_examples(leaves))
     return _chosen[key]
@@ -82,12 +92,14 @@ def _choices(call: Any, transform: Any, leaves: list[Any]) -> list[bool]:
 
 def _run(call: Any, transform: Any, tree: Any, flat: Any, is_random: bool) -> Any:
     skeleton = _rebuilt(tree, itertools.repeat(0))  # a transform may change the containers
-    call(getattr(transform, _CHECK), flat)()
+    if getattr(check := getattr(transform, _CHECK), "__func__", None) is not _NO_CHECK:
+        call(check, flat)()
     if is_random and torch.rand(1) >= transform.p:
         return tree
     leaves = list(spread(flat))
     pairs = list(zip(leaves, _choices(call, transform, leaves), strict=False))
-    params = call(getattr(transform, _PARAMS), hold([x for x, applies in pairs if applies]))()
+    chosen, draw = [x for x, applies in pairs if applies], getattr(transform, _PARAMS)
+    params = {} if getattr(draw, "__func__", None) is _NO_PARAMS else call(draw, hold(chosen))()
     results = [
         call(getattr(transform, _APPLY), x, params)() if applies else x for x, applies in pairs
     ]
@@ -103,6 +115,70 @@ def forward(run: LazyRun, function: Any, transform: Any, /, *inputs: Any) -> Pre
         return None
     call = functools.partial(run.call, run.site)
     return functools.partial(_run, call, transform, tree, hold(leaves), function is not _FORWARD)
+
+
+def call_kernel(
+    run: LazyRun, _: Any, _self: Any, functional: Any, inpt: Any, /, *rest: Any, **named: Any
+) -> Prepared | None:
+    kernel = _get_kernel(functional, kind_of(inpt), allow_passthrough=True)
+    return run.call(run.site, kernel, inpt, *rest, **named)
+
+
+def with_any_interpolation(lower: Any) -> Any:
+    """Let a lowering take each name for an interpolation that the installed version does."""
+
+    def convert(run: LazyRun, function: Any, /, *arguments: Any, **named: Any) -> Any:
+        try:
+            if type(named.get("interpolation")) in (str, int):
+                named["interpolation"] = _check_interpolation(named["interpolation"])
+        except Exception:
+            return None
+        try:
+            return lower(run, function, *arguments, **named)
+        except TypeError as error:
+            if is_from_binding(error):
+                return None
+            raise
+
+    return convert
+
+
+def by_size(_run: LazyRun, function: Any, transform: Any, leaves: Any, /) -> Prepared | None:
+    """Lower a method that draws parameters, and reads only the sizes of a sample's images."""
+    if not is_pending(leaves, LazyContainer) or leaves.kind is not list:
+        return None
+    if any(is_pending(x) and not is_image(x) for x in leaves.items):
+        return None
+    return functools.partial(function, materialise(transform), [*map(outline_of, leaves.items)])
+
+
+def extract_image(_run: LazyRun, function: Any, transform: Any, inputs: Any, /) -> Prepared | None:
+    """Lower the search of an automatic augmentation for a sample's only image."""
+    if not is_pending(inputs, LazyContainer) or not _chooses_by_class(transform):
+        return None
+    leaves = _leaves(inputs)
+    if not all(issubclass(kind_of(x), _LEAVES) for x in leaves):
+        return None
+
+    def extract() -> Any:
+        (flat, spec, at), _ = function(transform, _rebuilt(inputs, map(outline_of, leaves)))
+        flat = [x.proxy if type(x) is Outline else x for x in flat]
+        return hold((hold((hold(flat), spec, at)), flat[at]))
+
+    return extract
+
+
+def insert_image(_run: LazyRun, _: Any, _self: Any, place: Any, image: Any, /) -> Prepared | None:
+    if not is_pending(place, LazyContainer):
+        return None
+    flat, spec, at = place.items
+    if not is_pending(flat, LazyContainer) or type(at) is not int:
+        return None
+    skeleton = _transform.tree_unflatten([*range(len(flat.items))], spec)
+    if _leaves(skeleton) != [*range(len(flat.items))]:  # it has a container of another kind
+        return None
+    flat.items[at] = image
+    return given(_rebuilt(skeleton, iter(flat.items)))
 
 
 def any_is(_run: LazyRun, _function: Any, values: Any, /, *checks: Any) -> Prepared | None:
@@ -121,8 +197,12 @@ def size(_run: LazyRun, _function: Any, inpt: Any) -> Prepared | None:
     return given([inpt.height, inpt.width]) if is_image(inpt) else None
 
 
-operator.attrgetter(_CHECK, _PARAMS, _APPLY, "_transformed_types")(v2.Transform)  # they exist
+operator.attrgetter(_APPLY, "_transformed_types")(v2.Transform)  # they exist
 
 
 def is_known_forward(function: Any) -> bool:
     return _KNOWN_NAMES.issuperset(function.__code__.co_names)
+
+
+def cast(_run: LazyRun, _function: Any, _kind: Any, value: Any, /) -> Prepared:
+    return given(value)

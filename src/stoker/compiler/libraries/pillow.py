@@ -14,8 +14,17 @@ from stoker.compiler.batch import kernels, vision
 from stoker.compiler.batch.columns import ARRAY_TYPES, ArraySpec, ArrayType, make_spec
 from stoker.compiler.batch.objects import PROPERTIES
 from stoker.compiler.batch.steps import describe
-from stoker.compiler.lazy import arrays, opened, stacks, tensors
+from stoker.compiler.lazy import (
+    arrays,
+    erasing,
+    opened,
+    pillow_colours,
+    pillow_filters,
+    stacks,
+    tensors,
+)
 from stoker.compiler.lazy import pillow as lowering
+from stoker.compiler.lazy.operators import OPERATORS
 from stoker.compiler.lazy.values import INVOLVED
 from stoker.compiler.memo import images
 from stoker.compiler.registry import (
@@ -74,16 +83,21 @@ _define_step("copy", "", kernel=kernels.cast)
 _define_step("crop", "(0, 1, 4, 5)", "crop")
 _define_step("resize", "(3, 4)", "resize")
 _define_step("transpose", "0", "flip")
-define(Image.Image, "rotate", is_fresh=True, examples="image, 30")
+define(Image.Image, "rotate", is_fresh=True, lower=pillow_filters.rotate, examples="image, 30")
+_WARP = "image, (3, 4), 0, (1, 0.3, 0, 0, 1, 0)"
+define(Image.Image, "transform", UNLOOPED, lower=pillow_filters.transform, examples=_WARP)
+define(Image.Image, "filter", UNLOOPED, lower=pillow_filters.filter_)
+define(Image.Image, "paste", CHANGES_ITS_OBJECT, lower=lowering.paste)
 define(Image.Image, "getbands", lower=lowering.getbands, examples="image")
-define(Image.Image, "point", UNLOOPED, lower=lowering.point, examples="image, lambda v: v // 2")
+define(
+    Image.Image, "point", UNLOOPED, lower=pillow_colours.point, examples="image, lambda v: v // 2"
+)
 define(Image.Image, "getexif", UNLOOPED, lower=lowering.getexif, examples="image")
 define(ImageFile.ImageFile, "close", CHANGES_ITS_OBJECT, lower=lowering.close)
 define(ImageOps, "expand", UNLOOPED, steps=("pad",), lower=lowering.expand, examples="image, i")
-_ENHANCERS = "Brightness Contrast Color"
-define(ImageEnhance, _ENHANCERS, UNLOOPED, lower=lowering.make_enhancer, examples="image")
-define(ImageEnhance.Color, "enhance", UNLOOPED, lower=lowering.enhance)
-define(ImageEnhance, "Sharpness", UNLOOPED, examples="image")
+_ENHANCERS = "Brightness Contrast Color Sharpness"
+define(ImageEnhance, _ENHANCERS, UNLOOPED, lower=pillow_colours.make_enhancer, examples="image")
+define(ImageEnhance.Color, "enhance", UNLOOPED, lower=pillow_colours.enhance)
 _MAKING = "'L', (1, 1), b'a'; 'L', (1, 1); image, image, 0.5; 'RGB', image.split()"
 define(Image, "new blend merge frombytes", UNLOOPED, returns=Returns.NEW, examples=_MAKING)
 define(ImageFilter, "GaussianBlur BoxBlur MedianFilter UnsharpMask", UNLOOPED, examples="3")
@@ -93,6 +107,10 @@ define(ImageOps, "exif_transpose", UNLOOPED, requires=(Only("in_place", None),),
 define_methods([Image.Image], "filter getchannel split tobytes transform", UNLOOPED)
 define_methods([Image.Image], "load paste thumbnail", CHANGES_ITS_OBJECT)
 
+add_lowering(Image, "blend", pillow_colours.blend)
+add_lowering(ImageOps, "invert posterize solarize", pillow_colours.by_table)
+add_lowering(ImageOps, "equalize", pillow_colours.equalize)
+add_lowering(ImageOps, "autocontrast", pillow_colours.autocontrast)
 add_lowering(np, "array", arrays.from_image)
 add_lowering(torch, "from_numpy", arrays.to_tensor)
 add_lowering(torch, "stack", stacks.stack)
@@ -101,14 +119,19 @@ add_lowering(torch.Tensor, "size", tensors.size)
 add_lowering(torch.Tensor, "dim is_floating_point", tensors.describe)
 add_lowering(torch.Tensor, "float half double to contiguous add sub mul div", tensors.method)
 add_lowering(torch.Tensor, "add_ sub_ mul_ div_", functools.partial(tensors.method, in_place=True))
+define(torch.Tensor, "as_subclass", None, lower=tensors.as_plain)
+OPERATORS["setitem"].lower = erasing.assign
 
 _METHODS = "load copy _new convert crop _crop resize transpose point paste split histogram"
+_METHODS += " filter _Image__transformer"
 _METHODS += " __array_interface__ tobytes frombytes getbands __enter__ __exit__ rotate transform"
 _LOADING = f"{_METHODS} _open load_prepare load_read load_seek load_end"
 _CALLEES = {
     Image: "new blend merge frombytes fromarray _getdecoder _decompression_bomb_check",
     Image.Image: _METHODS,
     ImageStat: "Stat",
+    ImageOps: "_lut",
+    **dict.fromkeys([ImageFilter.GaussianBlur, ImageFilter.BoxBlur], "filter"),
     **dict.fromkeys([JpegImageFile, PngImageFile], _LOADING),
     **{getattr(ImageEnhance, name): "__init__ enhance" for name in _ENHANCERS.split()},
 }

@@ -1,8 +1,11 @@
 """The entries for timm's transforms. Any process."""
 
+from typing import Any
+
 from timm.data import auto_augment, random_erasing, transforms  # type: ignore[import-not-found]
 
-from stoker.compiler.registry import DRAWS, TRANSFORMS, Effect, define, define_methods
+from stoker.compiler.lazy import pillow_colours
+from stoker.compiler.registry import DRAWS, TRANSFORMS, Effect, add_lowering, define, define_methods
 
 for _names, _steps in {
     "ToNumpy ResizeKeepRatio CenterCropOrPad RandomCropOrPad RandomPad TrimBorder": (),
@@ -17,3 +20,10 @@ define_methods([getattr(auto_augment, x, None) for x in _POLICIES.split()], "__c
 _OPERATIONS = [*auto_augment.NAME_TO_OP.values(), *auto_augment.LEVEL_TO_ARG.values()]
 define(auto_augment, " ".join(getattr(x, "__name__", "") for x in _OPERATIONS), DRAWS)
 define_methods([random_erasing.RandomErasing], "__call__", Effect(draws=True, writes_to=1))
+
+
+def _solarize_add(run: Any, function: Any, img: Any, add: Any, thresh: Any = 128, **_: Any) -> Any:
+    return pillow_colours.by_table(run, function, img, add, thresh)
+
+
+add_lowering(auto_augment, "solarize_add", _solarize_add)

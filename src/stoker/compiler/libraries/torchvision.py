@@ -1,5 +1,6 @@
 """The entries for torchvision's functions. Its transforms are followed to these. Any process."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torchvision
@@ -9,19 +10,22 @@ from torchvision.transforms import _functional_pil, functional
 from stoker.compiler.batch import vision
 from stoker.compiler.batch.steps import describe
 from stoker.compiler.frontend.torchvision_internals import Callees
-from stoker.compiler.lazy import tensors
+from stoker.compiler.lazy import erasing, shortcuts, tensors
 from stoker.compiler.lazy import vision as lowering
 from stoker.compiler.registry import (
     DRAWS,
     EXTERNAL,
     LOWERING_GUARDS,
+    OPS,
     TRANSFORMS,
     UNLOOPED,
     Only,
+    Op,
     Returns,
     define,
     define_methods,
 )
+from stoker.introspect.libraries import is_unpatched
 
 _LOOPED = "resize resized_crop rotate affine rgb_to_grayscale invert posterize solarize"
 _LOOPED += " gaussian_blur adjust_brightness adjust_contrast adjust_saturation adjust_hue"
@@ -70,18 +74,28 @@ def define_guarded(module: Any, names: str, examples: str = "image", **details: 
             LOWERING_GUARDS.append(Callees(op.function))
 
 
-def define_functions(module: Any, flips: tuple[str, str], normalize: Any = None) -> None:
+def add_shortcuts(rows: Iterable[tuple[Any, ...]]) -> None:
+    """Lower functions that could be followed. A row has one, its lowering, and perhaps a trial."""
+    lowerings = {}
+    for function, lower, *trial in rows:
+        if is_unpatched(function):
+            op = OPS.setdefault(id(function), Op(f"_{function.__name__}", function, None))
+            lowerings[op] = shortcuts.checked_at_first_use(op, lower, *trial) if trial else lower
+    LOWERING_GUARDS.append(shortcuts.Shortcuts(lowerings))
+
+
+def define_functions(module: Any, hflip: str, vflip: str, normalize: Any = None) -> None:
     """Add entries for the functions that both versions have."""
     define_guarded(module, "normalize", "x[None], [0.5], [2.0]", **_NORMALIZE, lower=normalize)
     define_guarded(module, "pad", "image, i", kernel=vision.pad)
     define_guarded(module, "crop", "image, 1, 1, i, i", kernel=vision.crop)
     define_guarded(module, "center_crop", "image, i", kernel=vision.center_crop)
-    define_guarded(module, flips[0], kernel=vision.hflip)
-    define_guarded(module, flips[1], kernel=vision.vflip)
+    define_guarded(module, hflip, kernel=vision.hflip)
+    define_guarded(module, vflip, kernel=vision.vflip)
     define_guarded(module, _LOOPED, _LOOPED_EXAMPLES)
 
 
-define_functions(functional, ("hflip", "vflip"), lowering.normalize)
+define_functions(functional, "hflip", "vflip", lowering.normalize)
 _ARRAY = "x.byte().numpy(), 'L'"
 define_guarded(torchvision.utils, "_Image_fromarray", _ARRAY, kernel=vision.from_array)
 define_guarded(functional, "to_tensor", kernel=vision.to_tensor, lower=lowering.to_tensor)
@@ -101,3 +115,15 @@ define(functional, _UNLOOPED, UNLOOPED, examples="image; image, i")
 define(torchvision, "get_image_backend", EXTERNAL)
 define(torchvision.datasets.folder, "accimage_loader", EXTERNAL, returns=Returns.NEW)
 define_transforms(transforms)
+
+add_shortcuts(
+    [
+        *((getattr(functional, name), *row) for name, row in shortcuts.SHORTCUTS.items()),
+        (functional.get_image_size, lowering.image_size),
+        (functional.get_image_num_channels, lowering.channels),
+        (_functional_pil.get_image_num_channels, lowering.channels),
+        (functional.erase, erasing.erase),
+        (transforms.RandomResizedCrop.get_params, shortcuts.by_size),
+        (transforms.RandomCrop.get_params, shortcuts.by_size),
+    ]
+)

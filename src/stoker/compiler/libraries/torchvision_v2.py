@@ -4,20 +4,30 @@ Each transform's own `make_params` and `transform` are followed. The entries for
 the code around those, which looks for images in a sample of any structure.
 """
 
+import typing
+from collections.abc import Iterator
+
 import torch
+from PIL import Image
 from torchvision import tv_tensors
 from torchvision.transforms import v2
-from torchvision.transforms.v2 import _transform, _utils, functional
+from torchvision.transforms.v2 import _auto_augment, _transform, _utils, functional
 
 from stoker.compiler.batch import vision, vision_v2
 from stoker.compiler.batch.steps import describe
-from stoker.compiler.frontend.torchvision_internals import Callees
-from stoker.compiler.lazy import tensors
+from stoker.compiler.frontend.torchvision_internals import Callees, v2_methods
+from stoker.compiler.lazy import erasing, shortcuts, tensors
 from stoker.compiler.lazy import vision as lowering_v1
 from stoker.compiler.lazy import vision_v2 as lowering
 from stoker.compiler.libraries import torchvision as v1
 from stoker.compiler.registry import LOWERING_GUARDS, OPS, UNLOOPED, Guard, Op, define
 from stoker.introspect.libraries import is_unpatched
+
+_FLIPS = {"hflip": "horizontal_flip", "vflip": "vertical_flip"}
+_BY_SIZE = """RandomResizedCrop RandomCrop RandomAffine RandomRotation RandomPerspective ScaleJitter
+    RandomZoomOut RandomIoUCrop RandomShortestSize RandomResize ColorJitter RandomGrayscale
+    RandomPhotometricDistort"""
+"""The transforms whose parameters depend on no pixel of an image."""
 
 for _owner in v2.Transform, _transform._RandomApplyTransform:
     _lower = lowering.forward if lowering.is_known_forward(_owner.forward) else None
@@ -27,9 +37,10 @@ define(_utils, "_get_fill", None, batched=vision_v2.get_fill)
 define(_utils, "query_size", None, batched=vision_v2.size)
 define(_utils, "has_any", None, batched=vision_v2.has_any, lower=lowering.any_is)
 define(_utils, "is_pure_tensor", None, batched=vision_v2.is_pure_tensor)
+OPS[id(typing.cast)] = Op("_cast", typing.cast, None, lower=lowering.cast)
 define(functional._meta, "_get_size_image_pil", None, lower=lowering.size)
 
-v1.define_functions(functional, ("horizontal_flip", "vertical_flip"))
+v1.define_functions(functional, *_FLIPS.values())
 v1.define_guarded(functional, "get_size get_dimensions get_num_channels", batched=describe)
 v1.define_guarded(functional, "to_image", kernel=vision.channels_first, lower=lowering.to_image)
 v1.define_guarded(tv_tensors, "Image", "", effect=UNLOOPED, lower=lowering.to_image)
@@ -40,14 +51,33 @@ _ONLY_V2 = """Identity ToImage ToDtype ToPureTensor RGB RandomResize RandomShort
 v1.define_transforms(v2, _ONLY_V2)
 
 # These are lowered where they are dispatched to. A kernel that the user registers has no entry.
+_kernel_of = functional._utils._get_kernel
 for _dispatcher, _lower in (
     (functional.normalize, lowering_v1.normalize),
     (functional.to_dtype, tensors.pointwise),
+    (functional.erase, erasing.erase),
 ):
     for _kind in torch.Tensor, tv_tensors.Image:
-        if is_unpatched(_kernel := functional._utils._get_kernel(_dispatcher, _kind)):
+        if is_unpatched(_kernel := _kernel_of(_dispatcher, _kind)):
             OPS[id(_kernel)] = Op(f"v2._{_dispatcher.__name__}", _kernel, None, lower=_lower)
             LOWERING_GUARDS.append(Callees(_kernel, getattr(_kernel, "__wrapped__", _kernel)))
 LOWERING_GUARDS.append(Callees(v2.Transform._needs_transform_list, _utils.has_any))
 LOWERING_GUARDS.append(Guard([(_transform, "tree_flatten"), (_transform, "tree_unflatten")]))
 LOWERING_GUARDS.append(Guard([(tv_tensors.Image, "__new__"), (tv_tensors.Image, "__init__")]))
+
+
+def _shortcuts() -> Iterator[tuple[typing.Any, ...]]:
+    for name, (lower, trial) in shortcuts.SHORTCUTS.items():
+        dispatcher = getattr(functional, _FLIPS.get(name, name))
+        lower = lowering.with_any_interpolation(lower) if "resize" in name else lower
+        yield _kernel_of(dispatcher, Image.Image), lower, trial
+    for name in _BY_SIZE.split():
+        yield getattr(getattr(v2, name), v2_methods(v2.Transform)[1]), lowering.by_size
+    yield functional.get_size, lowering.size
+    yield functional.get_dimensions, lowering_v1.dimensions
+    yield v2.Transform._call_kernel, lowering.call_kernel
+    yield _auto_augment._AutoAugmentBase._flatten_and_extract_image_or_video, lowering.extract_image
+    yield _auto_augment._AutoAugmentBase._unflatten_and_insert_image_or_video, lowering.insert_image
+
+
+v1.add_shortcuts(_shortcuts())

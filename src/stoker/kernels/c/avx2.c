@@ -13,13 +13,8 @@
 #pragma GCC target("avx2")
 #endif
 
-#include "colour.h"
-
-#ifdef _MSC_VER
-#define ALWAYS_INLINE static __forceinline
-#else
-#define ALWAYS_INLINE static inline __attribute__((always_inline))
-#endif
+#include "filters.h"
+#include "warp.h"
 
 static inline __m256i weight_pair(const int16_t *weights) {
     int32_t pair;
@@ -138,6 +133,81 @@ static void vertical(Pixels source, Pixels target, const Weights *weights) {
     }
 }
 
+typedef struct {
+    __m256i high, low;
+} Halves;
+
+static inline Halves halves(uint32_t weight) {
+    return (Halves){_mm256_set1_epi16((int16_t)(weight >> 16)), _mm256_set1_epi16((int16_t)weight)};
+}
+
+static inline Halves product(__m256i values, Halves weight) {
+    return (Halves){_mm256_add_epi16(_mm256_mullo_epi16(values, weight.high),
+                                     _mm256_mulhi_epu16(values, weight.low)),
+                    _mm256_mullo_epi16(values, weight.low)};
+}
+
+/* The top byte of a + b + 2^23. The lower halves carry if their mean, rounded down, is 2^15 up. */
+static inline __m256i top_byte(Halves a, Halves b) {
+    __m256i mean = _mm256_add_epi16(_mm256_and_si256(a.low, b.low),
+                                    _mm256_srli_epi16(_mm256_xor_si256(a.low, b.low), 1));
+    __m256i rest = _mm256_add_epi16(_mm256_srli_epi16(mean, 15), _mm256_set1_epi16(128));
+    return _mm256_srli_epi16(_mm256_add_epi16(_mm256_add_epi16(a.high, b.high), rest), 8);
+}
+
+/* Sums of the even and of the odd bytes, in 16 bits each. */
+static inline void add_bytes(const uint8_t *bytes, __m256i sums[2]) {
+    __m256i in = _mm256_loadu_si256((const void *)bytes);
+    sums[0] = _mm256_add_epi16(sums[0], _mm256_and_si256(in, _mm256_set1_epi16(255)));
+    sums[1] = _mm256_add_epi16(sums[1], _mm256_srli_epi16(in, 8));
+}
+
+ALWAYS_INLINE void box_by(const uint8_t *const *restrict rows, int taps, Halves inner, Halves outer,
+                          uint8_t *restrict target, int count) {
+    const __m256i zero = _mm256_setzero_si256();
+    for (int start = 0; start < count; start += 32) {
+        ptrdiff_t at = least(start, count - 32);
+        __m256i sums[] = {zero, zero}, ends[] = {zero, zero};
+        add_bytes(rows[0] + at, ends);
+        add_bytes(rows[taps - 1] + at, ends);
+        for (int tap = 1; tap < taps - 1; tap++) add_bytes(rows[tap] + at, sums);
+        __m256i even = top_byte(product(sums[0], inner), product(ends[0], outer));
+        __m256i odd = top_byte(product(sums[1], inner), product(ends[1], outer));
+        _mm256_storeu_si256((void *)(target + at), _mm256_or_si256(even, _mm256_slli_epi16(odd, 8)));
+    }
+}
+
+static void box(const uint8_t *const *rows, int taps, uint32_t inner, uint32_t outer,
+                uint8_t *target, int count) {
+    if (count < 32) box_row(rows, taps, inner, outer, target, count);
+    else if (taps == 3) box_by(rows, 3, halves(inner), halves(outer), target, count);
+    else if (taps == 5) box_by(rows, 5, halves(inner), halves(outer), target, count);
+    else box_by(rows, taps, halves(inner), halves(outer), target, count);
+}
+
+/* Both of these move eight pixels at a time, and reach into the two after those. */
+static void widen(const uint8_t *source, uint8_t *target, int count) {
+    const __m256i order = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 2, -1, 3, 4, 5, -1, 6, 7, 8, -1, 9, 10, 11, -1));
+    for (; count >= 10; count -= 8, source += 24, target += 32) {
+        __m256i in = _mm256_set_m128i(_mm_loadu_si128((const void *)(source + 12)),
+                                      _mm_loadu_si128((const void *)source));
+        _mm256_storeu_si256((void *)target, _mm256_shuffle_epi8(in, order));
+    }
+    widen_row(source, target, count);
+}
+
+static void narrow(const uint8_t *source, uint8_t *target, int count) {
+    const __m256i order = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1));
+    for (; count >= 10; count -= 8, source += 32, target += 24) {
+        __m256i out = _mm256_shuffle_epi8(_mm256_loadu_si256((const void *)source), order);
+        _mm_storeu_si128((void *)target, _mm256_castsi256_si128(out));
+        _mm_storeu_si128((void *)(target + 12), _mm256_extracti128_si256(out, 1));
+    }
+    narrow_row(source, target, count);
+}
+
 static inline __m256i item(const uint32_t *table, uint8_t index) {
     return _mm256_set1_epi32((int32_t)table[index]);
 }
@@ -179,8 +249,8 @@ static void fence(void) { _mm_sfence(); }
 #endif
 
 static const Version AVX2 = {
-    "avx2", horizontal, vertical, grey, luma_sum, saturate, shift_hue, lookup_words,
-    lookup_far, fence,
+    "avx2", horizontal, vertical, grey, luma_sum, saturate, shift_hue, blend_row,
+    box, convolve_row, warp_run, widen, narrow, lookup_words, lookup_far, fence,
 };
 
 #ifdef _MSC_VER

@@ -1,5 +1,8 @@
 /* Pillow's colour steps. They have no branch, so that the compiler makes vector code of them for
  * the instructions of whichever version includes this file. */
+#ifndef STOKER_COLOUR_H
+#define STOKER_COLOUR_H
+
 #include <math.h>
 #include <string.h>
 
@@ -46,7 +49,8 @@ static uint64_t luma_sum(const uint8_t *source, int count) {
     return sum;
 }
 
-static inline int32_t to_byte(float value) { return most(0, least(255, (int32_t)value)); }
+static inline int32_t clamped(int32_t value) { return most(0, least(255, value)); }
+static inline int32_t to_byte(float value) { return clamped((int32_t)value); }
 
 static inline int32_t blend(int32_t from, int32_t to, float factor) {
     return to_byte((float)from + factor * (float)(to - from));
@@ -111,3 +115,5 @@ static void shift_hue(const uint8_t *source, uint8_t *target, int count, int shi
         store_colour(target, at, red, green, blue);
     }
 }
+
+#endif

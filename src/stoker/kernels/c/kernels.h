@@ -11,6 +11,13 @@
 #define HAS_NEON 1
 #endif
 
+#ifdef _MSC_VER
+#define ALWAYS_INLINE static __forceinline
+#define restrict __restrict
+#else
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+#endif
+
 #define WEIGHT_BITS 22
 #define LOW_BITS 11
 #define HALF (1 << (WEIGHT_BITS - 1))
@@ -30,6 +37,15 @@ typedef struct {
     int16_t *high, *low; /* whole = high * 2^LOW_BITS + low, for 16-bit multipliers */
 } Weights;
 
+#define WARP_RUN 128
+
+/* A map from the output to an input of `width` by `height`, of which `padded` is a part. */
+typedef struct {
+    Pixels padded; /* with its edges repeated twice all round */
+    int filter, fill, width, height, left, top;
+    double matrix[8];
+} Warp;
+
 /* One version of the inner loops. A source and its target never overlap. */
 typedef struct {
     const char *name;
@@ -39,6 +55,15 @@ typedef struct {
     uint64_t (*luma_sum)(const uint8_t *source, int count);
     void (*saturate)(const uint8_t *source, uint8_t *target, int count, float factor, int fused);
     void (*shift_hue)(const uint8_t *source, uint8_t *target, int count, int shift);
+    void (*blend)(const uint8_t *source, uint8_t *target, int count, float factor, int fused);
+    void (*box)(const uint8_t *const *rows, int taps, uint32_t inner, uint32_t outer,
+                uint8_t *target, int count);
+    void (*convolve)(int side, const uint8_t *corner, ptrdiff_t stride, const float *weights,
+                     float offset, uint8_t *target, int count);
+    void (*warp)(const Warp *warp, int x, int y, uint8_t *target, int count);
+    /* From three bytes a pixel to four, and back. */
+    void (*widen)(const uint8_t *source, uint8_t *target, int count);
+    void (*narrow)(const uint8_t *source, uint8_t *target, int count);
     /* Into adjacent items of four bytes. */
     void (*lookup)(const uint8_t *source, ptrdiff_t step, const uint32_t *table, uint32_t *target,
                    ptrdiff_t count);
@@ -49,6 +74,9 @@ typedef struct {
 } Version;
 
 extern const Version PORTABLE;
+/* Weighs the ends of an odd number of rows by `outer` and the rest by `inner`, out of 2^24. */
+void box_row(const uint8_t *const *rows, int taps, uint32_t inner, uint32_t outer, uint8_t *target,
+             int count);
 /* The one for this processor's vector instructions, or NULL. */
 const Version *vector_version(void);
 
@@ -61,7 +89,15 @@ typedef struct {
     float low, high;
 } Axis;
 
-enum { DONE, NO_MEMORY, SOURCE_TOO_SMALL };
+enum { DONE, NO_MEMORY, SOURCE_TOO_SMALL, SIZES_DIFFER, OUT_OF_RANGE, NO_SUCH_STEP };
+
+#define MAX_NUMBERS 28
+#define MAX_NUMBER 1e9
+#define MAX_BLUR 12 /* beyond that radius, Pillow's running sums are quicker */
+
+/* Runs the kernel of that name in steps.c. */
+int apply_step(const char *name, const Version *version, Pixels source, Pixels target,
+               const double *numbers, int count);
 
 /* The inputs that the target's first `count` outputs depend on. */
 void resize_window(int filter, Axis axis, int count, int *first, int *end);
@@ -78,7 +114,9 @@ typedef struct {
 void lookup(const Version *version, Planes source, const uint8_t *table, int size, Planes target);
 
 /* One row, between four bytes a pixel and one or three. */
-void widen(const uint8_t *source, int channels, uint8_t *target, int count);
-void narrow_row(const uint8_t *source, uint8_t *target, int channels, int count);
+void repack_row(const Version *version, const uint8_t *source, int before, uint8_t *target,
+                int after, int count);
+void widen_row(const uint8_t *source, uint8_t *target, int count);
+void narrow_row(const uint8_t *source, uint8_t *target, int count);
 
 #endif

@@ -1,7 +1,6 @@
 /* stoker.kernels._native: checks each argument, releases the GIL and calls a kernel. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-#include <math.h>
 #include <string.h>
 
 #include "jpeg.h"
@@ -72,10 +71,17 @@ static Planes planes(const Py_buffer *view) {
 }
 
 /* None, or the error. */
-static PyObject *finish(Py_buffer *source, Py_buffer *target, const char *error) {
+static PyObject *finish(Py_buffer *source, Py_buffer *target, int outcome) {
+    static const char *const errors[] = {
+        [SOURCE_TOO_SMALL] = "the source is too small",
+        [SIZES_DIFFER] = "the sizes differ",
+        [OUT_OF_RANGE] = "an amount is out of range",
+        [NO_SUCH_STEP] = "no such kernel, filter or part",
+    };
     PyBuffer_Release(source);
     PyBuffer_Release(target);
-    return error ? refuse(error) : Py_NewRef(Py_None);
+    if (outcome == NO_MEMORY) return PyErr_NoMemory();
+    return outcome ? refuse(errors[outcome]) : Py_NewRef(Py_None);
 }
 
 static int as_axis(PyObject *numbers, Axis *axis) {
@@ -116,53 +122,33 @@ static PyObject *py_resize(PyObject *Py_UNUSED(module), PyObject *args) {
     Pixels source = pixels(&from), target = pixels(&to);
     if (!is_axis(filter, x, source.width, target.width) ||
         !is_axis(filter, y, source.height, target.height))
-        return finish(&from, &to, "no such filter or part");
+        return finish(&from, &to, NO_SUCH_STEP);
     Py_BEGIN_ALLOW_THREADS
     outcome = resize(version, source, target, filter, x, y, vertical_first);
     Py_END_ALLOW_THREADS
-    if (outcome != NO_MEMORY) return finish(&from, &to, outcome ? "the source is too small" : NULL);
-    PyBuffer_Release(&from);
-    PyBuffer_Release(&to);
-    return PyErr_NoMemory();
+    return finish(&from, &to, outcome);
 }
 
-typedef enum { GREY, SATURATE, SHIFT_HUE } Step;
-
-static PyObject *recolour(Step step, const char *format, PyObject *args) {
+static PyObject *py_apply(PyObject *Py_UNUSED(module), PyObject *args) {
     const Version *version;
+    const char *name;
     Py_buffer from, to;
-    int number = 0;
-    float factor = 0;
-    if (!PyArg_ParseTuple(args, format, as_version, &version, as_source, &from, as_target, &to,
-                          &number, &factor))
+    PyObject *given;
+    if (!PyArg_ParseTuple(args, "O&sO&O&O!", as_version, &version, &name, as_source, &from,
+                          as_target, &to, &PyTuple_Type, &given))
         return NULL;
-    Pixels source = pixels(&from), target = pixels(&to);
-    if (source.width != target.width || source.height != target.height)
-        return finish(&from, &to, "the sizes differ");
-    if (number < 0 || number > 255 || !(fabsf(factor) <= 1e6f))
-        return finish(&from, &to, "the amount is out of range");
-    Py_BEGIN_ALLOW_THREADS
-    for (int y = 0; y < source.height; y++) {
-        const uint8_t *in = source.data + y * source.stride;
-        uint8_t *out = target.data + y * target.stride;
-        if (step == GREY) version->grey(in, out, source.width);
-        else if (step == SATURATE) version->saturate(in, out, source.width, factor, number);
-        else version->shift_hue(in, out, source.width, number);
+    double numbers[MAX_NUMBERS];
+    Py_ssize_t count = PyTuple_Size(given);
+    if (count > MAX_NUMBERS) return finish(&from, &to, NO_SUCH_STEP);
+    for (int at = 0; at < count; at++) {
+        numbers[at] = PyFloat_AsDouble(PyTuple_GetItem(given, at));
+        if (PyErr_Occurred()) return finish(&from, &to, OUT_OF_RANGE);
     }
+    int outcome;
+    Py_BEGIN_ALLOW_THREADS
+    outcome = apply_step(name, version, pixels(&from), pixels(&to), numbers, (int)count);
     Py_END_ALLOW_THREADS
-    return finish(&from, &to, NULL);
-}
-
-static PyObject *py_grey(PyObject *Py_UNUSED(module), PyObject *args) {
-    return recolour(GREY, "O&O&O&", args);
-}
-
-static PyObject *py_saturate(PyObject *Py_UNUSED(module), PyObject *args) {
-    return recolour(SATURATE, "O&O&O&pf", args);
-}
-
-static PyObject *py_shift_hue(PyObject *Py_UNUSED(module), PyObject *args) {
-    return recolour(SHIFT_HUE, "O&O&O&i", args);
+    return finish(&from, &to, outcome);
 }
 
 static PyObject *py_luma_sum(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -191,26 +177,27 @@ static PyObject *py_lookup(PyObject *Py_UNUSED(module), PyObject *args) {
     if (fits && to.len) lookup(version, planes(&from), table.buf, (int)table.itemsize, planes(&to));
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&table);
-    return finish(&from, &to, fits ? NULL : "the shapes or item sizes differ");
+    return finish(&from, &to, fits ? DONE : SIZES_DIFFER);
 }
 
 static PyObject *py_repack(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Version *version;
     Py_buffer from, to;
-    if (!PyArg_ParseTuple(args, "O&O&", as_source_rows, &from, as_target_rows, &to)) return NULL;
+    if (!PyArg_ParseTuple(args, "O&O&O&", as_version, &version, as_source_rows, &from,
+                          as_target_rows, &to))
+        return NULL;
     Pixels source = pixels(&from), target = pixels(&to);
     int widens = to.shape[2] == 4;
     Py_ssize_t few = (widens ? from : to).shape[2];
     if (source.width != target.width || source.height != target.height || (few != 1 && few != 3) ||
         (!widens && from.shape[2] != 4))
-        return finish(&from, &to, "the sizes differ");
+        return finish(&from, &to, SIZES_DIFFER);
     Py_BEGIN_ALLOW_THREADS
-    for (int y = 0; y < source.height; y++) {
-        uint8_t *in = source.data + y * source.stride, *out = target.data + y * target.stride;
-        if (widens) widen(in, (int)few, out, source.width);
-        else narrow_row(in, out, (int)few, source.width);
-    }
+    for (int y = 0; y < source.height; y++)
+        repack_row(version, source.data + y * source.stride, (int)from.shape[2],
+                   target.data + y * target.stride, (int)to.shape[2], source.width);
     Py_END_ALLOW_THREADS
-    return finish(&from, &to, NULL);
+    return finish(&from, &to, DONE);
 }
 
 #define LIBRARY "stoker.kernels.libjpeg"
@@ -279,8 +266,8 @@ static PyObject *py_jpeg_decode(PyObject *Py_UNUSED(module), PyObject *args) {
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
-    METHOD(window),       METHOD(resize),        METHOD(grey),        METHOD(saturate),
-    METHOD(shift_hue),    METHOD(luma_sum),      METHOD(lookup),      METHOD(repack),
+    METHOD(window),       METHOD(resize),        METHOD(apply),
+    METHOD(luma_sum),     METHOD(lookup),        METHOD(repack),
     METHOD(jpeg_library), METHOD(jpeg_is_sound), METHOD(jpeg_decode), {NULL, NULL, 0, NULL},
 };
 
@@ -304,7 +291,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *names = versions[1] ? Py_BuildValue("(ss)", versions[0]->name, versions[1]->name)
                                   : Py_BuildValue("(s)", versions[0]->name);
     if (!module || PyModule_AddObjectRef(module, "VERSIONS", names) ||
-        PyModule_AddIntMacro(module, SPARE_COLUMNS) || PyModule_AddIntMacro(module, LONGEST_SIDE))
+        PyModule_AddIntMacro(module, SPARE_COLUMNS) || PyModule_AddIntMacro(module, MAX_BLUR) ||
+        PyModule_AddIntMacro(module, LONGEST_SIDE))
         Py_CLEAR(module);
     Py_XDECREF(names);
     return module;

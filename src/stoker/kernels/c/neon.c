@@ -4,7 +4,8 @@
 #ifdef HAS_NEON
 #include <arm_neon.h>
 
-#include "colour.h"
+#include "filters.h"
+#include "warp.h"
 
 static inline int32x4_t lower_half(uint16x8_t values) {
     return vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(values)));
@@ -89,7 +90,8 @@ static void lookup_words(const uint8_t *source, ptrdiff_t step, const uint32_t *
 }
 
 static const Version NEON = {
-    "neon", horizontal, vertical, grey, luma_sum, saturate, shift_hue, lookup_words, NULL, NULL,
+    "neon", horizontal, vertical, grey, luma_sum, saturate, shift_hue, blend_row,
+    box_row, convolve_row, warp_run, widen_row, narrow_row, lookup_words, NULL, NULL,
 };
 
 const Version *vector_version(void) { return &NEON; }

@@ -1,5 +1,6 @@
 /* The inner loops for any processor. The other versions fall back on these for narrow images. */
-#include "colour.h"
+#include "filters.h"
+#include "warp.h"
 
 static inline uint8_t rounded(int32_t sum) {
     return (uint8_t)most(0, least(255, sum >> WEIGHT_BITS));
@@ -41,6 +42,23 @@ static void vertical(Pixels source, Pixels target, const Weights *weights) {
     }
 }
 
+void box_row(const uint8_t *const *rows, int taps, uint32_t inner, uint32_t outer,
+             uint8_t *restrict target, int count) {
+    for (ptrdiff_t start = 0; start < count; start += RUN) {
+        const uint8_t *first = rows[0] + start, *last = rows[taps - 1] + start;
+        ptrdiff_t length = least(RUN, count - (int)start);
+        uint16_t sums[RUN];
+        for (ptrdiff_t at = 0; at < length; at++) sums[at] = rows[1][start + at];
+        for (int tap = 2; tap < taps - 1; tap += 2) {
+            const uint8_t *one = rows[tap] + start, *other = rows[tap + 1] + start;
+            for (ptrdiff_t at = 0; at < length; at++) sums[at] += one[at] + other[at];
+        }
+        for (ptrdiff_t at = 0; at < length; at++)
+            target[start + at] =
+                (uint8_t)((sums[at] * inner + (first[at] + last[at]) * outer + (1u << 23)) >> 24);
+    }
+}
+
 static void lookup_words(const uint8_t *source, ptrdiff_t step, const uint32_t *table,
                          uint32_t *target, ptrdiff_t count) {
     ptrdiff_t at = 0;
@@ -53,7 +71,8 @@ static void lookup_words(const uint8_t *source, ptrdiff_t step, const uint32_t *
 }
 
 const Version PORTABLE = {
-    "portable", horizontal, vertical, grey, luma_sum, saturate, shift_hue, lookup_words, NULL, NULL,
+    "portable", horizontal, vertical, grey, luma_sum, saturate, shift_hue, blend_row,
+    box_row, convolve_row, warp_run, widen_row, narrow_row, lookup_words, NULL, NULL,
 };
 
 #if !defined(HAS_AVX2) && !defined(HAS_NEON)
