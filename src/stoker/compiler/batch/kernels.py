@@ -64,7 +64,11 @@ def can_cast(source: np.dtype[Any], target: np.dtype[Any], data: Callable[[], Ar
     rounds_once = source.kind == "f" or source.itemsize < 8
     if rounds_once if target.kind == "f" else _is_safe(source, target):
         return True
-    low, high = data().min().item(), data().max().item()
+    values = data()  # often one constant, for which a reduction would cost more than the step
+    if values.size == 1:
+        low = high = values.item()
+    else:
+        low, high = values.min().item(), values.max().item()
     if target.kind == "f":
         return bool(max(-low, high) < _EXACT_IN_DOUBLE)
     return bool(np.iinfo(target).min <= low and high <= np.iinfo(target).max)
