@@ -8,15 +8,18 @@ import torch
 from support import Calls
 
 import stoker
-from stoker.introspect import generators
+from stoker.introspect import generators, global_states
 
 
-def test_the_global_state_is_numpys_after_any_step():
+def test_the_global_states_are_the_libraries_own_after_any_step():
     rng, before = random.Random(0), np.random.get_bit_generator()
     steps = [
         np.random.rand,
         np.random.randn,  # every other call only uses up a stored deviate
         int,
+        random.random,
+        lambda: random.gauss(0, 1),
+        lambda: random.seed(1),
         lambda: np.random.seed(1),
         lambda: np.random.get_bit_generator().random_raw(),
         lambda: np.random.set_bit_generator(rng.choice([np.random.MT19937, np.random.PCG64])(0)),
@@ -26,7 +29,9 @@ def test_the_global_state_is_numpys_after_any_step():
             rng.choice(steps)()
             state = generators.state_of(generators.GLOBALS["numpy"])
             np.testing.assert_equal(state, np.random.get_state(legacy=False))
+            assert generators.state_of(generators.GLOBALS["random"]) == random.getstate()
             state["state"].get("key", np.zeros(1))[0] = 7
+        assert global_states._memory_shows_changes()
     finally:
         np.random.set_bit_generator(before)
 

@@ -13,13 +13,11 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from stoker.introspect import code, walk
+from stoker.introspect import code, global_states, walk
 from stoker.introspect.libraries import is_library
-from stoker.introspect.numpy_state import StateReader
 
 _KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _GLOBAL = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
-_NUMPY_READER = StateReader(_GLOBAL[1])
 _HIDING = type(functools.cache(int)), threading.local, types.GeneratorType
 """Types whose contents only the garbage collector can list."""
 _MAX_OBJECTS = 100_000
@@ -154,10 +152,12 @@ def reseed(generator: Any, key: int) -> None:
 
 def state_of(generator: Any) -> Any:
     """Return a generator's state as plain data. This works on the global generators too."""
+    if generator is _GLOBAL[0]:
+        return global_states.python_state(generator)
+    if generator is _GLOBAL[1]:
+        return global_states.numpy_state(generator)
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
-    if generator is _GLOBAL[1]:
-        return _NUMPY_READER.read()
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     return generator.get_state() if isinstance(generator, torch.Generator) else generator.getstate()
