@@ -218,7 +218,7 @@ def test_a_file_that_was_edited_after_its_import_is_not_trusted(tmp_path, monkey
 @pytest.mark.parametrize("fault", ["values", "error"])
 def test_a_faulty_rule_ends_in_the_code_as_written_and_one_warning(fault, workers, monkeypatch):
     def kernel(step, *_arguments, **_keywords):
-        shape = step.run.size, *step.spec.shape
+        shape = step.size, *step.spec.shape
         return np.zeros(shape, step.spec.dtype) if fault == "values" else 1 / 0
 
     registry.load()

@@ -1,12 +1,13 @@
 """Everyday datasets run once a batch, with torch's batches and little work for each."""
 
 import collections
+import copy
 import sys
 
 import numpy as np
 import pytest
 import torch
-from compiling import compare, dataset_of, is_batched, untimed
+from compiling import compare, dataset_of, described, is_batched, untimed
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, random_split
 
 import stoker
@@ -63,6 +64,34 @@ def test_a_list_as_the_dataset(name, options):
 def test_a_split_of_a_list(name):
     part, _ = random_split(LISTS[name], [16, 8])
     assert compare(lambda: part, shuffle=True) == 1
+
+
+@pytest.mark.parametrize("odd", [True, np.int64(3), torch.tensor(3), slice(2), -1, 24, 1.0])
+def test_a_list_is_read_by_any_index(odd):
+    subset = Subset(LISTS["pairs"], [*range(15), odd])
+    compare(lambda: subset)
+    compare(lambda: LISTS["pairs"], sampler=subset.indices)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda subset: subset.dataset.reverse(),
+        lambda subset: subset.dataset[12][0].zero_(),
+        lambda subset: setattr(subset, "dataset", table()),
+        lambda subset: setattr(subset, "indices", [5] * 24),
+    ],
+)
+def test_a_change_to_a_list_shows_in_the_next_batch(change):
+    def rest(kind):
+        subset = Subset(copy.deepcopy(LISTS["pairs"]), range(24))
+        with untimed():
+            batches = iter(kind(subset, 8))
+            next(batches)
+            change(subset)
+            return described(list(batches))
+
+    assert rest(stoker.DataLoader) == rest(torch.utils.data.DataLoader)
 
 
 @pytest.mark.parametrize(

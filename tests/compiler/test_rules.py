@@ -132,6 +132,15 @@ BATCHED = [
     ],
     *["self.a[:, i % 3][:2]", "self.a[i][[2, 0]]", "self.a[i][i % 3]", "self.a[i + 3]"],
     *["self.a[i // 2 : i // 2 + 5]", "self.a[i : i + 4 : 2, 1]", "self.a[0, :, i % 2 : i % 2 + 2]"],
+    *["self.a[i + 1 : i + 1 + 3]", "self.a[i + 3 : i + 3]", "self.a[i + 20 : i + 22]"],
+    *["self.a[i].T", "self.a[i][:1].swapaxes(0, 1)", "abs(self.a[i])", "~self.a[i]"],
+    *["self.a[i][0, 0] < 0.1", "self.a[i][0, 0] - 200", "self.a[i] != 300", "0.1 < self.a[i]"],
+    *[
+        "self.a[i][0, 0].item() // (i + 1)",
+        "i + 2**63 - 9",
+        "(i - 3) ** -1",
+        "self.a[i][1:, i % 4]",
+    ],
     *["self.a[i - 2 : i + 1]", "self.a[i : i + 9]", "self.a[i] + self.b[i]", "self.a[i] * 0.3"],
     *["self.a[i] / self.b[i][0]", "7 - self.a[i]", "self.a[i] // 3", "self.a[i] % (i + 1)"],
     *[

@@ -24,6 +24,7 @@ import torch
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.registry import OPS, PURE
 from stoker.introspect.libraries import is_unpatched
+from stoker.kernels import pixels
 
 Array = np.ndarray[Any, Any]
 
@@ -190,11 +191,6 @@ def same(left: Any, right: Any) -> bool:
 MAX_SAMPLE_BYTES = 128 << 10
 """Above this size, Python's share of the time is small, and a batch overflows the CPU's cache."""
 
-_CHUNK_BYTES = 256 << 10
-
-Writer = Callable[[Array, slice], object]
-"""Computes those rows of a column into the array that it is given."""
-
 
 def require_small(nbytes: int) -> None:
     if nbytes > MAX_SAMPLE_BYTES:
@@ -206,60 +202,63 @@ def unsupported(what: str, cure: str = "") -> Unsupported:
     return Unsupported(f"the compiler does not support {what}", cure)
 
 
+class Tabled(NamedTuple):
+    """Images whose values are looked up by a byte and its channel. Arithmetic changes the table."""
+
+    planes: Array
+    table: Array
+
+    def write(self, out: Array | None = None) -> Array:
+        out = np.empty(self.planes.shape, self.table.dtype) if out is None else out
+        pixels.native.lookup(pixels.VERSION, self.planes, self.table, out)
+        return out
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Column:
     """A value for each sample, held as objects, as the rows of one array, or both.
 
-    The array may be deferred as a `writer`, so a chain of steps runs in the batch's own memory.
     Only `spec` says how a sample is laid out. No array is written to once a column has it.
     """
 
     size: int
     spec: ArraySpec | None = None
-    data: Array | None = None
+    data: Array | Tabled | None = None
     values: list[Any] | None = None
     is_original: bool = False
     """Whether `values` are the very objects that eager execution would have."""
-    is_varied: bool = False
-    """Whether samples of other batches may have another type or shape."""
     is_owned: bool = False
     """Whether this run allocated the samples' memory, and so may write to it."""
-    writer: Writer | None = None
+    origin: tuple["Column", int] | None = None
+    """A column of integers, and the positive number that this one adds to each."""
 
     @staticmethod
-    def of(values: list[Any], *, is_varied: bool = False) -> "Column":
-        return Column(len(values), None, None, values, True, is_varied)
-
-    @staticmethod
-    def over(data: Array, spec: ArraySpec | None) -> "Column":
-        return Column(len(data), spec, data)
+    def of(values: list[Any]) -> "Column":
+        return Column(len(values), None, None, values, True)
 
     def array(self) -> Array:
         """Return the samples as the rows of an array. The column must have a spec."""
         if self.data is None:
             assert self.spec is not None
-            if self.writer is not None:
-                self.data = self.write(np.empty((self.size, *self.spec.shape), self.spec.dtype))
-                self.writer = None
-            elif (data := _numbers(self.samples(), self.spec)) is not None:
-                self.data = data
-            else:
-                raise unsupported("an integer of over 64 bits")
+            try:
+                self.data = np.fromiter(self.samples(), self.spec.dtype, self.size)
+            except OverflowError:
+                raise unsupported("an integer of over 64 bits") from None
+        elif isinstance(self.data, Tabled):
+            self.data = self.data.write()
         return self.data
 
     def write(self, out: Array) -> Array:
-        if self.writer is None:
-            out[...] = self.array()
-            return out
-        # Each step of a chain then finds its rows in the processor's cache.
-        step = max(1, _CHUNK_BYTES * self.size // out.nbytes)
-        for start in range(0, self.size, step):
-            rows = slice(start, start + step)
-            self.writer(out[rows], rows)
+        if type(self.data) is Tabled:
+            return self.data.write(out)
+        out[...] = self.array()
         return out
 
     def samples(self) -> list[Any]:
-        if self.values is None:
+        if self.values is None and self.origin is not None:
+            source, offset = self.origin
+            self.values = [number + offset for number in source.samples()]
+        elif self.values is None:
             if self.spec is None:
                 reason = "an array is used after a view of it was changed in place"
                 raise Unsupported(reason, "compute a new array instead of writing to one")
@@ -285,7 +284,7 @@ class Column:
 
     def take(self, positions: Array) -> "Column":
         """Return the samples at those positions, as a column that nothing may write to."""
-        part = Column(len(positions), self.spec, None, None, self.is_original, self.is_varied)
+        part = Column(len(positions), self.spec, None, None, self.is_original)
         if self.spec is not None:
             part.data = self.array()[positions]
         if self.spec is None or self.is_original:
@@ -303,13 +302,6 @@ def kinds_of(value: Any) -> set[type]:
     return value.kinds() if type(value) is Column else {type(value)}
 
 
-def _numbers(values: list[Any], spec: ArraySpec) -> Array | None:
-    try:
-        return np.fromiter(values, spec.dtype, len(values))
-    except OverflowError:
-        return None
-
-
 def _packed(values: list[Any], lists: bool) -> tuple[ArraySpec | None, Array | None]:
     kind = type(values[0])
     if kind in (list, tuple):
@@ -317,7 +309,7 @@ def _packed(values: list[Any], lists: bool) -> tuple[ArraySpec | None, Array | N
     if len(set(map(type, values))) > 1 or (spec := spec_of(values[0])) is None:
         return None, None
     if spec.is_scalar:
-        return (None, None) if (data := _numbers(values, spec)) is None else (spec, data)
+        return spec, None
     require_small(spec.nbytes)
     layouts = map(_ARRAY_LAYOUT if kind in ARRAYS else ARRAY_TYPES[kind].spec_of, values)
     if len(set(layouts)) > 1:
@@ -366,11 +358,10 @@ def merge(parts: Sequence[Column], positions: Sequence[Array]) -> Column:
         data = np.empty_like(parts[0].array(), shape=(size, *spec.shape))
         for part, at in zip(parts, positions, strict=True):
             data[at] = part.array()
-        return Column(size, spec, data, is_varied=True in [part.is_varied for part in parts])
+        return Column(size, spec, data)
     values = [value for part in parts for value in part.samples()]
     merged = Column.of([values[at] for at in np.concatenate(positions).argsort().tolist()])
     merged.is_original = all(part.is_original for part in parts)
-    merged.is_varied = merged.pack() is None or any(part.is_varied for part in parts)
     return merged
 
 

@@ -58,10 +58,9 @@ def _is_bare_dataclass(kind: Any) -> bool:
 
 def _kinds(run: "Run", value: Any) -> set[type]:
     if type(value) is Column:
-        run.rely_on_spec(value)
-    elif isinstance(value, objects.BatchProxy):
-        return {run.attribute(value, "__class__")}
-    return col.kinds_of(value)
+        run.rely_on_specs()
+    is_proxy = isinstance(value, objects.BatchProxy)
+    return {run.attribute(value, "__class__")} if is_proxy else col.kinds_of(value)
 
 
 def isinstance_(run: "Run", _op: Op, value: Any, wanted: Any) -> Any:
@@ -93,7 +92,7 @@ def type_(run: "Run", _op: Op, value: Any) -> type:
 
 def getattr_(run: "Run", _op: Op, owner: Any, name: Any, *default: Any) -> Any:
     if default and type(owner) is Column:
-        run.rely_on_spec(owner)
+        run.rely_on_specs()
         if owner.spec is None:
             raise Unsupported("it asks whether samples have an attribute")
     try:

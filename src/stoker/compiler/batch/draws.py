@@ -123,7 +123,7 @@ class Draws:
         if is_bulk:
             words = np.concatenate(parts, dtype=np.int64).reshape(len(indices), -1).T
             for convert, own, spec in zip(converters, words, self._specs, strict=True):
-                self._columns.append(Column.over(convert(own).reshape(-1, *spec.shape), spec))
+                self._columns.append(Column(len(own), spec, convert(own).reshape(-1, *spec.shape)))
         else:
             self._columns = [Column.of(list(values)) for values in zip(*parts, strict=True)]
 

@@ -7,35 +7,30 @@ would. A kernel returns None wherever they might differ, as for a number that do
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
 from stoker.compiler.batch import columns
-from stoker.compiler.batch.columns import Array, ArraySpec, Column, Writer, array_of, spec_of
+from stoker.compiler.batch.columns import Array, ArraySpec, Column, Tabled, array_of, spec_of
 from stoker.kernels import pixels
 
-if TYPE_CHECKING:
-    from stoker.compiler.batch.run import Run
-
-Values = Array | Writer | None
+Values = Array | Tabled | None
 Kernel = Callable[..., Values]
 
 INDEXED = {*columns.ARRAYS, torch.Tensor}
 _NUMERIC = columns.SCALARS | INDEXED
-_EXACT_IN_DOUBLE = 1 << 53
 _MAX_CHANNELS = 4
 CASTS_BY_VALUE = int(np.__version__.partition(".")[0]) < 2
-_is_safe = functools.cache(np.can_cast)
 
 
 @dataclass(slots=True)
 class Step:
     """The call that a kernel computes. The call's own arguments follow this one."""
 
-    run: "Run"
+    size: int
     function: Any
     spec: ArraySpec
     """The spec of the result."""
@@ -55,73 +50,47 @@ class Step:
         return array_of(self.function(value, *arguments, **keywords))
 
 
-def can_cast(source: np.dtype[Any], target: np.dtype[Any], data: Callable[[], Array]) -> bool:
+@functools.cache
+def _exact_range(source: np.dtype[Any], target: np.dtype[Any]) -> tuple[float, float] | None:
+    """Return the values that every library casts alike, or None if that is all of them."""
+    if source == target or "b" in (source.kind, target.kind):
+        return None
+    if target.kind != "f":
+        return None if np.can_cast(source, target) else (np.iinfo(target).min, np.iinfo(target).max)
+    if np.float16 in (source, target):
+        return 1, 0  # through float32 or not, and with their own NaNs
+    return None if source.kind == "f" or source.itemsize < 8 else (1 - 2**53, 2**53 - 1)
+
+
+def can_cast(data: Array, dtype: np.dtype[Any]) -> bool:
     """Return whether every library converts these values to the same ones of that dtype."""
-    if source == target or target.kind == "b" or source.kind == "b":
+    if (ends := _exact_range(data.dtype, dtype)) is None:
         return True
-    if target.kind == "f" and (target.itemsize == 2 or source == np.float16):
-        return False  # through float32 or not, and with their own NaNs
-    rounds_once = source.kind == "f" or source.itemsize < 8
-    if rounds_once if target.kind == "f" else _is_safe(source, target):
-        return True
-    values = data()  # often one constant, for which a reduction would cost more than the step
-    if values.size == 1:
-        low = high = values.item()
-    else:
-        low, high = values.min().item(), values.max().item()
-    if target.kind == "f":
-        return bool(max(-low, high) < _EXACT_IN_DOUBLE)
-    return bool(np.iinfo(target).min <= low and high <= np.iinfo(target).max)
+    low, high = (data, data) if data.size == 1 else (data.min(), data.max())  # often one constant
+    return bool(ends[0] <= low.item() <= high.item() <= ends[1])
 
 
-@dataclass(slots=True)
-class CastWriter:
-    """A writer that casts an array. Later steps can work on the source, which is often smaller."""
-
-    source: Array
-    dtype: np.dtype[Any]
-
-    def __call__(self, out: Array, rows: slice) -> None:
-        out[...] = self.source[rows]
-
-
-@dataclass(slots=True)
-class TableWriter:
-    """A writer of images whose values depend only on a byte and its channel."""
-
-    planes: Array
-    table: Array
-
-    def __call__(self, out: Array, rows: slice) -> None:
-        pixels.native.lookup(pixels.VERSION, self.planes[rows], self.table, out)
+def converted(data: Array | Tabled, dtype: np.dtype[Any]) -> Values:
+    """Return the values as that dtype, or None. Images of bytes are not converted yet."""
+    if isinstance(data, Tabled):
+        return data if data.table.dtype == dtype else converted(data.write(), dtype)
+    is_image = data.ndim == 4 and data.shape[1] <= _MAX_CHANNELS and data.dtype == np.uint8
+    if is_image and dtype.char in "fd" and pixels.VERSION:
+        return Tabled(data, np.arange(256, dtype=dtype)[None].repeat(data.shape[1], 0))
+    return data.astype(dtype, copy=False) if can_cast(data, dtype) else None
 
 
-def writer_of(run: "Run", column: Column, dtype: np.dtype[Any]) -> Writer:
-    """Return a writer that computes the column's values as that dtype."""
-    if column.writer is not None and column.spec is not None and column.spec.dtype == dtype:
-        run.deferred.pop(id(column.writer), None)
-        return column.writer
-    return CastWriter(column.array(), dtype)
+def values_of(column: Column, dtype: np.dtype[Any]) -> Values:
+    return converted(column.array() if column.data is None else column.data, dtype)
 
 
-def then(before: Writer, ufunc: np.ufunc, operand: Array) -> Writer:
-    """Return a writer that applies the ufunc, with that operand, to what `before` writes."""
-    is_shared = len(operand) == 1
-    if type(before) is CastWriter and is_shared and pixels.VERSION and before.dtype.kind == "f":
-        planes = before.source
-        if planes.dtype == np.uint8 and planes.ndim == 4 and planes.shape[1] <= _MAX_CHANNELS:
-            table = np.arange(256, dtype=before.dtype)[None].repeat(planes.shape[1], 0)
-            before = TableWriter(planes, table)
-    if type(before) is TableWriter and is_shared:
-        planes, table = before.planes, before.table
-        if operand.size == 1 or operand.shape[1:] == (len(table), 1, 1):
-            return TableWriter(planes, ufunc(table, operand.reshape(-1, 1)))
-
-    def write(out: Array, rows: slice) -> None:
-        before(out, rows)
-        ufunc(out, operand if is_shared else operand[rows], out=out)
-
-    return write
+def then(values: Values, ufunc: np.ufunc, operand: Array) -> Values:
+    """Apply a ufunc to the values, and an operand that has one row or as many."""
+    if isinstance(values, Tabled):
+        if operand.size == 1 or operand.shape == (1, len(values.table), 1, 1):
+            return Tabled(values.planes, ufunc(values.table, operand.reshape(-1, 1)))
+        values = values.write()
+    return None if values is None else ufunc(values, operand)
 
 
 def cast(step: Step, value: Any, *arguments: Any, **keywords: Any) -> Values:
@@ -132,16 +101,10 @@ def cast(step: Step, value: Any, *arguments: Any, **keywords: Any) -> Values:
     for option in (*arguments, *keywords.values()):
         if type(option) is Column or (type(option) is str and option == "same_value"):
             return None  # with that `casting`, NumPy's errors depend on the values
-    if (source := value.spec) is None or not can_cast(source.dtype, spec.dtype, value.array):
-        return None
-    if source.shape != spec.shape:
-        is_number = source.nbytes == source.dtype.itemsize and spec.nbytes == spec.dtype.itemsize
-        return value.array().reshape(-1, *spec.shape).astype(spec.dtype) if is_number else None
-    if source.dtype == spec.dtype and value.data is not None:
-        return value.data
-    if not spec.shape:
-        return value.array().astype(spec.dtype)
-    return writer_of(step.run, value, spec.dtype)
+    if value.spec is not None and value.spec.shape == spec.shape:
+        return values_of(value, spec.dtype)
+    is_number = value.array().size == value.size and spec.nbytes == spec.dtype.itemsize
+    return converted(value.array().reshape(-1, *spec.shape), spec.dtype) if is_number else None
 
 
 def item(step: Step, value: Any, *at: Any) -> Values:
@@ -158,7 +121,7 @@ def _rows_of(value: Any, dtype: np.dtype[Any], axes: int = 0) -> Array | None:
     if (spec := _numeric_spec(value)) is None:
         return None
     data = value.array() if type(value) is Column else array_of(value)[None]
-    if not can_cast(data.dtype, dtype, lambda: data):
+    if not can_cast(data, dtype):
         return None
     shape = len(data), *[1] * (axes - len(spec.shape)), *spec.shape
     return data.astype(dtype, copy=False).reshape(shape)
@@ -181,11 +144,9 @@ def _arithmetic(ufunc: np.ufunc, step: Step, left: Any, right: Any) -> Values:
         return None
     if (other := _rows_of(right, spec.dtype, len(spec.shape))) is None:
         return None
-    is_whole = type(left) is Column and first.shape == spec.shape != ()
-    if is_whole and can_cast(first.dtype, spec.dtype, left.array):
-        return then(writer_of(step.run, left, spec.dtype), ufunc, other)
-    own = _rows_of(left, spec.dtype, len(spec.shape))
-    return None if own is None else ufunc(own, other)
+    if type(left) is Column and first.shape == spec.shape:
+        return then(values_of(left, spec.dtype), ufunc, other)
+    return then(_rows_of(left, spec.dtype, len(spec.shape)), ufunc, other)
 
 
 _UFUNCS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.true_divide}
@@ -249,7 +210,7 @@ def _joined(join: Any, step: Step, items: Any, *given: Any, **named: Any) -> Val
         if (spec := _numeric_spec(one)) is None or (rows := _rows_of(one, dtype)) is None:
             return None
         dtypes.add(spec.dtype)
-        parts.append(np.broadcast_to(rows, (step.run.size, *spec.shape)))
+        parts.append(np.broadcast_to(rows, (step.size, *spec.shape)))
     is_ragged = len({x.ndim if join is np.concatenate else x.shape for x in parts}) > 1
     if is_ragged or (len(dtypes) > 1 and dtype.itemsize < 4):
         return None
@@ -258,14 +219,6 @@ def _joined(join: Any, step: Step, items: Any, *given: Any, **named: Any) -> Val
 
 def joining(join: Callable[..., Array]) -> Kernel:
     return functools.partial(_joined, join)
-
-
-def filled(value: int) -> Kernel:
-    def kernel(step: Step, like: Any, *_given: Any, **_named: Any) -> Values:
-        is_only = len(step.columns) == 1 and step.columns[0] is like
-        return np.full((like.size, *step.spec.shape), value, step.spec.dtype) if is_only else None
-
-    return kernel
 
 
 def integers(value: Any) -> Array | None:
@@ -296,8 +249,8 @@ def gather(step: Step, base: Any, key: Any) -> Values:
         return None if (rows := integers(key)) is None else _picked(array_of(base), rows)
     parts = key if type(key) is tuple else (key,)
     varying = [at for at, part in enumerate(parts) if not is_basic(part)]
-    if type(base) is Column and (not varying or _is_list_of_indices(key)):
-        return base.array()[(slice(None), *[array_of(x) if varying else x for x in parts])]
+    if type(base) is Column and not varying:
+        return base.array()[(slice(None), *parts)]
     if len(varying) != 1 or (rows := integers(parts[at := varying[0]])) is None:
         return None
     if any(part is ... for part in parts[:at]):
@@ -306,12 +259,6 @@ def gather(step: Step, base: Any, key: Any) -> Values:
     if type(base) is Column:
         return np.moveaxis(base.array()[(slice(None), *whole)], axis + 1, 1)[range(base.size), rows]
     return _picked(np.moveaxis(array_of(base)[whole], axis, 0), rows)
-
-
-def _is_list_of_indices(key: Any) -> bool:
-    if type(key) is list:
-        return set(map(type, key)) == {int}
-    return type(key) in INDEXED and key.ndim == 1 and array_of(key).dtype == np.int64
 
 
 def _axis_after(parts: Any) -> int:
@@ -323,13 +270,13 @@ def windows(_step: Step, base: Any, start: Column, length: int, before: Any, aft
     data, axis = array_of(base), 0
     if before or after:
         data, axis = data[(*before, slice(None), *after)], _axis_after(before)
-    count = data.shape[axis] - length + 1
-    if min(start.samples()) < 0 or max(start.samples()) >= count:
+    (starts, offset), count = start.origin or (start, 0), data.shape[axis] - length + 1
+    if min(starts.samples()) < 0 or max(starts.samples()) + offset >= count:
         return None
     shape = count, *data.shape[:axis], length, *data.shape[axis + 1 :]
     strides = data.strides[axis], *data.strides
     if data.flags.c_contiguous:  # this is quicker than `as_strided`
-        return np.ndarray(shape, data.dtype, data, 0, strides)[start.array()]
+        return np.ndarray(shape, data.dtype, data, 0, strides)[offset:][starts.array()]
     return as_strided(data, shape, strides, writeable=False)[start.array()]
 
 

@@ -290,11 +290,15 @@ def as_window(cut: Any) -> tuple[Column, int] | None:
     """Return the start and the length of a slice that has one length at varying places."""
     if type(cut) is not slice or cut.step is not None:
         return None
-    if (starts := integers(cut.start)) is None or (stops := integers(cut.stop)) is None:
+    start, stop = cut.start, cut.stop
+    if type(stop) is Column and stop.origin is not None and type(start) is Column:
+        source, offset = start.origin or (start, 0)
+        if source is stop.origin[0] and offset < stop.origin[1]:
+            return start, stop.origin[1] - offset
+    if (starts := integers(start)) is None or (stops := integers(stop)) is None:
         return None
     length, *others = set((stops - starts).tolist())
-    start = cut.start if cut.start.spec is col.INTEGER else Column.over(starts, col.INTEGER)
-    return None if others or length <= 0 else (start, length)
+    return None if others or length <= 0 else (Column(len(starts), col.INTEGER, starts), length)
 
 
 def getitem_method(run: "Run", _op: Op, owner: Any, key: Any) -> Any:
@@ -331,10 +335,10 @@ def pick(run: "Run", function: Callable[..., Any], owner: Any, key: Any, *more: 
     run.note(_PICK)
     if type(owner) is Column:
         return run.picked(values, owner)
-    if run.dry_run is not None and not run.lookup.is_frozen(owner):
+    if not run.lookup.is_frozen(owner):
         run.doubt()
-    is_uniform = type(key) is Column and not more and run.lookup.is_uniform(owner)
-    return Column.of(values, is_varied=not is_uniform)
+    run.is_varied |= type(key) is not Column or bool(more) or not run.lookup.is_uniform(owner)
+    return Column.of(values)
 
 
 def owned(run: "Run", container: Any) -> Any:
@@ -348,7 +352,7 @@ def owned(run: "Run", container: Any) -> Any:
 def iterate(run: "Run", value: Any) -> Iterator[Any]:
     kind = type(value)
     if kind is Column:
-        run.rely_on_spec(value)
+        run.rely_on_specs()
         return iter(split(run, value))
     if kind is LocalIterator:
         run.writes += 1  # it is used up
@@ -415,7 +419,7 @@ def _identical(run: "Run", left: Any, right: Any) -> Any:
         return left is right
     if right is not None and type(right) is not bool:
         raise Unsupported("it compares a sample's value with `is`")
-    if left.spec is not None and left.spec.kind is not bool and not left.is_varied:
+    if left.spec is not None and left.spec.kind is not bool and not run.is_varied:
         return False
     return Column.of([one is right for one in left.samples()])
 

@@ -37,11 +37,9 @@ class BatchCollator:
         """Collate the result of a run."""
         kind = type(value)
         if kind is Column:
-            if value.spec is None:
-                return self.objects(whole(value, run.size).samples(), outer)
-            batch = self._stacked(whole(value, run.size), outer)
-            run.deferred.pop(id(value.writer), None)
-            return batch
+            if whole(value, run.size).spec is None:
+                return self.objects(value.samples(), outer)
+            return self._stacked(value, outer)
         if kind is dict and ATOMS.issuperset(map(type, value)):
             return {key: self.result(run, item) for key, item in value.items()}
         if id(value) in run.made and isinstance(value, (tuple, list)):
@@ -58,7 +56,9 @@ class BatchCollator:
             if self.empty is not None and self.collate is _collate_as_in_a_worker:
                 return Stacker(self.empty, promotes=True)(values)
             return self.collate(outer(values))
-        if kind in col.SCALARS or (kind is np.ndarray and first.nbytes <= col.MAX_SAMPLE_BYTES):
+        if kind in col.SCALARS and (spec := col.spec_of(first)) is not None:
+            return self._stacked(Column(len(values), spec, None, list(values)), outer)
+        if kind is np.ndarray and first.nbytes <= col.MAX_SAMPLE_BYTES:
             if (column := Column.of(list(values))).pack() is not None:
                 return self._stacked(column, outer)
         elif kind is dict and ATOMS.issuperset(map(type, first)):
@@ -214,18 +214,14 @@ class Program:
                 raise Unsupported("a StackDataset draws for one of its parts after another")
             collator = BatchCollator(self.collate, empty)
             result = collator.result(run, value) if collates else _samples_of(run, value, set())
-            for column in list(run.deferred.values()):
-                if column.writer is not None:
-                    column.array()  # for its errors
         self.has_learnt = run.has_learnt
         return result
 
     def _samples(self, run: Run, batch: Sequence[Any]) -> Any:
         """Index the dataset. Each try gets a new index column, since the code may change it."""
         indices = batch if run.positions is None else [batch[at] for at in run.positions.tolist()]
-        kinds = set(map(type, indices))
-        index = Column.of(list(indices), is_varied=not kinds <= ATOMS)
-        if kinds == {int}:
+        index = Column.of(list(indices))
+        if set(map(type, indices)) == {int}:
             index.spec, index.is_original = col.INTEGER, False
         try:
             return run.getitem(self.lookup.root(self.spec.dataset), index)

@@ -263,7 +263,7 @@ class _BatchRewriter(ast.NodeTransformer):
     def visit_Try(self, node: Any) -> Any:
         """Replace the handlers with a refusal, so that a batch with an error runs eagerly."""
         refusal = ast.Expr(_ask("refuse", "it handles an error"))
-        handler = ast.ExceptHandler(_ask("errors"), None, [refusal])
+        handler = ast.ExceptHandler(_ask("handled"), None, [refusal])
         body = [ast.Expr(_ask("doubt")), *self._each(node.body)]
         return ast.Try(body, [handler], self._each(node.orelse), self._each(node.finalbody))
 

@@ -75,8 +75,8 @@ class Lookup:
         return True
 
     def is_uniform(self, container: Any) -> bool:
-        """Return whether the container's items are known to be of one immutable type."""
-        return False
+        """Return whether a container's items are of one immutable type. Only a snapshot checks."""
+        return True
 
     def function(self, function: types.FunctionType) -> types.FunctionType:
         """Return the rewritten function, which takes the run as its first argument."""
@@ -149,7 +149,7 @@ def _concatenated_item(run: "Run", dataset: Any, index: Column) -> Any:
 
             def read(branch: int) -> Any:
                 part = used[branch] - 1
-                own = Column.over(indices[branches[branch]] - starts[part], INTEGER)
+                own = Column(run.size, INTEGER, indices[branches[branch]] - starts[part])
                 return run.getitem(parts[part], own)
 
             return each_branch(run, branches, read)
@@ -252,10 +252,10 @@ class Run:
         """The positions in the batch of this branch's samples, or None for all."""
         self.made: dict[int, Any] = {}
         """The containers that this run has made, and so may change."""
-        self.deferred: dict[int, Column] = {}
-        """The columns that nothing has computed or taken over, by the ids of their writers."""
         self.writes = self.splits = 0
         self.is_scalar = self.has_learnt = self.has_memory_map = False
+        self.is_varied = False
+        """Whether a column so far may have another type or shape in other batches."""
         self.checked = lookup.checked()
         self.aliases: list[list[Column]] = []
         """Sets of columns whose samples may share memory, until `aliases_of` joins them."""
@@ -274,9 +274,14 @@ class Run:
         if self.dry_run is not None:
             self.dry_run.is_closed = False
 
-    def rely_on_spec(self, column: Column) -> None:
-        if column.is_varied:
+    def rely_on_specs(self) -> None:
+        """Note that the code looks at a column's type or shape."""
+        if self.is_varied:
             self.doubt()
+
+    def handled(self) -> Any:
+        """Return the errors that end a run inside a `try`. With one sample, they pass through."""
+        return () if self.is_scalar else Exception
 
     def refuse(self, reason: str, cure: str = "") -> NoReturn:
         raise Unsupported(reason, cure)
@@ -286,17 +291,15 @@ class Run:
         error = self.call(error) if isinstance(error, type) else error
         return error if id(error) in self.made else self.refuse("it raises an error that it keeps")
 
-    def errors(self) -> Any:
-        return () if self.is_scalar else Exception
-
     def new(self, container: Any) -> Any:
         self.made[id(container)] = container
         return container
 
     def picked(self, values: list[Any], source: Column) -> Column:
         """Return a column of values that are parts of another column's samples."""
-        part = Column(len(values), values=values, is_original=source.is_original, is_varied=True)
+        part = Column(len(values), values=values, is_original=source.is_original)
         self.aliases.append([part, source])
+        self.is_varied = True
         return part
 
     def aliases_of(self, column: Column) -> dict[int, Column]:
@@ -313,28 +316,23 @@ class Run:
 
     def call(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         kind, op = type(function), OPS.get(id(function))
-        if op is not None or kind in DIRECT:
-            pass
-        elif kind is LocalFunction:
-            try:
+        handler = None if op is None else op.batched or _BY_EFFECT.get(op.effect)
+        try:
+            if handler is not None:
+                return handler(self, op, *arguments, **keywords)
+            if kind is LocalFunction:
                 return function.function(*arguments, **keywords)
-            except TypeError as error:
-                if is_from_binding(error):
-                    raise Unsupported("a function is not supported with those arguments") from None
-                raise
-        elif kind is types.BuiltinMethodType and type(owner := function.__self__) in GENERATORS:
-            return self.call(getattr(type(owner), function.__name__), owner, *arguments, **keywords)
-        else:
+        except TypeError as error:
+            if is_from_binding(error):
+                name = "a function" if op is None else op.name
+                raise Unsupported(f"{name} is not supported with those arguments") from None
+            raise
+        if op is None and kind not in DIRECT:
+            if kind is types.BuiltinMethodType and type(owner := function.__self__) in GENERATORS:
+                function = types.MethodType(getattr(type(owner), function.__name__), owner)
             call = resolve(function, arguments, keywords, self.lookup.member, self.lookup.builtin)
             if call[0] is not function:
                 return self.call(call[0], *call[1], **call[2])
-        if op is not None and (handler := op.batched or _BY_EFFECT.get(op.effect)):
-            try:
-                return handler(self, op, *arguments, **keywords)
-            except TypeError as error:
-                if is_from_binding(error):
-                    raise Unsupported(f"{op.name} is not supported with those arguments") from None
-                raise
         if kind is types.FunctionType and is_followed(function.__globals__.get("__name__", "")):
             return self.follow(function, arguments, keywords)
         if kind is Column:
@@ -374,12 +372,9 @@ class Run:
         """Call a method that Python looks for on the class."""
         if (method := self.lookup.member(type(owner), name)) is MISSING:
             raise Unsupported(f"{name_of(type(owner))} has no {name}")
-        if (
-            method is _CONCAT_ITEM
-            and type(arguments[0]) is Column
-            and arguments[0].pack() is INTEGER
-        ):
-            return _concatenated_item(self, owner, *arguments)
+        is_concatenation = method is _CONCAT_ITEM and type(index := arguments[0]) is Column
+        if is_concatenation and index.pack() is INTEGER:
+            return _concatenated_item(self, owner, index)
         return self.call(method, owner, *arguments)
 
     def target(self, owner: Any) -> objects.ItemTarget:

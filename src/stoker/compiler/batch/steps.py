@@ -8,7 +8,6 @@ only to compute the values. Those are compared too. A function without a kernel 
 import functools
 import operator
 from collections.abc import Callable
-from itertools import repeat
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -28,6 +27,7 @@ _COMPARED = 3
 _SEQUENCES = list, tuple, dict
 _MAX_OUTCOMES = 4096
 _NOT_PURE = {"out", "inplace", "pin_memory", "requires_grad", "device", "overwrite_input", "where"}
+_HARMLESS = "None", "False", "cpu"
 
 Relation = Literal["fresh", "view", "same", "unknown"]
 """Whether a result is in new memory, is a view of the first argument, or is that argument."""
@@ -57,10 +57,8 @@ def _check(run: "Run", op: Op, arguments: tuple[Any, ...], keywords: dict[str, A
     require_unpatched(run, op)
     if len(arguments) > op.max_arguments:
         raise Unsupported(f"{op.name} is not supported with so many arguments", "pass them by name")
-    for name in _NOT_PURE.intersection(keywords) if keywords else ():
-        if not (
-            col.is_constant(value := keywords[name]) and str(value) in ("None", "False", "cpu")
-        ):
+    for name in _NOT_PURE.intersection(keywords):
+        if not col.is_constant(keywords[name]) or str(keywords[name]) not in _HARMLESS:
             raise Unsupported(f"{op.name} is not supported with {name}=", "leave that argument out")
 
 
@@ -105,17 +103,18 @@ def _batched(
     if relation == "same":
         return first if type(first) is Column and len(columns) == 1 else None
     try:
-        values = op.kernel(kernels.Step(run, op.function, spec, columns), *arguments, **keywords)
+        values = op.kernel(
+            kernels.Step(run.size, op.function, spec, columns), *arguments, **keywords
+        )
     except TypeError as error:
         if not is_from_binding(error):
             raise
         return None
-    if callable(values):
-        result = Column(run.size, spec, writer=values)
-    elif values is not None and values.shape[1:] == spec.shape and values.dtype == spec.dtype:
-        result = Column(run.size, spec, values)
-    else:
+    if values is None:
         return None
+    if type(values) is np.ndarray and (values.shape[1:], values.dtype) != (spec.shape, spec.dtype):
+        return None
+    result = Column(run.size, spec, values)
     if not is_compared:
         # The outcome may be that of values which the kernel declined, such as a crop over the edge.
         latest, expected = _learn(run, op, arguments, keywords)
@@ -128,11 +127,7 @@ def _batched(
                 raise Mismatch(f"the kernel for {op.name} differs from the installed library")
         _remember(key, outcome._replace(is_compared=True))
         run.has_learnt = True
-    if result.writer is not None:
-        run.deferred[id(result.writer)] = result
     run.note(op)
-    for column in columns:
-        result.is_varied |= column.is_varied
     if relation == "fresh":
         result.is_owned = True
     elif relation == "view" and type(first) is Column:
@@ -154,10 +149,13 @@ def _learn(run: "Run", op: Op, arguments: Any, keywords: Any) -> tuple[Outcome, 
     calls = col.per_sample((arguments, keywords), count, lambda column: column.first(count))
     with np.errstate(**run.numpy_errors):
         results = [op.function(*given, **named) for given, named in calls]
+    if writes := op.effect is writes_to(0):  # to the copies, which then are the results
+        results = [given[0] for given, _ in calls]
     if (spec := spec_of(results[0])) is None or any(spec_of(x) is not spec for x in results):
         return Outcome(None, "unknown"), results
     col.require_small(spec.nbytes)
-    return Outcome(spec, _relation(results[0], *calls[0][0], *calls[0][1].values())), results
+    given = *calls[0][0], *calls[0][1].values()
+    return Outcome(spec, "fresh" if writes else _relation(results[0], *given)), results
 
 
 def _relation(result: Any, *given: Any) -> Relation:
@@ -184,7 +182,7 @@ def _looped(run: "Run", op: Op, columns: list[Column], arguments: Any, keywords:
         if spec := spec_of(values[0]):
             col.require_small(spec.nbytes)
         values += results
-    result, first = Column.of(values, is_varied=True), arguments[0] if arguments else None
+    result, first = Column.of(values), arguments[0] if arguments else None
     # `np.round` may return its input, and a new container may hold what its arguments held.
     is_input = type(first) is Column and any(map(operator.is_, values, first.samples()))
     is_flat = not isinstance(values[0], _SEQUENCES) or all(map(_is_flat, arguments))
@@ -209,7 +207,7 @@ def describe(run: "Run", op: Op, value: Any, *arguments: Any, **keywords: Any) -
     if type(value) is not Column:
         return step(run, op, value, *arguments, **keywords)
     key = "describe", op, signature((arguments, keywords), columns), value.spec
-    run.rely_on_spec(value)
+    run.rely_on_specs()
     if columns or value.spec is None:
         return run.agreed(step(run, op, value, *arguments, **keywords))
     _check(run, op, arguments, keywords)
@@ -224,19 +222,12 @@ def write_to(run: "Run", op: Op, target: Any, *arguments: Any, **keywords: Any) 
     if run.is_scalar:
         return op.function(target, *arguments, **keywords)
     require_own_memory(target)
-    _check(run, op, arguments, keywords)
-    columns = [target]
-    key = op, signature((arguments, keywords), columns)
-    if not run.aliases_of(target).keys().isdisjoint(id(x) for x in columns[1:] if x is not target):
+    columns: list[Column] = []
+    signature((arguments, keywords), columns)
+    if not run.aliases_of(target).keys().isdisjoint(id(x) for x in columns if x is not target):
         raise Unsupported("an array is written to from a view of itself")
-    result, given = None, (target, *arguments)
-    specs = [column.pack() for column in columns] if op.kernel is not None else [None]
-    if None not in specs and target.spec.writeable:
-        result = _batched(run, _out_of_place(op), (key, *specs), columns, given, keywords)
-    if result is None:
-        _looped(run, op, columns, given, keywords)
-        target.spec, target.is_varied = None, True
-        result = Column.of(target.values)
+    if (result := step(run, op, target, *arguments, **keywords)).spec is None:
+        target.spec, result = None, Column.of(target.values)  # a loop has changed each sample
     return overwrite(run, target, result)
 
 
@@ -249,24 +240,12 @@ def require_own_memory(target: Any) -> None:
 def overwrite(run: "Run", target: Column, result: Column) -> Column:
     """Give a column the values of another, as a change in place does. Its aliases lose theirs."""
     run.writes += 1
-    target.data, target.writer, target.values = result.data, result.writer, result.values
+    target.data, target.values = result.data, result.values
     target.is_original &= result.is_original
     for alias in run.aliases_of(target).values():
         if alias is not target and not (alias.spec and alias.spec.is_scalar):
-            alias.spec = alias.data = alias.writer = alias.values = None
+            alias.spec = alias.data = alias.values = None
     return target
-
-
-@functools.cache
-def _out_of_place(op: Op) -> Op:
-    """Return an entry that applies an in-place function to a copy, and returns the copy."""
-
-    def on_a_copy(target: Any, *arguments: Any, **keywords: Any) -> Any:
-        copy = target.copy() if type(target) is np.ndarray else target.clone()
-        op.function(copy, *arguments, **keywords)
-        return copy
-
-    return Op(op.name, on_a_copy, kernel=op.kernel, is_checked=True)
 
 
 def on_cpu(run: "Run", op: Op, value: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -285,6 +264,10 @@ def legacy(run: "Run", op: Op, *arguments: Any, **keywords: Any) -> Any:
 
 def create(run: "Run", op: Op, *arguments: Any, **keywords: Any) -> Any:
     """Create an array for each sample, which that sample may then fill."""
+    model = arguments[0] if arguments and op.name.endswith("_like") else None
+    if type(model) is Column and model.pack() is not None:
+        run.rely_on_specs()
+        arguments = *model.first(1), *arguments[1:]
     made = step(run, op, *arguments, **keywords)
     if type(made) is Column or run.is_scalar:
         return made
@@ -300,24 +283,16 @@ def is_tensor(run: "Run", _op: Op, value: Any) -> Any:
     return run.call(isinstance, value, Tensor)
 
 
-def _on_numbers(op: Op, operands: Any) -> Column | None:
+def _on_numbers(run: "Run", op: Op, operands: Any) -> Column | None:
     """Apply an operator to each sample's numbers, which for so few is as quick as NumPy."""
-    each, kinds, is_varied = [], set(), False
-    for value in operands:
-        if type(value) is Column and (spec := value.spec or value.pack()) and spec.is_scalar:
-            each.append(value.samples())
-            kinds.add(spec.kind)
-            is_varied |= value.is_varied
-        elif type(value) in col.SCALARS:
-            each.append(repeat(value))  # type: ignore[arg-type]
-            kinds.add(type(value))
-        else:
-            return None
-    result = Column.of(values := list(map(op.function, *each)), is_varied=is_varied)
-    if kernels.CASTS_BY_VALUE and not kinds <= col.NUMBERS.keys():
-        result.is_varied = True
+    specs = [x.pack() if type(x) is Column else spec_of(x) for x in operands]
+    if not all(spec and spec.is_scalar for spec in specs):
+        return None
+    result = Column.of(list(map(op.function, *[col.per_sample(x, run.size) for x in operands])))
+    if kernels.CASTS_BY_VALUE and not all(spec and spec.kind in col.NUMBERS for spec in specs):
+        run.is_varied = True
     else:  # the operands' types decide the result's
-        result.spec = spec_of(values[0])
+        result.spec = spec_of(result.samples()[0])
     return result
 
 
@@ -325,9 +300,13 @@ def _operate(op: Op, run: "Run", *operands: Any) -> Any:
     left, right = type(operands[0]), type(operands[-1])
     if left in col.NUMBERS and right in col.NUMBERS:
         return op.function(*operands)
-    is_closed = op.function is not operator.pow  # the type of a power depends on the values
-    if Column in (left, right) and is_closed and (result := _on_numbers(op, operands)) is not None:
-        return result
+    is_offset = op.function is operator.add and right is int and operands[1] >= 0
+    if is_offset and left is Column and operands[0].spec is col.INTEGER:
+        source, offset = operands[0].origin or (operands[0], 0)
+        return Column(run.size, col.INTEGER, origin=(source, offset + operands[1]))
+    is_typed = op.function is not operator.pow  # the type of a power depends on the values
+    if Column in (left, right) and is_typed and (new := _on_numbers(run, op, operands)) is not None:
+        return new
     if left in (list, tuple) and (op.function, right) in _MOVES_ITEMS:
         return run.new(op.function(*operands))
     return step(run, op, *operands)

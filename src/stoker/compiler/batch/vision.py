@@ -12,7 +12,7 @@ from PIL import Image
 from stoker.compiler.batch import kernels, steps
 from stoker.compiler.batch.columns import TO_TORCH, Array, Column, require_plain, unsupported
 from stoker.compiler.batch.draws import Draw, copied, draw_key, with_generator
-from stoker.compiler.batch.kernels import CastWriter, Kernel, Step, Values, integers, then
+from stoker.compiler.batch.kernels import Kernel, Step, Values, integers, then
 from stoker.compiler.batch.run import Run
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.registry import Op
@@ -128,7 +128,7 @@ def scaled(step: Step, data: Array, ufunc: np.ufunc, factor: float) -> Values:
     """Convert bytes to floats, and multiply or divide them."""
     if data.dtype != np.uint8 or (dtype := step.spec.dtype).char not in "fd":
         return None
-    return then(CastWriter(data, dtype), ufunc, np.array([factor], dtype))
+    return then(kernels.converted(data, dtype), ufunc, np.array([factor], dtype))
 
 
 def to_tensor(step: Step, image: Column) -> Values:
@@ -148,7 +148,7 @@ def normalize(step: Step, image: Any, mean: Any, std: Any, inplace: Any = False)
     if inplace is not False or dtype.itemsize < 4 or len(shape) != 3 or image.spec.shape != shape:
         return None
     shift, scale = (np.array(x, float).astype(dtype).reshape(1, -1, 1, 1) for x in (mean, std))
-    shifted = then(kernels.writer_of(step.run, image, dtype), np.subtract, shift)
+    shifted = then(kernels.values_of(image, dtype), np.subtract, shift)
     return then(shifted, np.true_divide, scale)
 
 
@@ -210,19 +210,14 @@ def erased(
     key = op, run.default_dtype, spec, draw_key(tuple(vars(settings).values()))
     draw = Draw(key, torch.default_generator, make, is_optional=True)
     boxes = run.draws.take(draw, run.size, run.positions).samples()
-    before = kernels.writer_of(run, image, spec.dtype)
-
-    def write(out: Array, rows: slice) -> None:
-        before(out, rows)
-        for row, box in zip(out, boxes[rows], strict=True):
-            if box is not None:
-                top, left, height, width, fill = box
-                row[..., top : top + height, left : left + width] = fill
-
+    data = image.write(np.empty((run.size, *shape), spec.dtype))
+    for row, box in zip(data, boxes, strict=True):
+        if box is not None:
+            top, left, height, width, fill = box
+            row[..., top : top + height, left : left + width] = fill
     run.note(_ERASE)
     run.doubt()  # the main process must not lend out its generator
-    result = Column(run.size, spec, is_varied=image.is_varied, is_owned=image.is_owned)
-    result.writer, run.deferred[id(write)] = write, result
+    result = Column(run.size, spec, data, is_owned=image.is_owned)
     if run.truth(run.attribute(transform, "inplace")):
         steps.require_own_memory(image)
         return steps.overwrite(run, image, result)

@@ -43,7 +43,7 @@ def _read(run: Run, dataset: Any, key: Any) -> Any:
     first, *rest = plain_keys(run, key)
     require_small((sample := dataset[first]).nbytes)
     values = [sample, *(dataset[one] for one in rest)]
-    return Column(run.size, values=values, is_original=True, is_varied=True, is_owned=True)
+    return Column(run.size, values=values, is_original=True, is_owned=True)
 
 
 TYPE_HANDLERS[h5py.Dataset] = TypeHandlers(_attribute, _read)

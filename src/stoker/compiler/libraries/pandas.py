@@ -80,13 +80,13 @@ def _require_basic(key: Any) -> None:
 
 def _checked(run: Run, data: Array, example: Any, op: Op = _ROWS) -> Column:
     """Return the numbers as a column whose first sample is the example."""
-    if (spec := col.spec_of(example)) is None or not can_cast(data.dtype, spec.dtype, lambda: data):
+    if (spec := col.spec_of(example)) is None or not can_cast(data, spec.dtype):
         raise _unsupported("those values of a frame")
     data = data.astype(spec.dtype, copy=False).reshape(run.size, *spec.shape)
     if data[0].tobytes() != np.asarray(example).tobytes():
         raise Mismatch(f"the kernel for {op.name} differs from pandas")
     run.note(op)
-    return Column.over(data, spec)
+    return Column(run.size, spec, data)
 
 
 def _cells(run: Run, series: Any, rows: Array, example: Any) -> Column:
@@ -97,7 +97,8 @@ def _cells(run: Run, series: Any, rows: Array, example: Any) -> Column:
     if not col.same((cells := list(series.array.take(rows)))[0], example):
         raise Mismatch("the kernel for cells of a frame differs from pandas")
     run.note(_CELLS)
-    return Column.of(cells, is_varied=True)
+    run.is_varied = True
+    return Column.of(cells)
 
 
 def _numbers(cells: Any) -> Array:
@@ -150,8 +151,8 @@ def _select(run: Run, indexer: FrameIndexer, key: Any) -> Any:
         _require_basic(part)
     if name == "iloc" and (window := objects.as_window(row_key)):
         return _window(owner, *window, rest)
-    if type(row_key) is Column and not name and owner.ndim == 2 and not rest:
-        row_key = key = run.agreed(row_key)
+    if type(row_key) is Column and not name and owner.ndim == 2:
+        return real[run.key(key)]
     if name == "iat" and type(row_key) not in (int, Column) and not run.is_scalar:
         raise _unsupported("such a key for one cell")
     if type(row_key) is not Column:
@@ -163,13 +164,14 @@ def _select(run: Run, indexer: FrameIndexer, key: Any) -> Any:
         return _cells(run, owner, rows, example)
     places = _places(owner.columns, owner.shape[1], rest[0] if rest else slice(None), name)
     if places.ndim:
-        return _row(owner, owner.iloc[rows, places] if rest else owner.take(rows), example)
+        cells = owner.iloc[rows, places] if rest else owner.take(rows)
+        return _row(example, cells, owner.dtypes.tolist() if rest else [])
     if name == "loc" and not _has_plain_labels(owner.columns):  # pandas makes the row first
         raise col.unsupported("column names that repeat, or have levels", "use iloc")
     return _cells(run, owner.iloc[:, int(places)], rows, example)
 
 
-def _row(frame: Any, cells: Any, example: Any) -> FrameRow:
+def _row(example: Any, cells: Any, others: list[Any]) -> FrameRow:
     """Refuse, unless making a row from those columns does nothing to a cell but a NumPy cast.
 
     A nullable row turns NaN into `pd.NA`, and a categorical column's missing value may not fit.
@@ -177,7 +179,6 @@ def _row(frame: Any, cells: Any, example: Any) -> FrameRow:
     dtype, dtypes = _unshared(example.dtype), set(cells.dtypes.tolist())
     if _is_numeric(dtype) and all(map(_is_numeric, dtypes)):
         # pandas may make the whole row first, so the columns that are left out count too.
-        others = frame.dtypes.tolist() if cells.shape[1] < frame.shape[1] else []
         categories = [x.categories.dtype for x in others if type(x) is pd.CategoricalDtype]
         if not any(x.kind in "biuf" for x in categories):
             return FrameRow(example, cells.to_numpy(dtype))
@@ -291,7 +292,8 @@ def _of_index(run: Run, index: Any, key: Any) -> Any:
     keys = objects.plain_keys(run, key)
     if not col.has_columns(key):
         return index[key]
-    return Column.of([index[one] for one in keys], is_varied=True)
+    run.is_varied = True
+    return Column.of([index[one] for one in keys])
 
 
 def _copier(value: Any) -> Any:

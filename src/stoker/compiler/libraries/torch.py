@@ -66,9 +66,7 @@ define(
 define(torch, "stack", kernel=kernels.joining(np.stack), is_fresh=True, examples="[x, y]")
 define(torch, "hstack vstack", is_fresh=True, examples="[x, y]")
 define(torch, "zeros ones full", batched=steps.create, is_fresh=True, examples="3; (3,), i")
-for _name, _value in ("zeros_like", 0), ("ones_like", 1):
-    _kernel = kernels.filled(_value)
-    define(torch, _name, batched=steps.create, kernel=_kernel, is_fresh=True, examples="x")
+define(torch, "zeros_like ones_like", batched=steps.create, is_fresh=True, examples="x")
 define(torch, "arange eye linspace full_like", is_fresh=True, examples="3; 0, 1, 3; x, i")
 define(torch.nn.functional, "pad one_hot", is_fresh=True, examples="x.long(); x, (1, 1)")
 

@@ -57,7 +57,7 @@ class _Table(BatchProxy):
     def getitem(self, run: Run, key: Any) -> Any:
         spec, data = self.rows.spec, self.rows.array()
         if type(key) is Column and key.pack() is not None and key.kinds() <= {int, np.int64}:
-            return Column.over(data.take(key.array(), 0), spec)
+            return Column(key.size, spec, data.take(key.array(), 0))
         if spec is None or not (run.is_scalar or type(key) is int):
             raise Unsupported("a table is indexed by something other than a number")
         if not -len(data) <= (at := operator.index(key)) < len(data):
@@ -171,7 +171,7 @@ class FrozenLookup(Lookup):
         if kind is list and len(value) > _MANY_ROWS and type(value[0]) in (list, tuple):
             self._take(8 * len(value) * len(value[0]))
             if (rows := Column.of(value.copy())).pack(lists=True) is not None:
-                return _Table(Column.over(rows.array(), rows.spec))
+                return _Table(Column(rows.size, rows.spec, rows.array()))
         if kind in _COPIED or issubclass(kind, tuple):
             self._take(8 * len(value))
             make: Any = kind if kind in _COPIED else functools.partial(tuple.__new__, kind)
