@@ -34,6 +34,7 @@ from stoker.fetch.progress import Progress
 from stoker.fetch.runner import BatchStrategy, Runner
 from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.spec import FetchSpec, look_through
+from stoker.fetch.stacking import stacks_by_default
 from stoker.fetch.stream import StreamPipeline
 from stoker.introspect.ownership import Ownership
 from stoker.kernels import pixels
@@ -266,6 +267,8 @@ def explain(spec: FetchSpec) -> Explanation:
     found = _explain_reading(spec)
     if collates.applies(spec) and not spec.decision.rejects(collates.CollateStrategy.name):
         return dataclasses.replace(found, collate=collates.describe(spec))
+    if found.deferred and spec.batched and not stacks_by_default(spec):
+        return dataclasses.replace(found, collate="images are rendered where it puts them")
     return found
 
 

@@ -24,14 +24,15 @@ Empty = Callable[[Sequence[int], torch.dtype], torch.Tensor | None]
 
 def stacks_by_default(spec: FetchSpec) -> bool:
     """Whether the tensors in a sample's tuple, list or dict are stacked and nothing else."""
+    return spec.batched and spec.collate_fn is default_collate and has_usual_registry()
+
+
+def has_usual_registry() -> bool:
+    """Whether the default collate stacks tensors, and takes tuples, lists and dicts apart."""
     registry = torch_internals.collate_registry
     stack = registry.get(torch.Tensor)
-    return (
-        spec.batched
-        and spec.collate_fn is default_collate
-        and (stack is torch_internals.collate_tensors or isinstance(stack, Stacker))
-        and registry.keys().isdisjoint((tuple, list, dict))
-    )
+    is_usual = stack is torch_internals.collate_tensors or isinstance(stack, Stacker)
+    return is_usual and registry.keys().isdisjoint((tuple, list, dict))
 
 
 class Stacker:

@@ -49,5 +49,6 @@ OPERATORS = {
     **{x: _entry(x, UNLOOPED, *COMPARISONS.values()) for x in COMPARISONS.values()},
     **{x: _entry(x, UNLOOPED) for x in (*UNARY.values(), "getitem")},
     "setitem": _entry("setitem", CHANGES_ITS_OBJECT),
+    "assign": Op("operator.setitem", operator.setitem, None),  # of a proxy into a real object
 }
 """The entries by the name of the special method. One gets a call only if an operand is a proxy."""

@@ -113,7 +113,7 @@ class Rows:
         Its rows are filled later, with those of other samples. Python runs much quicker while no
         pixels push it out of the processor's caches.
         """
-        _materialise_the_rest(sample, 0)
+        materialise_the_rest(sample, 0)
         tensors: list[tuple[Any, torch.Tensor]] = []
         sample = self._placed(sample, (), position, tensors)
         writers = [tensor.writer(row) for tensor, row in tensors]
@@ -163,10 +163,10 @@ def _is_tensor(value: Any) -> bool:
     return is_pending(value) and hasattr(value, "probe")
 
 
-def _materialise_the_rest(value: Any, depth: int) -> None:
+def materialise_the_rest(value: Any, depth: int) -> None:
     """Materialise all but the tensors, with containers so deep that they may hold themselves."""
     if is_pending(value, LazyContainer) and depth < 8:
         for key in keys_of(value.items):
-            _materialise_the_rest(value.items[key], depth + 1)
+            materialise_the_rest(value.items[key], depth + 1)
     elif not _is_tensor(value):
         materialise(value)

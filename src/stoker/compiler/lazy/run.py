@@ -13,6 +13,7 @@ from threading import get_ident
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from stoker.compiler.errors import Unsupported, is_from_binding
 from stoker.compiler.frontend.calls import DIRECT, class_member, resolve
@@ -43,6 +44,11 @@ _MAX_FRUITLESS_CALLS = 16
 _MAX_FUNCTIONS = 4096
 _TEXT = {str, bytes}
 _INTEGERS = {int, np.int32, np.int64}
+_BOUND_TO_REAL: dict[str, tuple[Any, Any]] = {
+    "read": (io.BufferedReader, io.BufferedReader.read),
+    "copy_": (torch.Tensor, torch.Tensor.copy_),
+}
+"""The methods of real objects that may be lowered, with their classes."""
 _HEAP_TYPE = 1 << 9
 _NEEDS_NAME = sys.version_info < (3, 11)  # later, the code has its qualified name
 _ROOT: Site = 0, 0, 0
@@ -328,8 +334,9 @@ class LazyRun:
         op = OPS.get(id(getattr(owner.kind, name, None))) if is_pending(owner) else None
         if op is not None and op.owner is not None and scope.may_be_lazy(op):
             return _Method(op.function, owner)
-        if type(owner) is io.BufferedReader and name == "read" and name not in vars(owner):
-            return _Method(io.BufferedReader.read, owner)
+        kind, function = _BOUND_TO_REAL.get(name, (None, None))
+        if type(owner) is kind and getattr(kind, name) is function and name not in vars(owner):
+            return _Method(function, owner)
         return getattr(self.materialise(site, owner), name)
 
     def load(self, site: Site, owner: Any) -> Prepared:
@@ -402,8 +409,8 @@ class LazyRun:
         if (items := _items_of(owner, key)) is not None:
             return _partial(setitem, items, key, containers.lightened(value))
         self.site = site
-        is_lazy = type(owner) in PROXIES
-        if is_lazy and (prepared := self._lower_operator(site, "setitem", owner, key, value)):
+        name = "setitem" if type(owner) in PROXIES else "assign" if type(value) in PROXIES else ""
+        if name and (prepared := self._lower_operator(site, name, owner, key, value)):
             return prepared
         return _partial(setitem, materialise(owner), materialise(key), materialise(value))
 

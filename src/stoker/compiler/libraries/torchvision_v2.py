@@ -16,7 +16,7 @@ from torchvision.transforms.v2 import _auto_augment, _transform, _utils, functio
 from stoker.compiler.batch import vision, vision_v2
 from stoker.compiler.batch.steps import describe
 from stoker.compiler.frontend.torchvision_internals import Callees, v2_methods
-from stoker.compiler.lazy import erasing, shortcuts, tensors
+from stoker.compiler.lazy import erasing, mixing, shortcuts, tensors
 from stoker.compiler.lazy import vision as lowering_v1
 from stoker.compiler.lazy import vision_v2 as lowering
 from stoker.compiler.libraries import torchvision as v1
@@ -32,6 +32,7 @@ _BY_SIZE = """RandomResizedCrop RandomCrop RandomAffine RandomRotation RandomPer
 for _owner in v2.Transform, _transform._RandomApplyTransform:
     _lower = lowering.forward if lowering.is_known_forward(_owner.forward) else None
     define(_owner, "forward", None, batched=vision_v2.forward, lower=_lower)
+define(v2.MixUp, "forward", None, lower=mixing.forward)  # which CutMix shares
 define(v2.Transform, "_call_kernel", None, batched=vision_v2.call_kernel)
 define(_utils, "_get_fill", None, batched=vision_v2.get_fill)
 define(_utils, "query_size", None, batched=vision_v2.size)

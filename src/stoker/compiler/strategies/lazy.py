@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 from torch.utils.data import default_collate
 
 from stoker import torch_internals
+from stoker.compiler.lazy.collating import LazyCollate
 from stoker.compiler.lazy.files import Files, Readers
 from stoker.compiler.lazy.rows import LocalAllocator, Rows
 from stoker.compiler.lazy.run import LazyRun
-from stoker.compiler.lazy.values import materialise
+from stoker.compiler.lazy.values import PROXIES, materialise
 from stoker.compiler.memo.summary import KeptValues
 from stoker.compiler.registry import lowerings_hold
 from stoker.fetch.interface import Batch, Samples, Task
@@ -41,6 +42,9 @@ class LazyStrategy(MapPipeline):
         self._run = LazyRun(self._files, trial.reusable)
         self._kept = None if self._run.tracer is None else KeptValues(self._run.tracer)
         self._rows: Rows | None = None
+        self._lazy_collate = LazyCollate(self.spec.collate_fn)
+        self._keeps_proxies = False
+        """Whether the samples that are being read go straight to `_lazy_collate`."""
         self._is_deferring = True
         self._samples = self._steps_before = 0
 
@@ -53,10 +57,25 @@ class LazyStrategy(MapPipeline):
         return self._run.one_offs
 
     def run(self, task: Task, allocator: Allocator | None) -> Batch:
-        if allocator is not None or not self._places_early:
+        if not self._places_early:
+            return self._run_with_lazy_collate(task, allocator)
+        if allocator is not None:
             return super().run(task, allocator)
         with LocalAllocator() as local:
             return super().run(task, local)
+
+    def _run_with_lazy_collate(self, task: Task, allocator: Allocator | None) -> Batch:
+        self._keeps_proxies = True
+        self._lazy_collate.begin_batch()
+        try:
+            return super().run(task, allocator)
+        finally:
+            self._keeps_proxies = False
+
+    def _collate(self, samples: Any, allocator: Allocator | None) -> Any:
+        if self._keeps_proxies and any(type(sample) in PROXIES for sample in samples):
+            return self._lazy_collate(samples)
+        return super()._collate(samples, allocator)
 
     def _read_each(
         self,
@@ -108,6 +127,8 @@ class LazyStrategy(MapPipeline):
 
     def _defer(self, index: Any, *, at_once: bool) -> Any:
         sample = self._run.sample(self.spec.dataset, index)
+        if self._keeps_proxies:
+            return self._lazy_collate.kept(sample)
         if self._rows is None:
             return materialise(sample)
         return self._rows.add(sample, self.progress[POSITION], at_once=at_once)
