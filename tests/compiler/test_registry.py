@@ -15,7 +15,8 @@ from stoker.compiler.batch.columns import same
 from stoker.compiler.errors import Mismatch
 from stoker.introspect import generators
 
-for library in "pandas", "h5py", "cv2", "requests", "torchvision.transforms.v2", "timm.data":
+LIBRARIES = "pandas h5py cv2 requests torchvision.transforms.v2 timm.data"
+for library in LIBRARIES.split():
     with contextlib.suppress(ImportError):
         importlib.import_module(library)
 registry.load()

@@ -22,15 +22,22 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 def inputs_for(op: Op) -> dict[str, Any]:
     """Return the values that an example may name. `x` and `y` are tensors for torch's functions.
 
-    The tests add `text_file`, `array_file`, `tensor_file` and `image_file`, for readers.
+    The tests add `text_file`, `image_file`, `sound_file` and the like, for readers.
     """
     x, y = np.arange(1, 25, dtype=np.float32).reshape(2, 3, 4)[:, ::-1].copy() % 7 + 0.5
     values: dict[str, Any] = {"np": np, "torch": torch, "i": 2, "name": "a b"}
     if (pillow := sys.modules.get("PIL.Image")) is not None and "image" in op.examples:
         values["image"] = pillow.fromarray(np.arange(144, dtype=np.uint8).reshape(6, 8, 3))
+    arrays = {"x": x, "y": y}
+    if "wave" in op.examples:
+        arrays["wave"] = np.sin(np.arange(4096, dtype=np.float32))
+    if "pixels" in op.examples:
+        arrays["pixels"] = np.arange(192, dtype=np.uint8).reshape(8, 8, 3)
+    if "grey" in op.examples:
+        arrays["grey"] = np.arange(64, dtype=np.uint8).reshape(8, 8) % 7
     if op.name.startswith(("torch", "functional", "v2")):
-        return values | {"x": torch.from_numpy(x), "y": torch.from_numpy(y)}
-    return values | {"x": x, "y": y}
+        return values | {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return values | arrays
 
 
 def argument_lists(op: Op) -> list[str]:

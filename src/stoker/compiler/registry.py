@@ -28,6 +28,9 @@ _unloaded = {
     "requests": "requests",
     "h5py": "h5py",
     "cv2": "opencv",
+    "scipy": "scipy",
+    "soundfile": "soundfile",
+    "librosa": "librosa",
     "PIL.Image": "pillow",
     "torchvision.io": "torchvision_io",
     "torchvision.transforms.functional": "torchvision",
@@ -37,6 +40,8 @@ _unloaded = {
     "webdataset": "webdataset",
 }
 """The module in `libraries/` for each library, until the user's program has imported that."""
+_awaited: dict[str, list[Callable[[Any], object]]] = {}
+"""The calls of `define` that wait for a submodule to be imported, by its name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +66,8 @@ UNLOOPED = Effect()
 """A pure function of objects that a vectorised run cannot hold, and so never loops over."""
 CHANGES_ITS_OBJECT = Effect(writes_to=0)
 """The same as `writes_to(0)`, for such objects."""
+ADVANCES = Effect(writes_to=0)
+"""A method that changes an object such as an open file, and that returns something else."""
 TRANSFORMS = Effect(draws=True, calls_members=True)
 ANY_NUMBER = 99
 
@@ -92,7 +99,7 @@ def writes_to(position: int) -> Effect:
     return Effect(writes_to=position)
 
 
-_TRACEABLE = {PURE, UNLOOPED, CHANGES_ITS_OBJECT, writes_to(0)}
+_TRACEABLE = {PURE, UNLOOPED, CHANGES_ITS_OBJECT, ADVANCES, writes_to(0)}
 _SIMPLE = {type(None), bool, int, str}
 _ABSENT = object()
 
@@ -173,8 +180,9 @@ class Op:
 
     @property
     def writes(self) -> bool:
-        """Whether it changes its first argument."""
-        return self.effect is not None and self.effect.writes_to == 0
+        """Whether it is called to change its first argument."""
+        effect = self.effect
+        return effect is not None and effect is not ADVANCES and effect.writes_to == 0
 
     @property
     def gives_new_memory(self) -> bool:
@@ -237,6 +245,11 @@ def define(owner: Any, names: str, effect: Effect | None = PURE, **details: Any)
     return ops
 
 
+def define_later(module: str, names: str, effect: Effect = UNLOOPED, **details: Any) -> None:
+    """Add entries for a submodule's functions, once the user's program has imported it."""
+    _awaited.setdefault(module, []).append(lambda owner: define(owner, names, effect, **details))
+
+
 def define_methods(kinds: Iterable[Any], names: str, effect: Effect | None, **details: Any) -> None:
     """Add entries that only the analysis reads, for those methods of exactly those classes.
 
@@ -296,6 +309,9 @@ def load() -> None:
                 op.lower = lower
             del LOWERING_GUARDS[guards:]
         _unloaded.pop(library, None)
+    for module in _awaited.copy().keys() & sys.modules.keys():
+        for add in _awaited.pop(module, ()):
+            add(sys.modules[module])
 
 
 def lowerings_hold() -> bool:

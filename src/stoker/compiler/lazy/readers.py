@@ -93,6 +93,22 @@ def decoded_by(decoder: Callable[..., Decode | None]) -> Callable[..., Prepared 
     return lower
 
 
+def ending_in(endings: str, otherwise: Any = None) -> Callable[..., Prepared | None]:
+    """Return the lowering for a reader of only some formats, which `endings` lists.
+
+    Other formats may refer to further files. `otherwise` is the lowering for those, if any.
+    """
+    known = tuple(endings.split())
+
+    def lower(run: "LazyRun", function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        path = arguments[0] if arguments else keywords.get(_parameter_name(function, 0) or "", "")
+        if is_path(path) and os.fspath(path).lower().endswith(known):
+            return read_file(run, OPS[id(function)], arguments, keywords)
+        return otherwise and otherwise(run, function, *arguments, **keywords)
+
+    return lower
+
+
 @functools.cache
 def _parameter_name(function: Any, position: int) -> str | None:
     with contextlib.suppress(TypeError, ValueError, IndexError):

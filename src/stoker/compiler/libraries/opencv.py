@@ -1,14 +1,17 @@
 """The entries for OpenCV. Any process."""
 
+import functools
 import os
 import types
 from typing import Any
 
 import cv2
 import numpy as np
+import xxhash
 
-from stoker.compiler.lazy.readers import Decode, decoded_by
-from stoker.compiler.registry import CHANGES_ITS_OBJECT, UNLOOPED, Returns, define, reads_file
+from stoker.compiler.lazy.readers import Decode, decoded_by, ending_in
+from stoker.compiler.memo.settings import add_setting, add_versions
+from stoker.compiler.registry import CHANGES_ITS_OBJECT, UNLOOPED, Only, Returns, define, reads_file
 
 _ENDS = {b"\xff\xd8\xff": b"\xff\xd9", b"\x89PNG": b"IEND\xaeB`\x82"}
 """A file that is cut short is read otherwise from memory than by its name."""
@@ -25,14 +28,63 @@ def _imread(filename: Any, flags: Any = cv2.IMREAD_COLOR) -> Decode | None:
     return decode if type(filename) is str and (os.name != "nt" or filename.isascii()) else None
 
 
-if type(cv2.imread) is type(_imdecode) is types.BuiltinFunctionType:
-    define(cv2, "imread", reads_file(0), lower=_imread, examples="image_file")
+@functools.cache
+def _build() -> str:
+    """Describe the codecs and the instruction sets, which differ among builds of one version."""
+    return xxhash.xxh3_64_hexdigest(
+        f"{cv2.getBuildInformation()}{cv2.getCPUFeaturesLine()}".encode()
+    )
 
-# An array after the inputs is an output.
-_NEW: dict[str, Any] = {"effect": UNLOOPED, "returns": Returns.NEW}
-_SECOND = "x, 0; x, (2, 2); x, 8; x[0].astype('u1'), 0"
-define(cv2, "cvtColor flip resize rotate", **_NEW, max_arguments=2, examples=_SECOND)
-define(cv2, "imdecode", **_NEW, max_arguments=2)
-_THIRD = "x, (3, 3), 0; x, np.eye(3)[:2], (2, 2); x, np.eye(3), (2, 2)"
-define(cv2, "GaussianBlur warpAffine warpPerspective", **_NEW, max_arguments=3, examples=_THIRD)
-define(cv2, "circle fillPoly line polylines putText rectangle", CHANGES_ITS_OBJECT)
+
+def _define(names: str, output: int, examples: str = "", outputs: str = "dst") -> None:
+    """Add functions whose outputs begin at that position. A flag there by mistake is ignored."""
+    harmless = None, *range(8)
+    absent = tuple(Only(x, at, harmless) for at, x in enumerate(outputs.split(), output))
+    define(cv2, names, UNLOOPED, returns=Returns.NEW, requires=absent, examples=examples)
+
+
+add_versions("cv2", _build)
+add_setting(cv2.useOptimized, cv2.setUseOptimized)
+add_setting(cv2.ipp.useIPP, cv2.ipp.setUseIPP)
+add_setting(cv2.ipp.useIPP_NotExact, cv2.ipp.setUseIPP_NotExact)
+add_setting(cv2.getNumThreads, cv2.setNumThreads)
+
+if type(cv2.imread) is type(_imdecode) is types.BuiltinFunctionType:
+    _OTHERS = ".bmp .tif .tiff .webp .pgm .ppm .pfm .jp2 .exr .hdr"
+    _FLAGS = (Only("flags", 1, (*range(-1, 512),)),)  # an array there is an output
+    _lower = ending_in(_OTHERS, _imread)
+    define(cv2, "imread", reads_file(0), lower=_lower, requires=_FLAGS, examples="image_file")
+define(cv2, "imdecode imencode", UNLOOPED, returns=Returns.NEW, max_arguments=2)
+
+_define("equalizeHist transpose bitwise_not convertScaleAbs pyrDown pyrUp", 1, "grey")
+_define("merge", 1, "[grey, grey]")
+_define("split", 1, "pixels", "mv")
+_define("cvtColor flip rotate applyColorMap", 2, "pixels, 0")
+_define("resize blur", 2, "pixels, (2, 2)")
+_define("medianBlur Laplacian", 2, "grey, 5")
+_define("add subtract multiply divide absdiff bitwise_and bitwise_or bitwise_xor", 2, "grey, grey")
+_define("erode dilate", 2, "grey, grey[:3, :3]")
+_define("LUT", 2, "grey, np.arange(256, dtype='u1')")
+_define("GaussianBlur", 3, "x, (3, 3), 0")
+_define("warpAffine", 3, "x, np.eye(3)[:2], (2, 2)")
+_define("warpPerspective", 3, "x, np.eye(3), (2, 2)")
+_define("filter2D morphologyEx", 3, "grey, 0, grey[:3, :3]")
+_define("inRange distanceTransform", 3, "grey, 1, 3")
+_define("undistort", 3, "grey, np.eye(3), np.zeros(4)")
+_define("Canny", 3, "grey, 1, 3", "edges")
+_define("threshold bilateralFilter Sobel", 4, "grey, 5, 1, 1")
+_define("remap", 4, "grey, x, y, 1")
+_define("addWeighted", 5, "x, 1, y, 1, 0")
+_define("copyMakeBorder", 6, "grey, 1, 1, 1, 1, 0")
+_define("adaptiveThreshold", 6, "grey, 255, 0, 0, 3, 0")
+_define("findContours", 3, "grey, 0, 1", "contours hierarchy")
+_define("connectedComponents", 1, "grey", "labels")
+_define("connectedComponentsWithStats", 1, "grey", "labels stats centroids")
+_define("normalize", 1, "x, None")
+_define("calcOpticalFlowFarneback", 2, outputs="flow")
+define(cv2, "boundingRect countNonZero mean minMaxLoc moments", UNLOOPED, examples="grey")
+define(cv2, "contourArea minAreaRect", UNLOOPED, examples="x.reshape(-1, 2)")
+define(cv2, "getStructuringElement", UNLOOPED, examples="0, (3, 3)")
+define(cv2, "getRotationMatrix2D", UNLOOPED, examples="(0, 0), 30, 1")
+_DRAWING = "circle drawContours ellipse fillConvexPoly fillPoly line polylines putText rectangle"
+define(cv2, _DRAWING, CHANGES_ITS_OBJECT)

@@ -117,6 +117,8 @@ class LazyStrategy(MapPipeline):
         self._files.begin_sample(task, self.progress[POSITION], index)
         self._samples += 1
         is_watched = self._samples <= _WATCHED_SAMPLES
+        if is_watched and not lowerings_hold():  # the first samples may have imported a library
+            return self._getitem(index)
         sample = self._watch(index) if is_watched else self._defer(index, at_once=False)
         if self._samples in _EARLY_CHECKS or not self._samples % _LATER_CHECKS:
             if self._run.steps == self._steps_before:
