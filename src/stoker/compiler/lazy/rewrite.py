@@ -30,7 +30,7 @@ _LEFT_ALONE = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Match
 _STEPS = ast.Name, ast.Call, ast.Subscript, ast.Attribute, ast.BinOp, ast.UnaryOp, ast.Compare
 _OWNER, _KEY = "__lazy_owner__", "__lazy_key__"
 _NEVER_PROXIES = {"self", "cls"}  # which saves a check at each use
-_WITHOUT_SITE = {"hold", "pop", "generated", "slots", "unpacked", "lightened"}
+_WITHOUT_SITE = {"hold", "pop", "generated", "slots", "lightened"}
 _WITHOUT_SITE |= {"for_membership", "is_same", "unfilled", "concatenated"}
 
 

@@ -101,7 +101,7 @@ class LazyRun:
     """
 
     hold, unfilled, slots = staticmethod(hold), staticmethod(containers.unfilled), containers.Slots
-    lightened, unpacked = staticmethod(containers.lightened), staticmethod(iteration.unpacked)
+    lightened = staticmethod(containers.lightened)
     for_membership = staticmethod(containers.for_membership)
     concatenated = staticmethod(containers.concatenated)
     is_same, generated = staticmethod(containers.is_same), staticmethod(iteration.generated)
@@ -322,6 +322,11 @@ class LazyRun:
         if type(value) is Tracked and value.value is None and value.kind is tuple:
             return [self.item(site, value, at)() for at in range(value.length() or 0)]
         return spread(value)
+
+    def unpacked(self, site: Site, pattern: Any, value: Any) -> Any:
+        if type(value) is Tracked and value.value is None and value.kind is tuple:
+            value = hold(tuple(self.spread(site, value)))
+        return iteration.unpacked(pattern, value)
 
     def is_instance(self, site: Site, function: Any, value: Any, kinds: Any) -> Any:
         """Make the commonest call by a shorter route."""
