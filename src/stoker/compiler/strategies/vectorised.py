@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset
 
 from stoker.compiler import registry
 from stoker.compiler.batch.columns import same
 from stoker.compiler.batch.program import BatchCollator, Program
 from stoker.compiler.batch.run import Lookup
 from stoker.compiler.errors import Mismatch, Unsupported
+from stoker.compiler.strategies.collates import through_subsets
 from stoker.fetch.interface import Batch, Samples, Task
-from stoker.fetch.runner import BatchStrategy
+from stoker.fetch.runner import BatchStrategy, Declined
 from stoker.fetch.seeding import PieceSeeder
-from stoker.fetch.spec import FetchSpec, look_through
+from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Allocator
 from stoker.introspect import generators
 from stoker.metrics import clock
 from stoker.plan import keys
-from stoker.torch_internals import has_modes, is_unpatched
+from stoker.torch_internals import has_modes
 
 _COMPARED_SAMPLES = 3
 _MAX_EPOCHS = 32  # for one program, which holds every function that it has met
@@ -119,21 +119,12 @@ class ListStrategy(VectorisedStrategy):
 
     def load(self, task: Task, allocator: Allocator | None) -> Batch | Samples:
         program = self._program or self._make_program()
-        samples = _listed(self._spec.dataset, task.indices)
-        if samples is None or not program.collates or has_modes():
+        try:
+            items, rows = through_subsets(self._spec.dataset, task.indices)
+        except Declined:
+            items = None
+        if type(items) is not list or not program.collates or has_modes():
             return super().load(task, allocator)
         self.has_learnt = False
-        empty = None if allocator is None else allocator.empty
-        return Batch(BatchCollator(program.collate, empty).objects(samples))
-
-
-def _listed(dataset: Any, indices: Any) -> Any:
-    """Return the samples, or None if reading them might run the user's code."""
-    items, subsets = look_through(dataset)
-    if subsets and (not is_unpatched(Subset) or any("__getitems__" in vars(x) for x in subsets)):
-        return None
-    for container in *[subset.indices for subset in subsets], items:
-        if type(container) not in (list, tuple, range) or set(map(type, indices)) != {int}:
-            return None
-        indices = operator.itemgetter(*indices)(container)
-    return indices
+        collator = BatchCollator(program.collate, None if allocator is None else allocator.empty)
+        return Batch(collator.objects(operator.itemgetter(*rows)(items)))
