@@ -59,7 +59,7 @@ def check(op: Op) -> None:
     """Turn the entry off and raise `Mismatch`, unless its effect holds on an example."""
     op.is_checked = True
     if op.examples and (fault := _fault(op)):
-        op.effect = op.kernel = op.batched = op.lower = None
+        op.turn_off()
         raise Mismatch(f"{op.name} of the installed library {fault}")
 
 

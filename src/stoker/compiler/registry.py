@@ -10,7 +10,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -122,7 +122,7 @@ class Guard:
         return True
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Op:
     """An entry: all that stoker knows about a library function."""
 
@@ -167,34 +167,49 @@ class Op:
     """Whether its examples have been tried against the installed library in this process."""
     lowers_real_values: bool = False
     """Whether `lower` is also called without a proxy or an image, while there is a cache."""
-    is_builtin: bool = field(init=False)
-    """Whether it is part of Python."""
 
-    def __post_init__(self) -> None:
+    @functools.cached_property
+    def is_builtin(self) -> bool:
+        """Whether it is part of Python."""
         package = self.name.partition(".")[0]
-        self.is_builtin = package in sys.stdlib_module_names or package in vars(builtins)
+        return package in sys.stdlib_module_names or package in vars(builtins)
 
-    @property
+    @functools.cached_property
+    def is_numpy(self) -> bool:
+        """Whether only NumPy's code runs if it gets nothing but arrays and constants."""
+        return self.name.startswith(("numpy.", "operator."))
+
+    @functools.cached_property
     def reads_file(self) -> bool:
         return self.effect is not None and self.effect.reads_file is not None
 
-    @property
+    @functools.cached_property
     def writes(self) -> bool:
         """Whether it is called to change its first argument."""
         effect = self.effect
         return effect is not None and effect is not ADVANCES and effect.writes_to == 0
 
-    @property
+    @functools.cached_property
     def gives_new_memory(self) -> bool:
         return self.is_fresh or self.returns is Returns.NEW or self.reads_file
 
-    @property
+    @functools.cached_property
+    def copies_images(self) -> bool:
+        """Whether its result never refers to an image that it gets."""
+        return self.gives_new_memory or self.name.startswith("numpy.")
+
+    @functools.cached_property
     def is_traceable(self) -> bool:
         """Whether the cache may skip it. Most of Python's own functions are too quick for that."""
         if self.effect not in _TRACEABLE or self.returns is Returns.STATE:
             return False
         is_method = self.owner is not None and self.owner.__module__ != "builtins"
         return not self.is_builtin or self.is_fresh or is_method
+
+    def turn_off(self) -> None:
+        """Forget all that the entry says, so that its function may do anything."""
+        self.effect = self.kernel = self.batched = self.lower = None
+        self.is_traceable = self.reads_file = False
 
     def allows(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> bool:
         """Return whether the effect holds for a call whose arguments may be proxies."""

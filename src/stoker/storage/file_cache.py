@@ -13,6 +13,7 @@ from stoker.storage.ledger import Ledger
 from stoker.system import file_systems
 
 _REST_SECONDS = 2.0
+_MOUNT_SECONDS, _NO_MOUNT = 0.01, (-1, None, 0.0)
 _SPARE = 4096
 """The bytes that big records leave free for the links that lead to them."""
 
@@ -33,9 +34,10 @@ class FileCache:
         self.opened_ns, self.rank = time.time_ns(), ranks.rank_and_world()[0]
         self._memory_rests = self._folder_rests = 0.0
         """The times before which each is not asked again, after refusing a record."""
+        self._mount: tuple[int, str | None, float] = _NO_MOUNT
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_memory_rests": 0.0, "_folder_rests": 0.0}
+        return vars(self) | {"_memory_rests": 0.0, "_folder_rests": 0.0, "_mount": _NO_MOUNT}
 
     def get(self, key: int, start: int = 0, stop: int | None = None) -> memoryview | None:
         """Return a private copy of that part of the record."""
@@ -131,13 +133,18 @@ class FileCache:
             self._ledger.count_hits(site, count)
 
     def trusted_mount(self, descriptor: int, status: os.stat_result) -> str | None:
-        return file_systems.trusted_mount(descriptor, status)
+        """Name a file's mount. Files that follow closely on that device get the same name."""
+        device, name, until = self._mount
+        if device != status.st_dev or monotonic() > until:
+            name = file_systems.trusted_mount(descriptor, status)
+            self._mount = status.st_dev, name, monotonic() + _MOUNT_SECONDS
+        return name
 
     def expose_writes(self, descriptor: int) -> bool:
         return file_systems.expose_writes(descriptor)
 
-    def hold(self, descriptor: int) -> file_systems.HeldFile | None:
-        return file_systems.hold(descriptor)
+    def hold(self, file: int | str) -> file_systems.HeldFile | None:
+        return file_systems.hold(file)
 
     def close(self) -> None:
         self.home = self._ledger = None

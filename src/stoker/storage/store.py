@@ -14,7 +14,6 @@ nothing that a reader can reach.
 """
 
 import array
-import contextlib
 import errno
 import os
 import threading
@@ -27,7 +26,7 @@ import numpy as np
 from stoker.storage.budget import Budget
 from stoker.system import limits
 from stoker.system.block import Block
-from stoker.system.locks import FileLock, fence
+from stoker.system.locks import FileLock, light_fence
 from stoker.transport.codec import aligned_bytes
 from stoker.transport.tensors import lease
 
@@ -136,12 +135,14 @@ class Store:
         words, low, high = self._words, key & _HALF, key >> 64
         link = self._roots + high % self._root_count
         # After a `clear`, a reader that is under way may be following any bytes at all.
-        with contextlib.suppress(IndexError):
+        try:
             for _ in range(_MAX_DEPTH):
                 node = words[link]
                 if not node or (words[node + _KEY_LOW] == low and words[node + _KEY_HIGH] == high):
                     return link, node
                 link, key = node + _CHILDREN + (key & 3), key >> 2
+        except IndexError:
+            pass
         return link, 0
 
     def _locate(self, key: int) -> tuple[int, int, int] | None:
@@ -153,12 +154,12 @@ class Store:
         place, size = words[node + _PLACE], words[node + _SIZE]
         # The generation changes before any space is reused. So whatever was read before it is
         # seen unchanged is intact: first the size, then the record.
-        fence()
+        light_fence()
         return (place, size, generation) if words[_GENERATION] == generation else None
 
     def _read(self, target: memoryview, place: int, generation: int) -> bool:
         self.block.read_into(target, place)
-        fence()
+        light_fence()
         return self._words[_GENERATION] == generation
 
     def get(
@@ -183,7 +184,7 @@ class Store:
         """Return the record itself, for a store of whole words from which nothing is removed."""
         if not (node := self._find(key)[1]):
             return None
-        fence()
+        light_fence()
         place, size = self._words[node + _PLACE : node + _CHILDREN]
         return self._words[place // _WORD : (place + size) // _WORD]
 
@@ -220,7 +221,7 @@ class Store:
             raise
         words[_MIN_SIZE] = min(words[_MIN_SIZE] or size, size)
         words[_RECORDS], words[_NEXT_NODE] = place, node + _NODE_WORDS
-        fence()
+        light_fence()
         words[self._find(key)[0]] = node
         return True
 
@@ -242,9 +243,9 @@ class Store:
         roots = np.frombuffer(words[self._roots : self._nodes], np.uint64)
         for links in roots, kept[:, _CHILDREN:]:
             links[links >= end] = 0
-        fence()
+        light_fence()
         words[_GENERATION] += 1
-        fence()
+        light_fence()
         words[_NEXT_NODE] = end
         words[_RECORDS] = int(kept[-1, _PLACE]) if count else self.size
 

@@ -71,25 +71,27 @@ class HeldFile:
     descriptors: ClassVar[set[int]] = set()
 
     def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+        self.descriptor = descriptor
         self.descriptors.add(descriptor)
 
     def read(self) -> bytes:
         """Read the whole file, without moving the offset shared with the original descriptor."""
-        data, size = b"", os.fstat(self._descriptor).st_size
-        while more := os.pread(self._descriptor, size - len(data), len(data)):
+        data, size = b"", os.fstat(self.descriptor).st_size
+        while more := os.pread(self.descriptor, size - len(data), len(data)):
             data += more
         return data
 
     def __del__(self, _close: Callable[[int], None] = os.close) -> None:
-        self.descriptors.discard(self._descriptor)
-        _close(self._descriptor)
+        self.descriptors.discard(self.descriptor)
+        _close(self.descriptor)
 
 
-def hold(descriptor: int) -> HeldFile | None:
-    """Duplicate the descriptor of a file on a trusted mount. Return None if too many are held."""
+def hold(file: int | str) -> HeldFile | None:
+    """Duplicate a descriptor, or open a path. Return None on failure, or if too many are held."""
+    if len(HeldFile.descriptors) >= _MAX_HELD:
+        return None
     try:
-        return HeldFile(os.dup(descriptor)) if len(HeldFile.descriptors) < _MAX_HELD else None
+        return HeldFile(os.dup(file) if isinstance(file, int) else os.open(file, os.O_RDONLY))
     except OSError:
         return None
 

@@ -1,5 +1,6 @@
 """Locks that the system releases when their process dies. Any process."""
 
+import platform
 import sys
 import threading
 
@@ -8,7 +9,7 @@ if sys.platform == "win32":
 else:
     from stoker.system.posix_locks import FileLock
 
-__all__ = ["FileLock", "fence"]
+__all__ = ["FileLock", "fence", "light_fence"]
 
 
 def fence() -> None:
@@ -21,3 +22,11 @@ def fence() -> None:
     lock.acquire()
     lock.release()
     lock.acquire()
+
+
+def _nothing() -> None:
+    pass
+
+
+light_fence = _nothing if platform.machine().lower() in ("x86_64", "amd64") else fence
+"""Orders loads with loads and stores with stores, which an x86 processor does by itself."""

@@ -25,8 +25,8 @@ class Keeper:
         self.has_kept_bytes = False
         self.last_admitted = "", ""
         """The latest slot for a size of file, and its value, which need not be looked up again."""
-        self._fixed: set[Steps] = {()}
-        self._random: set[Steps] = set()
+        self.fixed: set[Steps] = {()}
+        self.random: set[Steps] = set()
         self._states: list[int] | None = None
         self._has_drawn = False
         self._total_bytes = self._images = 0
@@ -49,11 +49,11 @@ class Keeper:
         if steps:
             if not self._has_drawn:
                 self._has_drawn = self._states != [*map(generator_digest, self._generators)]
-            (self._random if self._has_drawn else self._fixed).add(steps)
+            (self.random if self._has_drawn else self.fixed).add(steps)
 
     def is_fixed(self, steps: Steps) -> bool:
         """Return whether these steps have always come before any draw."""
-        return steps in self._fixed and steps not in self._random
+        return steps in self.fixed and steps not in self.random
 
     def prefers_bytes(self, size: int) -> bool:
         """Count an image's size, and return whether images overflow the cache on slow storage."""

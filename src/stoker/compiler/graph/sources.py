@@ -27,6 +27,8 @@ _LINK_VERSION = 2
 
 
 class Readable(Protocol):
+    descriptor: int
+
     def read(self) -> bytes: ...
 
 
@@ -66,7 +68,7 @@ class RecordCache(Protocol):
 
     def expose_writes(self, descriptor: int) -> bool: ...
 
-    def hold(self, descriptor: int) -> Readable | None: ...
+    def hold(self, file: int | str) -> Readable | None: ...
 
 
 class Origin(NamedTuple):
@@ -98,15 +100,16 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
 
 
 def link_key(
-    file: IO[bytes], status: os.stat_result, reader: str, cache: RecordCache
+    name: Any, descriptor: int, status: os.stat_result, reader: str, cache: RecordCache
 ) -> int | None:
     """Return the key of a file's link, or None if its status does not pin its contents down."""
     # A change time in whole seconds was set by a tool that builds disk images, or is too coarse.
     if not status.st_ctime_ns % 10**9 or time.time_ns() - changed_ns(status) < SETTLED_NS:
         return None
-    if (mount := cache.trusted_mount(file.fileno(), status)) is None:
+    if (mount := cache.trusted_mount(descriptor, status)) is None:
         return None
-    identity = _LINK_VERSION, reader, mount, os.path.abspath(file.name), _stamp(status)
+    path = name if type(name) is str and name[:1] == "/" else os.path.abspath(name)
+    identity = _LINK_VERSION, reader, mount, path, _stamp(status)
     return xxhash.xxh3_128_intdigest(f"link {identity!a}".encode())
 
 
@@ -126,7 +129,7 @@ class Source:
         self._path: Any = None
         self._file: Readable | None = None
         self._stamp: tuple[int, ...] = ()
-        self._is_linked = self._is_counted = False
+        self._is_linked = self.is_counted = False
 
     @functools.cached_property
     def digest(self) -> bytes:
@@ -134,16 +137,16 @@ class Source:
 
     @classmethod
     def recall(
-        cls, file: IO[bytes], status: os.stat_result, reader: str, cache: RecordCache
+        cls, name: Any, descriptor: int, status: os.stat_result, reader: str, cache: RecordCache
     ) -> "Source | None":
         """Return the source of a file that has a link, without reading the file."""
-        link = link_key(file, status, reader, cache)
+        link = link_key(name, descriptor, status, reader, cache)
         if link is None or (record := cache.get(link)) is None:
             return None
         source = cls(None, cache)
         source.digest, source.note = bytes(record[:_DIGEST]), bytes(record[_DIGEST:])
         source.link, source._is_linked = link, True
-        source._path, source._stamp = file.name, _stamp(status)
+        source._path, source._stamp = name, _stamp(status)
         return source
 
     @classmethod
@@ -152,13 +155,23 @@ class Source:
     ) -> "Source":
         link = None
         if cache is not None and status is not None:
-            link = link_key(file, status, reader, cache)
+            link = link_key(file.name, file.fileno(), status, reader, cache)
             link = link if link is not None and cache.expose_writes(file.fileno()) else None
         file.seek(0)
         source = cls(data := file.read(), cache)
         if link is not None and status is not None and len(data) == status.st_size:
             source._stamp = _stamp(status)
             source.link = link if source.is_current(file) else None
+        return source
+
+    @classmethod
+    def recall_by_name(cls, name: str, reader: str, cache: RecordCache) -> "Source | None":
+        """Return the source of a regular file that has a link, and hold the file open."""
+        if (held := cache.hold(name)) is None:
+            return None
+        status = os.fstat(held.descriptor)
+        if (source := cls.recall(name, held.descriptor, status, reader, cache)) is not None:
+            source._file = held
         return source
 
     def hold_open(self, file: IO[bytes]) -> bool:
@@ -210,8 +223,8 @@ class Source:
 
     def count(self, *, is_hit: bool) -> None:
         """Count a hit or a miss, once however many views the file has."""
-        if self.cache is not None and not self._is_counted:
-            self._is_counted = True
+        if self.cache is not None and not self.is_counted:
+            self.is_counted = True
             self.cache.count(is_hit, None if self.origin is None else self.origin.site)
 
     def remember(self) -> None:

@@ -134,7 +134,10 @@ class Files:
         """Return whether the file has a link. The readers' threads call this."""
         if (cache := self.cache) is None or (status := status_of(file)) is None:
             return False
-        keys = (link_key(file, status, reader, cache) for reader in tuple(self._kinds))
+        keys = (
+            link_key(file.name, file.fileno(), status, reader, cache)
+            for reader in tuple(self._kinds)
+        )
         return any(key and cache.get(key) for key in keys)
 
     def timed(self, step: Callable[[], Any]) -> Any:
@@ -180,7 +183,12 @@ class Files:
         self._kinds.add(reader)
         if self.cache is None or (status := status_of(file)) is None:
             return None
-        source = Source.recall(file, status, reader, self.cache)
+        source = Source.recall(file.name, file.fileno(), status, reader, self.cache)
+        return source and self._with_origin(source, status, reader)
+
+    def recall_by_name(self, name: str, status: os.stat_result, reader: str) -> Source | None:
+        self._kinds.add(reader)
+        source = None if self.cache is None else Source.recall_by_name(name, reader, self.cache)
         return source and self._with_origin(source, status, reader)
 
     def read(self, file: IO[bytes], reader: str) -> Source:

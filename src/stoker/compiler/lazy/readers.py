@@ -124,24 +124,18 @@ def read_file(
     position, rest, named = op.effect.reads_file, [*arguments], dict(keywords)
     name = None if position < len(rest) else _parameter_name(decoder or op.function, position)
     path = rest.pop(position) if position < len(rest) else named.pop(name, None)
-    if not is_path(path) or torch_internals.has_modes():
+    if not is_path(path):
         return None
-    named_all = {name: materialise(value) for name, value in keywords.items()}
-    call = functools.partial(op.function, *map(materialise, arguments), **named_all)
-
-    def eager(site: Any = run.site) -> Any:
-        run.site = site
-        return run.files.timed(run.from_site(call))
-
+    eager = functools.partial(_read_eagerly, run, run.site, op, arguments, keywords)
     site = None if (tracer := run.tracer) is None else tracer.site_of(op)
     site = site if site is not None and site.may_start else None
+    if decode is not None and torch_internals.has_modes():
+        return None
     if decode is not None and (site is not None or run.files.has_fetched(path)):
         return _decoding(run, site, op, path, (rest, named), decode, eager)
     if tracer is None or site is None or decode is not None or not op.allows(arguments, keywords):
         return eager
-    if (
-        file := named_file(run, path, may_read=tracer.librarian.cache.wants(site.record_size))
-    ) is None:
+    if (file := named_file(run, path, room=site.record_size)) is None:
         return eager
     if name is None:
         rest.insert(position, file)
@@ -150,24 +144,35 @@ def read_file(
     return tracer.prepare(site, op, op.function, rest, named) or eager
 
 
-def _source_at(run: "LazyRun", path: Any, *, may_read: bool) -> Source | None:
-    """Identify a regular file of moderate size. Unless `may_read`, a big one is not read."""
+def _read_eagerly(run: "LazyRun", site: Any, op: Op, arguments: Any, keywords: Any) -> Any:
+    run.site, named = site, {name: materialise(value) for name, value in keywords.items()}
+    call = functools.partial(op.function, *map(materialise, arguments), **named)
+    return run.files.timed(run.from_site(call))
+
+
+def _source_at(run: "LazyRun", path: Any, room: int | None) -> Source | None:
+    """Identify a regular file of moderate size. A big one is read only if `room` is free."""
     files = run.files
-    with contextlib.suppress(OSError, ValueError):
-        status = os.stat(path)
+    try:
+        status = os.stat(name := os.fspath(path))
         if not stat.S_ISREG(status.st_mode) or not 0 < status.st_size <= _MAX_BYTES:
             return None
-        with files.open(path, "rb", 0) as file:
-            if (source := files.recall(file, _READER)) is not None and source.hold_open(file):
+        if not files.is_slow and (source := files.recall_by_name(name, status, _READER)):
+            return source
+        with files.open(name, "rb", 0) as file:
+            source = files.recall(file, _READER) if files.is_slow else None
+            if source is not None and source.hold_open(file):
                 return source
-            if may_read or status.st_size <= _SMALL_BYTES:
-                return files.read(file, _READER)
-    return None
+            is_small = room is None or status.st_size <= _SMALL_BYTES
+            is_wanted = is_small or (files.cache is not None and files.cache.wants(room or 0))
+            return files.read(file, _READER) if is_wanted else None
+    except (OSError, ValueError):
+        return None
 
 
-def named_file(run: "LazyRun", path: Any, *, may_read: bool = True) -> Frozen | None:
+def named_file(run: "LazyRun", path: Any, room: int = 0) -> Frozen | None:
     """Return the argument for a file that a library reads by its name, or None if it has no key."""
-    if (source := _source_at(run, path, may_read=may_read)) is None:
+    if (source := _source_at(run, path, room)) is None:
         return None
 
     def later() -> Any:
@@ -178,7 +183,7 @@ def named_file(run: "LazyRun", path: Any, *, may_read: bool = True) -> Frozen | 
         copy.write_bytes(source.contents())
         return type(path)(copy)
 
-    text = f"file({source.digest.hex()} {path!r})"
+    text = f"file({source.digest.hex()} {type(path).__name__} {os.fspath(path)!r})"
     return Frozen(text, "", lambda: path, later, source, functools.partial(source.is_at, path))
 
 
@@ -197,7 +202,7 @@ def _decoding(
     run: "LazyRun", site: Any, op: Op, path: Any, others: Any, decode: Decode, eager: Prepared
 ) -> Prepared:
     """Prepare a call of a reader's decoder, which is traced if there is a site."""
-    if (source := _source_at(run, path, may_read=True)) is None:
+    if (source := _source_at(run, path, None)) is None:
         return eager
     function, prepared = functools.partial(_decode_or_raise, decode), None
     if site is not None and run.tracer is not None:

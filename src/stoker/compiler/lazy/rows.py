@@ -13,6 +13,7 @@ import torch
 from stoker import torch_internals
 from stoker.compiler.batch.program import has_unpatched_collate
 from stoker.compiler.lazy.values import LazyContainer, is_pending, keys_of, materialise
+from stoker.compiler.memo.tracked import Tracked
 from stoker.fetch.stacking import Allocator, Stacker
 from stoker.metrics import clock
 from stoker.threads import ThreadPool
@@ -107,13 +108,14 @@ class Rows:
         batch = torch.stack([probe.tensor, probe.tensor])
         return type(batch) is torch.Tensor and batch.is_contiguous()
 
-    def add(self, sample: Any, position: int, *, at_once: bool) -> Any:
+    def add(self, sample: Any, position: int, *, at_once: bool, is_final: bool = False) -> Any:
         """Return the sample for the default collate, which is the only code that will see it.
 
         Its rows are filled later, with those of other samples. Python runs much quicker while no
-        pixels push it out of the processor's caches.
+        pixels push it out of the processor's caches. A sample that `is_final` will not change, so
+        its tensors may be read from the cache straight into their rows.
         """
-        materialise_the_rest(sample, 0)
+        materialise_the_rest(sample, 0, spares_records=is_final)
         tensors: list[tuple[Any, torch.Tensor]] = []
         sample = self._placed(sample, (), position, tensors)
         writers = [tensor.writer(row) for tensor, row in tensors]
@@ -150,8 +152,13 @@ class Rows:
             items = value.items
             parts = [self._placed(items[x], (*path, x), position, tensors) for x in keys_of(items)]
             return dict(zip(items, parts, strict=True)) if value.kind is dict else value.kind(parts)
-        if _is_tensor(value) and self._is_plain(value.probe):
-            key = (_NESTED, *path) if len(path) > 1 else path[0] if path else None
+        key = (_NESTED, *path) if len(path) > 1 else path[0] if path else None
+        if _is_in_record(value):
+            like = torch.empty(0, dtype=value.dtype, device="cpu")
+            row = self._allocator.row(key, like, value.shape, position, self._size)
+            if row is not None and value.read_into(row):
+                return row
+        elif _is_tensor(value) and self._is_plain(value.probe):
             row = self._allocator.row(key, value.example(), value.shape, position, self._size)
             if row is not None:
                 tensors.append((value, row))
@@ -163,10 +170,14 @@ def _is_tensor(value: Any) -> bool:
     return is_pending(value) and hasattr(value, "probe")
 
 
-def materialise_the_rest(value: Any, depth: int) -> None:
+def _is_in_record(value: Any) -> bool:
+    return type(value) is Tracked and value.value is None and value.is_in_record
+
+
+def materialise_the_rest(value: Any, depth: int, *, spares_records: bool = False) -> None:
     """Materialise all but the tensors, with containers so deep that they may hold themselves."""
     if is_pending(value, LazyContainer) and depth < 8:
         for key in keys_of(value.items):
-            materialise_the_rest(value.items[key], depth + 1)
-    elif not _is_tensor(value):
+            materialise_the_rest(value.items[key], depth + 1, spares_records=spares_records)
+    elif not (_is_tensor(value) or (spares_records and _is_in_record(value))):
         materialise(value)

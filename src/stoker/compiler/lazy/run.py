@@ -8,6 +8,7 @@ import inspect
 import io
 import sys
 import types
+from collections.abc import Callable
 from operator import getitem, setitem
 from threading import get_ident
 from typing import Any, NamedTuple
@@ -31,7 +32,6 @@ from stoker.compiler.lazy.values import (
     given,
     hold,
     is_pending,
-    kind_of,
     materialise,
     spread,
 )
@@ -42,7 +42,6 @@ from stoker.introspect.libraries import is_installed
 
 _MAX_FRUITLESS_CALLS = 16
 _MAX_FUNCTIONS = 4096
-_TEXT = {str, bytes}
 _INTEGERS = {int, np.int32, np.int64}
 _BOUND_TO_REAL: dict[str, tuple[Any, Any]] = {
     "read": (io.BufferedReader, io.BufferedReader.read),
@@ -149,7 +148,7 @@ class LazyRun:
 
     def begin_batch(self) -> None:
         if self.tracer is not None:
-            self.tracer.settings.begin_batch()
+            self.tracer.begin_batch()
 
     def begin_sample(self) -> None:
         if self.tracer is not None:
@@ -194,12 +193,19 @@ class LazyRun:
             site = self._callees[site[0]].called_at
         return self.line_of(self.site)
 
-    def from_site(self, prepared: Prepared) -> Prepared:
-        """Wrap a call so that its warnings name the dataset's current line, whoever makes it."""
+    def credit(self) -> None:
+        """Go on following the current function."""
+        self._callees[self.site[0]].credit()
+
+    def relay(self) -> Callable[[Prepared], Any]:
+        """Return a function that makes a call so that its warnings name the current line."""
         callee = self._callees[self.site[0]]
         file, name = callee.original.co_filename, callee.original.co_name
         code = _RELAY.replace(co_filename=file, co_name=name, co_firstlineno=self.site[1])
-        return _partial(_Function(code, callee.globals), prepared)
+        return _Function(code, callee.globals)
+
+    def from_site(self, prepared: Prepared) -> Prepared:
+        return _partial(self.relay(), prepared)
 
     def call(self, site: Site, function: Any, /, *arguments: Any, **keywords: Any) -> Prepared:
         """Prepare a call whose arguments, and whose result, may be proxies."""
@@ -242,8 +248,9 @@ class LazyRun:
             return prepared
         if self.tracer is None or not op.is_traceable:
             return None
-        values = *arguments, *keywords.values()
-        has_tracked = Tracked in map(type, values)
+        has_tracked = Tracked in map(
+            type, (*arguments, *keywords.values()) if keywords else arguments
+        )
         if is_involved and not has_tracked and scope.leads_to_images(op.function):
             return None
         if (prepared := self.tracer.call(op, arguments, keywords)) or not has_tracked:
@@ -371,12 +378,7 @@ class LazyRun:
         op = OPERATORS[name]
         if op.lower is not None and (prepared := op.lower(self, op.function, *operands)):
             return prepared  # type: ignore[no-any-return]
-        if self.tracer is None or not any(map(is_pending, operands)):
-            return None
-        # With text, an operator may format an array as NumPy's print options say.
-        if not name.endswith("item") and not _TEXT.isdisjoint(map(kind_of, operands)):
-            return None
-        return self.tracer.call(op, operands, {})
+        return None if self.tracer is None else self.tracer.call(op, operands, {})
 
     def operates(self, site: Site, name: str, *operands: Any) -> bool:
         """Put a prepared call on the stack and return True, or else put the real operands there."""

@@ -5,7 +5,7 @@ import functools
 import pathlib
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,10 +18,15 @@ from stoker.compiler.memo.calls import Frozen, Ref
 from stoker.compiler.memo.results import size_of
 from stoker.compiler.memo.tracked import Memory, Tracked
 
+if TYPE_CHECKING:
+    from stoker.compiler.memo.keeping import Manifest
+
 _ATOMS = {int, bool, str, type(None), type(...), range, type(pathlib.Path())}
 _ATOMS |= {torch.dtype, torch.device, torch.Size, torch.memory_format}
 """The immutable classes whose `repr` tells all their values apart."""
 _TYPES = {int, float, bool, complex, str, *np.sctypeDict.values()}
+_BOUNDS = {int, type(None)}
+_new_tuple = tuple.__new__  # several times quicker than a named tuple's own
 _MAX_ITEMS = 1024
 _MAX_DEPTH = 6
 _MAX_COPIED_BYTES = 64 << 20
@@ -39,14 +44,16 @@ class Unkeyable(Exception):
 def constant_text(value: Any) -> str:
     """Describe an immutable value with its type, or raise `Unkeyable`."""
     kind = type(value)
+    if kind is slice:
+        bounds = value.start, value.stop, value.step
+        is_plain = _BOUNDS.issuperset(map(type, bounds))
+        return f"slice{bounds if is_plain else [*map(constant_text, bounds)]}"
     if kind is float:  # `repr` tells 1 from 1.0 and 0.0 from -0.0, but not one NaN from another
         return repr(value) if value == value else f"nan({struct.pack('<d', value).hex()})"
     if kind in _ATOMS or (kind is type and value in _TYPES):
         return repr(value)
     if kind is bytes:
         return f"bytes({xxhash.xxh3_128_hexdigest(value)})"
-    if kind is slice:
-        return f"slice({' '.join(map(constant_text, (value.start, value.stop, value.step)))})"
     if issubclass(kind, enum.Enum):
         return f"{kind.__module__}.{kind.__qualname__}({constant_text(value.value)})"
     if issubclass(kind, np.dtype) and value.kind in "biufc" and value.metadata is None:
@@ -59,58 +66,81 @@ def constant_text(value: Any) -> str:
 class Inputs:
     """What the arguments of one call refer to. `takes_images` says that it copies any it gets."""
 
+    files: tuple[Frozen, ...] = ()
+    own_sources: tuple[Source, ...] = ()
+    """The files that the call gets itself, and not through another call's result."""
+    is_too_big = False
+    """Whether a real object was refused for its size."""
+    has_only_arrays = True
+    """Whether all that is tracked or copied is a NumPy array."""
+    has_handles = False
+    manifest: "Manifest | None" = None
+    """The manifest that the call would join, if it has an input that is new in this sample."""
+
     def __init__(self, *, takes_images: bool, max_bytes: int = _MAX_COPIED_BYTES) -> None:
         self.takes_images, self._room = takes_images, max_bytes
         self.refs: list[Ref] = []
         self.memories: list[Memory] = []
-        self.files: tuple[Frozen, ...] = ()
-        self.own_sources: list[Source] = []
-        """The files that the call gets itself, and not through another call's result."""
         self.copied: list[Any] = []
         """The real arrays, tensors and images."""
-        self.is_too_big = False
-        """Whether a real object was refused for its size."""
 
     def freeze_all(self, arguments: Any, keywords: Any) -> tuple[str, list[Any], dict[str, Any]]:
         """Return the text of the arguments, and copies of them that nothing else can change."""
         texts: list[str] = []
+        positional, named = [], {}
         try:
-            positional = [self._freeze(x, texts, 0) for x in arguments]
-            named = {}
-            for name, value in keywords.items():
-                named[name] = self._freeze(value, texts, 0)
+            for value in arguments:
+                is_tracked = type(value) is Tracked and value.value is None
+                positional += [
+                    self._refer(value, texts) if is_tracked else self._freeze(value, texts)
+                ]
+            for name in keywords:
+                named[name] = self._freeze(keywords[name], texts)
                 texts[-1] = f"{name}={texts[-1]}"
         except ValueError:
             raise Unkeyable from None
         return ", ".join(texts), positional, named
 
-    def _freeze(self, value: Any, texts: list[str], depth: int) -> Any:
+    def _freeze(self, value: Any, texts: list[str], depth: int = 0) -> Any:
         kind = type(value)
-        if kind is Tracked and value.value is None:
-            return self._refer(value, texts)
+        if kind in _ATOMS:
+            texts += [f"{value!r}"]
+            return value
         if kind is list or kind is tuple or kind is dict:
             return self._freeze_items(value, texts, depth + 1)
+        if kind is Tracked and value.value is None:
+            return self._refer(value, texts)
         if kind in PROXIES:
             return self._freeze(self._stand_for(value), texts, depth)
         if kind in COPIED_KINDS:
             value = self._copy(value)
         elif kind is not Frozen:
-            texts.append(constant_text(value))
+            texts += [constant_text(value)]
             return value
         if value.source is not None:
             self.files += (value,)
-            self.own_sources.append(value.source)
-        texts.append(value.text)
+            self.own_sources += (value.source,)
+        texts += [value.text]
         return value
 
     def _refer(self, proxy: Tracked, texts: list[str]) -> Ref:
-        memory, call = proxy.memory, proxy.call
-        if memory not in self.memories:
-            self.memories.append(memory)
-            self.files += tuple(x for x in memory.version.files if x not in self.files)
-        # A result may depend on whether two arguments share memory, so the memory has a number.
-        texts.append(f"@{self.memories.index(memory)} {memory.version.key} {call.key}")
-        self.refs.append(ref := Ref(call, memory.version))
+        memory, call, number = proxy.memory, proxy.call, ""
+        version = memory.version
+        if memory in self.memories:  # a result may depend on whether two arguments share memory
+            number = f"{self.memories.index(memory)}"
+        else:
+            self.memories += [memory]
+            if not self.files:
+                self.files = version.files
+            elif version.files is not self.files:
+                self.files += tuple(x for x in version.files if x not in self.files)
+            self.has_handles |= memory.root.is_handle
+        self.has_only_arrays &= proxy.kind is np.ndarray
+        manifest = version.manifest
+        if manifest is not None and (self.manifest is None or manifest.rank > self.manifest.rank):
+            self.manifest = manifest
+        texts += [f"@{number} {version.key} {call.key}"]
+        self.refs += [ref := _new_tuple(Ref, (call, version))]
         return ref
 
     def _stand_for(self, proxy: Any) -> Any:
@@ -142,12 +172,23 @@ class Inputs:
             self.is_too_big = True
             raise Unkeyable
         self._room -= size
+        self.has_only_arrays &= type(value) is np.ndarray
         self.copied.append(value)
         if len(self.copied) > 1:
             records.describe(self.copied)  # which refuses two that share memory
+        if type(value) is np.ndarray and value.flags.owndata and value.flags.carray and value.size:
+            # The usual case, and several times quicker than a record.
+            layout = records.plain_dtype(value.dtype), value.shape, value.strides
+            data = value.tobytes()
+            text = f"array({layout} {xxhash.xxh3_128_hexdigest(data)})"
+            return Frozen(text, text, lambda: value, functools.partial(_array_of, layout, data))
         record = b"".join(records.encode(value))
         text = f"copy({xxhash.xxh3_128_hexdigest(record)})"
         return Frozen(text, text, lambda: value, functools.partial(records.decode, record))
+
+
+def _array_of(layout: Any, data: bytes) -> Any:
+    return records.build(["strided", [*layout, 0, len(data), True, True]], data)
 
 
 def signature(value: Any) -> Any:

@@ -12,22 +12,18 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import xxhash
-
 from stoker.compiler.graph.sources import Source
 from stoker.compiler.memo.records import MISSING
-from stoker.compiler.memo.settings import Settings, run_under
+from stoker.compiler.memo.settings import Settings, key_of, run_under
 
 if TYPE_CHECKING:
     from stoker.compiler.memo.keeping import Manifest
     from stoker.compiler.memo.sites import CallSite
 
+__all__ = ["Call", "Frozen", "Objects", "Ref", "key_of", "object_of", "replay"]
+
 Objects = dict["Call", Any]
 """The object of a root, and those of its views that have been made, by the call of each."""
-
-
-def key_of(text: str) -> str:
-    return xxhash.xxh3_128_hexdigest(text.encode(errors="surrogatepass"))
 
 
 class Ref(NamedTuple):
@@ -82,20 +78,25 @@ class Call:
     def root(self) -> "Call":
         return self.parent or self
 
-    def bound(self, resolve: Callable[[Any], Any]) -> Callable[[], Any]:
+    def bound(self, resolve: Callable[[Any], Any]) -> "functools.partial[Any]":
         """Return the call, with what `resolve` gives for each `Ref` and `Frozen`."""
-        arguments, keywords = _thawed([self.arguments, self.keywords], resolve)
+        arguments = [_thawed(x, resolve) if type(x) in _THAWED else x for x in self.arguments]
+        keywords = self.keywords and _thawed(self.keywords, resolve)
         return functools.partial(self.function, *arguments, **keywords)
 
     def ancestors(self) -> "list[Call]":
         """Return this call and all that it needs, back to the values that have records."""
         found, seen = [self], {self}
         for call in found:
-            for needed in (x for ref in call.refs for x in ref):
-                if needed not in seen and not needed.is_stored:
-                    seen.add(needed)
-                    found.append(needed)
+            for ref in call.refs:
+                for needed in ref:
+                    if needed not in seen and not needed.is_stored:
+                        seen.add(needed)
+                        found.append(needed)
         return found
+
+
+_THAWED = {Ref, Frozen, list, tuple, dict}
 
 
 def _thawed(value: Any, resolve: Callable[[Any], Any]) -> Any:
@@ -139,7 +140,7 @@ def replay(root: Call, version: Call, read: Callable[[Call], Any]) -> Objects:
 
     for call in sorted({*calls, *loaded}, key=lambda x: x.order):
         if call in calls:
-            result = run_under(call.settings, lambda call=call: call.bound(resolve)())  # type: ignore[misc]
+            result = run_under(call.settings, lambda x: x.bound(resolve)(), call)
             memories.setdefault(call.root, {})[call] = result
         if call in loaded:
             memory, value = loaded[call]

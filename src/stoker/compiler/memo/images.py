@@ -62,9 +62,9 @@ def _rendered(run: LazyRun, node: Node, info: Any) -> Image.Image:
 def _freeze_image(image: Any, inputs: Inputs) -> Frozen | None:
     if not inputs.takes_images or (node := images.node_of(image)) is None or node.source is None:
         return None
-    info, _, _ = Inputs(takes_images=False, max_bytes=0).freeze_all([image.info], {})
+    info, (frozen,), _ = Inputs(takes_images=False, max_bytes=0).freeze_all([image.info], {})
     recipe = node.recipe()
-    render = functools.partial(_rendered, image.run, node, copy.deepcopy(image.info))
+    render = functools.partial(_rendered, image.run, node, frozen)
     return Frozen(f"image({node.source.key(recipe):x} {info})", recipe, render, render, node.source)
 
 

@@ -7,6 +7,7 @@ later epoch needs one lookup for a chain, and one for the value at its end.
 import contextlib
 import os
 import time
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -53,13 +54,18 @@ def keying_seconds(inputs: Inputs) -> float:
     return fixed + BYTE_SECONDS * size
 
 
+def _is_sampled(slot: str) -> bool:
+    """Return whether a slot is among those that are watched in every epoch."""
+    return not zlib.crc32(slot.encode(errors="replace")) % 8
+
+
 def _manifest_key(key: str) -> int:
     return xxhash.xxh3_128_intdigest(f"{_MANIFEST} {key}".encode())
 
 
 class Manifest:
     def __init__(self, first: Call) -> None:
-        self.key, self.site = first.key, first.site
+        self.key = first.key
         self.rank = bool(first.files), first.order
         """A call joins the highest of its inputs' manifests. Those without a file may be shared."""
         self.entries: dict[str, Any] = {}
@@ -79,6 +85,7 @@ class Librarian:
         self.known: dict[str, Any] = {}
         """The entries of the manifests that this sample has found."""
         self._manifests: list[Manifest] = []
+        self._small: list[Call] = []
 
     def look_up(self, key: str, site: CallSite) -> Any:
         """Return the entry of a call that begins a manifest, or None."""
@@ -106,6 +113,8 @@ class Librarian:
         cache, site, key = self.cache, call.site, call.key
         inputs = [x.version.key for x in call.refs] or [x.text for x in call.files]
         slot = f"{site.name} of {sample} {inputs}"
+        if site.runs >= _JUDGED_RUNS and not _is_sampled(slot):
+            return True
         if site.follows_draw is False and cache.differs(slot, key):
             slot = f"{slot} again"  # an attribute or a setting may have changed just once
         if cache.admits(site.name, slot, key, is_strict=False):
@@ -115,10 +124,13 @@ class Librarian:
         return False
 
     def end_sample(self) -> None:
+        while self._small:
+            if not (call := self._small.pop()).files or not call.files[0].source.is_counted:  # type: ignore[union-attr]
+                self._settle_small(call)
         for manifest in self._manifests:
             if manifest.is_useful:
                 text = records.to_json(manifest.entries)
-                self.cache.put(_manifest_key(manifest.key), [text], [manifest.site.name])
+                self.cache.put(_manifest_key(manifest.key), [text])
         self._manifests.clear()
         self.known.clear()
 
@@ -132,8 +144,7 @@ class Librarian:
             source.remember()
 
     def _read(self, version: Call) -> Any:
-        key = int(version.key, 16)
-        value = run_under(version.settings, lambda: records.load(self.cache, key))
+        value = run_under(version.settings, records.load, self.cache, int(version.key, 16))
         version.is_stored = value is not MISSING
         return value
 
@@ -147,11 +158,20 @@ class Librarian:
         """Return the objects of a memory, from its record or else by computing them."""
         if root.is_handle or (value := self._read(version)) is MISSING:
             return replay(root, version, lambda x: MISSING if x is version else self._read(x))
+        self._count_hit(version)
+        return {root: value}
+
+    def read_into(self, version: Call, offset: int, target: memoryview) -> bool:
+        """Copy some of the bytes of an array or a tensor, and return whether it has a record."""
+        if is_read := records.load_bytes(self.cache, int(version.key, 16), offset, target):
+            self._count_hit(version)
+        return is_read
+
+    def _count_hit(self, version: Call) -> None:
         self.count([x.source for x in version.files], is_hit=True)
         if self.observer is not None:
-            size = root.entry[SIZE]
+            size = version.entry[SIZE]
             self.observer(version.site, size, gain_of(version.ancestors(), size))
-        return {root: value}
 
     def _pays(self, chain: list[Call], size: int) -> bool:
         return gain_of(chain, size) > 0 or (self.is_slow and bool(chain[0].files))
@@ -161,9 +181,15 @@ class Librarian:
             if call.manifest is not None:
                 call.manifest.is_useful = True
 
-    def offer_small(self, call: Call) -> None:
-        """Keep the chain that leads to a result which its entry holds, if that saves time."""
-        if self._pays(chain := call.ancestors(), 0):
+    def note_small(self, call: Call) -> None:
+        """Note a result that its entry holds. It may be all that comes of its chain."""
+        if call.files or call.manifest is not None:
+            self._small.append(call)
+
+    def _settle_small(self, call: Call) -> None:
+        if call.manifest is None:
+            self.count([x.source for x in call.files], is_hit=True)
+        elif not call.manifest.is_useful and self._pays(chain := call.ancestors(), 0):
             self.gains += 1
             self._keep_chain(chain)
             for each in chain:
@@ -213,9 +239,10 @@ class Librarian:
     def _look_for_earlier(self, chain: list[Call]) -> None:
         """Close the steps after an earlier value, if that keeps proving the better one to store."""
         last = chain[0]
-        whole = [x for x in chain if x.entry[RELATION] in (NEW, SAME, NOTHING) and x.entry[SIZE]]
-        best = max(whole, key=self._benefit, default=last)
-        if self._benefit(best) <= _MARGIN * max(0.0, self._benefit(last)):
+        whole = (x for x in chain if x.entry[RELATION] in (NEW, SAME, NOTHING))
+        smaller = [x for x in whole if x.entry[SIZE] < last.entry[SIZE] and not x.root.is_handle]
+        best = max(smaller, key=self._benefit, default=None)
+        if best is None or self._benefit(best) <= _MARGIN * max(0.0, self._benefit(last)):
             last.site.votes = 0
             return
         best.site.count_gain()

@@ -76,7 +76,7 @@ def span(value: Any) -> range:
     return range(0) if 0 in value.shape else range(first, first + sum(map(abs, reaches)) + size)
 
 
-def _bytes_at(address: int, size: int, owner: Any) -> memoryview:
+def bytes_at(address: int, size: int, owner: Any) -> memoryview:
     memory: Any = (ctypes.c_char * size).from_address(address)
     memory.owner = owner
     return memoryview(memory).cast("B")
@@ -95,7 +95,7 @@ class _Describer:
         if any(x.start < addresses.stop and addresses.start < x.stop for x in self._spans):
             raise ValueError("two of its parts share memory")
         self._spans.append(addresses)
-        self.parts.append(_bytes_at(addresses.start, len(addresses), value) if addresses else b"")
+        self.parts.append(bytes_at(addresses.start, len(addresses), value) if addresses else b"")
         return addresses
 
     def _array(self, array: np.ndarray[Any, Any]) -> Any:
@@ -225,7 +225,7 @@ class _Builder:
         if size > tensor.untyped_storage().nbytes():
             raise LookupError("the record does not fit its description")
         if size:
-            self._fill(_bytes_at(tensor.data_ptr(), size, tensor))
+            self._fill(bytes_at(tensor.data_ptr(), size, tensor))
         if not is_resizable:
             (tensor.view(torch.int16) if dtype == "bfloat16" else tensor).numpy()  # as it then is
         return tensor
@@ -280,3 +280,15 @@ def load(cache: RecordCache, key: int) -> Any:
         return builder.build(description)
     except LookupError:
         return MISSING
+
+
+def load_bytes(cache: RecordCache, key: int, offset: int, target: memoryview) -> bool:
+    """Fill the target from the bytes after a record's description, and return whether it could."""
+    if (record := cache.head(key, _HEAD_BYTES)) is None:
+        return False
+    if not (start := bytes(record[:_HEAD_BYTES]).find(b"\n") + 1):
+        return False
+    if len(part := record[start + offset :][: len(target)]) < len(target):
+        return cache.read_into(key, start + offset, target)
+    target[:] = part
+    return True

@@ -3,7 +3,6 @@
 A description is an *entry*: a list of JSON values, from which a later epoch makes the proxy.
 """
 
-import functools
 import sys
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 
 from stoker.compiler.memo import records
 
-RELATION, SECONDS, SIZE, KIND, DTYPE, SHAPE = range(6)
+RELATION, SECONDS, SIZE, KIND, DTYPE, SHAPE, OFFSET = range(7)
 DESCRIPTION, DATA = KIND, DTYPE
 """The fields of an entry that holds its value."""
 
@@ -32,6 +31,8 @@ _SMALL_BYTES = 128
 _MAX_ITEMS = 64
 _IMMUTABLE = {int, float, bool, str, bytes, type(None), torch.dtype, torch.Size}
 _CONTAINERS = list, tuple, dict
+_ARRAY = {np.ndarray}
+_kinds: dict[str, type] = {}
 
 
 def _is_immutable(value: Any) -> bool:
@@ -65,6 +66,11 @@ def relation(result: Any, inputs: list[Any], *, is_fresh: bool, may_view: bool) 
 
     `is_fresh` is what the registry says, and `may_view` whether the only input is the first.
     """
+    if type(result) is np.ndarray and _ARRAY.issuperset(map(type, inputs)):  # the usual case
+        if result.base is None and result.flags.owndata and id(result) not in map(id, inputs):
+            return NEW
+        if may_view and result.base is inputs[0] and result.size:
+            return VIEW
     if _is_immutable(result):
         return NEW
     own, others = _spans(result), [*map(_spans, inputs)]
@@ -93,9 +99,7 @@ def size_of(value: Any, depth: int = 3) -> int:
 
 def small_entry(result: Any) -> list[Any] | None:
     """Return the entry that holds a new result, or None if that is too big or has no record."""
-    if not (records.has_format(type(result)) or _is_immutable(result)):
-        return None
-    if size_of(result) > _SMALL_BYTES:
+    if size_of(result) > _SMALL_BYTES or (is_handle(type(result)) and not _is_immutable(result)):
         return None
     try:
         description, parts = records.describe(result)
@@ -123,7 +127,20 @@ def proxy_entry(how: str, result: Any) -> list[Any] | None:
         dtype, shape = str(result.dtype).partition(".")[2], result.shape
     elif kind in _CONTAINERS:
         shape = (len(result),)  # type: ignore[assignment]
-    return [how, 0.0, size_of(result), name, dtype, [*shape]] if kind_named(name) is kind else None
+    return (
+        [how, 0.0, size_of(result), name, dtype, [*shape], None]
+        if kind_named(name) is kind
+        else None
+    )
+
+
+def offset_in(value: Any, whole: Any) -> int | None:
+    """Return where a contiguous tensor's bytes begin in the record of its root, or else None."""
+    if type(value) is not torch.Tensor or type(whole) not in (torch.Tensor, np.ndarray):
+        return None
+    if value.stride() != torch.empty(value.shape, device="meta").stride():
+        return None
+    return value.data_ptr() - records.span(whole).start
 
 
 def is_handle(kind: type) -> bool:
@@ -132,13 +149,8 @@ def is_handle(kind: type) -> bool:
 
 def kind_named(name: str) -> type | None:
     """Return the class that an entry names, if its module has been imported."""
-    try:
-        return _imported_kind(name)
-    except KeyError:
-        return None
-
-
-@functools.cache
-def _imported_kind(name: str) -> type:
-    module, kind = name.split()
-    return vars(sys.modules[module])[kind]  # type: ignore[no-any-return]
+    if name not in _kinds:
+        module, kind = name.split()
+        if isinstance(found := getattr(sys.modules.get(module), "__dict__", {}).get(kind), type):
+            _kinds[name] = found
+    return _kinds.get(name)

@@ -5,27 +5,44 @@ import functools
 import locale
 import platform
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 
 from stoker import torch_internals
 from stoker.compiler.registry import Op
 from stoker.fetch import native_threads
 
-_READERS: list[Callable[[], Any]] = [*torch_internals.MODE_READERS, torch.is_inference_mode_enabled]
-_ORDINARY = [*torch_internals.NO_MODES, False]
-_WRITERS: list[Callable[[Any], Any]] = []
+
+class Setting(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], Any] | None
+    """None for a mode of torch. No call is traced while one is on."""
+
+
+def _numpy_state() -> Setting:
+    """Return NumPy's handling of errors. Since NumPy 2 it is one object, which is quick to read."""
+    core = sys.modules.get("numpy._core._multiarray_umath")
+    if (variable := getattr(core, "_extobj_contextvar", None)) is not None:
+        return Setting(variable.get, variable.set)
+    return Setting(np.geterr, lambda state: np.seterr(**state))
+
+
+_FLUSHES_DENORMALS = Setting(functools.partial((0.0).__eq__, 5e-324), torch.set_flush_denormal)
+NUMPY_SETTINGS = [_numpy_state(), _FLUSHES_DENORMALS]
+"""All that NumPy's own functions depend on, if they get nothing but arrays and constants."""
+_MODES = [*torch_internals.MODE_READERS, torch.is_inference_mode_enabled]
+_NO_MODES = [*torch_internals.NO_MODES, False]
+ALL_SETTINGS = [*NUMPY_SETTINGS, *(Setting(read, None) for read in _MODES)]
 _COMPANIONS: dict[str, Callable[[], Any]] = {}
-_SMALLEST = 5e-324
 
 
 def add_setting(read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
-    """Make a library's setting part of every key. `read` runs at each step, so it must be quick."""
-    _READERS.append(read)
-    _WRITERS.append(write)
+    """Make a library's setting part of the keys. `read` runs at each step, so it must be quick."""
+    ALL_SETTINGS.append(Setting(read, write))
 
 
 def add_versions(package: str, describe: Callable[[], Any]) -> None:
@@ -33,7 +50,6 @@ def add_versions(package: str, describe: Callable[[], Any]) -> None:
     _COMPANIONS[package] = describe
 
 
-add_setting(np.geterr, lambda state: np.seterr(**state))
 add_setting(torch.get_default_dtype, torch.set_default_dtype)
 add_setting(torch.get_num_threads, torch.set_num_threads)
 for _setting in torch_internals.kernel_settings():
@@ -42,62 +58,63 @@ add_setting(
     functools.partial(torch.is_autocast_enabled, "cpu"),
     functools.partial(torch.set_autocast_enabled, "cpu"),
 )
-add_setting(functools.partial((0.0).__eq__, _SMALLEST), torch.set_flush_denormal)
 
 
 class Settings(NamedTuple):
+    table: list[Setting]
     values: list[Any]
     text: str
     """The part of a key, or "" under settings with which no call is traced."""
 
 
-def _read() -> list[Any]:
-    return [read() for read in _READERS]
+def _has_modes() -> bool:
+    return [read() for read in _MODES] != _NO_MODES
 
 
 class SettingsWatch:
-    """Gives the current settings, as the same object for as long as they stay the same."""
+    """Gives the current values of those settings, as one object for as long as they last."""
 
-    def __init__(self) -> None:
-        self._last = Settings([], "")
+    def __init__(self, table: list[Setting]) -> None:
+        self._table, self._last = table, Settings(table, [], "")
         self._slow: Any = None
 
-    def begin_batch(self) -> None:
-        """Look at the settings that are too slow to read at each step."""
-        threads = max((x.get_num_threads() or 1 for x in native_threads.libraries()), default=1)
-        if (slow := (threads, locale.getpreferredencoding(False))) != self._slow:
-            self._slow, self._last = slow, Settings([], "")
+    def begin_batch(self, slow: Any) -> None:
+        if slow != self._slow:
+            self._slow, self._last = slow, Settings(self._table, [], "")
 
     def current(self) -> Settings:
-        if (values := _read()) != self._last.values:
+        if (values := [read() for read, _ in self._table]) != self._last.values:
             # NumPy's other ways to report an error are side effects, and autocast has a dtype.
-            is_quiet = {"ignore", "warn", "raise"}.issuperset(np.geterr().values())
-            is_usual = values[: len(_ORDINARY)] == _ORDINARY and not torch.is_autocast_enabled(
-                "cpu"
-            )
-            self._last = Settings(values, f"{values} {self._slow}" * (is_quiet and is_usual))
+            is_usual = {"ignore", "warn", "raise"}.issuperset(np.geterr().values())
+            if self._table is ALL_SETTINGS:
+                is_usual = is_usual and not (_has_modes() or torch.is_autocast_enabled("cpu"))
+            text = key_of(f"{np.geterr()} {np.getbufsize()} {values[1:]} {self._slow}")
+            self._last = Settings(self._table, values, text * is_usual)
         return self._last
 
 
-@contextlib.contextmanager
-def _restored(then: list[Any], now: list[Any]) -> Iterator[None]:
-    count = len(_ORDINARY)
+def slow_settings() -> Any:
+    """Describe the settings that are too slow to read at each step."""
+    threads = max((x.get_num_threads() or 1 for x in native_threads.libraries()), default=1)
+    return threads, locale.getpreferredencoding(False)
+
+
+def run_under(settings: Settings, step: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a step that was deferred, as it would have run at the dataset's line."""
+    if (now := [read() for read, _ in settings.table]) == settings.values:
+        return step(*arguments)
     with contextlib.ExitStack() as stack:
-        if now[:count] != _ORDINARY:
+        if _has_modes():
             stack.enter_context(torch_internals.without_modes())
-        for write, old, new in zip(_WRITERS, then[count:], now[count:], strict=False):
-            if old != new:
+        for (_, write), old, new in zip(settings.table, settings.values, now, strict=False):
+            if write is not None and old != new:
                 stack.callback(write, new)
                 write(old)
-        yield
+        return step(*arguments)
 
 
-def run_under(settings: Settings, step: Callable[[], Any]) -> Any:
-    """Run a step that was deferred, as it would have run at the dataset's line."""
-    if (now := _read()) == settings.values:
-        return step()
-    with _restored(settings.values, now):
-        return step()
+def key_of(text: str) -> str:
+    return xxhash.xxh3_128_hexdigest(text.encode(errors="surrogatepass"))
 
 
 @functools.cache
@@ -120,4 +137,5 @@ def label_of(op: Op) -> str | None:
     if (version := version_of(op)) is None:
         return None
     companions = _COMPANIONS.get(op.name.partition(".")[0], str)()
-    return f"{op.name} {version} {companions} {np.__version__} {torch.__version__} {_machine()}"
+    versions = f"{version} {companions} {np.__version__} {torch.__version__}"
+    return key_of(f"{op.name} {versions} {_machine()}")

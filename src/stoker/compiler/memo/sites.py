@@ -4,6 +4,7 @@ A call at a closed site runs eagerly. That materialises its arguments, and so ha
 Nothing here can change a result.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from stoker.compiler.memo.calls import Call
@@ -20,8 +21,14 @@ UNKNOWN = "cannot be cached"
 class CallSite:
     """The first, second or later time in a sample that one place in the code calls one function."""
 
-    def __init__(self, name: str, line: tuple[str, int]) -> None:
+    def __init__(self, name: str, line: tuple[str, int], relay: Callable[[Any], Any]) -> None:
         self.name = name
+        self.relay = relay
+        """Makes a call so that its warnings name the site's line."""
+        self.sample: Any = None
+        """A token of the latest sample that got here."""
+        self.next: CallSite | None = None
+        """The site for the next time that a sample gets to the same place."""
         self.line = line
         """The line of the user's own code that leads to it."""
         self.closed_because = ""

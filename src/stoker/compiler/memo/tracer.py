@@ -5,10 +5,11 @@ its entry is stored. A later call with that key just returns a proxy.
 """
 
 import functools
-import itertools
-import threading
 import weakref
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from stoker.compiler import examples
 from stoker.compiler.errors import Mismatch
@@ -27,7 +28,13 @@ from stoker.compiler.memo.keeping import (
 from stoker.compiler.memo.quiet import WarningWatch
 from stoker.compiler.memo.records import MISSING
 from stoker.compiler.memo.results import DERIVED, KIND, NEW, NOTHING, RELATION, SAME, SECONDS, SMALL
-from stoker.compiler.memo.settings import SettingsWatch, label_of
+from stoker.compiler.memo.settings import (
+    ALL_SETTINGS,
+    NUMPY_SETTINGS,
+    SettingsWatch,
+    label_of,
+    slow_settings,
+)
 from stoker.compiler.memo.sites import CallSite
 from stoker.compiler.memo.tracked import Memory, Tracked
 from stoker.compiler.registry import Op
@@ -53,19 +60,23 @@ class Tracer:
         self.run: LazyRun = weakref.proxy(run)  # a cycle would keep the cache's memory for longer
         self.keeper, self.sites = keeper, known_sites
         self.librarian = Librarian(keeper.cache)
-        self.settings, self.warnings = SettingsWatch(), WarningWatch()
+        self.settings, self._numpy_settings = map(SettingsWatch, (ALL_SETTINGS, NUMPY_SETTINGS))
+        self.warnings = WarningWatch()
         self.last_refusal: tuple[Any, str] = None, ""
         """The latest place where a call was not traced, and why."""
         self._labels: dict[Op, str | None] = {}
-        self._occurrences: dict[Any, int] = {}
-        self._orders = itertools.count()
-        self._last_order = self._thread = 0
+        self._sample = object()
+        self._order = self._last_order = self._thread = 0
+
+    def begin_batch(self) -> None:
+        slow = slow_settings()
+        self.settings.begin_batch(slow)
+        self._numpy_settings.begin_batch(slow)
 
     def begin_sample(self) -> None:
         self.librarian.end_sample()
-        self.librarian.is_slow = self.run.files.is_slow
-        self._occurrences.clear()
-        self._last_order, self._thread = next(self._orders) + _MAX_CALLS, threading.get_ident()
+        self.librarian.is_slow, self._sample = self.keeper.is_slow, object()
+        self._last_order, self._thread = self._order + _MAX_CALLS, get_ident()
 
     def watch(self, observer: Observer | None) -> None:
         """Begin a sample to learn from, or with None end it."""
@@ -74,13 +85,16 @@ class Tracer:
 
     def site_of(self, op: Op) -> CallSite | None:
         """Return the site of the call that is being prepared, or None if that is closed."""
-        if threading.get_ident() != self._thread:  # as for a generator that the dataset hands on
+        if get_ident() != self._thread:  # as for a generator that the dataset hands on
             return None
-        place = self.run.site, op
-        count = self._occurrences[place] = self._occurrences.get(place, 0) + 1
-        if count > _MAX_OCCURRENCES:
-            return None
-        site = self.sites.get((place, count)) or self._add_site(op, (place, count))
+        place, count = (self.run.site, op), 1
+        site = self.sites.get(place) or self.sites.setdefault(place, self._new_site(op, count))
+        while site.sample is self._sample:
+            if (count := count + 1) > _MAX_OCCURRENCES:
+                return None
+            site.next = site.next or self._new_site(op, count)
+            site = site.next
+        site.sample = self._sample
         if site.follows_draw is None and self.keeper.is_watching:
             site.follows_draw = self.has_drawn(site.name)
         if site.closed_because:
@@ -93,9 +107,11 @@ class Tracer:
         self.keeper.observe((name,))
         return not self.keeper.is_fixed((name,))
 
-    def _add_site(self, op: Op, key: Any) -> CallSite:
-        name = f"{op.name} {self.run.line_of(self.run.site)} {self.run.site[2]} {key[1]}"
-        site = self.sites[key] = CallSite(name, self.run.users_line())
+    def _new_site(self, op: Op, count: int) -> CallSite:
+        run = self.run
+        name = f"{op.name} {run.line_of(run.site)} {run.site[2]} {count}"
+        site = CallSite(name, run.users_line(), run.relay())
+        site.may_start = not op.name.startswith("operator.")
         if self.librarian.cache.is_closed(name):
             site.close(sites.BIGGER)
         if not (op.is_checked or op.reads_file):
@@ -115,7 +131,10 @@ class Tracer:
         """Prepare a call of a pure function, or of one that writes to its first argument."""
         if (site := self.site_of(op)) is None:
             return None
-        if not site.may_start and not any(map(is_pending, (*arguments, *keywords.values()))):
+        has_proxy = arguments and type(arguments[0]) is Tracked and arguments[0].value is None
+        if not (
+            has_proxy or site.may_start or any(map(is_pending, (*arguments, *keywords.values())))
+        ):
             return None
         return self.prepare(site, op, op.function, arguments, keywords)
 
@@ -132,35 +151,36 @@ class Tracer:
 
         `decoded_key` is given for a reader's decoder, which depends on no setting and never warns.
         """
-        settings, label, order = self.settings.current(), self.label(op), next(self._orders)
-        if not (settings.text and label) or order > self._last_order:
-            return None
-        if not op.allows(arguments, keywords) or (op.guard and not op.guard.holds()):
-            return None
-        takes_images = op.gives_new_memory or op.name.startswith("numpy.")
-        inputs = Inputs(takes_images=takes_images, max_bytes=site.copy_limit or _UNTIMED_BYTES)
+        inputs = Inputs(takes_images=op.copies_images, max_bytes=site.copy_limit or _UNTIMED_BYTES)
         try:
             text, frozen, named = inputs.freeze_all(arguments, keywords)
         except Unkeyable:
             is_worth_timing = inputs.is_too_big and not (site.copy_limit or site.follows_draw)
             return self._timed(site, function, arguments, keywords) if is_worth_timing else None
+        is_numpy = op.is_numpy and inputs.has_only_arrays
+        settings = (self._numpy_settings if is_numpy else self.settings).current()
+        label = self._labels[op] if op in self._labels else self.label(op)
+        if not (settings.text and label) or not (is_numpy or not op.guard or op.guard.holds()):
+            return None
         if op.writes and not execution.may_write(frozen, inputs):
             return None
         key = decoded_key or key_of(f"{label} {settings.text} {text}")
+        self._order = order = self._order + 1
         call = Call(key, site, order, settings, function, frozen, named, inputs.refs, inputs.files)
-        is_new = any(x.version.manifest for x in inputs.refs)
-        entry = self.librarian.known.get(key) or (
-            None if is_new else self.librarian.look_up(key, site)
-        )
-        if entry and (entry[RELATION] == SMALL or results.kind_named(entry[KIND])):
+        entry = self.librarian.known.get(key)
+        if entry is None and inputs.manifest is None:
+            entry = self.librarian.look_up(key, site)
+        if entry is not None and (entry[RELATION] == SMALL or results.kind_named(entry[KIND])):
             call.entry = entry
-            return given(self._recall(call, inputs, arguments))
+            return given(self._result(call, inputs, arguments, None))
         if decoded_key and (value := self.librarian.value_alone(call)) is not MISSING:
             return given(value)
-        if not self._is_admitted(call, inputs):
-            return None
-        call.is_quiet = bool(decoded_key)
-        return functools.partial(self._execute, call, op, inputs, arguments)
+        if not op.allows(arguments, keywords):
+            site.count_failure()
+        elif order <= self._last_order and self._is_admitted(call, inputs):
+            call.is_quiet = bool(decoded_key)
+            return functools.partial(self._execute, call, op, inputs, arguments)
+        return None
 
     def _timed(self, site: CallSite, function: Any, arguments: Any, keywords: Any) -> Prepared:
         named = {name: materialise(value) for name, value in keywords.items()}
@@ -178,11 +198,11 @@ class Tracer:
     def _is_admitted(self, call: Call, inputs: Inputs) -> bool:
         """Decide whether to trace a call that is new, and find its manifest."""
         site, librarian = call.site, self.librarian
-        manifests = [x.version.manifest for x in call.refs if x.version.manifest]
         if call.refs:
             site.may_start, site.takes_proxies = False, True
-        if not manifests and not librarian.cache.wants(site.record_size):
+        if inputs.manifest is None and not librarian.cache.wants(site.record_size):
             librarian.gains += 1  # the cache is full or paused, and other samples may be in it
+            self.run.credit()
             if inputs.copied:
                 site.count_try(is_refused=True)
             return False
@@ -193,32 +213,32 @@ class Tracer:
                 return False
         if not call.refs:
             site.count_try()
-        if manifests:
-            call.manifest = max(manifests, key=lambda x: x.rank)
-        else:
-            call.manifest = librarian.begin_manifest(call, self.run.files.sample_name)
+        call.manifest = inputs.manifest or librarian.begin_manifest(
+            call, self.run.files.sample_name
+        )
         return call.manifest is not None
 
-    def _recall(self, call: Call, inputs: Inputs, arguments: Any) -> Any:
-        """Return the result of a call that has an entry, without making it."""
-        for memory in execution.written(call, inputs):
-            memory.version, memory.objects = call, None
-        if call.entry[RELATION] != SMALL:
-            return self._proxy(call, inputs, arguments, None)
-        if call.files:
-            self.librarian.count([x.source for x in call.files], is_hit=True)
-        return results.value_in(call.entry)
-
-    def _proxy(self, call: Call, inputs: Inputs, arguments: Any, objects: Objects | None) -> Any:
-        how, kind = call.entry[RELATION], results.kind_named(call.entry[KIND])
-        assert kind is not None
-        if how == NEW:
-            call.is_handle = results.is_handle(kind)
-            return Tracked(Memory(call, self.librarian, objects), call, kind)
-        memory = inputs.memories[0]
-        call.parent = memory.root
-        if how in (SAME, NOTHING):
+    def _result(self, call: Call, inputs: Inputs, arguments: Any, objects: Objects | None) -> Any:
+        """Return what the dataset gets from a call. `objects` has the result, if it has run."""
+        how, memories = call.entry[RELATION], inputs.memories
+        is_write = how in (SAME, NOTHING)
+        if is_write or inputs.has_handles:
+            for memory in memories:
+                if memory.root.is_handle or (is_write and memory is memories[0]):
+                    memory.version = call
+                    memory.objects = None if objects is None else memory.objects
+        if how == SMALL:
+            self.librarian.note_small(call)
+            return results.value_in(call.entry) if objects is None else objects[call]
+        if is_write:
+            call.parent = memories[0].root
             return arguments[0] if how == SAME else None
+        kind: Any = results.kind_named(call.entry[KIND])
+        if how == NEW:
+            call.is_handle = kind is not np.ndarray and results.is_handle(kind)
+            return Tracked(Memory(call, self.librarian, objects), call, kind)
+        memory = memories[0]
+        call.parent = memory.root
         memory.is_read_only |= how == DERIVED and not memory.root.is_handle
         if objects and memory.objects:
             memory.objects |= objects
@@ -239,11 +259,7 @@ class Tracer:
         if entry is None:
             return result
         assert call.manifest is not None
-        entry[SECONDS] = round(entry[SECONDS] - keying_seconds(inputs), 6)
+        overhead = keying_seconds(inputs) if inputs.copied or inputs.own_sources else 0
+        entry[SECONDS] = round(entry[SECONDS] - overhead, 6)
         call.entry = call.manifest.entries[call.key] = entry
-        for memory in execution.written(call, inputs):
-            memory.version = call
-        if entry[RELATION] != SMALL:
-            return self._proxy(call, inputs, arguments, {call: result})
-        self.librarian.offer_small(call)
-        return result
+        return self._result(call, inputs, arguments, {call: result})

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from stoker.compiler.lazy.values import Proxy
-from stoker.compiler.memo import results
+from stoker.compiler.memo import records, results
 from stoker.compiler.memo.calls import Call, Objects, object_of
 
 if TYPE_CHECKING:
@@ -32,12 +32,12 @@ class Memory:
         self.objects = objects
         """The objects at this version, or None while they are deferred."""
         self.proxies: list[weakref.ref[Tracked]] = []
-        self._librarian = librarian
+        self.librarian = librarian
 
     def object_of(self, value: Call) -> Any:
         if self.objects is None:
-            self.objects = self._librarian.fetch(self.root, self.version)
-        return object_of(value, self.objects)
+            self.objects = self.librarian.fetch(self.root, self.version)
+        return self.objects[value] if value in self.objects else object_of(value, self.objects)
 
     def live_objects(self) -> "list[tuple[Tracked, Any]]":
         """Return each proxy that still exists, with its object."""
@@ -48,7 +48,7 @@ class Memory:
         """Materialise each proxy. `is_keyed` says that the memory still holds what its key says."""
         whole = self.object_of(self.root)
         if is_keyed and not (self.version.is_stored or self.root.is_handle):
-            self._librarian.offer(self.version, whole)
+            self.librarian.offer(self.version, whole)
         for proxy, value in self.live_objects():
             proxy.value = value
         self.objects, self.proxies = None, []
@@ -83,6 +83,16 @@ class Tracked(Proxy):
 
     def length(self) -> int | None:
         return self.shape[0] if self.shape else None
+
+    @property
+    def is_in_record(self) -> bool:
+        """Whether it is a big contiguous tensor that is still to be fetched."""
+        return self.call.entry[results.OFFSET] is not None and self.memory.objects is None
+
+    def read_into(self, row: torch.Tensor) -> bool:
+        """Fill a contiguous tensor of the same spec, and return whether there was a record."""
+        memory, target = self.memory, records.bytes_at(row.data_ptr(), row.nbytes, row)
+        return memory.librarian.read_into(memory.version, self.call.entry[results.OFFSET], target)
 
     def compute(self) -> Any:
         self.memory.release()

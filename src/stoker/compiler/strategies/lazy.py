@@ -2,17 +2,20 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sized
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from torch.utils.data import default_collate
 
 from stoker import torch_internals
 from stoker.compiler.lazy.collating import LazyCollate
+from stoker.compiler.graph.keeping import Steps
 from stoker.compiler.lazy.files import Files, Readers
 from stoker.compiler.lazy.rows import LocalAllocator, Rows
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import PROXIES, materialise
 from stoker.compiler.memo.summary import KeptValues
+from stoker.compiler.memo.tracer import CallSites
 from stoker.compiler.registry import lowerings_hold
 from stoker.fetch.interface import Batch, Samples, Task
 from stoker.fetch.map_style import MapPipeline
@@ -23,6 +26,16 @@ from stoker.fetch.stacking import Allocator
 _WATCHED_SAMPLES = 16
 _EARLY_CHECKS, _LATER_CHECKS = (_WATCHED_SAMPLES, 80), 1024
 """The strategy stops at such a count of samples, if none since the last had a deferred step."""
+
+
+@dataclass
+class _Lessons:
+    """What a process has learnt about the dataset's steps, in all its epochs."""
+
+    watched: int = 0
+    sites: CallSites = field(default_factory=dict)
+    fixed: set[Steps] = field(default_factory=lambda: {()})
+    random: set[Steps] = field(default_factory=set)
 
 
 class LazyStrategy(MapPipeline):
@@ -38,8 +51,10 @@ class LazyStrategy(MapPipeline):
         self.rejection: ProbeReport | None = None
         self._files = Files(self.spec.dataset, self.spec.cache, readers)
         trial = self.spec.decision.trials[self.name]
-        trial.reusable = trial.reusable or {}
-        self._run = LazyRun(self._files, trial.reusable)
+        self._lessons = trial.reusable = trial.reusable or _Lessons()
+        if (keeper := self._files.keeper) is not None:
+            keeper.fixed, keeper.random = self._lessons.fixed, self._lessons.random
+        self._run = LazyRun(self._files, self._lessons.sites)
         self._kept = None if self._run.tracer is None else KeptValues(self._run.tracer)
         self._rows: Rows | None = None
         self._lazy_collate = LazyCollate(self.spec.collate_fn)
@@ -116,7 +131,7 @@ class LazyStrategy(MapPipeline):
             return self._getitem(index)
         self._files.begin_sample(task, self.progress[POSITION], index)
         self._samples += 1
-        is_watched = self._samples <= _WATCHED_SAMPLES
+        is_watched = self._samples == 1 or self._lessons.watched < _WATCHED_SAMPLES
         if is_watched and not lowerings_hold():  # the first samples may have imported a library
             return self._getitem(index)
         sample = self._watch(index) if is_watched else self._defer(index, at_once=False)
@@ -133,12 +148,13 @@ class LazyStrategy(MapPipeline):
             return self._lazy_collate.kept(sample)
         if self._rows is None:
             return materialise(sample)
-        return self._rows.add(sample, self.progress[POSITION], at_once=at_once)
+        return self._rows.add(sample, self.progress[POSITION], at_once=at_once, is_final=True)
 
     def _watch(self, index: Any) -> Any:
         """Read a sample, noting whether it defers anything and where it needs pixels."""
         run = self._run
         run.places = set()
+        self._lessons.watched += 1
         try:
             if run.tracer is not None and self._kept is not None:
                 run.tracer.watch(self._kept.add)
@@ -150,7 +166,7 @@ class LazyStrategy(MapPipeline):
         if new := places - self.spec.decision.materialised_at:
             self.spec.decision.materialised_at |= new
             self._report(ProbeReport(materialised_at=tuple(new)))
-        is_due = self._samples.bit_count() == 1
+        is_due = self._samples.bit_count() == 1 and self._lessons.watched <= _WATCHED_SAMPLES
         if is_due and self._kept is not None and (kept := self._kept.means(self._samples)):
             self._report(ProbeReport(kept=kept))
         return sample

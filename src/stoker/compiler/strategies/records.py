@@ -75,7 +75,7 @@ class _RecordKeeper(Keeper):
 
     def observe(self, steps: Steps) -> None:
         super().observe(steps)
-        self._random.clear()
+        self.random.clear()
 
 
 class RecordFiles(Files):
@@ -86,6 +86,9 @@ class RecordFiles(Files):
         self.keeper = None if cache is None else _RecordKeeper(dataset, cache)
 
     def recall(self, file: IO[bytes], reader: str) -> Source | None:
+        return None
+
+    def recall_by_name(self, name: str, status: os.stat_result, reader: str) -> Source | None:
         return None
 
     def _with_origin(self, source: Source, status: os.stat_result | None, reader: str) -> Source:
