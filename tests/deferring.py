@@ -89,9 +89,9 @@ def lazy_runs():
         yield runs
 
 
-def outcomes(loader):
+def outcomes(loader, seed=3):
     """Return each batch's value or error, its warnings, and the trainer's next draws."""
-    seed_all(3)
+    seed_all(seed)
     seen, batches = [], iter(loader)
     for _ in range(len(loader)):
         with warnings.catch_warnings(record=True) as caught:

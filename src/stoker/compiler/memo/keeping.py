@@ -121,7 +121,7 @@ class Librarian:
             return cache.fill(slot, key)
         if cache.is_closed(site.name):
             site.close(sites.VARYING)
-        return False
+        return not site.closed_because
 
     def end_sample(self) -> None:
         while self._small:

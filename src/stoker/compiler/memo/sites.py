@@ -33,6 +33,8 @@ class CallSite:
         """The line of the user's own code that leads to it."""
         self.closed_because = ""
         self.runs = self.hits = 0
+        self.uses = 0
+        """How many of its calls have been traced, or have been judged by `looks_constant`."""
         self.follows_draw: bool | None = None
         """Whether a sample has drawn by the time that it gets here, or None if not yet seen."""
         self.copy_limit: int | None = None
@@ -48,7 +50,6 @@ class CallSite:
         self._tries: float = _TRIES
         self._failures = 0
         self._signature: Any = None
-        self._producers: set[CallSite] = set()
         self._repeats = 0
 
     def close(self, reason: str) -> None:
@@ -65,7 +66,8 @@ class CallSite:
     def count_failure(self) -> None:
         """Count a result that cannot be tracked or stored. The site closes if most cannot."""
         self._failures += 1
-        if self._failures > _TRIES and 2 * self._failures > self.runs:
+        enough = _REPEATS if self._failures >= self.runs else _TRIES
+        if self._failures >= enough and 2 * self._failures > self.runs:
             self.close(UNKNOWN)
 
     def count_gain(self) -> None:
@@ -75,14 +77,14 @@ class CallSite:
     def looks_constant(self, call: Call, signature: Any) -> bool:
         """Return whether a call that follows a draw has always been the same, and often enough.
 
-        If its input comes from one branch or another, the steps of those branches close too.
+        It must also get every value of the steps before it, or it is on a random branch.
         """
-        producers = {x.site for ref in call.refs for x in ref}
+        own = signature, [ref.version.site.uses - self.uses for ref in call.refs]
         if not self._repeats:
-            self._signature, self._producers = signature, producers
-        if signature != self._signature:
-            for site in self, *(x for x in producers ^ self._producers if x.follows_draw):
-                site.close(RANDOM)
-            return False
+            self._signature = own
+        if own != self._signature:
+            self.close(RANDOM)
         self._repeats += 1
-        return self._repeats >= _REPEATS
+        is_constant = self._repeats >= _REPEATS and not self.closed_because
+        self.uses += not is_constant
+        return is_constant

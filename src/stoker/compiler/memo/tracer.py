@@ -221,6 +221,7 @@ class Tracer:
     def _result(self, call: Call, inputs: Inputs, arguments: Any, objects: Objects | None) -> Any:
         """Return what the dataset gets from a call. `objects` has the result, if it has run."""
         how, memories = call.entry[RELATION], inputs.memories
+        call.site.uses += 1
         is_write = how in (SAME, NOTHING)
         if is_write or inputs.has_handles:
             for memory in memories:

@@ -1,0 +1,312 @@
+"""The cache of pure work: equal results, whatever changes, and only useful records."""
+
+import copy
+import gc
+import os
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from compiling import dataset_of, described
+from deferring import outcomes, reading
+from support import FORK
+
+import stoker
+from stoker.base import context_of
+from stoker.compiler.graph import sources
+from stoker.compiler.memo import keeping, records
+
+pytestmark = pytest.mark.usefixtures("keeps_all")
+COUNT = 6
+LOAD = "x = np.loadtxt(path)\n"
+
+
+@pytest.fixture
+def paths(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "SETTLED_NS", 1)
+    for at in range(COUNT):
+        np.savetxt(tmp_path / f"{at}.txt", np.random.default_rng(at).normal(size=(12, 12)))
+    return sorted(map(str, tmp_path.glob("*.txt")))
+
+
+def compare(dataset, epochs=4, between=lambda *_: None, collate_fn=list, **options):
+    """Assert that a cached loader gives what torch's does, and return that loader."""
+    ours, theirs = copy.deepcopy(dataset), copy.deepcopy(dataset)
+    common = {"batch_size": 2, "shuffle": True, "collate_fn": collate_fn}
+    common |= {
+        x: options.pop(x) for x in ("num_workers", "multiprocessing_context") if x in options
+    }
+    cached = stoker.DataLoader(ours, **common, **{"cache_bytes": "20MB"} | options)
+    eager = torch.utils.data.DataLoader(theirs, **common)
+    for epoch in range(epochs):
+        between(epoch, ours, theirs)
+        got, expected = outcomes(cached, seed=epoch), outcomes(eager, seed=epoch)
+        for left, right in zip(got, expected, strict=True):
+            if left != right:  # pytest would take minutes over the difference
+                raise AssertionError(f"epoch {epoch}:\n{str(left)[:400]}\n{str(right)[:400]}")
+        assert getattr(ours, "log", None) == getattr(theirs, "log", None)
+    return cached
+
+
+def hits_in_an_epoch(loader):
+    before = loader.stats().cache_hits
+    list(loader)
+    return loader.stats().cache_hits - before
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return (x - x.mean(0)) / x.std()",
+        "y = x.T[::-1]\ny[0] = 5\nx *= 2\nreturn x, y, np.shares_memory(x, y)",
+        "y = x[2:]\nself.edit(x)\nreturn y, y.base is x",
+        "y = x + 1\nself.edit(x)\nreturn y",
+        "t = torch.from_numpy(x)\nt.mul_(3)\nx[x > 1] = 0\nreturn t.float().T",
+        "t = torch.tensor(x)\nu = t.double()\nreturn t is u, u.numpy().T",
+        "x[1:] += x[:-1]\nx[x < 0] *= -1\nreturn x @ x.T",
+        "return x if x.max() > 2.5 else -x, len(x), x.shape, x.dtype.str, type(x)",
+        "a, b = np.nonzero(x > 0)\nself.edit(a)\nreturn a, b",
+        "x = x * 2\nx.resize((4, 40))\nreturn x",
+        "parts = {k: np.sort(x, k) for k in (0, 1)}\nreturn np.stack([parts[k] for k in parts])",
+        "y = np.zeros(x.shape, 'i4')\nfor k in range(3):\n  y[x > k] = k\nreturn y",
+        "y = np.sqrt(np.abs(x))\nself.log.append(i)\nreturn y * random.random()",
+        "np.sqrt(np.abs(x), out=x)\nreturn x",
+        "y = x - self.mean\nself.mean += 0\nreturn y, self.mean",
+        "return '%s' % x[0, :2], f'{x.sum():.3f}'",
+    ],
+)
+@pytest.mark.parametrize("loses_values", [False, True])
+def test_code_cannot_tell_a_hit_or_a_replay(paths, monkeypatch, body, loses_values):
+    if loses_values:
+        monkeypatch.setattr(records, "load", lambda *_: records.MISSING)
+    dataset = reading(paths, LOAD + body, edit=lambda x: x.fill(7), log=[], mean=np.ones(12))
+    loader = compare(dataset, 3)
+    assert loses_values or "out=" in body or hits_in_an_epoch(loader) == COUNT
+
+
+STEPS = [
+    "{a} = {b} * self.scale",
+    "{a} = {b} + {c}",
+    "{a} = {b}.T",
+    "{a} = {b}[::-1]",
+    "{a} = {b}.copy()",
+    "{a} = np.asarray({b})",
+    "{a} = np.sort({b}, 0) - self.mean",
+    "{a} = {b} - {c}.mean(0)",
+    "{a} = torch.tanh(torch.from_numpy({b}.copy())).numpy()",
+    "{a} = {b} * random.choice([1, 2])",
+    "{a} = np.loadtxt(self.paths[i - 1])",
+    "{a} = np.log({b})",
+    "{a} += {b}",
+    "{a}[2:5] = {b}[:3]",
+    "{a}[{b} > 0] = self.scale",
+    "{a}[0, 0] += 1",
+    "if random.random() < 0.5: {a} = {b}[:, ::-1]",
+    "if {b}.max() > 3: {a} = {b} / 2",
+    "if random.random() < 0.3: self.edit({a})",
+    "if random.random() < 0.1: self.scale += 1",
+    "if random.random() < 0.1: self.mean[0] += 1",
+    "with np.errstate(all='ignore'): {a} = {b} / ({c} > 0)",
+    "self.log.append(float({a}[1, 1] > 0))",
+]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_programs_with_changes_between_and_within_epochs(paths, monkeypatch, seed):
+    rng = random.Random(seed)
+    lines = [x.format(**{k: rng.choice("xyz") for k in "abc"}) for x in rng.choices(STEPS, k=7)]
+    body = "\n".join(
+        [LOAD + "y = x * 2\nz = y[::-1]", *lines, "return " + rng.choice(["x, y, z", "z"])]
+    )
+    load = records.load
+    monkeypatch.setattr(
+        records, "load", lambda *x: load(*x) if rng.random() < 0.7 else records.MISSING
+    )
+
+    def change(_epoch, *datasets):
+        if (kind := rng.randrange(6)) == 0:
+            np.savetxt(rng.choice(paths), np.full((12, 12), rng.random()))
+        for dataset in datasets:
+            dataset.scale += kind == 1
+            dataset.mean[3] += kind == 2
+
+    attributes = {"edit": lambda x: x.fill(7), "log": [], "mean": np.ones(12), "scale": 2}
+    compare(reading(paths, body, **attributes), 4, change)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        lambda: np.errstate(all="raise"),
+        lambda: torch.autocast("cpu"),
+        lambda: torch.inference_mode(),
+        lambda: torch.device("cpu"),
+    ],
+)
+def test_a_changed_setting_is_seen(paths, setting):
+    body = "t = torch.tensor(x).float()\nt = t @ t\nreturn x * 1e-320, t.float(), t.is_inference()"
+    dataset = reading(paths, LOAD + body)
+    loader = compare(dataset, 2)
+    with setting():
+        assert outcomes(loader) == outcomes(
+            torch.utils.data.DataLoader(dataset, 2, True, collate_fn=list)
+        )
+
+
+def test_a_deferred_call_runs_under_the_settings_of_its_line(paths, monkeypatch):
+    monkeypatch.setattr(records, "load", lambda *_: records.MISSING)
+    body = "t = torch.tensor(x).long() / 3\ntorch.set_default_dtype(torch.float64)\n"
+    body += "with torch.inference_mode():\n  self.edit(t)\n"
+    body += "torch.set_default_dtype(torch.float32)\nreturn t, t.is_inference()"
+    compare(reading(paths, LOAD + body, edit=lambda t: t.sum()), 2)
+
+
+@pytest.mark.parametrize("change", ["os.unlink(link)", "os.replace(other, link)"])
+def test_a_file_may_go_before_its_deferred_read(paths, tmp_path, monkeypatch, change):
+    monkeypatch.setattr(records, "load", lambda *_: records.MISSING)
+    body = "link, other = path + '.now', path + '.new'\nself.link(path, link, other)\n"
+    body += f"x = np.loadtxt(link) * 2\n{change}\nreturn x"
+
+    def link(path, name, other):
+        for source, target in (path, name), (paths[0], other):
+            if os.path.lexists(target):
+                os.unlink(target)
+            os.symlink(source, target)
+
+    dataset = reading(paths, body, link=link)
+    type(dataset).__getitem__.__globals__["os"] = os
+    compare(dataset, 3)
+
+
+def test_a_warning_comes_in_every_epoch_from_its_line(paths):
+    dataset = reading(paths, LOAD + "return np.log(x)")
+    loader = compare(dataset)
+    for run in lambda: list(loader), lambda: dataset[0]:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            run()
+        assert {x.lineno for x in caught} == {6}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_big_tensors_go_from_their_records_into_the_batch(paths, workers):
+    body = (
+        "y = np.tile(x, (20, 10))\nt = torch.from_numpy(y)\nreturn {'a': t[40:], 'b': t.float().T}"
+    )
+    options = {"num_workers": workers, "multiprocessing_context": FORK if workers else None}
+    loader = compare(reading(paths, LOAD + body), collate_fn=None, **options)
+    assert hits_in_an_epoch(loader) == COUNT
+
+
+def record_sizes(loader):
+    cache = context_of(loader).caching._cache
+    sizes = [len(cache.get(key)) for key in cache.home.store.keys()]  # noqa: SIM118
+    return [x // 100 * 100 for x in sizes if x > 1150]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return np.tile(x * random.random(), 9)",
+        "k = random.randrange(3)\nreturn np.tile(np.roll(x, k), 9)",
+        "if random.random() < 0.5:\n  x = np.flip(x).copy()\nreturn np.tile(x, 9)",
+    ],
+)
+def test_only_the_value_before_a_draw_is_kept(paths, body):
+    loader = compare(reading(paths * 4, LOAD + body), 5)
+    assert record_sizes(loader).count(1200) >= COUNT
+    assert len(record_sizes(loader)) < 2 * COUNT  # some are stored before a branch varies
+    assert "depends on a random draw" in loader.explain().cache
+
+
+def test_a_step_that_changes_each_epoch_stops_being_kept(paths):
+    dataset = reading(paths * 4, LOAD + "return np.tile(x * (self.epoch + i / 99), 9)")
+    loader = compare(dataset, 6, lambda epoch, *both: [vars(x).update(epoch=epoch) for x in both])
+    assert record_sizes(loader) == [1200] * COUNT
+
+
+def test_a_small_budget_keeps_the_earlier_and_smaller_value(tmp_path, monkeypatch):
+    for at in range(40):
+        np.savetxt(tmp_path / f"{at}.txt", np.full((12, 12), at))
+    dataset = reading(sorted(tmp_path.iterdir()), LOAD + "return np.tile(x, 30)")
+    loader = compare(dataset, 3, cache_bytes="400kB")
+    assert hits_in_an_epoch(loader) == 40
+    assert "would make the record bigger" in loader.explain().cache
+
+
+def test_a_value_that_is_quicker_to_compute_is_not_kept(paths, monkeypatch):
+    monkeypatch.setattr(keeping, "FETCH_SECONDS", 100)
+    loader = compare(reading(paths, LOAD + "return x * 2"))
+    assert (loader.stats().cache_hits, record_sizes(loader)) == (0, [])
+
+
+def test_work_on_arrays_from_an_unknown_source_is_found_by_their_contents():
+    rows = np.random.default_rng(0).normal(size=(COUNT, 200))
+    dataset = dataset_of("return np.sort(self.read(self.rows, i))", COUNT, rows=rows)
+    dataset.read = lambda rows, i: np.array(memoryview(rows[i]))
+    loader = compare(dataset, 3, lambda _, *both: [x.rows[0].__iadd__(1) for x in both])
+    assert hits_in_an_epoch(loader) == COUNT
+
+
+def test_a_later_run_hits_and_a_damaged_record_costs_a_miss(paths, tmp_path):
+    dataset, folder = reading(paths, LOAD + "return np.sort(x) * 2"), tmp_path / "cache"
+    compare(dataset, 1, cache_dir=folder).close()
+    assert compare(dataset, 1, cache_dir=folder).stats().cache_hits == COUNT
+    for record in list(folder.glob("*/??/*"))[::2]:
+        record.write_bytes(record.read_bytes()[:-3] + b"bad")
+    compare(dataset, 2, cache_dir=folder)
+
+
+def test_explain_names_the_line_the_reason_and_the_size(paths):
+    loader = compare(reading(paths, LOAD + "x = np.sort(x)\nreturn self.edit(x)", edit=np.cumprod))
+    text = loader.explain().cache
+    assert "x = np.sort(x)\n  That is 1.2 kB a sample, or 6.9 kB in all. A hit saves" in text
+    assert text.endswith("return self.edit(x)")
+
+
+def test_cache_bytes_auto_keeps_torchs_draws(paths):
+    dataset = reading(paths, LOAD + "return x * random.random()")
+    loader = compare(dataset, cache_bytes="auto", num_workers=2, multiprocessing_context=FORK)
+    assert hits_in_an_epoch(loader) == COUNT
+
+
+def test_no_file_stays_open_without_the_garbage_collector(paths):
+    loader = compare(reading(paths, LOAD + "x += 1\nreturn x.T[1:]"), 2)
+    gc.disable()
+    try:
+        before = len(os.listdir("/dev/fd"))
+        list(loader)
+        assert len(os.listdir("/dev/fd")) == before
+    finally:
+        gc.enable()
+
+
+GRID = np.arange(24.0).reshape(4, 6)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        [
+            GRID.copy(),
+            GRID.T.copy("K"),
+            GRID.copy()[::-1, 1::2],
+            np.broadcast_to(np.ones(3), (2, 3)),
+        ],
+        [np.array(3), np.empty((0, 2)), np.array(["ab", "c"]), GRID.astype(">i2"), np.float16(2)],
+        [torch.ones(2, 3).T, torch.arange(9)[2:5], torch.ones(2).bfloat16(), torch.empty(0)],
+        {1: (None, True, -0.0, float("inf"), b"\n"), (2, 3): "\ud83d\ude00", "": torch.Size([1])},
+    ],
+)
+def test_a_record_gives_back_types_strides_and_flags(value):
+    assert described(records.decode(b"".join(records.encode(value)))) == described(value)
+
+
+@pytest.mark.parametrize(
+    "value", [[GRID, GRID[1:]], [[]] * 2, np.array([{}]), np.ones(1, np.longlong), print]
+)
+def test_a_value_that_would_come_back_otherwise_has_no_record(value):
+    with pytest.raises(ValueError, match=r"parts|unusual|cannot be stored"):
+        records.encode(value)
