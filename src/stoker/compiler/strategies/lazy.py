@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from torch.utils.data import default_collate
 
 from stoker import torch_internals
-from stoker.compiler.lazy.collating import LazyCollate
 from stoker.compiler.graph.keeping import Steps
+from stoker.compiler.lazy.collating import LazyCollate
 from stoker.compiler.lazy.files import Files, Readers
 from stoker.compiler.lazy.rows import LocalAllocator, Rows
 from stoker.compiler.lazy.run import LazyRun
