@@ -29,7 +29,7 @@ from stoker.compiler.registry import Op, Returns
 from stoker.introspect import code, walk
 from stoker.introspect.libraries import is_analysed, is_library, library_base
 
-_MAX_CALLS = 20_000
+_MAX_CALLS = {Mode.PROVE: 20_000, Mode.GLANCE: 200, Mode.PREDICT: 1000}
 _MAX_SEARCHED = 4096
 
 
@@ -57,7 +57,7 @@ class Calls(Objects):
         for function in callee:
             key = id(function), self.version, *arguments.named, *ids
             if key not in self._results:
-                if len(self._results) > _MAX_CALLS:
+                if len(self._results) > _MAX_CALLS[self.mode]:
                     raise RecursionError("there are too many calls to follow")
                 alive = function, arguments  # so that their ids are not reused
                 self._results[key] = STATE, alive  # what a recursive call gets
