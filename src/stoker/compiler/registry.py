@@ -100,6 +100,7 @@ def writes_to(position: int) -> Effect:
 
 
 _TRACEABLE = {PURE, UNLOOPED, CHANGES_ITS_OBJECT, ADVANCES, writes_to(0)}
+_UNTRACED_KEYWORDS = {"out", "dst", "pin_memory", "names"}
 _SIMPLE = {type(None), bool, int, str}
 _ABSENT = object()
 
@@ -213,7 +214,7 @@ class Op:
 
     def allows(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> bool:
         """Return whether the effect holds for a call whose arguments may be proxies."""
-        if len(arguments) > self.max_arguments or "out" in keywords or "dst" in keywords:
+        if len(arguments) > self.max_arguments or not _UNTRACED_KEYWORDS.isdisjoint(keywords):
             return False
         for name, position, values in self.requires:
             is_given = position is not None and position < len(arguments)

@@ -27,7 +27,7 @@ CASTS_BY_VALUE = int(np.__version__.partition(".")[0]) < 2
 
 
 @dataclass(slots=True)
-class Step:
+class KernelCall:
     """The call that a kernel computes. The call's own arguments follow this one."""
 
     size: int
@@ -93,7 +93,7 @@ def then(values: Values, ufunc: np.ufunc, operand: Array) -> Values:
     return None if values is None else ufunc(values, operand)
 
 
-def cast(step: Step, value: Any, *arguments: Any, **keywords: Any) -> Values:
+def cast(step: KernelCall, value: Any, *arguments: Any, **keywords: Any) -> Values:
     """Compute a function that keeps each value and its place, in whatever type or dtype."""
     spec = step.spec
     if type(value) is not Column:
@@ -107,7 +107,7 @@ def cast(step: Step, value: Any, *arguments: Any, **keywords: Any) -> Values:
     return converted(value.array().reshape(-1, *spec.shape), spec.dtype) if is_number else None
 
 
-def item(step: Step, value: Any, *at: Any) -> Values:
+def item(step: KernelCall, value: Any, *at: Any) -> Values:
     return None if at else cast(step, value)
 
 
@@ -131,7 +131,7 @@ def _is_number(column: Column) -> bool:
     return column.spec is not None and not column.spec.shape
 
 
-def _arithmetic(ufunc: np.ufunc, step: Step, left: Any, right: Any) -> Values:
+def _arithmetic(ufunc: np.ufunc, step: KernelCall, left: Any, right: Any) -> Values:
     first, second, spec = _numeric_spec(left), _numeric_spec(right), step.spec
     if first is None or second is None or spec.kind not in INDEXED or spec.dtype.char in "?e":
         return None
@@ -155,7 +155,7 @@ OPERATOR_KERNELS = {name: functools.partial(_arithmetic, x) for name, x in _UFUN
 
 
 def in_place(name: str) -> Kernel:
-    def kernel(step: Step, target: Column, other: Any) -> Values:
+    def kernel(step: KernelCall, target: Column, other: Any) -> Values:
         """Decline a wider operand, which in place is not rounded to the target's dtype first."""
         wide = _numeric_spec(other)
         if wide is None or (wide.dtype != step.spec.dtype and wide.kind not in columns.NUMBERS):
@@ -165,7 +165,7 @@ def in_place(name: str) -> Kernel:
     return kernel
 
 
-def pointwise(step: Step, value: Any, *given: Any, **named: Any) -> Values:
+def pointwise(step: KernelCall, value: Any, *given: Any, **named: Any) -> Values:
     """Give the whole batch to a function that only compares, selects or changes signs."""
     constants, spec = [x for x in (*given, *named.values()) if x is not None], step.columns[0].spec
     if value is not step.columns[0] or not columns.NUMBERS.keys() >= set(map(type, constants)):
@@ -180,13 +180,13 @@ def pointwise(step: Step, value: Any, *given: Any, **named: Any) -> Values:
     return step.on_array(value.array().copy(), *given, **named)
 
 
-def reshape(step: Step, value: Any, *arguments: Any, **keywords: Any) -> Values:
+def reshape(step: KernelCall, value: Any, *arguments: Any, **keywords: Any) -> Values:
     has_order = any(type(x) is str and x != "C" for x in (*arguments, *keywords.values()))
     data = None if has_order else step.only(value)
     return None if data is None else data.reshape(len(data), *step.spec.shape)
 
 
-def strided(step: Step, value: Any, *arguments: Any, **keywords: Any) -> Values:
+def strided(step: KernelCall, value: Any, *arguments: Any, **keywords: Any) -> Values:
     """Compute a function that permutes, flips or narrows axes, as a view of the batch.
 
     The library is given an array of each element's offset, and its result shows the strides.
@@ -201,7 +201,7 @@ def strided(step: Step, value: Any, *arguments: Any, **keywords: Any) -> Values:
     return np.ndarray((len(data), *moved.shape), data.dtype, data, start, strides)
 
 
-def _joined(join: Any, step: Step, items: Any, *given: Any, **named: Any) -> Values:
+def _joined(join: Any, step: KernelCall, items: Any, *given: Any, **named: Any) -> Values:
     axis, *others = (*given, *named.values()) or (0,)
     if type(items) not in (list, tuple) or type(axis) is not int or others:
         return None
@@ -243,7 +243,7 @@ def _picked(data: Array, rows: Array) -> Array:
     return data.take(rows, 0) if data.flags.c_contiguous else data[rows]
 
 
-def gather(step: Step, base: Any, key: Any) -> Values:
+def gather(step: KernelCall, base: Any, key: Any) -> Values:
     """Index an array by a key that is basic, but for at most one integer of each sample."""
     if type(key) is Column and type(base) is not Column:
         return None if (rows := integers(key)) is None else _picked(array_of(base), rows)
@@ -265,7 +265,9 @@ def _axis_after(parts: Any) -> int:
     return sum(type(part) is not int for part in parts)
 
 
-def windows(_step: Step, base: Any, start: Column, length: int, before: Any, after: Any) -> Values:
+def windows(
+    _step: KernelCall, base: Any, start: Column, length: int, before: Any, after: Any
+) -> Values:
     """Compute `base[*before, start : start + length, *after]`."""
     data, axis = array_of(base), 0
     if before or after:
@@ -280,7 +282,7 @@ def windows(_step: Step, base: Any, start: Column, length: int, before: Any, aft
     return as_strided(data, shape, strides, writeable=False)[start.array()]
 
 
-def assign(step: Step, target: Column, key: Any, value: Any) -> Values:
+def assign(step: KernelCall, target: Column, key: Any, value: Any) -> Values:
     if step.spec.kind is torch.Tensor and columns.kinds_of(value) == {np.ndarray}:
         return None
     parts = key if type(key) is tuple else (key,)

@@ -104,7 +104,7 @@ def _batched(
         return first if type(first) is Column and len(columns) == 1 else None
     try:
         values = op.kernel(
-            kernels.Step(run.size, op.function, spec, columns), *arguments, **keywords
+            kernels.KernelCall(run.size, op.function, spec, columns), *arguments, **keywords
         )
     except TypeError as error:
         if not is_from_binding(error):

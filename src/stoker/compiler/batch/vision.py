@@ -12,7 +12,7 @@ from PIL import Image
 from stoker.compiler.batch import kernels, steps
 from stoker.compiler.batch.columns import TO_TORCH, Array, Column, require_plain, unsupported
 from stoker.compiler.batch.draws import Draw, copied, draw_key, with_generator
-from stoker.compiler.batch.kernels import Kernel, Step, Values, integers, then
+from stoker.compiler.batch.kernels import Kernel, KernelCall, Values, integers, then
 from stoker.compiler.batch.run import Run
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.registry import Op
@@ -21,12 +21,12 @@ from stoker.introspect.libraries import is_unpatched
 _ERASE = Op("RandomErasing", None)
 
 
-def from_array(step: Step, pixels: Column, *mode: Any, **named: Any) -> Values:
+def from_array(step: KernelCall, pixels: Column, *mode: Any, **named: Any) -> Values:
     is_bytes = step.columns[0].array().dtype == np.uint8
     return kernels.cast(step, pixels, *mode, **named) if is_bytes else None
 
 
-def convert_mode(step: Step, image: Column, mode: Any) -> Values:
+def convert_mode(step: KernelCall, image: Column, mode: Any) -> Values:
     if type(mode) is not str or mode not in ("RGB", "L"):
         return None
     if (data := image.array()).shape[1:] == step.spec.shape:
@@ -37,7 +37,7 @@ def convert_mode(step: Step, image: Column, mode: Any) -> Values:
 def _geometric(kernel: Callable[..., Array | None]) -> Kernel:
     """Wrap a kernel that takes and returns images with the height and the width last."""
 
-    def on_planes(step: Step, image: Any, *given: Any, **named: Any) -> Values:
+    def on_planes(step: KernelCall, image: Any, *given: Any, **named: Any) -> Values:
         if type(image) is not Column or len(step.spec.shape) < 2 or step.spec.kind is np.ndarray:
             return None
         if step.spec.kind is not Image.Image or len(step.spec.shape) == 2:
@@ -116,7 +116,7 @@ def vflip(data: Array) -> Array:
     return data[..., ::-1, :]
 
 
-def channels_first(step: Step, image: Column) -> Array | None:
+def channels_first(step: KernelCall, image: Column) -> Array | None:
     if type(image) is not Column or (data := image.array()).ndim not in (3, 4):
         return None
     if data.ndim == 3 or issubclass(image.kinds().pop(), torch.Tensor):
@@ -124,24 +124,24 @@ def channels_first(step: Step, image: Column) -> Array | None:
     return data.transpose(0, 3, 1, 2)
 
 
-def scaled(step: Step, data: Array, ufunc: np.ufunc, factor: float) -> Values:
+def scaled(step: KernelCall, data: Array, ufunc: np.ufunc, factor: float) -> Values:
     """Convert bytes to floats, and multiply or divide them."""
     if data.dtype != np.uint8 or (dtype := step.spec.dtype).char not in "fd":
         return None
     return then(kernels.converted(data, dtype), ufunc, np.array([factor], dtype))
 
 
-def to_tensor(step: Step, image: Column) -> Values:
+def to_tensor(step: KernelCall, image: Column) -> Values:
     if (data := channels_first(step, image)) is None or data.dtype != np.uint8:
         return data
     return scaled(step, data, np.true_divide, 255)
 
 
-def convert_dtype(step: Step, image: Column, dtype: Any = None) -> Values:
+def convert_dtype(step: KernelCall, image: Column, dtype: Any = None) -> Values:
     return None if step.columns[1:] else scaled(step, step.columns[0].array(), np.true_divide, 255)
 
 
-def normalize(step: Step, image: Any, mean: Any, std: Any, inplace: Any = False) -> Values:
+def normalize(step: KernelCall, image: Any, mean: Any, std: Any, inplace: Any = False) -> Values:
     if not all(type(x) in (list, tuple) and set(map(type, x)) <= {int, float} for x in (mean, std)):
         return None
     dtype, shape = step.spec.dtype, step.spec.shape

@@ -107,7 +107,7 @@ def get_fill(run: Run, _op: Op, fills: Any, kind: type) -> Any:
     return fills[kind] if kind in fills else fills["others"]
 
 
-def to_dtype(step: kernels.Step, image: Any, dtype: Any = None, scale: Any = False) -> Any:
+def to_dtype(step: kernels.KernelCall, image: Any, dtype: Any = None, scale: Any = False) -> Any:
     if type(image) is not Column or image.spec is None or type(scale) is not bool:
         return None
     if not scale or image.spec.dtype.kind == step.spec.dtype.kind == "f":

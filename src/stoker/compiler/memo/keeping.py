@@ -27,7 +27,7 @@ _MANIFEST = "calls 1"
 STEP_SECONDS = 5e-6
 FETCH_SECONDS = 15e-6
 BYTE_SECONDS = 0.2e-9
-"""About what a hit costs: for each call, for its value, and for each byte of that."""
+"""The rough cost of a hit: for each call, for its value, and for each byte of that."""
 _FILE_SECONDS, _COPY_SECONDS = 30e-6, 100e-6
 cpu_clock = time.perf_counter if os.name == "nt" else time.thread_time
 """Leaves out the time that a busy machine gave to others. That of Windows is too coarse."""

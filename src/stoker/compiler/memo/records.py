@@ -104,7 +104,8 @@ class _Describer:
         if not flags.aligned:
             raise ValueError("it is not aligned")
         offset = array.__array_interface__["data"][0] - addresses.start if addresses else 0
-        details = array.strides, offset, len(addresses), flags.owndata, flags.writeable
+        owns_data = flags.owndata and not offset and len(addresses) == array.nbytes
+        details = array.strides, offset, len(addresses), owns_data, flags.writeable
         return ["strided", [*layout, *details]]
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
