@@ -17,7 +17,7 @@ from torchvision.transforms import functional, v2
 import stoker
 from stoker.compiler import registry
 from stoker.compiler.analysis import analyse
-from stoker.compiler.lazy import rows, tensors
+from stoker.compiler.lazy import random_crops, rows, tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -118,6 +118,20 @@ def test_a_patch_inside_a_function_with_a_shortcut_is_seen(folder, kit, monkeypa
     assert compare(dataset)
     monkeypatch.setattr(transforms._functional_pil, "hflip", lambda image: image.rotate(90))
     assert compare(dataset)
+
+
+@pytest.mark.parametrize("kit", [transforms, v2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_random_crop_draws_the_librarys_box(paths, kit, dtype):
+    limits = [(0.08, 1), (0.9, 1.0), (2, 3)], [(3 / 4, 4 / 3), (1, 1), (0.1, 0.2), [4, 5.5]]
+    torch.set_default_dtype(dtype)
+    try:
+        crops = [kit.RandomResizedCrop(5, *x) for x in itertools.product(*limits)]
+        body = "image = Image.open(path)\nreturn [crop(image) for crop in self.crops]"
+        assert compare(reading(paths * 2, body, crops=crops), collate_fn=list)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert {*random_crops._agrees.values()} == {True}
 
 
 TENSORS = [

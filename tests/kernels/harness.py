@@ -151,6 +151,14 @@ def check_bytes(native, version, rng):
     assert counts.view(np.uint32).ravel().tolist() == image.histogram()
 
 
+def check_remap(native, version, rng):
+    pixels, table = noise(rng, *rng.integers(1, 40, 2)), rng.integers(0, 256, (3, 256), np.uint8)
+    pixels, target = pixels[:, :: rng.choice([1, -1])], np.empty_like(pixels)
+    source, out = (x.transpose(2, 0, 1)[None, :3] for x in (pixels, target))
+    native.lookup(version, source, table, out)
+    assert_equal(target, image_of(pixels).point(table.ravel().tolist()), version)
+
+
 def check_repack(native, version, rng):
     pixels = noise(rng, *rng.integers(1, 40, 2))
     for channels in 1, 3:
@@ -230,6 +238,7 @@ def check_lookup(native, version, rng):
 
 
 CHECKS = [check_resize, check_colours, check_bytes, check_filters, check_warp, check_lookup]
+CHECKS.append(check_remap)
 
 
 def library_of(native):

@@ -119,11 +119,7 @@ def joined(first: Node, second: Node, primitive: ImagePrimitive) -> Node:
 
 
 def compute(node: Node, box: Box) -> Region:
-    """Compute a region with the node's kernel, or else cut it out of the library's result."""
-    if isinstance(node.primitive, ImagePrimitive):
-        return node.primitive.region(node, box)
-    inputs = (to_pillow(read(x, whole(x)), x.spec.dtype) for x in node.inputs)
-    return box.of(from_pillow(node.primitive.apply(node, *inputs))), None
+    return node.primitive.region(node, box)  # type: ignore[attr-defined, no-any-return]
 
 
 def region_of(node: Node, box: Box) -> Region:

@@ -74,15 +74,13 @@ def _is_cheap_in_pillow(node: Node) -> bool:
 
 
 def value_of(node: Node, context: RenderContext) -> Any:
-    """Compute an image or an array."""
+    """Compute an image, or the array of one."""
     if node.spec.kind is Image.Image:
         is_cached = context.keeper is not None and node.source is not None
         if not is_cached and all(map(_is_cheap_in_pillow, node.chain())):
             return node.by_library()
         return images.to_pillow(applied(*pixels_of(node, context)), node.spec.dtype)
-    if type(node.primitive) is ToArray:
-        return pixels.repacked(applied(*pixels_of(node.inputs[0], context)), 3)
-    return node.primitive.apply(node, *(value_of(x, context) for x in node.inputs))
+    return pixels.repacked(applied(*pixels_of(node.inputs[0], context)), 3)
 
 
 Patch = tuple[tuple[Any, ...], pixels.Array]

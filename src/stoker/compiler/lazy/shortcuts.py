@@ -8,20 +8,24 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from PIL import Image, ImageEnhance
-from torchvision.transforms import InterpolationMode
+from torchvision.transforms import ColorJitter, InterpolationMode
 from torchvision.transforms.functional import _compute_resized_output_size, pil_modes_mapping
 
+from stoker import torch_internals
 from stoker.compiler.frontend.torchvision_internals import Callees
 from stoker.compiler.graph import rendering
 from stoker.compiler.graph.images import Converted, stored
-from stoker.compiler.lazy import images, pillow, pillow_colours, vision
+from stoker.compiler.lazy import images, pillow, pillow_colours, random_crops, vision
 from stoker.compiler.lazy.images import LazyImage, is_image
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, given, materialise
 from stoker.compiler.registry import Op
 
 Lowering = Callable[..., Prepared | None]
+_JITTERS = "adjust_brightness", "adjust_contrast", "adjust_saturation", "adjust_hue"
+_draw_jitter = ColorJitter.get_params
 
 
 def _lengths(size: Any) -> list[int] | None:
@@ -192,3 +196,33 @@ def outline_of(value: Any) -> Any:
 
 def by_size(_run: LazyRun, function: Any, img: Any, /, *arguments: Any) -> Prepared | None:
     return functools.partial(function, *map(outline_of, (img, *arguments)))
+
+
+def crop_box(_run: LazyRun, function: Any, img: Any, scale: Any, ratio: Any) -> Prepared | None:
+    if not (is_image(img) and random_crops.is_range(scale) and random_crops.is_range(ratio)):
+        return None
+    if torch_internals.has_modes():
+        return None
+    logs = random_crops.logarithms(torch.get_default_dtype(), *ratio)
+    box = random_crops.draw(
+        function, lambda: function(Outline(img), scale, ratio), img.size, scale, ratio, logs
+    )
+    return given(box)
+
+
+def jitter(run: LazyRun, function: Any, transform: Any, img: Any) -> Prepared | None:
+    """Lower `ColorJitter.forward`, which spends most of its time on its tensor of four indices."""
+    if not is_image(img) or transform.get_params is not _draw_jitter:
+        return None
+
+    site, functional = run.site, function.__globals__["F"]
+
+    def adjusted() -> Any:
+        ranges = transform.brightness, transform.contrast, transform.saturation, transform.hue
+        (order, *factors), result = _draw_jitter(*ranges), img
+        for at in order.tolist():
+            if factors[at] is not None:
+                result = run.call(site, getattr(functional, _JITTERS[at]), result, factors[at])()
+        return result
+
+    return adjusted

@@ -16,9 +16,10 @@ from PIL import Image
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import _transform, _utils
 
+from stoker import torch_internals
 from stoker.compiler.errors import is_from_binding
 from stoker.compiler.frontend.torchvision_internals import v2_methods
-from stoker.compiler.lazy import tensors
+from stoker.compiler.lazy import random_crops, tensors
 from stoker.compiler.lazy.images import is_image
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.shortcuts import Outline, outline_of
@@ -44,7 +45,12 @@ _is_pure_tensor, _has_any = _utils.is_pure_tensor, _utils.has_any
 _NO_CHECK, _NO_PARAMS = getattr(v2.Transform, _CHECK), getattr(v2.Transform, _PARAMS)
 _get_kernel = v2.functional._utils._get_kernel
 _check_interpolation = v2.functional._geometry._check_interpolation
-_chosen: dict[Any, list[bool]] = {}
+_JITTER, _ORDER = getattr(v2.ColorJitter, _APPLY), getattr(v2.ColorJitter, _PARAMS)
+_SIDES = "top", "left", "height", "width"
+_BOX = operator.itemgetter(*_SIDES)
+_MAX_CHOICES = 1024
+_chosen: dict[Any, tuple[list[bool], Any]] = {}
+"""A memo of `_choices`. It keeps alive the checks whose id is in a key."""
 
 
 def _leaves(tree: Any) -> list[Any]:
@@ -81,40 +87,52 @@ def _chooses_by_class(transform: Any) -> bool:
 
 def _choices(call: Any, transform: Any, leaves: list[Any]) -> list[bool]:
     """Return which leaves the transform applies to, as its own method says."""
-    choose = transform._needs_transform_list
-    if not _chooses_by_class(transform):
-        return materialise(call(choose, hold(leaves))())  # type: ignore[no-any-return]
-    key = transform._transformed_types, *map(kind_of, leaves)
+    choose, checks = transform._needs_transform_list, transform._transformed_types
+    key = getattr(choose, "__func__", None), id(checks), *map(kind_of, leaves)
     if key not in _chosen:
-        _chosen[key] = choose(_examples(leaves))
-    return _chosen[key]
+        if not _chooses_by_class(transform) or len(_chosen) > _MAX_CHOICES:
+            return materialise(call(choose, hold(leaves))())  # type: ignore[no-any-return]
+        _chosen[key] = choose(_examples(leaves)), checks
+    return _chosen[key][0]
 
 
-def _run(call: Any, transform: Any, tree: Any, flat: Any, is_random: bool) -> Any:
-    skeleton = _rebuilt(tree, itertools.repeat(0))  # a transform may change the containers
+def _transformed(call: Any, transform: Any, leaves: list[Any], is_random: bool) -> list[Any] | None:
+    """Return what becomes of a sample's leaves, or None if the transform skips this sample."""
     if getattr(check := getattr(transform, _CHECK), "__func__", None) is not _NO_CHECK:
-        call(check, flat)()
+        call(check, flat := hold(leaves))()
+        leaves = list(spread(flat))
     if is_random and torch.rand(1) >= transform.p:
-        return tree
-    leaves = list(spread(flat))
+        return None
     pairs = list(zip(leaves, _choices(call, transform, leaves), strict=False))
-    chosen, draw = [x for x, applies in pairs if applies], getattr(transform, _PARAMS)
-    params = {} if getattr(draw, "__func__", None) is _NO_PARAMS else call(draw, hold(chosen))()
-    results = [
-        call(getattr(transform, _APPLY), x, params)() if applies else x for x, applies in pairs
-    ]
-    return _rebuilt(skeleton, iter(results))
+    params: Any = {}
+    if getattr(draw := getattr(transform, _PARAMS), "__func__", None) is not _NO_PARAMS:
+        params = call(draw, hold([x for x, applies in pairs if applies]))()
+    apply = getattr(transform, _APPLY)
+    if getattr(apply, "__func__", None) is _JITTER and getattr(draw, "__func__", None) is _ORDER:
+        # It only compares the items of its tensor of indices, which is slow.
+        params = {
+            x: y.tolist() if type(y) is torch.Tensor else y for x, y in materialise(params).items()
+        }
+    return [call(apply, x, params)() if applies else x for x, applies in pairs]
+
+
+def _run_on_tree(call: Any, transform: Any, tree: Any, leaves: list[Any], is_random: bool) -> Any:
+    skeleton = _rebuilt(tree, itertools.repeat(0))  # a transform may change the containers
+    results = _transformed(call, transform, leaves, is_random)
+    return tree if results is None else _rebuilt(skeleton, iter(results))
 
 
 def forward(run: LazyRun, function: Any, transform: Any, /, *inputs: Any) -> Prepared | None:
     if not inputs or is_pending(transform):
         return None
     tree = inputs[0] if len(inputs) == 1 else hold(inputs)
+    call, is_random = functools.partial(run.call, run.site), function is not _FORWARD
+    if issubclass(kind_of(tree), _LEAVES):
+        return lambda: (_transformed(call, transform, [tree], is_random) or [tree])[0]
     leaves = _leaves(tree)
     if not all(issubclass(kind_of(x), _LEAVES) for x in leaves):
         return None
-    call = functools.partial(run.call, run.site)
-    return functools.partial(_run, call, transform, tree, hold(leaves), function is not _FORWARD)
+    return functools.partial(_run_on_tree, call, transform, tree, leaves, is_random)
 
 
 def call_kernel(
@@ -150,6 +168,19 @@ def by_size(_run: LazyRun, function: Any, transform: Any, leaves: Any, /) -> Pre
     if any(is_pending(x) and not is_image(x) for x in leaves.items):
         return None
     return functools.partial(function, materialise(transform), [*map(outline_of, leaves.items)])
+
+
+def crop_box(run: LazyRun, function: Any, transform: Any, leaves: Any, /) -> Prepared | None:
+    """Lower the draws of `RandomResizedCrop`, by a shorter route for a lone image."""
+    if (eagerly := by_size(run, function, transform, leaves)) is None:
+        return None
+    image, scale, ratio = leaves.items[0], transform.scale, transform.ratio
+    is_usual = len(leaves.items) == 1 and is_image(image) and not torch_internals.has_modes()
+    if not (is_usual and random_crops.is_range(scale) and random_crops.is_range(ratio)):
+        return eagerly
+    logs = transform._log_ratio.tolist()
+    box = random_crops.draw(function, lambda: _BOX(eagerly()), image.size, scale, ratio, logs)
+    return given(dict(zip(_SIDES, box, strict=True)))
 
 
 def extract_image(_run: LazyRun, function: Any, transform: Any, inputs: Any, /) -> Prepared | None:
@@ -197,7 +228,7 @@ def size(_run: LazyRun, _function: Any, inpt: Any) -> Prepared | None:
     return given([inpt.height, inpt.width]) if is_image(inpt) else None
 
 
-operator.attrgetter(_APPLY, "_transformed_types")(v2.Transform)  # they exist
+operator.attrgetter("_transformed_types", "_log_ratio")(v2.RandomResizedCrop(1))  # they exist
 
 
 def is_known_forward(function: Any) -> bool:

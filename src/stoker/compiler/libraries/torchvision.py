@@ -62,7 +62,8 @@ def define_transforms(module: Any, more: str = "") -> None:
         kind, requires = getattr(module, name, None), (Only("inplace", None),)
         details: dict[str, Any] = {"steps": _steps_of(name), "requires": requires}
         define_methods([kind], "__call__ forward", TRANSFORMS, **details)
-        define(kind, "get_params", DRAWS)
+        if id(getattr(kind, "get_params", None)) not in OPS:  # the versions share these
+            define(kind, "get_params", DRAWS)
 
 
 def define_guarded(module: Any, names: str, examples: str = "image", **details: Any) -> None:
@@ -123,7 +124,8 @@ add_shortcuts(
         (functional.get_image_num_channels, lowering.channels),
         (_functional_pil.get_image_num_channels, lowering.channels),
         (functional.erase, erasing.erase),
-        (transforms.RandomResizedCrop.get_params, shortcuts.by_size),
+        (transforms.RandomResizedCrop.get_params, shortcuts.crop_box),
+        (transforms.ColorJitter.forward, shortcuts.jitter),
         (transforms.RandomCrop.get_params, shortcuts.by_size),
     ]
 )

@@ -23,8 +23,9 @@ from stoker.compiler.libraries import torchvision as v1
 from stoker.compiler.registry import LOWERING_GUARDS, OPS, UNLOOPED, Guard, Op, define
 from stoker.introspect.libraries import is_unpatched
 
+_, _PARAMS, _ = v2_methods(v2.Transform)
 _FLIPS = {"hflip": "horizontal_flip", "vflip": "vertical_flip"}
-_BY_SIZE = """RandomResizedCrop RandomCrop RandomAffine RandomRotation RandomPerspective ScaleJitter
+_BY_SIZE = """RandomCrop RandomAffine RandomRotation RandomPerspective ScaleJitter
     RandomZoomOut RandomIoUCrop RandomShortestSize RandomResize ColorJitter RandomGrayscale
     RandomPhotometricDistort"""
 """The transforms whose parameters depend on no pixel of an image."""
@@ -73,7 +74,8 @@ def _shortcuts() -> Iterator[tuple[typing.Any, ...]]:
         lower = lowering.with_any_interpolation(lower) if "resize" in name else lower
         yield _kernel_of(dispatcher, Image.Image), lower, trial
     for name in _BY_SIZE.split():
-        yield getattr(getattr(v2, name), v2_methods(v2.Transform)[1]), lowering.by_size
+        yield getattr(getattr(v2, name), _PARAMS), lowering.by_size
+    yield getattr(v2.RandomResizedCrop, _PARAMS), lowering.crop_box
     yield functional.get_size, lowering.size
     yield functional.get_dimensions, lowering_v1.dimensions
     yield v2.Transform._call_kernel, lowering.call_kernel

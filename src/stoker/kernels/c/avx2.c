@@ -101,17 +101,12 @@ static void horizontal(Pixels source, Pixels target, const Weights *weights) {
     else horizontal_by(source, target, *weights, weights->taps);
 }
 
-static void vertical(Pixels source, Pixels target, const Weights *weights) {
-    const int taps = weights->taps;
+ALWAYS_INLINE void vertical_by(Pixels source, Pixels target, Weights weights, int taps) {
     const __m256i zero = _mm256_setzero_si256();
-    if (taps % 2 || target.width < 8) {
-        PORTABLE.vertical(source, target, weights);
-        return;
-    }
     for (int y = 0; y < target.height; y++) {
-        const int16_t *highs = weights->high + (size_t)y * taps;
-        const int16_t *lows = weights->low + (size_t)y * taps;
-        const uint8_t *top = source.data + weights->starts[y] * source.stride;
+        const int16_t *highs = weights.high + (size_t)y * taps;
+        const int16_t *lows = weights.low + (size_t)y * taps;
+        const uint8_t *top = source.data + weights.starts[y] * source.stride;
         for (int start = 0; start < target.width; start += 8) {
             int x = least(start, target.width - 8);
             Sum a = no_sum(), b = a, c = a, d = a;
@@ -131,6 +126,13 @@ static void vertical(Pixels source, Pixels target, const Weights *weights) {
                                 to_bytes(a, b, c, d));
         }
     }
+}
+
+static void vertical(Pixels source, Pixels target, const Weights *weights) {
+    if (weights->taps % 2 || target.width < 8) PORTABLE.vertical(source, target, weights);
+    else if (weights->taps == 2) vertical_by(source, target, *weights, 2);
+    else if (weights->taps == 4) vertical_by(source, target, *weights, 4);
+    else vertical_by(source, target, *weights, weights->taps);
 }
 
 typedef struct {
