@@ -38,7 +38,7 @@ def lightened(value: Any, depth: int = 0) -> Any:
         return materialise(value)
     if type(value) is not LazyContainer:
         held = getattr(value, "held_bytes", 0)
-        is_heavy = held > _MIN_HEAVY_BYTES and held > 8 * math.prod(value.node.spec.shape)
+        is_heavy = held > _MIN_HEAVY_BYTES and held > 8 * math.prod(value.shape)
         return materialise(value) if is_heavy else value
     if len(items := value.items) <= _MAX_SAMPLE_ITEMS and depth < _MAX_SAMPLE_DEPTH:
         if value.kind is tuple:
