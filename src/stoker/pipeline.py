@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from stoker.compiler.analysis import Hints, hints_of, ignores_identity, is_stateless, suits_threads
 from stoker.compiler.batch import dry_run
@@ -16,6 +17,7 @@ from stoker.compiler.strategies import (
     graphs,
     plain_copy,
     records,
+    user_collate,
 )
 from stoker.compiler.strategies.lazy import LazyStrategy
 from stoker.compiler.strategies.snapshot import DatasetSnapshot, snapshot_loaders, take_snapshot
@@ -77,14 +79,14 @@ def _may_be_lazy(spec: FetchSpec) -> bool:
 
 
 def _lazy_use(spec: FetchSpec) -> str:
-    """Return what the lazy strategy seems to be good for: "files", "images", "cache" or ""."""
+    """Return what the lazy strategy seems to be good for: "files", "images", "cache" or "lists"."""
     if not _may_be_lazy(spec):
         return ""
     hints = _hints(spec)
     has_images = hints.image_steps and "torchvision" in sys.modules
     decodes = spec.decision.hint("decodes", lambda: records.holds_decoder(spec.dataset))
     use = "files" if hints.reads_files or decodes else "images" if has_images else ""
-    return use or ("cache" if spec.cache is not None else "")
+    return use or ("cache" if spec.cache is not None else "lists" if hints.has_quick_calls else "")
 
 
 def _record_steps(spec: FetchSpec) -> list[str]:
@@ -152,8 +154,7 @@ def build_pipeline(
         prove = functools.partial(suits_threads, spec.dataset)
         return OverlappingPipeline(*parts, prove=prove)
     eager, each = _eager_class(spec)(*parts), None
-    if collates.applies(spec) and not spec.decision.rejects(collates.CollateStrategy.name):
-        eager.collate_fn = CollateRunner(spec, collates.CollateStrategy(spec), report)
+    eager.collate_fn = _collate_fn(spec, report)
     if arrow.applies(spec):
         return _runner(eager, arrow.ArrowStrategy(spec), None, report)
     if graphs.applies(spec):
@@ -163,7 +164,9 @@ def build_pipeline(
         table.collate_fn = eager.collate_fn
         return table
     if use := _lazy_use(spec):
-        each = LazyStrategy(*parts, report=report, readers=ReadAhead, leads=use != "images")
+        each = LazyStrategy(
+            *parts, report=report, readers=ReadAhead, leads=use in ("files", "cache")
+        )
         each.collate_fn = eager.collate_fn
     strategy = ListStrategy if type(look_through(spec.dataset)[0]) is list else VectorisedStrategy
     whole = strategy(spec, seeder) if _may_vectorise(spec) else None
@@ -182,7 +185,22 @@ def build_stream(
     """Return the pipeline for one epoch of an `IterableDataset`."""
     if _reads_records_lazily(spec):
         return StreamStrategy(spec, start, progress, meter, just_seeded=just_seeded, report=report)
-    return StreamPipeline(spec, start, progress, meter, just_seeded=just_seeded)
+    stream = StreamPipeline(spec, start, progress, meter, just_seeded=just_seeded)
+    stream.collate_fn = _collate_fn(spec, report)
+    return stream
+
+
+def _has_substitute(spec: FetchSpec) -> bool:
+    return collates.applies(spec) and not spec.decision.rejects(collates.CollateStrategy.name)
+
+
+def _collate_fn(spec: FetchSpec, report: Callable[[ProbeReport], None]) -> Callable[[Any], Any]:
+    """Return the loader's collate function, or a runner that tries a quicker way first."""
+    if _has_substitute(spec):
+        return CollateRunner(spec, collates.CollateStrategy(spec), report)
+    if user_collate.applies(spec):
+        return CollateRunner(spec, user_collate.UserCollateStrategy(spec, report), report)
+    return spec.collate_fn
 
 
 def _runner(
@@ -224,6 +242,7 @@ def traits_of(spec: FetchSpec) -> Traits:
     else:
         _lazy_use(spec)  # so that workers inherit the hints
         _record_steps(spec)
+        user_collate.applies(spec)
         if _may_vectorise(spec):
             traits = _vectorised_traits(spec)
     if spec.dynamic and collator_copy.applies(spec):
@@ -265,10 +284,12 @@ def _unless_rejected(spec: FetchSpec, strategy: str, found: Explanation) -> Expl
 def explain(spec: FetchSpec) -> Explanation:
     """Describe how batches are loaded. The runners' verdicts overrule what the code suggests."""
     found = _explain_reading(spec)
-    if collates.applies(spec) and not spec.decision.rejects(collates.CollateStrategy.name):
+    if _has_substitute(spec):
         return dataclasses.replace(found, collate=collates.describe(spec))
     if found.deferred and spec.batched and not stacks_by_default(spec):
         return dataclasses.replace(found, collate="images are rendered where it puts them")
+    if spec.decision.verdicts.get(user_collate.UserCollateStrategy.name) == KEPT:
+        return dataclasses.replace(found, collate="its lists become tensors in one step")
     return found
 
 

@@ -265,4 +265,4 @@ def test_a_kernel_that_differs_costs_one_warning_and_no_data(paths, monkeypatch,
         got = list(stoker.DataLoader(reading(paths, PLAIN), 4))
     expected = torch.utils.data.DataLoader(reading(paths, PLAIN), 4)
     assert all(a[0].equal(b[0]) for a, b in zip(got, expected, strict=True))
-    assert sum("other pixels" in str(x.message) for x in caught) == 1
+    assert sum("other values" in str(x.message) for x in caught) == 1

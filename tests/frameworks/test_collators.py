@@ -23,6 +23,7 @@ from transformers.trainer_utils import RemoveColumnsCollator
 
 import stoker
 from stoker.compiler.collate import cells
+from stoker.compiler.collate.padding import Padding
 from stoker.compiler.strategies.collates import CollateStrategy
 from stoker.fetch.map_style import Filled
 
@@ -280,6 +281,27 @@ def test_a_change_in_mid_epoch_is_seen_at_once(source, change):
                 torch.set_default_dtype(torch.float32)
 
     assert_same(run(stoker.DataLoader), run(Stock))
+
+
+@pytest.mark.parametrize("source", ["table", "torch format"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"padding": "longest", "pad_to_multiple_of": 8}, {"max_length": 5}, {"padding": False}],
+)
+def test_padding_inside_a_function(source, options, monkeypatch):
+    def collate(samples):
+        return split.pad(samples, return_tensors="pt", **options)
+
+    split, made, apply = tokenizer(), [], Padding.apply
+    monkeypatch.setattr(Padding, "apply", lambda *given: made.append(1) or apply(*given))
+    assert_as_stock(SOURCES[source](rows("input_ids label")), lambda: collate)
+    assert len(made) >= 3 or options == {"padding": False}
+
+
+def test_a_stream(filled):
+    stream = table(rows("input_ids")).to_iterable_dataset()
+    assert_parity(lambda kind: kind(stream, 4, collate_fn=COLLATORS["masked"][0]()))
+    assert len(filled) >= 12
 
 
 def test_subclasses_go_to_the_library(filled):

@@ -37,6 +37,7 @@ _unloaded = {
     "torchvision.transforms.v2": "torchvision_v2",
     "timm.data": "timm",
     "datasets": "datasets",
+    "transformers.tokenization_utils_base": "transformers",
     "webdataset": "webdataset",
 }
 """The module in `libraries/` for each library, until the user's program has imported that."""
@@ -145,6 +146,11 @@ class Op:
     """Replaces the call in a lazy run, and gets the run and the function first.
 
     It returns None, having done nothing, to have the function called after all.
+    """
+    quick: Callable[..., Any] | None = None
+    """Computes the result from real arguments in a lazy run, and gets what `lower` gets.
+
+    It has no side effect, and returns None to have the function called after all.
     """
     is_fresh: bool = False
     """Whether the result is always in new memory."""

@@ -55,6 +55,8 @@ class StreamPipeline:
     ) -> None:
         """A process that was `just_seeded` gets its random states back by the same seeding."""
         self._spec, self._progress, self._meter = spec, progress, meter
+        self.collate_fn = spec.collate_fn
+        """The loader's collate function, or one that gives the same batches sooner."""
         self.digest: StreamDigest | None = None
         """The digest that is given every sample."""
         if start.ended:  # only a replay shows that the stream would give the same samples now
@@ -96,7 +98,7 @@ class StreamPipeline:
         return next(self._samples)
 
     def _join(self, samples: list[Any]) -> Any:
-        return self._spec.collate_fn(samples if self._spec.batched else samples[0])
+        return self.collate_fn(samples if self._spec.batched else samples[0])
 
     def run(self, task: Task, allocator: Allocator | None) -> Batch:
         whole = range(len(task.indices) if self._spec.batched else 1)

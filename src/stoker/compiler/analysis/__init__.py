@@ -29,6 +29,8 @@ class Hints(NamedTuple):
     waits: bool
     image_steps: list[str]
     """The steps that the lazy mode may fuse, if an image is opened or becomes a tensor."""
+    has_quick_calls: bool
+    """Whether it calls a function that the lazy mode may compute sooner, such as `torch.tensor`."""
 
 
 def _read(dataset: Any, mode: Mode, index: Any = None) -> Summary:
@@ -53,7 +55,8 @@ def hints_of(dataset: Any) -> Hints:
     """Return which strategies are worth trying, from only a few datasets of each class."""
     summary = _read(dataset, Mode.GLANCE)
     has_images = summary.steps.keys() & {"open", "to tensor"}
-    return Hints(summary.reads_files, summary.waits, list(summary.steps) if has_images else [])
+    steps = list(summary.steps) if has_images else []
+    return Hints(summary.reads_files, summary.waits, steps, summary.has_quick_calls)
 
 
 def is_stateless(dataset: Any) -> bool:

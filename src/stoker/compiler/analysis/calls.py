@@ -140,6 +140,7 @@ class Calls(Objects):
         """Record the effect that an entry declares, and return the call's result."""
         effect, summary, given = op.effect, self.summary, arguments.given
         summary.steps.update(dict.fromkeys(op.steps))
+        summary.has_quick_calls |= op.quick is not None
         if effect is None or not self._holds(op, arguments):
             return self._unknown_call(op.name, arguments)
         if values.has((getattr, hasattr, type), op.function) and (

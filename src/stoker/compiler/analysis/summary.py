@@ -24,6 +24,7 @@ class Summary:
     reads_files: bool = False
     is_external: bool = False
     """Whether it depends on something outside the program, as `Effect.is_external` defines."""
+    has_quick_calls: bool = False
     steps: dict[str, None] = dataclasses.field(default_factory=dict)
     """The image steps that it reaches, in order."""
     paths: dict[str, None] = dataclasses.field(default_factory=dict)

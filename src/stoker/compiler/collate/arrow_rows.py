@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.compiler.collate.cells import Array, Cells
+from stoker.compiler.collate.cells import Cells
+from stoker.compiler.collate.lists import Array
 from stoker.fetch.runner import Declined
 
 Places = list[tuple[int, int]]

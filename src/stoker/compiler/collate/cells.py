@@ -1,6 +1,6 @@
 """A batch's columns of numbers, read from samples and padded into tensors. Any process."""
 
-import itertools
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker.compiler.collate.lists import numbers_in
+from stoker.compiler.collate.lists import Array, numbers_in
 from stoker.fetch.runner import Declined
 from stoker.torch_internals import is_plain
-
-Array = np.ndarray[Any, Any]
 
 DTYPES = {"i": torch.int64, "u": torch.int64, "f": torch.float32, "b": torch.bool}
 """The dtype of a tensor that is made from Python's numbers, for each kind of NumPy's."""
@@ -107,7 +105,7 @@ def _cells_of(column: list[Any]) -> Cells:
     if _are_all(column, list):
         if 0 in (lengths := list(map(len, column))):
             raise Declined
-        column = list(itertools.chain.from_iterable(column))
+        column = functools.reduce(operator.iadd, column, [])
     if (values := numbers_in(column)) is None:
         raise Declined
     return Cells(values, lengths)

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from stoker.compiler.batch.columns import same
-from stoker.compiler.collate.cells import Array, tensor_of
+from stoker.compiler.collate.cells import tensor_of
+from stoker.compiler.collate.lists import Array
 from stoker.compiler.collate.originals import Originals, is_release
 from stoker.fetch.map_style import Finish
 from stoker.fetch.runner import Declined, Differs

@@ -58,7 +58,7 @@ class Padding:
         self._tokenizer, self._max_length, self._multiple = tokenizer, max_length, multiple or 1
         self.token, self.side = tokenizer.pad_token_id, tokenizer.padding_side
         self.is_fixed = padding == "max_length"
-        self._warns = padding is True and max_length is not None
+        self.warns = padding is True and max_length is not None
         if type(self.token) is not int or self.token < 0 or self.side not in ("left", "right"):
             raise Declined
 
@@ -103,6 +103,6 @@ class Padding:
 
     def finish(self, batch: Any) -> Any:
         """Return the batch, after the library's warning about a length that it ignores."""
-        if self._warns:
+        if self.warns:
             self._tokenizer._get_padding_truncation_strategies(True, max_length=self._max_length)
         return batch

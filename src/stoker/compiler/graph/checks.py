@@ -29,5 +29,5 @@ class KernelChecks:
             self.count += 1
             _verdicts[name] = compare(subject)
         if not _verdicts[name]:
-            self.fault = f"{name} gives other pixels than the installed Pillow does"
+            self.fault = f"{name} gives other values than the installed library does"
         return self.fault is None

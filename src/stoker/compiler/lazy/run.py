@@ -233,6 +233,10 @@ class LazyRun:
         if is_involved:
             arguments = (*map(materialise, arguments),)
             keywords = {name: materialise(value) for name, value in keywords.items()}
+        if op and op.quick and (result := self._try(op.quick, op, arguments, keywords)) is not None:
+            self.deferred_steps += 1
+            self._callees[site[0]].credit()
+            return given(result)
         return _partial(function, *arguments, **keywords)
 
     def _lower(self, op: Op, arguments: Any, keywords: Any, is_involved: bool) -> Prepared | None:
@@ -260,9 +264,12 @@ class LazyRun:
         return self._offer(op, arguments, keywords) if is_offered else None
 
     def _offer(self, op: Op, arguments: Any, keywords: Any) -> Prepared | None:
-        assert op.lower is not None
+        return self._try(op.lower, op, arguments, keywords)  # type: ignore[no-any-return]
+
+    def _try(self, handler: Any, op: Op, arguments: Any, keywords: Any) -> Any:
+        """Call one of an entry's handlers, or return None if it does not take those arguments."""
         try:
-            return op.lower(self, op.function, *arguments, **keywords)  # type: ignore[no-any-return]
+            return handler(self, op.function, *arguments, **keywords)
         except TypeError as error:
             if not is_from_binding(error):
                 raise

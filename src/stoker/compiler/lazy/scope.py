@@ -27,7 +27,7 @@ def leads_to_images(function: Any) -> bool:
 
 def may_be_lazy(op: Op | None) -> bool:
     """Return whether an entry has a lowering, or can be traced."""
-    return op is not None and bool(op.lower or op.reads_file or op.is_traceable)
+    return op is not None and bool(op.lower or op.quick or op.reads_file or op.is_traceable)
 
 
 def is_plain_call(space: dict[str, Any], names: list[str], is_bare: bool) -> bool:

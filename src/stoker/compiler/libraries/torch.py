@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stoker.compiler.batch import draws, kernels, objects, steps
 from stoker.compiler.batch.steps import describe
-from stoker.compiler.lazy import builtin_calls, readers
+from stoker.compiler.lazy import builtin_calls, constructors, readers
 from stoker.compiler.registry import (
     CHANGES_ITS_OBJECT,
     DRAWS,
@@ -31,11 +31,11 @@ _NEW: dict[str, Any] = {"returns": Returns.NEW}
 _CAST: dict[str, Any] = {"kernel": kernels.cast, "takes_lists": True}
 _CONVERT: dict[str, Any] = _CAST | {"batched": objects.convert}
 _LEGACY = "Tensor FloatTensor DoubleTensor LongTensor IntTensor ByteTensor BoolTensor"
-define(torch, "tensor", **_CONVERT, is_fresh=True, examples="[1, i]")
-define(torch, "as_tensor", **_CONVERT, examples="x")
+define(torch, "tensor", quick=constructors.tensor, **_CONVERT, is_fresh=True, examples="[1, i]")
+define(torch, "as_tensor", quick=constructors.tensor, **_CONVERT, examples="x")
 define(torch, "clone", **_CONVERT, **_NEW, examples="x")
 define(torch, "asarray from_numpy", **_CONVERT, examples="x.numpy()")
-define(torch, _LEGACY, batched=steps.legacy, **_CAST, examples="[1, i]")
+define(torch, _LEGACY, quick=constructors.legacy, batched=steps.legacy, **_CAST, examples="[1, i]")
 define(Tensor, "float double half long int short char byte bool", kernel=kernels.cast, examples="x")
 define(Tensor, "clone item", **_NEW, kernel=kernels.cast, examples="x[0, 0]")
 define(Tensor, "contiguous detach cpu numpy", kernel=kernels.cast, examples="x[0, 0]")

@@ -28,7 +28,7 @@ def _library_of(spec: FetchSpec) -> ModuleType | None:
 
 
 def applies(spec: FetchSpec) -> bool:
-    return spec.compiles and spec.batched and not spec.stream and _library_of(spec) is not None
+    return spec.compiles and spec.batched and _library_of(spec) is not None
 
 
 def describe(spec: FetchSpec) -> str:

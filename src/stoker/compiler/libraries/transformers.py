@@ -1,0 +1,49 @@
+"""The entry for the padding of Transformers' tokenizers. Any process."""
+
+from typing import Any
+
+import torch
+from transformers.tokenization_utils_base import PreTrainedTokenizerBase
+
+from stoker.compiler.batch.columns import same
+from stoker.compiler.collate.originals import is_release
+from stoker.compiler.collate.padding import Padding
+from stoker.compiler.collate.transformers import view_of
+from stoker.compiler.lazy.run import LazyRun
+from stoker.compiler.registry import define
+from stoker.fetch.runner import Declined
+from stoker.torch_internals import has_modes
+
+
+def _pad(
+    run: LazyRun,
+    function: Any,
+    tokenizer: Any,
+    samples: Any,
+    /,
+    padding: Any = True,
+    max_length: Any = None,
+    pad_to_multiple_of: Any = None,
+    *,
+    return_tensors: Any = None,
+) -> Any:
+    if type(samples) is not list or not samples or return_tensors != "pt":
+        return None
+    if has_modes() or torch.get_default_dtype() is not torch.float32:
+        return None
+    settings = padding, max_length, pad_to_multiple_of
+    try:
+        substitute = Padding(tokenizer, *settings)
+        batch = substitute.apply(view_of(samples))
+    except Declined:
+        return None
+
+    def agrees(_: Any) -> bool:
+        return same(dict(batch), dict(function(tokenizer, samples, *settings, return_tensors="pt")))
+
+    name = f"padding {' '.join(batch)} on the {substitute.side}"
+    return batch if not substitute.warns and run.checks.passes(name, agrees, None) else None
+
+
+if is_release("transformers", "4", "5"):
+    define(PreTrainedTokenizerBase, "pad", None, quick=_pad)
