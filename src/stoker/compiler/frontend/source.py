@@ -8,6 +8,7 @@ import copy
 import functools
 import inspect
 import itertools
+import keyword
 import linecache
 import operator
 import re
@@ -101,7 +102,8 @@ def _compiled(node: Definition, code: types.CodeType, imported: set[str]) -> typ
     private = (re.fullmatch(r"_([^_]\w*?)__\w*[^_]_?", name) for name in code.co_names)
     owner = next((match[1] for match in private if match), "_")
     free = ", ".join(name for name in code.co_freevars if name != "__class__")
-    imports = "".join(f"import {name}\n" for name in imported if name.isidentifier())
+    names = (x for x in imported if x.isidentifier() and not keyword.iskeyword(x))
+    imports = "".join(f"import {name}\n" for name in names)
     module: Any = ast.parse(f"{imports}def outer({free}):\n class {owner}: pass")
     statement = ast.copy_location(ast.Expr(node), node) if isinstance(node, ast.Lambda) else node
     module.body[-1].body[0].body = [statement]
