@@ -60,6 +60,7 @@ class LazyStrategy(MapPipeline):
         self._lazy_collate = LazyCollate(self.spec.collate_fn)
         self._keeps_proxies = False
         """Whether the samples that are being read go straight to `_lazy_collate`."""
+        self._task: Task | None = None
         self._is_deferring = True
         self._samples = self._steps_before = 0
 
@@ -101,7 +102,9 @@ class LazyStrategy(MapPipeline):
         allocator: Allocator | None,
         may_skip: bool,
     ) -> Samples:
-        self._is_deferring = not (task.singly or torch_internals.has_modes()) and lowerings_hold()
+        if task is not self._task:  # a batch that is being timed is read one sample at a time
+            self._task, may_defer = task, not (task.singly or torch_internals.has_modes())
+            self._is_deferring = may_defer and lowerings_hold()
         if self._is_deferring:
             fetch = functools.partial(self._sample, task)
             self._run.begin_batch()
