@@ -295,7 +295,7 @@ def test_padding_inside_a_function(source, options, monkeypatch):
     split, made, apply = tokenizer(), [], Padding.apply
     monkeypatch.setattr(Padding, "apply", lambda *given: made.append(1) or apply(*given))
     assert_as_stock(SOURCES[source](rows("input_ids label")), lambda: collate)
-    assert len(made) >= 3 or options == {"padding": False}
+    assert (len(made) >= 3) == (options not in ({"max_length": 5}, {"padding": False}))
 
 
 def test_a_stream(filled):

@@ -24,7 +24,7 @@ _RANGES = {
     torch.float32: (-(2**24), 2**24),
     torch.float64: (-(2**24), 2**24),
 }
-"""For each dtype, the bounds of some integers that it holds exactly."""
+"""The bounds of some integers that each dtype holds exactly."""
 
 
 def numbers_in(items: Sequence[Any]) -> Array | None:

@@ -7,6 +7,7 @@ import torch
 from stoker.compiler.collate.lists import tensor_from
 from stoker.compiler.lazy.run import LazyRun
 
+_SURE_GAIN_ITEMS = 1024
 _EXAMPLES = [*range(-3, 70)], [[x / 3 for x in range(40)]] * 2, [True, False] * 40
 
 
@@ -16,9 +17,11 @@ def _agrees(examples: Any) -> bool:
 
 
 def tensor(run: LazyRun, _function: Any, data: Any, /, *, dtype: Any = None) -> Any:
-    made = tensor_from(data, dtype)
-    is_right = made is not None and run.checks.passes("reading a list", _agrees, _EXAMPLES)
-    return made if is_right else None
+    if (made := tensor_from(data, dtype)) is None:
+        return None
+    # A run with a cache is not timed, so only a sure gain may count as a reason to go on with it.
+    run.deferred_steps += run.tracer is None or made.numel() >= _SURE_GAIN_ITEMS
+    return made if run.checks.passes("reading a list", _agrees, _EXAMPLES) else None
 
 
 def legacy(run: LazyRun, kind: Any, data: Any, /) -> Any:

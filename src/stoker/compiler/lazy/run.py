@@ -218,6 +218,8 @@ class LazyRun:
         if keywords and not is_involved:
             is_involved = not INVOLVED.isdisjoint(map(type, keywords.values()))
         op = OPS.get(id(function))
+        if op and op.quick and not is_involved and (made := self._quickly(op, arguments, keywords)):
+            return made
         if op and self.stream_thread is not None:
             is_involved = is_involved or function in iteration.FUNCTIONS
         may_lower = op and (is_involved or self.tracer or op.reads_file)
@@ -233,11 +235,16 @@ class LazyRun:
         if is_involved:
             arguments = (*map(materialise, arguments),)
             keywords = {name: materialise(value) for name, value in keywords.items()}
-        if op and op.quick and (result := self._try(op.quick, op, arguments, keywords)) is not None:
-            self.deferred_steps += 1
-            self._callees[site[0]].credit()
-            return given(result)
+            if op and op.quick and (prepared := self._quickly(op, arguments, keywords)):
+                return prepared
         return _partial(function, *arguments, **keywords)
+
+    def _quickly(self, op: Op, arguments: Any, keywords: Any) -> Prepared | None:
+        """Make a call on real values in the entry's quicker way, or return None."""
+        if (result := self._try(op.quick, op, arguments, keywords)) is None:
+            return None
+        self._callees[self.site[0]].credit()
+        return given(result)
 
     def _lower(self, op: Op, arguments: Any, keywords: Any, is_involved: bool) -> Prepared | None:
         """Prepare a call with the entry's lowering, or else as a traced call, or return None."""

@@ -33,7 +33,8 @@ def _pad(
         return None
     settings = padding, max_length, pad_to_multiple_of
     try:
-        substitute = Padding(tokenizer, *settings)
+        if (substitute := Padding(tokenizer, *settings)).warns:
+            return None
         batch = substitute.apply(view_of(samples))
     except Declined:
         return None
@@ -42,7 +43,8 @@ def _pad(
         return same(dict(batch), dict(function(tokenizer, samples, *settings, return_tensors="pt")))
 
     name = f"padding {' '.join(batch)} on the {substitute.side}"
-    return batch if not substitute.warns and run.checks.passes(name, agrees, None) else None
+    run.deferred_steps += 1
+    return batch if run.checks.passes(name, agrees, None) else None
 
 
 if is_release("transformers", "4", "5"):
