@@ -63,7 +63,7 @@ def plain(value):
     """Replace each image by all that can be seen of it."""
     if isinstance(value, Image.Image):
         try:
-            pixels = value.tobytes()
+            pixels = value.tobytes(), value.getpalette(None)
         except Exception as error:
             pixels = repr(error)
         return repr((type(value), value.mode, value.size, value.format, value.info)), pixels

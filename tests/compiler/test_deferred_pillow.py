@@ -2,8 +2,11 @@
 
 import random
 
+import numpy as np
 import pytest
-from deferring import compare, reading, write_photos
+import torch
+from deferring import always_deferring, compare, outcomes, picture, reading, write_photos
+from PIL import Image
 from support import assert_parity
 
 import stoker
@@ -169,3 +172,27 @@ def test_a_pillow_that_fuses_does_its_own_floating_point(paths, monkeypatch):
     for step in "rotate(9, 2)", "filter(ImageFilter.SMOOTH)", "filter(ImageFilter.GaussianBlur())":
         assert compare(reading(paths, f"{opening}.{step}"), collate_fn=list) == steps
     assert compare(reading(paths, f"{opening}.rotate(9)"), collate_fn=list) > steps
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return x.resize((9, random.randint(5, 9))), x.getbands(), x.rotate(9), x.convert('RGBA')",
+        "y = x.crop((1, 2, 9, 9))\nx.putpixel((3, 3), x.getpixel((20, 20)))\nreturn y, x.copy(), x",
+        "a = np.array(x)\nx.info['seen'] = i\nreturn a, x.transpose(0), np.asarray(x).sum()",
+    ],
+)
+def test_pngs_of_other_modes_are_decoded_once(tmp_path, body):
+    images = [picture(1).convert(mode) for mode in ("P", "RGBA", "LA", "1")]
+    images += [picture(2).quantize(5), Image.fromarray(np.arange(900, dtype="u2").reshape(30, 30))]
+    paths = [tmp_path / f"{at}.png" for at in range(len(images) + 1)]
+    for image, path in zip(images, paths, strict=False):
+        image.save(path)
+    images[0].save(paths[-1], transparency=3)
+    dataset = reading(paths, f"x = Image.open(path)\n{body}")
+    cached = stoker.DataLoader(dataset, 7, collate_fn=list, cache_bytes="1MB")
+    expected = outcomes(torch.utils.data.DataLoader(dataset, 7, collate_fn=list))
+    assert expected[0][0][0] is list
+    with always_deferring():
+        assert [outcomes(cached) == expected for _ in range(3)] == [True] * 3
+    assert cached.stats().cache_hits >= 2 * len(images)

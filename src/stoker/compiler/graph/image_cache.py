@@ -3,8 +3,9 @@
 import functools
 
 import numpy as np
+from PIL import Image
 
-from stoker.compiler.graph.images import Box, Converted, Region, applied, compute, whole
+from stoker.compiler.graph.images import Box, Converted, Decoded, Region, applied, compute, whole
 from stoker.compiler.graph.keeping import Keeper, Steps
 from stoker.compiler.graph.nodes import Node
 from stoker.kernels import pixels
@@ -84,3 +85,18 @@ def _through_cache(keeper: Keeper, steps: Steps, node: Node, box: Box) -> Region
             source.remember()
         return box.of(image), None
     return compute(node, box)
+
+
+def decoded(node: Node) -> Image.Image:
+    """Return the image of a `Decoded` node in any mode. Its record is Pillow's raw bytes."""
+    source, primitive = node.source, node.primitive
+    assert source is not None and source.cache is not None and isinstance(primitive, Decoded)
+    record = source.cache.get(key := source.key(f"{node.recipe()} raw"))
+    source.count(is_hit=record is not None)
+    if record is not None:
+        source.remember()
+        return Image.frombytes(primitive.mode, node.spec.shape, bytes(record))
+    image = primitive.image or primitive.apply(node)
+    if source.wants(len(raw := image.tobytes())) and source.keep(key, [raw]):
+        source.remember()
+    return image

@@ -12,13 +12,13 @@ from typing import IO, Any, NamedTuple
 from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin, _imaging
 
 from stoker.compiler.analysis.values import is_path
-from stoker.compiler.graph import rendering
+from stoker.compiler.graph import image_cache, rendering
 from stoker.compiler.graph.codecs import codec_of
 from stoker.compiler.graph.images import MODES, VERSIONS, Decoded, Jpeg, Size, image_spec, is_size
 from stoker.compiler.graph.nodes import Node, leaf
 from stoker.compiler.graph.sources import Source
 from stoker.compiler.lazy.run import LazyRun
-from stoker.compiler.lazy.values import Proxy
+from stoker.compiler.lazy.values import Proxy, materialise
 from stoker.kernels import jpeg
 
 _Jpeg, _Png = JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile
@@ -27,6 +27,8 @@ _FILES = io.BufferedReader, io.BytesIO
 _QUIET_INFO = {"jfif", "jfif_version", "jfif_unit", "jfif_density", "dpi", "comment"}
 _QUIET_INFO |= {"adobe", "adobe_transform"}
 """Reading a header that has only these gives no warning."""
+_COPYING = {"convert", "copy", "crop", "resize", "rotate", "transpose"}
+"""Methods that load an image, leave it as it is, and return nothing that shares its memory."""
 _SOUND, _DECODES = b"S", b"D"
 _READER = f"Pillow {VERSIONS} False"
 """All that a note depends on besides the file. "False" means that no cut file was accepted."""
@@ -189,14 +191,42 @@ class Opened(Proxy):
         return self.load() is not None
 
 
+class OpenedPng(Opened):
+    """A PNG that the kernels do not take, such as a palette mask. Only its decoding is cached.
+
+    Pillow's own methods run on a plain image with the file's pixels.
+    """
+
+    _image: Image.Image | None = None
+
+    def image(self) -> Image.Image | None:
+        """Return the plain image, which nothing may change, if Pillow would surely load it."""
+        if self._image is None and "transparency" not in self.info and (node := self.load()):
+            self._image = image_cache.decoded(node)
+            self._image.palette = self.parsed.palette and self.parsed.palette.copy()
+            self._image.info = self.info
+            self.run.deferred_steps += 1
+        return self._image
+
+    def bound_method(self, name: str) -> Any:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            image = self.image() if self.value is None else None
+            return getattr(image or materialise(self), name)(*arguments, **keywords)
+
+        if name == "getbands":
+            return lambda: self.parsed.getbands()
+        return call if name in _COPYING else None
+
+
 def _proxy_or_image(image: Any, run: LazyRun) -> Any:
     kind, files = type(image), run.files
     is_still = kind is _Jpeg or (kind is _Png and not image.is_animated)
     has_node = is_still if files.cache is not None else kind is _Jpeg and decoder() is not None
-    if not has_node or image.mode not in MODES or not is_size(*image.size):
+    if not has_node or (kind is _Jpeg and image.mode not in MODES) or not is_size(*image.size):
         return image
     end = image.fp.tell() if files.cache is not None and type(image.fp) in _FILES else 0
-    opened = Opened(kind, ImageHeader(image.size, image.mode, image.info, end), image.fp, run)
+    header = ImageHeader(image.size, image.mode, image.info, end)
+    opened = (Opened if image.mode in MODES else OpenedPng)(kind, header, image.fp, run)
     opened.parsed, opened.owns_file = image, image._exclusive_fp
     return opened
 
@@ -238,7 +268,7 @@ def _from_path(path: Any, run: LazyRun) -> Any:
             image: Any = _open_image(file)
             image.filename, image._exclusive_fp = name, True
             stack.pop_all()
-            if type(found := _proxy_or_image(image, run)) is Opened:
+            if isinstance(found := _proxy_or_image(image, run), Opened):
                 found.source, found.is_looked_up = source, True
             return found
     return None

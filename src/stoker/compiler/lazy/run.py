@@ -357,9 +357,12 @@ class LazyRun:
 
     def method(self, site: Site, owner: Any, name: str) -> Any:
         """Look up a method that goes straight to `call`, so that it may be bound to a proxy."""
-        op = OPS.get(id(getattr(owner.kind, name, None))) if is_pending(owner) else None
-        if op is not None and op.owner is not None and scope.may_be_lazy(op):
-            return _Method(op.function, owner)
+        if is_pending(owner):
+            if (own := owner.bound_method(name)) is not None:
+                return own
+            op = OPS.get(id(getattr(owner.kind, name, None)))
+            if op is not None and op.owner is not None and scope.may_be_lazy(op):
+                return _Method(op.function, owner)
         kind, function = _BOUND_TO_REAL.get(name, (None, None))
         if type(owner) is kind and getattr(kind, name) is function and name not in vars(owner):
             return _Method(function, owner)

@@ -43,6 +43,10 @@ class Proxy:
         """Return what `len` would, or None if only the value can tell."""
         return None
 
+    def bound_method(self, name: str) -> Any:
+        """Return what to call in place of the value's method of that name, or None."""
+        return None
+
     def counts_as_loaded(self) -> bool:
         """Do what an image's `load()` would, and return whether that was possible."""
         return False

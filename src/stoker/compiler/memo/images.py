@@ -11,7 +11,7 @@ from stoker.compiler.graph import rendering
 from stoker.compiler.graph.nodes import Node
 from stoker.compiler.lazy import images
 from stoker.compiler.lazy.arrays import LazyArray, is_image_array
-from stoker.compiler.lazy.opened import Opened
+from stoker.compiler.lazy.opened import Opened, OpenedPng
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.memo import arguments, records
 from stoker.compiler.memo.arguments import Inputs
@@ -68,6 +68,24 @@ def _freeze_image(image: Any, inputs: Inputs) -> Frozen | None:
     return Frozen(f"image({node.source.key(recipe):x} {info})", recipe, render, render, node.source)
 
 
+def _freeze_png(png: OpenedPng, inputs: Inputs) -> Frozen | None:
+    if not inputs.takes_images or (node := png.load()) is None or node.source is None:
+        return None
+    if "transparency" in png.info:
+        return None
+    info, (frozen,), _ = Inputs(takes_images=False, max_bytes=0).freeze_all([png.info], {})
+    palette, recipe = copy.deepcopy(png.parsed.palette), node.recipe()
+
+    def decoded() -> Image.Image:
+        image = node.primitive.apply(node)
+        image.palette, image.info = copy.deepcopy((palette, frozen))
+        return image  # type: ignore[no-any-return]
+
+    return Frozen(
+        f"image({node.source.key(recipe):x} {info})", recipe, decoded, decoded, node.source
+    )
+
+
 def _track_array(array: LazyArray, _inputs: Inputs) -> Any:
     """Turn a deferred `np.array(image)` into a traced call, so that it can have views."""
     if is_image_array(array) and not array.is_shared and (tracer := array.run.tracer) is not None:
@@ -80,6 +98,7 @@ def _track_array(array: LazyArray, _inputs: Inputs) -> Any:
 def register() -> None:
     records.add_format(Image.Image, "image 1", _to_plain, _from_plain)
     arguments.COPIED_KINDS.add(Image.Image)
+    arguments.FREEZERS[OpenedPng] = _freeze_png
     arguments.FREEZERS.update(
         {images.LazyImage: _freeze_image, Opened: _freeze_image, LazyArray: _track_array}
     )
