@@ -50,7 +50,7 @@ def any_transform(rng, kit):
             kit.Resize(rng.randint(20, 90), mode),
             kit.CenterCrop(rng.randint(20, 70)),
             kit.RandomCrop(32, rng.choice([None, 4]), pad_if_needed=True, fill=rng.choice([0, 9])),
-            kit.Pad((1, 2), padding_mode=rng.choice(["constant", "reflect"])),
+            kit.Pad((1, 2), padding_mode=rng.choice(["constant", "reflect", "edge", "symmetric"])),
             kit.RandomHorizontalFlip(),
             kit.RandomVerticalFlip(),
             kit.ColorJitter(0.4, 0.4, 0.4, 0.2),
@@ -168,6 +168,9 @@ TENSORS = [
     "return t, u, F.erase(u, 5, 5, 99, 99, torch.zeros(1, 1, 1), True)",
     "t = T.ToDtype(torch.float32)(T.ToImage()(image))\nu = T.RandomErasing(1, value='random')(t)\n"
     "return T.ToPureTensor()(u), T.RandomErasing(1, inplace=True)(t), t",
+    "t = F.to_tensor(image)\nu = t.mul(1)\nF.normalize(t, [1], [3], True)\n"
+    "return t, T.Normalize([1], [2], True)(u), u, T.Normalize([1], [2], True)(T.ToImage()(t))",
+    "F.to_tensor(F.pad(image, (45, 3), 0, 'symmetric').crop((9, 1, 99, 22)).transpose(i % 2))",
     "same = F.resize(image, [20, 30])\nsame.paste(0, (0, 0, 9, 9))\nreturn F.to_tensor(image)",
     "F.to_tensor(F.adjust_gamma(image.convert('L'), 0.5)), F.to_tensor(F.center_crop(image, 25))",
     "T.ToImage()(T.RandAugment()({'x': [image], 'y': i})), T.ToImage()(T.AugMix()(image, i))",
@@ -238,10 +241,17 @@ def test_an_image_and_its_mask_stay_together(paths, sample, returns):
 
 def test_an_image_its_palette_mask_and_its_boxes_stay_together(paths):
     steps = [v2.RandomPhotometricDistort(), v2.RandomZoomOut(), v2.RandomIoUCrop()]
-    steps += [v2.RandomRotation(9), v2.RandomHorizontalFlip(), v2.Resize((9, 9)), v2.ToImage()]
+    steps += [
+        v2.SanitizeBoundingBoxes(),
+        v2.RandomRotation(9),
+        v2.RandomHorizontalFlip(),
+        v2.Resize((9, 9)),
+        v2.ToImage(),
+    ]
     body = f"{OPEN}boxes = self.tv.Boxes([[1, 2, 29, 19]], format='XYXY', canvas_size=(20, 30))\n"
-    body += "return self.steps(image, {'boxes': boxes, 'mask': self.tv.Mask(image.convert('P'))})"
-    assert compare(reading(paths, body, steps=v2.Compose(steps), tv=Kinds()))
+    body += "mask = self.tv.Mask(image.convert('P'))\n"
+    body += "return self.steps(image, {'boxes': boxes, 'mask': mask, 'labels': torch.ones(1)})"
+    assert compare(reading(paths, body, steps=v2.Compose(steps), tv=Kinds()), collate_fn=list)
 
 
 class Kinds:

@@ -3,6 +3,7 @@
 Any process. The kernels hold a grey image as three equal channels.
 """
 
+import functools
 import platform
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -306,3 +307,32 @@ class Pasted(ImagePrimitive):
         image = inputs[0].copy()
         image.paste(inputs[1], (self.left, self.top))
         return image
+
+
+@dataclass(frozen=True)
+class Extended(ImagePrimitive):
+    """Pads an image with its own pixels, in one of the modes of `np.pad`."""
+
+    across: tuple[int, int]
+    down: tuple[int, int]
+    manner: Any
+
+    def region(self, node: Node, box: Box) -> Region:
+        source = node.inputs[0]
+        width, height = source.spec.shape
+        columns = _padded_range(width, self.across, self.manner)[box.left :][: box.width]
+        rows = _padded_range(height, self.down, self.manner)[box.top :][: box.height]
+        left, top = int(columns.min()), int(rows.min())
+        wanted = Box(left, top, int(columns.max()) + 1 - left, int(rows.max()) + 1 - top)
+        words = pixels.words(read(source, wanted)).take(rows - top, 0).take(columns - left, 1)
+        return words[..., None].view(np.uint8), None
+
+    def apply(self, _node: Node, *inputs: Any) -> Any:
+        array = np.asarray(inputs[0])
+        widths = (self.down, self.across, (0, 0))[: array.ndim]
+        return Image.fromarray(np.pad(array, widths, self.manner))
+
+
+@functools.lru_cache(1024)
+def _padded_range(length: int, widths: tuple[int, int], manner: Any) -> Array:
+    return np.pad(np.arange(length), widths, manner)

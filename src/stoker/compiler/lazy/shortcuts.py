@@ -16,7 +16,7 @@ from torchvision.transforms.functional import _compute_resized_output_size, pil_
 from stoker import torch_internals
 from stoker.compiler.frontend.torchvision_internals import Callees
 from stoker.compiler.graph import rendering
-from stoker.compiler.graph.images import Converted, stored
+from stoker.compiler.graph.images import Converted, Extended, is_size, stored
 from stoker.compiler.lazy import images, pillow, pillow_colours, random_crops, vision
 from stoker.compiler.lazy.images import LazyImage, is_image
 from stoker.compiler.lazy.run import LazyRun
@@ -90,6 +90,23 @@ def resized_crop(
     return cropped and resize(run, None, cropped(), size, interpolation, None, antialias)
 
 
+def pad(
+    _run: LazyRun, _: Any, img: Any, /, padding: Any, fill: Any = 0, padding_mode: Any = "constant"
+) -> Any:
+    """Lower a padding with the image's own pixels. A constant one is followed to Pillow's."""
+    sides = [padding] if type(padding) is int else padding
+    if type(padding_mode) is not str or padding_mode not in ("edge", "reflect", "symmetric"):
+        return None
+    if not any(pillow.are(sides, count, {int}) for count in (1, 2, 4)) or min(sides) < 0:
+        return None
+    left, top, right, bottom = sides * (4 // len(sides))
+    if not is_image(img) or img.mode != "RGB" or type(fill) not in (int, type(None)):
+        return None  # a grey image would come out read-only
+    size = left + img.width + right, top + img.height + bottom
+    primitive = Extended((left, right), (top, bottom), padding_mode)
+    return images.defer_step(img, primitive, size, info={}) if is_size(*size) else None
+
+
 def _flip(method: Image.Transpose) -> Lowering:
     return lambda run, _, img, /: pillow.transpose(run, None, img, method)
 
@@ -118,6 +135,7 @@ SHORTCUTS: dict[str, tuple[Lowering, tuple[Any, ...]]] = {
     "center_crop": (center_crop, ([33, 27],)),
     "resize": (resize, ([23],)),
     "resized_crop": (resized_crop, (1, 2, 30, 20, [17, 25], _BICUBIC)),
+    "pad": (pad, ([1, 2, 3, 4], 0, "reflect")),
     "hflip": (_flip(Image.Transpose.FLIP_LEFT_RIGHT), ()),
     "vflip": (_flip(Image.Transpose.FLIP_TOP_BOTTOM), ()),
     "adjust_brightness": (_enhance(ImageEnhance.Brightness, "brightness_factor"), (1.3,)),

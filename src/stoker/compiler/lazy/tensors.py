@@ -205,11 +205,15 @@ def method(
     kinds = {torch.dtype} if function is torch.Tensor.to else {int, float}
     if not kinds.issuperset(map(type, arguments)):
         return None
-    if not in_place:
-        return pointwise(run, function, tensor, *arguments)
-    if not tensor.is_writable:
+    return (pointwise_in_place if in_place else pointwise)(run, function, tensor, *arguments)
+
+
+def pointwise_in_place(run: LazyRun, function: Any, tensor: Any, /, *arguments: Any) -> Any:
+    """Lower such a function that writes to a plain tensor and returns it."""
+    if not is_pending(tensor, LazyTensor) or tensor.kind is not torch.Tensor:
         return None
-    if (changed := pointwise(run, _on_a_copy(function), tensor, *arguments)) is None:
+    changed = tensor.is_writable and pointwise(run, _on_a_copy(function), tensor, *arguments)
+    if not changed:
         return None
     tensor.probe = changed().probe
     return given(tensor)

@@ -47,6 +47,8 @@ def dimensions(_run: LazyRun, _function: Any, img: Any) -> Prepared | None:
 def normalize(
     run: LazyRun, function: Any, tensor: Any, mean: Any, std: Any, inplace: Any = False
 ) -> Any:
+    if inplace is True:
+        return tensors.pointwise_in_place(run, function, tensor, mean, std, inplace)
     return tensors.pointwise(run, function, tensor, mean, std) if inplace is False else None
 
 

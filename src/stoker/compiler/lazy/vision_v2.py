@@ -34,6 +34,7 @@ from stoker.compiler.lazy.values import (
     materialise,
     spread,
 )
+from stoker.introspect.libraries import package_of
 
 _CHECK, _PARAMS, _APPLY = v2_methods(v2.Transform)
 _CONTAINERS = tuple, list, dict
@@ -183,6 +184,10 @@ def crop_box(run: LazyRun, function: Any, transform: Any, leaves: Any, /) -> Pre
     return given(dict(zip(_SIDES, box, strict=True)))
 
 
+def _without_outline(value: Any) -> Any:
+    return value.proxy if type(value) is Outline else value
+
+
 def extract_image(_run: LazyRun, function: Any, transform: Any, inputs: Any, /) -> Prepared | None:
     """Lower the search of an automatic augmentation for a sample's only image."""
     if not is_pending(inputs, LazyContainer) or not _chooses_by_class(transform):
@@ -193,10 +198,27 @@ def extract_image(_run: LazyRun, function: Any, transform: Any, inputs: Any, /) 
 
     def extract() -> Any:
         (flat, spec, at), _ = function(transform, _rebuilt(inputs, map(outline_of, leaves)))
-        flat = [x.proxy if type(x) is Outline else x for x in flat]
+        flat = [*map(_without_outline, flat)]
         return hold((hold((hold(flat), spec, at)), flat[at]))
 
     return extract
+
+
+def sanitize(_run: LazyRun, function: Any, transform: Any, /, *inputs: Any) -> Prepared | None:
+    """Lower `SanitizeBoundingBoxes.forward`, which passes a sample's images through."""
+    if type(transform) is not v2.SanitizeBoundingBoxes or _APPLY in vars(transform):
+        return None
+    if package_of(transform._labels_getter) != "torchvision":  # the user's would see the outlines
+        return None
+    leaves = _leaves(inputs)
+    if not all(issubclass(kind_of(x), _LEAVES) for x in leaves):
+        return None
+
+    def sanitized() -> Any:
+        result = function(transform, *_rebuilt(inputs, map(outline_of, leaves)))
+        return _rebuilt(result, map(_without_outline, _leaves(result)))
+
+    return sanitized
 
 
 def insert_image(_run: LazyRun, _: Any, _self: Any, place: Any, image: Any, /) -> Prepared | None:

@@ -23,7 +23,7 @@ from stoker.compiler.libraries import torchvision as v1
 from stoker.compiler.registry import LOWERING_GUARDS, OPS, UNLOOPED, Guard, Op, define
 from stoker.introspect.libraries import is_unpatched
 
-_, _PARAMS, _ = v2_methods(v2.Transform)
+_, _PARAMS, _APPLY = v2_methods(v2.Transform)
 _FLIPS = {"hflip": "horizontal_flip", "vflip": "vertical_flip"}
 _BY_SIZE = """RandomCrop RandomAffine RandomRotation RandomPerspective ScaleJitter
     RandomZoomOut RandomIoUCrop RandomShortestSize RandomResize ColorJitter RandomGrayscale
@@ -65,6 +65,7 @@ for _dispatcher, _lower in (
             LOWERING_GUARDS.append(Callees(_kernel, getattr(_kernel, "__wrapped__", _kernel)))
 LOWERING_GUARDS.append(Callees(v2.Transform._needs_transform_list, _utils.has_any))
 LOWERING_GUARDS.append(Guard([(_transform, "tree_flatten"), (_transform, "tree_unflatten")]))
+LOWERING_GUARDS.append(Guard([(v2.SanitizeBoundingBoxes, _APPLY)]))
 LOWERING_GUARDS.append(Guard([(tv_tensors.Image, "__new__"), (tv_tensors.Image, "__init__")]))
 
 
@@ -76,6 +77,7 @@ def _shortcuts() -> Iterator[tuple[typing.Any, ...]]:
     for name in _BY_SIZE.split():
         yield getattr(getattr(v2, name), _PARAMS), lowering.by_size
     yield getattr(v2.RandomResizedCrop, _PARAMS), lowering.crop_box
+    yield v2.SanitizeBoundingBoxes.forward, lowering.sanitize
     yield functional.get_size, lowering.size
     yield functional.get_dimensions, lowering_v1.dimensions
     yield v2.Transform._call_kernel, lowering.call_kernel
