@@ -11,7 +11,7 @@ from pathlib import Path
 from stoker.system.libc import HUGE_PAGE, MAP_FAILED, Region, libc
 
 FORKS_SAFELY = True
-_MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
+_MAP_FIXED, _MADV_HUGEPAGE, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 14, 23, 25
 _MFD_CLOEXEC = _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MAX_COLLAPSED = 512 << 20
@@ -45,6 +45,13 @@ def populate(address: int, view: memoryview) -> None:
         view[:whole:HUGE_PAGE] = bytes(whole // HUGE_PAGE)  # an empty range cannot collapse
         libc().madvise(address, whole, _MADV_COLLAPSE)
     libc().madvise(address, len(view), _MADV_POPULATE_WRITE)
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Ask for huge pages in new private memory, as NumPy does for its big arrays."""
+    skipped = -address % HUGE_PAGE
+    if size - skipped >= HUGE_PAGE:
+        libc().madvise(address + skipped, (size - skipped) & -HUGE_PAGE, _MADV_HUGEPAGE)
 
 
 def discard_pages(address: int, size: int) -> None:

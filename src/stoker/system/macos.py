@@ -22,7 +22,7 @@ def _nothing(*_arguments: object) -> None:
     pass
 
 
-populate = discard_pages = keep_big_blocks = use_huge_pages = _nothing
+populate = discard_pages = keep_big_blocks = use_huge_pages = prefer_huge_pages = _nothing
 yield_to_waker = descriptor_folder = take_along = _nothing
 
 

@@ -14,7 +14,7 @@ def _nothing(*_arguments: object) -> None:
     pass
 
 
-populate = discard_pages = keep_big_blocks = use_huge_pages = _nothing
+populate = discard_pages = keep_big_blocks = use_huge_pages = prefer_huge_pages = _nothing
 yield_to_waker = die_with_parent = _nothing
 
 

@@ -16,6 +16,7 @@ from stoker.compiler.lazy.values import LazyContainer, is_pending, keys_of, mate
 from stoker.compiler.memo.tracked import Tracked
 from stoker.fetch.stacking import Allocator, Stacker
 from stoker.metrics import clock
+from stoker.system import host
 from stoker.threads import ThreadPool
 
 _NESTED = object()
@@ -29,6 +30,13 @@ def _write_all(writers: Sequence[Writer]) -> None:
         write()
 
 
+def empty_batch(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Allocate a batch. A fault for every small page would cost more than filling it does."""
+    batch = torch.empty(shape, dtype=dtype, device="cpu")
+    host.prefer_huge_pages(batch.data_ptr(), batch.nbytes)
+    return batch
+
+
 class LocalAllocator(Allocator):
     """Allocates a batch that stays in this process, and renders on as many threads as torch may.
 
@@ -36,11 +44,7 @@ class LocalAllocator(Allocator):
     """
 
     def __init__(self) -> None:
-        super().__init__(
-            Stacker(
-                lambda shape, dtype: torch.empty(shape, dtype=dtype, device="cpu"), promotes=True
-            )
-        )
+        super().__init__(Stacker(empty_batch, promotes=True))
         self.threads = torch.get_num_threads()
         self._pool: ThreadPool | None = None
         self._renders: list[Future[None]] = []

@@ -10,7 +10,7 @@ import torch
 from stoker import torch_internals
 from stoker.compiler.batch.program import has_unpatched_collate
 from stoker.compiler.lazy.containers import is_open
-from stoker.compiler.lazy.rows import THREADED_ITEMS, LocalAllocator
+from stoker.compiler.lazy.rows import THREADED_ITEMS, LocalAllocator, empty_batch
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.tensors import LazyTensor
 from stoker.compiler.lazy.values import (
@@ -48,7 +48,7 @@ class LazyStack(Proxy):
         with torch.inference_mode(self.is_inference), LocalAllocator() as threads:
             threads.threads = self._threads
             if self._empty is None or (stacked := self._empty(self.shape, self.dtype)) is None:
-                stacked = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+                stacked = empty_batch(self.shape, self.dtype)
             for tensor, row in zip(self._rows, _alias(stacked).unbind(), strict=True):
                 if type(tensor) is torch.Tensor:
                     row.copy_(tensor)
