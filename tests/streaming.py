@@ -3,6 +3,7 @@
 import itertools
 import re
 import warnings
+from unittest import mock
 
 import torch
 from compiling import described
@@ -10,6 +11,7 @@ from deferring import lazy_runs, plain
 from support import seed_all, trainer_draws
 
 import stoker
+from stoker.compiler.strategies import records
 
 _MAX_BATCHES = 40
 
@@ -37,13 +39,16 @@ def outcomes(loader, epochs):
 
 
 def compare(make, batch_size=4, *, epochs=1, fails=False, ours=None, **options):
-    """Assert that both loaders give the same, and return stoker's, and its lazy runs here."""
+    """Assert that both loaders give the same, and return stoker's, and its lazy runs here.
+
+    Small images are deferred too.
+    """
     theirs, dataset = make(), make()
     loader = stoker.DataLoader(dataset, batch_size, **(options | (ours or {})))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ResourceWarning)
         expected = outcomes(torch.utils.data.DataLoader(theirs, batch_size, **options), epochs)
-        with lazy_runs() as runs:
+        with lazy_runs() as runs, mock.patch.object(records, "_VALUES_A_STEP", 0):
             got = outcomes(loader, epochs)
     assert expected and len(got) == len(expected)
     for at, (left, right) in enumerate(zip(got, expected, strict=True)):

@@ -16,6 +16,7 @@ from stoker.compiler.strategies import (
     gather,
     graphs,
     plain_copy,
+    record_hints,
     records,
     user_collate,
 )
@@ -57,7 +58,7 @@ def _refusal(spec: FetchSpec) -> Explanation | None:
     if not spec.compiles:
         return refused("compiling is turned off", "leave out compile=False and STOKER_COMPILE=0")
     if spec.stream:
-        return refused("an IterableDataset has no indices", "make it a map-style dataset")
+        return refused("it is an IterableDataset that names no library of images or sounds")
     if not spec.batched:
         return refused("there are no batches", "pass a batch_size")
     if spec.reads_whole and not plain_copy.reads_one_by_one(spec.dataset):
@@ -84,25 +85,29 @@ def _lazy_use(spec: FetchSpec) -> str:
         return ""
     hints = _hints(spec)
     has_images = hints.image_steps and "torchvision" in sys.modules
-    decodes = spec.decision.hint("decodes", lambda: records.holds_decoder(spec.dataset))
+    decodes = spec.decision.hint("decodes", lambda: record_hints.holds_decoder(spec.dataset))
     use = "files" if hints.reads_files or decodes else "images" if has_images else ""
     return use or ("cache" if spec.cache is not None else "lists" if hints.has_quick_calls else "")
 
 
-def _record_steps(spec: FetchSpec) -> list[str]:
-    """Return the image steps that a stream, or a dataset with `__getitems__`, seems to have."""
+def _has_media_records(spec: FetchSpec) -> bool:
+    """Whether it is a stream, or has `__getitems__`, and seems to handle images or sounds."""
     if not (spec.compiles and pixels.VERSION and (spec.stream or spec.reads_whole)):
-        return []
-    return spec.decision.hint("records", lambda: records.image_steps(spec.roots()))
+        return False
+    return records.hints(spec).has_media
 
 
 def _reads_records_lazily(spec: FetchSpec) -> bool:
-    return bool(_record_steps(spec)) and not spec.decision.rejects(records.NAME)
+    if not _has_media_records(spec) or spec.decision.rejects(records.NAME):
+        return False
+    return spec.cache is not None or bool(records.hints(spec).image_steps)
 
 
 def reads_files(spec: FetchSpec) -> bool:
     """Whether the dataset seems to read files in a way that the cache and read-ahead can serve."""
-    return _lazy_use(spec) == "files" or _reads_records_lazily(spec)
+    if _has_media_records(spec):
+        return not spec.decision.rejects(records.NAME)
+    return _lazy_use(spec) == "files"
 
 
 def may_cache(spec: FetchSpec) -> bool:
@@ -241,8 +246,8 @@ def traits_of(spec: FetchSpec) -> Traits:
         traits = Traits(stateless=True, threaded=True)
     else:
         _lazy_use(spec)  # so that workers inherit the hints
-        _record_steps(spec)
         user_collate.applies(spec)
+        _has_media_records(spec)
         if _may_vectorise(spec):
             traits = _vectorised_traits(spec)
     if spec.dynamic and collator_copy.applies(spec):
@@ -303,8 +308,8 @@ def _explain_reading(spec: FetchSpec) -> Explanation:
     if graphs.applies(spec):
         found = Explanation(True, ["one gather for each field of the graphs"])
         return _unless_rejected(spec, graphs.GraphsStrategy.name, found)
-    if steps := _record_steps(spec):
-        return records.explain(steps, spec.decision)
+    if _has_media_records(spec):
+        return records.explain(spec)
     if (refusal := _refusal(spec)) is not None:
         return refusal
     if _looks_threaded(spec):

@@ -1,10 +1,11 @@
 """A user's generators and `__getitems__`, with their image steps deferred."""
 
-import copy
 import io
 import itertools
 import queue
 import random
+import re
+import tarfile
 import textwrap
 import threading
 from unittest import mock
@@ -51,7 +52,7 @@ class Data(Base):
 
 def maker(signature, body, base, files):
     method = f"def {signature}:\n" + textwrap.indent(textwrap.dedent(body), "    ")
-    modules = {x.__name__: x for x in (copy, io, itertools, queue, threading)}
+    modules = {x.__name__: x for x in (io, itertools, queue, tarfile, threading)}
     space = defined(SOURCE + textwrap.indent(method, "    "), Base=base, Image=Image, **modules)
     return lambda: space["Data"](list(files))
 
@@ -359,6 +360,80 @@ def test_a_stream_without_images_is_not_rewritten():
 def test_a_stream_that_gains_nothing_is_left_alone_in_later_epochs():
     loader, runs = compare(stream("yield from range(40)\nopened"), epochs=2)
     assert len(runs) == 1 and "turned off" in str(loader.explain())
+
+
+def test_small_images_are_left_alone():
+    small = [encoded(picture(at, (32, 32))) for at in range(20)]
+    for files, is_fused in (small, False), ([encoded(picture(0, (400, 400)))] * 20, True):
+        loader = stoker.DataLoader(stream(FUSED["loop"], files)(), 4)
+        assert sum(len(x) for x, _ in loader) == 20
+        assert loader.explain().deferred == is_fused
+
+
+def test_files_that_a_stream_makes_are_kept_only_if_they_recur():
+    body = """
+        for data in self.files:
+            image = opened(data).rotate(random.random() * 360)
+            image.save(file := io.BytesIO(), "JPEG")
+            yield tensor(Image.open(file))
+    """
+    loader, _ = compare(stream(body), epochs=4, ours={"cache_bytes": "20MB"})
+    held = re.search(r"([\d.]+) kB of", loader.explain().cache)
+    assert 1 <= 1000 * float(held[1]) / (len(FILES) * 130 * 120 * 3) < 1.2
+
+
+@pytest.mark.parametrize("mode", ["r", "r|"])
+@pytest.mark.parametrize("cut", [None, 13_000])
+def test_members_of_a_tar_file(tmp_path, mode, cut):
+    with tarfile.open(path := tmp_path / "a.tar", "w") as archive:
+        for data in *FILES, encoded(picture(0), progressive=True), encoded(picture(1), "PNG"):
+            member = tarfile.TarInfo("image")
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    path.write_bytes(path.read_bytes()[:cut])
+    body = f"""
+        with tarfile.open({str(path)!r}, {mode!r}) as archive:
+            for member in archive:
+                yield tensor(Image.open(archive.extractfile(member)).convert("RGB"))
+    """
+    options = {"epochs": 2, "ours": {"cache_bytes": "20MB"}}
+    loader, _ = compare(stream(body), 1, fails=bool(cut), **options)
+    assert cut or mode == "r|" or "12 hits" in loader.explain().cache
+
+
+def test_a_buffer_that_changes_after_it_is_opened():
+    body = """
+        for old, new in zip(self.files, self.files[::-1]):
+            image = Image.open(file := io.BytesIO(old))
+            self.seen.append((file.tell(), image.size, dict(image.info)))
+            if random.random() < 0.5:
+                file.seek(0), file.truncate(), file.write(new)
+            yield tensor(image.convert("RGB"))
+    """
+    compare(stream(body), epochs=4, ours={"cache_bytes": "20MB"})
+
+
+PURE_CALLS = """
+Image.open  # so that it seems to handle images
+buffer = []
+for data in files:
+    row = np.frombuffer(data, np.uint8)
+    buffer.append(np.sort(np.sin(np.tile(row[:2000], 50)))[:2000].copy())
+random.shuffle(buffer)
+"""
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        stream("files = self.files" + PURE_CALLS + "for x in buffer: yield x * random.random()"),
+        table(f"files = [self.files[i] for i in indices]{PURE_CALLS}return buffer"),
+    ],
+)
+def test_pure_calls_are_cached_by_contents(make):
+    order = {"shuffle": True} if hasattr(make(), "__len__") else {}
+    loader, _ = compare(make, 2, epochs=3, ours={"cache_bytes": "20MB"}, **order)
+    assert not loader.explain().cache.startswith("0 hits"), loader.explain()
 
 
 @pytest.mark.parametrize("schedule", [{}, {"num_workers": 2}])

@@ -3,12 +3,16 @@
 import contextlib
 import http.server
 import io
+import random
 import tarfile
 import threading
 import urllib.request
 
 import datasets
+import librosa
+import numpy as np
 import pytest
+import soundfile
 import torch
 import webdataset as wds
 from deferring import encoded, picture
@@ -118,6 +122,31 @@ def test_other_formats_of_a_table():
     compare(lambda: table().with_format("torch"), **CACHED)
     options = {"columns": ["image"], "output_all_columns": True}
     compare(lambda: table().with_transform(prepare_and_delete, **options), **CACHED)
+
+
+def test_png_files_in_a_table_are_cached():
+    files = [encoded(picture(at), "PNG") for at in range(8)]
+    loader, runs = compare(lambda: table(files).with_transform(prepare), **CACHED)
+    assert_fused(loader, runs)
+    assert "8 hits and 8 misses" in loader.explain().cache
+
+
+def prepare_sounds(rows):
+    waves = [soundfile.read(io.BytesIO(cell["bytes"]), dtype="float32") for cell in rows["audio"]]
+    waves = [librosa.resample(wave, orig_sr=rate, target_sr=16_000) for wave, rate in waves]
+    return {"x": [torch.from_numpy(wave[random.randrange(99) :][:800]) for wave in waves]}
+
+
+def test_an_audio_column_is_cached():
+    cells = []
+    for seed in range(8):
+        wave = np.random.default_rng(seed).uniform(-0.5, 0.5, 88_200)
+        soundfile.write(file := io.BytesIO(), wave, 44_100, format="FLAC")
+        cells.append({"bytes": file.getvalue(), "path": None})
+    sounds = datasets.Dataset.from_dict({"audio": cells})
+    sounds.info.features["audio"] = datasets.Audio(decode=False)
+    loader, _ = compare(lambda: sounds.with_transform(prepare_sounds), shuffle=True, **CACHED)
+    assert "8 hits and 8 misses" in loader.explain().cache
 
 
 class Rows(torch.utils.data.Dataset):

@@ -12,7 +12,7 @@ from stoker.fetch.stacking import Allocator
 from stoker.metrics import clock
 
 _PAUSES = 1, 7, 63, 511  # batches, after so many refusals in a row
-_SLOWER = "it was measured to be no quicker than eager loading"
+SLOWER = "it was measured to be no quicker than eager loading"
 
 
 class Declined(Exception):
@@ -192,7 +192,7 @@ class Runner:
 
     def _record(self, name: str, seconds: float, is_eager: bool) -> None:
         if (pays := self._decision.trials[name].record(seconds, is_eager=is_eager)) is not None:
-            self._conclude(ProbeReport(strategy=name, verdict=KEPT if pays else _SLOWER))
+            self._conclude(ProbeReport(strategy=name, verdict=KEPT if pays else SLOWER))
 
     def _conclude(self, report: ProbeReport | None) -> None:
         """Store and report a verdict, and stop using a strategy that it rejects."""

@@ -186,6 +186,8 @@ class Source:
 
     def is_current(self, file: IO[bytes]) -> bool:
         """Return whether the file's status is as it was when this source was made from it."""
+        if type(file) is io.BytesIO:
+            return file.getvalue() == self.data
         return _stamp(os.fstat(file.fileno())) == self._stamp
 
     def is_at(self, path: Any) -> bool:

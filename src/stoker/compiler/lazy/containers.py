@@ -37,9 +37,10 @@ def lightened(value: Any, depth: int = 0) -> Any:
     if not is_pending(value):
         return materialise(value)
     if type(value) is not LazyContainer:
-        held = getattr(value, "held_bytes", 0)
-        is_heavy = held > _MIN_HEAVY_BYTES and held > 8 * math.prod(value.shape)
-        return materialise(value) if is_heavy else value
+        if (held := getattr(value, "held_bytes", 0)) <= _MIN_HEAVY_BYTES:
+            return value
+        shape = value.shape if "shape" in value.fields else value.size
+        return materialise(value) if held > 8 * math.prod(shape) else value
     if len(items := value.items) <= _MAX_SAMPLE_ITEMS and depth < _MAX_SAMPLE_DEPTH:
         if value.kind is tuple:
             value.items = tuple([lightened(x, depth + 1) for x in items])

@@ -25,6 +25,10 @@ class LazyImage(Proxy):
         self.mode, self.size = node.spec.dtype, node.spec.shape
         self.width, self.height = self.size
 
+    @property
+    def held_bytes(self) -> int:
+        return rendering.held_bytes(self.node)
+
     def compute(self) -> Any:
         self.run.note_place()
         image = rendering.value_of(self.node, self.run)
@@ -46,6 +50,8 @@ def proxy_for(run: LazyRun, node: Node, info: dict[Any, Any]) -> Prepared:
 
 def defer(run: LazyRun, node: Node, info: dict[Any, Any]) -> Prepared:
     """Prepare a call that returns a proxy for a new step."""
+    width, height = (node.inputs or (node,))[0].spec.shape
+    run.deferred_values += width * height
     if run.keeper is not None and run.keeper.is_watching and node.source is not None:
         run.keeper.observe(image_cache.steps_of(node))
     return proxy_for(run, node, info)

@@ -6,6 +6,7 @@ import functools
 import io
 import operator
 import os
+import tarfile
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
@@ -32,6 +33,8 @@ _COPYING = {"convert", "copy", "crop", "resize", "rotate", "transpose"}
 _SOUND, _DECODES = b"S", b"D"
 _READER = f"Pillow {VERSIONS} False"
 """All that a note depends on besides the file. "False" means that no cut file was accepted."""
+_NOTE = f"note {_READER}"
+"""The recipe of a note that is found by a buffer's contents, since that has no link."""
 _open_image = Image.open
 _RESOLVES_NAMES = "realpath" in getattr(getattr(_open_image, "__code__", None), "co_names", ())
 
@@ -87,6 +90,12 @@ def _note_for(header: ImageHeader) -> bytes:
     return _SOUND
 
 
+def _can_be_reread(file: Any) -> bool:
+    """Return whether the file is an ordinary one, a buffer, or a member of such a tar file."""
+    is_member = type(file) is tarfile.ExFileObject and not file.closed
+    return type(getattr(file.raw, "fileobj", None) if is_member else file) in _FILES
+
+
 class Opened(Proxy):
     """An opened image file. Where Pillow would decode it, it is read or found by its link."""
 
@@ -116,9 +125,9 @@ class Opened(Proxy):
 
     def load(self) -> Node | None:
         """Return the image's node if Pillow would surely load it, and else change nothing."""
-        if not self._is_tried and type(self.file) in _FILES and "jpeg" not in Image.DECODERS:
+        if not self._is_tried and _can_be_reread(self.file) and "jpeg" not in Image.DECODERS:
             self._is_tried = True
-            with contextlib.suppress(OSError, ValueError):
+            with contextlib.suppress(OSError, ValueError, tarfile.TarError):
                 self._node = self._loaded()
             if self._node is not None:
                 self.source = self._node.source
@@ -138,6 +147,8 @@ class Opened(Proxy):
             found = None
         if found and not source.note and found.is_sound(source.contents(), self.size):
             source.note = _SOUND if source.cache is None else _note_for(self.header)
+            if source is self.source and type(self.file) is io.BytesIO and source.wants(0):
+                source.keep(source.key(_NOTE), [source.note])
         if found and source.note.startswith(_SOUND):
             return leaf(Jpeg(VERSIONS, self.mode, found), image_spec(self.mode, self.size), source)
         return None if source.cache is None else self._decoded(source)
@@ -274,6 +285,19 @@ def _from_path(path: Any, run: LazyRun) -> Any:
     return None
 
 
+def _from_buffer(buffer: io.BytesIO, run: LazyRun) -> Any:
+    """Open a JPEG in memory, with what the cache has noted about its contents."""
+    source = run.files.read(buffer, _READER)
+    assert source.cache is not None
+    source.note = bytes(source.cache.get(source.key(_NOTE)) or b"")
+    if (opened := _recalled(buffer, source, run)) is not None:
+        buffer.seek(opened.header.end)
+        return opened
+    if type(found := _proxy_or_image(_open_image(buffer), run)) is Opened:
+        found.source = source
+    return found
+
+
 def open_image(run: LazyRun, /, *arguments: Any, **keywords: Any) -> Any:
     """Do what `Image.open` does, and return a proxy where the file's kind allows one."""
     files, found = run.files, None
@@ -281,6 +305,8 @@ def open_image(run: LazyRun, /, *arguments: Any, **keywords: Any) -> Any:
     if type(given) is io.BufferedReader:
         if (found := _recalled(given, _linked(given, run), run)) is not None:
             given.seek(found.header.end)
+    elif type(given) is io.BytesIO and files.cache is not None and not given.closed:
+        found = _from_buffer(given, run) if given.getvalue().startswith(_SIGNATURES[0]) else None
     elif is_path(given) and (files.has_fetched(given) or (files.cache and os.path.isfile(given))):
         found = _from_path(given, run)
     if found is not None:

@@ -3,6 +3,7 @@
 Each lowering of Pillow checks the arguments, and only then loads the image.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -181,6 +182,13 @@ def close(_run: LazyRun, _function: Any, image: Any) -> Prepared | None:
 def getexif(_run: LazyRun, _function: Any, image: Any) -> Prepared | None:
     is_jpeg = is_pending(image, Opened) and image.format == "JPEG"
     return image.unloaded().getexif if is_jpeg else None
+
+
+def png_exif(_run: LazyRun, _function: Any, image: Any) -> Prepared | None:
+    """Lower a PNG's `getexif`, which loads the file in search of chunks that a node's has not."""
+    if not is_pending(image, Opened) or image.load() is None:
+        return None
+    return functools.partial(Image.Image.getexif, image.unloaded())
 
 
 def getbands(_run: LazyRun, _function: Any, image: Any) -> Prepared | None:

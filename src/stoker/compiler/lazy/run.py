@@ -123,6 +123,8 @@ class LazyRun:
             else Tracer(self, self.keeper, {} if sites is None else sites)
         )
         self.deferred_steps = 0
+        self.deferred_values = 0
+        """How many pixels those steps read, and how many elements they write to tensors."""
         self.places: set[MaterialisedAt] | None = None
         """Collects the lines that materialise an image, while it is a set."""
         self.site = _ROOT

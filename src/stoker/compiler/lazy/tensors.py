@@ -165,6 +165,7 @@ def from_node(
     if (probe := first_probe(run, function, node, prepare)) is None:
         return None
     run.deferred_steps += 1
+    run.deferred_values += probe.channels * node.spec.shape[0] * node.spec.shape[1]
     return given(LazyTensor(run, node, probe))
 
 

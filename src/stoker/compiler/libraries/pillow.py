@@ -93,6 +93,7 @@ define(
     Image.Image, "point", UNLOOPED, lower=pillow_colours.point, examples="image, lambda v: v // 2"
 )
 define(Image.Image, "getexif", UNLOOPED, lower=lowering.getexif, examples="image")
+define(PngImageFile, "getexif", CHANGES_ITS_OBJECT, lower=lowering.png_exif)
 define(ImageFile.ImageFile, "close", CHANGES_ITS_OBJECT, lower=lowering.close)
 define(ImageOps, "expand", UNLOOPED, steps=("pad",), lower=lowering.expand, examples="image, i")
 _ENHANCERS = "Brightness Contrast Color Sharpness"

@@ -69,7 +69,6 @@ class Manifest:
         self.rank = bool(first.files), first.order
         """A call joins the highest of its inputs' manifests. Those without a file may be shared."""
         self.entries: dict[str, Any] = {}
-        self.is_useful = False
 
 
 class Librarian:
@@ -84,7 +83,8 @@ class Librarian:
         self.observer: Observer | None = None
         self.known: dict[str, Any] = {}
         """The entries of the manifests that this sample has found."""
-        self._manifests: list[Manifest] = []
+        self._useful: set[Manifest] = set()
+        """The manifests to store. A stream may have begun one many samples ago."""
         self._small: list[Call] = []
 
     def look_up(self, key: str, site: CallSite) -> Any:
@@ -103,16 +103,13 @@ class Librarian:
 
     def begin_manifest(self, first: Call, sample: str) -> Manifest | None:
         """Begin a chain, unless its site makes calls that do not recur."""
-        if not self.admits(first, sample):
-            return None
-        self._manifests.append(manifest := Manifest(first))
-        return manifest
+        return Manifest(first) if self.admits(first, sample) else None
 
     def admits(self, call: Call, sample: str) -> bool:
         """Return whether a new call may be stored, given the key that this sample had before."""
         cache, site, key = self.cache, call.site, call.key
         inputs = [x.version.key for x in call.refs] or [x.text for x in call.files]
-        slot = f"{site.name} of {sample} {inputs}"
+        slot = f"{site.name} of {sample} {inputs}" if sample or inputs else f"{site.name} {key}"
         if site.runs >= _JUDGED_RUNS and not _is_sampled(slot):
             return True
         if site.follows_draw is False and cache.differs(slot, key):
@@ -127,11 +124,9 @@ class Librarian:
         while self._small:
             if not (call := self._small.pop()).files or not call.files[0].source.is_counted:  # type: ignore[union-attr]
                 self._settle_small(call)
-        for manifest in self._manifests:
-            if manifest.is_useful:
-                text = records.to_json(manifest.entries)
-                self.cache.put(_manifest_key(manifest.key), [text])
-        self._manifests.clear()
+        while self._useful:
+            manifest = self._useful.pop()
+            self.cache.put(_manifest_key(manifest.key), [records.to_json(manifest.entries)])
         self.known.clear()
 
     def count(self, sources: Iterable[Source | None], *, is_hit: bool) -> None:
@@ -179,7 +174,7 @@ class Librarian:
     def _keep_chain(self, chain: list[Call]) -> None:
         for call in chain:
             if call.manifest is not None:
-                call.manifest.is_useful = True
+                self._useful.add(call.manifest)
 
     def note_small(self, call: Call) -> None:
         """Note a result that its entry holds. It may be all that comes of its chain."""
@@ -189,7 +184,7 @@ class Librarian:
     def _settle_small(self, call: Call) -> None:
         if call.manifest is None:
             self.count([x.source for x in call.files], is_hit=True)
-        elif not call.manifest.is_useful and self._pays(chain := call.ancestors(), 0):
+        elif call.manifest not in self._useful and self._pays(chain := call.ancestors(), 0):
             self.gains += 1
             self._keep_chain(chain)
             for each in chain:

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 
 _MAX_CALLS = 512
 """How many calls of one sample are traced."""
-_MAX_OCCURRENCES = 64
+_MAX_OCCURRENCES, _MAX_RECORDS = 64, 256
 _CHECKED_RUNS = 2
 _UNTIMED_BYTES = 1 << 20
 """Bigger real arguments are copied only for a call that has proved much slower than that."""
@@ -55,6 +55,9 @@ CallSites = dict[Any, CallSite]
 
 class Tracer:
     """The state of one lazy run's traced calls."""
+
+    has_many_records = False
+    """Whether each "sample" is really a batch, in which a loop's turns share their sites."""
 
     def __init__(self, run: "LazyRun", keeper: Keeper, known_sites: CallSites) -> None:
         self.run: LazyRun = weakref.proxy(run)  # a cycle would keep the cache's memory for longer
@@ -76,7 +79,8 @@ class Tracer:
     def begin_sample(self) -> None:
         self.librarian.end_sample()
         self.librarian.is_slow, self._sample = self.keeper.is_slow, object()
-        self._last_order, self._thread = self._order + _MAX_CALLS, get_ident()
+        calls = _MAX_CALLS * (_MAX_RECORDS if self.has_many_records else 1)
+        self._last_order, self._thread = self._order + calls, get_ident()
 
     def watch(self, observer: Observer | None) -> None:
         """Begin a sample to learn from, or with None end it."""
@@ -89,7 +93,7 @@ class Tracer:
             return None
         place, count = (self.run.site, op), 1
         site = self.sites.get(place) or self.sites.setdefault(place, self._new_site(op, count))
-        while site.sample is self._sample:
+        while site.sample is self._sample and not self.has_many_records:
             if (count := count + 1) > _MAX_OCCURRENCES:
                 return None
             site.next = site.next or self._new_site(op, count)

@@ -29,7 +29,7 @@ _EARLY_CHECKS, _LATER_CHECKS = (_WATCHED_SAMPLES, 80), 1024
 
 
 @dataclass
-class _Lessons:
+class Lessons:
     """What a process has learnt about the dataset's steps, in all its epochs."""
 
     watched: int = 0
@@ -51,7 +51,7 @@ class LazyStrategy(MapPipeline):
         self.rejection: ProbeReport | None = None
         self._files = Files(self.spec.dataset, self.spec.cache, readers)
         trial = self.spec.decision.trials[self.name]
-        self._lessons = trial.reusable = trial.reusable or _Lessons()
+        self._lessons = trial.reusable = trial.reusable or Lessons()
         if (keeper := self._files.keeper) is not None:
             keeper.fixed, keeper.random = self._lessons.fixed, self._lessons.random
         self._run = LazyRun(self._files, self._lessons.sites)

@@ -4,74 +4,47 @@ Their code handles many records in one call, and so has no index for each image.
 """
 
 import contextlib
-import itertools
 import os
-import sys
-import types
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from stoker import torch_internals
-from stoker.compiler import registry
 from stoker.compiler.explain import Explanation, explain_fusing, refused
 from stoker.compiler.graph.keeping import Keeper, Steps
-from stoker.compiler.graph.sources import RecordCache, Source
+from stoker.compiler.graph.sources import Source
 from stoker.compiler.lazy.files import Files
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import materialise
-from stoker.fetch.decision import KEPT, Decision
+from stoker.compiler.memo.summary import KeptValues
+from stoker.compiler.registry import lowerings_hold
+from stoker.compiler.strategies.lazy import Lessons
+from stoker.compiler.strategies.record_hints import RecordHints, guess
+from stoker.fetch.decision import KEPT
 from stoker.fetch.probe import ProbeReport
 from stoker.fetch.spec import FetchSpec
-from stoker.introspect import code, generators
-from stoker.introspect.libraries import is_library, package_of
 
 NAME = "lazy"
 
-_IMAGE_PACKAGES = {"PIL", "torchvision", "timm"}
-_DECODERS = {("datasets", "Image"), ("webdataset", "ImageHandler")}
-_MAX_OBJECTS = 2000
 _WATCHED_SAMPLES = 16
+_VALUES_A_STEP = 20_000
+"""Deferring a step on fewer pixels than this costs more than it saves."""
+_VALUES_A_BYTE = 4
+"""What a hit on a file saves, for each of its bytes."""
 
 
-def _is_decoder(value: Any) -> bool:
-    return (package_of(type(value)), type(value).__name__) in _DECODERS
+def hints(spec: FetchSpec) -> RecordHints:
+    return spec.decision.hint("records", lambda: guess(spec.roots()))
 
 
-def _names_images(value: Any) -> bool:
-    if type(value) is not types.FunctionType or is_library(value):
-        return package_of(value) in _IMAGE_PACKAGES or _is_decoder(value)
-    names = code.names_in(value.__code__)
-    named = [value.__globals__[x] for x in names if x in value.__globals__]
-    packages = {*map(package_of, named), *(x.partition(".")[0] for x in names)}
-    return not _IMAGE_PACKAGES.isdisjoint(packages)
-
-
-def _reached(roots: dict[str, Any]) -> list[Any]:
-    return [value for _, value in itertools.islice(generators.reached(roots), _MAX_OBJECTS)]
-
-
-def holds_decoder(dataset: Any) -> bool:
-    """Return whether a dataset seems to hold a Hugging Face table of images."""
-    return "datasets" in sys.modules and any(map(_is_decoder, _reached({"dataset": dataset})))
-
-
-def image_steps(roots: dict[str, Any]) -> list[str]:
-    """Guess at a loader's image steps. There are none unless it names an image library."""
-    if not any(map(_names_images, reached := _reached(roots))):
-        return []
-    registry.load()
-    tables = [registry.METHODS.get(name, {}) for name in ("forward", "__call__")]
-    ops = [table[type(x)] for x in reached for table in tables if type(x) in table]
-    return [*dict.fromkeys(["open", *(step for op in ops for step in op.steps)])]
-
-
-def explain(steps: list[str], decision: Decision) -> Explanation:
-    rejection = decision.verdicts.get(NAME, KEPT)
-    return explain_fusing(steps, refused(""), rejection, decision.materialised_at)
+def explain(spec: FetchSpec) -> Explanation:
+    rejection, otherwise = spec.decision.verdicts.get(NAME, KEPT), refused("it has no image steps")
+    if not (steps := hints(spec).image_steps):
+        return otherwise
+    return explain_fusing([*steps], otherwise, rejection, spec.decision.materialised_at)
 
 
 class _RecordKeeper(Keeper):
-    """Counts the draws since the latest image was opened, which may be another image's."""
+    """Counts steps as fixed if they have ever come before a draw, which may be another image's."""
 
     def observe(self, steps: Steps) -> None:
         super().observe(steps)
@@ -81,9 +54,13 @@ class _RecordKeeper(Keeper):
 class RecordFiles(Files):
     """Reads each file whole. A proxy may wait long in a buffer, and must not depend on its file."""
 
-    def __init__(self, dataset: Any, cache: RecordCache | None) -> None:
-        super().__init__(dataset, cache, None)
-        self.keeper = None if cache is None else _RecordKeeper(dataset, cache)
+    sample_name = ""
+
+    def __init__(self, spec: FetchSpec) -> None:
+        super().__init__(spec.dataset, spec.cache, None)
+        self.keeper = None if spec.cache is None else _RecordKeeper(spec.dataset, spec.cache)
+        self.keyed_bytes = 0
+        self._keeps_at_once = not hints(spec).encodes
 
     def recall(self, file: IO[bytes], reader: str) -> Source | None:
         return None
@@ -92,9 +69,17 @@ class RecordFiles(Files):
         return None
 
     def _with_origin(self, source: Source, status: os.stat_result | None, reader: str) -> Source:
-        if self.keeper is not None and self.keeper.is_watching:
-            self.keeper.watch(True)
+        """Begin to watch for draws anew. Contents that may be made here are kept if they recur."""
+        if (keeper := self.keeper) is None:
+            return source
+        if keeper.is_watching:
+            keeper.watch(True)
         source.link = None
+        self.keyed_bytes += len(source.contents())
+        if not self._keeps_at_once and keeper.cache.wants(0):
+            slot = f"sight of {source.digest.hex()}"
+            source.may_be_kept = keeper.cache.differs(slot, "")
+            keeper.cache.fill(slot, "seen")
         return source
 
 
@@ -102,49 +87,75 @@ class RecordRun:
     """Holds an epoch's lazy run, watches its first samples, and stops it if they gain nothing."""
 
     def __init__(self, spec: FetchSpec, report: Callable[[ProbeReport], None]) -> None:
-        self._spec, self._report = spec, report
-        self.files = RecordFiles(spec.dataset, spec.cache)
-        self.run = LazyRun(self.files)
-        self._watched = 0
+        self._spec, self._report, trial = spec, report, spec.decision.trials[NAME]
+        self._lessons = trial.reusable = trial.reusable or Lessons()
+        self.files = RecordFiles(spec)
+        if self.files.keeper is not None:
+            self.files.keeper.fixed = self._lessons.fixed
+        self.run = LazyRun(self.files, self._lessons.sites)
+        self._kept = None if self.run.tracer is None else KeptValues(self.run.tracer)
+        self._samples = 0
+        if self.run.tracer is not None:
+            self.run.tracer.has_many_records = True
 
     @property
     def may_defer(self) -> bool:
         if (fault := self.run.checks.fault) is not None:
-            self.reject(fault, is_fault=True)
+            self.conclude(fault, is_fault=True)
         is_rejected = self._spec.decision.rejects(NAME)
-        return not is_rejected and not torch_internals.has_modes() and registry.lowerings_hold()
+        return not is_rejected and not torch_internals.has_modes() and lowerings_hold()
 
-    def reject(self, reason: str, *, is_fault: bool = False) -> None:
+    def conclude(self, verdict: str, *, is_fault: bool = False) -> None:
         if not self._spec.decision.rejects(NAME):
-            self._spec.decision.record(NAME, reason)
-            self._report(ProbeReport(strategy=NAME, verdict=reason, is_fault=is_fault))
-
-    @property
-    def is_watching(self) -> bool:
-        return self._watched < _WATCHED_SAMPLES
+            self._spec.decision.record(NAME, verdict)
+            self._report(ProbeReport(strategy=NAME, verdict=verdict, is_fault=is_fault))
 
     @contextlib.contextmanager
-    def watching(self, samples: int) -> Iterator[None]:
-        """Note whether reading so many samples defers anything, and where it needs pixels."""
-        run, keeper, decision = self.run, self.files.keeper, self._spec.decision
-        run.places = set()
-        if keeper is not None:
-            keeper.watch(True)
+    def batch(self) -> Iterator[None]:
+        """Enclose the loading of a batch, which the cache of calls takes for one sample."""
+        self.run.begin_batch()
+        self.run.begin_sample()
         try:
             yield
         finally:
-            if keeper is not None:
-                keeper.watch(False)
+            self.run.end_samples()
+
+    def read(self, step: Callable[[], Any], samples: int) -> Any:
+        """Return `step()`, which reads so many samples. The first are watched."""
+        self._samples += samples
+        if self._lessons.watched >= _WATCHED_SAMPLES:
+            return step()
+        with self._watching():
+            self._lessons.watched += samples
+            return step()
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Note which steps come before a draw, and which lines need pixels."""
+        run, decision = self.run, self._spec.decision
+        run.places = set()
+        if run.tracer is not None and self._kept is not None:
+            run.tracer.watch(self._kept.add)
+        try:
+            yield
+        finally:
+            if run.tracer is not None:
+                run.tracer.watch(None)
             places, run.places = run.places or set(), None
         if new := places - decision.materialised_at:
             decision.materialised_at |= new
             self._report(ProbeReport(materialised_at=tuple(new)))
-        self._watched += samples
+        if self._kept is not None and (kept := self._kept.means(self._lessons.watched)):
+            self._report(ProbeReport(kept=kept))
 
     def judge(self) -> None:
-        """Stop, after a batch, if the watched samples have deferred nothing."""
-        if not self.is_watching and not self.run.steps:
-            self.reject("the first samples had no image step that can be fused")
+        """Stop if the samples so far have gained too little. Call this between batches."""
+        run = self.run
+        if self._samples < _WATCHED_SAMPLES or run.steps > run.deferred_steps:
+            return
+        values = run.deferred_values + _VALUES_A_BYTE * self.files.keyed_bytes
+        if values <= _VALUES_A_STEP * run.deferred_steps or not run.steps:
+            self.conclude("its samples are too small to gain, or have no step that can")
 
     def collate(self, samples: Any) -> Any:
         """Run the loader's collate function lazily too, so that what it ignores is not computed."""

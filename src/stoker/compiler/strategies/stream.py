@@ -40,15 +40,18 @@ class StreamStrategy(StreamPipeline):
 
     @contextlib.contextmanager
     def _deferring(self) -> Iterator[None]:
-        run, before = self._run, self._run.stream_thread
-        run.stream_thread = before or (get_ident() if self._records.may_defer else 0)
-        run.render_threads = self._cores or torch.get_num_threads()
-        try:
+        """Let this thread defer steps meanwhile, if it may."""
+        run = self._run
+        if run.stream_thread or not self._records.may_defer:
             yield
+            return
+        run.stream_thread, run.render_threads = get_ident(), self._cores or torch.get_num_threads()
+        try:
+            with self._records.batch():
+                yield
         finally:
-            run.stream_thread = before
-        if not before:
-            self._records.judge()
+            run.stream_thread = 0
+        self._records.judge()
 
     def _iterate(self, dataset: Any) -> Any:
         with self._deferring():
@@ -57,7 +60,7 @@ class StreamStrategy(StreamPipeline):
         return materialise(iterator)
 
     def catch_up(self, size: int) -> None:
-        with self._deferring():
+        with self._deferring() if self._to_pass else contextlib.nullcontext():
             super().catch_up(size)
 
     def run(self, task: Task, allocator: Allocator | None) -> Batch:
@@ -79,11 +82,12 @@ class StreamStrategy(StreamPipeline):
         return Samples([*map(materialise, samples)], ())
 
     def _next(self) -> Any:
-        if self._records.is_watching and self._run.stream_thread:
-            with self._records.watching(1):
-                sample = next(self._loose)
-        else:
-            sample = next(self._loose)
+        if not self._run.stream_thread:
+            return super()._next()
+        return self._records.read(self._take, 1)
+
+    def _take(self) -> Any:
+        sample = next(self._loose)
         if self.digest is not None and not self.digest.done:
             sample = materialise(sample)
         return lightened(sample) if self._batch is None else self._batch.add(sample)

@@ -1,6 +1,6 @@
 """The lazy strategy for a dataset that reads a whole batch in `__getitems__`. Any process."""
 
-import contextlib
+import functools
 from collections.abc import Callable, Sized
 from typing import Any
 
@@ -14,6 +14,7 @@ from stoker.fetch.decision import KEPT
 from stoker.fetch.getitems import GetitemsPipeline
 from stoker.fetch.interface import Batch, Task
 from stoker.fetch.probe import ProbeReport
+from stoker.fetch.runner import SLOWER
 from stoker.fetch.stacking import Allocator, stacks_by_default
 from stoker.metrics import clock
 
@@ -23,33 +24,35 @@ class TableStrategy(GetitemsPipeline):
 
     def __init__(self, *arguments: Any, report: Callable[[ProbeReport], None]) -> None:
         super().__init__(*arguments)
-        self._records, self._report = RecordRun(self.spec, report), report
+        self._records = RecordRun(self.spec, report)
         self._is_deferring = False
 
     def run(self, task: Task, allocator: Allocator | None) -> Batch:
         records, decision = self._records, self.spec.decision
-        self._is_deferring = False
-        if task.singly or not isinstance(task.indices, Sized) or not records.may_defer:
+        size = len(task.indices) if isinstance(task.indices, Sized) else 0
+        if task.singly or not size or not records.may_defer:
             return super().run(task, allocator)
-        is_timed = self.spec.cache is None and NAME not in decision.verdicts and len(task.indices)
-        is_eager = bool(is_timed) and decision.trials[NAME].is_eager_turn
-        self._is_deferring, records.run.render_threads = not is_eager, torch.get_num_threads()
+        is_timed = self.spec.cache is None and NAME not in decision.verdicts
+        is_eager = is_timed and decision.trials[NAME].is_eager_turn
         started, one_offs = clock(), records.run.one_offs
-        is_watched = records.is_watching and not is_eager
-        with records.watching(len(task.indices)) if is_watched else contextlib.nullcontext():
-            batch = super().run(task, allocator)
-        records.judge()
+        batch = super().run(task, allocator) if is_eager else self._run_lazily(task, allocator)
         if is_timed and records.run.one_offs == one_offs:
-            self._record((clock() - started) / len(task.indices), is_eager)
+            pays = decision.trials[NAME].record((clock() - started) / size, is_eager=is_eager)
+            if pays is not None:
+                records.conclude(KEPT if pays else SLOWER)
         return batch
 
-    def _record(self, seconds: float, is_eager: bool) -> None:
-        pays = self.spec.decision.trials[NAME].record(seconds, is_eager=is_eager)
-        if pays:
-            self.spec.decision.record(NAME, KEPT)
-            self._report(ProbeReport(strategy=NAME, verdict=KEPT))
-        elif pays is not None:
-            self._records.reject("it was measured to be no quicker than eager loading")
+    def _run_lazily(self, task: Task, allocator: Allocator | None) -> Batch:
+        records = self._records
+        self._is_deferring, records.run.render_threads = True, torch.get_num_threads()
+        try:
+            with records.batch():
+                load = functools.partial(super().run, task, allocator)
+                batch: Batch = records.read(load, len(task.indices))
+        finally:
+            self._is_deferring = False
+        records.judge()
+        return batch
 
     def _getitems(self, indices: Any) -> Any:
         if not self._is_deferring:
