@@ -177,6 +177,12 @@ TRAPS = {
         yield tensor(next(source))
         self.seen += [source.send(3), source.throw(KeyError()), source.close(), "after"]
     """,
+    "an expression that is closed": """
+        source = (opened(data) for data in self.files)
+        for image in source:
+            yield tensor(image)
+            source.close()
+    """,
     "a loop that is left": """
         def inner():
             try:

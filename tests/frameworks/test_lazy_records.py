@@ -65,7 +65,8 @@ def prepare_and_delete(rows):
 
 
 def pick(samples):
-    return {"x": torch.stack([sample["x"] for sample in samples])}
+    labels = torch.tensor([sample.get("label") for sample in samples])
+    return {"x": torch.stack([sample["x"] for sample in samples]), "y": labels}
 
 
 def transform_and_stack(samples):

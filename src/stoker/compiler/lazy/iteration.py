@@ -87,11 +87,7 @@ class LazyIterator(Proxy):
         self.kind, self.items, self.generator = kind, items, generator
 
     def compute(self) -> Any:
-        if self.generator is not None:
-            return self.generator
-        if self.kind is _Generator:
-            return (materialise(item) for item in self.items)
-        return map(materialise, self.items)
+        return map(materialise, self.items) if self.generator is None else self.generator
 
 
 class LazyView(Proxy):
@@ -110,7 +106,8 @@ class LazyView(Proxy):
 
 def generated(items: Iterator[Any]) -> LazyIterator:
     """Wrap a generator expression that may give proxies."""
-    return LazyIterator(_Generator, items)
+    outlet = Outlet()
+    return start(given(outlet.passed(item) for item in items), outlet)
 
 
 def start(call: Prepared, outlet: Outlet) -> LazyIterator:

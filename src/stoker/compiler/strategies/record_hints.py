@@ -16,7 +16,8 @@ from stoker.introspect.libraries import is_library, package_of
 _FUSED = {"PIL", "torchvision", "timm"}
 _CACHED = {"cv2", "albumentations", "skimage", "imageio", "nibabel", "monai", "av", "decord"}
 _CACHED |= {"soundfile", "librosa", "torchaudio"}
-_DECODERS = {("datasets", "Image"), ("webdataset", "ImageHandler")}
+_DECODERS = {"datasets.Image": "PIL", "webdataset.ImageHandler": "PIL"}
+_DECODERS |= {"datasets.Audio": "soundfile"}  # in its third version
 _ENCODERS = {"save", "imencode", "encode_jpeg", "encode_png"}
 _MAX_OBJECTS = 2000
 
@@ -30,14 +31,15 @@ class RecordHints(NamedTuple):
     """Whether the code seems to make image files itself, which may never recur."""
 
 
-def _is_decoder(value: Any) -> bool:
-    return (package_of(type(value)), type(value).__name__) in _DECODERS
+def _decoder_of(value: Any) -> str | None:
+    """Return the package with which a library's decoder reads its records."""
+    return _DECODERS.get(f"{package_of(type(value))}.{type(value).__name__}")
 
 
 def _names(value: Any) -> set[str]:
     """Return a value's package. For a user's function, add its names and their packages."""
     if type(value) is not types.FunctionType or is_library(value):
-        return {"PIL" if _is_decoder(value) else package_of(value)}
+        return {_decoder_of(value) or package_of(value)}
     names = code.names_in(value.__code__)
     named = [value.__globals__[x] for x in names if x in value.__globals__]
     return {*map(package_of, named), *(x.partition(".")[0] for x in names)}
@@ -48,8 +50,8 @@ def _reached(roots: dict[str, Any]) -> list[Any]:
 
 
 def holds_decoder(dataset: Any) -> bool:
-    """Return whether a dataset seems to hold a Hugging Face table of images."""
-    return "datasets" in sys.modules and any(map(_is_decoder, _reached({"dataset": dataset})))
+    """Return whether a dataset seems to hold a Hugging Face table of images or sounds."""
+    return "datasets" in sys.modules and any(map(_decoder_of, _reached({"dataset": dataset})))
 
 
 def _transform_steps(values: list[Any]) -> list[str]:

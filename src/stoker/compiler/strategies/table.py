@@ -60,7 +60,8 @@ class TableStrategy(GetitemsPipeline):
         return self._records.run.enter(self.spec.dataset.__getitems__, indices)
 
     def _collate(self, samples: Any, allocator: Allocator | None) -> Any:
-        if not self._is_deferring or self.collate_fn is not self.spec.collate_fn:
+        has_quicker_collate = self.collate_fn is not self.spec.collate_fn
+        if not self._is_deferring or (has_quicker_collate and not is_open(samples)):
             return super()._collate(materialise(samples), allocator)
         if not stacks_by_default(self.spec) or not is_open(samples, list):
             return self._records.collate(samples)
