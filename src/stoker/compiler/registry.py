@@ -38,7 +38,11 @@ _unloaded = {
     "timm.data": "timm",
     "datasets": "datasets",
     "transformers.tokenization_utils_base": "transformers",
+    "transformers.feature_extraction_utils": "transformers_features",
+    "tokenizers": "tokenizers",
     "webdataset": "webdataset",
+    "albumentations": "albumentations",
+    "monai.transforms": "monai",
 }
 """The module in `libraries/` for each library, until the user's program has imported that."""
 _awaited: dict[str, list[Callable[[Any], object]]] = {}
@@ -267,9 +271,14 @@ def define(owner: Any, names: str, effect: Effect | None = PURE, **details: Any)
     return ops
 
 
+def when_imported(module: str, add_entries: Callable[[Any], object]) -> None:
+    """Have a function called with a submodule, once the user's program has imported that."""
+    _awaited.setdefault(module, []).append(add_entries)
+
+
 def define_later(module: str, names: str, effect: Effect = UNLOOPED, **details: Any) -> None:
     """Add entries for a submodule's functions, once the user's program has imported it."""
-    _awaited.setdefault(module, []).append(lambda owner: define(owner, names, effect, **details))
+    when_imported(module, lambda owner: define(owner, names, effect, **details))
 
 
 def define_methods(kinds: Iterable[Any], names: str, effect: Effect | None, **details: Any) -> None:

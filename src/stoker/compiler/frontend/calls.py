@@ -10,6 +10,8 @@ Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 DIRECT = {types.FunctionType, types.MethodDescriptorType, type}
 """The kinds of callable that `resolve` returns as they are. A hot path may skip it for these."""
+NATIVE_CLASSES: set[type] = set()
+"""The extension classes whose bound methods `resolve` unwraps, since some of them have entries."""
 
 
 def class_member(kind: type, name: str) -> Any:
@@ -37,6 +39,10 @@ def resolve(
         elif kind is functools.partial:
             arguments = (*field(function, "args"), *arguments)
             function, keywords = function.func, field(function, "keywords") | keywords
+        elif kind is types.BuiltinMethodType:
+            if type(owner := function.__self__) not in NATIVE_CLASSES:
+                break
+            function, arguments = getattr(type(owner), function.__name__), (owner, *arguments)
         elif type(method := member(kind, "__call__")) is types.FunctionType:
             function, arguments = method, (function, *arguments)
         else:

@@ -420,6 +420,8 @@ class LazyRun:
         if type(owner) in PROXIES or type(key) in PROXIES:
             if (items := _items_of(owner, key)) is not None:
                 return _partial(getitem, items, key)
+            if type(key) is str and (items := owner.readable_items(key)) is not None:
+                return _partial(getitem, items, key)
             if prepared := self._lower_operator(site, "getitem", owner, key):
                 return prepared
             owner, key = materialise(owner), materialise(key)

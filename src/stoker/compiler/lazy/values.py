@@ -47,6 +47,10 @@ class Proxy:
         """Return what to call in place of the value's method of that name, or None."""
         return None
 
+    def readable_items(self, key: Any) -> Any:
+        """Return a real container that gives the same item for that key, or None."""
+        return None
+
     def counts_as_loaded(self) -> bool:
         """Do what an image's `load()` would, and return whether that was possible."""
         return False

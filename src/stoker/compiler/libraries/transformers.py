@@ -1,4 +1,4 @@
-"""The entry for the padding of Transformers' tokenizers. Any process."""
+"""The entries for Transformers' tokenizers. Any process."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ from stoker.compiler.collate.originals import is_release
 from stoker.compiler.collate.padding import Padding
 from stoker.compiler.collate.transformers import view_of
 from stoker.compiler.lazy.run import LazyRun
+from stoker.compiler.libraries.transformers_text import tokenize
+from stoker.compiler.memo.configured import define_method
 from stoker.compiler.registry import define
 from stoker.fetch.runner import Declined
 from stoker.torch_internals import has_modes
@@ -49,3 +51,5 @@ def _pad(
 
 if is_release("transformers", "4", "5"):
     define(PreTrainedTokenizerBase, "pad", None, quick=_pad)
+    for _name in "__call__", "encode", "encode_plus":
+        define_method(PreTrainedTokenizerBase, _name, tokenize)

@@ -7,6 +7,7 @@ the record names.
 import ctypes
 import json
 import struct
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -281,6 +282,14 @@ def load(cache: RecordCache, key: int) -> Any:
         return builder.build(description)
     except LookupError:
         return MISSING
+
+
+def load_small(cache: RecordCache, key: int) -> Any:
+    """Return what `load` would, with one read and a second copy."""
+    if (record := cache.head(key, sys.maxsize)) is None:
+        return MISSING
+    data = bytes(record)
+    return data.partition(b"\n")[2] if data.startswith(b'["bytes",') else decode(data)
 
 
 def load_bytes(cache: RecordCache, key: int, offset: int, target: memoryview) -> bool:

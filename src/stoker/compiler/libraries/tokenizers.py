@@ -1,0 +1,142 @@
+"""The state of the `tokenizers` library's tokenizers, and the entries for encoding. Any process."""
+
+import ctypes
+import functools
+import inspect
+import operator
+from typing import Any
+
+import tokenizers
+import xxhash
+from tokenizers import Encoding, Tokenizer, models
+from tokenizers.implementations import BaseTokenizer
+
+from stoker.compiler.frontend.calls import NATIVE_CLASSES
+from stoker.compiler.lazy.run import LazyRun
+from stoker.compiler.lazy.values import Prepared, given, materialise
+from stoker.compiler.memo import configured, records
+from stoker.compiler.memo.arguments import Unkeyable
+from stoker.compiler.memo.records import MISSING
+
+_MODELS = models.BPE, models.WordPiece, models.WordLevel, models.Unigram
+_SAMPLING = "dropout", "alpha"
+_PROBED_TOKENS = 16
+_HEADER_BYTES, _POINTER_BYTES = object.__basicsize__, ctypes.sizeof(ctypes.c_void_p)
+_steps_of = operator.attrgetter("normalizer", "pre_tokenizer", "post_processor")
+
+
+def _address_of(model: Any) -> bytes:
+    """Return the address of the native model. Each `tokenizer.model` is a new handle to that."""
+    return ctypes.string_at(id(model) + _HEADER_BYTES, _POINTER_BYTES)
+
+
+@functools.cache
+def _addresses_tell() -> bool:
+    """Return whether `_address_of` tells models apart in the installed library."""
+    if models.Model.__basicsize__ < _HEADER_BYTES + _POINTER_BYTES:
+        return False
+    tokenizer = Tokenizer(models.WordLevel({"a": 0}, "a"))
+    first, again = tokenizer.model, tokenizer.model
+    tokenizer.model = models.WordLevel({"a": 0}, "a")
+    return _address_of(first) == _address_of(again) != _address_of(tokenizer.model)
+
+
+class Backend:
+    """All of a `Tokenizer`'s state but for what a call of Transformers sets. Raises `Unkeyable`.
+
+    The vocabulary is hashed once. It has no setter, so it changes only with the model's address,
+    or by training, which shows in its size and in tokens from all over it.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        model = self._model = tokenizer.model  # so that no other gets its address
+        if type(tokenizer) is not Tokenizer or type(model) not in _MODELS or not _addresses_tell():
+            raise Unkeyable
+        size = tokenizer.get_vocab_size(False)
+        has_gaps = model.id_to_token(size - 1) is None or model.id_to_token(size)
+        if has_gaps or any(getattr(model, name, None) for name in _SAMPLING):
+            raise Unkeyable
+        self._options = [x for x, y in vars(type(model)).items() if inspect.isgetsetdescriptor(y)]
+        self._probed = range(size - 1, -1, -max(1, size // _PROBED_TOKENS))
+        self._seen = self._look()
+        state = model.__getstate__() + repr(self._seen[1:]).encode()
+        self.text = f"{tokenizers.__version__} {xxhash.xxh3_128_hexdigest(state)}"
+
+    def _look(self) -> list[Any]:
+        tokenizer, model = self._tokenizer, self._model
+        return [
+            _address_of(tokenizer.model),
+            tokenizer.get_vocab_size(False),
+            [*map(model.id_to_token, self._probed)],
+            [getattr(model, name) for name in self._options],
+            # A step that is written in Python has no state to give, and raises an exception.
+            [x if x is None else x.__getstate__() for x in _steps_of(tokenizer)],
+            tokenizer.get_added_tokens_decoder(),
+            len(vars(tokenizer)),
+        ]
+
+    def is_current(self) -> bool:
+        try:
+            return self._look() == self._seen and not self._seen[-1]
+        except Exception:
+            return False
+
+
+call_settings = operator.attrgetter("truncation", "padding", "encode_special_tokens")
+
+
+def encoding_from(state: bytes) -> Any:
+    """Return the `Encoding` whose `__getstate__` gave that JSON."""
+    encoding = Encoding()
+    encoding.__setstate__(state)
+    return encoding
+
+
+def are_texts(values: Any) -> bool:
+    """Return whether each value is text, None, or a list or tuple of such values."""
+    return all(
+        isinstance(x, str) or x is None or (type(x) in (list, tuple) and are_texts(x))
+        for x in values
+    )
+
+
+class _Encoder(configured.Subject):
+    load = staticmethod(records.load_small)
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._backend = Backend(tokenizer)
+        self.text = self._backend.text
+
+    def is_current(self) -> bool:
+        return self._backend.is_current()
+
+    def generators(self) -> list[Any]:
+        return []
+
+    def to_plain(self, result: Any) -> Any:
+        return result.__getstate__()
+
+    def from_plain(self, plain: Any) -> Any:
+        return encoding_from(plain)
+
+
+def _encode(
+    run: LazyRun, function: Any, owner: Any, /, *arguments: Any, **keywords: Any
+) -> Prepared | None:
+    tokenizer = owner if type(owner) is Tokenizer else getattr(owner, "_tokenizer", None)
+    if (found := configured.subject_for(run, function, tokenizer, _Encoder)) is None:
+        return None
+
+    def encode(positional: Any, named: Any) -> Any:
+        return function(owner, *positional, **named)
+
+    data = [*map(materialise, arguments)], {x: materialise(y) for x, y in keywords.items()}
+    options = repr(call_settings(tokenizer))
+    result = configured.result_of(run, found[0], function, found[1], options, encode, *data)
+    return None if result is MISSING else given(result)
+
+
+NATIVE_CLASSES.add(Tokenizer)
+configured.define_method(Tokenizer, "encode", _encode)
+configured.define_method(BaseTokenizer, "encode", _encode)
