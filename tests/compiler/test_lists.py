@@ -99,6 +99,28 @@ def test_a_collate_function_with_short_lists_is_soon_left_alone():
     assert not runs
 
 
+@pytest.mark.parametrize(
+    ("sizes", "options", "is_quick"),
+    [
+        ((2, 8), {}, True),
+        (([2, 8],), {"dtype": torch.uint8, "device": torch.device("cpu")}, True),
+        ((2, 3), {}, False),
+        ((-2, -8), {}, False),
+        ((2, 8.0), {}, False),
+        ((2, 8), {"dtype": "float"}, False),
+        ((2, 8), {"device": "meta"}, False),
+        ((2, 8), {"requires_grad": True}, False),
+    ],
+)
+def test_a_big_batch_of_zeros(sizes, options, is_quick, monkeypatch):
+    def collate(_samples):
+        batch = torch.zeros(*sizes, **options)
+        return repr(batch), batch.stride()
+
+    monkeypatch.setattr(constructors, "_MIN_ZEROS", 16)
+    assert bool(compare([0, 1], 2, collate_fn=collate, fails=None)) == is_quick
+
+
 def test_a_default_device_is_respected():
     with torch.device("meta"):
         assert lists.tensor_from([1] * 99, None) is None
