@@ -4,6 +4,7 @@ A compiler may fuse their products and sums in several ways, which no trial can 
 Pillow that fuses is left to do whatever it computes in floating point.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ _AFFINE, _PERSPECTIVE = int(Image.Transform.AFFINE), int(Image.Transform.PERSPEC
 _MAX_PLACE = 30_000
 """Pillow's nearest pixels are in fixed point only while places stay under 2^15."""
 _MIN_DEPTH = 0.01
+_MAX_COPIED = 8
+"""How many pixels of a real image are worth copying for each that a warp makes."""
 _FLOATS = {int, float, np.float64}
 _PLAIN = {*NUMBERS, bool, type(None), Image.Resampling}
 _TRIAL_MATRICES = (0.9, 0.4, -7, -0.4, 0.9, 9), (1, 0.3, 0, 0, 1, 0), (1, 0, 0, 0, 1, 2.5)
@@ -76,6 +79,8 @@ def transform(
     mode = mode_of(image)
     colour = mode and colour_of(0 if fillcolor is None else fillcolor, mode)
     if not colour or not _is_tame(matrix, size):
+        return None
+    if not is_image(image) and math.prod(materialise(image).size) > _MAX_COPIED * math.prod(size):
         return None
     if not is_checked(run, f"warp {kind} {resample}", lambda x: _warps(x, kind, resample)):
         return None

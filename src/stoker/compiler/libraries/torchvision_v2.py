@@ -39,7 +39,7 @@ define(_utils, "_get_fill", None, batched=vision_v2.get_fill)
 define(_utils, "query_size", None, batched=vision_v2.size)
 define(_utils, "has_any", None, batched=vision_v2.has_any, lower=lowering.any_is)
 define(_utils, "is_pure_tensor", None, batched=vision_v2.is_pure_tensor)
-OPS[id(typing.cast)] = Op("_cast", typing.cast, None, lower=lowering.cast)
+OPS.setdefault(id(typing.cast), Op("_cast", typing.cast, None)).lower = lowering.cast
 define(functional._meta, "_get_size_image_pil", None, lower=lowering.size)
 
 v1.define_functions(functional, *_FLIPS.values())
