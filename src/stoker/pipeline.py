@@ -92,22 +92,23 @@ def _lazy_use(spec: FetchSpec) -> str:
 
 def _has_media_records(spec: FetchSpec) -> bool:
     """Whether it is a stream, or has `__getitems__`, and seems to handle images or sounds."""
-    if not (spec.compiles and pixels.VERSION and (spec.stream or spec.reads_whole)):
-        return False
-    return records.hints(spec).has_media
+    return spec.compiles and (spec.stream or spec.reads_whole) and records.hints(spec).has_media
+
+
+def _may_defer_records(spec: FetchSpec) -> bool:
+    is_possible = bool(pixels.VERSION) and not spec.decision.rejects(records.NAME)
+    return is_possible and _has_media_records(spec)
 
 
 def _reads_records_lazily(spec: FetchSpec) -> bool:
-    if not _has_media_records(spec) or spec.decision.rejects(records.NAME):
+    if not _may_defer_records(spec):
         return False
     return spec.cache is not None or bool(records.hints(spec).image_steps)
 
 
 def reads_files(spec: FetchSpec) -> bool:
     """Whether the dataset seems to read files in a way that the cache and read-ahead can serve."""
-    if _has_media_records(spec):
-        return not spec.decision.rejects(records.NAME)
-    return _lazy_use(spec) == "files"
+    return _lazy_use(spec) == "files" or _may_defer_records(spec)
 
 
 def may_cache(spec: FetchSpec) -> bool:

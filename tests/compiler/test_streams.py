@@ -8,6 +8,7 @@ import re
 import tarfile
 import textwrap
 import threading
+import warnings
 from unittest import mock
 
 import pytest
@@ -22,6 +23,7 @@ from stoker.compiler.graph import rendering
 from stoker.compiler.lazy import batches, containers
 
 FILES = [encoded(picture(at, (130, 120))) for at in range(10)]
+FORKED = {"num_workers": 2, "multiprocessing_context": "fork"}
 SOURCE = """
 def opened(data):
     return Image.open(io.BytesIO(data)).convert("RGB")
@@ -268,6 +270,76 @@ def test_errors_come_at_the_same_batch(body):
         iter(stoker.DataLoader(stream(body, files)()))
 
 
+STATEMENTS = """
+buffer.append(image)
+buffer.append((image, len(buffer)))
+buffer.insert(0, row)
+buffer.extend(x for x in (image, 1))
+buffer = buffer + [image]
+buffer = [x for x in buffer if x is not row]
+buffer = list(map(lambda x: x, buffer))
+buffer, other = other, buffer
+buffer[0], image = image, buffer[0]
+other = buffer
+other = buffer.copy()
+other = tuple(itertools.chain(buffer, row.values()))
+other = list(row.items())
+other.clear()
+del buffer[:1]
+del row["a"]
+random.shuffle(buffer)
+image = buffer.pop()
+image = image.resize((9, 9))
+image.putpixel((0, 0), (1, 2, 3))
+image = row.get("a", image)
+image, (_, row["b"]) = image, (1, image)
+first, *other = buffer
+row["a"] = image
+row["c"] = tensor(image)
+row["c"].mul_(2)
+row.setdefault("b", image)
+row.update(a=image.copy())
+row = dict(row, d=len(other))
+row = {key: x for key, x in zip("abc", buffer)}
+self.seen.append((bool(buffer), "a" in row, other is buffer, image is row.get("a")))
+self.kept = other
+yield image
+yield row
+yield from buffer[:2]
+""".strip().splitlines()
+
+
+def described_sample(value, depth=0):
+    if type(value) is dict:
+        value = list(value.items())
+    if type(value) in (list, tuple):
+        return [described_sample(x, depth + 1) for x in value if depth < 4]
+    return value
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_program_on_containers_gives_torchs_batches(seed):
+    lines = ["buffer = []", "other = []", "row = {}", "for image in images(self.files[:4]):"]
+    for statement in random.Random(seed).choices(STATEMENTS, k=14):
+        lines += [
+            f"  try: {statement}",
+            "  except Exception as error: self.seen.append(repr(error))",
+        ]
+    lines += ["yield buffer, other, row"]
+    compare(stream("\n".join(lines)), 3, collate_fn=described_sample)
+
+
+def test_a_fused_stream_resumes_at_its_next_batch():
+    make = stream("for image in images(self.files): yield np.array(image.resize((9, 9)))")
+    saver, resumed = stoker.DataLoader(make(), 2), stoker.DataLoader(make(), 2)
+    batches = iter(saver)
+    next(batches), next(batches)
+    resumed.load_state_dict(saver.state_dict())
+    with warnings.catch_warnings(record=True):
+        warnings.simplefilter("always")
+        assert torch.equal(torch.cat(list(resumed)), torch.cat(list(batches)))
+
+
 def test_iter_must_return_an_iterator():
     dataset = stream("return [opened(self.files[0])]")()
     with pytest.raises(TypeError, match=r"iter\(\) returned non-iterator of type 'list'"):
@@ -337,8 +409,7 @@ def test_auto_renders_one_stream_on_threads(batch_size, monkeypatch):
 
     monkeypatch.setattr(rendering, "write", noting)
     monkeypatch.setattr("stoker.ranks.cores_for_rank", lambda: 3)
-    options = {"num_workers": 1, "multiprocessing_context": "fork"}
-    compare(stream(body), batch_size, ours={"num_workers": "auto"}, **options)
+    compare(stream(body), batch_size, ours={"num_workers": "auto"}, **FORKED | {"num_workers": 1})
     seen = []
     while not names.empty():
         seen.append(names.get())
@@ -352,7 +423,7 @@ def test_workers_divide_a_stream_as_under_torch():
         for image in images(self.files[info.id :: info.num_workers]):
             yield {"x": tensor(image), "worker": info.id}
     """
-    compare(stream(body), 2, epochs=2, num_workers=2, ours={"cache_bytes": "20MB"})
+    compare(stream(body), 2, epochs=2, ours={"cache_bytes": "20MB"}, **FORKED)
 
 
 def test_a_stream_without_images_is_not_rewritten():
@@ -442,7 +513,7 @@ def test_pure_calls_are_cached_by_contents(make):
     assert not loader.explain().cache.startswith("0 hits"), loader.explain()
 
 
-@pytest.mark.parametrize("schedule", [{}, {"num_workers": 2}])
+@pytest.mark.parametrize("schedule", [{}, FORKED])
 def test_getitems_is_fused(schedule):
     make = table("return [(tensor(opened(self.files[i])), i) for i in indices]")
     loader, runs = compare(make, shuffle=True, epochs=3, ours={"cache_bytes": "20MB"}, **schedule)
