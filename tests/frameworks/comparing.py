@@ -43,7 +43,7 @@ def history(make, kind, changes, observe, epochs, **options):
     """Return the loader, and all that happens in its epochs. `changes` maps batches to edits."""
     seed_all(0)
     dataset, events, number, log = make(), [], 0, Log()
-    loader = kind(dataset, 4, True, collate_fn=list, **options)
+    loader = kind(dataset, 4, True, **options)
     logging.getLogger("transformers").addHandler(log)
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
@@ -61,13 +61,11 @@ def history(make, kind, changes, observe, epochs, **options):
 
 def hits_with_torchs_results(make, changes=(), observe=lambda _: None, epochs=3, **options):
     """Assert that the cache changes nothing that can be seen, and return its number of hits."""
-    workers = options.pop("num_workers", 0)
-    options = {"cache_bytes": "64MB", "num_workers": workers} | options
-    _, expected = history(
-        make, torch.utils.data.DataLoader, changes, observe, epochs, num_workers=workers
-    )
+    shared = {"num_workers": 0, "collate_fn": list}
+    shared |= {name: options.pop(name) for name in shared if name in options}
+    _, expected = history(make, torch.utils.data.DataLoader, changes, observe, epochs, **shared)
+    options |= shared | {"cache_bytes": "64MB"}
     loader, got = history(make, stoker.DataLoader, changes, observe, epochs, **options)
-    assert len(got) == len(expected)
     for at, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
         assert ours == theirs, f"at event {at}"
     return loader.stats().cache_hits

@@ -12,6 +12,8 @@ from comparing import hits_with_torchs_results
 from PIL import Image
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processors, trainers
 
+from stoker.compiler.memo import configured
+
 pytestmark = pytest.mark.usefixtures("keeps_all")
 WORDS = ["the", "a", "red", "old", "Quiet", "garden", "roof", "river", "rivers", "light", "stone"]
 TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "##s", *map(str.lower, WORDS[:8]), "stone"]
@@ -159,6 +161,58 @@ def test_changes_within_and_between_epochs(seed):
     }
     read = rng.choice([whole, fields, edited, alternating])
     assert hits_with_torchs_results(texts(read), changes, backend_settings, epochs=4)
+
+
+def flattened(tokenizer, text):
+    encoded = tokenizer(text, return_tensors="pt", return_token_type_ids=True, **PADDED)
+    return {key: value.flatten() for key, value in encoded.items()}, encoded.input_ids[0, 1:]
+
+
+def listed(tokenizer, text):
+    ids = torch.tensor(tokenizer("a roof", text, **PADDED)["input_ids"])
+    others = tokenizer.encode(text, return_tensors="np", **PADDED)
+    ids[0] = random.randrange(9)
+    return ids, others
+
+
+def branching(tokenizer, text):
+    if len(text) % 2:
+        return len(tokenizer.encode(text, max_length=9, truncation=True))
+    return len(tokenizer(text, **PADDED)["attention_mask"])
+
+
+def ragged(tokenizer, text):
+    return tokenizer(text, return_tensors="pt", max_length=12, truncation=True)["input_ids"]
+
+
+@pytest.fixture
+def only_whole_batches(monkeypatch):
+    """Leave the hits to the vectorised strategy."""
+    monkeypatch.setattr(configured, "subject_for", lambda *_: None)
+
+
+@pytest.mark.usefixtures("only_whole_batches")
+@pytest.mark.parametrize("read", [flattened, listed, branching, ragged])
+def test_a_whole_batch_is_looked_up_at_once(read):
+    collate = list if read is ragged else None
+    assert hits_with_torchs_results(texts(read), (), backend_settings, collate_fn=collate) >= 24
+
+
+@pytest.mark.usefixtures("only_whole_batches")
+@pytest.mark.parametrize("name", CHANGES)
+def test_the_next_batch_sees_a_change(name):
+    changes = {4: lambda dataset: CHANGES[name](dataset.tokenizer)}
+    make = texts(flattened)
+    assert hits_with_torchs_results(make, changes, backend_settings, 2, collate_fn=None) >= 4
+
+
+def test_a_batch_that_is_given_up_leaves_the_backend_as_it_was():
+    def read(tokenizer, text):
+        if len(text) % 2:
+            return len(tokenizer.encode(text, **PADDED))
+        return len(tokenizer.backend_tokenizer.encode(text).ids)
+
+    hits_with_torchs_results(texts(read), (), backend_settings, collate_fn=None)
 
 
 def test_a_method_that_is_replaced_on_the_class_is_called(monkeypatch):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Protocol
 
-from stoker.fetch.decision import KEPT, Trial
+from stoker.fetch.decision import KEPT, KeptValue, Trial
 from stoker.fetch.interface import Batch, Pipeline, Samples, Task
 from stoker.fetch.map_style import MapPipeline, summary
 from stoker.fetch.probe import ProbeReport
@@ -33,6 +33,8 @@ class BatchStrategy:
     """Whether eager loading might be quicker."""
     has_learnt = False
     """Whether the last batch took a step that this process has not verified."""
+    kept: tuple[KeptValue, ...] = ()
+    """What it keeps in the cache, until that has been reported."""
 
     def accepts(self, indices: Any) -> bool:
         """Whether to try these indices. Passing over a batch does not count as a refusal."""
@@ -106,7 +108,8 @@ class Runner:
         batch = (
             self._eager.run(task, allocator) if is_eager else self._attempt(whole, task, allocator)
         )
-        if is_eager or (was_verified and not (trial.refusals or whole.has_learnt or batch.skips)):
+        is_usual = whole.is_timed and not (trial.refusals or whole.has_learnt or batch.skips)
+        if is_eager or (was_verified and is_usual):
             self._record(whole.name, (clock() - started) / len(task.indices), is_eager)
         return batch
 
@@ -136,6 +139,9 @@ class Runner:
             fault = f"it raised an error that eager loading does not ({summary(error)})"
         else:
             trial.has_succeeded, trial.refusals = True, 0
+            if whole.kept:
+                self._report(ProbeReport(kept=whole.kept))
+                whole.kept = ()
             if isinstance(result, Batch):
                 eager.meter.count(clock() - started, len(task.indices), 1)
                 return result

@@ -128,6 +128,11 @@ class FileCache:
             self.count_hits(site, 1)
         relieve_memory()
 
+    def count_many(self, hits: int, misses: int) -> None:
+        if (home := self.home) is not None:
+            home.store.count(hits, misses)
+        relieve_memory()
+
     def count_hits(self, site: str, count: int) -> None:
         if self._ledger is not None:
             self._ledger.count_hits(site, count)

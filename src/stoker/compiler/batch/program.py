@@ -14,6 +14,7 @@ from stoker.compiler.batch import columns as col
 from stoker.compiler.batch.columns import ATOMS, Column, name_of, require_plain
 from stoker.compiler.batch.containers import is_bare_named_tuple
 from stoker.compiler.batch.draws import Draws
+from stoker.compiler.batch.keeping import EpochCache
 from stoker.compiler.batch.run import DryRun, Lookup, Run, each_branch, halves, rebuilt, whole
 from stoker.compiler.errors import Diverged, Unsupported
 from stoker.compiler.registry import Guard
@@ -165,6 +166,7 @@ class Program:
     def __init__(self, spec: FetchSpec, seeder: PieceSeeder | None, lookup: Lookup) -> None:
         registry.load()
         self.spec, self.lookup, self.draws = spec, lookup, Draws(seeder)
+        self.cache: EpochCache | None = None
         self._collate_state: Any = None
         self._collates = self.has_learnt = False
         """Whether the last run used a kernel on arguments of a kind new to this process."""
@@ -189,6 +191,8 @@ class Program:
                 result = self._run(indices, empty, collates, None)
             except BaseException as error:
                 draws.undo()
+                if self.cache is not None:
+                    self.cache.undo()
                 if draws.is_off_plan and isinstance(error, Exception):
                     raise Unsupported("it fails for some draws") from None
                 raise
@@ -207,6 +211,9 @@ class Program:
         if [read() for read in torch_internals.MODE_READERS] != torch_internals.NO_MODES:
             raise Unsupported("a mode of torch is on, such as a default device")
         run = Run(len(indices), self.lookup, self.draws, dry_run)
+        if self.cache is not None:
+            run.cache = self.cache
+            self.cache.begin_run()
         # Whether such a case warns, raises or passes depends on the library, so it runs eagerly.
         with np.errstate(all="raise"):
             value = self._samples(run, indices)

@@ -17,6 +17,7 @@ from stoker.compiler.batch import columns as col
 from stoker.compiler.batch import containers, objects
 from stoker.compiler.batch.columns import ARRAY_TYPES, ATOMS, INTEGER, Array, Column, name_of
 from stoker.compiler.batch.draws import GENERATORS, Draws
+from stoker.compiler.batch.keeping import EpochCache
 from stoker.compiler.batch.objects import BatchProxy, LocalFunction
 from stoker.compiler.batch.rewrite import rewritten
 from stoker.compiler.batch.steps import OPERATORS, augment, require_unpatched, step, write_to
@@ -260,6 +261,7 @@ class Run:
         self.aliases: list[list[Column]] = []
         """Sets of columns whose samples may share memory, until `aliases_of` joins them."""
         self._groups: dict[int, dict[int, Column]] = {}
+        self.cache: EpochCache | None = None
         self.lines: list[SourceLine] = []
         """The source lines that the unfinished calls have reached. Rewritten code appends them."""
 

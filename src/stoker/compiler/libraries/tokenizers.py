@@ -86,6 +86,18 @@ class Backend:
 call_settings = operator.attrgetter("truncation", "padding", "encode_special_tokens")
 
 
+def set_call_settings(tokenizer: Any, settings: tuple[Any, ...]) -> None:
+    if settings == call_settings(tokenizer):
+        return
+    truncation, padding, tokenizer.encode_special_tokens = settings
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if truncation is not None:
+        tokenizer.enable_truncation(**truncation)
+    if padding is not None:
+        tokenizer.enable_padding(**padding)
+
+
 def encoding_from(state: bytes) -> Any:
     """Return the `Encoding` whose `__getstate__` gave that JSON."""
     encoding = Encoding()

@@ -10,6 +10,7 @@ from stoker.compiler.collate.originals import is_release
 from stoker.compiler.collate.padding import Padding
 from stoker.compiler.collate.transformers import view_of
 from stoker.compiler.lazy.run import LazyRun
+from stoker.compiler.libraries.transformers_batch import tokenize_batch
 from stoker.compiler.libraries.transformers_text import tokenize
 from stoker.compiler.memo.configured import define_method
 from stoker.compiler.registry import define
@@ -52,4 +53,4 @@ def _pad(
 if is_release("transformers", "4", "5"):
     define(PreTrainedTokenizerBase, "pad", None, quick=_pad)
     for _name in "__call__", "encode", "encode_plus":
-        define_method(PreTrainedTokenizerBase, _name, tokenize)
+        define_method(PreTrainedTokenizerBase, _name, tokenize, batched=tokenize_batch)

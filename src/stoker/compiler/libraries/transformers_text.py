@@ -12,7 +12,13 @@ from transformers.tokenization_utils_base import AddedToken, BatchEncoding
 
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import FIELDS, Prepared, Proxy, given, materialise
-from stoker.compiler.libraries.tokenizers import Backend, are_texts, call_settings, encoding_from
+from stoker.compiler.libraries.tokenizers import (
+    Backend,
+    are_texts,
+    call_settings,
+    encoding_from,
+    set_call_settings,
+)
 from stoker.compiler.memo import configured, records
 from stoker.compiler.memo.arguments import Unkeyable, constant_text
 from stoker.compiler.memo.object_state import ObjectState, Rules
@@ -95,12 +101,12 @@ def _unpacked(plain: bytes) -> _LazyEncoding:
     return _LazyEncoding(data, count, plain[start:])
 
 
-class _Tokenizer(configured.Subject):
+class TokenizerSubject(configured.Subject):
     load = staticmethod(records.load_small)
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._native = tokenizer, vars(tokenizer).get("_tokenizer")
-        self._backend = None if self._native is None else Backend(self._native)
+        self._tokenizer, self.native = tokenizer, vars(tokenizer).get("_tokenizer")
+        self._backend = None if self.native is None else Backend(self.native)
         self._state = ObjectState(_FAST if self._backend else _SLOW, tokenizer, BatchEncoding)
         self.text = f"{self._state.text} {self._backend and self._backend.text}"
         # What a fast one logs depends on only the options, or else on the length.
@@ -109,7 +115,7 @@ class _Tokenizer(configured.Subject):
         """For each kind of call that has been made, the settings that it leaves in the backend."""
 
     def is_current(self) -> bool:
-        if vars(self._tokenizer).get("_tokenizer") is not self._native:
+        if vars(self._tokenizer).get("_tokenizer") is not self.native:
             return False
         return self._state.is_current() and (self._backend is None or self._backend.is_current())
 
@@ -118,15 +124,12 @@ class _Tokenizer(configured.Subject):
 
     def note_settings(self, options: str) -> None:
         if len(self.settings) < _MAX_KINDS_OF_CALL:
-            self.settings[options] = self._backend and call_settings(self._native)
+            self.settings[options] = self._backend and call_settings(self.native)
 
     def apply_settings(self, options: str) -> None:
         """Leave the backend as a real call with those options has left it."""
-        native: Any = self._native
-        if (wanted := self.settings[options]) is not None and wanted != call_settings(native):
-            truncation, padding, native.encode_special_tokens = wanted
-            native.no_truncation() if truncation is None else native.enable_truncation(**truncation)
-            native.no_padding() if padding is None else native.enable_padding(**padding)
+        if (settings := self.settings[options]) is not None:
+            set_call_settings(self.native, settings)
 
     def to_plain(self, result: Any) -> Any:
         if type(result) is not BatchEncoding:
@@ -167,7 +170,7 @@ def _options_text(keywords: dict[str, Any]) -> str:
 def tokenize(
     run: LazyRun, function: Any, tokenizer: Any, /, *arguments: Any, **keywords: Any
 ) -> Prepared | None:
-    if (found := configured.subject_for(run, function, tokenizer, _Tokenizer)) is None:
+    if (found := configured.subject_for(run, function, tokenizer, TokenizerSubject)) is None:
         return None
     site, subject = found
     names = [x for x in _TEXTS if x in keywords]

@@ -79,12 +79,14 @@ class _Subjects:
 _SUBJECTS: "weakref.WeakKeyDictionary[Tracer, _Subjects]" = weakref.WeakKeyDictionary()
 
 
-def define_method(owner: type, name: str, lower: Callable[..., Any]) -> None:
+def define_method(owner: type, name: str, lower: Callable[..., Any], **details: Any) -> None:
     """Add an entry for a method that only its lowering knows anything about."""
     function = vars(owner).get(name)
     if function is not None and is_unpatched(function, owner):
         label = f"{package_of(owner)}.{owner.__name__}.{name}"
-        OPS[id(function)] = Op(label, function, None, lower=lower, lowers_real_values=True)
+        OPS[id(function)] = Op(
+            label, function, None, lower=lower, lowers_real_values=True, **details
+        )
 
 
 def subject_for(

@@ -10,6 +10,7 @@ import torch
 
 from stoker.compiler import registry
 from stoker.compiler.batch.columns import same
+from stoker.compiler.batch.keeping import EpochCache
 from stoker.compiler.batch.program import BatchCollator, Program
 from stoker.compiler.batch.run import Lookup
 from stoker.compiler.errors import Mismatch, Unsupported
@@ -79,6 +80,7 @@ class VectorisedStrategy(BatchStrategy):
         else:
             program = Program(spec, self._seeder, Lookup())
         self._program = program
+        program.cache = None if spec.cache is None else EpochCache(spec.cache)
         return program
 
     def _collates(self, program: Program) -> bool:
@@ -92,6 +94,9 @@ class VectorisedStrategy(BatchStrategy):
         collates, empty = self._collates(program), None if allocator is None else allocator.empty
         result = program.run(task.number, task.indices, empty, collates)
         self.has_learnt = program.has_learnt
+        if self.is_timed and program.cache is not None and program.cache.kept:
+            # A cache pays only in later epochs.
+            self.is_timed, self.kept = False, (*program.cache.kept.values(),)
         return Batch(result) if collates else Samples(result, ())
 
     def undo(self) -> None:
@@ -110,6 +115,7 @@ class VectorisedStrategy(BatchStrategy):
         program, self._program = self._program, None
         if program is not None and self._seeder is None:
             del program.spec  # which holds the decision, and so would make a cycle
+            program.cache = None
             kept = program, self._spec.collate_fn, self._epochs + 1
             self._spec.decision.trials[self.name].reusable = kept
 
