@@ -74,6 +74,8 @@ def hits_in_an_epoch(loader):
         "y = np.sqrt(np.abs(x))\nself.log.append(i)\nreturn y * random.random()",
         "np.sqrt(np.abs(x), out=x)\nreturn x",
         "y = x - self.mean\nself.mean += 0\nreturn y, self.mean",
+        "sample = {'index': i}\nsample['x'] = x * 2\nreturn sample",
+        "pair = [None] * 2\npair[0] = x\nself.mean[:] = x[i]\nreturn pair, self.mean.copy()",
         "return '%s' % x[0, :2], f'{x.sum():.3f}'",
     ],
 )

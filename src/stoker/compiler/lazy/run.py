@@ -397,7 +397,9 @@ class LazyRun:
         op = OPERATORS[name]
         if op.lower is not None and (prepared := op.lower(self, op.function, *operands)):
             return prepared  # type: ignore[no-any-return]
-        return None if self.tracer is None else self.tracer.call(op, operands, {})
+        if self.tracer is None or op.effect is None:
+            return None
+        return self.tracer.call(op, operands, {})
 
     def operates(self, site: Site, name: str, *operands: Any) -> bool:
         """Put a prepared call on the stack and return True, or else put the real operands there."""
