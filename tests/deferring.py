@@ -119,3 +119,27 @@ def compare(dataset, batch_size=4, *, fails=False, **options):
     assert fails is None or bool(errors) == fails, errors
     assert plain(getattr(ours, "seen", None)) == plain(getattr(theirs, "seen", None))
     return sum(run.steps for run in runs)
+
+
+class Pair:
+    """A cached loader and an eager one over one dataset."""
+
+    def __init__(self, dataset):
+        self.cached = stoker.DataLoader(dataset, collate_fn=list, cache_bytes="20MB")
+        self.eager = stoker.DataLoader(dataset, collate_fn=list, compile=False)
+        self.epochs, self.size = 0, len(dataset)
+
+    def misses(self):
+        """Assert that an epoch is equal, and return how many samples were not hits."""
+        self.epochs += 1
+        before = self.cached.stats()
+        self.seen = outcomes(self.eager, self.epochs)
+        is_equal = outcomes(self.cached, self.epochs) == self.seen
+        assert is_equal  # pytest would take minutes over the difference
+        after = self.cached.stats()
+        has_hits = after.cache_hits - before.cache_hits >= self.size - 1
+        return after.cache_misses - before.cache_misses if has_hits else self.size
+
+    @property
+    def errors(self):
+        return [result for result, *_ in self.seen if issubclass(result[0], Exception)]

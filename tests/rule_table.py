@@ -12,6 +12,8 @@ PAGE = Path(__file__).parents[1] / "docs" / "compiler.md"
 HEADER = "| Of | Once a batch | Once a sample, inside the compiled batch | Random draws "
 HEADER += "| Deferred | File readers |\n"
 COLUMNS = "batch", "loop", "draw", "lazy", "reader"
+SUMMARISED = ["cv2", "imageio", "librosa", "nibabel", "scipy", "skimage", "soundfile", "torchaudio"]
+"""The page describes these libraries in a table of its own, which is written by hand."""
 SPELT = {
     "_io.BufferedReader": "io.BufferedReader",
     "": "builtins",
@@ -43,6 +45,7 @@ def rows():
     for op in registry.OPS.values():
         owner, _, name = op.name.replace(" ", ".").rpartition(".")
         is_listed = owner not in inherited and "Transform" not in owner
+        is_listed &= owner.partition(".")[0] not in SUMMARISED
         if is_listed and not name.startswith("_"):
             for column in columns_of(op):
                 names[SPELT.get(owner, owner)][column].add(name)

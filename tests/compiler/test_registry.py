@@ -62,7 +62,8 @@ def test_each_effect_holds_on_the_entrys_examples():
 
 @pytest.mark.filterwarnings("ignore:The image decoding:DeprecationWarning")
 def test_each_reader_reads_its_example(files):
-    for op in (op for op in OPS if op.effect.reads_file is not None):
+    # The frameworks' tests have the files for the other readers.
+    for op in (op for op in OPS if op.effect.reads_file is not None and op.examples in files):
         for given, named in examples.calls(op, **files):
             assert given[op.effect.reads_file] in files.values()
             result = op.function(*given, **named)
@@ -88,9 +89,9 @@ def test_a_false_entry_is_turned_off(function, fault):
 
 def test_one_entry_teaches_every_question_a_function(monkeypatch):
     monkeypatch.setattr(registry, "OPS", dict(registry.OPS))
-    dataset = dataset_of("np.sinc(np.genfromtxt(self.names[i]))", names=["a.txt", "b.txt"])
+    dataset = dataset_of("np.sinc(np.fromregex(self.names[i]))", names=["a.txt", "b.txt"])
     assert not analysis.hints_of(dataset).reads_files
-    registry.define(np, "genfromtxt", registry.reads_file(0), examples="text_file")
+    registry.define(np, "fromregex", registry.reads_file(0), examples="text_file")
     assert analysis.hints_of(dataset).reads_files
     assert analysis.predict_paths(dataset, 1) == ["b.txt"]
     assert analysis.analyse(dataset).unknown == ["sinc"]

@@ -23,6 +23,7 @@ _unloaded = {
     "numpy": "numpy",
     "torch": "torch",
     "pandas": "pandas",
+    "pandas.io.parsers": "pandas_io",
     "stoker.data.frames": "shared_frames",
     "stoker.data.cache": "wrappers",
     "requests": "requests",
@@ -31,6 +32,10 @@ _unloaded = {
     "scipy": "scipy",
     "soundfile": "soundfile",
     "librosa": "librosa",
+    "torchaudio": "torchaudio",
+    "skimage": "skimage",
+    "imageio": "imageio",
+    "nibabel": "nibabel",
     "PIL.Image": "pillow",
     "torchvision.io": "torchvision_io",
     "torchvision.transforms.functional": "torchvision",
@@ -106,7 +111,7 @@ def writes_to(position: int) -> Effect:
 
 _TRACEABLE = {PURE, UNLOOPED, CHANGES_ITS_OBJECT, ADVANCES, writes_to(0)}
 _UNTRACED_KEYWORDS = {"out", "dst", "pin_memory", "names"}
-_SIMPLE = {type(None), bool, int, str}
+_SIMPLE = {type(None), bool, int, float, str}
 _ABSENT = object()
 
 

@@ -233,7 +233,8 @@ def _proxy_or_image(image: Any, run: LazyRun) -> Any:
     kind, files = type(image), run.files
     is_still = kind is _Jpeg or (kind is _Png and not image.is_animated)
     has_node = is_still if files.cache is not None else kind is _Jpeg and decoder() is not None
-    if not has_node or (kind is _Jpeg and image.mode not in MODES) or not is_size(*image.size):
+    is_usual = image.mode in MODES or (kind is _Png and "transparency" not in image.info)
+    if not (has_node and is_usual and is_size(*image.size)):
         return image
     end = image.fp.tell() if files.cache is not None and type(image.fp) in _FILES else 0
     header = ImageHeader(image.size, image.mode, image.info, end)

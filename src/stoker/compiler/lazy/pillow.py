@@ -16,6 +16,7 @@ from stoker.compiler.graph.nodes import Node
 from stoker.compiler.lazy import images
 from stoker.compiler.lazy.images import defer_step, is_checked, is_image, node_of
 from stoker.compiler.lazy.opened import Opened, open_image
+from stoker.compiler.lazy.other_images import proxy_for
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, given, is_pending, materialise
 from stoker.kernels import pixels
@@ -50,7 +51,7 @@ def colour_of(fill: Any, mode: str) -> tuple[int, ...] | None:
 
 def open_(run: LazyRun, _function: Any, *arguments: Any, **keywords: Any) -> Prepared:
     named = {name: materialise(value) for name, value in keywords.items()}
-    return lambda: open_image(run, *map(materialise, arguments), **named)
+    return lambda: proxy_for(run, open_image(run, *map(materialise, arguments), **named))
 
 
 def copy(run: LazyRun, _function: Any, image: Any) -> Prepared | None:

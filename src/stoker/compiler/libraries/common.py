@@ -6,6 +6,8 @@ import sys
 
 SOUNDS = ".wav .flac .ogg .oga .opus .mp3 .aif .aiff .au .caf .sph .w64 .wv1"
 """The endings of the sound files that hold all their data."""
+PICTURES = ".png .jpg .jpeg .bmp .gif .webp .pgm .ppm"
+"""The same for image files. A TIFF file may name others, which tifffile then reads too."""
 
 
 @functools.cache

@@ -12,7 +12,9 @@ from stoker.compiler.batch import draws, kernels, objects, steps
 from stoker.compiler.batch.columns import NUMPY_SCALARS
 from stoker.compiler.batch.steps import describe
 from stoker.compiler.lazy import readers
+from stoker.compiler.memo.results import HELD
 from stoker.compiler.registry import (
+    ADVANCES,
     CHANGES_ITS_OBJECT,
     DRAWS,
     EXTERNAL,
@@ -22,7 +24,6 @@ from stoker.compiler.registry import (
     Only,
     Returns,
     define,
-    define_methods,
     reads_file,
 )
 
@@ -96,9 +97,55 @@ define(np, "empty empty_like", EXTERNAL, **_NEW)  # their contents are what the 
 define(np, "dot", UNLOOPED, **_NEW, max_arguments=2, examples="x, y.T")
 define(np, "take", UNLOOPED, **_NEW, max_arguments=3, examples="x, [i]")
 define(np, "copyto", CHANGES_ITS_OBJECT, examples="x, y")
-define_methods([ndarray], "view", UNLOOPED)
-define_methods([ndarray], "tobytes", UNLOOPED, **_NEW)
-define_methods([ndarray], "fill sort partition", CHANGES_ITS_OBJECT)
+define(ndarray, "view real imag nbytes diagonal", UNLOOPED, examples="x")
+define(ndarray, "tobytes nonzero", UNLOOPED, **_NEW, examples="x")
+define(ndarray, "fill sort partition", CHANGES_ITS_OBJECT, examples="x; x, i")
+define(np, "fill_diagonal put putmask", CHANGES_ITS_OBJECT, examples="x, i; x, [1], i; x, y > 1, i")
+
+# The vectoriser leaves these to the cache. Each row has the number of arguments before `out`.
+for _owner, _names, _count, _examples in [
+    (np, "absolute fabs arcsinh arctan cbrt exp2 sinh cosh tan trunc negative conj", 1, "x"),
+    (np, "deg2rad rad2deg radians degrees reciprocal isinf invert", 1, "x; grey"),
+    (np, "arcsin arccos", 1, "x / 9"),
+    (
+        np,
+        "mod floor_divide true_divide fmax fmin logical_xor matmul cross",
+        9,
+        "x[:, :3], y[:, :3]",
+    ),
+    (np, "equal not_equal less less_equal greater greater_equal outer", 2, "x, y"),
+    (np, "bitwise_and bitwise_or bitwise_xor left_shift right_shift", 2, "grey, grey"),
+    (np, "amax amin around nansum nanstd nanvar nanargmax nanargmin cumprod", 2, "x"),
+    (np, "argwhere tril triu cov corrcoef gradient angle unwrap", 9, "x"),
+    (np, "isclose allclose array_equal setdiff1d intersect1d union1d kron inner", 9, "x, y"),
+    (np, "partition argpartition resize", 9, "x, i"),
+    (np, "convolve correlate", 9, "x[0], y[0]"),
+    (np, "hanning hamming blackman identity", 1, "i"),
+    (np, "indices", 9, "(i, i)"),
+    (np, "packbits unpackbits lexsort", 9, "grey"),
+    (np, "insert", 9, "x, 0, 1"),
+    (np, "take_along_axis", 3, "grey, grey, 0"),
+    (np, "tensordot", 3, "x, y"),
+    (np, "unravel_index", 3, "i, (3, 4)"),
+    (np, "polyfit", 9, "x[0], y[0], 1"),
+    (ndarray, "dot", 2, "x, y.T"),
+    (ndarray, "take", 3, "x, [i]"),
+    (np.fft, "fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn fftshift ifftshift", 4, "x"),
+    (np.linalg, "inv pinv det svd eig eigh eigvals eigvalsh qr", 9, "np.eye(3)"),
+    (np.linalg, "solve lstsq", 9, "np.eye(3), x; np.eye(3), x, None"),
+]:
+    define(_owner, _names, UNLOOPED, **_NEW, max_arguments=_count, examples=_examples)
+_KEPT = (Only("overwrite_input", None),)
+_RANKS = "percentile quantile nanpercentile nanquantile"
+define(np, _RANKS, UNLOOPED, **_NEW, max_arguments=3, requires=_KEPT, examples="x, 0.5")
+define(np, "nanmedian", UNLOOPED, **_NEW, max_arguments=2, requires=_KEPT, examples="x")
+define(np, "nan_to_num", UNLOOPED, **_NEW, requires=(Only("copy", 1, (True,)),), examples="x")
+_VIEWS = "atleast_3d real imag diag diagonal asfortranarray average size histogram"
+define(np, _VIEWS, UNLOOPED, examples="x")
+define(np, "array_split hsplit vsplit rollaxis", UNLOOPED, examples="x, 1")
+define(np, "meshgrid histogram2d", UNLOOPED, examples="x[0], y[0]")
+define(np, "einsum", UNLOOPED, examples="'ij,kj', x, y")
+define(np.lib.stride_tricks, "sliding_window_view", UNLOOPED, examples="x, i, 0")
 
 _UNMAPPED = (Only("mmap_mode", 1, (None, "r", "c")),)
 define(
@@ -106,10 +153,14 @@ define(
     "load",
     reads_file(0),
     requires=_UNMAPPED,
-    lower=readers.load_array,
+    lower=readers.ending_in(".npz", readers.load_array),
     examples="array_file",
 )
-define(np, "loadtxt", reads_file(0), examples="text_file")
+define(np, "loadtxt genfromtxt fromfile", reads_file(0), examples="text_file")
+_Archive = np.lib.npyio.NpzFile
+define(_Archive, "__enter__", UNLOOPED)
+define(_Archive, "close __exit__", ADVANCES, **_NEW)
+HELD[_Archive] = lambda _: ()
 define(np, "memmap", EXTERNAL, returns=Returns.STATE, requires=(Only("mode", 2, ("r", "r+", "c")),))
 
 _DISTRIBUTIONS = "random normal uniform standard_normal beta binomial poisson exponential"

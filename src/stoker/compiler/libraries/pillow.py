@@ -105,7 +105,9 @@ define(ImageFilter, "GaussianBlur BoxBlur MedianFilter UnsharpMask", UNLOOPED, e
 _OPERATIONS = "autocontrast equalize flip grayscale invert mirror posterize solarize"
 define(ImageOps, _OPERATIONS, UNLOOPED, examples="image; image, i")
 define(ImageOps, "exif_transpose", UNLOOPED, requires=(Only("in_place", None),), examples="image")
-define_methods([Image.Image], "filter getchannel split tobytes transform", UNLOOPED)
+define(Image.Image, "getchannel split tobytes", UNLOOPED, is_fresh=True, examples="image; image, 0")
+define(Image.Image, "size width height mode", UNLOOPED, examples="image")
+define_methods([Image.Image], "filter transform", UNLOOPED)
 define_methods([Image.Image], "load paste thumbnail", CHANGES_ITS_OBJECT)
 
 add_lowering(Image, "blend", pillow_colours.blend)
@@ -116,7 +118,7 @@ add_lowering(np, "array", arrays.from_image)
 add_lowering(torch, "from_numpy", arrays.to_tensor)
 add_lowering(torch, "stack", stacks.stack)
 define(torch.utils.data, "default_collate", None, lower=stacks.default_collate)
-define(torch.Tensor, "copy_", None, lower=stacks.copy_)
+add_lowering(torch.Tensor, "copy_", stacks.copy_)
 OPERATORS["assign"].lower = stacks.assign
 LOWERING_GUARDS.append(Guard([(torch.Tensor, "__getitem__"), (torch.Tensor, "__setitem__")]))
 add_lowering(torch.Tensor, "permute", arrays.permute)

@@ -25,7 +25,7 @@ import zlib
 from typing import Any
 
 from stoker.compiler.batch import containers, draws, kernels, objects
-from stoker.compiler.lazy import builtin_calls, readers
+from stoker.compiler.lazy import builtin_calls, documents, readers
 from stoker.compiler.registry import (
     CHANGES_ITS_OBJECT,
     DRAWS,
@@ -114,8 +114,9 @@ _MATH = "floor ceil sqrt exp log log2 log10 log1p sin cos isnan radians"
 define(math, _MATH, **_NEW, examples="i")
 define(math, "pow", **_NEW, examples="i, 3")
 
-define(json, "loads", UNLOOPED, **_NEW, examples="'[1]'")
-define(json, "load", CHANGES_ITS_OBJECT, **_NEW)
+_PARSING: dict[str, Any] = _NEW | {"lowers_real_values": True}
+define(json, "loads", UNLOOPED, **_PARSING, lower=documents.loads, examples="'[1]'")
+define(json, "load", CHANGES_ITS_OBJECT, **_PARSING, lower=documents.load)
 define(struct, "unpack", UNLOOPED, **_NEW, examples="'b', b'a'")
 define(base64, "b64decode", UNLOOPED, **_NEW, examples="'YQ=='")
 for _module in gzip, zlib:

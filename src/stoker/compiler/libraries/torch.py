@@ -112,11 +112,66 @@ define(torch, "frombuffer", UNLOOPED, examples="bytearray(4), dtype=torch.uint8"
 define(torch, "empty empty_like", EXTERNAL, **_NEW)  # their contents are what the memory held
 define(torch.nn.functional, "interpolate", UNLOOPED, **_NEW, examples="x[None], i")
 define(torch.utils.data, "get_worker_info", EXTERNAL, returns=Returns.STATE)
-define_methods([Tensor], "copy_ squeeze_ unsqueeze_", CHANGES_ITS_OBJECT)
+define_methods([Tensor], "squeeze_ unsqueeze_", CHANGES_ITS_OBJECT)
 define_methods([Tensor], "mode", UNLOOPED, **_NEW)  # which is also an attribute of an image
 define_methods([torch.utils.data.Dataset], "", UNLOOPED)
 _CONTAINERS = torch.nn.Module, torch.nn.Identity, torch.nn.Sequential
 define_methods(_CONTAINERS, "__call__", Effect(calls_members=True))
+
+# The vectoriser leaves these to the cache.
+for _names, _examples in [
+    ("atan tan erf rsqrt reciprocal exp2 trunc angle isinf nonzero count_nonzero", "x"),
+    ("amax amin median nanmean unique unique_consecutive logsumexp log_softmax", "x; x, 0"),
+    ("matmul mm", "x, y.T"),
+    ("atan2 hypot remainder fmod floor_divide isclose equal allclose", "x, y"),
+    ("clamp_min clamp_max quantile topk", "x, 1"),
+    ("bmm", "x[None], y.T[None]"),
+    ("dot outer bincount", "x[0], y[0]; grey[0]"),
+    ("masked_select", "x, y > 1"),
+    ("scatter scatter_add", "x, 0, (y > 1).long(), y"),
+    ("inverse det svd", "torch.eye(3)"),
+]:
+    for _owner in Tensor, torch:
+        define(_owner, _names, UNLOOPED, **_NEW, max_arguments=4, examples=_examples)
+_F = torch.nn.functional
+for _module, _names, _examples in [
+    (torch, "stft", "wave, 64, window=torch.ones(64), return_complex=True"),
+    (torch, "hann_window hamming_window blackman_window", "i"),
+    (torch, "cdist bucketize searchsorted", "x, y; x, y[0].sort()[0]"),
+    (torch, "column_stack dstack", "[x, y]"),
+    (torch, "complex polar", "x, y"),
+    (
+        torch.fft,
+        "fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn fftshift ifftshift",
+        "x + 1j; x",
+    ),
+    (torch.linalg, "norm vector_norm inv pinv det svd eigh", "torch.eye(3)"),
+    (torch.linalg, "cross", "x, y, dim=0"),
+    (
+        _F,
+        "conv1d conv2d conv3d",
+        "x[None], y[None]; x[None], y[None, None]; x[None, None], y[None, None, None]",
+    ),
+    (_F, "avg_pool1d avg_pool2d max_pool1d max_pool2d", "x[None], i"),
+    (_F, "adaptive_avg_pool1d adaptive_avg_pool2d unfold", "x[None, None], i; x, i"),
+    (_F, "grid_sample", "x[None, None], y.view(1, 2, 3, 2), align_corners=False"),
+    (_F, "affine_grid", "x[None, :2, :3], (1, 1, i, i), False"),
+    (_F, "softmax log_softmax", "x, 0"),
+    (Tensor, "new_zeros new_ones new_full new_tensor", "x, [i]; x, [i], i"),
+]:
+    define(_module, _names, UNLOOPED, **_NEW, examples=_examples)
+for _module, _names in (torch, "norm"), (Tensor, "norm"), (_F, "normalize"):
+    define(_module, _names, UNLOOPED, **_NEW, max_arguments=4, examples="x")
+define(torch, "einsum", UNLOOPED, examples="'ij,kj', x, y")
+define(torch, "meshgrid", UNLOOPED, examples="x[0], y[0], indexing='ij'")
+define(torch, "view_as_real view_as_complex", UNLOOPED, examples="x.view(-1, 2); x + 1j")
+define(torch, "diag diagonal atleast_1d atleast_2d", UNLOOPED, examples="x")
+define(torch.autograd, "Variable", UNLOOPED, max_arguments=1, examples="x")
+define(Tensor, "data real imag", UNLOOPED, examples="x + 1j")
+define(Tensor, "unfold select view_as reshape_as", UNLOOPED, examples="x, y; x, 0, 1; x, 0, 1, 1")
+_WRITING = "log_ log10_ log1p_ exp_ sqrt_ round_ floor_ pow_ clamp_min_ clamp_max_ copy_"
+define(Tensor, _WRITING, CHANGES_ITS_OBJECT, examples="x; x, y")
+define(Tensor, "scatter_ scatter_add_", CHANGES_ITS_OBJECT, examples="x, 0, (y > 1).long(), y")
 
 # A result that needs gradients, or that is on a GPU, depends on its thread.
 for _op in OPS.values():

@@ -17,6 +17,7 @@ from stoker.compiler.memo import records
 from stoker.compiler.memo.calls import Frozen, Ref
 from stoker.compiler.memo.results import size_of
 from stoker.compiler.memo.tracked import Memory, Tracked
+from stoker.introspect.libraries import is_unpatched
 
 if TYPE_CHECKING:
     from stoker.compiler.memo.keeping import Manifest
@@ -25,6 +26,8 @@ _ATOMS = {int, bool, str, type(None), type(...), range, type(pathlib.Path())}
 _ATOMS |= {torch.dtype, torch.device, torch.Size, torch.memory_format}
 """The immutable classes whose `repr` tells all their values apart."""
 _TYPES = {int, float, bool, complex, str, *np.sctypeDict.values()}
+_REDUCTIONS = {id(x): x for x in (np.max, np.min, np.amax, np.amin, np.mean, np.median, np.sum)}
+"""The functions that may be arguments, as in `power_to_db(x, ref=np.max)`."""
 _BOUNDS = {int, type(None)}
 _new_tuple = tuple.__new__  # several times quicker than a named tuple's own
 _MAX_ITEMS = 1024
@@ -60,6 +63,8 @@ def constant_text(value: Any) -> str:
         return f"dtype({value.str} {value.char})"
     if kind in _TYPES and issubclass(kind, (np.number, np.bool_, np.str_)):
         return f"{kind.__name__}({value.tobytes().hex()})"
+    if id(value) in _REDUCTIONS and is_unpatched(value):
+        return f"function({value.__name__})"
     raise Unkeyable
 
 

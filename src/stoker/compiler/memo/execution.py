@@ -127,7 +127,10 @@ class Attempt:
             return None  # it formats an array as NumPy's print options say
         is_fresh = op.gives_new_memory and "copy" not in call.keywords
         may_view = self._first is not MISSING and len(call.refs) == 1 and not inputs.copied
-        how = results.relation(result, self._reachable, is_fresh=is_fresh, may_view=may_view)
+        reachable = self._reachable
+        if inputs.has_handles:  # a call reaches only the parts of a handle that it is given
+            reachable = [*map(self._resolve, call.refs), *inputs.copied]
+        how = results.relation(result, reachable, is_fresh=is_fresh, may_view=may_view)
         if how == NEW and (entry := results.small_entry(result)):
             return entry
         # An object that is made from constants, such as a filter, is of more use as itself.

@@ -5,7 +5,8 @@ import functools
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImagePalette
+from PIL import Image, ImageFile, ImagePalette
+from PIL.TiffImagePlugin import IFDRational
 
 from stoker.compiler.graph import rendering
 from stoker.compiler.graph.nodes import Node
@@ -13,9 +14,10 @@ from stoker.compiler.lazy import images
 from stoker.compiler.lazy.arrays import LazyArray, is_image_array
 from stoker.compiler.lazy.opened import Opened, OpenedPng
 from stoker.compiler.lazy.run import LazyRun
-from stoker.compiler.memo import arguments, records
+from stoker.compiler.memo import arguments, records, results
 from stoker.compiler.memo.arguments import Inputs
 from stoker.compiler.memo.calls import Frozen
+from stoker.compiler.memo.settings import add_setting
 from stoker.compiler.registry import OPS
 
 _USUAL = vars(Image.new("L", (1, 1))).keys()
@@ -95,7 +97,20 @@ def _track_array(array: LazyArray, _inputs: Inputs) -> Any:
     return array.value if array.base is None else array.base
 
 
+def _spans(image: Image.Image) -> list[range] | None:
+    """Return an address that stands for the pixels, unless those are another object's memory."""
+    return None if image.readonly else [range(id(image.im), id(image.im) + 1)]
+
+
 def register() -> None:
+    results.SPANS[Image.Image] = _spans
+    for owner, name in (ImageFile, "LOAD_TRUNCATED_IMAGES"), (Image, "MAX_IMAGE_PIXELS"):
+        add_setting(
+            functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
+        )
+    records.add_format(
+        IFDRational, "rational 1", lambda x: (x.numerator, x.denominator), lambda x: IFDRational(*x)
+    )
     records.add_format(Image.Image, "image 1", _to_plain, _from_plain)
     arguments.COPIED_KINDS.add(Image.Image)
     arguments.FREEZERS[OpenedPng] = _freeze_png

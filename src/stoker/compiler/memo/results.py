@@ -4,6 +4,7 @@ A description is an *entry*: a list of JSON values, from which a later epoch mak
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,11 @@ _CONTAINERS = list, tuple, dict
 _ARRAY = {np.ndarray}
 _kinds: dict[str, type] = {}
 
+HELD: dict[type, Callable[[Any], Any]] = {}
+"""For a class of handle, a function that gives all the arrays that a result could be a view of."""
+SPANS: dict[type, Callable[[Any], list[range] | None]] = {}
+"""For a class that has a record format, a function that gives the addresses of its memory."""
+
 
 def _is_immutable(value: Any) -> bool:
     if type(value) is tuple:
@@ -53,11 +59,20 @@ def _spans(value: Any, depth: int = 3) -> list[range] | None:
             not value.dtype.hasobject if kind is np.ndarray else records.is_plain_tensor(value)
         )
         return [found] if is_plain and (found := records.span(value)) else None
+    if kind in SPANS:
+        return SPANS[kind](value)
     if kind not in _CONTAINERS:
         return [] if _is_immutable(value) else None
     if len(value) > _MAX_ITEMS or not depth:
         return None
     parts = [_spans(x, depth - 1) for x in _items(value)]
+    return None if None in parts else [x for part in parts for x in part or ()]
+
+
+def _input_spans(value: Any) -> list[range] | None:
+    if (held := HELD.get(type(value))) is None:
+        return _spans(value)
+    parts = [*map(_spans, held(value))]
     return None if None in parts else [x for part in parts for x in part or ()]
 
 
@@ -73,7 +88,7 @@ def relation(result: Any, inputs: list[Any], *, is_fresh: bool, may_view: bool) 
             return VIEW
     if _is_immutable(result):
         return NEW
-    own, others = _spans(result), [*map(_spans, inputs)]
+    own, others = _spans(result), [*map(_input_spans, inputs)]
     known = [x for spans in others for x in spans or ()]
     shared = [any(x.start < y.stop and y.start < x.stop for y in known) for x in own or ()]
     if any(shared):

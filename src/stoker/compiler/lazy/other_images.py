@@ -1,0 +1,147 @@
+"""Proxies for the opened image files that have no node, such as palette masks. Any process.
+
+Pillow really reads the header in every epoch. Decoding is a traced call, and the steps that follow
+apply to a private copy of the pixels.
+"""
+
+import functools
+import io
+import os
+from typing import IO, Any
+
+from PIL import Image, ImageMode
+
+from stoker.compiler.graph.images import VERSIONS
+from stoker.compiler.graph.sources import Source, status_of
+from stoker.compiler.lazy.run import LazyRun
+from stoker.compiler.lazy.values import Proxy, is_pending, materialise
+from stoker.compiler.memo.arguments import FREEZERS, Inputs
+from stoker.compiler.memo.calls import Frozen
+from stoker.compiler.memo.sites import CallSite
+from stoker.compiler.registry import UNLOOPED, Op
+from stoker.introspect.libraries import package_of
+
+_FORMATS = {"PNG", "JPEG", "MPO", "GIF", "BMP", "PPM", "TIFF", "WEBP", "TGA"}
+_READER = "file"
+_STEPS = {"convert", "copy", "crop", "filter", "getchannel", "point", "resize", "rotate", "split"}
+_STEPS |= {"tobytes", "transform", "transpose"}
+"""The methods that load an image, and that give the same for a copy of it."""
+_DECODING = Op("PIL.decoding", Image.Image.copy, UNLOOPED, is_fresh=True)
+
+
+def _source_of(run: LazyRun, file: IO[bytes]) -> Source:
+    if (source := run.files.recall(file, _READER)) is None or not source.hold_open(file):
+        position, source = file.tell(), run.files.read(file, _READER)
+        file.seek(position)
+    return source
+
+
+def _still_holds(file: Any, source: Source) -> bool:
+    if file is None or file.closed:
+        return False
+    if type(file) is io.BytesIO:
+        return file.getvalue() == source.data
+    return source.is_current(file) if source.link is not None else source.is_at(file.name)
+
+
+class OtherImage(Proxy):
+    """An opened image that only this proxy can reach."""
+
+    fields = frozenset({"size", "width", "height", "mode", "format"})
+
+    def __init__(self, run: LazyRun, image: Any, site: CallSite) -> None:
+        self.run, self.kind, self.format = run, type(image), image.format
+        self._image, self._site, self._source = image, site, _source_of(run, image.fp)
+        self._pixels: Any = None
+        self._is_skipped = False
+        """Whether the image counts as loaded, though it has not been."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.fields:
+            raise AttributeError(name)
+        if self._is_skipped:  # loading may turn an image
+            return self.run.field(self.run.site, self._pixels, name)
+        return getattr(self._image, name)
+
+    def __enter__(self) -> "OtherImage":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._image.__exit__(*error)
+
+    def _reopened(self) -> Any:
+        return self.kind(io.BytesIO(self._source.contents()))
+
+    def _really(self) -> Any:
+        self._is_skipped = False
+        return self._image
+
+    def _frozen(self) -> Frozen:
+        image, source = self._image, self._source
+        decoders = [tile[0] for tile in image.tile[:1]]
+        text = f"opened({source.digest.hex()} {VERSIONS} {self.format} {image.mode} {decoders})"
+        name = getattr(image.fp, "name", None)
+        is_unchanged = None if name is None else functools.partial(source.is_at, name)
+        return Frozen(text, "", self._really, self._reopened, source, is_unchanged)
+
+    def pixels(self) -> Any:
+        """Load the image and return a copy of it, or return None, having done nothing."""
+        tracer, file = self.run.tracer, self._image.fp
+        if self._pixels is not None or tracer is None or not _still_holds(file, self._source):
+            return self._pixels
+        function = _DECODING.function
+        if (
+            prepared := tracer.prepare(self._site, _DECODING, function, [self._frozen()], {})
+        ) is None:
+            return None
+        self._is_skipped = True
+        self._pixels = prepared()
+        if self._is_skipped:
+            file.seek(0, os.SEEK_END)
+            self.__exit__()
+        return self._pixels
+
+    def bound_method(self, name: str) -> Any:
+        def apply(*arguments: Any, **keywords: Any) -> Any:
+            run, site = self.run, self.run.site
+            pixels = self.pixels() if self.value is None else None
+            method = run.method(site, materialise(self) if pixels is None else pixels, name)
+            return run.call(site, method, *arguments, **keywords)()
+
+        if name == "getbands":
+            return lambda: ImageMode.getmode(self.mode).bands
+        return apply if name in _STEPS else None
+
+    def compute(self) -> Any:
+        if self._is_skipped:
+            filename, self._image = self._image.filename, self._reopened()
+            self._image.load()
+            self._image.filename = filename
+        return self._image
+
+    def example(self) -> Any:
+        return object.__new__(self.kind)
+
+    def counts_as_loaded(self) -> bool:
+        return self.pixels() is not None
+
+
+def proxy_for(run: LazyRun, image: Any) -> Any:
+    """Return a proxy for what `Image.open` has just returned, if it can have one, or else that."""
+    if run.tracer is None or is_pending(image) or package_of(image) != "PIL":
+        return image
+    file = image.fp
+    is_plain = type(file) is io.BytesIO or (type(file) is io.BufferedReader and status_of(file))
+    if image.format not in _FORMATS or not is_plain:
+        return image
+    if (site := run.tracer.site_of(_DECODING)) is None or not site.may_start:
+        return image
+    site.count_try(is_refused=True)  # in case the dataset never wants the pixels
+    return OtherImage(run, image, site)
+
+
+def _freeze(image: OtherImage, inputs: Inputs) -> Any:
+    return image.pixels() if inputs.takes_images else None
+
+
+FREEZERS[OtherImage] = _freeze
