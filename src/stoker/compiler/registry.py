@@ -185,10 +185,13 @@ class Op:
     """Whether `lower` is also called without a proxy or an image, while there is a cache."""
 
     @functools.cached_property
+    def package(self) -> str:
+        return self.name.partition(".")[0]
+
+    @functools.cached_property
     def is_builtin(self) -> bool:
         """Whether it is part of Python."""
-        package = self.name.partition(".")[0]
-        return package in sys.stdlib_module_names or package in vars(builtins)
+        return self.package in sys.stdlib_module_names or self.package in vars(builtins)
 
     @functools.cached_property
     def is_numpy(self) -> bool:

@@ -70,7 +70,7 @@ def define_guarded(module: Any, names: str, examples: str = "image", **details: 
     """Add entries that hold only while the functions that they call are torchvision's own."""
     for op in define(module, names, examples=examples, **details):
         op.guard, op.steps = Callees(op.function), _steps_of(op.name.rpartition(".")[2])
-        op.name = op.name.replace("torchvision.transforms.", "")
+        op.name, op.package = op.name.replace("torchvision.transforms.", ""), "torchvision"
         if op.lower is not None:
             LOWERING_GUARDS.append(Callees(op.function))
 

@@ -128,7 +128,7 @@ def version_of(op: Op) -> str | None:
     """Return the version of an entry's library, or None if that has none."""
     if op.is_builtin:
         return ""
-    version = getattr(sys.modules.get(op.name.partition(".")[0]), "__version__", None)
+    version = getattr(sys.modules.get(op.package), "__version__", None)
     return None if version is None else str(version)
 
 
@@ -136,6 +136,6 @@ def label_of(op: Op) -> str | None:
     """Return the part of a key that names the function, or None if it has no version."""
     if (version := version_of(op)) is None:
         return None
-    companions = _COMPANIONS.get(op.name.partition(".")[0], str)()
+    companions = _COMPANIONS.get(op.package, str)()
     versions = f"{version} {companions} {np.__version__} {torch.__version__}"
     return key_of(f"{op.name} {versions} {_machine()}")
