@@ -70,7 +70,7 @@ def test_it_keeps_the_last_value_before_a_draw_in_its_smallest_form(paths, body,
     loader, _ = epochs(reading(paths, body), cache_bytes="10MB")
     pixels = side * side * (14 * 3 + 2)  # two are grey
     overhead = epochs(
-        reading(paths, OPEN + "return image.resize((1, 1)).tobytes()"), cache_bytes="10MB"
+        reading(paths, OPEN + "return image.resize((1, 1)).histogram()"), cache_bytes="10MB"
     )[0]
     assert loader.stats().cache_bytes - overhead.stats().cache_bytes == pixels - (14 * 3 + 2)
 

@@ -262,7 +262,7 @@ def test_a_later_run_hits_and_a_damaged_record_costs_a_miss(paths, tmp_path):
 
 
 def test_explain_names_the_line_the_reason_and_the_size(paths):
-    loader = compare(reading(paths, LOAD + "x = np.sort(x)\nreturn self.edit(x)", edit=np.cumprod))
+    loader = compare(reading(paths, LOAD + "x = np.sort(x)\nreturn self.edit(x)", edit=np.sinc))
     text = loader.explain().cache
     assert "x = np.sort(x)\n  That is 1.2 kB a sample, or 6.9 kB in all. A hit saves" in text
     assert text.endswith("return self.edit(x)")

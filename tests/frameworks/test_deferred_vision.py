@@ -314,7 +314,8 @@ def test_timms_dataset_and_transforms(folder, options):
         "self.io.decode_image(self.io.read_file(str(path)))",
     ],
 )
-def test_torchvisions_readers_are_cached(paths, read):
+def test_torchvisions_readers_are_cached(paths, read, monkeypatch):
+    monkeypatch.setattr(torchvision.io.image, "_warn_deprecated", lambda: None, raising=False)
     dataset = reading(paths, f"x = {read}\nx += 1\nreturn x", io=torchvision.io)
     loader = stoker.DataLoader(dataset, 8, collate_fn=list, cache_bytes="1MB")
     for _ in range(3):
