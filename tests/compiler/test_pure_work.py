@@ -76,6 +76,9 @@ def hits_in_an_epoch(loader):
         "y = x - self.mean\nself.mean += 0\nreturn y, self.mean",
         "sample = {'index': i}\nsample['x'] = x * 2\nreturn sample",
         "pair = [None] * 2\npair[0] = x\nself.mean[:] = x[i]\nreturn pair, self.mean.copy()",
+        "rows = x.tolist()\nfirst = rows[:2]\nfirst[0][0] = 7\nreturn rows",
+        "return torch.eye(12).double().to_sparse() @ torch.from_numpy(x)",
+        "return np.where(x > 0, 'a', '')[0, i], x",
         "return '%s' % x[0, :2], f'{x.sum():.3f}'",
     ],
 )

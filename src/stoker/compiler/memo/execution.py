@@ -41,7 +41,7 @@ def digest_of(value: Any) -> int | None:
     with contextlib.suppress(ValueError):
         description, parts = records.describe(value)
         digest = xxhash.xxh3_64()
-        for part in parts or [ascii(description)]:
+        for part in parts or [records.to_json(description)]:
             digest.update(part)
         return digest.intdigest()
     return None

@@ -203,7 +203,8 @@ class _Builder:
         return struct.unpack("<d", bytes.fromhex(digits))[0]
 
     def _scalar(self, details: Any) -> Any:
-        return np.frombuffer(bytes.fromhex(details[1]), details[0])[0]
+        dtype = np.dtype(details[0])  # that of an empty string has no size
+        return np.frombuffer(bytes.fromhex(details[1]), dtype)[0] if dtype.itemsize else dtype.type()
 
     def _bytes(self, size: int) -> bytes:
         self._fill(data := memoryview(bytearray(size)))

@@ -102,8 +102,10 @@ def relation(result: Any, inputs: list[Any], *, is_fresh: bool, may_view: bool) 
 
 def size_of(value: Any, depth: int = 3) -> int:
     """Estimate the size of a value's record."""
-    if type(value) in (np.ndarray, torch.Tensor):
-        return int(value.nbytes)
+    if type(value) is np.ndarray:
+        return value.nbytes
+    if type(value) is torch.Tensor:  # a sparse one has no `nbytes`
+        return value.numel() * value.element_size()
     if type(value) in _CONTAINERS and depth:
         first = [size_of(x, depth - 1) for x, _ in zip(_items(value), range(8), strict=False)]
         return sum(first) * len(value) // max(1, len(first))
