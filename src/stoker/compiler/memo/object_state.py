@@ -58,6 +58,11 @@ def _function_text(function: Any) -> str:
     return f"{module_of(layers[-1])}.{layers[-1].__qualname__}"
 
 
+def _array_state(array: Any) -> Any:
+    strides = array.strides if type(array) is np.ndarray else array.stride()
+    return array.dtype, array.shape, strides, digest_of(array)
+
+
 class ObjectState:
     """The state of objects, of all that they hold, and of their classes. Raises `Unkeyable`."""
 
@@ -140,7 +145,7 @@ class ObjectState:
             return self._container(value)
         if kind in (np.ndarray, torch.Tensor) and digest_of(value) is not None:
             self.arrays.append(value)
-            return self._probe(lambda x: (x.dtype, x.shape, digest_of(x)), value)
+            return self._probe(_array_state, value)
         if kind in self._rules.probes:
             return self._probe(self._rules.probes[kind], value)
         return self._object(value)
