@@ -77,8 +77,12 @@ def hits_in_an_epoch(loader):
         "sample = {'index': i}\nsample['x'] = x * 2\nreturn sample",
         "pair = [None] * 2\npair[0] = x\nself.mean[:] = x[i]\nreturn pair, self.mean.copy()",
         "rows = x.tolist()\nfirst = rows[:2]\nfirst[0][0] = 7\nreturn rows",
-        "return torch.eye(12).double().to_sparse() @ torch.from_numpy(x)",
+        "t = torch.from_numpy(x * 2)\nreturn torch.from_numpy(x).to_sparse() @ t",
         "return np.where(x > 0, 'a', '')[0, i], x",
+        "[x, self.log][1:][0].append(i)\nreturn x",
+        "inner = [self.log]\n(x.tolist() + inner)[-1].append(i)\nreturn x",
+        "np.array([{'log': self.log}])[0]['log'].append(i)\nreturn x",
+        "y = np.tile(x, (16, 16))\nreturn (y.T * 2 + y).strides, (y + y.T * 2).sum(0), x",
         "return '%s' % x[0, :2], f'{x.sum():.3f}'",
     ],
 )

@@ -106,6 +106,16 @@ class Inputs:
             raise Unkeyable from None
         return ", ".join(texts), positional, named
 
+    def current(self, frozen: Any) -> Any:
+        """Return the object that a `Ref` or a `Frozen` stands for, at the dataset's line."""
+        if type(frozen) is not Ref:
+            return frozen.now()
+        root = frozen.value.parent or frozen.value
+        for memory in self.memories:
+            if memory.root is root:
+                break
+        return memory.object_of(frozen.value)
+
     def _freeze(self, value: Any, texts: list[str], depth: int = 0) -> Any:
         kind = type(value)
         if kind in _ATOMS:

@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 MIN_ROW_BYTES = 64 << 10
 """A tensor of this size is worth reading from its record straight into the batch."""
 _CONTAINERS = {"builtins list", "builtins tuple", "builtins dict"}
+_IN_PLACE_ON_TEMPORARIES = "add sub mul truediv floordiv mod and or xor lshift rshift"
+ELEMENTWISE = {f"operator.{x}" for x in _IN_PLACE_ON_TEMPORARIES.split()}
+_MIN_REUSED_BYTES = 256 << 10
+"""NumPy computes those operators in the memory of a temporary operand of at least this size."""
 
 
 def may_write(arguments: list[Any], inputs: Inputs) -> bool:
@@ -34,6 +38,40 @@ def may_write(arguments: list[Any], inputs: Inputs) -> bool:
     return (
         not inputs.memories[0].is_read_only and target.value.entry[results.KIND] not in _CONTAINERS
     )
+
+
+def depends_on_temporaries(call: Call, op: Op, inputs: Inputs) -> bool:
+    """Return whether an operator's result has other strides if an operand is a temporary.
+
+    Only the dataset's own expression can give those, since a traced call refers to its operands.
+    """
+    if op.name not in ELEMENTWISE or not inputs.has_only_arrays:
+        return False
+    operands = call.bound(inputs.current).args
+    if any(type(x) is not np.ndarray or x.shape != operands[0].shape for x in operands):
+        return False
+    orders = {tuple(np.argsort(np.abs(x.strides), kind="stable")) for x in operands}
+    return len(orders) > 1 and any(
+        x.flags.owndata and not x.flags.c_contiguous and x.nbytes >= _MIN_REUSED_BYTES
+        for x in operands
+    )
+
+
+def _has_mutable_parts(items: Any, depth: int = 0) -> bool:
+    """Return whether frozen arguments have a dict, or a list that is inside a container."""
+    return any(
+        type(x) is dict or (type(x) is list and depth) or _has_mutable_parts(x, depth + 1)
+        for x in items
+        if type(x) in (list, tuple, dict)
+    )
+
+
+def may_hold_copies(call: Call, op: Op, result: Any) -> bool:
+    """Return whether a result may refer to the call's copy of one of the dataset's containers."""
+    is_array = type(result) is np.ndarray
+    has_items = result.dtype.hasobject if is_array else type(result) in (list, tuple, dict)
+    may_pass_on = has_items and op.is_numpy and not op.writes
+    return may_pass_on and _has_mutable_parts([*call.arguments, *call.keywords.values()])
 
 
 def digest_of(value: Any) -> int | None:
@@ -64,7 +102,7 @@ class Attempt:
         self._reachable = [x.object_of(x.root) for x in inputs.memories] + inputs.copied
         self._before = self._digests() if is_checked else None
         self._seconds, self._is_quiet, self._started = 0.0, True, cpu_clock()
-        self._prepared = call.bound(self._resolve)
+        self._prepared = call.bound(inputs.current)
         has_first = call.arguments and type(call.arguments[0]) is Ref
         self._first = self._prepared.args[0] if has_first else MISSING
         if op.writes:
@@ -73,15 +111,6 @@ class Attempt:
 
     def _digests(self) -> list[int | None]:
         return [*map(digest_of, self._reachable[self._op.writes :])]
-
-    def _resolve(self, x: Any) -> Any:
-        if type(x) is not Ref:
-            return x.now()
-        root = x.value.parent or x.value
-        for memory in self._inputs.memories:
-            if memory.root is root:
-                break
-        return memory.object_of(x.value)
 
     def run(self) -> Any:
         site = self._call.site
@@ -125,6 +154,8 @@ class Attempt:
             return [SAME if is_first else NOTHING, 0.0, *inputs.memories[0].root.entry[SIZE:]]
         if op.name == "operator.mod" and isinstance(result, (str, bytes)):
             return None  # it formats an array as NumPy's print options say
+        if may_hold_copies(call, op, result):
+            return None
         is_fresh = op.gives_new_memory and "copy" not in call.keywords
         may_view = self._first is not MISSING and len(call.refs) == 1 and not inputs.copied
         reachable = self._reachable

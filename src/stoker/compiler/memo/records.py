@@ -204,7 +204,9 @@ class _Builder:
 
     def _scalar(self, details: Any) -> Any:
         dtype = np.dtype(details[0])  # that of an empty string has no size
-        return np.frombuffer(bytes.fromhex(details[1]), dtype)[0] if dtype.itemsize else dtype.type()
+        return (
+            np.frombuffer(bytes.fromhex(details[1]), dtype)[0] if dtype.itemsize else dtype.type()
+        )
 
     def _bytes(self, size: int) -> bytes:
         self._fill(data := memoryview(bytearray(size)))

@@ -53,6 +53,11 @@ CallSites = dict[Any, CallSite]
 """A run's sites. They may be handed on to the next epoch's run."""
 
 
+def _on_real_values(function: Any, arguments: Any, keywords: Any) -> Prepared:
+    named = {name: materialise(value) for name, value in keywords.items()}
+    return functools.partial(function, *map(materialise, arguments), **named)
+
+
 class Tracer:
     """The state of one lazy run's traced calls."""
 
@@ -160,6 +165,7 @@ class Tracer:
             text, frozen, named = inputs.freeze_all(arguments, keywords)
         except Unkeyable:
             is_worth_timing = inputs.is_too_big and not (site.copy_limit or site.follows_draw)
+            is_worth_timing &= op.name not in execution.ELEMENTWISE
             return self._timed(site, function, arguments, keywords) if is_worth_timing else None
         is_numpy = op.is_numpy and inputs.has_only_arrays
         settings = (self._numpy_settings if is_numpy else self.settings).current()
@@ -183,14 +189,13 @@ class Tracer:
             site.count_failure()
         elif order <= self._last_order and self._is_admitted(call, inputs):
             call.is_quiet = bool(decoded_key)
-            return functools.partial(self._execute, call, op, inputs, arguments)
+            if not execution.depends_on_temporaries(call, op, inputs):
+                return functools.partial(self._execute, call, op, inputs, arguments, keywords)
+            site.count_failure()
         return None
 
     def _timed(self, site: CallSite, function: Any, arguments: Any, keywords: Any) -> Prepared:
-        named = {name: materialise(value) for name, value in keywords.items()}
-        eager = self.run.from_site(
-            functools.partial(function, *map(materialise, arguments), **named)
-        )
+        eager = self.run.from_site(_on_real_values(function, arguments, keywords))
 
         def run() -> Any:
             started, result = cpu_clock(), eager()
@@ -249,7 +254,7 @@ class Tracer:
             memory.objects |= objects
         return Tracked(memory, call, kind)
 
-    def _execute(self, call: Call, op: Op, inputs: Inputs, arguments: Any) -> Any:
+    def _execute(self, call: Call, op: Op, inputs: Inputs, arguments: Any, keywords: Any) -> Any:
         """Make a new call. If its result cannot be tracked, neither are its arguments from now."""
         site, entry = call.site, None
         site.runs += 1
@@ -262,6 +267,8 @@ class Tracer:
                 for memory in inputs.memories:
                     memory.release(is_keyed=False)
         if entry is None:
+            if execution.may_hold_copies(call, op, result):
+                return site.relay(_on_real_values(call.function, arguments, keywords))
             return result
         assert call.manifest is not None
         overhead = keying_seconds(inputs) if inputs.copied or inputs.own_sources else 0
