@@ -1,5 +1,6 @@
 """Files as they are found in real folders give what Pillow gives, at the same batch."""
 
+import io
 import struct
 import zlib
 
@@ -9,6 +10,7 @@ from deferring import always_deferring, compare, encoded, outcomes, picture, png
 from PIL import Image, ImageFile
 
 import stoker
+from stoker.compiler.lazy import jpeg_headers
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 TOP = "np.array(Image.open(path).convert('RGB').crop((0, 0, 20, 9)).resize((8, 8))), i"
@@ -124,3 +126,21 @@ def test_the_same_files_are_skipped(paths):
         got = kept()
     assert got == kept(compile=False)
     assert 2000 < sum(len(indices) for _, indices in got) < len(paths) + 2000
+
+
+@pytest.mark.parametrize("given", ["path", "open(path, 'rb')", "io.BytesIO(path.read_bytes())"])
+@pytest.mark.parametrize("use", ["x.resize((9, 9))", "x.quantization, x.filename, x.fp.tell(), x"])
+def test_a_header_like_an_earlier_one_gives_what_pillow_reads_in_it(tmp_path, given, use):
+    files = [encoded(picture(at), optimize=at % 2) for at in range(4)]
+    files += [encoded(picture(4), dpi=(9, 9)), encoded(picture(5), comment="a")] * 2
+    size, tables = files[0].index(b"\xff\xc0") + 5, files[0].index(b"\xff\xc4") + 2
+    for at, part in (size, bytes(2)), (size, b"\xff" * 4), (tables, bytes(2)), (tables + 3, b"x"):
+        files.append(files[0][:at] + part + files[0][at + len(part) :])
+    paths = [tmp_path / f"{at}.jpg" for at in range(len(files) + 1)]
+    for path, file in zip(paths, [*files, files[0][:-99]], strict=True):
+        path.write_bytes(file)
+    dataset = reading(paths, f"x = Image.open({given})\nreturn x.size, x.mode, dict(x.info), {use}")
+    compare(dataset, 1, collate_fn=list, fails=True)
+    assert (
+        jpeg_headers.head_of(io.BytesIO(encoded(picture(9)))).recognised().size == picture(9).size
+    )

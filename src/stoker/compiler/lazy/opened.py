@@ -4,20 +4,22 @@ import ast
 import contextlib
 import functools
 import io
+import math
 import operator
 import os
 import tarfile
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin, _imaging
 
 from stoker.compiler.analysis.values import is_path
 from stoker.compiler.graph import image_cache, rendering
 from stoker.compiler.graph.codecs import codec_of
-from stoker.compiler.graph.images import MODES, VERSIONS, Decoded, Jpeg, Size, image_spec, is_size
+from stoker.compiler.graph.images import MODES, VERSIONS, Decoded, Jpeg, image_spec, is_size
 from stoker.compiler.graph.nodes import Node, leaf
 from stoker.compiler.graph.sources import Source
+from stoker.compiler.lazy.jpeg_headers import QUIET_INFO, ImageHeader, head_of
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Proxy, materialise
 from stoker.kernels import jpeg
@@ -25,9 +27,6 @@ from stoker.kernels import jpeg
 _Jpeg, _Png = JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile
 _SIGNATURES = b"\xff\xd8\xff", b"\x89PNG"
 _FILES = io.BufferedReader, io.BytesIO
-_QUIET_INFO = {"jfif", "jfif_version", "jfif_unit", "jfif_density", "dpi", "comment"}
-_QUIET_INFO |= {"adobe", "adobe_transform"}
-"""Reading a header that has only these gives no warning."""
 _COPYING = {"convert", "copy", "crop", "resize", "rotate", "transpose"}
 """Methods that load an image, leave it as it is, and return nothing that shares its memory."""
 _SOUND, _DECODES = b"S", b"D"
@@ -68,14 +67,6 @@ def check_internals() -> None:
         operator.attrgetter("fp", "tile", *names.split())(kind(file))
 
 
-class ImageHeader(NamedTuple):
-    size: Size
-    mode: str
-    info: dict[Any, Any]
-    end: int = 0
-    """Where Pillow leaves a JPEG file that it has opened."""
-
-
 @functools.lru_cache(1024)
 def _header_in(note: bytes) -> ImageHeader | None:
     return ImageHeader(*ast.literal_eval(note[1:].decode())) if note[1:] else None
@@ -85,7 +76,7 @@ def _note_for(header: ImageHeader) -> bytes:
     """Return a sound JPEG's note, with its header if that is short and reads back exactly."""
     note = _SOUND + ascii(tuple(header)).encode()
     with contextlib.suppress(ValueError, SyntaxError):
-        if header.info.keys() <= _QUIET_INFO and len(note) <= 400:
+        if header.info.keys() <= QUIET_INFO and len(note) <= 400:
             return note if repr(_header_in(note)) == repr(header) else _SOUND
     return _SOUND
 
@@ -106,7 +97,9 @@ class Opened(Proxy):
         self.size, self.mode, self.info, _ = header
         self.width, self.height = self.size
         self.parsed: Any = None
-        """Pillow's object, unless the header came from the cache."""
+        """Pillow's object, unless the header was known."""
+        self.head = b""
+        """The bytes of a header that was recognised."""
         self.owns_file, self.filename = False, ""
         self.source: Source | None = None
         self.is_looked_up = False
@@ -156,7 +149,8 @@ class Opened(Proxy):
     def _decoded(self, source: Source) -> Node | None:
         """Return the node of a file whose bytes have been decoded before, or are decoded now."""
         assert source.cache is not None
-        if self.parsed is None or (codec := codec_of(self.parsed, self.header.info)) is None:
+        parsed = self.unloaded() if self.head else self.parsed
+        if parsed is None or (codec := codec_of(parsed, self.header.info)) is None:
             return None
         image, proof = None, source.key(_READER)
         # After an error, Pillow meets the same trouble at the dataset's line.
@@ -179,8 +173,8 @@ class Opened(Proxy):
     def unloaded(self) -> Any:
         """Return Pillow's object as it is after `open`, on the file as that is now."""
         if self.parsed is None:
-            assert self.source is not None
-            self.parsed = self.kind(io.BytesIO(self.source.contents()), self.filename)
+            data = self.source.contents() if self.source and not self.head else self.head
+            self.parsed = self.kind(io.BytesIO(data), self.filename)
             self.parsed.info, self.parsed._exclusive_fp = self.info, self.owns_file
         self.parsed.fp = self.file
         return self.parsed
@@ -236,7 +230,7 @@ def _proxy_or_image(image: Any, run: LazyRun) -> Any:
     is_usual = image.mode in MODES or (kind is _Png and "transparency" not in image.info)
     if not (has_node and is_usual and is_size(*image.size)):
         return image
-    end = image.fp.tell() if files.cache is not None and type(image.fp) in _FILES else 0
+    end = image.fp.tell() if type(image.fp) in _FILES else 0
     header = ImageHeader(image.size, image.mode, image.info, end)
     opened = (Opened if image.mode in MODES else OpenedPng)(kind, header, image.fp, run)
     opened.parsed, opened.owns_file = image, image._exclusive_fp
@@ -252,16 +246,32 @@ def _recalled(file: IO[bytes], source: Source | None, run: LazyRun) -> Opened | 
     """Open a file without Pillow, if its link holds its header."""
     if source is None or (header := _header_in(source.note)) is None:
         return None
-    if not source.hold_open(file):
-        return None
+    if (opened := _unparsed(header, file, run) if source.hold_open(file) else None) is not None:
+        opened.source = source
+    return opened
+
+
+def _unparsed(header: ImageHeader, file: IO[bytes], run: LazyRun) -> Opened | None:
+    """Return the proxy for a JPEG with that header, if Pillow would now open it quietly."""
     limit, factory = Image.MAX_IMAGE_PIXELS, Image.OPEN.get("JPEG", [None])[0]
-    if limit is not None and header.size[0] * header.size[1] > limit:
+    if not is_size(*header.size) or (limit is not None and math.prod(header.size) > limit):
         return None
     if factory is not JpegImagePlugin.jpeg_factory or "JPEG" not in Image.ID or not decoder():
         return None
-    opened = Opened(_Jpeg, header._replace(info=dict(header.info)), file, run)
-    opened.source = source
-    return opened
+    return Opened(_Jpeg, header._replace(info=dict(header.info)), file, run)
+
+
+def _from_file(file: Any, run: LazyRun) -> Any:
+    """Open an image with Pillow, unless that has parsed such a header before."""
+    head = run.files.timed(lambda: head_of(file))
+    if head and (header := head.recognised()) and (opened := _unparsed(header, file, run)):
+        opened.head = head.data
+        file.seek(header.end)
+        return opened
+    found = _proxy_or_image(run.files.timed(lambda: _open_image(file)), run)
+    if head and type(found) is Opened and found.kind is _Jpeg:
+        head.learn(found.header)
+    return found
 
 
 def _from_path(path: Any, run: LazyRun) -> Any:
@@ -276,12 +286,14 @@ def _from_path(path: Any, run: LazyRun) -> Any:
         return opened
     with contextlib.ExitStack() as stack, contextlib.suppress(Exception):
         stack.callback(file.close)
-        if file.peek(4).startswith(_SIGNATURES):
-            image: Any = _open_image(file)
-            image.filename, image._exclusive_fp = name, True
+        if run.files.timed(file.peek).startswith(_SIGNATURES):
+            found = _from_file(file, run)
             stack.pop_all()
-            if isinstance(found := _proxy_or_image(image, run), Opened):
+            if isinstance(found, Opened):
                 found.source, found.is_looked_up = source, True
+                found.owns_file, found.filename = True, name
+            if (image := found.parsed if isinstance(found, Opened) else found) is not None:
+                image.filename, image._exclusive_fp = name, True
             return found
     return None
 
@@ -294,9 +306,17 @@ def _from_buffer(buffer: io.BytesIO, run: LazyRun) -> Any:
     if (opened := _recalled(buffer, source, run)) is not None:
         buffer.seek(opened.header.end)
         return opened
-    if type(found := _proxy_or_image(_open_image(buffer), run)) is Opened:
+    if type(found := _from_file(buffer, run)) is Opened:
         found.source = source
     return found
+
+
+def _is_worth_opening(path: Any, run: LazyRun) -> bool:
+    """Return whether a path is that of a plain file which the cache or a known header may serve."""
+    if (files := run.files).has_fetched(path):
+        return True
+    may_gain = files.cache is not None or os.fsdecode(path).lower().endswith((".jpg", ".jpeg"))
+    return may_gain and bool(files.timed(lambda: os.path.isfile(path)))
 
 
 def open_image(run: LazyRun, /, *arguments: Any, **keywords: Any) -> Any:
@@ -308,8 +328,10 @@ def open_image(run: LazyRun, /, *arguments: Any, **keywords: Any) -> Any:
             given.seek(found.header.end)
     elif type(given) is io.BytesIO and files.cache is not None and not given.closed:
         found = _from_buffer(given, run) if given.getvalue().startswith(_SIGNATURES[0]) else None
-    elif is_path(given) and (files.has_fetched(given) or (files.cache and os.path.isfile(given))):
+    elif is_path(given) and _is_worth_opening(given, run):
         found = _from_path(given, run)
     if found is not None:
         return found
+    if type(given) in _FILES:
+        return _from_file(given, run)
     return _proxy_or_image(files.timed(lambda: _open_image(*arguments, **keywords)), run)

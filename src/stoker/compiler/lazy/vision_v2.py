@@ -136,6 +136,19 @@ def forward(run: LazyRun, function: Any, transform: Any, /, *inputs: Any) -> Pre
     return functools.partial(_run_on_tree, call, transform, tree, leaves, is_random)
 
 
+def compose(run: LazyRun, _function: Any, transform: Any, sample: Any, /) -> Prepared | None:
+    """Lower `Compose.forward` for one argument, which spares packing it for every transform."""
+    site = run.site
+
+    def composed() -> Any:
+        result = sample
+        for step in transform.transforms:
+            result = run.call(site, step, result)()
+        return result
+
+    return composed if type(transform) is v2.Compose and transform.transforms else None
+
+
 def call_kernel(
     run: LazyRun, _: Any, _self: Any, functional: Any, inpt: Any, /, *rest: Any, **named: Any
 ) -> Prepared | None:

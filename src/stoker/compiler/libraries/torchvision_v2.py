@@ -78,6 +78,7 @@ def _shortcuts() -> Iterator[tuple[typing.Any, ...]]:
         yield getattr(getattr(v2, name), _PARAMS), lowering.by_size
     yield getattr(v2.RandomResizedCrop, _PARAMS), lowering.crop_box
     yield v2.SanitizeBoundingBoxes.forward, lowering.sanitize
+    yield v2.Compose.forward, lowering.compose
     yield functional.get_size, lowering.size
     yield functional.get_dimensions, lowering_v1.dimensions
     yield v2.Transform._call_kernel, lowering.call_kernel
