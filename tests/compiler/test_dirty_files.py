@@ -144,3 +144,14 @@ def test_a_header_like_an_earlier_one_gives_what_pillow_reads_in_it(tmp_path, gi
     assert (
         jpeg_headers.head_of(io.BytesIO(encoded(picture(9)))).recognised().size == picture(9).size
     )
+
+
+def test_a_replacement_for_open_is_used(tmp_path, monkeypatch):
+    paths, real = [str(tmp_path / f"{at}.jpg") for at in range(3)], open
+    for at, path in enumerate(paths):
+        picture(at).save(path)
+    dataset = reading(paths, "Image.open(path).resize((9, 9))")
+    monkeypatch.setattr(
+        "builtins.open", lambda x, *y, **z: real(paths[0] if x in paths else x, *y, **z)
+    )
+    assert compare(dataset, collate_fn=list)

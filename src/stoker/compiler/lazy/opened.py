@@ -8,6 +8,7 @@ import math
 import operator
 import os
 import tarfile
+import types
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -313,6 +314,8 @@ def _from_buffer(buffer: io.BytesIO, run: LazyRun) -> Any:
 
 def _is_worth_opening(path: Any, run: LazyRun) -> bool:
     """Return whether a path is that of a plain file which the cache or a known header may serve."""
+    if type(open) is not types.BuiltinFunctionType:  # Pillow would call the replacement
+        return False
     if (files := run.files).has_fetched(path):
         return True
     may_gain = files.cache is not None or os.fsdecode(path).lower().endswith((".jpg", ".jpeg"))
