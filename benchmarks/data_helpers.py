@@ -1,4 +1,4 @@
-"""Measures share, cache and ChunkSampler. The figures in docs/big-data.md come from here.
+"""Measures share, cache and ChunkSampler. The figures in docs/benchmarks.md come from here.
 
     python benchmarks/data_helpers.py [CASE ...]
 
