@@ -507,10 +507,27 @@ random.shuffle(buffer)
         table(f"files = [self.files[i] for i in indices]{PURE_CALLS}return buffer"),
     ],
 )
-def test_pure_calls_are_cached_by_contents(make):
+def test_pure_calls_are_cached_by_contents(make, keeps_all):
     order = {"shuffle": True} if hasattr(make(), "__len__") else {}
     loader, _ = compare(make, 2, epochs=3, ours={"cache_bytes": "20MB"}, **order)
     assert not loader.explain().cache.startswith("0 hits"), loader.explain()
+
+
+def test_a_workers_first_pieces_do_not_stop_the_caching_of_calls(keeps_all):
+    body = """
+        Image.open
+        for data in self.files:
+            yield np.sort(np.frombuffer(data, np.uint8))[:2000].copy()
+    """
+    options = FORKED | {"num_workers": 1}
+    loader, _ = compare(stream(body), 2, epochs=2, ours={"cache_bytes": "20MB"}, **options)
+    assert loader.explain().cache.startswith("10 hits")
+
+
+def test_a_call_on_a_whole_batch_is_cached_only_once(keeps_all):
+    body = "Image.open\nreturn np.sort(np.tile([len(self.files[i]) for i in indices], 500))[:2]"
+    loader, _ = compare(table(body), 5, epochs=3, shuffle=True, ours={"cache_bytes": "20MB"})
+    assert loader.explain().cache.startswith("0 hits and 1 miss")
 
 
 @pytest.mark.parametrize("schedule", [{}, FORKED])

@@ -62,13 +62,13 @@ class Outlet:
 _outlets: weakref.WeakKeyDictionary[Any, Outlet] = weakref.WeakKeyDictionary()
 
 
-class _Steps:
+class _Stepper:
     """An iterator that calls a function for each item. `yield from` finds the other methods."""
 
     def __init__(self, step: Callable[[], Any], iterator: Any) -> None:
         self._step, self._iterator = step, iterator
 
-    def __iter__(self) -> "_Steps":
+    def __iter__(self) -> "_Stepper":
         return self
 
     def __next__(self) -> Any:
@@ -114,7 +114,7 @@ def start(call: Prepared, outlet: Outlet) -> LazyIterator:
     """Call a rewritten generator function that has been given this outlet."""
     generator = call()
     _outlets[generator] = outlet
-    steps = _Steps(functools.partial(outlet.take, generator), generator)
+    steps = _Stepper(functools.partial(outlet.take, generator), generator)
     return LazyIterator(_Generator, steps, generator)
 
 
@@ -155,10 +155,10 @@ def advancing(run: "LazyRun", iterator: Any) -> Iterator[Any]:
     if kind is LazyIterator:
         return iterator.items  # type: ignore[no-any-return]
     if kind is _Generator and (outlet := _outlets.get(iterator)) is not None:
-        return _Steps(functools.partial(outlet.take, iterator), iterator)
+        return _Stepper(functools.partial(outlet.take, iterator), iterator)
     if type(method := class_member(kind, "__next__")) is _Function:
-        return _Steps(lambda: run.call(site, method, iterator)(), iterator)
-    return _Steps(functools.partial(next, iterator), iterator)
+        return _Stepper(lambda: run.call(site, method, iterator)(), iterator)
+    return _Stepper(functools.partial(next, iterator), iterator)
 
 
 def _loose(run: "LazyRun", value: Any) -> Iterator[Any]:
@@ -197,7 +197,7 @@ def delegated(run: "LazyRun", site: "Site", outlet: Outlet, value: Any) -> Any:
             inner.delegator = outlet
         return generator
     items = advancing(run, iterator)
-    return _Steps(lambda: outlet.passed(next(items)), materialise(iterator))
+    return _Stepper(lambda: outlet.passed(next(items)), materialise(iterator))
 
 
 def iter_(run: "LazyRun", _function: Any, value: Any, /) -> Prepared | None:

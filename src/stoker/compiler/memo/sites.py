@@ -49,11 +49,19 @@ class CallSite:
         self.last_gain = 0.0
         self._tries: float = _TRIES
         self._failures = 0
+        self._is_per_record, self._last_records = False, 0
         self._signature: Any = None
         self._repeats = 0
 
     def close(self, reason: str) -> None:
         self.closed_because = self.closed_because or reason
+
+    def count_visit(self, records: int, *, is_same_batch: bool) -> None:
+        """Close a site that a batch reaches only once, since a shuffle never repeats a batch."""
+        self._is_per_record |= is_same_batch
+        if self._last_records > 1 and not self._is_per_record:
+            self.close(VARYING)
+        self._last_records = records
 
     def count_try(self, *, is_refused: bool = False) -> None:
         """Count a call that begins a chain. That stops if the chains keep leading to no record.

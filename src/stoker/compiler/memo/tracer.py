@@ -61,8 +61,8 @@ def _on_real_values(function: Any, arguments: Any, keywords: Any) -> Prepared:
 class Tracer:
     """The state of one lazy run's traced calls."""
 
-    has_many_records = False
-    """Whether each "sample" is really a batch, in which a loop's turns share their sites."""
+    records = 0
+    """The size of the batch, if each "sample" is really one. A loop's turns then share sites."""
 
     def __init__(self, run: "LazyRun", keeper: Keeper, known_sites: CallSites) -> None:
         self.run: LazyRun = weakref.proxy(run)  # a cycle would keep the cache's memory for longer
@@ -84,7 +84,7 @@ class Tracer:
     def begin_sample(self) -> None:
         self.librarian.end_sample()
         self.librarian.is_slow, self._sample = self.keeper.is_slow, object()
-        calls = _MAX_CALLS * (_MAX_RECORDS if self.has_many_records else 1)
+        calls = _MAX_CALLS * (_MAX_RECORDS if self.records else 1)
         self._last_order, self._thread = self._order + calls, get_ident()
 
     def watch(self, observer: Observer | None) -> None:
@@ -98,11 +98,13 @@ class Tracer:
             return None
         place, count = (self.run.site, op), 1
         site = self.sites.get(place) or self.sites.setdefault(place, self._new_site(op, count))
-        while site.sample is self._sample and not self.has_many_records:
+        while site.sample is self._sample and not self.records:
             if (count := count + 1) > _MAX_OCCURRENCES:
                 return None
             site.next = site.next or self._new_site(op, count)
             site = site.next
+        if self.records:
+            site.count_visit(self.records, is_same_batch=site.sample is self._sample)
         site.sample = self._sample
         if site.follows_draw is None and self.keeper.is_watching:
             site.follows_draw = self.has_drawn(site.name)

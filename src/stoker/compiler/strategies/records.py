@@ -95,8 +95,6 @@ class RecordRun:
         self.run = LazyRun(self.files, self._lessons.sites)
         self._kept = None if self.run.tracer is None else KeptValues(self.run.tracer)
         self._samples = 0
-        if self.run.tracer is not None:
-            self.run.tracer.has_many_records = True
 
     @property
     def may_defer(self) -> bool:
@@ -111,8 +109,10 @@ class RecordRun:
             self._report(ProbeReport(strategy=NAME, verdict=verdict, is_fault=is_fault))
 
     @contextlib.contextmanager
-    def batch(self) -> Iterator[None]:
+    def batch(self, size: int) -> Iterator[None]:
         """Enclose the loading of a batch, which the cache of calls takes for one sample."""
+        if self.run.tracer is not None:
+            self.run.tracer.records = size
         self.run.begin_batch()
         self.run.begin_sample()
         try:

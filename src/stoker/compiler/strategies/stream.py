@@ -39,7 +39,7 @@ class StreamStrategy(StreamPipeline):
         super().__init__(spec, *arguments, **named)
 
     @contextlib.contextmanager
-    def _deferring(self) -> Iterator[None]:
+    def _deferring(self, size: int = 1) -> Iterator[None]:
         """Let this thread defer steps meanwhile, if it may."""
         run = self._run
         if run.stream_thread or not self._records.may_defer:
@@ -47,7 +47,7 @@ class StreamStrategy(StreamPipeline):
             return
         run.stream_thread, run.render_threads = get_ident(), self._cores or torch.get_num_threads()
         try:
-            with self._records.batch():
+            with self._records.batch(size):
                 yield
         finally:
             run.stream_thread = 0
@@ -66,7 +66,7 @@ class StreamStrategy(StreamPipeline):
     def run(self, task: Task, allocator: Allocator | None) -> Batch:
         whole = range(len(task.indices) if self._spec.batched else 1)
         self.catch_up(len(whole))
-        with self._deferring(), contextlib.ExitStack() as stack:
+        with self._deferring(len(whole)), contextlib.ExitStack() as stack:
             if self._run.stream_thread and stacks_by_default(self._spec):
                 threads = self._run.render_threads
                 self._batch = stack.enter_context(lazy_batch(len(whole), allocator, threads))
@@ -77,7 +77,7 @@ class StreamStrategy(StreamPipeline):
 
     def read(self, task: Task, part: range, allocator: Allocator | None) -> Samples:
         """Read a piece of a batch. A worker weighs its samples, so they are materialised."""
-        with self._deferring():
+        with self._deferring(len(part)):
             samples = super().read(task, part, allocator).values
         return Samples([*map(materialise, samples)], ())
 

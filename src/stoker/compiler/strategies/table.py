@@ -46,7 +46,7 @@ class TableStrategy(GetitemsPipeline):
         records = self._records
         self._is_deferring, records.run.render_threads = True, torch.get_num_threads()
         try:
-            with records.batch():
+            with records.batch(len(task.indices)):
                 load = functools.partial(super().run, task, allocator)
                 batch: Batch = records.read(load, len(task.indices))
         finally:
