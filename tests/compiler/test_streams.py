@@ -490,6 +490,17 @@ def test_a_buffer_that_changes_after_it_is_opened():
     compare(stream(body), epochs=4, ours={"cache_bytes": "20MB"})
 
 
+def test_exif_that_is_edited_stays_with_its_image():
+    body = """
+        for data in self.files:
+            image = Image.open(io.BytesIO(data))
+            image.getexif()[274] = len(image.getexif()) + 3
+            self.kept = image
+            yield tensor(image), self.kept.getexif()[274]
+    """
+    compare(stream(body), epochs=2, ours={"cache_bytes": "20MB"})
+
+
 PURE_CALLS = """
 Image.open  # so that it seems to handle images
 buffer = []

@@ -108,6 +108,7 @@ class Opened(Proxy):
         self.header = header._replace(info=dict(self.info))
         self._node: Node | None = None
         self._is_tried = False
+        self._exif_holder: Any = None
 
     def __enter__(self) -> "Opened":
         return self
@@ -177,8 +178,18 @@ class Opened(Proxy):
             data = self.source.contents() if self.source and not self.head else self.head
             self.parsed = self.kind(io.BytesIO(data), self.filename)
             self.parsed.info, self.parsed._exclusive_fp = self.info, self.owns_file
+            if self._exif_holder is not None:
+                self.parsed._exif = self._exif_holder._exif
         self.parsed.fp = self.file
         return self.parsed
+
+    def exif_holder(self) -> Any:
+        """Return an image with this JPEG's `getexif`, which reads only `info`."""
+        if self.parsed is not None or "exif" in self.header.info:
+            return self.unloaded()
+        self._exif_holder = self._exif_holder or Image.Image()
+        self._exif_holder.info = self.info
+        return self._exif_holder
 
     def compute(self) -> Image.Image:
         self.run.note_place()

@@ -182,7 +182,7 @@ def close(_run: LazyRun, _function: Any, image: Any) -> Prepared | None:
 
 def getexif(_run: LazyRun, _function: Any, image: Any) -> Prepared | None:
     is_jpeg = is_pending(image, Opened) and image.format == "JPEG"
-    return image.unloaded().getexif if is_jpeg else None
+    return image.exif_holder().getexif if is_jpeg else None
 
 
 def png_exif(_run: LazyRun, _function: Any, image: Any) -> Prepared | None:
