@@ -36,19 +36,21 @@ class _Processor(configured.Subject):
     logger = logging.getLogger(transformers.__name__)
 
     def __init__(self, processor: Any) -> None:
-        self._state = ObjectState(_RULES, processor, BatchFeature)
+        # Image processors have a subclass of that name.
+        self._kind: type = type(processor).__call__.__globals__.get("BatchFeature", BatchFeature)
+        self._state = ObjectState(_RULES, processor, self._kind)
         self.text, self.arrays = self._state.text, self._state.arrays
 
     def is_current(self) -> bool:
         return self._state.is_current()
 
     def to_plain(self, result: Any) -> Any:
-        if type(result) is not BatchFeature:
+        if type(result) is not self._kind:
             raise ValueError("it is of another class")
         return vars(result)
 
     def from_plain(self, plain: Any) -> Any:
-        result = object.__new__(BatchFeature)
+        result: Any = object.__new__(self._kind)
         vars(result).update(plain)
         return result
 
