@@ -47,6 +47,13 @@ class LocalIterator(BatchProxy):
 
 
 @dataclass(eq=False)
+class MappingProxy(BatchProxy):
+    """A library's mapping that this run has made, as a dict of columns."""
+
+    data: dict[str, Column]
+
+
+@dataclass(eq=False)
 class Super(BatchProxy):
     after: type
     owner: Any
@@ -258,6 +265,10 @@ _IN = Op("in", operator.contains)
 
 def getitem(run: "Run", owner: Any, key: Any) -> Any:
     kind = type(owner)
+    is_list = kind is np.ndarray and owner.dtype == object and owner.ndim == 1
+    if is_list and type(key) is Column and key.pack() is col.INTEGER:  # such as a frame's texts
+        run.doubt()  # a snapshot has no copy of its items
+        return pick(run, operator.getitem, owner, key)
     if kind in INDEXED:
         run.has_memory_map |= kind is np.memmap
         parts = () if type(key) is Column else key if type(key) is tuple else (key,)
@@ -378,6 +389,8 @@ def split(run: "Run", column: Column) -> list[Any]:
 
 
 def mapping(run: "Run", value: Any) -> Any:
+    if isinstance(value, MappingProxy):
+        return value.data
     if type(value) in DICTS:
         return value
     if kinds_of(value) != {dict}:
@@ -425,6 +438,8 @@ def _identical(run: "Run", left: Any, right: Any) -> Any:
 
 
 def contains(run: "Run", item: Any, container: Any) -> Any:
+    if isinstance(container, MappingProxy):
+        container = container.data
     if not kinds_of(container) <= {dict, set, frozenset, type({}.keys())}:
         return step(run, _IN, container, item)
     if Column in (type(item), type(container)):

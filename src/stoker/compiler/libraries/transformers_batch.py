@@ -8,7 +8,6 @@ import array
 import functools
 import itertools
 import warnings
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from transformers.tokenization_utils_base import BatchEncoding
 from stoker.compiler.batch import columns as col
 from stoker.compiler.batch.columns import Column, unsupported
 from stoker.compiler.batch.keeping import EpochCache
-from stoker.compiler.batch.objects import TYPE_HANDLERS, BatchProxy, TypeHandlers
+from stoker.compiler.batch.objects import TYPE_HANDLERS, MappingProxy, TypeHandlers
 from stoker.compiler.batch.run import Run
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.libraries.tokenizers import call_settings, set_call_settings
@@ -45,17 +44,14 @@ _MAX_RECORD_BYTES = 1 << 30
 _MAX_NOTES = 64
 
 
-@dataclass(eq=False)
-class _Encodings(BatchProxy):
-    """The samples' `BatchEncoding`s, as a dict of columns."""
-
-    data: dict[str, Column]
+class _Encodings(MappingProxy):
+    """The samples' `BatchEncoding`s."""
 
 
 def _attribute(run: Run, owner: _Encodings, name: str) -> Any:
     if name in owner.data:
         return owner.data[name]
-    if name in ("items", "get", "pop"):
+    if name in ("items", "keys", "get", "pop"):
         return run.attribute(owner.data, name)
     if name == "__class__":
         return BatchEncoding
