@@ -43,6 +43,7 @@ class Texts:
     def __init__(self, make_tokenizer, read):
         rng = random.Random(0)
         self.texts = [" ".join(rng.choices(WORDS, k=3 + i)) + " [MASK]" for i in range(12)]
+        self.texts = np.array(self.texts, object)
         self.tokenizer, self.read = make_tokenizer(), read
 
     def __len__(self):
@@ -165,7 +166,8 @@ def test_changes_within_and_between_epochs(seed):
 
 def flattened(tokenizer, text):
     encoded = tokenizer(text, return_tensors="pt", return_token_type_ids=True, **PADDED)
-    return {key: value.flatten() for key, value in encoded.items()}, encoded.input_ids[0, 1:]
+    first = encoded.input_ids[0, 1:] if "input_ids" in encoded else None
+    return {key: value.flatten() for key, value in encoded.items()}, first, {**encoded}
 
 
 def listed(tokenizer, text):
@@ -361,3 +363,20 @@ def test_an_image_processor_is_cached_until_it_or_the_file_changes(tmp_path, nam
 
     changes = {3: lambda _: write(paths[0], 9), 5: lambda x: setattr(x.processor.size, "width", 20)}
     assert hits_with_torchs_results(make, changes, epochs=4) >= 8
+
+
+def test_a_hit_of_an_image_processor_resizes_nothing(tmp_path, monkeypatch):
+    Image.new("RGB", (40, 30), "red").save(path := tmp_path / "red.jpg")
+    calls, interpolate = [], torch.nn.functional.interpolate
+
+    def counted(*arguments, **options):
+        calls.append(options)
+        return interpolate(*arguments, **options)
+
+    def read(processor, path):
+        return processor(Image.open(path).convert("RGB"))["pixel_values"][0]
+
+    for module in "torchvision.transforms.v2.functional._geometry", "torch.nn.functional":
+        monkeypatch.setattr(f"{module}.interpolate", counted)
+    hits_with_torchs_results(lambda: Media(transformers.ViTImageProcessor(), read, [path] * 4))
+    assert len(calls) == 3 * 4 + 1

@@ -30,6 +30,7 @@ _HELPERS = {"BboxProcessor", "KeypointsProcessor", "BboxParams", "KeypointParams
 _OWN_STATE = "seed", "py_random", "random_generator", "is_sequence_input", "label_manager"
 _RULES = Rules(lambda x: x in _FIXED or x.__name__ in _HELPERS, ("params", *_OWN_STATE))
 _LIST_FLAGS = "_images_was_list", "_masks_was_list"
+_ZEROS = bytes(32)
 _call = Compose.__call__
 
 
@@ -42,6 +43,8 @@ def _is_fixed(step: Any) -> bool:
 
 
 class _Steps(pipelines.FixedSteps):
+    is_known_pure = True
+
     def __init__(self, compose: Any) -> None:
         self._filters = compose.check_each_transform
         candidates = [*itertools.takewhile(_is_fixed, compose.transforms)]
@@ -110,7 +113,7 @@ def _compose(run: LazyRun, function: Any, compose: Any, /, **data: Any) -> Prepa
         is_image = compose._additional_targets.get(name, name) in ("image", "mask")
         if is_image and is_pending(value) and value.kind is np.ndarray:
             proxies[name] = value
-            data[name] = np.broadcast_to(np.zeros((), value.dtype), value.shape)
+            data[name] = np.ndarray(value.shape, value.dtype, _ZEROS, strides=[0] * value.ndim)
         else:
             data[name] = materialise(value)
     copy = object.__new__(Compose)

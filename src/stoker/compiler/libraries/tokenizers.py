@@ -114,6 +114,7 @@ def are_texts(values: Any) -> bool:
 
 
 class _Encoder(configured.Subject):
+    is_known_pure = True
     load = staticmethod(records.load_small)
 
     def __init__(self, tokenizer: Any) -> None:
@@ -122,9 +123,6 @@ class _Encoder(configured.Subject):
 
     def is_current(self) -> bool:
         return self._backend.is_current()
-
-    def generators(self) -> list[Any]:
-        return []
 
     def to_plain(self, result: Any) -> Any:
         return result.__getstate__()

@@ -109,6 +109,7 @@ class TokenizerSubject(configured.Subject):
         self._backend = None if self.native is None else Backend(self.native)
         self._state = ObjectState(_FAST if self._backend else _SLOW, tokenizer, BatchEncoding)
         self.text = f"{self._state.text} {self._backend and self._backend.text}"
+        self.is_known_pure = self._backend is not None
         # What a fast one logs depends on only the options, or else on the length.
         self.logger = None if self._backend else logging.getLogger(transformers.__name__)
         self.settings: dict[str, Any] = {}
@@ -118,9 +119,6 @@ class TokenizerSubject(configured.Subject):
         if vars(self._tokenizer).get("_tokenizer") is not self.native:
             return False
         return self._state.is_current() and (self._backend is None or self._backend.is_current())
-
-    def generators(self) -> list[Any]:
-        return [] if self._backend else super().generators()
 
     def note_settings(self, options: str) -> None:
         if len(self.settings) < _MAX_KINDS_OF_CALL:

@@ -9,6 +9,7 @@ import collections
 import contextlib
 import functools
 import logging
+import statistics
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -21,7 +22,7 @@ from stoker.compiler.memo.calls import Call, Ref, key_of
 from stoker.compiler.memo.execution import digest_of
 from stoker.compiler.memo.keeping import cpu_clock, gain_of, keying_seconds
 from stoker.compiler.memo.records import MISSING
-from stoker.compiler.memo.results import NEW
+from stoker.compiler.memo.results import NEW, SIZE
 from stoker.compiler.memo.sites import CallSite
 from stoker.compiler.memo.tracer import Tracer
 from stoker.compiler.registry import OPS, Op
@@ -29,6 +30,10 @@ from stoker.introspect import generators
 from stoker.introspect.fingerprints import generator_digest
 from stoker.introspect.libraries import is_unpatched, package_of
 
+_CHECKED_RUNS, _JUDGED_RUNS = 2, 7
+_HIT_SECONDS = 600e-6
+"""About what a hit costs, with its share of the miss before it."""
+_QUICK = "is too quick to be worth caching"
 _MAX_DESCRIPTIONS = 32
 """A site closes if it has needed so many in one epoch, as for an object made for each sample."""
 
@@ -46,6 +51,8 @@ class Subject:
     logger: logging.Logger | None = None
     """The logger to which a call may write."""
 
+    is_known_pure = False
+    """Whether no call edits its arguments or draws, so that only the first are checked for that."""
     load = staticmethod(records.load)
 
     def is_current(self) -> bool:
@@ -74,6 +81,7 @@ class _Subjects:
     def __init__(self) -> None:
         self.by_id: dict[int, tuple[Any, Any]] = {}
         self.descriptions: collections.Counter[CallSite] = collections.Counter()
+        self.savings: dict[CallSite, list[float]] = collections.defaultdict(list)
 
 
 _SUBJECTS: "weakref.WeakKeyDictionary[Tracer, _Subjects]" = weakref.WeakKeyDictionary()
@@ -187,8 +195,9 @@ def _compute(tracer: Tracer, call: Call, subject: Subject, inputs: Inputs) -> An
     site.runs += 1
     site.count_try()
     reachable = [x.object_of(x.root) for x in inputs.memories] + inputs.copied
-    watched = subject.generators()
-    digests, draws = [*map(digest_of, reachable)], [*map(generator_digest, watched)]
+    is_checked = site.runs <= _CHECKED_RUNS or not subject.is_known_pure
+    checked, watched = (reachable, subject.generators()) if is_checked else ([], [])
+    digests, draws = [*map(digest_of, checked)], [*map(generator_digest, watched)]
     is_intact = is_apart = False
     started = cpu_clock()
     try:
@@ -198,7 +207,7 @@ def _compute(tracer: Tracer, call: Call, subject: Subject, inputs: Inputs) -> An
         with _listening(subject.logger) as logged:
             result, is_quiet = tracer.warnings.call(site, functools.partial(site.relay, prepared))
         seconds = cpu_clock() - started
-        is_intact = digests == [*map(digest_of, reachable)]
+        is_intact = digests == [*map(digest_of, checked)]
         plain = _separate(subject, result, reachable)
         is_apart = is_intact and plain is not MISSING
     finally:
@@ -209,17 +218,27 @@ def _compute(tracer: Tracer, call: Call, subject: Subject, inputs: Inputs) -> An
         site.close(sites.UNKNOWN)
     is_pure = is_apart and is_quiet and not logged and draws == [*map(generator_digest, watched)]
     if is_pure and all(x.is_unchanged() for x in call.files if x.is_unchanged):
-        check_seconds, is_current = _timed(subject.is_current)
-        if is_current:
-            call.entry = [NEW, seconds - check_seconds - keying_seconds(inputs), _size_of(plain)]
-            site.last_gain = gain_of(call.ancestors(), call.entry[-1])
+        started = time.perf_counter()
+        if subject.is_current():
+            costs = time.perf_counter() - started + _HIT_SECONDS + keying_seconds(inputs)
+            call.entry = [NEW, _judge(tracer, call, seconds - costs), _size_of(plain)]
+            site.last_gain = gain_of(call.ancestors(), call.entry[SIZE])
             tracer.librarian.store(call, plain)
     return result
 
 
-def _timed(function: Callable[[], Any]) -> tuple[float, Any]:
-    started, result = time.perf_counter(), function()
-    return time.perf_counter() - started, result
+def _judge(tracer: Tracer, call: Call, saved: float) -> float:
+    """Return the seconds that the site's calls usually save, and close it if they save none.
+
+    A miss costs more than a hit does, so a site's results are stored either all or not at all.
+    """
+    savings = _SUBJECTS[tracer].savings[call.site]
+    if len(savings) < _JUDGED_RUNS:
+        savings.append(saved)
+    usual = statistics.median_low(savings)
+    if len(savings) == _JUDGED_RUNS and usual <= 0 and not call.refs:
+        call.site.close(_QUICK)
+    return usual
 
 
 def _separate(subject: Subject, result: Any, arguments: list[Any]) -> Any:
