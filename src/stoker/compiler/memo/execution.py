@@ -160,7 +160,7 @@ class Attempt:
         may_view = self._first is not MISSING and len(call.refs) == 1 and not inputs.copied
         reachable = self._reachable
         if inputs.has_handles:  # a call reaches only the parts of a handle that it is given
-            reachable = [*map(self._resolve, call.refs), *inputs.copied]
+            reachable = [*map(inputs.current, call.refs), *inputs.copied]
         how = results.relation(result, reachable, is_fresh=is_fresh, may_view=may_view)
         if how == NEW and (entry := results.small_entry(result)):
             return entry
