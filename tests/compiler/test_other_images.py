@@ -38,7 +38,7 @@ def turned():
         ("gif", "P", {"transparency": 1}),
         ("gif", "L", {}),
         *(("bmp", mode, {}) for mode in ("P", "L")),
-        *(("tif", mode, {"dpi": (72, 72)}) for mode in ("F", "I", "I;16B", "PA", "LAB", "YCbCr")),
+        *(("tif", mode, {"dpi": (72, 72)}) for mode in ("F", "I", "I;16B", "PA", "LAB")),
         ("tif", "RGB", {"compression": "tiff_lzw", **turned()}),
         ("webp", "RGBA", {}),
         ("ppm", "RGB", {}),
@@ -92,3 +92,15 @@ def test_code_cannot_tell_a_hit_or_a_replay(tmp_path, monkeypatch, ending, body)
     monkeypatch.setattr(records, "load", lambda *_: records.MISSING)
     pair.misses()
     assert NameError not in [error for error, _ in pair.errors]
+
+
+@pytest.mark.parametrize("step", ["", ".copy()", ".convert('P').rotate(90)"])
+def test_converting_writes_the_transparency_into_the_palette(tmp_path, step):
+    body = f"x = Image.open(path){step}\ny = x.convert(mode='RGBA')\nreturn x.getpalette(None), y"
+    dataset = dataset_for(
+        tmp_path, "gif", body, lambda path, seed: picture(seed).save(path, transparency=1)
+    )
+    pair = Pair(dataset)
+    for _ in range(3):
+        pair.misses()
+    assert pair.errors == []

@@ -14,7 +14,7 @@ from PIL import Image, ImageMode
 from stoker.compiler.graph.images import VERSIONS
 from stoker.compiler.graph.sources import Source, status_of
 from stoker.compiler.lazy.run import LazyRun
-from stoker.compiler.lazy.values import Proxy, is_pending, materialise
+from stoker.compiler.lazy.values import Proxy, is_pending, kind_of, materialise
 from stoker.compiler.memo.arguments import FREEZERS, Inputs
 from stoker.compiler.memo.calls import Frozen
 from stoker.compiler.memo.sites import CallSite
@@ -42,6 +42,13 @@ def _still_holds(file: Any, source: Source) -> bool:
     if type(file) is io.BytesIO:
         return file.getvalue() == source.data
     return source.is_current(file) if source.link is not None else source.is_at(file.name)
+
+
+def may_change_palette(run: LazyRun, image: Any, mode: Any = None, *_: Any, **_named: Any) -> bool:
+    """Return whether `convert` would write any transparency into the image's own palette."""
+    has_alpha = type(mode) is str and mode in ("LA", "PA", "RGBA")
+    is_image = has_alpha and issubclass(kind_of(image), Image.Image)
+    return is_image and run.field(run.site, image, "mode") == "P"
 
 
 class OtherImage(Proxy):
@@ -104,7 +111,8 @@ class OtherImage(Proxy):
     def bound_method(self, name: str) -> Any:
         def apply(*arguments: Any, **keywords: Any) -> Any:
             run, site = self.run, self.run.site
-            pixels = self.pixels() if self.value is None else None
+            is_write = name == "convert" and may_change_palette(run, self, *arguments, **keywords)
+            pixels = None if is_write or self.value is not None else self.pixels()
             method = run.method(site, materialise(self) if pixels is None else pixels, name)
             return run.call(site, method, *arguments, **keywords)()
 

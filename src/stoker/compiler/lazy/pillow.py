@@ -16,7 +16,7 @@ from stoker.compiler.graph.nodes import Node
 from stoker.compiler.lazy import images
 from stoker.compiler.lazy.images import defer_step, is_checked, is_image, node_of
 from stoker.compiler.lazy.opened import Opened, open_image
-from stoker.compiler.lazy.other_images import proxy_for
+from stoker.compiler.lazy.other_images import may_change_palette, proxy_for
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, given, is_pending, materialise
 from stoker.kernels import pixels
@@ -58,8 +58,16 @@ def copy(run: LazyRun, _function: Any, image: Any) -> Prepared | None:
     return None if (node := node_of(image)) is None else images.proxy_for(run, node, image.info)
 
 
-def convert(run: LazyRun, function: Any, image: Any, mode: Any = None) -> Prepared | None:
-    if not is_image(image) or (mode is not None and (type(mode) is not str or mode not in MODES)):
+def convert(
+    run: LazyRun, function: Any, image: Any, mode: Any = None, *rest: Any, **named: Any
+) -> Prepared | None:
+    if run.tracer is not None and may_change_palette(run, image, mode):
+        named = {name: materialise(value) for name, value in named.items()}
+        arguments = map(materialise, (image, mode, *rest))
+        return run.from_site(functools.partial(function, *arguments, **named))
+    if rest or named or not is_image(image):
+        return None
+    if mode is not None and (type(mode) is not str or mode not in MODES):
         return None
     if mode in (None, image.mode):
         return copy(run, function, image)

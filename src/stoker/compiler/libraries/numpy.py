@@ -115,7 +115,7 @@ for _owner, _names, _count, _examples in [
     ),
     (np, "equal not_equal less less_equal greater greater_equal outer", 2, "x, y"),
     (np, "bitwise_and bitwise_or bitwise_xor left_shift right_shift", 2, "grey, grey"),
-    (np, "amax amin around nansum nanstd nanvar nanargmax nanargmin cumprod", 2, "x"),
+    (np, "amax amin nansum nanstd nanvar nanargmax nanargmin cumprod", 2, "x"),
     (np, "argwhere tril triu cov corrcoef gradient angle unwrap", 9, "x"),
     (np, "isclose allclose array_equal setdiff1d intersect1d union1d kron inner", 9, "x, y"),
     (np, "partition argpartition resize", 9, "x, i"),
@@ -140,7 +140,7 @@ _RANKS = "percentile quantile nanpercentile nanquantile"
 define(np, _RANKS, UNLOOPED, **_NEW, max_arguments=3, requires=_KEPT, examples="x, 0.5")
 define(np, "nanmedian", UNLOOPED, **_NEW, max_arguments=2, requires=_KEPT, examples="x")
 define(np, "nan_to_num", UNLOOPED, **_NEW, requires=(Only("copy", 1, (True,)),), examples="x")
-_VIEWS = "atleast_3d real imag diag diagonal asfortranarray average size histogram"
+_VIEWS = "around atleast_3d real imag diag diagonal asfortranarray average size histogram"
 define(np, _VIEWS, UNLOOPED, examples="x")
 define(np, "array_split hsplit vsplit rollaxis", UNLOOPED, examples="x, 1")
 define(np, "meshgrid histogram2d", UNLOOPED, examples="x[0], y[0]")

@@ -50,9 +50,8 @@ add_setting(cv2.ipp.useIPP_NotExact, cv2.ipp.setUseIPP_NotExact)
 add_setting(cv2.getNumThreads, cv2.setNumThreads)
 
 if type(cv2.imread) is type(_imdecode) is types.BuiltinFunctionType:
-    _OTHERS = ".bmp .tif .tiff .webp .pgm .ppm .pfm .jp2 .exr .hdr"
     _FLAGS = (Only("flags", 1, (*range(-1, 512),)),)  # an array there is an output
-    _lower = ending_in(_OTHERS, _imread)
+    _lower = ending_in(".bmp .tif .tiff .webp .pgm .ppm .pfm .jp2 .exr .hdr", _imread)
     define(cv2, "imread", reads_file(0), lower=_lower, requires=_FLAGS, examples="image_file")
 define(cv2, "imdecode imencode", UNLOOPED, returns=Returns.NEW, max_arguments=2)
 

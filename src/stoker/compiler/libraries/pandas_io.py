@@ -28,13 +28,13 @@ class _SameOptions(Guard):
 
 
 _FIRST = copy.deepcopy(_settings())
-_COMPANIONS = "pyarrow fastparquet openpyxl numexpr bottleneck"
+_COMPANIONS = "pyarrow fastparquet numexpr bottleneck"
 add_versions("pandas", lambda: f"{_FIRST} {installed(_COMPANIONS)}")
 
 _WHOLE = tuple(Only(name, None) for name in ("chunksize", "iterator", "parse_dates", "filesystem"))
 _READER: dict[str, Any] = {"guard": _SameOptions([]), "max_arguments": 1, "requires": _WHOLE}
 define(pd, "read_csv read_table", reads_file(0), **_READER, examples="text_file")
-for _format in "parquet", "feather", "excel":
+for _format in "parquet", "feather":
     define(pd, f"read_{_format}", reads_file(0), **_READER, examples=f"{_format}_file")
 
 _STEP: dict[str, Any] = {"guard": _SameOptions([]), "requires": (Only("inplace", None),)}
