@@ -62,7 +62,8 @@ class DataLoader(BaseLoader[T_co]):
         device_transform: applied to each batch after that copy.
         cluster: "ray" runs the workers on a Ray cluster.
         compile: whether the dataset's code may be run in a quicker way that gives the same bytes.
-        cache_bytes: memory for decoded files. None is a safe share under "auto", and else none.
+        cache_bytes: memory for the results of fixed steps: a size, "auto" for a safe share, or 0.
+            None means "auto" under `num_workers="auto"`, and otherwise 0.
         cache_dir: a local folder that keeps them across runs, up to `cache_dir_bytes`.
     """
 

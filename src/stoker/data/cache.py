@@ -316,6 +316,11 @@ def cache(
 ) -> CachedDataset | CachedFunction:
     """Keep a dataset's samples, or a function's results, in memory that all workers share.
 
+    A hit is a private copy. Two workers that miss one key at the same moment both read it. A cached
+    dataset passes other attributes to its source, and a batch's misses to its `__getitems__`.
+    Pickling or deep-copying the cache leaves the samples out. Under spawn, a cache that is only a
+    global variable is made anew in each worker, unless it has a name.
+
     Args:
         source: A dataset with `__getitem__`, or a function such as path to bytes. The cache does
             not notice changes to it: call `clear()`.
@@ -324,7 +329,8 @@ def cache(
         compress: "lz4" or "zstd" holds the samples compressed.
         transform: Applied to each sample after the cache, so augmentations stay fresh.
         name: Your processes on this machine share samples if they give the same name, and
-            sources with the same code and parameters.
+            sources with the same code and parameters, which are compared at the first read and
+            after `clear()`. They need one `TMPDIR` and one container. The first sets the size.
     """
     is_dataset = hasattr(type(source), "__getitem__")
     if isinstance(source, IterableDataset):

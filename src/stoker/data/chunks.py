@@ -25,11 +25,16 @@ class ChunkSampler(DistributedSampler[int]):
     """Shuffles the chunks, then the samples within each `window` chunks.
 
     `chunk_size` is the number of samples in a chunk, or a list with the length of each chunk. The
-    order depends only on `seed` and the epoch, so call `set_epoch` before each epoch.
+    order depends only on `seed` and the epoch, so call `set_epoch` before each epoch. A `Subset` is
+    chunked by where its samples lie in the dataset under it.
+
+    The reader must keep `window` chunks unpacked, and each worker unpacks them for itself. For
+    HDF5, pass `rdcc_w0=0` and an `rdcc_nbytes` with room for one chunk more.
 
     Each rank reads chunks of its own. Where the samples do not divide evenly, `remainder` says
     whether to "keep" shares that differ by one sample, "pad" the short ones, or "drop" the excess.
     It is a `DistributedSampler`, so that frameworks do not divide its share a second time.
+    `num_replicas` and `rank` come from `torch.distributed`, or from `WORLD_SIZE` and `RANK`.
     """
 
     def __init__(
@@ -207,7 +212,10 @@ class ChunkSampler(DistributedSampler[int]):
         }
 
     def state_dict(self) -> dict[str, int]:
-        """Return the epoch, and how many of its indices have been drawn."""
+        """Return the epoch, and how many of its indices have been drawn. Any rank can load it.
+
+        Workers draw ahead of the training loop, so with workers, save the loader's state instead.
+        """
         position = {"seed": self.seed, "epoch": self.epoch, "drawn": self._drawn}
         return {"version": _VERSION, **position, **self._shape()}
 

@@ -21,7 +21,13 @@ data a second time.
 
 
 def per_worker(factory: Callable[[], T]) -> "PerWorker[T]":
-    """Return a function that gives this process's own `factory()`, opened on first use."""
+    """Return a function that gives this process's own `factory()`, opened on first use.
+
+    Call it wherever you need the handle: one that you store crosses a fork like any other object.
+    A worker's handle is never closed, so flush or commit what you write there. The threads of a
+    process share one handle, so SQLite may need `check_same_thread=False`. Under spawn, torch's own
+    loader needs a factory that can be pickled, such as `functools.partial(h5py.File, path, "r")`.
+    """
     if not callable(factory):
         raise TypeError(
             f"per_worker() takes a function that opens the handle, not a {type(factory).__name__}. "

@@ -1,4 +1,7 @@
-"""Detects a cached source that draws random numbers. Any process."""
+"""Detects a cached source that draws random numbers. Any process.
+
+Outside the main thread, only draws from `random` and torch are seen.
+"""
 
 import contextlib
 import random

@@ -46,8 +46,16 @@ def share(sequence: Any) -> Any:
     """Pack the items into one read-only sequence that workers read without copying it.
 
     Each read returns a fresh copy of the item. Keep no other reference to the original list, or its
-    memory stays in use. A generator works too, and then the list never has to exist. A pandas frame
-    or series gives a new frame or series, whose columns of objects are packed.
+    memory stays in use. A generator works too, and then the list never has to exist. An object that
+    many items refer to is stored with each of them.
+
+    A slice, `+` and `copy()` give ordinary lists, and `nbytes` is the size of the block. A new
+    worker receives the block itself, and any other pickle holds a copy of the items.
+
+    A pandas frame or series gives a new one, whose columns of objects are packed and read-only,
+    with the dtype `shared`. The index is not packed. Selecting rows or columns keeps them packed,
+    and other methods, such as `groupby`, run on an unpacked copy. A column's `values` unpacks it
+    once in each process, so index the column itself in `__getitem__`.
     """
     if is_pandas(type(sequence)) and hasattr(sequence, "iloc"):
         from stoker.data.frames import share_frame

@@ -1,4 +1,8 @@
-"""Which seed the user gave a generator, and which generators are alike. Any process."""
+"""Which seed the user gave a generator, and which generators are alike. Any process.
+
+A generator that the system seeded follows the epoch's seed alone. So does one with a NumPy seed of
+96 bits or more, which looks the same.
+"""
 
 import functools
 import random

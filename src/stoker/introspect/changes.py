@@ -1,4 +1,10 @@
-"""Detects what has changed in a dataset since it was last inspected. Any process."""
+"""Detects what has changed in a dataset since it was last inspected. Any process.
+
+The comparison follows instance attributes and the items of containers, to any depth. It misses a
+tensor's `.grad`, and writes that bypass the version counter of a sparse, quantized or GPU tensor.
+It also ignores writes to a memmap or a shared tensor, which workers see anyway. A live worker is
+replaced and never updated, because it may have kept something that it derived from the old value.
+"""
 
 import types
 from collections import deque

@@ -1,4 +1,8 @@
-"""`exclude=`: attributes that workers do without. Found in the trainer, replaced in a worker."""
+"""`exclude=`: attributes that workers do without. Found in the trainer, replaced in a worker.
+
+The trainer's object is untouched, so excluding cannot speed up a fork. Names reach through a
+`Subset`, and one that does not exist is an error when the loader is made.
+"""
 
 import difflib
 import types

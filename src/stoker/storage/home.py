@@ -1,4 +1,9 @@
-"""Which store a cache uses: how big it is, and how other processes reach it. Any process."""
+"""Which store a cache uses: how big it is, and how other processes reach it. Any process.
+
+A store stops growing when free memory falls to its *floor*, and below half of that it drops its
+newest records. The floor of a store that draws on the common budget is at least half of the budget.
+A full store evicts nothing: a shuffled epoch needs every sample once, so that could only lose hits.
+"""
 
 import functools
 import uuid

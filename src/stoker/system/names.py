@@ -1,4 +1,8 @@
-"""Named shared memory, which unrelated processes of one user can find. Any process."""
+"""Named shared memory, which unrelated processes of one user can find. Any process.
+
+The processes meet through a small file in a private temporary folder. After a SIGKILL, that file
+stays until the user next opens a name. On macOS and Windows, the memory's contents stay with it.
+"""
 
 import contextlib
 import hashlib

@@ -1,7 +1,9 @@
 """Pickles a spec for workers that were not forked from the trainer.
 
 `pack` runs in the trainer, and `unpack` in each worker. Objects are pickled as multiprocessing does
-for a spawn, so shared objects stay shared. Code that cannot be imported is pickled by value.
+for a spawn, so shared objects stay shared. Code that cannot be imported is pickled by value,
+with the globals that it uses. Arrays and tensors are copied into one block that all workers map,
+and a memmap goes as its path.
 """
 
 import collections

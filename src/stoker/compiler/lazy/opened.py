@@ -1,4 +1,9 @@
-"""Proxies for image files that have been opened. Any process."""
+"""Proxies for image files that have been opened. Any process.
+
+A whole baseline JPEG is decoded by region, or by Pillow if libjpeg-turbo has any complaint. With
+the cache on, other whole JPEGs and PNGs go to Pillow's codec once. Pillow itself decodes damaged
+files, CMYK JPEGs and the rest, at the line where it would have.
+"""
 
 import ast
 import contextlib
