@@ -1,4 +1,4 @@
-"""The examples on the manual's pages, each in a fresh interpreter."""
+"""The manual's examples that need optional libraries, each in a fresh interpreter."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 from support import run_script
 
 DOCS = Path(__file__).parents[2] / "docs"
-TEXT = "".join((DOCS / f"{name}.md").read_text() for name in ("frameworks", "albumentations"))
+TEXT = "".join(page.read_text() for page in sorted(DOCS.glob("*.md")) if page.stem != "ray")
 EXAMPLES = re.findall(r"^```py\n(.*?)^```", TEXT, re.DOTALL | re.MULTILINE)
 
 

@@ -1,13 +1,10 @@
 """timm's own dataset, transforms and loader."""
 
-import re
-from pathlib import Path
-
 import pytest
 import timm.data
 import torch
 from deferring import picture
-from support import assert_same, run_script, seed_all
+from support import assert_same, seed_all
 
 import stoker
 
@@ -36,9 +33,3 @@ def test_patch_gives_timms_batches(folder, prefetches, options):
     name, stats = list(stoker.report().items())[-1]
     assert "over ImageDataset, first read at test_timm.py" in name
     assert (stats.batches, stats.cache_hits) == (6, 24)
-
-
-def test_the_page(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "timm.md").read_text()
-    (example,) = re.findall(r"(?ms)^```py\n(.*?)^```", page)
-    assert "hits" in run_script(tmp_path, example)
