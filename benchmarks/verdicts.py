@@ -1,7 +1,12 @@
-"""Checks on a workload for each verdict that it is right, and that its advice pays as promised."""
+"""Checks on a workload for each verdict that it is right, and that its advice pays as promised.
 
+`python benchmarks/verdicts.py recipes [RECIPE ...]` checks `stats()` and the doctor on recipes.
+"""
+
+import contextlib
 import hashlib
 import multiprocessing
+import statistics
 import sys
 import time
 
@@ -9,6 +14,8 @@ from measuring import apart, family, memory, number, table
 from workloads import Numbered, Paths, Sleeping, Tiny
 
 import stoker
+from stoker.doctor.estimate import RUN_EPOCHS, StepCost
+from stoker.doctor.examine import Patient, examine
 
 
 class Computing(Numbered):
@@ -122,5 +129,60 @@ def main():
         sys.exit("\n\n".join(wrong))
 
 
+STEP_SHARE = 0.2
+"""A recipe's simulated step, as a share of the time that torch takes for a batch."""
+
+
+def trained(loader, step, options=None):
+    """Return the seconds of a run, from its first three epochs. `options` are for `patch`."""
+    times = []
+    with contextlib.nullcontext() if options is None else stoker.patch(**options):
+        for _ in range(3):
+            started = time.perf_counter()
+            for _ in loader:
+                time.sleep(step)
+            times.append(time.perf_counter() - started)
+    return times[0] + (RUN_EPOCHS - 1) * statistics.mean(times[1:])
+
+
+def follow_advice(name):
+    """Return the doctor's and `stats()`'s advice on a recipe, with each promise and gain."""
+    from gains import FOLDER, start
+
+    make = start(name)
+    started = time.perf_counter()
+    batches = sum(1 for _ in make(FOLDER))
+    step = STEP_SHARE * (time.perf_counter() - started) / batches
+    report = examine([Patient(name, make(FOLDER), StepCost(step))], 10, setup=None)
+    offer = report["doctor"]["advised"] or {"setting": "none", "options": None, "gain": None}
+    gain = trained(make(FOLDER), step) / trained(make(FOLDER), step, offer["options"])
+    before = trained(loader := make(FOLDER), step, {})
+    stats = [*stoker.report().values()][-1]
+    ours = {key: x for key, x in stats.change.items() if not hasattr(loader, key)}
+    vars(loader).update({key: x for key, x in stats.change.items() if key not in ours})
+    loader.prefetch_factor = 2 if loader.num_workers else None
+    after = trained(loader, step, ours) if stats.gain else before
+    return (offer["setting"], offer["gain"], gain), (stats.change, stats.gain, before / after)
+
+
+def on_recipes(names):
+    from recipes import RECIPES
+
+    rows, wrong = [], []
+    for name in names or RECIPES:
+        row = [RECIPES[name][0]]
+        for advice, promised, got in apart(follow_advice, name, seconds=600):
+            row += [advice or "none", *(f"{x:.1f}x" if promised else "" for x in (promised, got))]
+            if promised and got < 2 / 3 * promised:
+                wrong.append(f"{name}: {advice} promised {promised:.1f}x, and gave {got:.1f}x")
+        rows.append(row)
+    print(table(["Recipe", "The doctor", "Promised", "Got", "`stats()`", "Promised", "Got"], rows))
+    if wrong:
+        sys.exit("\n".join(wrong))
+
+
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] == ["recipes"]:
+        on_recipes(sys.argv[2:])
+    else:
+        main()

@@ -1,22 +1,21 @@
 """Putting stoker's engine behind any torch loader. Runs in the trainer."""
 
 import dataclasses
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any, Literal, TypeVar
 
 import torch.utils.data
 
-from stoker.compiler.explain import Explanation, describe_kept, refused
-from stoker.engine.config import spec_of, why_torchs_engine
+from stoker.compiler.explain import Explanation
+from stoker.engine.config import why_torchs_engine
 from stoker.engine.context import LoaderContext
 from stoker.engine.iterator import LoaderIterator
-from stoker.engine.observations import explanation_of, observe
+from stoker.engine.observations import observe
 from stoker.options import OpenPrefetch, Options, WorkerCount, worker_count
-from stoker.pipeline import may_cache, reads_files
+from stoker.profiling.explanation import explain_loader
 from stoker.registry import register
 from stoker.sizes import format_arguments
-from stoker.stats.caching import describe_use, gain_from_more
 from stoker.stats.report import Stats
 from stoker.torch_internals import untraced
 
@@ -149,24 +148,13 @@ class BaseLoader(torch.utils.data.DataLoader[T_co]):
         return Stats.of(*observe(context_of(self)))
 
     @untraced
-    def explain(self) -> Explanation:
-        """Return whether the dataset is compiled, or else the file, line, reason and remedy."""
-        if (reason := why_torchs_engine(self)) is not None:
-            return refused(f"torch's own iterator runs {reason}")
-        spec, context = spec_of(self, self._options()), context_of(self)
-        explanation, use = explanation_of(spec, context), context.caching.use()
-        if use is None and not may_cache(spec):
-            return explanation
-        if use is None and self._options().has_cache(self.num_workers):
-            texts = ["It is on, and fills from the next iter()."]
-        elif use is None:
-            texts = [gain_from_more(use, 0) if reads_files(spec) else ""]
-        else:
-            kept = context.profile.decision.kept.values()
-            texts = [describe_use(use), gain_from_more(use, context.metrics.epochs)]
-            samples = len(self.dataset) if isinstance(self.dataset, Sized) else 0
-            texts = [" ".join(filter(None, texts)), *describe_kept(kept, samples)]
-        return dataclasses.replace(explanation, cache="\n".join(filter(None, texts)))
+    def explain(self, *, profile: bool | None = None) -> Explanation:
+        """Return what is compiled, line by line, and why the rest is not.
+
+        For the lines, a subprocess reads a few samples. By default it does so only where the source
+        proves that reading has no side effect. `profile=True` always does, and `False` never.
+        """
+        return explain_loader(self, self._options(), context_of(self), profile)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_stoker_context"}

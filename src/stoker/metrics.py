@@ -401,5 +401,9 @@ class Circumstances:
     file_cache: CacheUse | None = None
     reads_files: bool = False
     """Whether a file cache could serve the dataset."""
+    may_cache: bool = False
+    """Whether the cache could keep some of the dataset's steps, files or not."""
+    builder: str = "stoker"
+    """Either "stoker" for its own class, or under `patch` "torch" or the library that makes it."""
     warnings: frozenset[str] = frozenset()
     """The kinds of warning that the loader has given, which advice must not contradict."""

@@ -324,4 +324,6 @@ def _explain_reading(spec: FetchSpec) -> Explanation:
     if _hints(spec).waits:
         found = refused("its samples wait", "if it is thread-safe, threads= overlaps the waits")
     rejection = verdicts.get(LazyStrategy.name, KEPT)
-    return explain_lazy(spec.dataset, found, rejection, spec.decision.materialised_at)
+    found = explain_lazy(spec.dataset, found, rejection, spec.decision.materialised_at)
+    is_cached = spec.decision.kept and rejection == KEPT and not found.compiled
+    return Explanation(True, cached=True) if is_cached else found

@@ -3,6 +3,7 @@
 import html
 import inspect
 import os
+import traceback
 import weakref
 from collections import deque
 from typing import Any
@@ -14,10 +15,12 @@ from stoker.engine.context import LoaderContext
 from stoker.engine.observations import circumstances_of, observe
 from stoker.metrics import Circumstances, Metrics
 from stoker.pools import is_users_module
-from stoker.stats.report import Stats, printable
+from stoker.sizes import printable
+from stoker.stats.report import Stats
 from stoker.system import forks
 
 _MAX_KEPT = 40
+_BUILDERS = "timm.data.loader", "ultralytics.data.build", "transformers.trainer"
 _IN_ORDER, _SHUFFLED = ", in order", ", shuffled"
 
 
@@ -34,6 +37,16 @@ def name_of(loader: data.DataLoader[Any], verb: str) -> str:
         name += f", {verb} at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
     rank, world = ranks.rank_and_world()
     return name + f", rank {rank}" * (world > 1) + _order_of(loader)
+
+
+def _builder_of(loader: data.DataLoader[Any]) -> str:
+    """Return who takes the options of a loader that is being iterated, for advice to name."""
+    if hasattr(type(loader), "_stoker_options"):
+        return "stoker"
+    seeding = getattr(loader.worker_init_fn, "func", None)
+    modules = {type(loader).__module__, getattr(seeding, "__module__", None)}
+    modules |= {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+    return next((x.partition(".")[0] for x in _BUILDERS if x in modules), "torch")
 
 
 def _order_of(loader: data.DataLoader[Any]) -> str:
@@ -77,7 +90,7 @@ class _Registry:
         if context not in self._live:
             self._count += 1
             label = self._live[context] = self._count, name_of(loader, "first read")
-            ended = self._ended
+            ended, context.builder = self._ended, _builder_of(loader)
 
             def keep_figures(last: LoaderContext) -> None:
                 """Keep only the figures, so that the dataset can be freed."""

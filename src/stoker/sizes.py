@@ -48,3 +48,8 @@ def format_arguments(arguments: Mapping[str, object]) -> str:
 def counted(count: int, noun: str) -> str:
     plural = "es" if noun.endswith("tch") else "s"
     return f"{count:,} {noun}{'' if count == 1 else plural}"
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that the user's text cannot control the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

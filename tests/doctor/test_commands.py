@@ -13,7 +13,7 @@ import pytest
 from support import PATIENCE, script_environment
 
 from stoker.doctor import cli, output
-from stoker.doctor.examine import steady_rate
+from stoker.doctor.measuring import steady_rate
 
 STOKER = [sys.executable, "-m", "stoker"]
 TRAIN = """
@@ -168,12 +168,13 @@ def test_a_trial_cut_off_in_the_middle_of_a_wave_still_gets_the_rate(waves):
 
 
 def test_doctor_and_its_page(run, tmp_path):
-    done = run("doctor", "data.py:loader", "--budget", "8", "--step-ms", "1", "--json", "--html")
+    done = run("doctor", "data.py:loader", "--budget", "4", "--step-ms", "1", "--json", "--html")
     assert done.returncode == 0, done.stderr
     advice = json.loads(done.stdout)["doctor"]
-    assert advice["hottest_lines"][0]["line"] == 6
+    assert max(advice["explanation"]["lines"], key=lambda line: line["share"])["line"] == 6
     assert {trial["engine"] for trial in advice["trials"]} == {"torch", "stoker"}
-    assert advice["call"].startswith("stoker.DataLoader(dataset, batch_size=4, num_workers=")
+    call = 'stoker.DataLoader(dataset, batch_size=4, num_workers="auto", ...)'
+    assert advice["advised"]["edit"] == [call]
     assert NASTY in done.stderr
 
     if (browser := shutil.which("chromium")) is None:
@@ -194,7 +195,9 @@ def test_doctor_and_its_page(run, tmp_path):
     ("words", "text"),
     [
         (["doctor", "nowhere.py:f"], "no Python file nowhere.py"),
-        (["doctor", "data.py"], "is not FILE.py:FUNCTION"),
+        (["doctor", "data.py:"], "is not FILE.py:FUNCTION"),
+        (["doctor", "data.py:loader", "more"], "leave out more"),
+        (["doctor", "nowhere.py"], "no script nowhere.py"),
         (["doctor", "data.py:nothing"], "no function nothing. It defines: Slow, dataset"),
         (["doctor", "data.py:number"], "returned a value of type int"),
         (["doctor", "data.py:broken"], "failed: TypeError: default_collate"),
@@ -247,4 +250,4 @@ def test_each_loader_is_checked_and_profiled_under_the_users_own_line(run, tmp_p
     assert checks == {f"{name}:2, shuffled": True, f"{name}:3, in order": False}
     assert done.returncode == 1
     report = run("run", "--profile", "two.py").stderr
-    assert re.search(r"%, [\d.]+ ms +library.py:17 +return self.steps.*\[Sharpen\]", report), report
+    assert re.search(r"17 +return self.steps.*\n +\d+% eager +Sharpen", report), report

@@ -103,4 +103,4 @@ def test_the_doctor_tries_both_engines(tmp_path):
     assert done.returncode == 0, done.stderr
     advice = json.loads(done.stdout)["doctor"]
     assert {trial["engine"] for trial in advice["trials"]} == {"stoker", "torch"}
-    assert "torch.rand" in advice["hottest_lines"][0]["code"] and not advice["problems"]
+    assert "torch.rand" in str(advice["explanation"]["lines"]) and not advice["problems"]

@@ -73,6 +73,31 @@ def test_verdict(name):
     assert advice in verdict.advice
 
 
+@pytest.mark.parametrize(
+    ("name", "builder", "advice"),
+    [
+        ("too few", "transformers", "Pass dataloader_num_workers=8 to TrainingArguments."),
+        ("too few", "ultralytics", "Pass workers=8 to train()."),
+        ("too few", "torch", 'pass num_workers="auto" to stoker.patch()'),
+        ("slow start", "timm", "Pass persistent_workers=True to create_loader()."),
+        ("slow batch", "torch", 'Pass schedule="dynamic" to stoker.patch()'),
+        ("big heap", "timm", "would help, but timm cannot set it"),
+    ],
+)
+def test_advice_names_the_option_of_whatever_builds_the_loader(name, builder, advice):
+    figures, around, *_ = CASES[name]
+    circumstances = Circumstances(**{"cores": 2, "builder": builder} | around)
+    verdict = judge(dataclasses.replace(USUAL, **figures), circumstances)
+    assert advice in verdict.advice
+    assert verdict.change or verdict.gain is None
+
+
+def test_a_patched_loader_is_not_told_to_take_stokers_options():
+    with stoker.patch():
+        list(loader := torch.utils.data.DataLoader(range(8)))
+    assert observe(context_of(loader))[1].builder == "torch"
+
+
 def test_the_notes_say_what_is_measured():
     assert "host's waiting" in notes_on(Circumstances())[0]
     assert "another rank" in notes_on(Circumstances(world=2))[1]

@@ -11,11 +11,15 @@ import torch
 from xxhash import xxh3_64_hexdigest
 
 from stoker import ranks, torch_internals
-from stoker.doctor.trials import TrialFailed, TrialSetting, in_subprocess, iterate
+from stoker.doctor.trials import TrialSetting, iterate
 from stoker.engine.config import why_torchs_engine
 from stoker.frameworks.patching import TorchLoader
 from stoker.introspect import walk
 from stoker.metrics import clock
+from stoker.profiling.apart import TrialFailed, in_subprocess
+
+Fields = dict[str, str]
+"""A description of each part of a batch, by its path."""
 
 
 def _describe(value: Any) -> str:
@@ -47,9 +51,13 @@ def _fields(value: Any, path: walk.Path, above: tuple[int, ...] = ()) -> Iterato
             yield from _fields(part, (*path, step), (*above, id(value)))
 
 
-def _contents(loader: TorchLoader[Any], setting: TrialSetting, count: int) -> list[dict[str, str]]:
+def fields_of(batch: Any) -> Fields:
+    return dict(_fields(batch, (walk.Step("batch"),)))
+
+
+def _contents(loader: TorchLoader[Any], setting: TrialSetting, count: int) -> list[Fields]:
     batches = itertools.islice(iterate(loader, setting), count)
-    return [dict(_fields(batch, (walk.Step("batch"),))) for batch in batches]
+    return [fields_of(batch) for batch in batches]
 
 
 def _rate(loader: TorchLoader[Any], setting: TrialSetting, count: int) -> float:
@@ -57,7 +65,7 @@ def _rate(loader: TorchLoader[Any], setting: TrialSetting, count: int) -> float:
     return sum(1 for _ in itertools.islice(batches, count)) / (clock() - started)
 
 
-def _difference(settings: list[TrialSetting], runs: list[list[dict[str, str]]]) -> str | None:
+def _difference(settings: list[TrialSetting], runs: list[list[Fields]]) -> str | None:
     for number, (left, right) in enumerate(zip(*runs, strict=False)):
         for path in left | right:
             if left.get(path) != right.get(path):

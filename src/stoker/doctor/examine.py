@@ -1,255 +1,237 @@
-"""`stoker doctor`: try worker counts beside torch's loader, and say which call to use."""
+"""`stoker doctor`: measures each loader under four settings, and says which edit to make."""
 
-import contextlib
+import dataclasses
 import functools
-import importlib.util
+import os
 import sys
-import time
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
-
-from rich.console import Console
-from rich.progress import Progress
-from torch.utils.data import IterableDataset
+from typing import Any, NamedTuple
 
 from stoker import ranks, torch_internals
-from stoker.base import context_of
-from stoker.doctor import hotlines, output
-from stoker.doctor.summary import summarise
-from stoker.doctor.trials import SPAWN_SECONDS, TrialFailed, TrialSetting, in_subprocess, iterate
+from stoker.doctor import estimate
+from stoker.doctor.edits import LoaderCall, edit_for
+from stoker.doctor.estimate import AUTO, CACHE, SWAP, TORCH, LoaderResults, StepCost
+from stoker.doctor.measuring import Measurement, measure
+from stoker.doctor.trials import TrialSetting, own_options, trial_options
+from stoker.engine.config import spec_of, why_torchs_engine
+from stoker.engine.context import LoaderContext
+from stoker.engine.sampling.epoch import length
 from stoker.frameworks.patching import TorchLoader
 from stoker.metrics import clock
+from stoker.options import Options
+from stoker.pipeline import may_cache
+from stoker.profiling.apart import SPAWN_SECONDS, TrialFailed, in_subprocess
+from stoker.profiling.explanation import explain_loader
+from stoker.profiling.lines import CACHE_IS_OFF
 from stoker.sizes import format_arguments
+from stoker.stats.verdict import WAITING
 
-_MAX_TRIED = 32
-_PROFILE_SECONDS = 2.0
-_WAVES = 3  # a trial lasts at least this many times one batch in one worker
-_LEVEL = 0.9  # a rate this close to the best counts as the same
-
-
-class Unusable(Exception):
-    """Raised with one line that says what is wrong with the target."""
+_OPTIONS: dict[str, dict[str, Any]] = {SWAP: {}, CACHE: {"cache_bytes": "auto"}}
+_OPTIONS[AUTO] = {"num_workers": "auto"}
+_MEASURED_SHARE = 0.75
+"""The share of a trial's time that is measured. The rest starts and ends its processes."""
 
 
-def _call(target: str) -> Any:
-    file, _, name = target.rpartition(":")
-    path = Path(file)
-    if not file or not name.isidentifier():
-        raise Unusable(f"{target} is not FILE.py:FUNCTION, as in train.py:make_dataset.")
-    spec = importlib.util.spec_from_file_location(path.stem, path.absolute())
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise Unusable(f"there is no Python file {file}.")
-    sys.path.insert(0, str(path.absolute().parent))
-    sys.argv = [file]
-    module = importlib.util.module_from_spec(spec)
-    sys.modules.setdefault(spec.name, module)
-    doing = f"importing {file}"
-    try:
-        spec.loader.exec_module(module)
-        if not callable(function := getattr(module, name, None)):
-            own = [
-                key for key, x in vars(module).items() if getattr(x, "__module__", 0) == spec.name
-            ]
-            raise Unusable(
-                f"{file} has no function {name}. It defines: {', '.join(own) or 'none'}."
-            )
-        doing = f"calling {name}()"
-        return function()
-    except Unusable:
-        raise
-    except (Exception, SystemExit) as error:
-        raise Unusable(f"{doing} raised {type(error).__name__}: {error}") from error
+class Patient(NamedTuple):
+    """A loader to examine. The first one is the training loader."""
+
+    name: str
+    loader: TorchLoader[Any]
+    step: StepCost
+    call: LoaderCall | None = None
 
 
-def _loader_from(target: str, batch_size: int) -> TorchLoader[Any]:
-    with contextlib.redirect_stdout(sys.stderr):
-        value = _call(target)
-    if isinstance(value, TorchLoader):
-        return value
-    if isinstance(value, IterableDataset):
-        return TorchLoader(value, batch_size)
-    indexable = hasattr(value, "__getitem__") and hasattr(value, "__len__")
-    if not indexable or isinstance(value, (str, bytes, dict, tuple)):
-        raise Unusable(
-            f"{target} returned a value of type {type(value).__name__}, not a dataset or loader."
-        )
-    if not len(value):
-        raise Unusable(f"{target} returned an empty dataset.")
-    return TorchLoader(value, batch_size, shuffle=True)
+def batch_size_of(loader: TorchLoader[Any]) -> int:
+    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    return size if isinstance(size, int) else 1
 
 
-def _epochs(loader: TorchLoader[Any], setting: TrialSetting) -> Iterator[Any]:
-    while True:
-        empty = True
-        for batch in iterate(loader, setting):
-            empty = False
-            yield batch
-        if empty:
-            raise ValueError("the loader gives no batch")
-
-
-def steady_rate(times: list[float], workers: int) -> float:
-    """Return the batches per second, given the start time and each batch's arrival time.
-
-    Workers that start together deliver in waves, so this counts whole waves of the later half.
-    """
-    count, wave = len(times) - 1, max(1, workers)
-    if later := count // 2 // wave * wave:
-        return later / (times[-1] - times[-1 - later])
-    return max(done / (times[done] - times[0]) for done in range(1, count + 1))
-
-
-def _trial(
-    loader: TorchLoader[Any], setting: TrialSetting, seconds: float, step: float
+def explained(
+    loader: TorchLoader[Any], options: Options, findings: dict[str, Any] | None = None
 ) -> dict[str, Any]:
-    """Measure one setting's throughput. Starting short epochs counts, as it would in training."""
-    sys.stdout = sys.stderr
-    batches = _epochs(loader, setting)
-    if SPAWN_SECONDS:  # the first spawn would be the whole trial
-        next(batches)
-    times = [clock()]
-    for _ in batches:
-        if step:
-            time.sleep(step)
-        times.append(clock())
-        if times[-1] - times[0] > seconds:
-            break
-    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
-    workers = (
-        context_of(loader).metrics.workers if setting.workers == "auto" else int(setting.workers)
-    )
-    result: dict[str, Any] = {"rate": size * steady_rate(times, workers), "batches": len(times) - 1}
-    if setting.engine == "stoker":
-        result["summary"] = summarise(str(setting), context_of(loader))
-    return result
+    """Return what `explain(profile=True)` says of a loader with those options, as plain data."""
+    context = LoaderContext()
+    vars(context.profile.decision).update(findings or {})
+    found = explain_loader(loader, options, context, profile=True)
+    lines = [line._asdict() for line in found.lines]
+    notes = dataclasses.replace(found, cache="", steps=[]).details()
+    return {"headline": found.headline, "notes": notes, "lines": lines}
 
 
-def _profile(loader: TorchLoader[Any], seconds: float) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    setting = TrialSetting("stoker", 0, compiles=False)
-    lines = hotlines.hottest(lambda: result.update(_trial(loader, setting, seconds, 0)))
-    for line in lines:
-        line["seconds"] = line["share"] / result["rate"]
-    return result | {"lines": lines}
+def _settings(loader: TorchLoader[Any]) -> dict[str, TrialSetting]:
+    workers, own = int(loader.num_workers), own_options(loader)
+    swap = TrialSetting("stoker", workers, dynamic=own is not None and own.schedule == "dynamic")
+    settings = {TORCH: TrialSetting("torch", workers), SWAP: swap}
+    if may_cache(spec_of(loader, trial_options(loader, swap))):
+        settings[CACHE] = swap._replace(caches=True)
+    if not torch_internals.is_stream(loader):  # a stream's worker count decides its data
+        settings[AUTO] = TrialSetting("stoker", "auto")
+    return settings
 
 
-def hottest_lines(loader: TorchLoader[Any]) -> list[dict[str, Any]]:
-    """Profile the uncompiled code.
-
-    Return nothing on an error, which the script will raise itself.
-    """
-    with contextlib.suppress(TrialFailed):
-        profile = functools.partial(_profile, loader, _PROFILE_SECONDS)
-        return list(in_subprocess(profile, 30 * _PROFILE_SECONDS)["lines"])
-    return []
+def _current(loader: TorchLoader[Any], settings: dict[str, TrialSetting]) -> str:
+    if (own := own_options(loader)) is None:
+        return TORCH
+    if own.auto and AUTO in settings:
+        return AUTO
+    return CACHE if own.has_cache(loader.num_workers) and CACHE in settings else SWAP
 
 
-def _settings(loader: TorchLoader[Any], stats: dict[str, Any]) -> list[TrialSetting]:
-    """Return the settings to try, the most promising first in case time runs out."""
-    cores = max(1, round(ranks.cores_for_rank()))
-    computing = max(stats["computing_seconds"], 1e-6)
-    filling = min(_MAX_TRIED, round(cores * (1 + stats["io_seconds"] / computing)))
-    counts = [cores, 0, max(1, cores // 2), 2 * cores]
-    if filling > 1.5 * cores:
-        counts = [filling, cores, (filling + cores) // 2]
-    settings = [
-        TrialSetting(engine, count)
-        for count in dict.fromkeys(counts)
-        for engine in ("stoker", "torch")
-    ]
-    return (
-        settings
-        if torch_internals.is_stream(loader)
-        else [TrialSetting("stoker", "auto"), *settings]
-    )
+def _agree(one: Measurement, other: Measurement) -> bool:
+    if one.is_whole and other.is_whole and one.batches != other.batches:
+        return False
+    return all(x == other.contents.get(key, x) for key, x in one.contents.items())
 
 
-def _choose(results: dict[TrialSetting, dict[str, Any]]) -> TrialSetting:
-    ours = {
-        setting: result["rate"] for setting, result in results.items() if setting.engine == "stoker"
-    }
-    level = [setting for setting, rate in ours.items() if rate >= _LEVEL * max(ours.values())]
-    return min(level, key=lambda setting: -1 if setting.workers == "auto" else int(setting.workers))
+class _Examination:
+    def __init__(self, budget: float) -> None:
+        self.problems: list[str] = []
+        self._budget, self._deadline = budget, clock() + budget
 
-
-def _call_to_use(loader: TorchLoader[Any], setting: TrialSetting, change: dict[str, Any]) -> str:
-    options: dict[str, Any] = {"batch_size": loader.batch_size} if loader.batch_size else {}
-    options["num_workers"] = setting.workers
-    options |= {name: value for name, value in change.items() if name != "num_workers"}
-    return f"stoker.DataLoader(dataset, {format_arguments(options)}, ...)"
-
-
-def examine(
-    target: str, budget: float, step: float, batch_size: int, to: output.Destinations
-) -> None:
-    loader = _loader_from(target, batch_size)
-    deadline = clock() + budget
-    results: dict[TrialSetting, dict[str, Any]] = {}
-    failures = []
-    console = Console(stderr=True)
-    # Refreshed by hand, since a thread that draws it could hold a lock at a fork.
-    with Progress(
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-        disable=not console.is_terminal,
-    ) as bar:
-        task = bar.add_task("finding the hottest lines", total=budget)
-        bar.refresh()
+    def _trial(self, patient: Patient, setting: TrialSetting, seconds: float) -> Measurement:
+        started, loader = clock(), patient.loader
+        run = functools.partial(measure, loader, setting, _MEASURED_SHARE * seconds, os.getpid())
         try:
-            profile = in_subprocess(
-                functools.partial(_profile, loader, budget / 10), budget / 2 + 1
-            )
-        except TrialFailed as error:
-            raise Unusable(
-                f"loading a batch from {target} failed: {error}"
-                + ". Raise --budget, or lower the batch size." * str(error).startswith("no answer")
-            ) from None
-        if SPAWN_SECONDS:
-            deadline = clock() + 0.9 * budget
-        settings = _settings(loader, profile["summary"]["stats"])
-        least = _WAVES * (profile["summary"]["stats"]["seconds"] / profile["batches"] + step)
-        for done, setting in enumerate(settings):
-            if (left := deadline - clock()) <= (least if done else 0):
-                failures.append(
-                    f"No time was left for {settings[done]} and later trials: raise --budget."
-                )
-                break
-            bar.update(task, description=str(setting), completed=budget - left, refresh=True)
-            seconds = 0.8 * left / (len(settings) - done) * (2 if setting.workers == "auto" else 1)
-            seconds = min(max(seconds, least), 0.8 * left)
-            try:
-                results[setting] = in_subprocess(
-                    functools.partial(_trial, loader, setting, seconds, step), left + 2
-                )
-            except TrialFailed as error:
-                failures.append(f"{setting} failed: {error}")
+            return in_subprocess(run, max(self._deadline - started, self._budget / 2, 10.0))  # type: ignore[no-any-return]
+        finally:
             if SPAWN_SECONDS:  # only the measured time counts against the budget
-                deadline = clock() + left - seconds
-    if not any(setting.engine == "stoker" for setting in results):
-        results[TrialSetting("stoker", 0)] = profile
-    best = _choose(results)
-    summary = results[best]["summary"] | {"name": f"{target} under {best}"}
-    summary["throughput"] = {}
-    for setting, result in sorted(results.items(), key=lambda pair: str(pair[0].workers).zfill(4)):
-        settled = (
-            result["summary"]["stats"]["workers"] if setting.workers == "auto" else setting.workers
+                self._deadline += clock() - started - seconds
+
+    def results_of(self, patient: Patient, share: float) -> LoaderResults | None:
+        """Try a loader's settings in that share of the time that is left."""
+        loader, name = patient.loader, patient.name
+        if reason := why_torchs_engine(loader):
+            self.problems.append(f"{name}: torch's own iterator runs {reason}.")
+            return None
+        settings = _settings(loader)
+        sizes = batch_size_of(loader), length(loader), length(loader.dataset)
+        results = LoaderResults(patient.step, ranks.cores_for_rank(), *sizes)
+        results.current = _current(loader, settings)
+        seconds = share * (self._deadline - clock()) / len(settings)
+        for key, setting in settings.items():
+            # A loader that has been begun gets its swap tried, even over the budget.
+            if clock() > self._deadline and (seconds <= 0 or key not in (TORCH, SWAP)):
+                self.problems.append(f"{name}: no time was left for {setting}. Raise --budget.")
+                break
+            if os.isatty(2):
+                print(f"stoker: trying {setting}", file=sys.stderr, flush=True)
+            try:
+                results.measured[key] = self._trial(patient, setting, seconds)
+            except TrialFailed as error:
+                self.problems.append(f"{name}: {setting} failed: {error}")
+                if key == TORCH:
+                    break
+        if not {TORCH, results.current} <= results.measured.keys():
+            return None
+        self._compare(patient, results, settings[TORCH])
+        return results
+
+    def _compare(self, patient: Patient, results: LoaderResults, stock: TrialSetting) -> None:
+        oracle = results.measured[TORCH]
+        results.equal = {key: _agree(oracle, x) for key, x in results.measured.items()}
+        if results.equal.get(SWAP) is False:
+            try:
+                is_repeatable = _agree(oracle, self._trial(patient, stock, 0.0))
+            except TrialFailed:
+                return
+            if not is_repeatable:
+                results.equal |= dict.fromkeys(results.measured.keys() - {TORCH})
+
+
+def _trials(name: str, loader: TorchLoader[Any], results: LoaderResults) -> list[dict[str, Any]]:
+    samples, rows = results.batches * results.batch_size, []
+    swap = results.measured.get(SWAP, results.measured[TORCH])
+    for key, found in results.measured.items():
+        alone, whole = results.epochs(key, StepCost()), results.epochs(key)
+        rows.append(
+            {
+                "loader": name,
+                "setting": key,
+                "engine": "torch" if key == TORCH else "stoker",
+                "workers": "auto" if key == AUTO else int(loader.num_workers),
+                "is_current": key == results.current,
+                "first_samples_per_second": samples / alone[0],
+                "samples_per_second": samples / alone[1],
+                "first_epoch_seconds": whole[0],
+                "epoch_seconds": whole[1],
+                "equal": results.equal[key],
+                "compared_batches": len(found.contents),
+                "memory": max(found.memory, swap.memory if found.cache else 0),
+                "cache_bytes": results.cache_bytes(key)[0],
+            }
         )
-        series = 'stoker, "auto"' if setting.workers == "auto" else setting.engine
-        summary["throughput"].setdefault(series, []).append([settled, result["rate"]])
-    if "num_workers" in summary["stats"]["change"]:  # the trials are better evidence
-        rest = "The other worker counts were tried, and were no quicker."
-        summary["rows"] = [(x, rest if x == "change" else text) for x, text in summary["rows"]]
-        summary["stats"] |= {"advice": rest, "change": {}, "gain": None}
-    advice = {
-        "call": _call_to_use(loader, best, summary["stats"]["change"]),
-        "trials": [
-            setting._asdict() | {"samples_per_second": x["rate"]} for setting, x in results.items()
-        ],
-        "hottest_lines": profile["lines"],
-        "problems": failures,
+    return rows
+
+
+Examined = list[tuple[Patient, LoaderResults]]
+
+
+def _offer(examined: Examined, setting: str, setup: float | None) -> dict[str, Any]:
+    """Return a setting's edit, and its gain in runs of three lengths."""
+    loaders, calls = [results for _, results in examined], []
+    for patient, results in examined:
+        options = dict(_OPTIONS[results.nearest(setting)] if SWAP in results.measured else {})
+        if patient.loader.persistent_workers and results.current == TORCH:
+            options["track_changes"] = False  # or later epochs could differ from torch's
+        calls.append((patient.call, options))
+    gains = {str(n): estimate.gain(loaders, setting, n, setup or 0.0) for n in (1, 10, 100)}
+    edit = edit_for(calls, _OPTIONS[setting])
+    if loaders[0].current != TORCH:
+        edit = [f"Add {format_arguments(_OPTIONS[setting])} to the options that stoker is given."]
+    return {
+        "setting": setting,
+        "options": _OPTIONS[setting],
+        "gain": estimate.gain(loaders, setting, estimate.RUN_EPOCHS),
+        "gain_by_epochs": gains,
+        "edit": edit,
     }
-    output.deliver({"loaders": [summary], "doctor": advice}, to, sys.stdout)
+
+
+def _summary(patient: Patient, results: LoaderResults, advice: dict[str, Any]) -> dict[str, Any]:
+    """Return a loader's figures under the advised setting, with the doctor's advice in them."""
+    offer = advice["advised"] or {"setting": SWAP, "options": {}, "gain": None}
+    summary = results.measured[results.nearest(offer["setting"])].summary
+    if not summary:
+        return {}
+    stats = summary["stats"] | {"change": offer["options"], "gain": offer["gain"], "notes": []}
+    stats |= {"advice": " ".join(offer.get("edit", ())), "evidence": "Measured by the doctor."}
+    stats |= {"verdict": "model"} if advice["model_is_limit"] else {}
+    return summary | {"name": patient.name, "stats": stats, "rows": []}
+
+
+def _explanation(patient: Patient, results: LoaderResults, setting: str) -> dict[str, Any]:
+    loader, key = patient.loader, results.nearest(setting)
+    if key == TORCH:
+        return {}
+    options = trial_options(loader, _settings(loader)[key])
+    found = explained(loader, options, results.measured[key].findings)
+    for line in found["lines"]:
+        if line["reason"] == CACHE_IS_OFF[0]:  # the cache has been tried, and did not pay
+            line.update(reason="", cure="")
+    return found
+
+
+def examine(patients: list[Patient], budget: float, setup: float | None) -> dict[str, Any]:
+    """Return the report. `setup` is the time that a script takes to reach its first step."""
+    examination, examined = _Examination(budget), []
+    for done, patient in enumerate(patients):
+        weight = 1 if done else 2  # the training loader matters most
+        share = weight / (weight + len(patients) - done - 1)
+        if (results := examination.results_of(patient, share)) is not None:
+            examined.append((patient, results))
+    advice: dict[str, Any] = {"problems": examination.problems, "setup_seconds": setup}
+    advice["trials"] = [row for x, y in examined for row in _trials(x.name, x.loader, y)]
+    if not examined or examined[0][0] is not patients[0]:
+        return {"loaders": [], "doctor": advice}
+    loaders = [results for _, results in examined]
+    same, best = (estimate.choose(loaders, keeps_batches=x) for x in (True, False))
+    advice |= {
+        "step_seconds": patients[0].step.seconds,
+        "waiting_share": loaders[0].waiting_share,
+        "model_is_limit": best is None and loaders[0].waiting_share < WAITING,
+        "advised": same and _offer(examined, same, setup),
+        "with_other_draws": _offer(examined, best, setup) if best and best != same else None,
+    }
+    if not advice["model_is_limit"]:
+        advice["explanation"] = _explanation(*examined[0], same or SWAP)
+    summaries = [_summary(*pair, advice) for pair in examined]
+    return {"loaders": list(filter(None, summaries)), "doctor": advice}

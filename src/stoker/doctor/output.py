@@ -12,7 +12,7 @@ from rich.text import Text
 
 from stoker.doctor import page
 from stoker.doctor.sections import Section, sections
-from stoker.stats.report import printable
+from stoker.sizes import printable
 
 
 class Destinations(NamedTuple):
@@ -24,15 +24,16 @@ class Destinations(NamedTuple):
 
 def _show(section: Section, console: Console) -> None:
     console.print(Text(f"\n{printable(section.title)}", "bold"), soft_wrap=True)
-    if not console.is_terminal:
+    if section.is_aligned or not console.is_terminal:
+        width = max((len(label) + 2 for label, _ in section.rows if label), default=0)
         for label, text in section.rows:
-            console.print(Text(f"  {printable(label):13}  {printable(text)}"), soft_wrap=True)
+            console.print(Text(f"  {printable(label):{width}}{printable(text)}"), soft_wrap=True)
         return
     table = Table.grid(padding=(0, 2))
     table.add_column(style="cyan", no_wrap=True)
     table.add_column(overflow="fold")
     for label, text in section.rows:
-        style = "bold" if label in ("verdict", "change", "use", "result") else ""
+        style = "bold" if label in ("verdict", "change", "result") else ""
         table.add_row(Text(printable(label)), Text(printable(text), style))
     console.print(table)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from stoker.doctor import charts
 from stoker.doctor.sections import Section, sections
-from stoker.stats.report import printable
+from stoker.sizes import printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
@@ -17,11 +17,13 @@ th { text-align: left; vertical-align: top; color: #616e7c; font-weight: 500;
      padding: 2px 18px 2px 0; white-space: nowrap; }
 td { padding: 2px 0; overflow-wrap: anywhere; white-space: pre-wrap; }
 .verdict td { font-size: 22px; font-weight: 700; color: #c2410c; line-height: 1; }
-.change td, .use td, .result td { font-weight: 600; }
+.change td, .result td { font-weight: 600; }
+.aligned { font: 13px/1.4 ui-monospace, monospace; }
+.aligned th { white-space: pre; }
 .pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(320px, 1fr)); gap: 0 24px; }
 svg { width: 100%; height: auto; font-size: 12px; }
 """
-_MARKED = ("verdict", "change", "use", "result")
+_MARKED = ("verdict", "change", "result")
 
 
 def _charts(loader: dict[str, Any]) -> str:
@@ -43,7 +45,8 @@ def _section(section: Section) -> str:
         for label, text in section.rows
     )
     drawn = _charts(section.charts) if section.charts else ""
-    return f"<h2>{escape(printable(section.title))}</h2><table>{rows}</table>{drawn}"
+    table = f"<table class='{'aligned' * section.is_aligned}'>{rows}</table>"
+    return f"<h2>{escape(printable(section.title))}</h2>{table}{drawn}"
 
 
 def render(report: dict[str, Any]) -> str:

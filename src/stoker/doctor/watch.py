@@ -16,11 +16,13 @@ from typing import Any
 from stoker.base import BaseLoader, context_of, observers
 from stoker.doctor import check, examine, output
 from stoker.doctor.summary import summarise
+from stoker.doctor.trials import own_options
 from stoker.engine.config import why_torchs_engine
 from stoker.engine.sampling.epoch import length
-from stoker.frameworks.patching import TorchLoader, patch
+from stoker.frameworks.patching import TorchLoader, options_for, patch
 from stoker.frameworks.trainers import build_later_loaders
 from stoker.loader import DataLoader
+from stoker.options import Options
 from stoker.registry import name_of
 from stoker.system import forks
 
@@ -32,7 +34,7 @@ class WatchedLoader:
         kind = type(loader)
         self.name = name_of(loader, "made")
         self.loader, self.context = weakref.ref(loader), context_of(loader)
-        self.lines: list[dict[str, Any]] | None = None
+        self.explanation: dict[str, Any] | None = None
         self.obstacle: str | None = None
         if kind._get_iterator not in [
             x._get_iterator for x in (TorchLoader, BaseLoader, DataLoader)
@@ -83,8 +85,9 @@ class Watcher:
                 *((name, x) for name, x in others if x is not None and length(x) != 0),
             ]
             _check_and_exit(self.orders, loaders, count)
-        if self.orders["profile"] and record is not None and record.lines is None:
-            record.lines = examine.hottest_lines(loader)
+        if self.orders["profile"] and record is not None and record.explanation is None:
+            options = options_for(loader, own_options(loader) or Options())
+            record.explanation = examine.explained(loader, options)
 
     def summarise_loaders(self, chosen: Callable[[WatchedLoader], bool] = lambda _: True) -> None:
         for record in [record for record in self.records if chosen(record)]:
@@ -95,7 +98,7 @@ class Watcher:
                 self.report["left_out"] += 1
             elif used:
                 entries.append(summarise(record.name, record.context))
-                entries[-1] |= {"hottest_lines": record.lines} if record.lines else {}
+                entries[-1] |= {"explanation": record.explanation} if record.explanation else {}
             elif record.obstacle is not None:
                 entries.append({"name": record.name, "reason": record.obstacle})
 

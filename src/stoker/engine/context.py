@@ -90,6 +90,8 @@ class LoaderContext:
         self.checkpoint, self.profile, self.resources = Checkpoint(), Profile(), Resources()
         self.metrics, self.notices = Metrics(), Notices()
         self.caching, self.numbering, self.seeds = Caching(), Numbering(), SeedSource()
+        self.builder = "stoker"
+        """What made the loader, as `Circumstances.builder` has it."""
         self.on_end: Callable[[LoaderContext], object] | None = None
 
     def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:

@@ -10,7 +10,7 @@ from stoker.fetch.spec import FetchSpec
 from stoker.introspect import walk
 from stoker.introspect.weight import biggest_collection
 from stoker.metrics import Circumstances, Metrics
-from stoker.pipeline import explain, reads_files
+from stoker.pipeline import explain, may_cache, reads_files
 from stoker.system import limits
 from stoker.worker.footprint import usage_of
 
@@ -33,6 +33,7 @@ def observe(context: LoaderContext) -> tuple[Metrics, Circumstances]:
         compiled=explanation_of(spec, context).summary,
         cache_counts=_cache_counts(spec),
         reads_files=reads_files(spec),
+        may_cache=may_cache(spec),
     )
 
 
@@ -61,6 +62,7 @@ def circumstances_of(context: LoaderContext) -> Circumstances:
         batch_bytes=profile.batch_bytes,
         file_cache=context.caching.use(),
         reads_files=spec.cache is not None,
+        builder=context.builder,
         warnings=frozenset(context.notices.said),
     )
 

@@ -41,6 +41,10 @@ def is_in_force() -> bool:
     return bool(_active)
 
 
+def options_in_force() -> Options | None:
+    return _active[-1].options if _active else None
+
+
 def options_for(loader: TorchLoader[Any], options: Options) -> Options:
     """Return the patch's options that can apply to this loader, since one patch serves them all."""
     if torch_internals.is_stream(loader):

@@ -18,6 +18,10 @@ def _caller(*modules: str) -> Any:
     return None
 
 
+def is_in_trainer() -> bool:
+    return _caller(*_LIGHTNING, "transformers.trainer") is not None
+
+
 def _of_lightning(trainer: Any) -> list[Any]:
     sources = [x for x in (trainer.datamodule, trainer.lightning_module) if x is not None]
     built = {

@@ -2,6 +2,7 @@
 
 from stoker.metrics import CacheUse
 from stoker.sizes import format_size
+from stoker.stats.wording import how_to_apply
 
 _NEARLY_FULL = 0.9
 
@@ -14,12 +15,10 @@ def describe_use(use: CacheUse | None) -> str:
     return f"{use.hits:,} hits and {use.misses:,} misses; {', '.join(held)}."
 
 
-def gain_from_more(use: CacheUse | None, epochs: int) -> str:
+def gain_from_more(use: CacheUse | None, epochs: int, builder: str = "stoker") -> str:
     if use is None:
-        return (
-            'The cache is off. With cache_bytes="auto", it keeps whatever proves quicker to fetch '
-            "than to compute, and explain() then says what that saves."
-        )
+        how = how_to_apply({"cache_bytes": "auto"}, builder)
+        return f"The cache is off. To keep whatever is quicker to fetch than to compute, {how}."
     if not use.hits and not use.misses:
         return "No step has proved worth keeping."
     if use.is_paused:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stoker.metrics import Circumstances, Metrics
-from stoker.sizes import counted, format_size
+from stoker.sizes import counted, format_size, printable
 from stoker.sizes import format_seconds as time_
 from stoker.stats.caching import gain_from_more
 from stoker.stats.figures import Figures, figures_of
@@ -32,7 +32,8 @@ class Stats(Figures):
     def of(cls, metrics: Metrics, around: Circumstances) -> "Stats":
         figures = figures_of(metrics, around)
         notes = notes_on(around)
-        if around.reads_files and (gain := gain_from_more(around.file_cache, metrics.epochs)):
+        gain = gain_from_more(around.file_cache, metrics.epochs, around.builder)
+        if around.reads_files and gain:
             notes.insert(0, gain)
         return cls(**vars(figures), **vars(judge(figures, around)), notes=notes)
 
@@ -125,11 +126,6 @@ class Stats(Figures):
         rows = (cell("th", label) + cell("td", html.escape(text)) for label, text in self.rows())
         # MathJax leaves this class alone, so a dollar sign in an error stays one.
         return f'<table class="tex2jax_ignore"><tr>{"</tr><tr>".join(rows)}</tr></table>'
-
-
-def printable(text: str) -> str:
-    """Escape control characters, so that the user's text cannot control the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _trend(rate: float) -> str:

@@ -7,12 +7,14 @@ from typing import Any, Literal
 from stoker.metrics import Circumstances
 from stoker.sizes import counted, format_arguments, format_seconds, format_size
 from stoker.stats.figures import Figures
+from stoker.stats.wording import can_apply, how_to_apply
 
 Cause = Literal["model", "cpu", "io", "stragglers", "startup", "transport", "memory"]
 
 MIN_BATCHES = 6
 _OTHER_DRAWS = "Random draws will differ from torch's."
-_WAITING = 0.08
+WAITING = 0.08
+"""The share of its time that a loop may wait while the model still counts as the limit."""
 _COPIES_BYTES = 256 << 20
 _SLOW_FORK_SECONDS = 0.025
 _START_SECONDS = 0.015
@@ -28,10 +30,6 @@ class Verdict:
     change: dict[str, Any] = field(default_factory=dict)
     """The loader arguments that the advice recommends, if any."""
     gain: float | None = None
-
-
-def _setting(cause: Cause, evidence: str, rest: str, **change: Any) -> Verdict:
-    return Verdict(cause, evidence, f"Pass {format_arguments(change)} to the loader{rest}", change)
 
 
 class _Case:
@@ -51,11 +49,21 @@ class _Case:
         self.starts = (self.start - self.load) * f.epochs > self.waited / 2
         self.share = f"The loop waits {f.waiting_share:.0%} of the time"
 
+    def how(self, **change: Any) -> str:
+        return how_to_apply(change, self.c.builder)
+
+    def setting(self, cause: Cause, evidence: str, rest: str, **change: Any) -> Verdict:
+        if not can_apply(change, self.c.builder):
+            advice = f"{format_arguments(change)} would help, but {self.c.builder} cannot set it."
+            return Verdict(cause, evidence, advice)
+        how = self.how(**change)
+        return Verdict(cause, evidence, how[0].upper() + how[1:] + rest, change)
+
     def promising(self, verdict: Verdict, batch_seconds: float) -> Verdict:
         """Add the expected gain to a verdict, if a batch and its step took `batch_seconds`."""
         now = self.f.seconds / self.f.batches
         gain = now / (now - _KEPT * (now - max(self.step, batch_seconds)))
-        return replace(verdict, gain=gain if gain >= 1.1 else None)
+        return replace(verdict, gain=gain if gain >= 1.1 and verdict.change else None)
 
     def with_workers(self, count: int) -> float:
         """Estimate the seconds per batch with `count` workers, including their start-up."""
@@ -84,11 +92,13 @@ class _Case:
             )
         if total > 0.25 * c.memory_limit:
             advice = ", and look for samples or handles that the dataset keeps."
-            return _setting("memory", f"{evidence}.", advice, num_workers=max(1, f.workers // 2))
+            return self.setting(
+                "memory", f"{evidence}.", advice, num_workers=max(1, f.workers // 2)
+            )
         return None
 
     def model(self) -> Verdict | None:
-        if self.f.waiting_share >= _WAITING:
+        if self.f.waiting_share >= WAITING:
             return None
         evidence = f"{self.share}; a step takes {format_seconds(self.step)}."
         return Verdict("model", evidence, "The loader keeps up. Speed up the training step.")
@@ -108,7 +118,7 @@ class _Case:
             f"computes for {format_seconds(f.computing_seconds)} and waits "
             f"{format_seconds(f.core_wait_seconds)} for a core."
         )
-        verdict = _setting("cpu", evidence, ".", num_workers=self.cores)
+        verdict = self.setting("cpu", evidence, ".", num_workers=self.cores)
         return self.promising(verdict, self.with_workers(self.cores))
 
     def needs_no_workers(self) -> Verdict | None:
@@ -124,7 +134,7 @@ class _Case:
         kept = {"persistent_workers": False} if self.c.persistent else {}
         rest = ", with no prefetch_factor, timeout or multiprocessing_context."
         cause: Cause = "startup" if self.starts else "transport"
-        verdict = _setting(cause, evidence, rest, num_workers=0, **kept)
+        verdict = self.setting(cause, evidence, rest, num_workers=0, **kept)
         return self.promising(verdict, self.step + self.load)
 
     def startup(self) -> Verdict | None:
@@ -143,18 +153,18 @@ class _Case:
             # A worker reads the first piece alone, and each of the others has to be started.
             saved = self.load * (1 - 2 / sharing) - sharing * _START_SECONDS
             saved *= f.batches < f.workers * f.epochs
-            verdict = _setting("startup", evidence, rest, schedule="dynamic")
+            verdict = self.setting("startup", evidence, rest, schedule="dynamic")
             return self.promising(verdict, self.without(saved))
         if c.fork and f.fork_seconds > _SLOW_FORK_SECONDS:
             evidence += (
                 f" This process is big, so each fork takes {format_seconds(f.fork_seconds)}."
             )
             rest = ", and call stoker.warm() early."
-            verdict = _setting("startup", evidence, rest, multiprocessing_context="forkserver")
+            verdict = self.setting("startup", evidence, rest, multiprocessing_context="forkserver")
             saved = self.start - self.load - f.workers * _START_SECONDS
             return self.promising(verdict, self.without(saved))
         if not c.persistent and f.epochs > 1:
-            verdict = _setting("startup", evidence, ".", persistent_workers=True)
+            verdict = self.setting("startup", evidence, ".", persistent_workers=True)
             return self.promising(verdict, self.without(self.start - self.load))
         advice = "This is paid once." if c.fork else "Call stoker.warm() early in the program."
         return Verdict("startup", evidence, advice)
@@ -174,10 +184,10 @@ class _Case:
         )
         if c.dynamic or c.stream or seconds > self.read:
             rest = ", so that other batches can pass a slow one. Their order will vary."
-            verdict = _setting("stragglers", evidence, rest, in_order=False, schedule="dynamic")
+            verdict = self.setting("stragglers", evidence, rest, in_order=False, schedule="dynamic")
         else:
             rest = f", so that idle workers share a slow batch. {_OTHER_DRAWS}"
-            verdict = _setting("stragglers", evidence, rest, schedule="dynamic")
+            verdict = self.setting("stragglers", evidence, rest, schedule="dynamic")
         return self.promising(
             verdict, self.with_workers(f.workers) + seconds * f.epochs / f.batches
         )
@@ -218,14 +228,15 @@ class _Case:
                 "random step as its transform=, and stoker.ChunkSampler keeps reads in order."
             )
             if c.reads_files:
-                advice = "Read less: cache_bytes= and cache_dir= keep what was read from each file."
+                how = self.how(cache_bytes="auto")
+                advice = f"Read less: {how}, or cache_dir=, to keep what each file gives."
             return Verdict("io", evidence, advice)
         filling = round(self.cores * (1 + f.io_seconds / max(f.computing_seconds, 1e-9)))
         if f.workers * c.threads >= filling:
             return None  # enough reads overlap to keep the cores busy
         if c.auto:
             rest = ", if __getitem__ may run on several threads at once."
-            return _setting("io", evidence, rest, threads=8 * c.threads)
+            return self.setting("io", evidence, rest, threads=8 * c.threads)
         return self._more_workers(
             "io", f"{evidence} Too few reads are in flight.", min(64, filling)
         )
@@ -243,13 +254,11 @@ class _Case:
             evidence += f", and the workers keep all {self.cores} cores busy."
         else:
             evidence += ", in the trainer itself."
-        remedies = ["`stoker doctor` and `stoker run --profile` show what each line costs"]
-        if not self.c.reads_files:
-            remedies.append("stoker.cache() keeps what precedes its random steps")
-        elif self.c.file_cache is None:
-            remedies.insert(0, "cache_bytes= keeps decoded files")
-        remedies += ["device_transform= augments on the GPU", 'and cluster="ray" adds cores']
-        advice = f"Make a sample cheaper: {', '.join(remedies)}."
+        lines = "explain()" if self.c.builder == "stoker" else "`stoker run --profile`"
+        advice = f"Make a sample cheaper: {lines} shows what each line costs. "
+        if self.c.file_cache is None and (self.c.may_cache or self.c.reads_files):
+            advice += f"To keep its fixed steps, {self.how(cache_bytes='auto')}. "
+        advice += "`stoker doctor` measures what the settings gain."
         return Verdict("cpu", evidence, advice)
 
     def _more_workers(self, cause: Cause, evidence: str, most: int) -> Verdict:
@@ -260,8 +269,9 @@ class _Case:
         count = max(self.f.workers + 1, min(most, needed))
         if self.c.stream:
             rest = ". Each worker must yield its own share of the stream: see get_worker_info()."
-            return _setting(cause, evidence, rest, num_workers=count)
-        verdict = _setting(cause, evidence, ', or "auto" to have it picked.', num_workers=count)
+            return self.setting(cause, evidence, rest, num_workers=count)
+        rest = f". To have it picked, {self.how(num_workers='auto')}."
+        verdict = self.setting(cause, evidence, rest, num_workers=count)
         return self.promising(verdict, self.with_workers(count))
 
 

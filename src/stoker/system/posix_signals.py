@@ -83,14 +83,3 @@ def start_recording_stacks(stream: int) -> None:
 def ask_for_stack(pid: int) -> None:
     with contextlib.suppress(OSError):
         os.kill(pid, _STACK_SIGNAL)
-
-
-@contextlib.contextmanager
-def ticking(seconds: float, on_tick: Callable[[FrameType | None], None]) -> Iterator[None]:
-    """Call `on_tick` with the main thread's current frame, at intervals of `seconds`."""
-    signal.signal(signal.SIGALRM, lambda _number, frame: on_tick(frame))
-    signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)

@@ -130,6 +130,35 @@ def memory_of(pid: int | None = None) -> tuple[int, int, int] | None:
     return process.pid, getattr(memory, "pss", memory.uss), memory.uss
 
 
+def family(pid: int) -> list[int]:
+    """Return a process's id, and then those of its descendants."""
+    try:
+        return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+    except psutil.Error:
+        return []
+
+
+def family_cpu_seconds() -> float:
+    """Return the processor time of this process and its descendants, the reaped ones included."""
+    total = 0.0
+    for pid in family(os.getpid()):
+        with contextlib.suppress(psutil.Error):
+            total += sum(psutil.Process(pid).cpu_times()[:4])
+    return total
+
+
+def kill_family(child: int) -> None:
+    """Kill an unreaped child and its descendants, but leave a resource tracker to clean up."""
+    members = []
+    with contextlib.suppress(psutil.Error):
+        members = [root := psutil.Process(child)]
+        members += root.children(recursive=True)
+    for member in members:
+        with contextlib.suppress(psutil.Error):
+            if "multiprocessing.resource_tracker" not in " ".join(member.cmdline()):
+                member.kill()
+
+
 def is_stopped(pid: int | None) -> bool:
     with contextlib.suppress(psutil.Error):
         return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)

@@ -20,7 +20,7 @@ KILLED = -getattr(signal, "SIGKILL", 9)
 """The exit code of a process that was killed."""
 ENDED_ON_PURPOSE = -signal.SIGTERM, -signal.SIGINT
 
-held, ticking, ask_for_stack = _platform.held, _platform.ticking, _platform.ask_for_stack
+held, ask_for_stack = _platform.held, _platform.ask_for_stack
 set_for_launcher, set_for_worker = _platform.set_for_launcher, _platform.set_for_worker
 set_for_idle_worker = _platform.set_for_idle_worker
 

@@ -5,10 +5,7 @@ import contextlib
 import faulthandler
 import os
 import signal
-import sys
-import threading
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Callable
 
 from stoker.system import win32
 from stoker.system.memory import File
@@ -48,20 +45,3 @@ def start_recording_stacks(stream: int) -> None:
 def ask_for_stack(pid: int) -> None:
     event = _stack_event(pid)
     win32.SetEvent(event.descriptor)
-
-
-@contextlib.contextmanager
-def ticking(seconds: float, on_tick: Callable[[FrameType | None], None]) -> Iterator[None]:
-    watched, is_over = threading.get_ident(), threading.Event()
-
-    def tick() -> None:
-        while not is_over.wait(seconds):
-            on_tick(sys._current_frames().get(watched))
-
-    thread = threading.Thread(target=tick, name="stoker-profile")
-    thread.start()
-    try:
-        yield
-    finally:
-        is_over.set()
-        thread.join()

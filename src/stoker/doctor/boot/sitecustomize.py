@@ -1,4 +1,4 @@
-"""`stoker run` puts this folder on PYTHONPATH, so this runs in the script and in its children.
+"""The commands put this folder on PYTHONPATH, so this runs in the script and in its children.
 
 This module imports only the standard library. stoker is imported only after the script has imported
 torch itself, since a script may set environment variables first.
@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_WATCH = "stoker.doctor.watch"
+_WATCH, _DOCTOR = "stoker.doctor.watch", "stoker.doctor.training"
 
 
 class _AfterImport:
@@ -47,7 +47,8 @@ class _AfterImport:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
             if importlib.util.find_spec("stoker"):  # a child may be another environment's Python
-                importlib.import_module(_WATCH).start(self._orders)
+                module = _DOCTOR if "budget" in self._orders else _WATCH
+                importlib.import_module(module).start(self._orders)
 
 
 def _finish(orders: dict[str, Any]) -> None:
@@ -68,12 +69,15 @@ def _finish(orders: dict[str, Any]) -> None:
 
 def _start() -> None:
     here = os.path.dirname(__file__)
-    sys.path[:] = [entry for entry in sys.path if entry != here]
     if text := os.environ.get("STOKER_RUN"):
         orders = {"root": os.getpid()} | json.loads(text)
         os.environ["STOKER_RUN"] = json.dumps(orders)
         sys.meta_path.insert(0, _AfterImport(orders))
-        atexit.register(_finish, orders)
+        if "budget" in orders:
+            importlib.import_module("stoker_journal").start(orders["folder"])
+        else:
+            atexit.register(_finish, orders)
+    sys.path[:] = [entry for entry in sys.path if entry != here]
     # The environment may have a sitecustomize of its own, which this one has hidden.
     ours = sys.modules.pop(__name__)
     if importlib.util.find_spec(__name__):
