@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.memo import records, sites
 from stoker.compiler.memo.arguments import Inputs, Unkeyable, signature
-from stoker.compiler.memo.calls import Call, Ref, key_of
+from stoker.compiler.memo.calls import Call, key_of
 from stoker.compiler.memo.execution import digest_of
 from stoker.compiler.memo.keeping import cpu_clock, gain_of, keying_seconds
 from stoker.compiler.memo.records import MISSING
@@ -191,7 +191,7 @@ def _listening(logger: logging.Logger | None) -> Iterator[list[Any]]:
 
 def _compute(tracer: Tracer, call: Call, subject: Subject, inputs: Inputs) -> Any:
     """Make a new call, and store its result if a hit would do just what the call did."""
-    site, memories = call.site, {x.root: x for x in inputs.memories}
+    site = call.site
     site.runs += 1
     site.count_try()
     reachable = [x.object_of(x.root) for x in inputs.memories] + inputs.copied
@@ -201,9 +201,7 @@ def _compute(tracer: Tracer, call: Call, subject: Subject, inputs: Inputs) -> An
     is_intact = is_apart = False
     started = cpu_clock()
     try:
-        prepared = call.bound(
-            lambda x: memories[x.value.root].object_of(x.value) if type(x) is Ref else x.now()
-        )
+        prepared = call.bound(inputs.current)
         with _listening(subject.logger) as logged:
             result, is_quiet = tracer.warnings.call(site, functools.partial(site.relay, prepared))
         seconds = cpu_clock() - started
