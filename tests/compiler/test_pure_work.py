@@ -17,6 +17,7 @@ import stoker
 from stoker.base import context_of
 from stoker.compiler.graph import sources
 from stoker.compiler.memo import keeping, records
+from stoker.compiler.strategies import lazy
 
 pytestmark = pytest.mark.usefixtures("keeps_all")
 COUNT = 6
@@ -249,6 +250,21 @@ def test_a_value_that_is_quicker_to_compute_is_not_kept(paths, monkeypatch):
     monkeypatch.setattr(keeping, "FETCH_SECONDS", 100)
     loader = compare(reading(paths, LOAD + "return x * 2"))
     assert (loader.stats().cache_hits, record_sizes(loader)) == (0, [])
+
+
+@pytest.mark.parametrize(("eager_seconds", "hits"), [(5, 0), (50, 30 * COUNT)])
+def test_a_cache_whose_hits_save_little_is_timed(paths, monkeypatch, eager_seconds, hits):
+    now, defer = [0.0], lazy.LazyStrategy._defer
+
+    def slowly(*arguments, **keywords):
+        now[0] += 10 - eager_seconds
+        return defer(*arguments, **keywords)
+
+    monkeypatch.setattr(lazy, "clock", lambda: now[0])
+    monkeypatch.setattr(lazy.LazyStrategy, "_defer", slowly)
+    dataset = reading(paths * 30, "self.work()\n" + LOAD + "return x")
+    dataset.work = lambda: now.append(now.pop() + eager_seconds)
+    assert hits_in_an_epoch(compare(dataset, 2)) == hits
 
 
 def test_work_on_arrays_from_an_unknown_source_is_found_by_their_contents():

@@ -5,6 +5,8 @@ later epoch needs one lookup for a chain, and one for the value at its end.
 """
 
 import contextlib
+import math
+import operator
 import os
 import time
 import zlib
@@ -29,12 +31,19 @@ FETCH_SECONDS = 15e-6
 BYTE_SECONDS = 0.2e-9
 """The rough cost of a hit: for each call, for its value, and for each byte of that."""
 _FILE_SECONDS, _COPY_SECONDS = 30e-6, 100e-6
+_STEP_MARGIN, FILE_MARGIN = 20e-6, 280e-6
+"""What a call and a file must save beyond that. A miss runs cold, which inflates its timing."""
+_MAX_TINY_DATASET = 128
+"""A dataset of so few samples gets no margin, since a wrong guess costs it only milliseconds."""
 cpu_clock = time.perf_counter if os.name == "nt" else time.thread_time
 """Leaves out the time that a busy machine gave to others. That of Windows is too coarse."""
 _JUDGED_RUNS = 16
+_MAX_FULLY_WATCHED = 256
+"""A dataset of so few samples may have too few sampled slots to show that a step varies."""
 _VOTES = 3
 _HITS_AT_ONCE = 8
 _MARGIN = 1.2
+_seconds_of = operator.itemgetter(SECONDS)
 
 Observer = Callable[[CallSite, int, float], None]
 """Hears of a value that is stored or found: its site, its size and the seconds that a hit saves."""
@@ -78,6 +87,10 @@ class Librarian:
         self.cache = cache
         self.gains = 0
         """How many values have been found, or have been worth storing."""
+        self.hits = self.refusals = 0
+        """Those of the gains that came through a manifest, and that the cache had no room for."""
+        self.saved_seconds = 0.0
+        """How long the calls of the manifests that were found once took."""
         self.is_slow = False
         """Whether the storage is so slow that any file is worth keeping."""
         self.observer: Observer | None = None
@@ -92,7 +105,8 @@ class Librarian:
         if (record := self.cache.get(_manifest_key(key))) is None:
             return None
         self.count_recurrence(site)
-        self.known |= records.from_json(record)
+        self.known |= (entries := records.from_json(record))
+        self.saved_seconds += sum(map(_seconds_of, entries.values()))
         return self.known.get(key)
 
     def count_recurrence(self, site: CallSite) -> None:
@@ -110,7 +124,8 @@ class Librarian:
         cache, site, key = self.cache, call.site, call.key
         inputs = [x.version.key for x in call.refs] or [x.text for x in call.files]
         slot = f"{site.name} of {sample} {inputs}" if sample or inputs else f"{site.name} {key}"
-        if site.runs >= _JUDGED_RUNS and not _is_sampled(slot):
+        is_small = 0 < cache.expected_files <= _MAX_FULLY_WATCHED
+        if site.runs >= _JUDGED_RUNS and not (is_small or _is_sampled(slot)):
             return True
         if site.follows_draw is False and cache.differs(slot, key):
             slot = f"{slot} again"  # an attribute or a setting may have changed just once
@@ -163,13 +178,20 @@ class Librarian:
         return is_read
 
     def _count_hit(self, version: Call) -> None:
+        self.hits += 1
         self.count([x.source for x in version.files], is_hit=True)
         if self.observer is not None:
             size = version.entry[SIZE]
             self.observer(version.site, size, gain_of(version.ancestors(), size))
 
-    def _pays(self, chain: list[Call], size: int) -> bool:
-        return gain_of(chain, size) > 0 or (self.is_slow and bool(chain[0].files))
+    def _worth(self, chain: list[Call], size: int) -> float:
+        """Return by how many margins a hit's gain exceeds the margin. Above zero, it pays."""
+        files, gain = len(chain[0].files), gain_of(chain, size)
+        if self.is_slow and files:
+            return math.inf
+        if 0 < self.cache.expected_files <= _MAX_TINY_DATASET:
+            return math.inf if gain > 0 else 0.0
+        return gain / (_STEP_MARGIN * len(chain) + FILE_MARGIN * files) - 1
 
     def _keep_chain(self, chain: list[Call]) -> None:
         for call in chain:
@@ -183,12 +205,15 @@ class Librarian:
 
     def _settle_small(self, call: Call) -> None:
         if call.manifest is None:
+            self.hits += 1
             self.count([x.source for x in call.files], is_hit=True)
-        elif call.manifest not in self._useful and self._pays(chain := call.ancestors(), 0):
+        elif call.manifest not in self._useful:
+            if (worth := self._worth(chain := call.ancestors(), 0)) <= 0:
+                return
             self.gains += 1
             self._keep_chain(chain)
             for each in chain:
-                each.site.count_gain()
+                each.site.count_gain(1 + worth)
             if call.files:
                 self.count([x.source for x in call.files], is_hit=False)
 
@@ -200,10 +225,10 @@ class Librarian:
 
     def store(self, version: Call, value: Any) -> None:
         chain, size = version.ancestors(), version.entry[SIZE]
-        if not self._pays(chain, size):
+        if (worth := self._worth(chain, size)) <= 0:
             return
         for call in chain:
-            call.site.count_gain()
+            call.site.count_gain(1 + worth)
             call.site.record_size = size
         sources = [x.source for x in version.files if x.source is not None]
         if self.cache.wants(size) and all(x.may_be_kept for x in sources):

@@ -78,8 +78,9 @@ class CallSite:
         if self._failures >= enough and 2 * self._failures > self.runs:
             self.close(UNKNOWN)
 
-    def count_gain(self) -> None:
-        self._tries = _TRIES
+    def count_gain(self, tries: float = _TRIES) -> None:
+        """Earn more tries. A gain that may be mere noise in a timing earns few."""
+        self._tries = min(_TRIES, self._tries + tries)
         self.may_start |= not self.takes_proxies
 
     def looks_constant(self, call: Call, signature: Any) -> bool:

@@ -213,6 +213,7 @@ class Tracer:
             site.may_start, site.takes_proxies = False, True
         if inputs.manifest is None and not librarian.cache.wants(site.record_size):
             librarian.gains += 1  # the cache is full or paused, and other samples may be in it
+            librarian.refusals += 1
             self.run.credit()
             if inputs.copied:
                 site.count_try(is_refused=True)

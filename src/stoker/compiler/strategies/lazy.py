@@ -14,14 +14,18 @@ from stoker.compiler.lazy.files import Files, Readers
 from stoker.compiler.lazy.rows import LocalAllocator, Rows
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import PROXIES, materialise
+from stoker.compiler.memo.payoff import Payoff
 from stoker.compiler.memo.summary import KeptValues
 from stoker.compiler.memo.tracer import CallSites
 from stoker.compiler.registry import lowerings_hold
+from stoker.fetch.decision import KEPT
 from stoker.fetch.interface import Batch, Samples, Task
 from stoker.fetch.map_style import MapPipeline
 from stoker.fetch.probe import ProbeReport
 from stoker.fetch.progress import POSITION
+from stoker.fetch.runner import SLOWER
 from stoker.fetch.stacking import Allocator
+from stoker.metrics import clock
 
 _WATCHED_SAMPLES = 16
 _EARLY_CHECKS, _LATER_CHECKS = (_WATCHED_SAMPLES, 80), 1024
@@ -56,6 +60,9 @@ class LazyStrategy(MapPipeline):
             keeper.fixed, keeper.random = self._lessons.fixed, self._lessons.random
         self._run = LazyRun(self._files, self._lessons.sites)
         self._kept = None if self._run.tracer is None else KeptValues(self._run.tracer)
+        self._payoff: Payoff | None = None
+        if self._run.tracer is not None and self.name not in self.spec.decision.verdicts:
+            self._payoff = Payoff(self._run, self._run.tracer.librarian)
         self._rows: Rows | None = None
         self._lazy_collate = LazyCollate(self.spec.collate_fn)
         self._keeps_proxies = False
@@ -137,7 +144,12 @@ class LazyStrategy(MapPipeline):
         is_watched = self._samples == 1 or self._lessons.watched < _WATCHED_SAMPLES
         if is_watched and not lowerings_hold():  # the first samples may have imported a library
             return self._getitem(index)
-        sample = self._watch(index) if is_watched else self._defer(index, at_once=False)
+        if is_watched:
+            sample = self._watch(index)
+        elif self._payoff is None or self._payoff.is_over:
+            sample = self._defer(index, at_once=False)
+        else:
+            sample = self._time(index, self._payoff)
         if self._samples in _EARLY_CHECKS or not self._samples % _LATER_CHECKS:
             if self._run.steps == self._steps_before:
                 reason = "its samples had no step that can be fused or cached, and no slow file"
@@ -152,6 +164,18 @@ class LazyStrategy(MapPipeline):
         if self._rows is None:
             return materialise(sample)
         return self._rows.add(sample, self.progress[POSITION], at_once=at_once, is_final=True)
+
+    def _time(self, index: Any, payoff: Payoff) -> Any:
+        """Read a sample, eagerly if it is that one's turn, and report whether the cache pays."""
+        is_eager, started = payoff.is_eager_turn, clock()
+        sample = self._getitem(index) if is_eager else self._defer(index, at_once=False)
+        pays = payoff.record(clock() - started, is_eager=is_eager)
+        if pays:
+            self.spec.decision.record(self.name, KEPT)
+            self._report(ProbeReport(strategy=self.name, verdict=KEPT))
+        elif pays is not None:
+            self.rejection = ProbeReport(strategy=self.name, verdict=SLOWER)
+        return sample
 
     def _watch(self, index: Any) -> Any:
         """Read a sample, noting whether it defers anything and where it needs pixels."""
