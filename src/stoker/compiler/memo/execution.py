@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 MIN_ROW_BYTES = 64 << 10
 """A tensor of this size is worth reading from its record straight into the batch."""
+_ARRAYS = {"numpy ndarray", "torch Tensor"}
 _CONTAINERS = {"builtins list", "builtins tuple", "builtins dict"}
 _IN_PLACE_ON_TEMPORARIES = "add sub mul truediv floordiv mod and or xor lshift rshift"
 ELEMENTWISE = {f"operator.{x}" for x in _IN_PLACE_ON_TEMPORARIES.split()}
@@ -35,9 +36,10 @@ def may_write(arguments: list[Any], inputs: Inputs) -> bool:
     """Return whether a write to the first argument can be traced. Containers stay as they are."""
     if not arguments or type(target := arguments[0]) is not Ref:
         return False
-    return (
-        not inputs.memories[0].is_read_only and target.value.entry[results.KIND] not in _CONTAINERS
-    )
+    memory, kind = inputs.memories[0], target.value.entry[results.KIND]
+    if memory.root.is_handle and kind not in _ARRAYS and memory.has_live_array():
+        return False  # pandas would copy on writing, since the memory keeps its temporaries
+    return not memory.is_read_only and kind not in _CONTAINERS
 
 
 def depends_on_temporaries(call: Call, op: Op, inputs: Inputs) -> bool:

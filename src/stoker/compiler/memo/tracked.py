@@ -39,6 +39,11 @@ class Memory:
             self.objects = self.librarian.fetch(self.root, self.version)
         return self.objects[value] if value in self.objects else object_of(value, self.objects)
 
+    def has_live_array(self) -> bool:
+        return any(
+            (x := reference()) is not None and x.kind in _FIELDS for reference in self.proxies
+        )
+
     def live_objects(self) -> "list[tuple[Tracked, Any]]":
         """Return each proxy that still exists, with its object."""
         live = [proxy for reference in self.proxies if (proxy := reference()) is not None]
