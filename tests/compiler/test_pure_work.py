@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from compiling import dataset_of, described
-from deferring import outcomes, reading
+from deferring import lazy_runs, outcomes, reading
 from support import FORK
 
 import stoker
@@ -335,3 +335,12 @@ def test_a_record_gives_back_types_strides_and_flags(value):
 def test_a_value_that_would_come_back_otherwise_has_no_record(value):
     with pytest.raises(ValueError, match=r"parts|unusual|cannot be stored"):
         records.encode(value)
+
+
+def test_a_small_result_that_differs_among_files_is_not_taken_for_a_draw(paths):
+    body = "x = torch.from_numpy(x)\nreturn np.sort((x - x.mean()).numpy() / x.numpy().max())"
+    with lazy_runs() as runs:
+        compare(reading(paths, f"random.random()\n{LOAD}{body}"), 6)
+    sites = next(x.tracer for x in runs if x.tracer).sites.values()
+    assert [x.name for x in sites if x.closed_because or not x.uses] == []
+    assert any(x.name.startswith("numpy.sort") for x in sites)

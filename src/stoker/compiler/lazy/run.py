@@ -229,7 +229,7 @@ class LazyRun:
             if not (caller := self._callees[site[0]]).pays and op.returns is not Returns.ITEMS:
                 caller.credit()
             return prepared
-        if type(function) is _Function:
+        if type(function) is _Function and not (op and scope.is_one_step(op)):
             if (prepared := self._follow(function, arguments, keywords, is_involved)) is not None:
                 return prepared
         elif not callable(function):

@@ -4,7 +4,7 @@ import builtins
 import types
 from typing import Any
 
-from stoker.compiler.registry import OPS, Op
+from stoker.compiler.registry import OPS, UNLOOPED, Op
 from stoker.introspect.libraries import is_followed, is_installed, module_of, package_of
 
 _DATASET_MODULES = "torchvision.datasets.", "timm.data.dataset", "torch.utils.data.dataset"
@@ -23,6 +23,11 @@ def is_rewritable(function: Any) -> bool:
 def leads_to_images(function: Any) -> bool:
     """Return whether a function is better followed, since it may call Pillow's lowered methods."""
     return is_rewritable(function) and package_of(function) in ("PIL", "torchvision", "timm")
+
+
+def is_one_step(op: Op) -> bool:
+    """Return whether a function is skipped whole or not at all, since its parts would not pay."""
+    return op.effect is UNLOOPED and op.lower is None and not leads_to_images(op.function)
 
 
 def may_be_lazy(op: Op | None) -> bool:

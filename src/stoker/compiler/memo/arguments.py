@@ -4,7 +4,7 @@ import enum
 import functools
 import pathlib
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -206,16 +206,17 @@ def _array_of(layout: Any, data: bytes) -> Any:
     return records.build(["strided", [*layout, 0, len(data), True, True]], data)
 
 
-def signature(value: Any) -> Any:
+def signature(value: Any, small: Container[int] = ()) -> Any:
     """Return what a site must get each time, for its frozen arguments not to be random.
 
-    That is all but the contents of files, of text and of tracked values.
+    That is all but the contents of files, of text and of the results of traced calls. `small` has
+    the ids of the results that the dataset got as real values, such as `x.mean()`.
     """
     kind = type(value)
     if kind is Ref:
         return value.value.site, value.version.site
     if kind is Frozen:
-        return value.recipe
+        return None if value.source is None and id(value.now()) in small else value.recipe
     if kind is list or kind is tuple or kind is dict:
-        return [*map(signature, value.values() if kind is dict else value)]
-    return None if kind is str or kind is bytes else constant_text(value)
+        return [signature(x, small) for x in (value.values() if kind is dict else value)]
+    return None if kind is str or kind is bytes or id(value) in small else constant_text(value)

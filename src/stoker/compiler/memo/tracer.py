@@ -46,6 +46,8 @@ _MAX_CALLS = 512
 """How many calls of one sample are traced."""
 _MAX_OCCURRENCES, _MAX_RECORDS = 64, 256
 _CHECKED_RUNS = 2
+_SHARED = {int, bool, type(None)}
+"""Equal values of these classes may be one object, so an id does not tell where one came from."""
 _UNTIMED_BYTES = 1 << 20
 """Bigger real arguments are copied only for a call that has proved much slower than that."""
 
@@ -74,6 +76,9 @@ class Tracer:
         """The latest place where a call was not traced, and why."""
         self._labels: dict[Op, str | None] = {}
         self._sample = object()
+        self._small_results: dict[int, Any] = {}
+        self._awaits_repeats = False
+        """Whether this sample has had a call that may be traced once it has proved constant."""
         self._order = self._last_order = self._thread = 0
 
     def begin_batch(self) -> None:
@@ -83,6 +88,8 @@ class Tracer:
 
     def begin_sample(self) -> None:
         self.librarian.end_sample()
+        self._small_results.clear()
+        self._awaits_repeats = False
         self.librarian.is_slow, self._sample = self.keeper.is_slow, object()
         calls = _MAX_CALLS * (_MAX_RECORDS if self.records else 1)
         self._last_order, self._thread = self._order + calls, get_ident()
@@ -219,9 +226,12 @@ class Tracer:
                 site.count_try(is_refused=True)
             return False
         if site.follows_draw is not False:
-            own = signature([call.arguments, call.keywords])
+            if self._awaits_repeats:  # so an argument may yet become a traced result
+                return False
+            own = signature([call.arguments, call.keywords], self._small_results)
             if not site.looks_constant(call, own):
                 self.last_refusal = self.run.site, sites.RANDOM
+                self._awaits_repeats |= not site.closed_because
                 return False
         if not call.refs:
             site.count_try()
@@ -242,7 +252,10 @@ class Tracer:
                     memory.objects = None if objects is None else memory.objects
         if how == SMALL:
             self.librarian.note_small(call)
-            return results.value_in(call.entry) if objects is None else objects[call]
+            value = results.value_in(call.entry) if objects is None else objects[call]
+            if type(value) not in _SHARED:
+                self._small_results[id(value)] = value
+            return value
         if is_write:
             call.parent = memories[0].root
             return arguments[0] if how == SAME else None

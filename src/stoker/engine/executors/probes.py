@@ -7,7 +7,7 @@ from stoker.fetch.probe import ProbeReport
 def _take_in_from_runner(report: ProbeReport, context: LoaderContext) -> None:
     decision = context.profile.decision
     decision.materialised_at.update(report.materialised_at)
-    decision.kept.update((x.line, x) for x in report.kept)
+    decision.kept = {x.line: x for x in report.kept} or decision.kept
     if report.strategy:
         decision.record(report.strategy, report.verdict)
     if report.is_fault:
