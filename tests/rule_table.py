@@ -1,61 +1,53 @@
-"""The manual's table of what compiles. Run this under `.venv-vision` to rewrite it."""
+"""The manual's table of supported functions. Run this under `.venv-vision` to rewrite it."""
 
 import importlib
 from collections import defaultdict
 from pathlib import Path
 
 from stoker.compiler import registry
-from stoker.compiler.batch import containers
-from stoker.compiler.batch.columns import NUMPY_SCALARS
 
-PAGE = Path(__file__).parents[1] / "docs" / "compiler.md"
-HEADER = "| Of | Once a batch | Once a sample, inside the compiled batch | Random draws "
-HEADER += "| Deferred | File readers |\n"
-COLUMNS = "batch", "loop", "draw", "lazy", "reader"
-SUMMARISED = ["cv2", "imageio", "librosa", "nibabel", "scipy", "skimage", "soundfile", "torchaudio"]
-"""The page describes these libraries in a table of its own, which is written by hand."""
-SPELT = {
-    "_io.BufferedReader": "io.BufferedReader",
-    "": "builtins",
-    "posixpath": "os.path",
-    "functional": "transforms.functional",
-    "_functional_pil": "transforms.functional",
+PAGE = Path(__file__).parents[1] / "docs" / "functions.md"
+HEADER = "| Library | Vectorised | Random draws | Fused | File readers |\n"
+COLUMNS = "vectorised", "draw", "fused", "reader"
+LIBRARIES = {
+    "`random`": ["random"],
+    "NumPy": ["numpy"],
+    "torch": ["torch"],
+    "Pillow": ["PIL"],
+    "torchvision": ["torchvision", "functional", "_functional_pil", "v2"],
 }
+"""Each row's prefixes of entries' names. The page summarises the other libraries in prose."""
 
 
 def columns_of(op):
     effect = op.effect
     if effect and effect.reads_file is not None:
         yield "reader"
-    elif op.lower is not None and op.inspects is None and op.function not in (type, hasattr):
-        yield "lazy"
+    elif op.lower is not None and op.inspects is None and not (effect and effect.draws):
+        yield "fused"
     if effect and effect.draws and op.batched:
         yield "draw"
     elif effect in (registry.PURE, registry.writes_to(0)):
-        loops = op.batched in (None, containers.reduce)
-        yield "loop" if loops and op.kernel is None else "batch"
+        yield "vectorised"
 
 
 def rows():
-    for library in "pandas", "torchvision.transforms.v2":
-        importlib.import_module(library)
+    importlib.import_module("torchvision.transforms.v2")
     registry.load()
-    inherited = {f"numpy.{kind.__name__}" for kind in NUMPY_SCALARS}
-    names = defaultdict(lambda: defaultdict(set))
+    names = defaultdict(set)
     for op in registry.OPS.values():
         owner, _, name = op.name.replace(" ", ".").rpartition(".")
-        is_listed = owner not in inherited and "Transform" not in owner
-        is_listed &= owner.partition(".")[0] not in SUMMARISED
-        if is_listed and not name.startswith("_"):
+        is_internal = name.startswith("_") or name == "forward" or "Transform" in owner
+        if not is_internal:
             for column in columns_of(op):
-                names[SPELT.get(owner, owner)][column].add(name)
-    for owner, by_mode in sorted(names.items(), key=lambda pair: pair[0].lower()):
-        cells = (", ".join(sorted(by_mode[mode])) for mode in COLUMNS)
-        yield f"| `{owner}` | {' | '.join(cells)} |\n"
+                names[owner.partition(".")[0], column].add(name)
+    for library, prefixes in LIBRARIES.items():
+        cells = ({x for prefix in prefixes for x in names[prefix, column]} for column in COLUMNS)
+        yield f"| {library} | {' | '.join(', '.join(sorted(cell)) for cell in cells)} |\n"
 
 
 def page():
-    return PAGE.read_text().partition(HEADER)[0] + HEADER + "|---" * 6 + "|\n" + "".join(rows())
+    return PAGE.read_text().partition(HEADER)[0] + HEADER + "|---" * 5 + "|\n" + "".join(rows())
 
 
 if __name__ == "__main__":
