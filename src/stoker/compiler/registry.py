@@ -22,6 +22,7 @@ _unloaded = {
     "itertools": "iteration",
     "numpy": "numpy",
     "torch": "torch",
+    "torch.nn": "byte_arrays",
     "pandas": "pandas",
     "pandas.io.parsers": "pandas_io",
     "stoker.data.frames": "shared_frames",
@@ -161,6 +162,8 @@ class Op:
 
     It has no side effect, and returns None to have the function called after all.
     """
+    tabulate: Callable[..., Any] | None = None
+    """Like `lower`, for real bytes and the floats made from them. The cache gets the call first."""
     is_fresh: bool = False
     """Whether the result is always in new memory."""
     takes_lists: bool = False
@@ -227,7 +230,7 @@ class Op:
 
     def turn_off(self) -> None:
         """Forget all that the entry says, so that its function may do anything."""
-        self.effect = self.kernel = self.batched = self.lower = None
+        self.effect = self.kernel = self.batched = self.lower = self.tabulate = None
         self.is_traceable = self.reads_file = False
 
     def allows(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> bool:
@@ -326,11 +329,11 @@ def may_be_method(name: str) -> bool:
     return name in METHODS or any(inspect.isroutine(getattr(x, name, None)) for x in CLASSES)
 
 
-def add_lowering(owner: Any, names: str, lower: Callable[..., Any]) -> None:
-    """Give another library's entries a `lower` for this library's values."""
+def add_lowering(owner: Any, names: str, lower: Callable[..., Any], role: str = "lower") -> None:
+    """Give existing entries a `lower`, or a `tabulate`, for another library's values."""
     for name in names.split():
         if (op := OPS.get(id(getattr(owner, name, None)))) is not None:
-            op.lower = lower
+            setattr(op, role, lower)
 
 
 def load() -> None:

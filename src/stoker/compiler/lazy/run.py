@@ -48,11 +48,14 @@ _BOUND_TO_REAL: dict[str, tuple[Any, Any]] = {
     "copy_": (torch.Tensor, torch.Tensor.copy_),
 }
 """The methods of real objects that may be lowered, with their classes."""
+_CONVERSIONS = {"astype", "float", "double", "to", "type", "div"}
+"""The methods that may make floats from real bytes."""
 _HEAP_TYPE = 1 << 9
 _NEEDS_NAME = sys.version_info < (3, 11)  # later, the code has its qualified name
 _ROOT: Site = 0, 0, 0
 _RELAY = (lambda call: call()).__code__
 _Function, _Method, _partial = types.FunctionType, types.MethodType, functools.partial
+_Builtin = types.BuiltinMethodType
 
 _rewritten: dict[int, tuple[types.CodeType, types.CodeType | None]] = {}
 """A memo of `rewritten`, by the id of the original code, which it keeps alive."""
@@ -129,6 +132,8 @@ class LazyRun:
         """Collects the lines that materialise an image, while it is a set."""
         self.site = _ROOT
         """Where the dataset's code last called this object."""
+        self.tallies: dict[Site, Any] = {}
+        """How the conversions of bytes at each place have fared."""
         self._one_offs = 0
         self._stack: list[Any] = []
         self.pop = self._stack.pop
@@ -229,6 +234,8 @@ class LazyRun:
             if not (caller := self._callees[site[0]]).pays and op.returns is not Returns.ITEMS:
                 caller.credit()
             return prepared
+        if op and op.tabulate and (prepared := self._tabulate(op, arguments, keywords)):
+            return prepared
         if type(function) is _Function and not (op and scope.is_one_step(op)):
             if (prepared := self._follow(function, arguments, keywords, is_involved)) is not None:
                 return prepared
@@ -271,6 +278,11 @@ class LazyRun:
         # A lowering may have a use for the real value, as for an image that is resized at random.
         arguments = [materialise(x) if type(x) is Tracked else x for x in arguments]
         return self._offer(op, arguments, keywords) if is_offered else None
+
+    def _tabulate(self, op: Op, arguments: Any, keywords: Any) -> Prepared | None:
+        if self.stream_thread not in (None, get_ident()) or self.checks.fault is not None:
+            return None
+        return self._try(op.tabulate, op, arguments, keywords)  # type: ignore[no-any-return]
 
     def _offer(self, op: Op, arguments: Any, keywords: Any) -> Prepared | None:
         return self._try(op.lower, op, arguments, keywords)  # type: ignore[no-any-return]
@@ -368,7 +380,11 @@ class LazyRun:
         kind, function = _BOUND_TO_REAL.get(name, (None, None))
         if type(owner) is kind and getattr(kind, name) is function and name not in vars(owner):
             return _Method(function, owner)
-        return getattr(self.materialise(site, owner), name)
+        bound = getattr(owner := self.materialise(site, owner), name)
+        if name in _CONVERSIONS and type(bound) is _Builtin and scope.is_bytes(owner):
+            is_own = bound.__self__ is owner and bound.__name__ == name
+            return _Method(getattr(type(owner), name), owner) if is_own else bound
+        return bound
 
     def load(self, site: Site, owner: Any) -> Prepared:
         """Prepare `owner.load()` as a statement. Its result would give access to the pixels."""
@@ -397,13 +413,15 @@ class LazyRun:
         op = OPERATORS[name]
         if op.lower is not None and (prepared := op.lower(self, op.function, *operands)):
             return prepared  # type: ignore[no-any-return]
-        if self.tracer is None or op.effect is None:
-            return None
-        return self.tracer.call(op, operands, {})
+        tracer = None if op.effect is None else self.tracer
+        if tracer is not None and (prepared := tracer.call(op, operands, {})):
+            return prepared
+        return self._tabulate(op, operands, {}) if op.tabulate else None
 
     def operates(self, site: Site, name: str, *operands: Any) -> bool:
         """Put a prepared call on the stack and return True, or else put the real operands there."""
-        if not PROXIES.isdisjoint(map(type, operands)):
+        is_scaling = name == "truediv" and type(operands[0]) in scope.ARRAY_KINDS
+        if (is_scaling and scope.is_bytes(operands[0])) or not PROXIES.isdisjoint(map(type, operands)):
             if (prepared := self._lower_operator(site, name, *operands)) is not None:
                 self._stack.append(prepared)
                 return True

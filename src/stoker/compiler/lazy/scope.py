@@ -1,15 +1,35 @@
 """Which functions and calls are worth rewriting. Leaving one out loses only time. Any process."""
 
 import builtins
+import math
 import types
 from typing import Any
 
+import numpy as np
+import torch
+
+from stoker.compiler.lazy.values import is_pending, materialise
 from stoker.compiler.registry import OPS, UNLOOPED, Op
 from stoker.introspect.libraries import is_followed, is_installed, module_of, package_of
 
 _DATASET_MODULES = "torchvision.datasets.", "timm.data.dataset", "torch.utils.data.dataset"
 ROUTES: dict[str, tuple[str, ...]] = {}
 """The prefixes of the qualified names of functions that lead to a library's decoders, by module."""
+ARRAY_KINDS: set[type] = {np.ndarray, torch.Tensor}
+"""The classes of arrays and tensors whose conversion from bytes may be deferred."""
+_BYTES = {torch.uint8, np.dtype(np.uint8)}
+MIN_BYTES = 64_000
+"""A smaller array is converted sooner than its steps are deferred."""
+
+
+def is_bytes(value: Any) -> bool:
+    """Return whether a value, real or not, is a big array or tensor of bytes."""
+    if is_pending(value):
+        is_array = value.kind in ARRAY_KINDS and value.fields >= {"shape", "dtype"}
+    else:
+        is_array = type(value := materialise(value)) in ARRAY_KINDS
+        is_array = is_array and not getattr(value, "is_nested", False)
+    return is_array and value.dtype in _BYTES and math.prod(value.shape) >= MIN_BYTES
 
 
 def _is_opaque(code: Any) -> bool:
@@ -32,7 +52,9 @@ def is_one_step(op: Op) -> bool:
 
 def may_be_lazy(op: Op | None) -> bool:
     """Return whether an entry has a lowering, or can be traced."""
-    return op is not None and bool(op.lower or op.quick or op.reads_file or op.is_traceable)
+    if op is None:
+        return False
+    return bool(op.lower or op.quick or op.tabulate or op.reads_file or op.is_traceable)
 
 
 def is_plain_call(space: dict[str, Any], names: list[str], is_bare: bool) -> bool:
@@ -67,4 +89,5 @@ def may_open_images(function: types.FunctionType) -> bool:
         or function.__qualname__.startswith(ROUTES.get(module_of(function), ()))
         or "Dataset" in function.__qualname__
         or {"Image", "open"}.issubset(code.co_names)
+        or not {"imread", "imdecode"}.isdisjoint(code.co_names)
     )

@@ -19,7 +19,7 @@ from torchvision.transforms.v2 import _transform, _utils
 from stoker import torch_internals
 from stoker.compiler.errors import is_from_binding
 from stoker.compiler.frontend.torchvision_internals import v2_methods
-from stoker.compiler.lazy import random_crops, tensors
+from stoker.compiler.lazy import random_crops, mapping, tensors
 from stoker.compiler.lazy.images import is_image
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.shortcuts import Outline, outline_of
@@ -147,6 +147,13 @@ def compose(run: LazyRun, _function: Any, transform: Any, sample: Any, /) -> Pre
         return result
 
     return composed if type(transform) is v2.Compose and transform.transforms else None
+
+
+def forward_to_floats(run: LazyRun, function: Any, transform: Any, /, *inputs: Any) -> Any:
+    """Lower `forward` for real inputs, if it may convert bytes."""
+    converts = type(transform) in (v2.ToDtype, v2.ConvertImageDtype)
+    is_promising = converts and any(map(mapping.has_bytes, inputs))
+    return forward(run, function, transform, *inputs) if is_promising else None
 
 
 def call_kernel(

@@ -10,8 +10,9 @@ from torchvision.transforms import _functional_pil, functional
 from stoker.compiler.batch import vision
 from stoker.compiler.batch.steps import describe
 from stoker.compiler.frontend.torchvision_internals import Callees
-from stoker.compiler.lazy import erasing, shortcuts, tensors
+from stoker.compiler.lazy import erasing, mapping, shortcuts, tensors
 from stoker.compiler.lazy import vision as lowering
+from stoker.compiler.lazy.scope import ROUTES
 from stoker.compiler.registry import (
     DRAWS,
     EXTERNAL,
@@ -22,6 +23,7 @@ from stoker.compiler.registry import (
     Only,
     Op,
     Returns,
+    add_lowering,
     define,
     define_methods,
 )
@@ -116,6 +118,10 @@ define(functional, _UNLOOPED, UNLOOPED, examples="image; image, i")
 define(torchvision, "get_image_backend", EXTERNAL)
 define(torchvision.datasets.folder, "accimage_loader", EXTERNAL, returns=Returns.NEW)
 define_transforms(transforms)
+
+ROUTES["torchvision.transforms.transforms"] = "Compose.", "ToTensor.", "ConvertImageDtype."
+add_lowering(functional, "to_tensor", mapping.from_array, "tabulate")
+add_lowering(functional, "convert_image_dtype normalize", mapping.convert, "tabulate")
 
 add_shortcuts(
     [

@@ -16,11 +16,11 @@ from torchvision.transforms.v2 import _auto_augment, _transform, _utils, functio
 from stoker.compiler.batch import vision, vision_v2
 from stoker.compiler.batch.steps import describe
 from stoker.compiler.frontend.torchvision_internals import Callees, v2_methods
-from stoker.compiler.lazy import erasing, mixing, shortcuts, tensors
+from stoker.compiler.lazy import erasing, mapping, mixing, scope, shortcuts, tensors
 from stoker.compiler.lazy import vision as lowering_v1
 from stoker.compiler.lazy import vision_v2 as lowering
 from stoker.compiler.libraries import torchvision as v1
-from stoker.compiler.registry import LOWERING_GUARDS, OPS, UNLOOPED, Guard, Op, define
+from stoker.compiler.registry import LOWERING_GUARDS, OPS, UNLOOPED, Guard, Op, add_lowering, define
 from stoker.introspect.libraries import is_unpatched
 
 _, _PARAMS, _APPLY = v2_methods(v2.Transform)
@@ -59,14 +59,24 @@ for _dispatcher, _lower in (
     (functional.to_dtype, tensors.pointwise),
     (functional.erase, erasing.erase),
 ):
-    for _kind in torch.Tensor, tv_tensors.Image:
+    for _kind in torch.Tensor, tv_tensors.Image, tv_tensors.Video:
         if is_unpatched(_kernel := _kernel_of(_dispatcher, _kind)):
             OPS[id(_kernel)] = Op(f"v2._{_dispatcher.__name__}", _kernel, None, lower=_lower)
+            OPS[id(_kernel)].tabulate = None if _lower is erasing.erase else mapping.convert
             LOWERING_GUARDS.append(Callees(_kernel, getattr(_kernel, "__wrapped__", _kernel)))
 LOWERING_GUARDS.append(Callees(v2.Transform._needs_transform_list, _utils.has_any))
 LOWERING_GUARDS.append(Guard([(_transform, "tree_flatten"), (_transform, "tree_unflatten")]))
 LOWERING_GUARDS.append(Guard([(v2.SanitizeBoundingBoxes, _APPLY)]))
 LOWERING_GUARDS.append(Guard([(tv_tensors.Image, "__new__"), (tv_tensors.Image, "__init__")]))
+
+scope.ARRAY_KINDS |= {tv_tensors.Image, tv_tensors.Video}
+scope.ROUTES["torchvision.transforms.v2._container"] = ("Compose.",)
+scope.ROUTES["torchvision.transforms.v2._misc"] = "ToDtype.", "ConvertImageDtype."
+scope.ROUTES["torchvision.transforms.v2._transform"] = ("Transform._call_kernel",)
+scope.ROUTES["torchvision.transforms.v2.functional._misc"] = "to_dtype", "convert_image_dtype"
+add_lowering(torch.Tensor, "as_subclass", mapping.onward, "tabulate")
+if lowering.is_known_forward(v2.Transform.forward):
+    add_lowering(v2.Transform, "forward", lowering.forward_to_floats, "tabulate")
 
 
 def _shortcuts() -> Iterator[tuple[typing.Any, ...]]:

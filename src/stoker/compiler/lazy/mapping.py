@@ -1,0 +1,263 @@
+"""Lowerings of casts, arithmetic and movements on real bytes, and on `Mapped` values. Any process.
+
+A step is deferred only if it gives finite floats for every byte, and raises no floating-point flag.
+It then cannot fail or warn, and IEEE 754 leaves no room for a vector's tail to round otherwise.
+"""
+
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker import torch_internals
+from stoker.compiler.lazy import builtin_calls, scope
+from stoker.compiler.lazy.mapped import (
+    MAX_CHANNELS,
+    Chain,
+    Mapped,
+    Tally,
+    as_array,
+    miniature_of,
+    private_copy,
+)
+from stoker.compiler.lazy.run import LazyRun
+from stoker.compiler.lazy.values import LazyContainer, Prepared, given, is_pending, materialise
+
+_MAX_FRUITLESS = _MAX_FIELDS = 8
+_FLOATS = {torch.float32, torch.float64, np.dtype(np.float32), np.dtype(np.float64)}
+_ATOMS = {int, float, bool, str, type(None), torch.dtype, *map(type, _FLOATS)}
+_NUMBERS = {int, float, np.float32, np.float64, np.int32, np.int64}
+_CLASSES = float, np.float32, np.float64, torch.Tensor, torch.FloatTensor
+_KEYWORDS = {"dtype", "scale", "mean", "std", "inplace", "axis", "axes", "dims"}
+_WHOLE, _REVERSED = slice(None), slice(None, None, -1)
+_ALWAYS_VIEWS = torch.from_numpy, torch.Tensor.permute, np.ndarray.transpose, np.transpose
+_SWAPPED = {
+    operator.add: lambda right, left: left + right,
+    operator.sub: lambda right, left: left - right,
+    operator.mul: lambda right, left: left * right,
+}
+Step = Callable[[Any], Any]
+
+
+def _is_constant(value: Any, families: tuple[type, ...]) -> bool:
+    """Return whether an argument is plain data that can only vary along the channels."""
+    if (kind := type(value)) is list or kind is tuple:
+        return len(value) <= MAX_CHANNELS and _NUMBERS.issuperset(map(type, value))
+    if kind is type or kind is type(torch.FloatTensor):
+        return value in _CLASSES
+    if kind in _ATOMS or kind in _NUMBERS:
+        return kind in _ATOMS or np.ndarray in families
+    if kind not in families:
+        return False
+    if kind is np.ndarray:
+        return value.size <= MAX_CHANNELS and value.dtype.kind in "iuf"
+    return _is_plain(value) and value.numel() <= MAX_CHANNELS and not value.is_complex()
+
+
+def _is_plain(tensor: Any) -> bool:
+    is_special = tensor.requires_grad or tensor.is_neg() or any(getattr(tensor, "names", ()))
+    return torch_internals.is_plain(tensor) and not (is_special or vars(tensor))
+
+
+def _step_for(function: Any, kind: type, arguments: Any, keywords: Any) -> Step | None:
+    """Return the call as a function of its first argument, if the others are constants."""
+    if torch_internals.has_modes() or torch.is_inference_mode_enabled():
+        return None
+    families: tuple[type, ...] = (kind,)
+    if (package := getattr(function, "__module__", None) or "").startswith("torchvision"):
+        families = np.ndarray, torch.Tensor
+    elif package == "numpy" and kind is not np.ndarray:
+        return None
+    elif kind not in (np.ndarray, torch.Tensor) and function is not torch.Tensor.as_subclass:
+        return None
+    real = [*map(materialise, (*arguments, *keywords.values()))]
+    if not _KEYWORDS.issuperset(keywords) or not all(_is_constant(x, families) for x in real):
+        return None
+    real = [[*x] if type(x) is list else x for x in real]  # a view is made again later
+    rest, named = real[: len(arguments)], dict(zip(keywords, real[len(arguments) :], strict=True))
+    return lambda value: function(value, *rest, **named)
+
+
+def _floats_from(step: Step, miniature: Any) -> Any:
+    """Return the step's result if that can be a miniature, and else None."""
+    try:
+        with np.errstate(all="raise"):
+            result = step(miniature)
+    except Exception:
+        return None  # and the real value meets the same error
+    if type(result) not in scope.ARRAY_KINDS or result.dtype not in _FLOATS:
+        return None
+    if sorted(result.shape) != sorted(miniature.shape):
+        return None
+    is_plain = type(result) is np.ndarray or _is_plain(result)
+    return result if is_plain and np.isfinite(as_array(result)).all() else None
+
+
+def _agrees(run: LazyRun, function: Any, new: Mapped, expect: Callable[[], Any]) -> bool:
+    """Compare a function's first deferred result in this process with its real one."""
+
+    def compare(_: None) -> bool:
+        return np.array_equal(as_array(new.rendered()), as_array(expect()))
+
+    return run.checks.passes(_check_name(function), compare, None)
+
+
+def _check_name(function: Any) -> str:
+    return f"a table for {function.__name__}"
+
+
+def _passes(function: Any) -> int:
+    return 2 if type(function) is types.FunctionType else 1
+
+
+def _begin(run: LazyRun, function: Any, real: Any, step: Step) -> Prepared | None:
+    tally = run.tallies.get(run.site) or run.tallies.setdefault(run.site, Tally())
+    if tally.fruitless >= _MAX_FRUITLESS or not (type(real) is np.ndarray or _is_plain(real)):
+        return None
+    tally.fruitless += 1
+    try:
+        source = as_array(real)
+    except (BufferError, RuntimeError):
+        return None
+    if (ramps := miniature_of(source)) is None:
+        return None
+    before = ramps if type(real) is np.ndarray else torch.from_numpy(ramps).as_subclass(type(real))
+    if (after := _floats_from(step, before)) is None:
+        return None
+    moved = private_copy(source).transpose([*map(ramps.shape.index, after.shape)])
+    new = Mapped(after, Chain(moved, frozenset(), _passes(function), tally))
+    if not _agrees(run, function, new, lambda: step(real)):
+        return None
+    run.deferred_steps += 1
+    run.deferred_values += source.size
+    run.credit()
+    return given(new)
+
+
+def _result(old: Mapped, miniature: Any, chain: Chain, step: Step) -> Mapped:
+    is_view = np.may_share_memory(as_array(miniature), old.block.array)
+    return Mapped(miniature, chain, old, step) if is_view else Mapped(miniature, chain)
+
+
+def _version(miniature: Any) -> int:
+    return 0 if type(miniature) is np.ndarray else torch_internals.version(miniature)
+
+
+def _continue(run: LazyRun, function: Any, old: Mapped, step: Step) -> Prepared | None:
+    block, contents, version = old.block, old.block.array.tobytes(), _version(old.miniature)
+    real = None if run.checks.is_made(_check_name(function)) else old.rendered()
+    if (after := _floats_from(step, old.miniature)) is not None:
+        moved = old.chain.source.transpose([*map(old.miniature.shape.index, after.shape)])
+        chain = old.chain._replace(source=moved, passes=old.chain.passes + _passes(function))
+        new = old if after is old.miniature else _result(old, after, chain, step)
+        is_view = new is not old and new.block is block
+        # A view's step runs again on the real value, so it must not be one that writes.
+        writes_twice = is_view and _version(old.miniature) != version
+        # A crop has gaps that its miniature lacks, so the real call may copy where this one did not.
+        is_doubtful = block.is_cropped and new.block is block and function not in _ALWAYS_VIEWS
+        if not (writes_twice or is_doubtful) and _agrees(run, function, new, lambda: step(real)):
+            new.chain = chain
+            return given(new)
+    block.restore(contents)
+    return None
+
+
+def onward(run: LazyRun, function: Any, value: Any, /, *rest: Any, **named: Any) -> Prepared | None:
+    """Lower a function of each value and its channel, if the value is mapped already."""
+    step = is_pending(value, Mapped) and _step_for(function, value.kind, rest, named)
+    return _continue(run, function, value, step) if step and is_pending(value) else None
+
+
+def convert(run: LazyRun, function: Any, value: Any, /, *rest: Any, **named: Any) -> Any:
+    """Lower such a function, which may also make floats from real bytes."""
+    if is_pending(value, Mapped) or not scope.is_bytes(value):
+        return onward(run, function, value, *rest, **named)
+    step = _step_for(function, type(real := materialise(value)), rest, named)
+    return step and _begin(run, function, real, step)
+
+
+def from_array(run: LazyRun, function: Any, array: Any, /, **named: Any) -> Prepared | None:
+    """Lower a function that makes a tensor, and that warns unless it gets a writable array."""
+    if is_pending(array, Mapped):
+        return onward(run, function, array, **named) if array.kind is np.ndarray else None
+    is_quiet = scope.is_bytes(array) and type(real := materialise(array)) is np.ndarray
+    return convert(run, function, real, **named) if is_quiet and real.flags.writeable else None
+
+
+def to_array(run: LazyRun, function: Any, array: Any, /, dtype: Any = None) -> Prepared | None:
+    return (onward if dtype is None else convert)(run, function, array, dtype)
+
+
+def arithmetic(run: LazyRun, function: Any, left: Any, right: Any, /) -> Prepared | None:
+    """Lower an operator or its method. With `alpha`, the rounding would vary."""
+    if is_pending(right, Mapped) and function in _SWAPPED:
+        return onward(run, _SWAPPED[function], right, left)
+    return convert(run, function, left, right)
+
+
+def _moved(old: Mapped, source: Any, on_miniature: Step, step: Step) -> Prepared | None:
+    """Defer a step that only reorders and reverses axes, and that `source` has been cropped for."""
+    if (after := _floats_from(on_miniature, old.miniature)) is None:
+        return None
+    shape = tuple(old.miniature.shape)
+    places = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+    first = on_miniature(places if old.kind is np.ndarray else torch.from_numpy(places))
+    corner = np.unravel_index(int(first[(0,) * len(shape)]), shape)
+    axes = [axis for axis, place in enumerate(corner) if place]
+    source = np.flip(source, axes).transpose([*map(shape.index, after.shape)])
+    backwards = old.chain.backwards ^ {shape[x] for x in axes if shape[x] > MAX_CHANNELS}
+    return given(_result(old, after, old.chain._replace(source=source, backwards=backwards), step))
+
+
+def flip(_run: LazyRun, function: Any, value: Any, /, *rest: Any, **named: Any) -> Prepared | None:
+    step = is_pending(value, Mapped) and _step_for(function, value.kind, rest, named)
+    return _moved(value, value.chain.source, step, step) if step and is_pending(value) else None
+
+
+def _is_range(part: Any) -> bool:
+    if type(part) is not slice:
+        return part is Ellipsis
+    bounds = {type(part.start), type(part.stop)}
+    has_integers = bounds <= {int, np.int32, np.int64, type(None)}
+    return has_integers and (part.step is None or (type(part.step) is int and part == _REVERSED))
+
+
+def index(_run: LazyRun, function: Any, value: Any, key: Any, /) -> Prepared | None:
+    """Lower an index that crops or reverses axes."""
+    parts = key if type(key) is tuple else (key,)
+    if not is_pending(value, Mapped) or not all(map(_is_range, parts)):
+        return None
+    if not _step_for(function, value.kind, (), {}):
+        return None
+    crop = tuple(_WHOLE if x is not Ellipsis and x.step else x for x in parts)
+    flips = tuple(x if x is Ellipsis or x.step else _WHOLE for x in parts)
+    try:
+        source = value.chain.source[crop]
+    except IndexError:
+        return None
+    lengths = zip(source.shape, value.miniature.shape, strict=True)
+    if any(real < min(small, MAX_CHANNELS + 1) for real, small in lengths):
+        return None
+    value.block.is_cropped |= source.shape != value.chain.source.shape
+    return _moved(value, source, operator.itemgetter(flips), operator.itemgetter(key))
+
+
+def size(_run: LazyRun, _function: Any, value: Any, /) -> Prepared | None:
+    return given(value.shape) if is_pending(value, Mapped) else None
+
+
+def has_bytes(sample: Any) -> bool:
+    """Return whether a value is an array of bytes, or a small container that has one."""
+    items = sample.items if is_pending(sample, LazyContainer) else sample
+    if type(items) in (tuple, list, dict) and len(items) <= _MAX_FIELDS:
+        return any(map(scope.is_bytes, items.values() if type(items) is dict else items))
+    return scope.is_bytes(sample)
+
+
+def call_module(run: LazyRun, function: Any, module: Any, /, *inputs: Any) -> Prepared | None:
+    """Go on into a module's `forward`, which may convert the bytes."""
+    is_promising = any(map(has_bytes, inputs))
+    return builtin_calls.call_module(run, function, module, *inputs) if is_promising else None
