@@ -113,7 +113,8 @@ def _passes(function: Any) -> int:
     return 2 if type(function) is types.FunctionType else 1
 
 
-def _begin(run: LazyRun, function: Any, real: Any, step: Step) -> Prepared | None:
+def begin(run: LazyRun, function: Any, real: Any, step: Step) -> Prepared | None:
+    """Defer a step on real bytes, whose result depends only on each value and its channel."""
     tally = run.tallies.get(run.site) or run.tallies.setdefault(run.site, Tally())
     if tally.fruitless >= _MAX_FRUITLESS or not (type(real) is np.ndarray or _is_plain(real)):
         return None
@@ -176,7 +177,7 @@ def convert(run: LazyRun, function: Any, value: Any, /, *rest: Any, **named: Any
     if is_pending(value, Mapped) or not scope.is_bytes(value):
         return onward(run, function, value, *rest, **named)
     step = _step_for(function, type(real := materialise(value)), rest, named)
-    return step and _begin(run, function, real, step)
+    return step and begin(run, function, real, step)
 
 
 def from_array(run: LazyRun, function: Any, array: Any, /, **named: Any) -> Prepared | None:

@@ -16,6 +16,7 @@ from albumentations import Compose
 
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, is_pending, materialise
+from stoker.compiler.libraries import albumentations_tail
 from stoker.compiler.memo import configured, pipelines, settings
 from stoker.compiler.memo.arguments import Unkeyable
 from stoker.compiler.memo.object_state import Rules
@@ -95,9 +96,11 @@ def _cached_steps(
     return pipelines.with_changes(data, changes)
 
 
-def _run(original: Any, copy: Any, data: dict[str, Any]) -> Any:
+def _run(run: LazyRun, original: Any, transforms: list[Any], data: dict[str, Any]) -> Any:
+    copy, tail = object.__new__(Compose), albumentations_tail.Tail(run, transforms, data)
+    vars(copy).update(vars(original), transforms=tail.transforms)
     try:
-        return _call(copy, **data)
+        return tail.finished(_call(copy, **data))
     finally:
         vars(original).update({name: vars(copy)[name] for name in _LIST_FLAGS})
 
@@ -116,10 +119,18 @@ def _compose(run: LazyRun, function: Any, compose: Any, /, **data: Any) -> Prepa
             data[name] = np.ndarray(value.shape, value.dtype, _ZEROS, strides=[0] * value.ndim)
         else:
             data[name] = materialise(value)
-    copy = object.__new__(Compose)
     first = functools.partial(_cached_steps, run, site, subject, proxies)
-    vars(copy).update(vars(compose), transforms=[first, *compose.transforms[len(subject.steps) :]])
-    return functools.partial(_run, compose, copy, data)
+    transforms = [first, *compose.transforms[len(subject.steps) :]]
+    return functools.partial(_run, run, compose, transforms, data)
+
+
+def _uncached(run: LazyRun, _function: Any, compose: Any, /, **data: Any) -> Prepared | None:
+    if type(compose) is not Compose or any(map(callable, vars(compose).values())):
+        return None
+    if compose.save_applied_params or not albumentations_tail.length_of(compose.transforms):
+        return None
+    data = {name: materialise(value) for name, value in data.items()}
+    return functools.partial(_run, run, compose, [*compose.transforms], data)
 
 
 # Earlier versions draw for each `p`, and later ones are another project's.
@@ -127,4 +138,4 @@ if albumentations.__version__.startswith("2.0.") and set(_LIST_FLAGS) <= {
     *Compose.__init__.__code__.co_names
 }:
     settings.add_versions("albumentations", lambda: (albucore.__version__, cv2.__version__))
-    configured.define_method(Compose, "__call__", _compose)
+    configured.define_method(Compose, "__call__", _compose, tabulate=_uncached)
