@@ -9,7 +9,7 @@ from deferring import compare, reading
 from support import assert_parity
 
 import stoker
-from stoker.compiler.lazy import mapping, scope
+from stoker.compiler.lazy import mapped, mapping, scope
 from stoker.compiler.lazy.mapped import Mapped
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
@@ -27,6 +27,7 @@ def paths(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def small_arrays_count(monkeypatch):
     monkeypatch.setattr(scope, "MIN_BYTES", 1)
+    monkeypatch.setattr(mapped, "MIN_SAVING", 0)
 
 
 @pytest.fixture

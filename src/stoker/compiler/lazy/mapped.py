@@ -22,14 +22,17 @@ _FRAMES, _ROWS, _COLUMNS = 5, 8, 32
 """A miniature's lengths, which tell its axes apart. Its channels are as many as the real ones."""
 _PLACES = {_FRAMES: 0, _ROWS: 2, _COLUMNS: 3}
 _RAMP = np.arange(256, dtype=np.uint8).reshape(_ROWS, _COLUMNS)
-_PAYING_PASSES = 3
+_OWN_PASSES = 2
+MIN_SAVING = 1_500_000
+"""How many visits to an item a chain must save, to repay the Python that defers it."""
 
 
-def as_array(value: Any) -> Array:
-    """Return an array over a value's memory. `Tensor.numpy` would forbid resizing the tensor."""
+def as_array(value: Any, *, stays_resizable: bool = False) -> Array:
+    """Return an array over a value's memory. The quick way forbids resizing a tensor."""
     if type(value) is np.ndarray:
         return value
-    return np.from_dlpack(value if type(value) is torch.Tensor else value.as_subclass(torch.Tensor))
+    tensor = value if type(value) is torch.Tensor else value.as_subclass(torch.Tensor)
+    return np.from_dlpack(tensor) if stays_resizable else tensor.numpy()
 
 
 @functools.cache
@@ -77,9 +80,11 @@ def private_copy(source: Array) -> Array:
 
 
 class Tally:
-    """How many chains in a row have begun at one place, and ended too soon to gain."""
+    """How the chains that begin at one place have fared. It steers time, and never the data."""
 
     fruitless = 0
+    """How many have begun since the last that gained."""
+    has_gained = False
 
 
 class Chain(NamedTuple):
@@ -92,6 +97,10 @@ class Chain(NamedTuple):
     passes: int
     """About how many passes over the value the steps would have made."""
     tally: Tally
+
+    def end(self, saved_copies: int) -> None:
+        if (self.passes + 2 * saved_copies - _OWN_PASSES) * self.source.size >= MIN_SAVING:
+            self.tally.fruitless, self.tally.has_gained = 0, True
 
 
 class _Probe(NamedTuple):
@@ -106,8 +115,7 @@ class Block:
     """Whether a view lacks part of it. A write to a miniature could then reach too much."""
 
     def __init__(self, miniature: Any) -> None:
-        is_array = type(miniature) is np.ndarray
-        self.array: Array = miniature if is_array else miniature.as_subclass(torch.Tensor).numpy()
+        self.array = as_array(miniature)
         self.proxies: list[weakref.ref[Mapped]] = []
 
     def restore(self, contents: bytes) -> None:
@@ -158,7 +166,7 @@ class Mapped(Proxy):
 
     def writer(self, target: torch.Tensor) -> Callable[[], None]:
         """Return a function that renders the tensor into `target`, on any thread."""
-        self.chain.tally.fruitless = 0
+        self.chain.end(saved_copies=1)
         return self._renderer(target.numpy())
 
     def rendered(self) -> Any:
@@ -180,6 +188,5 @@ class Mapped(Proxy):
             else:
                 with torch.inference_mode(False):
                     proxy.value = proxy._step(materialise(proxy._viewed))
-        if self.chain.passes >= _PAYING_PASSES:
-            self.chain.tally.fruitless = 0
+        self.chain.end(saved_copies=0)
         return self.value

@@ -26,7 +26,7 @@ from stoker.compiler.lazy.mapped import (
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import LazyContainer, Prepared, given, is_pending, materialise
 
-_MAX_FRUITLESS = _MAX_FIELDS = 8
+_MAX_FRUITLESS, _MAX_FIELDS = 4, 8
 _FLOATS = {torch.float32, torch.float64, np.dtype(np.float32), np.dtype(np.float64)}
 _ATOMS = {int, float, bool, str, type(None), torch.dtype, *map(type, _FLOATS)}
 _NUMBERS = {int, float, np.float32, np.float64, np.int32, np.int64}
@@ -34,6 +34,7 @@ _CLASSES = float, np.float32, np.float64, torch.Tensor, torch.FloatTensor
 _KEYWORDS = {"dtype", "scale", "mean", "std", "inplace", "axis", "axes", "dims"}
 _WHOLE, _REVERSED = slice(None), slice(None, None, -1)
 _ALWAYS_VIEWS = torch.from_numpy, torch.Tensor.permute, np.ndarray.transpose, np.transpose
+_OPERATORS = operator.sub, operator.mul, operator.truediv, operator.isub, operator.itruediv
 _SWAPPED = {
     operator.add: lambda right, left: left + right,
     operator.sub: lambda right, left: left - right,
@@ -46,8 +47,8 @@ def _is_constant(value: Any, families: tuple[type, ...]) -> bool:
     """Return whether an argument is plain data that can only vary along the channels."""
     if (kind := type(value)) is list or kind is tuple:
         return len(value) <= MAX_CHANNELS and _NUMBERS.issuperset(map(type, value))
-    if kind is type or kind is type(torch.FloatTensor):
-        return value in _CLASSES
+    if any(value is known for known in _CLASSES):
+        return True
     if kind in _ATOMS or kind in _NUMBERS:
         return kind in _ATOMS or np.ndarray in families
     if kind not in families:
@@ -62,9 +63,13 @@ def _is_plain(tensor: Any) -> bool:
     return torch_internals.is_plain(tensor) and not (is_special or vars(tensor))
 
 
+def may_defer() -> bool:
+    return not (torch_internals.has_modes() or torch.is_inference_mode_enabled())
+
+
 def _step_for(function: Any, kind: type, arguments: Any, keywords: Any) -> Step | None:
     """Return the call as a function of its first argument, if the others are constants."""
-    if torch_internals.has_modes() or torch.is_inference_mode_enabled():
+    if not may_defer():
         return None
     families: tuple[type, ...] = (kind,)
     if (package := getattr(function, "__module__", None) or "").startswith("torchvision"):
@@ -109,18 +114,21 @@ def _check_name(function: Any) -> str:
     return f"a table for {function.__name__}"
 
 
-def _passes(function: Any) -> int:
+def _passes(function: Any, arguments: Any) -> int:
+    """Estimate a step's cost. NumPy's loops are slow with a number for each channel."""
+    if function in _OPERATORS and type(materialise(arguments[0])) in (np.ndarray, list, tuple):
+        return 7
     return 2 if type(function) is types.FunctionType else 1
 
 
-def begin(run: LazyRun, function: Any, real: Any, step: Step) -> Prepared | None:
+def begin(run: LazyRun, function: Any, real: Any, step: Step, passes: int) -> Prepared | None:
     """Defer a step on real bytes, whose result depends only on each value and its channel."""
     tally = run.tallies.get(run.site) or run.tallies.setdefault(run.site, Tally())
     if tally.fruitless >= _MAX_FRUITLESS or not (type(real) is np.ndarray or _is_plain(real)):
         return None
     tally.fruitless += 1
     try:
-        source = as_array(real)
+        source = as_array(real, stays_resizable=True)
     except (BufferError, RuntimeError):
         return None
     if (ramps := miniature_of(source)) is None:
@@ -129,12 +137,13 @@ def begin(run: LazyRun, function: Any, real: Any, step: Step) -> Prepared | None
     if (after := _floats_from(step, before)) is None:
         return None
     moved = private_copy(source).transpose([*map(ramps.shape.index, after.shape)])
-    new = Mapped(after, Chain(moved, frozenset(), _passes(function), tally))
+    new = Mapped(after, Chain(moved, frozenset(), passes, tally))
     if not _agrees(run, function, new, lambda: step(real)):
         return None
     run.deferred_steps += 1
     run.deferred_values += source.size
-    run.credit()
+    if tally.has_gained:
+        run.credit()
     return given(new)
 
 
@@ -147,12 +156,12 @@ def _version(miniature: Any) -> int:
     return 0 if type(miniature) is np.ndarray else torch_internals.version(miniature)
 
 
-def _continue(run: LazyRun, function: Any, old: Mapped, step: Step) -> Prepared | None:
+def _continue(run: LazyRun, function: Any, old: Mapped, step: Step, passes: int) -> Prepared | None:
     block, contents, version = old.block, old.block.array.tobytes(), _version(old.miniature)
     real = None if run.checks.is_made(_check_name(function)) else old.rendered()
     if (after := _floats_from(step, old.miniature)) is not None:
         moved = old.chain.source.transpose([*map(old.miniature.shape.index, after.shape)])
-        chain = old.chain._replace(source=moved, passes=old.chain.passes + _passes(function))
+        chain = old.chain._replace(source=moved)
         new = old if after is old.miniature else _result(old, after, chain, step)
         is_view = new is not old and new.block is block
         # A view's step runs again on the real value, so it must not be one that writes.
@@ -160,7 +169,7 @@ def _continue(run: LazyRun, function: Any, old: Mapped, step: Step) -> Prepared 
         # A crop has gaps that its miniature lacks, so the real call may copy where this one did not.
         is_doubtful = block.is_cropped and new.block is block and function not in _ALWAYS_VIEWS
         if not (writes_twice or is_doubtful) and _agrees(run, function, new, lambda: step(real)):
-            new.chain = chain
+            new.chain = chain._replace(passes=chain.passes + (0 if is_view else passes))
             return given(new)
     block.restore(contents)
     return None
@@ -169,7 +178,9 @@ def _continue(run: LazyRun, function: Any, old: Mapped, step: Step) -> Prepared 
 def onward(run: LazyRun, function: Any, value: Any, /, *rest: Any, **named: Any) -> Prepared | None:
     """Lower a function of each value and its channel, if the value is mapped already."""
     step = is_pending(value, Mapped) and _step_for(function, value.kind, rest, named)
-    return _continue(run, function, value, step) if step and is_pending(value) else None
+    if not step or not is_pending(value):  # an argument may have been a view of it
+        return None
+    return _continue(run, function, value, step, _passes(function, rest))
 
 
 def convert(run: LazyRun, function: Any, value: Any, /, *rest: Any, **named: Any) -> Any:
@@ -177,7 +188,7 @@ def convert(run: LazyRun, function: Any, value: Any, /, *rest: Any, **named: Any
     if is_pending(value, Mapped) or not scope.is_bytes(value):
         return onward(run, function, value, *rest, **named)
     step = _step_for(function, type(real := materialise(value)), rest, named)
-    return step and begin(run, function, real, step)
+    return step and begin(run, function, real, step, _passes(function, rest))
 
 
 def from_array(run: LazyRun, function: Any, array: Any, /, **named: Any) -> Prepared | None:

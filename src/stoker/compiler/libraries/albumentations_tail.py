@@ -13,10 +13,8 @@ import albucore
 import albumentations
 import cv2
 import numpy as np
-import torch
 from albumentations import BasicTransform, Compose, Normalize
 
-from stoker import torch_internals
 from stoker.compiler.lazy import mapping, scope
 from stoker.compiler.lazy.mapped import MAX_CHANNELS
 from stoker.compiler.lazy.run import LazyRun
@@ -48,20 +46,26 @@ def _is_plain(step: Any) -> bool:
 
 
 def length_of(transforms: Any) -> int:
-    """Return how many of the last transforms can be deferred."""
+    """Return how many of the last transforms are of the classes that may be deferred."""
     kinds = [type(step) for step in transforms[-2:]]
-    count = 2 if kinds == [Normalize, _TO_TENSOR] else int(kinds[-1:] == [Normalize])
-    if not count or transforms[-count].normalization != "standard":
-        return 0
+    return 2 if kinds == [Normalize, _TO_TENSOR] else int(kinds[-1:] == [Normalize])
+
+
+def _may_defer(steps: list[Any], image: Any) -> bool:
+    if type(image) is not np.ndarray or not scope.is_bytes(image):
+        return False
+    if image.ndim != 3 or image.shape[2] > MAX_CHANNELS or steps[0].normalization != "standard":
+        return False
     is_unpatched = _GUARD.holds() and _NAMES["normalize"] is albucore.functions.normalize
-    return count if is_unpatched and all(map(_is_plain, transforms[-count:])) else 0
+    return is_unpatched and mapping.may_defer() and all(map(_is_plain, steps))
 
 
 class Tail:
     """Stands for the last steps in one call of a pipeline."""
 
     def __init__(self, run: LazyRun, transforms: list[Any], data: dict[str, Any]) -> None:
-        self._run, self._site, self._image = run, run.site, None
+        self._run, self._site = run, run.site
+        self._image: Any = None
         is_recorded = "applied_transforms" in data  # the library then looks at each step
         start = len(transforms) - (0 if is_recorded else length_of(transforms))
         self._steps = transforms[start:]
@@ -73,20 +77,11 @@ class Tail:
             image = step.apply_with_params({}, image=image)["image"]
         return image
 
-    def _deferred(self, image: Any) -> Any:
-        if type(image) is not np.ndarray or not scope.is_bytes(image):
-            return None
-        if torch_internals.has_modes() or torch.is_inference_mode_enabled():
-            return None
-        if image.ndim != 3 or image.shape[2] > MAX_CHANNELS or not length_of(self._steps):
-            return None
-        self._run.site = self._site
-        prepared = mapping.begin(self._run, Tail.normalised, image, self.normalised)
-        return prepared and prepared()
-
     def _call(self, step: Any, /, **data: Any) -> Any:
-        if step is self._steps[0]:
-            self._image = self._deferred(data.get("image"))
+        if step is self._steps[0] and _may_defer(self._steps, image := data.get("image")):
+            self._run.site = self._site
+            prepared = mapping.begin(self._run, Tail.normalised, image, self.normalised, passes=3)
+            self._image = prepared and prepared()
         if self._image is None:
             return step(**data)
         copy = object.__new__(type(step))

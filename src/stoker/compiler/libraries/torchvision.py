@@ -119,6 +119,7 @@ define(torchvision, "get_image_backend", EXTERNAL)
 define(torchvision.datasets.folder, "accimage_loader", EXTERNAL, returns=Returns.NEW)
 define_transforms(transforms)
 
+ROUTES["torch.nn.modules.container"] = ("Sequential.forward",)
 ROUTES["torchvision.transforms.transforms"] = "Compose.", "ToTensor.", "ConvertImageDtype."
 add_lowering(functional, "to_tensor", mapping.from_array, "tabulate")
 add_lowering(functional, "convert_image_dtype normalize", mapping.convert, "tabulate")
