@@ -1,10 +1,9 @@
-"""Floats that are computed from a real array or tensor of bytes, with torch's loader as the oracle."""
+"""Floats that are computed from real bytes, with torch's loader as the oracle."""
 
 import random
 
 import numpy as np
 import pytest
-import torch
 from deferring import compare, reading
 from support import assert_parity
 

@@ -1,4 +1,4 @@
-"""torchvision's and albumentations' conversions of real bytes, with torch's loader as the oracle."""
+"""torchvision's and albumentations' conversions of real bytes, compared with torch's loader."""
 
 import albumentations as A
 import numpy as np

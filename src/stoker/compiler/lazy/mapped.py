@@ -45,7 +45,8 @@ def _arrangement(shape: tuple[int, ...]) -> tuple[list[int], tuple[Any, ...]]:
 def _planes(array: Array, shape: tuple[int, ...]) -> Array:
     """Return a view by frame, channel, row and column, given the shape of the array's miniature."""
     order, new_axes = _arrangement(shape)
-    return array.transpose(order)[new_axes]
+    planes: Array = array.transpose(order)[new_axes]
+    return planes
 
 
 def _ramps(shape: tuple[int, ...], strides: list[int]) -> Array:
@@ -157,7 +158,7 @@ class Mapped(Proxy):
     def _renderer(self, target: Array) -> Callable[[], None]:
         miniature = as_array(self.miniature)
         shape, bits = miniature.shape, f"i{miniature.itemsize}"
-        axes = [_PLACES[length] for length in self.chain.backwards]
+        axes = tuple(_PLACES[length] for length in self.chain.backwards)
         table = np.flip(_planes(miniature, shape), axes)[0].copy().reshape(-1, 256).view(bits)
         source, target = _planes(self.chain.source, shape), _planes(target.view(bits), shape)
         if target.strides[2] < target.strides[3]:

@@ -27,6 +27,8 @@ from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import LazyContainer, Prepared, given, is_pending, materialise
 
 _MAX_FRUITLESS, _MAX_FIELDS = 4, 8
+_FOR_FUNCTIONS, _FOR_MODULES = 4, 7
+"""Deferring torchvision's steps takes longer, so they need that many times the usual size."""
 _FLOATS = {torch.float32, torch.float64, np.dtype(np.float32), np.dtype(np.float64)}
 _ATOMS = {int, float, bool, str, type(None), torch.dtype, *map(type, _FLOATS)}
 _NUMBERS = {int, float, np.float32, np.float64, np.int32, np.int64}
@@ -71,13 +73,12 @@ def _step_for(function: Any, kind: type, arguments: Any, keywords: Any) -> Step 
     """Return the call as a function of its first argument, if the others are constants."""
     if not may_defer():
         return None
-    families: tuple[type, ...] = (kind,)
-    if (package := getattr(function, "__module__", None) or "").startswith("torchvision"):
-        families = np.ndarray, torch.Tensor
-    elif package == "numpy" and kind is not np.ndarray:
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    takes_subclass = package == "torchvision" or function is torch.Tensor.as_subclass
+    takes_tensor = package != "numpy" and (kind is torch.Tensor or takes_subclass)
+    if kind is not np.ndarray and not takes_tensor:
         return None
-    elif kind not in (np.ndarray, torch.Tensor) and function is not torch.Tensor.as_subclass:
-        return None
+    families = (np.ndarray, torch.Tensor) if package == "torchvision" else (kind,)
     real = [*map(materialise, (*arguments, *keywords.values()))]
     if not _KEYWORDS.issuperset(keywords) or not all(_is_constant(x, families) for x in real):
         return None
@@ -166,7 +167,7 @@ def _continue(run: LazyRun, function: Any, old: Mapped, step: Step, passes: int)
         is_view = new is not old and new.block is block
         # A view's step runs again on the real value, so it must not be one that writes.
         writes_twice = is_view and _version(old.miniature) != version
-        # A crop has gaps that its miniature lacks, so the real call may copy where this one did not.
+        # A crop has gaps that its miniature lacks, so the real call may make a copy.
         is_doubtful = block.is_cropped and new.block is block and function not in _ALWAYS_VIEWS
         if not (writes_twice or is_doubtful) and _agrees(run, function, new, lambda: step(real)):
             new.chain = chain._replace(passes=chain.passes + (0 if is_view else passes))
@@ -191,19 +192,21 @@ def convert(run: LazyRun, function: Any, value: Any, /, *rest: Any, **named: Any
     return step and begin(run, function, real, step, _passes(function, rest))
 
 
-def from_array(run: LazyRun, function: Any, array: Any, /, **named: Any) -> Prepared | None:
+def from_array(run: LazyRun, function: Any, array: Any, /, **named: Any) -> Any:
     """Lower a function that makes a tensor, and that warns unless it gets a writable array."""
     if is_pending(array, Mapped):
         return onward(run, function, array, **named) if array.kind is np.ndarray else None
-    is_quiet = scope.is_bytes(array) and type(real := materialise(array)) is np.ndarray
-    return convert(run, function, real, **named) if is_quiet and real.flags.writeable else None
+    if not scope.is_bytes(array, _FOR_FUNCTIONS):
+        return None
+    is_quiet = type(real := materialise(array)) is np.ndarray and real.flags.writeable
+    return convert(run, function, real, **named) if is_quiet else None
 
 
-def to_array(run: LazyRun, function: Any, array: Any, /, dtype: Any = None) -> Prepared | None:
+def to_array(run: LazyRun, function: Any, array: Any, /, dtype: Any = None) -> Any:
     return (onward if dtype is None else convert)(run, function, array, dtype)
 
 
-def arithmetic(run: LazyRun, function: Any, left: Any, right: Any, /) -> Prepared | None:
+def arithmetic(run: LazyRun, function: Any, left: Any, right: Any, /) -> Any:
     """Lower an operator or its method. With `alpha`, the rounding would vary."""
     if is_pending(right, Mapped) and function in _SWAPPED:
         return onward(run, _SWAPPED[function], right, left)
@@ -218,7 +221,7 @@ def _moved(old: Mapped, source: Any, on_miniature: Step, step: Step) -> Prepared
     places = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
     first = on_miniature(places if old.kind is np.ndarray else torch.from_numpy(places))
     corner = np.unravel_index(int(first[(0,) * len(shape)]), shape)
-    axes = [axis for axis, place in enumerate(corner) if place]
+    axes = tuple(axis for axis, place in enumerate(corner) if place)
     source = np.flip(source, axes).transpose([*map(shape.index, after.shape)])
     backwards = old.chain.backwards ^ {shape[x] for x in axes if shape[x] > MAX_CHANNELS}
     return given(_result(old, after, old.chain._replace(source=source, backwards=backwards), step))
@@ -262,11 +265,11 @@ def size(_run: LazyRun, _function: Any, value: Any, /) -> Prepared | None:
 
 
 def has_bytes(sample: Any) -> bool:
-    """Return whether a value is an array of bytes, or a small container that has one."""
+    """Return whether a value is a big array of bytes, or a small container that has one."""
     items = sample.items if is_pending(sample, LazyContainer) else sample
-    if type(items) in (tuple, list, dict) and len(items) <= _MAX_FIELDS:
-        return any(map(scope.is_bytes, items.values() if type(items) is dict else items))
-    return scope.is_bytes(sample)
+    is_small = type(items) in (tuple, list, dict) and len(items) <= _MAX_FIELDS
+    fields = (items.values() if type(items) is dict else items) if is_small else [sample]
+    return any(scope.is_bytes(x, _FOR_MODULES) for x in fields)
 
 
 def call_module(run: LazyRun, function: Any, module: Any, /, *inputs: Any) -> Prepared | None:

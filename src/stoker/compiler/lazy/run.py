@@ -421,7 +421,9 @@ class LazyRun:
     def operates(self, site: Site, name: str, *operands: Any) -> bool:
         """Put a prepared call on the stack and return True, or else put the real operands there."""
         is_scaling = name == "truediv" and type(operands[0]) in scope.ARRAY_KINDS
-        if (is_scaling and scope.is_bytes(operands[0])) or not PROXIES.isdisjoint(map(type, operands)):
+        if (is_scaling and scope.is_bytes(operands[0])) or not PROXIES.isdisjoint(
+            map(type, operands)
+        ):
             if (prepared := self._lower_operator(site, name, *operands)) is not None:
                 self._stack.append(prepared)
                 return True

@@ -22,14 +22,14 @@ MIN_BYTES = 100_000
 """A smaller array is converted sooner than its steps are deferred."""
 
 
-def is_bytes(value: Any) -> bool:
-    """Return whether a value, real or not, is a big array or tensor of bytes."""
+def is_bytes(value: Any, factor: int = 1) -> bool:
+    """Return whether a value, real or not, is an array or tensor of `factor * MIN_BYTES` bytes."""
     if is_pending(value):
         is_array = value.kind in ARRAY_KINDS and value.fields >= {"shape", "dtype"}
     else:
         is_array = type(value := materialise(value)) in ARRAY_KINDS
         is_array = is_array and not getattr(value, "is_nested", False)
-    return is_array and value.dtype in _BYTES and math.prod(value.shape) >= MIN_BYTES
+    return is_array and value.dtype in _BYTES and math.prod(value.shape) >= factor * MIN_BYTES
 
 
 def _is_opaque(code: Any) -> bool:

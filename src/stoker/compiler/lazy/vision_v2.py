@@ -19,7 +19,7 @@ from torchvision.transforms.v2 import _transform, _utils
 from stoker import torch_internals
 from stoker.compiler.errors import is_from_binding
 from stoker.compiler.frontend.torchvision_internals import v2_methods
-from stoker.compiler.lazy import random_crops, mapping, tensors
+from stoker.compiler.lazy import mapping, random_crops, tensors
 from stoker.compiler.lazy.images import is_image
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.shortcuts import Outline, outline_of
