@@ -1,10 +1,14 @@
 """torchvision's and albumentations' conversions of real bytes, compared with torch's loader."""
 
+import runpy
+
 import albumentations as A
+import cv2
 import numpy as np
 import pytest
 import torch
-from deferring import compare, reading
+from comparing import hits_with_torchs_results
+from deferring import compare, reading, write_photos
 from support import assert_parity
 from torchvision import transforms as T
 from torchvision import tv_tensors
@@ -66,7 +70,6 @@ def as_they_are(samples):
         (f"{TENSOR}, i", v2.Compose([*FLOATS, *MOVES])),
         ("x", v2.Compose([v2.ToImage(), *MOVES, *FLOATS, v2.ToPureTensor()])),
         (f"{CLIP}.contiguous()", v2.Compose([*MOVES, *FLOATS])),
-        (f"tv_tensors.Video({CLIP}.contiguous())", v2.Compose(FLOATS)),
     ],
 )
 def test_torchvision_converts_bytes_in_one_pass(paths, rows, source, steps):
@@ -78,6 +81,8 @@ def test_torchvision_converts_bytes_in_one_pass(paths, rows, source, steps):
 @pytest.mark.parametrize(
     ("source", "steps"),
     [
+        (f"tv_tensors.Video({CLIP}.contiguous())", v2.Compose(FLOATS)),
+        ("x", v2.Compose([v2.ToImage(), *FLOATS])),
         (CLIP, v2.Compose([*MOVES, *FLOATS])),
         ("x", v2.Compose([v2.ToImage(), FLOATS[0], v2.Normalize(MEAN, STD, inplace=True)])),
         (TENSOR, v2.Compose([*FLOATS, v2.RandomErasing(1)])),
@@ -136,3 +141,13 @@ def test_the_end_is_deferred_after_a_cached_start(paths, rows):
 
     assert_parity(build)
     assert len(rows) == 2 * len(paths)
+
+
+@pytest.mark.usefixtures("keeps_all")
+def test_an_installed_helper_that_decodes_is_cached(tmp_path):
+    (folder := tmp_path / "site-packages").mkdir()
+    source = "def load(path):\n    return cv2.imdecode(np.fromfile(path, np.uint8), 1)\n"
+    (folder / "helper.py").write_text(source)
+    load = runpy.run_path(str(folder / "helper.py"), {"cv2": cv2, "np": np})["load"]
+    photos = write_photos(tmp_path)
+    assert hits_with_torchs_results(lambda: reading(photos, "self.load(path)", load=load))

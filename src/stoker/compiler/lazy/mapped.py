@@ -137,7 +137,7 @@ class Mapped(Proxy):
         self.block: Block = Block(miniature) if viewed is None else viewed.block
         self.block.proxies.append(weakref.ref(self))
         self.held_bytes = chain.source.nbytes
-        if self.kind is not np.ndarray:
+        if self.kind is torch.Tensor:  # only these go straight to a row of the batch
             self.probe = _Probe(self.kind, miniature)
 
     @property
