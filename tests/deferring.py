@@ -49,6 +49,14 @@ def write_photos(folder, count=8):
     return list(map(str, paths))
 
 
+def write_arrays(folder, count=4):
+    """Write arrays of random RGB pixels, and return their paths."""
+    paths, rng = [str(folder / f"{at}.npy") for at in range(count)], np.random.default_rng(0)
+    for path in paths:
+        np.save(path, rng.integers(0, 256, (21, 37, 3), np.uint8))
+    return paths
+
+
 def reading(paths, body, **attributes):
     """Return a dataset whose `__getitem__` has those lines, with `path` set."""
     body = body.strip() if "return" in body else f"return {body}"

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from deferring import compare, reading
+from deferring import compare, reading, write_arrays
 from support import assert_parity
 
 import stoker
@@ -17,10 +17,7 @@ TO_TENSOR = "torch.from_numpy(x).permute(2, 0, 1).float().div(255)"
 
 @pytest.fixture(scope="module")
 def paths(tmp_path_factory):
-    folder, rng = tmp_path_factory.mktemp("arrays"), np.random.default_rng(0)
-    for at in range(4):
-        np.save(folder / f"{at}.npy", rng.integers(0, 256, (21, 37, 3), np.uint8))
-    return [str(folder / f"{at}.npy") for at in range(4)]
+    return write_arrays(tmp_path_factory.mktemp("arrays"))
 
 
 @pytest.fixture(autouse=True)

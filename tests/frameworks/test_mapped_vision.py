@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from comparing import hits_with_torchs_results
-from deferring import compare, reading, write_photos
+from deferring import compare, reading, write_arrays, write_photos
 from support import assert_parity
 from torchvision import transforms as T
 from torchvision import tv_tensors
@@ -28,10 +28,7 @@ AUGMENT = "out = self.steps(image=x, mask=x[..., 0])\nreturn out['image'], out['
 
 @pytest.fixture(scope="module")
 def paths(tmp_path_factory):
-    folder, rng = tmp_path_factory.mktemp("arrays"), np.random.default_rng(0)
-    for at in range(4):
-        np.save(folder / f"{at}.npy", rng.integers(0, 256, (21, 37, 3), np.uint8))
-    return [str(folder / f"{at}.npy") for at in range(4)]
+    return write_arrays(tmp_path_factory.mktemp("arrays"))
 
 
 @pytest.fixture(autouse=True)
