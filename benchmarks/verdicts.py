@@ -154,6 +154,7 @@ def follow_advice(name):
     batches = sum(1 for _ in make(FOLDER))
     step = STEP_SHARE * (time.perf_counter() - started) / batches
     report = examine([Patient(name, make(FOLDER), StepCost(step))], 10, setup=None)
+    assert "advised" in report["doctor"], report["doctor"]["problems"]
     offer = report["doctor"]["advised"] or {"setting": "none", "options": None, "gain": None}
     gain = trained(make(FOLDER), step) / trained(make(FOLDER), step, offer["options"])
     before = trained(loader := make(FOLDER), step, {})
@@ -171,7 +172,9 @@ def on_recipes(names):
     rows, wrong = [], []
     for name in names or RECIPES:
         row = [RECIPES[name][0]]
-        for advice, promised, got in apart(follow_advice, name, seconds=600):
+        if (results := apart(follow_advice, name, seconds=600)) is None:
+            wrong.append(f"{name} could not be measured")
+        for advice, promised, got in results or ():
             row += [advice or "none", *(f"{x:.1f}x" if promised else "" for x in (promised, got))]
             if promised and got < 2 / 3 * promised:
                 wrong.append(f"{name}: {advice} promised {promised:.1f}x, and gave {got:.1f}x")

@@ -4,12 +4,14 @@ import linecache
 import sys
 import tempfile
 import textwrap
+import weakref
 
 import pytest
 import torch
 from support import PATIENCE, script_environment
 
 from stoker.doctor import cli, estimate
+from stoker.doctor.check import fields_of
 from stoker.doctor.edits import LoaderCall, edit_for
 from stoker.doctor.estimate import AUTO, CACHE, SWAP, TORCH, LoaderResults, StepCost
 from stoker.doctor.loops import TimedLoop
@@ -150,6 +152,12 @@ def test_a_loop_that_does_not_train_gets_every_batch():
     assert len(list(TimedLoop(loader, iter(loader), PATIENCE, stop))) == 50
 
 
+def test_a_batch_may_refer_to_itself_weakly():
+    batch = torch.nn.Identity()
+    batch.parent, batch.x = weakref.ref(batch), torch.ones(2)
+    assert "digest" in fields_of(batch)["batch.x"]
+
+
 def measured(first, later=None, cache=None):
     """Return a measurement of 10 batches of 10 samples, read by workers."""
     costs = (EpochCost(0.0, each, 0.0, each) for each in (first, later or first))
@@ -177,6 +185,13 @@ def results(step, room=10**9, **equal):
 def test_the_smallest_edit_that_pays_is_chosen(loaders, setting, gain):
     assert estimate.choose(loaders, keeps_batches=True) == setting
     assert estimate.gain(loaders, setting or SWAP, 10) == pytest.approx(gain, abs=0.15)
+
+
+def test_a_second_loader_of_unknown_length_promises_nothing():
+    (training,), (stream,) = results(StepCost(0.5)), results(StepCost())
+    assert estimate.choose([training, stream], keeps_batches=True) is not None
+    stream.length = None
+    assert estimate.choose([training, stream], keeps_batches=True) is None
 
 
 def test_auto_is_offered_apart_if_its_draws_differ():

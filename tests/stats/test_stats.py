@@ -37,9 +37,12 @@ IO = {"computing_seconds": 0.0001, "io_seconds": 0.006}
 QUICK = {"computing_seconds": 1e-6, "collate_seconds": 1e-5, "seconds": 0.2}
 FORKS = QUICK | {"workers": 6, "seconds": 3.0, "waiting_share": 0.99, "fork_seconds": 0.1}
 FORKS |= {"startup_seconds": 0.1, "first_batch_seconds": 0.1, "transport_seconds": 0.003}
+SHORT = {"workers": 0, "epochs": 100, "computing_seconds": 1e-4, "seconds": 2.6}
 CASES = {
     "keeping up": ({"waiting_share": 0.02}, {}, "model", "training step"),
     "too few": ({}, {"cores": 8}, "cpu", "num_workers=8"),
+    "cores taken": ({"workers": 0, "core_wait_seconds": 0.006}, {}, "cpu", "stoker doctor"),
+    "short epochs": (SHORT, {}, "cpu", "stoker doctor"),
     "all cores busy": ({}, {}, "cpu", "stoker doctor"),
     "too many": ({"workers": 16, "core_wait_seconds": 0.04}, {"ranks": 4}, "cpu", "num_workers=2 "),
     "few reads": (IO, {}, "io", "num_workers=13"),

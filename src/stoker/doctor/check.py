@@ -3,6 +3,7 @@
 import functools
 import itertools
 import pickle
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,6 +40,8 @@ def _describe(value: Any) -> str:
         return (
             text if len(text) < 80 else f"{text[:60]}..., digest {xxh3_64_hexdigest(text.encode())}"
         )
+    if isinstance(value, weakref.ref):  # as from a part of a batch of graphs back to the whole
+        return kind
     if walk.container_type(value) or (walk.attributes(value) and not hasattr(value, "tobytes")):
         return kind
     return f"{kind}, digest {xxh3_64_hexdigest(pickle.dumps(value))}"

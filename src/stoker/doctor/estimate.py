@@ -41,6 +41,10 @@ class LoaderResults:
     """Whether a setting's batches are torch's, or None if two runs of torch differ too."""
 
     @property
+    def has_known_length(self) -> bool:
+        return bool(self.length) or any(x.is_whole for x in self.measured.values())
+
+    @property
     def batches(self) -> int:
         whole = (x.batches for x in self.measured.values() if x.is_whole)
         return next(whole, self.length or _UNKNOWN_BATCHES)
@@ -86,8 +90,9 @@ class LoaderResults:
 
 
 def run_seconds(loaders: list[LoaderResults], setting: str, epochs: int) -> float:
-    """Return the time of so many epochs, in each of which every loader is read once."""
-    pairs = [x.epochs(x.nearest(setting)) for x in loaders]
+    """Return the time of so many epochs, each with one pass over every loader of known length."""
+    counted = [loaders[0], *(x for x in loaders[1:] if x.has_known_length)]
+    pairs = [x.epochs(x.nearest(setting)) for x in counted]
     return sum(first + later * (epochs - 1) for first, later in pairs)
 
 

@@ -27,6 +27,8 @@ from stoker.stats.verdict import WAITING
 
 _OPTIONS: dict[str, dict[str, Any]] = {SWAP: {}, CACHE: {"cache_bytes": "auto"}}
 _OPTIONS[AUTO] = {"num_workers": "auto"}
+_PATIENCE_SECONDS = 60.0
+"""A trial needs a few batches however slow they are, and fails only after so long."""
 _MEASURED_SHARE = 0.75
 """The share of a trial's time that is measured. The rest starts and ends its processes."""
 
@@ -91,7 +93,7 @@ class _Examination:
         started, loader = clock(), patient.loader
         run = functools.partial(measure, loader, setting, _MEASURED_SHARE * seconds, os.getpid())
         try:
-            return in_subprocess(run, max(self._deadline - started, self._budget / 2, 10.0))  # type: ignore[no-any-return]
+            return in_subprocess(run, max(self._budget, _PATIENCE_SECONDS))  # type: ignore[no-any-return]
         finally:
             if SPAWN_SECONDS:  # only the measured time counts against the budget
                 self._deadline += clock() - started - seconds
@@ -223,6 +225,13 @@ def examine(patients: list[Patient], budget: float, setup: float | None) -> dict
     if not examined or examined[0][0] is not patients[0]:
         return {"loaders": [], "doctor": advice}
     loaders = [results for _, results in examined]
+    advice["notes"] = [
+        f"{patient.name} has no length, so its epoch is taken to be {results.batches:,} batches."
+        for patient, results in examined
+        if not results.has_known_length
+    ]
+    if any(results.has_known_length for results in loaders[1:]):
+        advice["notes"].append("The whole run counts one pass over each loader in every epoch.")
     same, best = (estimate.choose(loaders, keeps_batches=x) for x in (True, False))
     advice |= {
         "step_seconds": patients[0].step.seconds,

@@ -156,7 +156,7 @@ def measure(
     later.sort(key=lambda cost: cost.start + cost.batch * (epochs.batches - 1))
     use = context.caching.use()
     summary = summarise(str(setting), context) if setting.engine == "stoker" else {}
-    if epochs.is_whole:  # its workers have gone
+    if epochs.is_whole and epochs.workers:  # they have gone with the epoch
         epochs.end()
         with contextlib.suppress(StopIteration):
             next(itertools.islice(epochs.begin(), min(epochs.batches // 2, 8), None))

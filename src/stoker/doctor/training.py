@@ -152,7 +152,7 @@ class ScriptDoctor:
         began = time.time() if loop is None else loop.began + loop.warm_up_seconds
         budget = _TRIAL_SHARE * self._orders["budget"]
         report = examine(patients[:_MAX_LOADERS], budget, began - self._orders["began"])
-        report["doctor"]["notes"] = notes
+        report["doctor"].setdefault("notes", []).extend(notes)
         return report
 
     def _loaders(self, loop: TimedLoop | None) -> list[TorchLoader[Any]]:

@@ -18,6 +18,7 @@ WAITING = 0.08
 _COPIES_BYTES = 256 << 20
 _SLOW_FORK_SECONDS = 0.025
 _START_SECONDS = 0.015
+_MOVING_SECONDS = 0.001  # an allowance for sending a batch, while no worker has measured that
 _KEPT = 0.7  # the share of a possible saving that is promised, since a change has its own costs
 
 
@@ -68,10 +69,12 @@ class _Case:
     def with_workers(self, count: int) -> float:
         """Estimate the seconds per batch with `count` workers, including their start-up."""
         f = self.f
-        computing = f.computing_seconds * f.batch_size + f.collate_seconds + f.transport_seconds
+        moving = f.transport_seconds if f.workers else _MOVING_SECONDS
+        computing = f.computing_seconds * f.batch_size + f.collate_seconds + moving
         starting = 0 if self.c.persistent else count * _START_SECONDS * f.epochs / f.batches
         first = self.load * f.epochs / f.batches
-        return max(self.load / count, (computing + self.step) / self.cores) + starting + first
+        paces = (self.load + moving) / count, (computing + self.step) / self.cores
+        return max(*paces, self.step + moving / 2) + starting + first
 
     def without(self, seconds: float) -> float:
         """Estimate the seconds per batch if each epoch but the first were `seconds` shorter."""
@@ -244,12 +247,17 @@ class _Case:
     def cpu(self) -> Verdict:
         f = self.f
         evidence = f"{self.share}. A sample computes for {format_seconds(f.computing_seconds)}"
-        if f.workers < self.cores and self.cores > 1 and self.load > 0.001:
+        if f.workers < self.cores and f.core_wait_seconds > f.computing_seconds / 3:
+            waiting = format_seconds(f.core_wait_seconds)
+            evidence += f", and waits {waiting} for a core, since other programs keep them busy."
+        elif f.workers < self.cores and self.cores > 1 and self.load > 0.001:
             evidence += (
                 f", and with {counted(f.workers, 'worker')} some of {self.cores} cores are idle."
             )
-            if not self.c.auto or self.c.stream:
-                return self._more_workers("cpu", evidence, self.cores)
+            more = self._more_workers("cpu", evidence, self.cores)
+            if self.c.stream or (more.gain and not self.c.auto):
+                return more
+            evidence += " More workers would cost as much as they save." * (not self.c.auto)
         elif f.workers:
             evidence += f", and the workers keep all {self.cores} cores busy."
         else:
