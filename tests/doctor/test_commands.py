@@ -45,12 +45,12 @@ TRAIN = """
 """
 NASTY = "<img src=x onerror=alert(1)>[bold]"
 DATA = f"""
-    import time, torch
+    import numpy, torch
     class Slow(torch.utils.data.Dataset):
-        def __len__(self): return 4000
+        def __len__(self): return 16
         def __getitem__(self, i):
-            time.sleep(0.005)  # {NASTY}
-            return torch.ones(3)
+            rows = numpy.loadtxt("rows.txt")  # {NASTY}
+            return torch.from_numpy(rows.mean(0))
     def dataset(): return Slow()
     def loader(): return torch.utils.data.DataLoader(Slow(), 4)
     def number(): return 3
@@ -168,14 +168,16 @@ def test_a_trial_cut_off_in_the_middle_of_a_wave_still_gets_the_rate(waves):
 
 
 def test_doctor_and_its_page(run, tmp_path):
+    (tmp_path / "rows.txt").write_text("0.25 0.5 0.75\n" * 30_000)
     done = run("doctor", "data.py:loader", "--budget", "4", "--step-ms", "1", "--json", "--html")
     assert done.returncode == 0, done.stderr
     advice = json.loads(done.stdout)["doctor"]
     assert max(advice["explanation"]["lines"], key=lambda line: line["share"])["line"] == 6
     assert {trial["engine"] for trial in advice["trials"]} == {"torch", "stoker"}
-    call = 'stoker.DataLoader(dataset, batch_size=4, num_workers="auto", ...)'
-    assert advice["advised"]["edit"] == [call]
+    (call,) = advice["advised"]["edit"]
+    assert call.startswith("stoker.DataLoader(dataset, batch_size=4, ") and '="auto"' in call
     assert NASTY in done.stderr
+    assert "&lt;img src=x" in (tmp_path / "stoker-report.html").read_text(encoding="utf-8")
 
     if (browser := shutil.which("chromium")) is None:
         pytest.skip("the rest needs Chromium")

@@ -109,11 +109,10 @@ class _Examination:
         results = LoaderResults(patient.step, ranks.cores_for_rank(), *sizes)
         results.current = _current(loader, settings)
         seconds = share * (self._deadline - clock()) / len(settings)
+        if seconds <= 0:  # a loader that is begun gets every setting, or the advice would mislead
+            self.problems.append(f"{name}: no time was left for it. Raise --budget.")
+            return None
         for key, setting in settings.items():
-            # A loader that has been begun gets its swap tried, even over the budget.
-            if clock() > self._deadline and (seconds <= 0 or key not in (TORCH, SWAP)):
-                self.problems.append(f"{name}: no time was left for {setting}. Raise --budget.")
-                break
             if os.isatty(2):
                 print(f"stoker: trying {setting}", file=sys.stderr, flush=True)
             try:
