@@ -92,16 +92,21 @@ $(PAIR)/ready: $(PROJECT)
 	$(call environment,.venv-frameworks,$(PYTHON),test-frameworks)
 
 # torchvision works only beside the torch that it was built for.
-.venv-vision/ready .venv-bench-vision/ready: override TORCH = torch==2.14.1
+.venv-vision/ready .venv-frameworks/ready .venv-bench-vision/ready: override TORCH = torch==2.14.1
 .venv-vision/ready: $(PROJECT)
 	$(call environment,.venv-vision,$(PYTHON),test-vision)
 
+# ultralytics asks for the OpenCV that needs a display.
 .venv-bench-vision/ready: $(PROJECT)
 	$(call environment,.venv-bench-vision,$(PYTHON),bench-vision)
+	.venv-bench-vision/bin/pip install --quiet --no-deps ultralytics
 
 bench: .venv-bench/ready .venv-bench-vision/ready
 	mkdir -p build
 	.venv-bench/bin/python benchmarks/throughput.py --chart build/throughput.png
+	.venv-bench-vision/bin/python benchmarks/gains.py
+	.venv-bench-vision/bin/python benchmarks/volumes.py
+	.venv-bench-vision/bin/python benchmarks/verdicts.py recipes
 	.venv-bench-vision/bin/python benchmarks/compiled.py
 	.venv-bench-vision/bin/python benchmarks/images.py
 	.venv-bench-vision/bin/python tests/kernels/harness.py --time
