@@ -57,7 +57,8 @@ class Backend:
         has_gaps = model.id_to_token(size - 1) is None or model.id_to_token(size)
         if has_gaps or any(getattr(model, name, None) for name in _SAMPLING):
             raise Unkeyable
-        self._options = [x for x, y in vars(type(model)).items() if inspect.isgetsetdescriptor(y)]
+        members = vars(type(model))  # whose order varies by run
+        self._options = sorted(x for x in members if inspect.isgetsetdescriptor(members[x]))
         self._probed = range(size - 1, -1, -max(1, size // _PROBED_TOKENS))
         self._seen = self._look()
         state = model.__getstate__() + repr(self._seen[1:]).encode()

@@ -163,6 +163,8 @@ class ObjectState:
                 return key_of(repr(items))
             self._views += items, items.values()
             texts = [f"{self._describe(x)}:{self._describe(y)}" for x, y in items.items()]
+            if {*map(type, items.values())} == {types.MethodType}:
+                texts.sort()  # a table of methods may have the order of a set, which varies by run
         else:
             self._views.append(items)
             is_ordered = type(items) is list
