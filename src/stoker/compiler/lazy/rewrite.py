@@ -52,6 +52,14 @@ def _outer_names(node: ast.AST) -> set[str]:
     return names
 
 
+def _resizes_in_place(node: ast.AST) -> bool:
+    """Return whether a statement may be an array's `resize`, which counts references to it."""
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute(_, "resize"))):
+            return True
+    return False
+
+
 def _loose_names(node: Definition, code: types.CodeType) -> set[str]:
     """Return the variables that only this function's own rewritten lines can reach."""
     names, shared = {*code.co_varnames, *code.co_cellvars}, {*code.co_freevars, *_NEVER_PROXIES}
@@ -62,6 +70,8 @@ def _loose_names(node: Definition, code: types.CodeType) -> set[str]:
             names.add(part.id)
         elif isinstance(part, (ast.Global, ast.Nonlocal)):
             shared.update(part.names)
+        elif _resizes_in_place(part):
+            shared.update(_outer_names(part.value.func))  # type: ignore[attr-defined]
         elif isinstance(part, _LEFT_ALONE) and part is not node:
             shared.update(_outer_names(part))
     return {name for name in names - shared if "__" not in name}  # the others may be mangled
@@ -229,6 +239,9 @@ class _Rewriter(FlowRewriter):
         return node
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        if _resizes_in_place(node):
+            self.generic_visit(node.value)
+            return node
         match node.value:
             case ast.Call(ast.Attribute(owner, "load"), [], []):
                 return ast.copy_location(
