@@ -200,6 +200,15 @@ def test_a_warning_comes_in_every_epoch_from_its_line(paths):
         assert {x.lineno for x in caught} == {6}
 
 
+def test_a_warning_that_python_left_out_as_a_repeat_is_not_lost(paths):
+    dataset = reading(paths, LOAD + "return np.log(x) if i % 2 else np.log(x - 1)")
+    loader = stoker.DataLoader(dataset, collate_fn=list, cache_bytes="1MB")
+    with warnings.catch_warnings(record=True):
+        warnings.simplefilter("default")
+        list(loader)
+    assert [len(caught) for _, caught, _ in outcomes(loader)] == [1] * COUNT
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_big_tensors_go_from_their_records_into_the_batch(paths, workers):
     body = (

@@ -203,7 +203,7 @@ def _compute(tracer: Tracer, call: Call, subject: Subject, inputs: Inputs) -> An
     try:
         prepared = call.bound(inputs.current)
         with _listening(subject.logger) as logged:
-            result, is_quiet = tracer.warnings.call(site, functools.partial(site.relay, prepared))
+            result, is_quiet = tracer.warnings.call(site.origin, functools.partial(site.relay, prepared))
         seconds = cpu_clock() - started
         is_intact = digests == [*map(digest_of, checked)]
         plain = _separate(subject, result, reachable)

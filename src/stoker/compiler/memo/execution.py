@@ -120,7 +120,7 @@ class Attempt:
         if self._call.is_quiet:
             result = relayed()
         else:
-            result, self._is_quiet = self._tracer.warnings.call(site, relayed)
+            result, self._is_quiet = self._tracer.warnings.call(site.origin, relayed)
         self._seconds = cpu_clock() - self._started
         return result
 

@@ -31,6 +31,8 @@ class CallSite:
         """The site for the next time that a sample gets to the same place."""
         self.line = line
         """The line of the user's own code that leads to it."""
+        self.origin = name.partition(" ")[0], line
+        """The function and the line. Sites that share those may give the very same warning."""
         self.closed_because = ""
         self.runs = self.hits = 0
         self.uses = 0
