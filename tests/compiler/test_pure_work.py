@@ -276,6 +276,19 @@ def test_a_cache_whose_hits_save_little_is_timed(paths, monkeypatch, eager_secon
     assert hits_in_an_epoch(compare(dataset, 2)) == hits
 
 
+def test_a_dataset_that_is_mostly_loops_is_timed_while_the_cache_fills(paths, monkeypatch):
+    now, defer = [0.0], lazy.LazyStrategy._defer
+
+    def slowly(*arguments, **keywords):
+        now[0] += 0.003
+        return defer(*arguments, **keywords)
+
+    monkeypatch.setattr(lazy, "clock", lambda: now[0])
+    monkeypatch.setattr(lazy.LazyStrategy, "_defer", slowly)
+    dataset = reading(paths * 10, LOAD + "return x, [k * i for k in range(1000)][-1]")
+    assert hits_in_an_epoch(compare(dataset, 1)) == 0
+
+
 def test_work_on_arrays_from_an_unknown_source_is_found_by_their_contents():
     rows = np.random.default_rng(0).normal(size=(COUNT, 200))
     dataset = dataset_of("return np.sort(self.read(self.rows, i))", COUNT, rows=rows)

@@ -149,12 +149,15 @@ def result_of(
     librarian = tracer.librarian
     if (plain := subject.load(librarian.cache, int(key, 16))) is not MISSING:
         librarian.count_recurrence(site)
+        librarian.hits += 1
+        librarian.saved_seconds += site.last_gain
         librarian.count([x.source for x in inputs.files], is_hit=True)
         if librarian.observer is not None:
             librarian.observer(site, _size_of(plain), site.last_gain)
         return subject.from_plain(plain)
     if not librarian.cache.wants(site.record_size):
         librarian.gains += 1
+        librarian.refusals += 1
         return MISSING
     call = Call(key, site, 0, settings, function, frozen, {}, inputs.refs, inputs.files)
     if site.follows_draw is not False and not site.looks_constant(
@@ -203,7 +206,9 @@ def _compute(tracer: Tracer, call: Call, subject: Subject, inputs: Inputs) -> An
     try:
         prepared = call.bound(inputs.current)
         with _listening(subject.logger) as logged:
-            result, is_quiet = tracer.warnings.call(site.origin, functools.partial(site.relay, prepared))
+            result, is_quiet = tracer.warnings.call(
+                site.origin, functools.partial(site.relay, prepared)
+            )
         seconds = cpu_clock() - started
         is_intact = digests == [*map(digest_of, checked)]
         plain = _separate(subject, result, reachable)

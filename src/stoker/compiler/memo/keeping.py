@@ -88,9 +88,9 @@ class Librarian:
         self.gains = 0
         """How many values have been found, or have been worth storing."""
         self.hits = self.refusals = 0
-        """Those of the gains that came through a manifest, and that the cache had no room for."""
+        """Those of the gains that were found, and that the cache had no room for."""
         self.saved_seconds = 0.0
-        """How long the calls of the manifests that were found once took."""
+        """How long the calls that were found once took, as far as that is known."""
         self.is_slow = False
         """Whether the storage is so slow that any file is worth keeping."""
         self.observer: Observer | None = None

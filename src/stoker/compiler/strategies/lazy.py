@@ -168,7 +168,8 @@ class LazyStrategy(MapPipeline):
     def _time(self, index: Any, payoff: Payoff) -> Any:
         """Read a sample, eagerly if it is that one's turn, and report whether the cache pays."""
         is_eager, started = payoff.is_eager_turn, clock()
-        sample = self._getitem(index) if is_eager else self._defer(index, at_once=False)
+        defer = functools.partial(self._defer, index, at_once=False)
+        sample = self._getitem(index) if is_eager else payoff.observe(defer)
         pays = payoff.record(clock() - started, is_eager=is_eager)
         if pays:
             self.spec.decision.record(self.name, KEPT)
