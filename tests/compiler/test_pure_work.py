@@ -286,7 +286,8 @@ def test_a_dataset_that_is_mostly_loops_is_timed_while_the_cache_fills(paths, mo
     monkeypatch.setattr(lazy, "clock", lambda: now[0])
     monkeypatch.setattr(lazy.LazyStrategy, "_defer", slowly)
     dataset = reading(paths * 10, LOAD + "return x, [k * i for k in range(1000)][-1]")
-    assert hits_in_an_epoch(compare(dataset, 1)) == 0
+    assert hits_in_an_epoch(loader := compare(dataset, 1)) == 0
+    assert loader.explain().cache.endswith("no quicker than eager loading.")
 
 
 def test_work_on_arrays_from_an_unknown_source_is_found_by_their_contents():

@@ -63,7 +63,10 @@ def _describe_cache(spec: FetchSpec, context: LoaderContext, has_cache: bool) ->
         if has_cache and may_cache(spec):
             return "It is on, and fills from the next iter()."
         return gain_from_more(None, 0) if reads_files(spec) else ""
+    decision = context.profile.decision
+    if decision.rejects("lazy") and use.misses and not decision.kept:
+        return f"{describe_use(use)} It is not in use now: {decision.verdicts['lazy']}."
     texts = [describe_use(use), gain_from_more(use, context.metrics.epochs)]
     samples = len(spec.dataset) if isinstance(spec.dataset, Sized) else 0
-    kept = describe_kept(context.profile.decision.kept.values(), samples)
+    kept = describe_kept(decision.kept.values(), samples)
     return "\n".join([" ".join(filter(None, texts)), *kept])

@@ -10,6 +10,8 @@ def _take_in_from_runner(report: ProbeReport, context: LoaderContext) -> None:
     decision.kept = {x.line: x for x in report.kept} or decision.kept
     if report.strategy:
         decision.record(report.strategy, report.verdict)
+        if report.strategy == "lazy" and decision.rejects("lazy"):
+            decision.kept = {}
     if report.is_fault:
         context.notices.add(
             f"The dataset runs uncompiled, because in its compiled form {report.verdict}. The data "
