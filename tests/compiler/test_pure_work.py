@@ -4,12 +4,14 @@ import copy
 import gc
 import os
 import random
+import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from compiling import dataset_of, described
+from compiling import dataset_of, defined, described
 from deferring import lazy_runs, outcomes, reading
 from support import FORK
 
@@ -318,6 +320,21 @@ def test_cache_bytes_auto_keeps_torchs_draws(paths):
     dataset = reading(paths, LOAD + "return x * random.random()")
     loader = compare(dataset, cache_bytes="auto", num_workers=2, multiprocessing_context=FORK)
     assert hits_in_an_epoch(loader) == COUNT
+
+
+def test_a_generator_on_another_thread_does_not_share_the_operands(paths):
+    def running_code():
+        return sys._getframe(1).f_code
+
+    work = defined("def work(k):\n return running_code()", running_code=running_code)["work"]
+    body = "codes = self.elsewhere(self.work(k) for k in (1, 2))\n"
+    body += "return x, [code is self.work.__code__ for code in codes]"
+
+    def elsewhere(items):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(list, items).result()
+
+    compare(reading(paths, LOAD + body, work=work, elsewhere=elsewhere), 1)
 
 
 def test_no_file_stays_open_without_the_garbage_collector(paths):

@@ -135,6 +135,7 @@ class LazyRun:
         self.tallies: dict[Site, Any] = {}
         """How the conversions of bytes at each place have fared."""
         self._one_offs = 0
+        self._thread = get_ident()
         self._stack: list[Any] = []
         self.pop = self._stack.pop
         self._callees = {_ROOT[0]: _Callee(LazyRun.sample)}  # type: ignore[arg-type]
@@ -158,6 +159,7 @@ class LazyRun:
             self.tracer.begin_batch()
 
     def begin_sample(self) -> None:
+        self._thread = get_ident()
         if self.tracer is not None:
             self.tracer.begin_sample()
 
@@ -175,6 +177,7 @@ class LazyRun:
 
     def enter(self, function: Any, *arguments: Any) -> Any:
         """Return `function(*arguments)`. The arguments and the result may be proxies."""
+        self._thread = get_ident()
         result = self.call(_ROOT, function, *arguments)()
         self.site = _ROOT
         return result
@@ -300,7 +303,8 @@ class LazyRun:
         self, function: Any, arguments: Any, keywords: Any, is_involved: bool
     ) -> Prepared | None:
         """Prepare a call of the rewritten function, or return None if that would not pay."""
-        if self.stream_thread is not None and self.stream_thread != get_ident():
+        # A generator expression may be advanced on any thread, but the stack serves only one.
+        if get_ident() != (self._thread if self.stream_thread is None else self.stream_thread):
             return None
         key = id(function.__code__)
         if (callee := self._callees.get(key)) is None:
