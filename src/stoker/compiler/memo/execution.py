@@ -52,11 +52,10 @@ def depends_on_temporaries(call: Call, op: Op, inputs: Inputs) -> bool:
     operands = call.bound(inputs.current).args
     if any(type(x) is not np.ndarray or x.shape != operands[0].shape for x in operands):
         return False
-    orders = {tuple(np.argsort(np.abs(x.strides), kind="stable")) for x in operands}
-    return len(orders) > 1 and any(
-        x.flags.owndata and not x.flags.c_contiguous and x.nbytes >= _MIN_REUSED_BYTES
-        for x in operands
-    )
+    reusable = (x for x in operands if x.nbytes >= _MIN_REUSED_BYTES and x.flags.owndata)
+    if all(x.flags.c_contiguous for x in reusable):
+        return False
+    return len({tuple(np.argsort(np.abs(x.strides), kind="stable")) for x in operands}) > 1
 
 
 def _has_mutable_parts(items: Any, depth: int = 0) -> bool:
