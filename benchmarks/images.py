@@ -26,7 +26,7 @@ from torchvision.transforms import v2
 
 import stoker
 from stoker.compiler.graph import sources
-from stoker.compiler.lazy import opened
+from stoker.compiler.lowerings import opened
 
 COUNT, BATCH = 1536, 64
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

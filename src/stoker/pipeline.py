@@ -8,7 +8,7 @@ from typing import Any
 
 from stoker.compiler.analysis import Hints, hints_of, ignores_identity, is_stateless, suits_threads
 from stoker.compiler.batch import dry_run
-from stoker.compiler.explain import Explanation, explain_lazy, refused
+from stoker.compiler.explain import Explanation, refused
 from stoker.compiler.strategies import (
     arrow,
     collates,
@@ -21,6 +21,7 @@ from stoker.compiler.strategies import (
     user_collate,
 )
 from stoker.compiler.strategies.lazy import LazyStrategy
+from stoker.compiler.strategies.lazy_explanation import explain_lazy
 from stoker.compiler.strategies.snapshot import DatasetSnapshot, snapshot_loaders, take_snapshot
 from stoker.compiler.strategies.stream import StreamStrategy
 from stoker.compiler.strategies.table import TableStrategy
@@ -273,11 +274,6 @@ def private_copy(spec: FetchSpec, room: int, ownership: Ownership) -> FetchSpec 
 def initialises_workers(spec: FetchSpec) -> bool:
     """Whether a `worker_init_fn` may make a difference under the dynamic schedule."""
     return spec.worker_init_fn is not None and not collator_copy.only_seeds(spec.worker_init_fn)
-
-
-def suits_workers(spec: FetchSpec) -> bool:
-    """Whether workers can take over from the trainer, on a `private_copy`."""
-    return type(spec.dataset) is not DatasetSnapshot
 
 
 def _unless_rejected(spec: FetchSpec, strategy: str, found: Explanation) -> Explanation:

@@ -10,7 +10,7 @@ from PIL import Image
 from support import assert_parity
 
 import stoker
-from stoker.compiler.lazy import pillow_filters
+from stoker.compiler.lowerings import pillow_filters
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 

@@ -10,7 +10,7 @@ from deferring import always_deferring, compare, encoded, outcomes, picture, png
 from PIL import Image, ImageFile
 
 import stoker
-from stoker.compiler.lazy import jpeg_headers
+from stoker.compiler.lowerings import jpeg_headers
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 TOP = "np.array(Image.open(path).convert('RGB').crop((0, 0, 20, 9)).resize((8, 8))), i"

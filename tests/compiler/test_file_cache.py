@@ -22,7 +22,8 @@ from support import FORK, run_script, seed_all
 import stoker
 from stoker.base import context_of
 from stoker.compiler.graph import codecs, images, sources
-from stoker.compiler.lazy import files, opened
+from stoker.compiler.lazy import files
+from stoker.compiler.lowerings import opened
 from stoker.system import file_systems, names
 
 pytestmark = [

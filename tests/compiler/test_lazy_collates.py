@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 
 import stoker
 from stoker.compiler.lazy import collating
-from stoker.compiler.lazy.tensors import LazyTensor
+from stoker.compiler.lowerings.tensors import LazyTensor
 
 TENSOR = "torch.from_numpy(np.array(Image.open(path).convert('RGB'){})).permute(2, 0, 1)"
 RAGGED = TENSOR.format("") + ".contiguous().float()"

@@ -13,7 +13,7 @@ from support import assert_parity
 import stoker
 from stoker.compiler.collate import lists
 from stoker.compiler.graph import checks
-from stoker.compiler.lazy import constructors
+from stoker.compiler.lowerings import constructors
 
 Level = enum.IntEnum("Level", "LOW")
 DTYPES = [None, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]

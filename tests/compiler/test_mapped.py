@@ -8,8 +8,9 @@ from deferring import compare, reading, write_arrays
 from support import assert_parity
 
 import stoker
-from stoker.compiler.lazy import mapped, mapping, scope
-from stoker.compiler.lazy.mapped import Mapped
+from stoker.compiler.lazy import scope
+from stoker.compiler.lowerings import mapped, mapping
+from stoker.compiler.lowerings.mapped import MappedValue
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 TO_TENSOR = "torch.from_numpy(x).permute(2, 0, 1).float().div(255)"
@@ -29,8 +30,8 @@ def small_arrays_count(monkeypatch):
 @pytest.fixture
 def materialised(monkeypatch):
     """Lists the mapped values that get memory of their own."""
-    made, compute = [], Mapped.compute
-    monkeypatch.setattr(Mapped, "compute", lambda x: made.append(x.kind) or compute(x))
+    made, compute = [], MappedValue.compute
+    monkeypatch.setattr(MappedValue, "compute", lambda x: made.append(x.kind) or compute(x))
     return made
 
 

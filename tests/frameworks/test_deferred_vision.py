@@ -17,7 +17,8 @@ from torchvision.transforms import functional, v2
 import stoker
 from stoker.compiler import registry
 from stoker.compiler.analysis import analyse
-from stoker.compiler.lazy import random_crops, rows, tensors
+from stoker.compiler.lazy import rows
+from stoker.compiler.lowerings import random_crops, tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -15,8 +15,9 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import stoker
-from stoker.compiler.lazy import mapped, scope
-from stoker.compiler.lazy.mapped import Mapped
+from stoker.compiler.lazy import scope
+from stoker.compiler.lowerings import mapped
+from stoker.compiler.lowerings.mapped import MappedValue
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 TENSOR = "torch.from_numpy(x).permute(2, 0, 1)"
@@ -40,8 +41,8 @@ def small_arrays_count(monkeypatch):
 @pytest.fixture
 def rows(monkeypatch):
     """Lists the mapped tensors that are rendered straight into the batch."""
-    made, writer = [], Mapped.writer
-    monkeypatch.setattr(Mapped, "writer", lambda x, row: made.append(x.kind) or writer(x, row))
+    made, writer = [], MappedValue.writer
+    monkeypatch.setattr(MappedValue, "writer", lambda x, row: made.append(x.kind) or writer(x, row))
     return made
 
 

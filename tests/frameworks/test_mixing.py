@@ -7,7 +7,7 @@ from support import assert_parity
 from torch.utils.data import default_collate
 from torchvision.transforms import v2
 
-from stoker.compiler.lazy import mixing
+from stoker.compiler.lowerings import mixing
 
 
 @pytest.fixture(scope="module")

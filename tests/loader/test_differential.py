@@ -285,8 +285,9 @@ SHALLOW = {"batches": 40, "prefetches": [2]}
 
 @pytest.mark.parametrize("persistent", [set(), {"persistent"}], ids=["fresh", "persistent"])
 def test_every_move_is_made_where_the_trainer_is_safe(persistent, script):
-    compare(1, {"list of tensors", "shuffles"} | persistent, EVERY_MOVE, script, **SHALLOW)
-    trainer = {"enter between epochs", "leave in mid-epoch", "leave between epochs"}
+    counts = [Counts(0, None), *EVERY_MOVE]  # the first epoch begins in the trainer
+    compare(1, {"list of tensors", "shuffles"} | persistent, counts, script, **SHALLOW)
+    trainer = {"enter between epochs", "leave between epochs"}
     assert script.moves == RESIZES | trainer
 
 

@@ -66,7 +66,9 @@ def calls_the_system(node):
 
 
 def test_only_one_folder_calls_the_system():
-    assert {name.partition("/")[0] for name in files_with(calls_the_system)} == {"system"}
+    # The journal starts before the user's script, so it may import nothing of stoker or torch.
+    files = {*files_with(calls_the_system)} - {"doctor/boot/stoker_journal.py"}
+    assert {name.partition("/")[0] for name in files} == {"system"}
 
 
 @pytest.mark.parametrize(

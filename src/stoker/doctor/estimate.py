@@ -26,7 +26,7 @@ class StepCost(NamedTuple):
 
 @dataclass
 class LoaderResults:
-    """One loader's measurements, by setting."""
+    """A loader's measurements, by setting."""
 
     step: StepCost
     cores: float

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from typing import Any
 
 from stoker.doctor.undo import JOURNAL, undo
 from stoker.metrics import clock
-from stoker.system import processes, signals
+from stoker.system import processes, signals, termination
 
 REPORT, MEASURING = "report.json", "measuring"
 """Files in the doctor's folder. The second appears when the script has been stopped."""
@@ -45,13 +44,13 @@ def _report_of(script: "subprocess.Popen[bytes]", folder: Path, budget: float) -
     return json.loads((folder / REPORT).read_text())  # type: ignore[no-any-return]
 
 
+@termination.sigterm_interrupts()
 def examine_script(command: list[str], budget: float, step: float | None) -> dict[str, Any]:
     """Return the report on a script. It is killed, so that no handler of its own saves anything."""
     folder = Path(tempfile.mkdtemp(prefix="stoker-doctor-"))
     (folder / JOURNAL).touch()
     orders = {"folder": str(folder), "budget": budget, "step": step, "began": time.time()}
     environment = environment_for(orders) | {"WANDB_MODE": "disabled"}
-    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     script = subprocess.Popen(command, env=environment, stdout=sys.__stderr__)
     report = None
     try:
@@ -62,7 +61,6 @@ def examine_script(command: list[str], budget: float, step: float | None) -> dic
                 processes.kill_family(script.pid)
             script.wait()
             notes = undo(folder)
-            signal.signal(signal.SIGTERM, handler)
             if report is None:
                 print(*notes, sep="\n", file=sys.stderr)
     report["doctor"].setdefault("notes", []).extend(notes)

@@ -1,6 +1,8 @@
-"""Ending a worker on SIGTERM. Runs in the worker."""
+"""Ending a process on SIGTERM. Runs in the worker, and in the doctor."""
 
+import contextlib
 import signal
+from collections.abc import Iterator
 
 
 class Terminated(BaseException):
@@ -14,3 +16,13 @@ def obey_sigterm() -> None:
 def die_of_sigterm() -> None:
     obey_sigterm()
     signal.raise_signal(signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def sigterm_interrupts() -> Iterator[None]:
+    """Have SIGTERM raise `KeyboardInterrupt`, so that `finally` blocks run."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -43,7 +43,7 @@ def _is_fixed(step: Any) -> bool:
     return "random" not in positions and type(getattr(step, "max_size", None)) in (int, type(None))
 
 
-class _Steps(pipelines.FixedSteps):
+class _AlbumentationsSteps(pipelines.FixedSteps):
     is_known_pure = True
 
     def __init__(self, compose: Any) -> None:
@@ -84,7 +84,12 @@ def _apply(compose: Any, steps: list[Any], data: dict[str, Any]) -> Any:
 
 
 def _cached_steps(
-    run: LazyRun, site: CallSite, subject: _Steps, proxies: dict[str, Any], /, **data: Any
+    run: LazyRun,
+    site: CallSite,
+    subject: _AlbumentationsSteps,
+    proxies: dict[str, Any],
+    /,
+    **data: Any,
 ) -> Any:
     data |= proxies
     apply = functools.partial(_apply, subject.pipeline, subject.steps)
@@ -106,7 +111,7 @@ def _run(run: LazyRun, original: Any, transforms: list[Any], data: dict[str, Any
 
 
 def _compose(run: LazyRun, function: Any, compose: Any, /, **data: Any) -> Prepared | None:
-    if (found := configured.subject_for(run, function, compose, _Steps)) is None:
+    if (found := configured.subject_for(run, function, compose, _AlbumentationsSteps)) is None:
         return None
     site, subject = found
     if type(compose) is not Compose or compose.p < 1 or compose.save_applied_params:

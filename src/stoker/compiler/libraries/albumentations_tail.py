@@ -15,10 +15,11 @@ import cv2
 import numpy as np
 from albumentations import BasicTransform, Compose, Normalize
 
-from stoker.compiler.lazy import mapping, scope
-from stoker.compiler.lazy.mapped import MAX_CHANNELS
+from stoker.compiler.lazy import scope
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import hold
+from stoker.compiler.lowerings import mapping
+from stoker.compiler.lowerings.mapped import MAX_CHANNELS
 from stoker.compiler.registry import Guard
 from stoker.introspect.libraries import is_library
 

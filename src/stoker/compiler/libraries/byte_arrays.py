@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.compiler.lazy import mapping
 from stoker.compiler.lazy.operators import OPERATORS
+from stoker.compiler.lowerings import mapping
 from stoker.compiler.registry import add_lowering
 
 _add = functools.partial(add_lowering, role="tabulate")

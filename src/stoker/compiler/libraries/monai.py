@@ -67,7 +67,7 @@ def _candidates(compose: Any) -> list[Any]:
     return steps
 
 
-class _Steps(pipelines.FixedSteps):
+class _MonaiSteps(pipelines.FixedSteps):
     logger = logging.getLogger("nibabel.global")
 
     def __init__(self, compose: Any) -> None:
@@ -124,7 +124,7 @@ def _keyed_files(run: LazyRun, names: Any, room: int) -> Any:
     return file
 
 
-def _keyed(run: LazyRun, subject: _Steps, data: Any, room: int) -> Any:
+def _keyed(run: LazyRun, subject: _MonaiSteps, data: Any, room: int) -> Any:
     """Return the input with a key for each file that the steps will read. Raise `Unkeyable`."""
     members = [x for step in subject.steps for x in _members(step) if type(x) is not Compose]
     if transforms.LoadImage in map(type, members[1:]) or type(data) in (list, tuple):
@@ -141,7 +141,7 @@ def _keyed(run: LazyRun, subject: _Steps, data: Any, room: int) -> Any:
 
 
 def _compose(run: LazyRun, function: Any, compose: Any, data: Any, /, *, lazy: Any = None) -> Any:
-    found = configured.subject_for(run, function, compose, _Steps)
+    found = configured.subject_for(run, function, compose, _MonaiSteps)
     if found is None or type(compose) is not Compose or compose.log_stats is not False:
         return None
     site, subject = found

@@ -14,7 +14,9 @@ from stoker.compiler.batch import kernels, vision
 from stoker.compiler.batch.columns import ARRAY_TYPES, ArraySpec, ArrayType, make_spec
 from stoker.compiler.batch.objects import PROPERTIES
 from stoker.compiler.batch.steps import describe
-from stoker.compiler.lazy import (
+from stoker.compiler.lazy.operators import OPERATORS
+from stoker.compiler.lazy.values import INVOLVED
+from stoker.compiler.lowerings import (
     arrays,
     erasing,
     opened,
@@ -22,11 +24,9 @@ from stoker.compiler.lazy import (
     pillow_filters,
     stacks,
     tensors,
+    traced_images,
 )
-from stoker.compiler.lazy import pillow as lowering
-from stoker.compiler.lazy.operators import OPERATORS
-from stoker.compiler.lazy.values import INVOLVED
-from stoker.compiler.memo import images
+from stoker.compiler.lowerings import pillow as lowering
 from stoker.compiler.registry import (
     CHANGES_ITS_OBJECT,
     LOWERING_GUARDS,
@@ -61,7 +61,7 @@ class _Callees(Guard):
 
 
 opened.check_internals()
-images.register()
+traced_images.register()
 ARRAY_TYPES[Image.Image] = ArrayType(_spec_of, np.asarray, Image.fromarray)
 for _name in "mode", "width", "height":
     _op = Op(f".{_name}", operator.attrgetter(_name))

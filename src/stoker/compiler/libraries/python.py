@@ -25,7 +25,8 @@ import zlib
 from typing import Any
 
 from stoker.compiler.batch import containers, draws, kernels, objects
-from stoker.compiler.lazy import builtin_calls, documents, readers
+from stoker.compiler.lazy import builtin_calls, readers
+from stoker.compiler.lowerings import documents
 from stoker.compiler.registry import (
     CHANGES_ITS_OBJECT,
     DRAWS,

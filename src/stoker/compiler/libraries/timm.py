@@ -4,7 +4,7 @@ from typing import Any
 
 from timm.data import auto_augment, random_erasing, transforms  # type: ignore[import-not-found]
 
-from stoker.compiler.lazy import pillow_colours
+from stoker.compiler.lowerings import pillow_colours
 from stoker.compiler.registry import DRAWS, TRANSFORMS, Effect, add_lowering, define, define_methods
 
 for _names, _steps in {

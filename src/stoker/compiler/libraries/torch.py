@@ -11,7 +11,8 @@ from torch import Tensor
 
 from stoker.compiler.batch import draws, kernels, objects, steps
 from stoker.compiler.batch.steps import describe
-from stoker.compiler.lazy import builtin_calls, constructors, readers
+from stoker.compiler.lazy import builtin_calls, readers
+from stoker.compiler.lowerings import constructors
 from stoker.compiler.registry import (
     CHANGES_ITS_OBJECT,
     DRAWS,

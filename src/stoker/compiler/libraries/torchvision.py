@@ -10,9 +10,9 @@ from torchvision.transforms import _functional_pil, functional
 from stoker.compiler.batch import vision
 from stoker.compiler.batch.steps import describe
 from stoker.compiler.frontend.torchvision_internals import Callees
-from stoker.compiler.lazy import erasing, mapping, shortcuts, tensors
-from stoker.compiler.lazy import vision as lowering
 from stoker.compiler.lazy.scope import ROUTES
+from stoker.compiler.lowerings import erasing, mapping, shortcuts, tensors
+from stoker.compiler.lowerings import vision as lowering
 from stoker.compiler.registry import (
     DRAWS,
     EXTERNAL,

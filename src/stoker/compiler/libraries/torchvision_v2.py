@@ -16,10 +16,11 @@ from torchvision.transforms.v2 import _auto_augment, _transform, _utils, functio
 from stoker.compiler.batch import vision, vision_v2
 from stoker.compiler.batch.steps import describe
 from stoker.compiler.frontend.torchvision_internals import Callees, v2_methods
-from stoker.compiler.lazy import erasing, mapping, mixing, scope, shortcuts, tensors
-from stoker.compiler.lazy import vision as lowering_v1
-from stoker.compiler.lazy import vision_v2 as lowering
+from stoker.compiler.lazy import scope
 from stoker.compiler.libraries import torchvision as v1
+from stoker.compiler.lowerings import erasing, mapping, mixing, shortcuts, tensors
+from stoker.compiler.lowerings import vision as lowering_v1
+from stoker.compiler.lowerings import vision_v2 as lowering
 from stoker.compiler.registry import LOWERING_GUARDS, OPS, UNLOOPED, Guard, Op, add_lowering, define
 from stoker.introspect.libraries import is_unpatched
 

@@ -67,8 +67,8 @@ def _item(run: Run, owner: _Encodings, key: Any) -> Any:
 TYPE_HANDLERS[_Encodings] = TypeHandlers(_attribute, _item)
 
 
-class _Encoder:
-    """One kind of call of one tokenizer. A first call shows its fields and its side effects."""
+class _CallKind:
+    """A kind of call of one tokenizer. A first call shows its fields and its side effects."""
 
     def __init__(self, op: Op, tokenizer: Any, options: dict[str, Any], texts: Any) -> None:
         self._function, self._tokenizer, self._options = op.function, tokenizer, options
@@ -101,13 +101,13 @@ class _Encoder:
         return found
 
 
-def _encoder(memory: EpochCache, op: Op, tokenizer: Any, options: Any, texts: Any) -> _Encoder:
+def _encoder(memory: EpochCache, op: Op, tokenizer: Any, options: Any, texts: Any) -> _CallKind:
     key = op, id(tokenizer), repr(options)
     if (encoder := memory.notes.get(key)) is None or not encoder.subject.is_current():
-        memory.notes[_Encoder] = count = memory.notes.get(_Encoder, 0) + 1
+        memory.notes[_CallKind] = count = memory.notes.get(_CallKind, 0) + 1
         if count > _MAX_NOTES:
             raise Unsupported("the tokenizer or its options keep changing")
-        encoder = memory.notes[key] = _Encoder(op, tokenizer, options, texts)
+        encoder = memory.notes[key] = _CallKind(op, tokenizer, options, texts)
     return encoder
 
 

@@ -113,7 +113,7 @@ class TokenizerSubject(configured.Subject):
         # What a fast one logs depends on only the options, or else on the length.
         self.logger = None if self._backend else logging.getLogger(transformers.__name__)
         self.settings: dict[str, Any] = {}
-        """For each kind of call that has been made, the settings that it leaves in the backend."""
+        """The settings that each kind of call has left in the backend."""
 
     def is_current(self) -> bool:
         if vars(self._tokenizer).get("_tokenizer") is not self.native:

@@ -32,7 +32,7 @@ from stoker.introspect.libraries import is_unpatched, package_of
 
 _CHECKED_RUNS, _JUDGED_RUNS = 2, 7
 _HIT_SECONDS = 600e-6
-"""About what a hit costs, with its share of the miss before it."""
+"""The rough cost of a hit, with its share of the miss before it."""
 _QUICK = "is too quick to be worth caching"
 _MAX_DESCRIPTIONS = 32
 """A site closes if it has needed so many in one epoch, as for an object made for each sample."""

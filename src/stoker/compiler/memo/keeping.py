@@ -88,7 +88,7 @@ class Librarian:
         self.gains = 0
         """How many values have been found, or have been worth storing."""
         self.hits = self.refusals = 0
-        """Those of the gains that were found, and that the cache had no room for."""
+        """How many of the gains were found, and how many the cache had no room for."""
         self.saved_seconds = 0.0
         """How long the calls that were found once took, as far as that is known."""
         self.is_slow = False

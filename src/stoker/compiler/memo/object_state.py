@@ -44,7 +44,7 @@ class Rules(NamedTuple):
     unread: Collection[str] = ()
     """The attributes on which no result depends."""
     probes: Mapping[type, Callable[[Any], Any]] = {}
-    """For classes that hide their state, a function that returns it as a plain value."""
+    """The functions that return a plain value for the hidden state of some classes."""
 
 
 def _function_text(function: Any) -> str:

@@ -36,9 +36,9 @@ _ARRAY = {np.ndarray}
 _kinds: dict[str, type] = {}
 
 HELD: dict[type, Callable[[Any], Any]] = {}
-"""For a class of handle, a function that gives all the arrays that a result could be a view of."""
+"""A function for each class of handle, which gives the arrays that a result could be a view of."""
 SPANS: dict[type, Callable[[Any], list[range] | None]] = {}
-"""For a class that has a record format, a function that gives the addresses of its memory."""
+"""A function for each class with a record format, which gives the addresses of its memory."""
 
 
 def _is_immutable(value: Any) -> bool:

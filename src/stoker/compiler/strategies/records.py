@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from stoker import torch_internals
-from stoker.compiler.explain import Explanation, explain_fusing, refused
+from stoker.compiler.explain import Explanation, refused
 from stoker.compiler.graph.keeping import Keeper, Steps
 from stoker.compiler.graph.sources import Source
 from stoker.compiler.lazy.files import Files
@@ -18,6 +18,7 @@ from stoker.compiler.lazy.values import materialise
 from stoker.compiler.memo.summary import KeptValues
 from stoker.compiler.registry import lowerings_hold
 from stoker.compiler.strategies.lazy import Lessons
+from stoker.compiler.strategies.lazy_explanation import explain_fusing
 from stoker.compiler.strategies.record_hints import RecordHints, guess
 from stoker.fetch.decision import KEPT
 from stoker.fetch.probe import ProbeReport

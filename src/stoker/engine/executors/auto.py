@@ -18,7 +18,7 @@ from stoker.fetch.overlapping import MAX_THREADS
 from stoker.fetch.spec import FetchSpec
 from stoker.introspect.ownership import Ownership
 from stoker.metrics import Totals, clock
-from stoker.pipeline import initialises_workers, is_gathered, private_copy, suits_workers, traits_of
+from stoker.pipeline import initialises_workers, is_gathered, private_copy, traits_of
 from stoker.plan.tuner import MAX_READS, MAX_WORKERS, Reading, Tuner
 from stoker.pools.interface import WorkerHandle
 from stoker.system import limits
@@ -183,7 +183,7 @@ class AutoExecutor:
     def _start_workers(self) -> None:
         self.close()
         count = self._worker_count()
-        with self._ambient.applied():  # in mid-epoch, the loop may have changed the settings
+        with self._ambient.applied():
             self._workers = PoolExecutor(self._spec, self._config, self._context, count)
         self._workers.handles = self._workers.group.handles = self.handles
         self._workers.begin(self._run, self._skips)
@@ -191,9 +191,6 @@ class AutoExecutor:
     def next(self) -> Any:
         if not self._is_fixed:
             self._tune()
-            if self._workers is None and self._tuner.count and suits_workers(self._spec):
-                self._start_workers()
-                self._restart_reading()
         if self._inline is not None:
             return self._inline.next()
         assert self._workers is not None

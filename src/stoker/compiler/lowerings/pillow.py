@@ -13,12 +13,12 @@ from PIL import Image
 from stoker.compiler.graph import images as primitives
 from stoker.compiler.graph.images import MODES, Converted, Framed, Resized, is_size, step
 from stoker.compiler.graph.nodes import Node
-from stoker.compiler.lazy import images
-from stoker.compiler.lazy.images import defer_step, is_checked, is_image, node_of
-from stoker.compiler.lazy.opened import Opened, open_image
-from stoker.compiler.lazy.other_images import may_change_palette, proxy_for
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, given, is_pending, materialise
+from stoker.compiler.lowerings import images
+from stoker.compiler.lowerings.images import defer_step, is_checked, is_image, node_of
+from stoker.compiler.lowerings.opened import Opened, open_image
+from stoker.compiler.lowerings.other_images import may_change_palette, proxy_for
 from stoker.kernels import pixels
 
 NEWEST = 13

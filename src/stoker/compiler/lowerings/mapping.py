@@ -1,4 +1,4 @@
-"""Lowerings of casts, arithmetic and movements on real bytes, and on `Mapped` values. Any process.
+"""Lowerings of casts, arithmetic and movements on real bytes and on mapped values. Any process.
 
 A step is deferred only if it gives finite floats for every byte, and raises no floating-point flag.
 It then cannot fail or warn, and IEEE 754 leaves no room for a vector's tail to round otherwise.
@@ -14,17 +14,17 @@ import torch
 
 from stoker import torch_internals
 from stoker.compiler.lazy import builtin_calls, scope
-from stoker.compiler.lazy.mapped import (
+from stoker.compiler.lazy.run import LazyRun
+from stoker.compiler.lazy.values import LazyContainer, Prepared, given, is_pending, materialise
+from stoker.compiler.lowerings.mapped import (
     MAX_CHANNELS,
     Chain,
-    Mapped,
+    MappedValue,
     Tally,
     as_array,
     miniature_of,
     private_copy,
 )
-from stoker.compiler.lazy.run import LazyRun
-from stoker.compiler.lazy.values import LazyContainer, Prepared, given, is_pending, materialise
 
 _MAX_FRUITLESS, _MAX_FIELDS = 4, 8
 _FOR_FUNCTIONS, _FOR_MODULES = 4, 7
@@ -102,7 +102,7 @@ def _floats_from(step: Step, miniature: Any) -> Any:
     return result if is_plain and np.isfinite(as_array(result)).all() else None
 
 
-def _agrees(run: LazyRun, function: Any, new: Mapped, expect: Callable[[], Any]) -> bool:
+def _agrees(run: LazyRun, function: Any, new: MappedValue, expect: Callable[[], Any]) -> bool:
     """Compare a function's first deferred result in this process with its real one."""
 
     def compare(_: None) -> bool:
@@ -138,7 +138,7 @@ def begin(run: LazyRun, function: Any, real: Any, step: Step, passes: int) -> Pr
     if (after := _floats_from(step, before)) is None:
         return None
     moved = private_copy(source).transpose([*map(ramps.shape.index, after.shape)])
-    new = Mapped(after, Chain(moved, frozenset(), passes, tally))
+    new = MappedValue(after, Chain(moved, frozenset(), passes, tally))
     if not _agrees(run, function, new, lambda: step(real)):
         return None
     run.deferred_steps += 1
@@ -148,16 +148,18 @@ def begin(run: LazyRun, function: Any, real: Any, step: Step, passes: int) -> Pr
     return given(new)
 
 
-def _result(old: Mapped, miniature: Any, chain: Chain, step: Step) -> Mapped:
+def _result(old: MappedValue, miniature: Any, chain: Chain, step: Step) -> MappedValue:
     is_view = np.may_share_memory(as_array(miniature), old.block.array)
-    return Mapped(miniature, chain, old, step) if is_view else Mapped(miniature, chain)
+    return MappedValue(miniature, chain, old, step) if is_view else MappedValue(miniature, chain)
 
 
 def _version(miniature: Any) -> int:
     return 0 if type(miniature) is np.ndarray else torch_internals.version(miniature)
 
 
-def _continue(run: LazyRun, function: Any, old: Mapped, step: Step, passes: int) -> Prepared | None:
+def _continue(
+    run: LazyRun, function: Any, old: MappedValue, step: Step, passes: int
+) -> Prepared | None:
     block, contents, version = old.block, old.block.array.tobytes(), _version(old.miniature)
     real = None if run.checks.is_made(_check_name(function)) else old.rendered()
     if (after := _floats_from(step, old.miniature)) is not None:
@@ -178,7 +180,7 @@ def _continue(run: LazyRun, function: Any, old: Mapped, step: Step, passes: int)
 
 def onward(run: LazyRun, function: Any, value: Any, /, *rest: Any, **named: Any) -> Prepared | None:
     """Lower a function of each value and its channel, if the value is mapped already."""
-    step = is_pending(value, Mapped) and _step_for(function, value.kind, rest, named)
+    step = is_pending(value, MappedValue) and _step_for(function, value.kind, rest, named)
     if not step or not is_pending(value):  # an argument may have been a view of it
         return None
     return _continue(run, function, value, step, _passes(function, rest))
@@ -186,7 +188,7 @@ def onward(run: LazyRun, function: Any, value: Any, /, *rest: Any, **named: Any)
 
 def convert(run: LazyRun, function: Any, value: Any, /, *rest: Any, **named: Any) -> Any:
     """Lower such a function, which may also make floats from real bytes."""
-    if is_pending(value, Mapped) or not scope.is_bytes(value):
+    if is_pending(value, MappedValue) or not scope.is_bytes(value):
         return onward(run, function, value, *rest, **named)
     step = _step_for(function, type(real := materialise(value)), rest, named)
     return step and begin(run, function, real, step, _passes(function, rest))
@@ -194,7 +196,7 @@ def convert(run: LazyRun, function: Any, value: Any, /, *rest: Any, **named: Any
 
 def from_array(run: LazyRun, function: Any, array: Any, /, **named: Any) -> Any:
     """Lower a function that makes a tensor, and that warns unless it gets a writable array."""
-    if is_pending(array, Mapped):
+    if is_pending(array, MappedValue):
         return onward(run, function, array, **named) if array.kind is np.ndarray else None
     if not scope.is_bytes(array, _FOR_FUNCTIONS):
         return None
@@ -208,12 +210,12 @@ def to_array(run: LazyRun, function: Any, array: Any, /, dtype: Any = None) -> A
 
 def arithmetic(run: LazyRun, function: Any, left: Any, right: Any, /) -> Any:
     """Lower an operator or its method. With `alpha`, the rounding would vary."""
-    if is_pending(right, Mapped) and function in _SWAPPED:
+    if is_pending(right, MappedValue) and function in _SWAPPED:
         return onward(run, _SWAPPED[function], right, left)
     return convert(run, function, left, right)
 
 
-def _moved(old: Mapped, source: Any, on_miniature: Step, step: Step) -> Prepared | None:
+def _moved(old: MappedValue, source: Any, on_miniature: Step, step: Step) -> Prepared | None:
     """Defer a step that only reorders and reverses axes, and that `source` has been cropped for."""
     if (after := _floats_from(on_miniature, old.miniature)) is None:
         return None
@@ -228,7 +230,7 @@ def _moved(old: Mapped, source: Any, on_miniature: Step, step: Step) -> Prepared
 
 
 def flip(_run: LazyRun, function: Any, value: Any, /, *rest: Any, **named: Any) -> Prepared | None:
-    step = is_pending(value, Mapped) and _step_for(function, value.kind, rest, named)
+    step = is_pending(value, MappedValue) and _step_for(function, value.kind, rest, named)
     return _moved(value, value.chain.source, step, step) if step and is_pending(value) else None
 
 
@@ -243,7 +245,7 @@ def _is_range(part: Any) -> bool:
 def index(_run: LazyRun, function: Any, value: Any, key: Any, /) -> Prepared | None:
     """Lower an index that crops or reverses axes."""
     parts = key if type(key) is tuple else (key,)
-    if not is_pending(value, Mapped) or not all(map(_is_range, parts)):
+    if not is_pending(value, MappedValue) or not all(map(_is_range, parts)):
         return None
     if not _step_for(function, value.kind, (), {}):
         return None
@@ -261,7 +263,7 @@ def index(_run: LazyRun, function: Any, value: Any, key: Any, /) -> Prepared | N
 
 
 def size(_run: LazyRun, _function: Any, value: Any, /) -> Prepared | None:
-    return given(value.shape) if is_pending(value, Mapped) else None
+    return given(value.shape) if is_pending(value, MappedValue) else None
 
 
 def has_bytes(sample: Any) -> bool:

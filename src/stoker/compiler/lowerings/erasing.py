@@ -9,8 +9,8 @@ from stoker import torch_internals
 from stoker.compiler.graph.rendering import Patch
 from stoker.compiler.lazy.operators import OPERATORS
 from stoker.compiler.lazy.run import LazyRun
-from stoker.compiler.lazy.tensors import LazyTensor, bits_of
 from stoker.compiler.lazy.values import Prepared, given, is_pending, materialise
+from stoker.compiler.lowerings.tensors import LazyTensor, bits_of
 
 _BOUNDS = {int, np.int32, np.int64, type(None)}
 _MAX_PATCHES = 64

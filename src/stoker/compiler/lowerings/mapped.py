@@ -96,7 +96,7 @@ class Chain(NamedTuple):
     backwards: frozenset[int]
     """The lengths of the miniature's axes that have been reversed."""
     passes: int
-    """About how many passes over the value the steps would have made."""
+    """The rough number of passes that the steps would have made."""
     tally: Tally
 
     def end(self, saved_copies: int) -> None:
@@ -109,7 +109,7 @@ class _Probe(NamedTuple):
     tensor: torch.Tensor
 
 
-class Block:
+class MappedMemory:
     """The memory that a mapped value shares with its views."""
 
     is_cropped = False
@@ -117,24 +117,24 @@ class Block:
 
     def __init__(self, miniature: Any) -> None:
         self.array = as_array(miniature)
-        self.proxies: list[weakref.ref[Mapped]] = []
+        self.proxies: list[weakref.ref[MappedValue]] = []
 
     def restore(self, contents: bytes) -> None:
         """Undo the writes to the miniature since it had those contents."""
         self.array[...] = np.frombuffer(contents, self.array.dtype).reshape(self.array.shape)
 
 
-class Mapped(Proxy):
+class MappedValue(Proxy):
     """Presents a new value, or the view that `step` makes of `viewed`."""
 
     device = torch.device("cpu")
 
     def __init__(
-        self, miniature: Any, chain: Chain, viewed: "Mapped | None" = None, step: Any = None
+        self, miniature: Any, chain: Chain, viewed: "MappedValue | None" = None, step: Any = None
     ) -> None:
         self.miniature, self.chain, self._viewed, self._step = miniature, chain, viewed, step
         self.kind, self.dtype, self.ndim = type(miniature), miniature.dtype, miniature.ndim
-        self.block: Block = Block(miniature) if viewed is None else viewed.block
+        self.block: MappedMemory = MappedMemory(miniature) if viewed is None else viewed.block
         self.block.proxies.append(weakref.ref(self))
         self.held_bytes = chain.source.nbytes
         if self.kind is torch.Tensor:  # only these go straight to a row of the batch

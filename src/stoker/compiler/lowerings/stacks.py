@@ -12,7 +12,6 @@ from stoker.compiler.batch.program import has_unpatched_collate
 from stoker.compiler.lazy.containers import is_open
 from stoker.compiler.lazy.rows import THREADED_ITEMS, LocalAllocator, empty_batch
 from stoker.compiler.lazy.run import LazyRun
-from stoker.compiler.lazy.tensors import LazyTensor
 from stoker.compiler.lazy.values import (
     Prepared,
     Proxy,
@@ -23,6 +22,7 @@ from stoker.compiler.lazy.values import (
     materialise,
     spread,
 )
+from stoker.compiler.lowerings.tensors import LazyTensor
 from stoker.fetch.stacking import Empty, Stacker, has_usual_registry
 
 

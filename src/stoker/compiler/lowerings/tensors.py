@@ -15,9 +15,9 @@ from PIL import Image
 from stoker import torch_internals
 from stoker.compiler.graph import rendering
 from stoker.compiler.graph.nodes import Node
-from stoker.compiler.lazy import images
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, Proxy, given, is_pending, materialise
+from stoker.compiler.lowerings import images
 from stoker.kernels import pixels
 
 _HEIGHT, _WIDTH = 8, 32

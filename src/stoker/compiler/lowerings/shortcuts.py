@@ -17,10 +17,10 @@ from stoker import torch_internals
 from stoker.compiler.frontend.torchvision_internals import Callees
 from stoker.compiler.graph import rendering
 from stoker.compiler.graph.images import Converted, Extended, is_size, stored
-from stoker.compiler.lazy import images, pillow, pillow_colours, random_crops, vision
-from stoker.compiler.lazy.images import LazyImage, is_image
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, given, materialise
+from stoker.compiler.lowerings import images, pillow, pillow_colours, random_crops, vision
+from stoker.compiler.lowerings.images import LazyImage, is_image
 from stoker.compiler.registry import Op
 
 Lowering = Callable[..., Prepared | None]

@@ -10,10 +10,10 @@ from PIL.TiffImagePlugin import IFDRational
 
 from stoker.compiler.graph import rendering
 from stoker.compiler.graph.nodes import Node
-from stoker.compiler.lazy import images
-from stoker.compiler.lazy.arrays import LazyArray, is_image_array
-from stoker.compiler.lazy.opened import Opened, OpenedPng
 from stoker.compiler.lazy.run import LazyRun
+from stoker.compiler.lowerings import images
+from stoker.compiler.lowerings.arrays import LazyArray, is_image_array
+from stoker.compiler.lowerings.opened import Opened, OpenedPng
 from stoker.compiler.memo import arguments, records, results
 from stoker.compiler.memo.arguments import Inputs
 from stoker.compiler.memo.calls import Frozen

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from stoker.compiler.lazy.pillow import are
+from stoker.compiler.lowerings.pillow import are
 
 Crop = tuple[int, int, int, int]
 """Top, left, height and width."""

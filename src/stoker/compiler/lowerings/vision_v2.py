@@ -19,11 +19,7 @@ from torchvision.transforms.v2 import _transform, _utils
 from stoker import torch_internals
 from stoker.compiler.errors import is_from_binding
 from stoker.compiler.frontend.torchvision_internals import v2_methods
-from stoker.compiler.lazy import mapping, random_crops, tensors
-from stoker.compiler.lazy.images import is_image
 from stoker.compiler.lazy.run import LazyRun
-from stoker.compiler.lazy.shortcuts import Outline, outline_of
-from stoker.compiler.lazy.tensors import LazyTensor
 from stoker.compiler.lazy.values import (
     LazyContainer,
     Prepared,
@@ -34,6 +30,10 @@ from stoker.compiler.lazy.values import (
     materialise,
     spread,
 )
+from stoker.compiler.lowerings import mapping, random_crops, tensors
+from stoker.compiler.lowerings.images import is_image
+from stoker.compiler.lowerings.shortcuts import Outline, outline_of
+from stoker.compiler.lowerings.tensors import LazyTensor
 from stoker.introspect.libraries import package_of
 
 _CHECK, _PARAMS, _APPLY = v2_methods(v2.Transform)

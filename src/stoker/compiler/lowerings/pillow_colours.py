@@ -11,12 +11,12 @@ from stoker.compiler.graph import colours
 from stoker.compiler.graph.colours import Blended, Mapped
 from stoker.compiler.graph.images import Turned, joined, step
 from stoker.compiler.graph.nodes import Node
-from stoker.compiler.lazy import images
-from stoker.compiler.lazy.images import defer_step, is_checked, is_image, node_of
-from stoker.compiler.lazy.pillow import are, is_factor
-from stoker.compiler.lazy.pillow_filters import filter_of
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, Proxy, given, is_pending, materialise
+from stoker.compiler.lowerings import images
+from stoker.compiler.lowerings.images import defer_step, is_checked, is_image, node_of
+from stoker.compiler.lowerings.pillow import are, is_factor
+from stoker.compiler.lowerings.pillow_filters import filter_of
 
 _TRIAL_FACTORS = 0.3, 0.9, 1.1, 1.7
 _BRIGHTNESS, _CONTRAST = ImageEnhance.Brightness, ImageEnhance.Contrast

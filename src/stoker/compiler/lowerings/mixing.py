@@ -14,8 +14,8 @@ from stoker.compiler.collate.originals import Originals, has_own_methods
 from stoker.compiler.frontend.torchvision_internals import v2_methods
 from stoker.compiler.lazy.containers import is_open
 from stoker.compiler.lazy.run import LazyRun
-from stoker.compiler.lazy.stacks import LazyStack
 from stoker.compiler.lazy.values import Prepared, is_pending, materialise
+from stoker.compiler.lowerings.stacks import LazyStack
 
 _, _PARAMS, _APPLY = v2_methods(v2.Transform)
 _METHODS = _PARAMS, _APPLY, "_check_image_or_video", "_needs_transform_list"

@@ -25,9 +25,9 @@ from stoker.compiler.graph.codecs import codec_of
 from stoker.compiler.graph.images import MODES, VERSIONS, Decoded, Jpeg, image_spec, is_size
 from stoker.compiler.graph.nodes import Node, leaf
 from stoker.compiler.graph.sources import Source
-from stoker.compiler.lazy.jpeg_headers import QUIET_INFO, ImageHeader, head_of
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Proxy, materialise
+from stoker.compiler.lowerings.jpeg_headers import QUIET_INFO, ImageHeader, head_of
 from stoker.kernels import jpeg
 
 _Jpeg, _Png = JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile

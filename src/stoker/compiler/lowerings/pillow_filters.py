@@ -14,11 +14,11 @@ from stoker.compiler.graph.colours import pillow_fuses
 from stoker.compiler.graph.filters import Blurred, Convolved, Warped, corners
 from stoker.compiler.graph.images import Box, is_size, step
 from stoker.compiler.graph.nodes import Node
-from stoker.compiler.lazy import pillow
-from stoker.compiler.lazy.images import defer_on_copy, is_checked, is_image, mode_of
-from stoker.compiler.lazy.pillow import NUMBERS, are, colour_of, is_factor
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, materialise
+from stoker.compiler.lowerings import pillow
+from stoker.compiler.lowerings.images import defer_on_copy, is_checked, is_image, mode_of
+from stoker.compiler.lowerings.pillow import NUMBERS, are, colour_of, is_factor
 from stoker.kernels import pixels
 
 _AFFINE, _PERSPECTIVE = int(Image.Transform.AFFINE), int(Image.Transform.PERSPECTIVE)

@@ -8,9 +8,9 @@ from PIL import Image
 from stoker.compiler.graph import image_cache, rendering
 from stoker.compiler.graph.images import MODES, ImagePrimitive, is_size, step, stored
 from stoker.compiler.graph.nodes import Node
-from stoker.compiler.lazy.opened import Opened
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, Proxy, given, is_pending, materialise
+from stoker.compiler.lowerings.opened import Opened
 from stoker.introspect.libraries import package_of
 
 MAX_DEPTH = 64  # rendering recurses

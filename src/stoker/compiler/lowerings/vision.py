@@ -12,12 +12,12 @@ from torchvision.transforms import _functional_pil
 from stoker.compiler.graph.colours import HueShifted
 from stoker.compiler.graph.images import step
 from stoker.compiler.graph.nodes import Node
-from stoker.compiler.lazy import arrays, images, tensors
-from stoker.compiler.lazy.images import is_image
-from stoker.compiler.lazy.pillow import is_factor
 from stoker.compiler.lazy.run import LazyRun
-from stoker.compiler.lazy.tensors import LazyTensor
 from stoker.compiler.lazy.values import Prepared, given, is_pending
+from stoker.compiler.lowerings import arrays, images, tensors
+from stoker.compiler.lowerings.images import is_image
+from stoker.compiler.lowerings.pillow import is_factor
+from stoker.compiler.lowerings.tensors import LazyTensor
 
 _adjust_hue = _functional_pil.adjust_hue
 

@@ -9,9 +9,9 @@ import torch
 from stoker import torch_internals
 from stoker.compiler.graph import rendering
 from stoker.compiler.graph.nodes import Node, ValueSpec
-from stoker.compiler.lazy import images, tensors
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, Proxy, given, is_pending, materialise
+from stoker.compiler.lowerings import images, tensors
 
 _TO_ARRAY, _BYTE = rendering.ToArray(), np.dtype(np.uint8)
 _from_numpy = torch.from_numpy
