@@ -33,7 +33,7 @@ def columns_of(op):
 
 def rows():
     importlib.import_module("torchvision.transforms.v2")
-    registry.load()
+    assert registry.lowerings_hold()  # which loads the entries, and gives some their lowerings
     names = defaultdict(set)
     for op in registry.OPS.values():
         owner, _, name = op.name.replace(" ", ".").rpartition(".")

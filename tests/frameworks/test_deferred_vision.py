@@ -357,8 +357,8 @@ def test_a_private_rename_turns_that_librarys_rules_off(
     with monkeypatch.context() as patch:
         patch.delattr(f"torchvision.transforms.{private}")
         patch.delitem(sys.modules, f"stoker.compiler.libraries.{module}")
-        patch.delitem(sys.modules, f"stoker.compiler.lazy.{module.removeprefix('torch')}")
-        patch.delattr(f"stoker.compiler.lazy.{module.removeprefix('torch')}")
+        patch.delitem(sys.modules, f"stoker.compiler.lowerings.{module.removeprefix('torch')}")
+        patch.delattr(f"stoker.compiler.lowerings.{module.removeprefix('torch')}")
         patch.setitem(registry._unloaded, library, module)
         patch.setattr(registry, "FAILED_LIBRARIES", unknown := {})
         assert compare(
