@@ -103,23 +103,25 @@ def is_unpatched(kind: type) -> bool:
 
 
 def has_unpatched_collate() -> bool:
-    """Return whether the registry of `default_collate` holds only torch's own entries."""
-    functions = collate.collate, *collate_registry.values()
-    unpatched = all(
-        getattr(function, "__globals__", None) is vars(collate) for function in functions
-    )
-    return unpatched and collate_registry.get(torch.Tensor) is collate_tensors
+    """Return whether `default_collate` treats plain data as torch's own entries do."""
+    return has_unpatched_entries() and collate_registry.get(torch.Tensor) is collate_tensors
 
 
 def has_unpatched_entries() -> bool:
-    """Return whether the collate registry holds only torch's entries, ignoring that for tensors."""
-    entries = [x for kind, x in collate_registry.items() if kind is not torch.Tensor]
+    """Return the same as `has_unpatched_collate`, ignoring the entry for tensors."""
+    entries = [x for x in collate_registry.items() if x[0] is not torch.Tensor]
     return _are_collates_own(collate.collate, *entries)
 
 
 @functools.lru_cache(8)
-def _are_collates_own(*functions: Any) -> bool:
-    return all(getattr(one, "__globals__", None) is vars(collate) for one in functions)
+def _are_collates_own(function: Any, *entries: tuple[Any, Any]) -> bool:
+    # Importing tensordict adds entries for its own classes, which no plain value matches.
+    others = [
+        entry
+        for kind, entry in entries
+        if not getattr(kind, "__module__", "").startswith("tensordict.")
+    ]
+    return all(getattr(x, "__globals__", None) is vars(collate) for x in (function, *others))
 
 
 _MODE_READERS = "_len_torch_function_stack", "_len_torch_dispatch_stack", "_get_default_device"

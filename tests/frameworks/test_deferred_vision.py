@@ -334,7 +334,7 @@ def test_cached_epochs_equal_torchs(folder, kit, is_random):
     assert cached.stats().cache_hits == 16
 
 
-def test_torch_load_is_cached_beside_torchvision(tmp_path):
+def test_torch_load_is_cached_beside_torchvision(tmp_path, keeps_all):
     torch.save(torch.arange(3), path := tmp_path / "0.pt")
     loader = stoker.DataLoader(reading([path], "return torch.load(path)"), cache_bytes="1MB")
     assert [batch.tolist() for _ in range(2) for batch in loader] == [[[0, 1, 2]]] * 2

@@ -8,6 +8,7 @@ from torch_geometric.data import Batch, Data
 from transformers import BatchEncoding
 
 import stoker
+from stoker import torch_internals
 
 
 @tensorclass
@@ -57,3 +58,13 @@ def test_a_graph_batch_arrives_linked_to_its_own_stores():
 def test_a_batch_encoding_arrives():
     batch = moved(BatchEncoding({"input_ids": torch.ones(2, 3)}))
     assert (type(batch), batch.input_ids.is_meta) == (BatchEncoding, True)
+
+
+def test_tensordicts_collate_entries_leave_plain_data_compiled():
+    assert torch_internals.has_unpatched_collate()
+    samples = [(table(), torch.ones(2))] * 4
+    ours, theirs = (
+        next(iter(kind(samples, 4))) for kind in (stoker.DataLoader, torch.utils.data.DataLoader)
+    )
+    assert [*map(type, ours)] == [*map(type, theirs)]
+    assert (ours[0] == theirs[0]).all()

@@ -70,7 +70,7 @@ def test_patch_with_auto_keeps_the_order(tokenizer, tmp_path):
     assert_same(texts(ours), texts(train(tokenizer, tmp_path / "stock")[0]))
 
 
-def test_the_callback_reaches_the_loggers_before_it(tmp_path):
+def test_the_callback_reaches_the_loggers_before_it(keeps_all, tmp_path):
     class Logger(transformers.TrainerCallback):
         def on_log(self, *_arguments, logs, **_parts):
             logged.append(dict(logs))
