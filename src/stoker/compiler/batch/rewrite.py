@@ -58,10 +58,10 @@ class _BatchRewriter(ast.NodeTransformer):
 
     def visit(self, node: ast.AST) -> Any:
         if word := _NEVER.get(type(node)):
-            raise Unsupported(f"it has a {word} statement")
+            raise Unsupported(f"it uses the {word} statement")
         if word := _STATEMENTS.get(type(node)):
             # The statement stays, unreached, since it may make a name local.
-            refusal = ast.Expr(_ask("refuse", f"it has a {word} statement"))
+            refusal = ast.Expr(_ask("refuse", f"it uses the {word} statement"))
             return [ast.copy_location(refusal, node), node]
         line = node.lineno if isinstance(node, _STEPS) and node.lineno != self._line else 0
         self._line = line or self._line
