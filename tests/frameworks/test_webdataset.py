@@ -1,5 +1,7 @@
 """WebDataset, from tar files."""
 
+import copy
+import itertools
 import json
 import random
 
@@ -141,6 +143,30 @@ def test_a_shuffle_with_no_seed_stays_unpredictable_and_unchanged(shards, make):
         orders.add((*next(batches), *next(batches)))
         assert settings() == before
     assert len(orders) == 3
+
+
+def in_a_worker(stream):
+    return torch.utils.data.DataLoader(stream, None, num_workers=1, multiprocessing_context="fork")
+
+
+@pytest.mark.parametrize("elsewhere", [in_a_worker, copy.deepcopy])
+@pytest.mark.parametrize("make", [usual, webdataset.ResampledShards])
+def test_passes_over_copies_of_a_pipeline_differ(shards, make, elsewhere):
+    class Repeating(Holding):
+        def __iter__(self):
+            for _ in range(2):
+                samples = itertools.islice(elsewhere(self.stream), 24)
+                yield [sample.get("__key__") or sample["url"] for sample in samples]
+
+    first, second = stoker.DataLoader(Repeating(make(shards)), None)
+    assert first != second
+
+
+def test_a_seed_that_is_set_in_mid_epoch_is_kept(shards):
+    stream = webdataset.ResampledShards(shards, nshards=4)
+    for seed, _ in enumerate(stoker.DataLoader(Holding(stream), None), 1):
+        assert (stream.seed, stream.deterministic) == (seed - 1, False)
+        stream.seed = seed
 
 
 def test_a_shuffle_that_is_out_of_reach_starts_afresh(shards):

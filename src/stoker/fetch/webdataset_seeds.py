@@ -7,6 +7,7 @@ the stages' own seeds and epochs. A stage holds other values only while stoker i
 
 import contextlib
 import itertools
+import os
 import random
 import secrets
 import sys
@@ -21,6 +22,33 @@ from stoker.plan import plain
 _MAX_OBJECTS = 10_000
 _CLOCK = "clock"  # the key of the seed that stands for the clock's
 _SEED_TYPES = int, float, str
+_Swap = tuple[dict[str, Any], dict[str, Any], dict[str, Any]]
+"""A stage's attributes, with the values for one pass and its own."""
+_installed: set["PipelineSeeds"] = set()
+
+
+class _Generator(random.Random):
+    """Stands in for the clock. Each copy is unpredictable again, or all would shuffle alike."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return random.Random, ()
+
+
+class _Seed(int):
+    """A seed that stands in for the clock, and is unpredictable again in each copy."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return os.urandom, (8,)
+
+
+def _remove_all() -> None:
+    """Give the stages their own values in a child that a stream forks while it is being read."""
+    for seeds in [*_installed]:
+        seeds.remove()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_remove_all)
 
 
 def _parts(value: Any) -> Any:
@@ -50,8 +78,8 @@ class PipelineSeeds:
     def __init__(self, dataset: Any, saved: str | None) -> None:
         """`saved` is the `text` of the pass to repeat, whose epochs are restored at once."""
         self._values: dict[str, Any] = plain.loads(saved) if saved else {}
-        self._swaps: list[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = []
-        """A stage's attributes, with the values for this pass and its own."""
+        self._swaps: list[_Swap] = []
+        self._swapped: list[_Swap] = []
         for path, kind, stage in _stages_in(dataset):
             if kind == "shuffle":
                 self._seed_shuffle(path, stage)
@@ -70,7 +98,7 @@ class PipelineSeeds:
         if "epoch" in own:
             own["epoch"] = self._recorded(f"{path}.epoch", own["epoch"])
         if own.get("deterministic") is False and "seed" in own:
-            self._swap(stage, deterministic=True, seed=self._generator(path).getrandbits(31))
+            self._swap(stage, deterministic=True, seed=_Seed(self._generator(path).getrandbits(31)))
         elif (saved := self._recorded(f"{path}.seed", own.get("seed"))) is not own.get("seed"):
             self._swap(stage, seed=saved)
 
@@ -80,7 +108,7 @@ class PipelineSeeds:
 
     def _generator(self, path: str) -> random.Random:
         worker = getattr(get_worker_info(), "id", 0)
-        return random.Random(f"{self._recorded(_CLOCK, secrets.randbits(63))} {worker} {path}")
+        return _Generator(f"{self._recorded(_CLOCK, secrets.randbits(63))} {worker} {path}")
 
     def _swap(self, stage: Any, **values: Any) -> None:
         attributes = vars(stage)
@@ -90,9 +118,18 @@ class PipelineSeeds:
     def installed(self) -> Iterator[None]:
         """Give the stages this pass's seeds, which they read when their iteration begins."""
         try:
-            for attributes, values, _ in self._swaps:
-                attributes.update(values)
+            _installed.add(self)
+            for attributes, values, own in self._swaps:
+                if all(attributes.get(name) is own[name] for name in own):
+                    attributes.update(values)
+                    self._swapped.append((attributes, values, own))
             yield
         finally:
-            for attributes, _, own in self._swaps:
-                attributes.update(own)
+            self.remove()
+
+    def remove(self) -> None:
+        """Give the stages their own values again, but keep any that the user has set meanwhile."""
+        while self._swapped:
+            attributes, values, own = self._swapped.pop()
+            attributes.update({x: own[x] for x in own if attributes.get(x) is values[x]})
+        _installed.discard(self)
