@@ -145,6 +145,28 @@ TRAPS = {
             yield x, at
             x.mul_(2) if at % 3 else x.numpy().fill(at)
     """,
+    "a tensor that is changed later through a view": """
+        for image in images(self.files[:3]):
+            pixels = np.full((200, 200, 3), image.width, np.uint8)
+            x = torch.from_numpy(pixels).float().div_(255)
+            yield x.permute(2, 0, 1)
+            x.sub_(1)
+    """,
+    "a tensor that gets a row in only one of its fields": """
+        for at, image in enumerate(images(self.files)):
+            x = tensor(image)
+            yield x, (x if at else x.double())
+            x.numpy().fill(at)
+    """,
+    "an iterator that is copied": """
+        import copy
+        for source in [[*images(self.files[:2])], (opened(self.files[2]), opened(self.files[3]))]:
+            yield tensor(next(first := iter(source)))
+            second = copy.copy(first)
+            yield from map(tensor, itertools.chain(first, second))
+        source = iter([opened(data) for data in self.files[:2]])
+        yield from map(tensor, itertools.chain(copy.copy(source), source))
+    """,
     "a list that is changed later": """
         for image in images(self.files):
             views = [tensor(image)]

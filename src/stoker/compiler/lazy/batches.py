@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stoker.compiler.lazy.containers import is_open, lightened
-from stoker.compiler.lazy.rows import LocalAllocator, Rows
+from stoker.compiler.lazy.rows import LocalAllocator, Rows, materialise_the_rest
 from stoker.compiler.lazy.values import is_pending, keys_of, materialise
 from stoker.fetch.stacking import Allocator
 
@@ -23,7 +23,7 @@ def _parts(value: Any, depth: int = 0) -> Iterator[Any]:
         for key in keys_of(value.items):
             yield from _parts(value.items[key], depth + 1)
     elif is_pending(value):
-        yield from vars(value).values()  # a write in place rebinds one of these
+        yield from value.parts()
 
 
 class LazyBatch:
@@ -42,8 +42,9 @@ class LazyBatch:
         """Begin to render the next sample, and return what to keep of it."""
         if self._held > _MAX_HELD:
             sample = lightened(sample)
-        placed = self._rows.add(sample, len(self._placed), at_once=False)
-        self._placed.append((placed, parts := [*_parts(sample)]))
+        materialise_the_rest(sample, 0)
+        parts = [*_parts(sample)]  # a field that gets no row may materialise one that has a row
+        self._placed.append((self._rows.add(sample, len(self._placed), at_once=False), parts))
         self._held += sum(getattr(x, "held_bytes", 0) for x in parts if is_pending(x))
         return sample
 

@@ -17,6 +17,7 @@ from stoker.compiler.lazy import scope
 from stoker.compiler.lazy.containers import is_open, lightened
 from stoker.compiler.lazy.values import (
     PROXIES,
+    LazyContainer,
     Prepared,
     Proxy,
     given,
@@ -83,10 +84,16 @@ class _Stepper:
 class LazyIterator(Proxy):
     """An iterator of that class, whose `items` are a loose iterator."""
 
+    owner: Any = None
+    """The lazy list whose own iterator is `items`."""
+
     def __init__(self, kind: type, items: Iterator[Any], generator: Any = None) -> None:
         self.kind, self.items, self.generator = kind, items, generator
 
     def compute(self) -> Any:
+        if self.owner is not None:  # other code may copy or pickle such an iterator
+            materialise(self.owner)
+            return self.items
         return map(materialise, self.items) if self.generator is None else self.generator
 
 
@@ -131,6 +138,15 @@ def _is_loose(run: "LazyRun", value: Any, method: str = "__iter__") -> bool:
     return type(function) is _Function and scope.may_open_images(function)
 
 
+def _iterator_of_container(container: Any) -> Any:
+    if container.kind is dict:
+        return iter(container.items)
+    owner = container if container.kind is list else LazyContainer([*container.items])
+    iterator = LazyIterator(type(iter(container.items)), iter(owner.items))
+    iterator.owner = owner
+    return iterator
+
+
 def iterator_of(run: "LazyRun", value: Any) -> Any:
     """Return `iter(value)`, which may be a proxy."""
     if type(value) is LazyIterator:
@@ -138,7 +154,7 @@ def iterator_of(run: "LazyRun", value: Any) -> Any:
     if type(value) is LazyView:
         return LazyIterator(type(iter(value.method({}))), value.loose())
     if is_open(value):
-        return LazyIterator(type(items := iter(value.items)), items)
+        return _iterator_of_container(value)
     value = materialise(value)
     if type(method := class_member(type(value), "__iter__")) is not _Function:
         return iter(value)
@@ -159,6 +175,12 @@ def advancing(run: "LazyRun", iterator: Any) -> Iterator[Any]:
     if type(method := class_member(kind, "__next__")) is _Function:
         return _Stepper(lambda: run.call(site, method, iterator)(), iterator)
     return _Stepper(functools.partial(next, iterator), iterator)
+
+
+def one_by_one(iterator: Any) -> Any:
+    """Return an iterator that gives no proxies, and computes no item before its turn."""
+    is_of_list = type(iterator) is LazyIterator and iterator.owner is not None
+    return map(materialise, iterator.items) if is_of_list else materialise(iterator)
 
 
 def _loose(run: "LazyRun", value: Any) -> Iterator[Any]:
@@ -197,7 +219,7 @@ def delegated(run: "LazyRun", site: "Site", outlet: Outlet, value: Any) -> Any:
             inner.delegator = outlet
         return generator
     items = advancing(run, iterator)
-    return _Stepper(lambda: outlet.passed(next(items)), materialise(iterator))
+    return _Stepper(lambda: outlet.passed(next(items)), one_by_one(iterator))
 
 
 def iter_(run: "LazyRun", _function: Any, value: Any, /) -> Prepared | None:

@@ -35,6 +35,10 @@ class Proxy:
     def compute(self) -> Any:
         raise NotImplementedError
 
+    def parts(self) -> Iterable[Any]:
+        """Return some objects, one of which is replaced by any write to the value."""
+        return vars(self).values()
+
     def example(self) -> Any:
         """Return a real object of the value's class."""
         return materialise(self)

@@ -7,7 +7,7 @@ bytes. Miniatures share memory where the real values would, so views and writes 
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,6 +114,8 @@ class MappedMemory:
 
     is_cropped = False
     """Whether a view lacks part of it. A write to a miniature could then reach too much."""
+    last_step: Any = None
+    """The latest step that may have written to it."""
 
     def __init__(self, miniature: Any) -> None:
         self.array = as_array(miniature)
@@ -151,6 +153,9 @@ class MappedValue(Proxy):
 
     def length(self) -> int:
         return len(self.chain.source)
+
+    def parts(self) -> Iterable[Any]:
+        return [self.block.last_step]
 
     def example(self) -> Any:
         return self.miniature

@@ -173,6 +173,7 @@ def _continue(
         is_doubtful = block.is_cropped and new.block is block and function not in _ALWAYS_VIEWS
         if not (writes_twice or is_doubtful) and _agrees(run, function, new, lambda: step(real)):
             new.chain = chain._replace(passes=chain.passes + (0 if is_view else passes))
+            new.block.last_step = step
             return given(new)
     block.restore(contents)
     return None

@@ -57,7 +57,7 @@ class StreamStrategy(StreamPipeline):
         with self._deferring():
             iterator = iteration.iterator_of(self._run, dataset)
         self._loose = iteration.advancing(self._run, iterator)
-        return materialise(iterator)
+        return iteration.one_by_one(iterator)
 
     def catch_up(self, size: int) -> None:
         with self._deferring() if self._to_pass else contextlib.nullcontext():
