@@ -208,6 +208,14 @@ def test_the_next_batch_sees_a_change(name):
     assert hits_with_torchs_results(make, changes, backend_settings, 2, collate_fn=None) >= 4
 
 
+@pytest.mark.usefixtures("only_whole_batches")
+def test_get_finds_an_encoding_by_its_number():
+    def read(tokenizer, text):
+        return tokenizer(text, **PADDED).get(0) is None
+
+    hits_with_torchs_results(texts(read), (), backend_settings, collate_fn=None)
+
+
 def test_a_batch_that_is_given_up_leaves_the_backend_as_it_was():
     def read(tokenizer, text):
         if len(text) % 2:

@@ -51,7 +51,7 @@ class _Encodings(MappingProxy):
 def _attribute(run: Run, owner: _Encodings, name: str) -> Any:
     if name in owner.data:
         return owner.data[name]
-    if name in ("items", "keys", "get", "pop"):
+    if name in ("items", "keys", "pop"):  # `get` also takes the number of an `Encoding`
         return run.attribute(owner.data, name)
     if name == "__class__":
         return BatchEncoding
