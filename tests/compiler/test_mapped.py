@@ -76,6 +76,7 @@ def test_bytes_go_to_the_batch_in_one_pass(paths, materialised, body):
         "y = x / 255\nz = y[2:9]\ny *= 3\nreturn y, z",
         "y = x / 255\nz = np.ascontiguousarray(y[:, 2:9])\ny[0] = 7\nreturn y, z",
         "y = x / 255\nz = np.ascontiguousarray(y[2:9])\ny[3] = 7\nreturn y, z",
+        "y = (x / 255).transpose()[:, 2:9]\nreturn y.copy('A'), y.astype('f4', 'a')",
         "y = x / 255\nz = y[::-1]\ny.shape = -1\nreturn y, z",
         "y = x / 255\nz = y * 2\ny += 1\ny -= y * y\nreturn y, z, y is np.asarray(y)",
         "y = x / 255\norder = [2, 0, 1]\nz = y.transpose(order)\norder.sort()\nreturn z",

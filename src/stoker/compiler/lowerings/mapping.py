@@ -49,6 +49,8 @@ def _is_constant(value: Any, families: tuple[type, ...]) -> bool:
     """Return whether an argument is plain data that can only vary along the channels."""
     if (kind := type(value)) is list or kind is tuple:
         return len(value) <= MAX_CHANNELS and _NUMBERS.issuperset(map(type, value))
+    if kind is str and value in ("A", "a"):  # an order that depends on a crop's gaps
+        return False
     if any(value is known for known in _CLASSES):
         return True
     if kind in _ATOMS or kind in _NUMBERS:
