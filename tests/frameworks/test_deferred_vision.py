@@ -9,7 +9,7 @@ import pytest
 import torch
 import torchvision
 from deferring import always_deferring, compare, picture, reading, write_photos
-from PIL import Image
+from PIL import Image, ImageFilter
 from support import FORK, assert_parity, assert_same
 from torchvision import datasets, transforms, tv_tensors
 from torchvision.transforms import functional, v2
@@ -17,6 +17,7 @@ from torchvision.transforms import functional, v2
 import stoker
 from stoker.compiler import registry
 from stoker.compiler.analysis import analyse
+from stoker.compiler.frontend.torchvision_internals import v2_methods
 from stoker.compiler.lazy import rows
 from stoker.compiler.lowerings import random_crops, tensors
 
@@ -253,6 +254,29 @@ def test_an_image_its_palette_mask_and_its_boxes_stay_together(paths):
     body += "mask = self.tv.Mask(image.convert('P'))\n"
     body += "return self.steps(image, {'boxes': boxes, 'mask': mask, 'labels': torch.ones(1)})"
     assert compare(reading(paths, body, steps=v2.Compose(steps), tv=Kinds()), collate_fn=list)
+
+
+@pytest.mark.parametrize("sample", ["image", "{'labels': image}"])
+def test_an_error_about_an_image_names_its_class(paths, sample):
+    dataset = reading(paths, f"{OPEN}return self.step({sample})", step=v2.SanitizeBoundingBoxes())
+    with pytest.raises(ValueError, match=r"PIL\.Image\.Image"), always_deferring():
+        list(stoker.DataLoader(dataset, 4))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (transforms.ColorJitter, "get_params"),
+        *((v2.Transform, x) for x in (*v2_methods(v2.Transform)[:2], "_needs_transform_list")),
+        *((v2.ColorJitter, x) for x in v2_methods(v2.Transform)[1:]),
+        (ImageFilter.BuiltinFilter, "filter"),
+    ],
+)
+def test_a_method_that_lowerings_remember_is_guarded(owner, name, monkeypatch):
+    """A patch may be older than the lowerings, which would then take it for the library's own."""
+    assert registry.lowerings_hold()
+    monkeypatch.setattr(owner, name, lambda *_: None)
+    assert not registry.lowerings_hold()
 
 
 class Kinds:

@@ -132,6 +132,11 @@ def test_a_replaced_method_gets_the_real_image(paths, monkeypatch):
     assert not compare(loading(paths, AUGMENT, pipeline(A.Normalize(), A.ToTensorV2())), 2)
 
 
+def test_a_step_that_is_patched_out_is_not_applied(paths, monkeypatch):
+    monkeypatch.setattr(A.Normalize, "should_apply", lambda *_, **__: False)
+    assert not compare(loading(paths, AUGMENT, pipeline(A.Normalize(), A.ToTensorV2())), 2)
+
+
 def test_the_end_is_deferred_after_a_cached_start(paths, rows):
     def build(kind):
         options = {"cache_bytes": "9MB"} if kind is stoker.DataLoader else {}

@@ -24,11 +24,13 @@ from stoker.compiler.registry import Guard
 from stoker.introspect.libraries import is_library
 
 _TO_TENSOR: Any = getattr(albumentations, "ToTensorV2", None)
-_METHODS = "__call__", "apply_with_params", "get_params_dependent_on_data"
+_METHODS = ["__call__", "should_apply", "get_params", "update_transform_params"]
+_METHODS += ["get_params_dependent_on_data", "apply_with_params"]
+_AFTER_A_STEP = "_track_transform_params", "check_data_post_transform", "postprocess"
 _GUARD = Guard(
     [
         *((kind, name) for kind in (Normalize, _TO_TENSOR or BasicTransform) for name in _METHODS),
-        *((Compose, name) for name in ("postprocess", "check_data_post_transform")),
+        *((Compose, name) for name in _AFTER_A_STEP),
         *((albucore.functions, name) for name in ("normalize", "normalize_lut")),
         *((cv2, name) for name in ("LUT", "merge")),
     ]

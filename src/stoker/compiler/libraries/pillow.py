@@ -139,6 +139,7 @@ _CALLEES = {
     ImageStat: "Stat",
     ImageOps: "_lut",
     **dict.fromkeys([ImageFilter.GaussianBlur, ImageFilter.BoxBlur], "filter"),
+    ImageFilter.BuiltinFilter: "filter",
     **dict.fromkeys([JpegImageFile, PngImageFile], _LOADING),
     **{getattr(ImageEnhance, name): "__init__ enhance" for name in _ENHANCERS.split()},
 }

@@ -20,6 +20,7 @@ from stoker.compiler.registry import (
     OPS,
     TRANSFORMS,
     UNLOOPED,
+    Guard,
     Only,
     Op,
     Returns,
@@ -124,6 +125,7 @@ ROUTES["torchvision.transforms.transforms"] = "Compose.", "ToTensor.", "ConvertI
 add_lowering(functional, "to_tensor", mapping.from_array, "tabulate")
 add_lowering(functional, "convert_image_dtype normalize", mapping.convert, "tabulate")
 
+LOWERING_GUARDS.append(Guard([(transforms.ColorJitter, "get_params")]))
 add_shortcuts(
     [
         *((getattr(functional, name), *row) for name, row in shortcuts.SHORTCUTS.items()),

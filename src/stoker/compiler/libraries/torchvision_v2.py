@@ -24,7 +24,7 @@ from stoker.compiler.lowerings import vision_v2 as lowering
 from stoker.compiler.registry import LOWERING_GUARDS, OPS, UNLOOPED, Guard, Op, add_lowering, define
 from stoker.introspect.libraries import is_unpatched
 
-_, _PARAMS, _APPLY = v2_methods(v2.Transform)
+_CHECK, _PARAMS, _APPLY = v2_methods(v2.Transform)
 _FLIPS = {"hflip": "horizontal_flip", "vflip": "vertical_flip"}
 _BY_SIZE = """RandomCrop RandomAffine RandomRotation RandomPerspective ScaleJitter
     RandomZoomOut RandomIoUCrop RandomShortestSize RandomResize ColorJitter RandomGrayscale
@@ -67,6 +67,8 @@ for _dispatcher, _lower in (
             LOWERING_GUARDS.append(Callees(_kernel, getattr(_kernel, "__wrapped__", _kernel)))
 LOWERING_GUARDS.append(Callees(v2.Transform._needs_transform_list, _utils.has_any))
 LOWERING_GUARDS.append(Guard([(_transform, "tree_flatten"), (_transform, "tree_unflatten")]))
+LOWERING_GUARDS.append(Guard((v2.Transform, x) for x in (_CHECK, _PARAMS, "_needs_transform_list")))
+LOWERING_GUARDS.append(Guard([(v2.ColorJitter, _PARAMS), (v2.ColorJitter, _APPLY)]))
 LOWERING_GUARDS.append(Guard([(v2.SanitizeBoundingBoxes, _APPLY)]))
 LOWERING_GUARDS.append(Guard([(tv_tensors.Image, "__new__"), (tv_tensors.Image, "__init__")]))
 

@@ -4,6 +4,7 @@ Each transform's own methods are followed. The lowering of `forward` stands for 
 those, which takes a sample apart and puts it together again.
 """
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -235,8 +236,10 @@ def sanitize(_run: LazyRun, function: Any, transform: Any, /, *inputs: Any) -> P
         return None
 
     def sanitized() -> Any:
-        result = function(transform, *_rebuilt(inputs, map(outline_of, leaves)))
-        return _rebuilt(result, map(_without_outline, _leaves(result)))
+        with contextlib.suppress(Exception):  # whose message might name an outline
+            result = function(transform, *_rebuilt(inputs, map(outline_of, leaves)))
+            return _rebuilt(result, map(_without_outline, _leaves(result)))
+        return function(transform, *map(materialise, inputs))
 
     return sanitized
 
