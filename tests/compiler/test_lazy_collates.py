@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import pickle
 
 import pytest
 import torch
@@ -156,6 +157,24 @@ def raises(samples):
 )
 def test_the_function_cannot_tell(paths, collate):
     compare(reading(paths, f"{SQUARE}, i"), collate_fn=collate, fails=collate is raises)
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        lambda samples: zip(*samples, strict=True),
+        lambda samples: map(default_collate, zip(*samples, strict=True)),
+        lambda samples: zip(*[dict(enumerate(x)).values() for x in samples], strict=True),
+        lambda samples: zip(rest := iter(samples), rest, [next(rest)], strict=False),
+    ],
+)
+def test_an_iterator_is_returned_as_one_that_a_worker_can_send(paths, collate):
+    def epoch(kind):
+        loader = kind(reading(paths, f"{SQUARE}, i"), 4, collate_fn=collate)
+        return [(type(x), described([*pickle.loads(pickle.dumps(x))])) for x in loader]
+
+    with always_deferring():
+        assert epoch(stoker.DataLoader) == epoch(torch.utils.data.DataLoader)
 
 
 def in_inference_mode():

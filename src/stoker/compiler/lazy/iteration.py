@@ -82,19 +82,19 @@ class _Stepper:
 
 
 class LazyIterator(Proxy):
-    """An iterator of that class, whose `items` are a loose iterator."""
+    """An iterator of that class, whose `items` are a loose iterator.
 
-    owner: Any = None
-    """The lazy list whose own iterator is `items`."""
+    `real` gives Python's own iterator, which other code may copy or pickle, and which advances
+    together with `items`.
+    """
 
-    def __init__(self, kind: type, items: Iterator[Any], generator: Any = None) -> None:
-        self.kind, self.items, self.generator = kind, items, generator
+    def __init__(
+        self, kind: type, items: Iterator[Any], generator: Any = None, real: Prepared | None = None
+    ) -> None:
+        self.kind, self.items, self.generator, self._real = kind, items, generator, real
 
     def compute(self) -> Any:
-        if self.owner is not None:  # other code may copy or pickle such an iterator
-            materialise(self.owner)
-            return self.items
-        return map(materialise, self.items) if self.generator is None else self.generator
+        return one_by_one(self) if self._real is None else self._real()
 
 
 class LazyView(Proxy):
@@ -106,9 +106,16 @@ class LazyView(Proxy):
     def compute(self) -> Any:
         return self.method(materialise(self.owner))
 
-    def loose(self) -> Iterator[Any]:
+    def iterator(self) -> LazyIterator:
         items = iter(self.method(self.owner.items))
-        return map(hold, items) if self.method is dict.items else items
+        loose = map(hold, items) if self.method is dict.items else items
+        return LazyIterator(type(items), loose, real=functools.partial(_filled, self.owner, items))
+
+
+def _filled(owner: LazyContainer, iterator: Iterator[Any]) -> Iterator[Any]:
+    """Return the iterator over a list or a dict, with that container materialised in place."""
+    materialise(owner)
+    return iterator
 
 
 def generated(items: Iterator[Any]) -> LazyIterator:
@@ -142,9 +149,8 @@ def _iterator_of_container(container: Any) -> Any:
     if container.kind is dict:
         return iter(container.items)
     owner = container if container.kind is list else LazyContainer([*container.items])
-    iterator = LazyIterator(type(iter(container.items)), iter(owner.items))
-    iterator.owner = owner
-    return iterator
+    kind, items = type(iter(container.items)), iter(owner.items)
+    return LazyIterator(kind, items, real=functools.partial(_filled, owner, items))
 
 
 def iterator_of(run: "LazyRun", value: Any) -> Any:
@@ -152,7 +158,7 @@ def iterator_of(run: "LazyRun", value: Any) -> Any:
     if type(value) is LazyIterator:
         return value
     if type(value) is LazyView:
-        return LazyIterator(type(iter(value.method({}))), value.loose())
+        return value.iterator()
     if is_open(value):
         return _iterator_of_container(value)
     value = materialise(value)
@@ -179,8 +185,21 @@ def advancing(run: "LazyRun", iterator: Any) -> Iterator[Any]:
 
 def one_by_one(iterator: Any) -> Any:
     """Return an iterator that gives no proxies, and computes no item before its turn."""
-    is_of_list = type(iterator) is LazyIterator and iterator.owner is not None
-    return map(materialise, iterator.items) if is_of_list else materialise(iterator)
+    if type(iterator) is not LazyIterator:
+        return materialise(iterator)
+    return map(materialise, iterator.items) if iterator.generator is None else iterator.generator
+
+
+def _for_a_builtin(iterator: Any) -> Any:
+    """Return the real iterator, or a wrapper if its own `__iter__` would be called again."""
+    method = class_member(type(iterator := materialise(iterator)), "__iter__")
+    is_builtin = type(method) is types.WrapperDescriptorType
+    return iterator if is_builtin else _Stepper(functools.partial(next, iterator), iterator)
+
+
+def _combined(kind: type, items: Iterator[Any], remake: Any, iterators: list[Any]) -> Prepared:
+    """Prepare a call that returns an iterator with no state but that of the given ones."""
+    return given(LazyIterator(kind, items, real=lambda: remake(*map(_for_a_builtin, iterators))))
 
 
 def _loose(run: "LazyRun", value: Any) -> Iterator[Any]:
@@ -236,8 +255,10 @@ def next_(run: "LazyRun", _function: Any, iterator: Any, /, *default: Any) -> Pr
 def zip_(run: "LazyRun", _function: Any, /, *values: Any, strict: Any = False) -> Prepared | None:
     if not any(_is_loose(run, x) for x in values):
         return None
-    sources = [_loose(run, x) for x in values]
-    return given(LazyIterator(zip, map(hold, zip(*sources, strict=materialise(strict)))))
+    iterators = [iterator_of(run, x) for x in values]
+    make = functools.partial(zip, strict=bool(materialise(strict)))
+    items = make(*[advancing(run, x) for x in iterators])
+    return _combined(zip, map(hold, items), make, iterators)
 
 
 def enumerate_(run: "LazyRun", _function: Any, value: Any, /, start: Any = 0) -> Prepared | None:
@@ -267,8 +288,10 @@ def map_(run: "LazyRun", _function: Any, step: Any, /, *values: Any) -> Prepared
     may_open = is_followed and scope.may_open_images(target)
     if not may_open and not any(_is_loose(run, x) for x in values):
         return None
-    sources = [_loose(run, x) for x in values]
-    return given(LazyIterator(map, map(lambda *items: run.call(site, step, *items)(), *sources)))
+    iterators = [iterator_of(run, x) for x in values]
+    sources = [advancing(run, x) for x in iterators]
+    results = map(lambda *items: run.call(site, step, *items)(), *sources)
+    return _combined(map, results, functools.partial(map, step), iterators)
 
 
 def view(_run: "LazyRun", method: Any, owner: Any, /) -> Prepared | None:
