@@ -106,6 +106,7 @@ bench: .venv-bench/ready .venv-bench-vision/ready
 	.venv-bench/bin/python benchmarks/throughput.py --chart build/throughput.png
 	.venv-bench-vision/bin/python benchmarks/gains.py
 	.venv-bench-vision/bin/python benchmarks/volumes.py
+	.venv-bench-vision/bin/python benchmarks/streams.py
 	.venv-bench-vision/bin/python benchmarks/verdicts.py recipes
 	.venv-bench-vision/bin/python benchmarks/compiled.py
 	.venv-bench-vision/bin/python benchmarks/images.py
