@@ -66,7 +66,9 @@ LOADERS = {
     "The same with the cache": tars("{0..1}", stoker.DataLoader, num_workers=2, cache_bytes="auto"),
     "One tar file, torch, 0 workers": tars("all", torch.utils.data.DataLoader),
     "One tar file, stoker, 0 workers": tars("all", stoker.DataLoader),
-    'One tar file, `"auto"`, no cache': tars("all", stoker.DataLoader, num_workers="auto", cache_bytes=0),
+    'One tar file, `"auto"`, no cache': tars(
+        "all", stoker.DataLoader, num_workers="auto", cache_bytes=0
+    ),
 }
 
 

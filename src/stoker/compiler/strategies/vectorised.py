@@ -123,6 +123,8 @@ class VectorisedStrategy(BatchStrategy):
 class ListStrategy(VectorisedStrategy):
     """Collates the items of a plain list, or of subsets of one, without the cost of a run."""
 
+    is_timed = False  # it is about level with eager loading, and a rejection would cost workers
+
     def load(self, task: Task, allocator: Allocator | None) -> Batch | Samples:
         program = self._program or self._make_program()
         try:
