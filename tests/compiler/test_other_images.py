@@ -39,7 +39,7 @@ def turned():
         ("gif", "L", {}),
         *(("bmp", mode, {}) for mode in ("P", "L")),
         *(("tif", mode, {"dpi": (72, 72)}) for mode in ("F", "I", "I;16B", "PA", "LAB")),
-        ("tif", "RGB", {"compression": "tiff_lzw", **turned()}),
+        ("tif", "RGB", {"compression": "tiff_lzw"}),
         ("webp", "RGBA", {}),
         ("ppm", "RGB", {}),
         ("tga", "P", {}),
@@ -104,3 +104,13 @@ def test_converting_writes_the_transparency_into_the_palette(tmp_path, step):
     for _ in range(3):
         pair.misses()
     assert pair.errors == []
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "tiff_lzw"}])
+def test_a_tiff_that_loading_turns_is_left_to_pillow(tmp_path, options):
+    def write(path, seed):
+        picture(seed, (24, 20)).convert("L").save(path, **turned(), **options)
+
+    body = "image = Image.open(path)\nreturn image.copy(), image.size, image"
+    pair = Pair(dataset_for(tmp_path, "tif", body, write))
+    assert [pair.misses() for _ in range(3)] == [COUNT] * 3

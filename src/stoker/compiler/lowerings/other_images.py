@@ -22,6 +22,7 @@ from stoker.compiler.registry import UNLOOPED, Op
 from stoker.introspect.libraries import package_of
 
 _FORMATS = {"PNG", "JPEG", "MPO", "GIF", "BMP", "PPM", "TIFF", "WEBP", "TGA"}
+_ORIENTATION, _XMP = 274, 700
 _READER = "file"
 _STEPS = {"convert", "copy", "crop", "filter", "getchannel", "point", "resize", "rotate", "split"}
 _STEPS |= {"tobytes", "transform", "transpose"}
@@ -134,13 +135,19 @@ class OtherImage(Proxy):
         return self.pixels() is not None
 
 
+def _may_turn(image: Any) -> bool:
+    """Return whether loading may turn the image. The outcome then depends on the kind of file."""
+    tags = image.tag_v2 if image.format == "TIFF" else {}
+    return tags.get(_ORIENTATION, 1) != 1 or _XMP in tags
+
+
 def proxy_for(run: LazyRun, image: Any) -> Any:
     """Return a proxy for what `Image.open` has just returned, if it can have one, or else that."""
     if run.tracer is None or is_pending(image) or package_of(image) != "PIL":
         return image
     file = image.fp
     is_plain = type(file) is io.BytesIO or (type(file) is io.BufferedReader and status_of(file))
-    if image.format not in _FORMATS or not is_plain:
+    if image.format not in _FORMATS or not is_plain or _may_turn(image):
         return image
     if (site := run.tracer.site_of(_DECODING)) is None or not site.may_start:
         return image
