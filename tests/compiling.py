@@ -11,7 +11,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from support import seed_all
+from support import FORK, seed_all
 
 import stoker
 from stoker.compiler.strategies.lazy import LazyStrategy
@@ -153,7 +153,8 @@ def compare_in_trainer(make, **options):
     if traits_of(spec).needs_worker is not False or take_snapshot(spec, 1 << 30, ownership) is None:
         return False
     expected = epochs(stoker.DataLoader, make(), schedule="dynamic", compile=False, **options)
-    assert epochs(stoker.DataLoader, make(), num_workers="auto", **options) == expected
+    auto = {"num_workers": "auto", "multiprocessing_context": FORK}  # spawn would need workers
+    assert epochs(stoker.DataLoader, make(), **auto, **options) == expected
     return True
 
 

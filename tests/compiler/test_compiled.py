@@ -142,7 +142,8 @@ def test_auto_loads_in_the_trainer_what_was_there_at_iter(change, monkeypatch):
     seed_all(0)
     expected = list(stoker.DataLoader(Noisy(), 8, schedule="dynamic", compile=False))
     seed_all(0)
-    batches = iter(stoker.DataLoader(data := Noisy(), 8, num_workers="auto"))
+    data = Noisy()
+    batches = iter(stoker.DataLoader(data, 8, num_workers="auto", multiprocessing_context=FORK))
     changes(monkeypatch)[change](data)
     assert own_processes() == []
     assert_same(list(batches), expected)
