@@ -37,6 +37,12 @@ def paths(tmp_path, monkeypatch):
     return sorted(tmp_path.glob("*.jpg"))
 
 
+@pytest.fixture(autouse=True)
+def _only_files_are_worth_keeping(monkeypatch):
+    """A busy machine would make a few conversions of real images look slow enough to store."""
+    monkeypatch.setattr("stoker.compiler.memo.keeping._COPY_SECONDS", 1000)
+
+
 def run(dataset, epochs=5, **options):
     """Return each epoch's batches, and the statistics after it."""
     type(dataset).__getitem__.__globals__["tempfile"] = tempfile
