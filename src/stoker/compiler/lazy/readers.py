@@ -23,7 +23,7 @@ import torch
 from stoker import torch_internals
 from stoker.compiler.analysis.values import is_path
 from stoker.compiler.graph.sources import Source
-from stoker.compiler.lazy.values import Prepared, given, materialise
+from stoker.compiler.lazy.values import Prepared, eagerly, given, materialise
 from stoker.compiler.memo.arguments import Inputs, Unkeyable
 from stoker.compiler.memo.calls import Frozen
 from stoker.compiler.memo.settings import version_of
@@ -145,9 +145,8 @@ def read_file(
 
 
 def _read_eagerly(run: "LazyRun", site: Any, op: Op, arguments: Any, keywords: Any) -> Any:
-    run.site, named = site, {name: materialise(value) for name, value in keywords.items()}
-    call = functools.partial(op.function, *map(materialise, arguments), **named)
-    return run.files.timed(run.from_site(call))
+    run.site = site
+    return run.files.timed(run.from_site(eagerly(op.function, arguments, keywords)))
 
 
 def _source_at(run: "LazyRun", path: Any, room: int | None) -> Source | None:

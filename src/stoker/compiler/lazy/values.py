@@ -4,6 +4,7 @@ A proxy lives only in the variables, arguments and results of rewritten function
 `LazyContainer`. Once materialised, it is just another name for its value, which may then change.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -71,6 +72,12 @@ def materialise(value: Any) -> Any:
     if value.value is None:
         value.value = value.compute()
     return value.value
+
+
+def eagerly(function: Any, arguments: Any, keywords: dict[str, Any]) -> Prepared:
+    """Prepare a call on the materialised arguments."""
+    named = {name: materialise(value) for name, value in keywords.items()}
+    return functools.partial(function, *map(materialise, arguments), **named)
 
 
 def is_pending(value: Any, kind: type[Proxy] = Proxy) -> bool:

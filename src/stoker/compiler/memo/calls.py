@@ -14,13 +14,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker.compiler.graph.sources import Source
 from stoker.compiler.memo.records import MISSING
-from stoker.compiler.memo.settings import Settings, key_of, run_under
+from stoker.compiler.memo.settings import Settings, run_under
 
 if TYPE_CHECKING:
     from stoker.compiler.memo.keeping import Manifest
     from stoker.compiler.memo.sites import CallSite
-
-__all__ = ["Call", "Frozen", "Objects", "Ref", "key_of", "object_of", "replay"]
 
 Objects = dict["Call", Any]
 """The object of a root, and those of its views that have been made, by the call of each."""

@@ -18,11 +18,12 @@ from typing import Any, TypeVar
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.memo import records, sites
 from stoker.compiler.memo.arguments import Inputs, Unkeyable, signature
-from stoker.compiler.memo.calls import Call, key_of
+from stoker.compiler.memo.calls import Call
 from stoker.compiler.memo.execution import digest_of
 from stoker.compiler.memo.keeping import cpu_clock, gain_of, keying_seconds
 from stoker.compiler.memo.records import MISSING
 from stoker.compiler.memo.results import NEW, SIZE
+from stoker.compiler.memo.settings import key_of
 from stoker.compiler.memo.sites import CallSite
 from stoker.compiler.memo.tracer import Tracer
 from stoker.compiler.registry import OPS, Op

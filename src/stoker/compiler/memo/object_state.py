@@ -18,8 +18,8 @@ import numpy as np
 import torch
 
 from stoker.compiler.memo.arguments import Unkeyable, constant_text
-from stoker.compiler.memo.calls import key_of
 from stoker.compiler.memo.execution import digest_of
+from stoker.compiler.memo.settings import key_of
 from stoker.introspect.libraries import is_followed, is_library, module_of, package_of
 
 _DICTS = dict, collections.OrderedDict

@@ -14,10 +14,10 @@ import numpy as np
 from stoker.compiler import examples
 from stoker.compiler.errors import Mismatch
 from stoker.compiler.graph.keeping import Keeper
-from stoker.compiler.lazy.values import Prepared, given, is_pending, materialise
+from stoker.compiler.lazy.values import Prepared, eagerly, given, is_pending
 from stoker.compiler.memo import execution, results, sites
 from stoker.compiler.memo.arguments import Inputs, Unkeyable, signature
-from stoker.compiler.memo.calls import Call, Objects, key_of
+from stoker.compiler.memo.calls import Call, Objects
 from stoker.compiler.memo.keeping import (
     BYTE_SECONDS,
     Librarian,
@@ -32,6 +32,7 @@ from stoker.compiler.memo.settings import (
     ALL_SETTINGS,
     NUMPY_SETTINGS,
     SettingsWatch,
+    key_of,
     label_of,
     slow_settings,
 )
@@ -53,11 +54,6 @@ _UNTIMED_BYTES = 1 << 20
 
 CallSites = dict[Any, CallSite]
 """A run's sites. They may be handed on to the next epoch's run."""
-
-
-def _on_real_values(function: Any, arguments: Any, keywords: Any) -> Prepared:
-    named = {name: materialise(value) for name, value in keywords.items()}
-    return functools.partial(function, *map(materialise, arguments), **named)
 
 
 class Tracer:
@@ -204,7 +200,7 @@ class Tracer:
         return None
 
     def _timed(self, site: CallSite, function: Any, arguments: Any, keywords: Any) -> Prepared:
-        eager = self.run.from_site(_on_real_values(function, arguments, keywords))
+        eager = self.run.from_site(eagerly(function, arguments, keywords))
 
         def run() -> Any:
             started, result = cpu_clock(), eager()
@@ -284,7 +280,7 @@ class Tracer:
                     memory.release(is_keyed=False)
         if entry is None:
             if execution.may_hold_copies(call, op, result):
-                return site.relay(_on_real_values(call.function, arguments, keywords))
+                return site.relay(eagerly(call.function, arguments, keywords))
             return result
         assert call.manifest is not None
         overhead = keying_seconds(inputs) if inputs.copied or inputs.own_sources else 0
