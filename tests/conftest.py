@@ -52,3 +52,10 @@ def keeps_all(monkeypatch):
     for module in "execution", "configured":
         ticks = itertools.count(0.0).__next__
         monkeypatch.setattr(f"stoker.compiler.memo.{module}.cpu_clock", ticks)
+
+
+@pytest.fixture
+def small_arrays_count(monkeypatch):
+    """Have bytes become floats in one pass, however few they are."""
+    monkeypatch.setattr("stoker.compiler.lazy.scope.MIN_BYTES", 1)
+    monkeypatch.setattr("stoker.compiler.lowerings.mapped.MIN_SAVING", 0)

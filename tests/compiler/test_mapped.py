@@ -8,10 +8,10 @@ from deferring import compare, reading, write_arrays
 from support import assert_parity
 
 import stoker
-from stoker.compiler.lazy import scope
-from stoker.compiler.lowerings import mapped, mapping
+from stoker.compiler.lowerings import mapping
 from stoker.compiler.lowerings.mapped import MappedValue
 
+pytestmark = pytest.mark.usefixtures("small_arrays_count")
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 TO_TENSOR = "torch.from_numpy(x).permute(2, 0, 1).float().div(255)"
 
@@ -19,12 +19,6 @@ TO_TENSOR = "torch.from_numpy(x).permute(2, 0, 1).float().div(255)"
 @pytest.fixture(scope="module")
 def paths(tmp_path_factory):
     return write_arrays(tmp_path_factory.mktemp("arrays"))
-
-
-@pytest.fixture(autouse=True)
-def small_arrays_count(monkeypatch):
-    monkeypatch.setattr(scope, "MIN_BYTES", 1)
-    monkeypatch.setattr(mapped, "MIN_SAVING", 0)
 
 
 @pytest.fixture

@@ -242,8 +242,7 @@ def test_only_the_value_before_a_draw_is_kept(paths, body):
     assert "depends on a random draw" in loader.explain().cache
 
 
-def test_a_step_that_changes_each_epoch_stops_being_kept(paths, monkeypatch):
-    monkeypatch.setattr(keeping, "_is_sampled", lambda _: True)  # of so few, none might be
+def test_a_step_that_changes_each_epoch_stops_being_kept(paths):
     dataset = reading(paths * 4, LOAD + "return np.tile(x * (self.epoch + i / 99), 9)")
     loader = compare(dataset, 6, lambda epoch, *both: [vars(x).update(epoch=epoch) for x in both])
     assert record_sizes(loader) == [1200] * COUNT

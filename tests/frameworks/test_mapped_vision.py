@@ -15,10 +15,9 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import stoker
-from stoker.compiler.lazy import scope
-from stoker.compiler.lowerings import mapped
 from stoker.compiler.lowerings.mapped import MappedValue
 
+pytestmark = pytest.mark.usefixtures("small_arrays_count")
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 TENSOR = "torch.from_numpy(x).permute(2, 0, 1)"
 CLIP = "torch.from_numpy(np.stack([x, ~x] * 3)).permute(0, 3, 1, 2)"
@@ -30,12 +29,6 @@ AUGMENT = "out = self.steps(image=x, mask=x[..., 0])\nreturn out['image'], out['
 @pytest.fixture(scope="module")
 def paths(tmp_path_factory):
     return write_arrays(tmp_path_factory.mktemp("arrays"))
-
-
-@pytest.fixture(autouse=True)
-def small_arrays_count(monkeypatch):
-    monkeypatch.setattr(scope, "MIN_BYTES", 1)
-    monkeypatch.setattr(mapped, "MIN_SAVING", 0)
 
 
 @pytest.fixture
