@@ -34,7 +34,8 @@ assert not sys._is_gil_enabled(), "the extension turned the GIL on"
 
 def grey(version, seed):
     source, target = random.Random(seed).randbytes(4 << 16), bytearray(4 << 16)
-    _native.grey(version, *(memoryview(x).cast("B", (256, 256, 4)) for x in (source, target)))
+    images = (memoryview(x).cast("B", (256, 256, 4)) for x in (source, target))
+    _native.apply(version, "grey", *images, ())
     return target[::4]
 
 
