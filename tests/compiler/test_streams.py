@@ -120,7 +120,8 @@ FUSED = {
             other = dict(row.copy(), extra=2)
             if "raw" in other and other is not row and other.get("label"):
                 other["x"] = tensor(other.pop("raw"))
-            del other["spare"]
+            if len(other.keys()) == 4 and "spare" in other.keys():
+                del other[[key for key in other.keys()][0]]
             yield dict(zip(list(other), tuple(other.values())))
             yield {key: value for key, value in other.items()}
     """,
@@ -185,6 +186,43 @@ TRAPS = {
         self.seen.append(max(x.size for x in images(self.files)))
         for _, image in pairs:
             yield tensor(image)
+    """,
+    "iterators that keep their class and their place": """
+        for make in enumerate, itertools.chain, lambda x: itertools.islice(x, 1, 6):
+            for taken in 0, 1:
+                source = make(images(self.files))
+                for _ in range(taken):
+                    next(source)
+                self.source = source
+                self.seen += [type(self.source).__name__, self.source.__next__(), next(source)]
+        for at, image in (pairs := enumerate(images(self.files), 5)):
+            self.seen.append(pairs.__next__())
+            yield tensor(image), at
+    """,
+    "a long chain": """
+        source = images(self.files[:2])
+        for at in range(600):
+            self.source = source = itertools.chain(source, images(self.files[:at == 599]))
+        yield from map(tensor, source)
+    """,
+    "containers that are nested deeply": """
+        image = opened(self.files[0])
+        nest = image
+        for at in range(2000):
+            nest = [nest] if at % 3 else ({"next": nest},)
+        self.nest = nest
+        nest = self.nest
+        while type(nest) in (list, tuple, dict):
+            nest = nest["next" if type(nest) is dict else 0]
+        self.seen.append(nest is image)
+        yield tensor(image)
+    """,
+    "the dict behind a view": """
+        for image in images(self.files):
+            row = {"x": tensor(image), "image": image}
+            self.keys = row.keys()
+            self.seen.append(repr([*map(type, self.keys.mapping.values())]))
+            yield row["x"]
     """,
     "sending, throwing and closing": """
         def inner():

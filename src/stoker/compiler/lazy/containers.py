@@ -12,6 +12,7 @@ from stoker.compiler.lazy.values import (
     PROXIES,
     LazyContainer,
     Prepared,
+    Proxy,
     given,
     hold,
     is_pending,
@@ -55,8 +56,27 @@ def unfilled(value: Any) -> Any:
     return value if type(value) is LazyContainer else LazyContainer(value)
 
 
+class LazyView(Proxy):
+    """The `keys()`, `items()` or `values()` of a lazy dict. A real view would expose its items."""
+
+    def __init__(self, method: Any, owner: LazyContainer) -> None:
+        self.method, self.owner, self.kind = method, owner, type(method({}))
+
+    def length(self) -> int:
+        return self.owner.length()
+
+    def compute(self) -> Any:
+        return self.method(materialise(self.owner))
+
+
+def view(_run: Any, method: Any, owner: Any, /) -> Prepared | None:
+    return given(LazyView(method, owner)) if is_open(owner, dict) else None
+
+
 def for_membership(value: Any) -> Any:
     """Return the right operand for `in`. Only a dict answers without comparing its values."""
+    if type(value) is LazyView and value.method is dict.keys:
+        value = value.owner
     return value.items if is_open(value, dict) else materialise(value)
 
 
@@ -111,7 +131,7 @@ def add(_run: Any, function: Any, owner: Any, /, *arguments: Any) -> Prepared | 
 
 
 def take(_run: Any, function: Any, owner: Any, /, *arguments: Any) -> Prepared | None:
-    """Lower `get`, `pop`, `clear` or `keys`. A first argument is a key, and a second a default."""
+    """Lower `get`, `pop` or `clear`. A first argument is a key, and a second a default."""
     keys = [*map(materialise, arguments[:1])]
     if not _is_worth_keeping(owner, function):
         return None

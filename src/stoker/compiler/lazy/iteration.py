@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from stoker.compiler.frontend.calls import MISSING, class_member, resolve
 from stoker.compiler.lazy import scope
-from stoker.compiler.lazy.containers import is_open, lightened
+from stoker.compiler.lazy.containers import LazyView, is_open, lightened
 from stoker.compiler.lazy.values import (
     PROXIES,
     LazyContainer,
@@ -84,8 +84,8 @@ class _Stepper:
 class LazyIterator(Proxy):
     """An iterator of that class, whose `items` are a loose iterator.
 
-    `real` gives Python's own iterator, which other code may copy or pickle, and which advances
-    together with `items`.
+    Other code gets the `generator`, or else what `real` gives: an iterator of Python's own class,
+    which advances together with `items`.
     """
 
     def __init__(
@@ -94,22 +94,7 @@ class LazyIterator(Proxy):
         self.kind, self.items, self.generator, self._real = kind, items, generator, real
 
     def compute(self) -> Any:
-        return one_by_one(self) if self._real is None else self._real()
-
-
-class LazyView(Proxy):
-    """The `items()` or `values()` of a lazy dict."""
-
-    def __init__(self, method: Any, owner: Any) -> None:
-        self.method, self.owner, self.kind = method, owner, type(method({}))
-
-    def compute(self) -> Any:
-        return self.method(materialise(self.owner))
-
-    def iterator(self) -> LazyIterator:
-        items = iter(self.method(self.owner.items))
-        loose = map(hold, items) if self.method is dict.items else items
-        return LazyIterator(type(items), loose, real=functools.partial(_filled, self.owner, items))
+        return self.generator if self._real is None else self._real()
 
 
 def _filled(owner: LazyContainer, iterator: Iterator[Any]) -> Iterator[Any]:
@@ -153,12 +138,20 @@ def _iterator_of_container(container: Any) -> Any:
     return LazyIterator(kind, items, real=functools.partial(_filled, owner, items))
 
 
+def _iterator_of_view(view: LazyView) -> Any:
+    items = iter(view.method(view.owner.items))
+    if view.method is dict.keys:
+        return items
+    loose = map(hold, items) if view.method is dict.items else items
+    return LazyIterator(type(items), loose, real=functools.partial(_filled, view.owner, items))
+
+
 def iterator_of(run: "LazyRun", value: Any) -> Any:
     """Return `iter(value)`, which may be a proxy."""
     if type(value) is LazyIterator:
         return value
     if type(value) is LazyView:
-        return value.iterator()
+        return _iterator_of_view(value)
     if is_open(value):
         return _iterator_of_container(value)
     value = materialise(value)
@@ -180,7 +173,7 @@ def advancing(run: "LazyRun", iterator: Any) -> Iterator[Any]:
         return _Stepper(functools.partial(outlet.take, iterator), iterator)
     if type(method := class_member(kind, "__next__")) is _Function:
         return _Stepper(lambda: run.call(site, method, iterator)(), iterator)
-    return _Stepper(functools.partial(next, iterator), iterator)
+    return _for_a_builtin(iterator)  # type: ignore[no-any-return]
 
 
 def one_by_one(iterator: Any) -> Any:
@@ -261,23 +254,47 @@ def zip_(run: "LazyRun", _function: Any, /, *values: Any, strict: Any = False) -
     return _combined(zip, map(hold, items), make, iterators)
 
 
+class _Numbered:
+    """The loose items of an `enumerate`. A real one takes over the count, once there is one."""
+
+    def __init__(self, items: Iterator[Any], iterator: Any, number: int) -> None:
+        self._items, self._iterator, self._number = items, iterator, number
+        self._real: Iterator[Any] | None = None
+
+    def step(self) -> Any:
+        if self._real is not None:
+            return next(self._real)
+        item = next(self._items)
+        self._number += 1
+        return hold((self._number - 1, item))
+
+    def real(self) -> Iterator[Any]:
+        self._real = enumerate(_for_a_builtin(self._iterator), self._number)
+        return self._real
+
+
 def enumerate_(run: "LazyRun", _function: Any, value: Any, /, start: Any = 0) -> Prepared | None:
     if type(start) is not int or not _is_loose(run, value):
         return None
-    return given(LazyIterator(enumerate, map(hold, enumerate(_loose(run, value), start))))
+    iterator = iterator_of(run, value)
+    pairs = _Numbered(advancing(run, iterator), iterator, start)
+    return given(LazyIterator(enumerate, _Stepper(pairs.step, None), real=pairs.real))
 
 
 def islice(run: "LazyRun", function: Any, value: Any, /, *bounds: Any) -> Prepared | None:
     if not _is_loose(run, value):
         return None
-    return given(LazyIterator(function, function(_loose(run, value), *map(materialise, bounds))))
+    items = function(_loose(run, value), *map(materialise, bounds))
+    real = functools.partial(function, map(materialise, items), None)
+    return given(LazyIterator(function, items, real=real))
 
 
 def chain(run: "LazyRun", function: Any, /, *values: Any) -> Prepared | None:
     if not any(_is_loose(run, x) for x in values):
         return None
-    sources = map(functools.partial(_loose, run), values)
-    return given(LazyIterator(function, itertools.chain.from_iterable(sources)))
+    items = itertools.chain.from_iterable(map(functools.partial(_loose, run), values))
+    real = functools.partial(function, map(materialise, items))
+    return given(LazyIterator(function, items, real=real))
 
 
 def map_(run: "LazyRun", _function: Any, step: Any, /, *values: Any) -> Prepared | None:
@@ -292,10 +309,6 @@ def map_(run: "LazyRun", _function: Any, step: Any, /, *values: Any) -> Prepared
     sources = [advancing(run, x) for x in iterators]
     results = map(lambda *items: run.call(site, step, *items)(), *sources)
     return _combined(map, results, functools.partial(map, step), iterators)
-
-
-def view(_run: "LazyRun", method: Any, owner: Any, /) -> Prepared | None:
-    return given(LazyView(method, owner)) if is_open(owner, dict) else None
 
 
 def collect(run: "LazyRun", kind: Any, value: Any, /) -> Prepared | None:

@@ -5,7 +5,7 @@ A proxy lives only in the variables, arguments and results of rewritten function
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 Prepared = Callable[[], Any]
@@ -101,14 +101,27 @@ class LazyContainer(Proxy):
         return len(self.items)
 
     def compute(self) -> Any:
+        stack = [self._fill()]  # containers may be nested more deeply than calls can be
+        while stack:
+            if (inner := next(stack[-1], None)) is None:
+                stack.pop()
+            else:
+                stack.append(inner._fill())
+        return self.value
+
+    def _fill(self) -> "Iterator[LazyContainer]":
+        """Set `value`. Yield each lazy container among the items, which must be filled first."""
         items = self.items
         if self.kind is tuple:
-            made = tuple(map(materialise, items))
-            return made if self.value is None else self.value  # an item may have led back here
-        self.value = items
+            items = [*items]
+        else:
+            self.value = items
         for key in list(keys_of(items)):
-            items[key] = materialise(items[key])
-        return items
+            if type(item := items[key]) is LazyContainer and item.value is None:
+                yield item
+            items[key] = materialise(item)
+        if self.value is None:  # unless an item has led back to this tuple
+            self.value = tuple(items)
 
 
 def keys_of(items: Any) -> Iterable[Any]:
