@@ -293,6 +293,37 @@ def test_the_librarys_own_tokenizer_is_cached_with_its_padding():
     assert hits_with_torchs_results(make, changes, epochs=4) >= 8
 
 
+TRAINERS = {
+    models.BPE: trainers.BpeTrainer,
+    models.WordPiece: trainers.WordPieceTrainer,
+    models.WordLevel: trainers.WordLevelTrainer,
+    models.Unigram: trainers.UnigramTrainer,
+}
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_training_is_seen_though_it_changes_only_two_tokens(kind, monkeypatch):
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
+    letters = [chr(0x4E00 + at) for at in range(200)]
+    corpus = [x for at, x in enumerate(letters) for _ in range(1 + at)]
+
+    def train(tokenizer, specials):
+        trainer = TRAINERS[kind](special_tokens=specials, show_progress=False)
+        tokenizer.train_from_iterator(corpus, trainer)
+
+    def make():
+        tokenizer = tokenizers.Tokenizer(kind())
+        tokenizer.add_special_tokens(["<a>", "<b>"])
+        train(tokenizer, ["<a>", "<b>"])
+        return Media(tokenizer, lambda x, text: x.encode(text).ids, letters[50:62])
+
+    def swap_two_letters(dataset):
+        corpus[:] = [x.translate({0x4E33: 0x4E34, 0x4E34: 0x4E33}) for x in corpus]
+        train(dataset.processor, ["<a>", "<b>"])
+
+    assert hits_with_torchs_results(make, {4: swap_two_letters, 8: swap_two_letters}) >= 4
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -20,20 +20,25 @@ from stoker.compiler.memo.records import MISSING
 
 _MODELS = models.BPE, models.WordPiece, models.WordLevel, models.Unigram
 _SAMPLING = "dropout", "alpha"
-_PROBED_TOKENS = 16
-_HEADER_BYTES, _POINTER_BYTES = object.__basicsize__, ctypes.sizeof(ctypes.c_void_p)
+_MODEL_WORDS = 32
+"""A native model takes more machine words than this, and has a table of its vocabulary in them."""
+_HEADER_BYTES, _WORD_BYTES = object.__basicsize__, ctypes.sizeof(ctypes.c_size_t)
 _steps_of = operator.attrgetter("normalizer", "pre_tokenizer", "post_processor")
 
 
-def _address_of(model: Any) -> bytes:
+def _word_at(address: int) -> int:
+    return ctypes.c_size_t.from_address(address).value
+
+
+def _address_of(model: Any) -> int:
     """Return the address of the native model. Each `tokenizer.model` is a new handle to that."""
-    return ctypes.string_at(id(model) + _HEADER_BYTES, _POINTER_BYTES)
+    return _word_at(id(model) + _HEADER_BYTES)
 
 
 @functools.cache
 def _addresses_tell() -> bool:
     """Return whether `_address_of` tells models apart in the installed library."""
-    if models.Model.__basicsize__ < _HEADER_BYTES + _POINTER_BYTES:
+    if models.Model.__basicsize__ < _HEADER_BYTES + _WORD_BYTES:
         return False
     tokenizer = Tokenizer(models.WordLevel({"a": 0}, "a"))
     first, again = tokenizer.model, tokenizer.model
@@ -41,11 +46,25 @@ def _addresses_tell() -> bool:
     return _address_of(first) == _address_of(again) != _address_of(tokenizer.model)
 
 
+def _vocabulary_table(model: Any, size: int) -> Any:
+    """Return a live view of the header of a model's hash table of that size, or raise `Unkeyable`.
+
+    Rust's header has the buckets' address, their mask, the room left, the size and a random seed.
+    Training puts a new table in the model, and the library has no quick way to tell that.
+    """
+    words = (ctypes.c_size_t * _MODEL_WORDS).from_address(_address_of(model))
+    for at in range(_MODEL_WORDS - 4):
+        mask, room, count = words[at + 1 : at + 4]
+        if count == size and mask & (mask + 1) == 0 and room + size == (mask + 1) * 7 // 8:
+            return (ctypes.c_size_t * 5).from_buffer(words, at * _WORD_BYTES)
+    raise Unkeyable
+
+
 class Backend:
     """All of a `Tokenizer`'s state but for what a call of Transformers sets. Raises `Unkeyable`.
 
     The vocabulary is hashed once. It has no setter, so it changes only with the model's address,
-    or by training, which shows in its size and in tokens from all over it.
+    or by training, which replaces its table.
     """
 
     def __init__(self, tokenizer: Any) -> None:
@@ -59,17 +78,16 @@ class Backend:
             raise Unkeyable
         members = vars(type(model))  # whose order varies by run
         self._options = sorted(x for x in members if inspect.isgetsetdescriptor(members[x]))
-        self._probed = range(size - 1, -1, -max(1, size // _PROBED_TOKENS))
+        self._table = _vocabulary_table(model, size)
         self._seen = self._look()
-        state = model.__getstate__() + repr(self._seen[1:]).encode()
+        state = model.__getstate__() + repr(self._seen[2:]).encode()
         self.text = f"{tokenizers.__version__} {xxhash.xxh3_128_hexdigest(state)}"
 
     def _look(self) -> list[Any]:
         tokenizer, model = self._tokenizer, self._model
         return [
             _address_of(tokenizer.model),
-            tokenizer.get_vocab_size(False),
-            [*map(model.id_to_token, self._probed)],
+            bytes(self._table),
             [getattr(model, name) for name in self._options],
             # A step that is written in Python has no state to give, and raises an exception.
             [x if x is None else x.__getstate__() for x in _steps_of(tokenizer)],
