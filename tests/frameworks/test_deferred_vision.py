@@ -3,6 +3,7 @@
 import itertools
 import random
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -339,12 +340,19 @@ def test_timms_dataset_and_transforms(folder, options):
         "self.io.decode_image(self.io.read_file(str(path)))",
     ],
 )
-def test_torchvisions_readers_are_cached(paths, read, monkeypatch):
-    monkeypatch.setattr(torchvision.io.image, "_warn_deprecated", lambda: None, raising=False)
+def test_torchvisions_readers_are_cached_and_warn_as_often(paths, read):
+    def warned(load):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            samples = load()
+        return samples, [(x.category, str(x.message), x.filename, x.lineno) for x in caught]
+
     dataset = reading(paths, f"x = {read}\nx += 1\nreturn x", io=torchvision.io)
     loader = stoker.DataLoader(dataset, 8, collate_fn=list, cache_bytes="1MB")
-    for _ in range(3):
-        assert_same(next(iter(loader)), [dataset[i] for i in range(8)])
+    samples, messages = warned(lambda: [dataset[i] for i in range(8)])
+    got = [warned(lambda: next(iter(loader))) for _ in range(3)]
+    assert_same([x for x, _ in got], [samples] * 3)
+    assert [x for _, x in got] == [messages] * 3
     assert loader.stats().cache_hits == 16
 
 

@@ -80,15 +80,21 @@ def read(run: "LazyRun", _function: Any, file: Any, /) -> Prepared | None:
     return given(source.contents())
 
 
-def decoded_by(decoder: Callable[..., Decode | None]) -> Callable[..., Prepared | None]:
-    """Return the lowering for a reader, given a function from its arguments to its `Decode`."""
+def decoded_by(
+    decoder: Callable[..., Decode | None], warn: Callable[[], Any] | None = None
+) -> Callable[..., Prepared | None]:
+    """Return the lowering for a reader, given a function from its arguments to its `Decode`.
+
+    A `Decode` must not warn. `warn` gives the warnings that each call of the reader itself would.
+    """
 
     def lower(run: "LazyRun", function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         try:
             decode = decoder(*arguments, **keywords)
         except TypeError:  # the library has other parameters, or its own error for these
             return None
-        return decode and read_file(run, OPS[id(function)], arguments, keywords, decode, decoder)
+        op = OPS[id(function)]
+        return decode and read_file(run, op, arguments, keywords, decode, decoder, warn)
 
     return lower
 
@@ -117,7 +123,13 @@ def _parameter_name(function: Any, position: int) -> str | None:
 
 
 def read_file(
-    run: "LazyRun", op: Op, arguments: Any, keywords: Any, decode: Any = None, decoder: Any = None
+    run: "LazyRun",
+    op: Op,
+    arguments: Any,
+    keywords: Any,
+    decode: Any = None,
+    decoder: Any = None,
+    warn: Any = None,
 ) -> Prepared | None:
     """Prepare a call of a reader. Return None unless it names its file by a plain path."""
     assert op.effect is not None and op.effect.reads_file is not None
@@ -132,7 +144,7 @@ def read_file(
     if decode is not None and torch_internals.has_modes():
         return None
     if decode is not None and (site is not None or run.files.has_fetched(path)):
-        return _decoding(run, site, op, path, (rest, named), decode, eager)
+        return _decoding(run, site, op, path, (rest, named), decode, eager, warn)
     if tracer is None or site is None or decode is not None or not op.allows(arguments, keywords):
         return eager
     if (file := named_file(run, path, room=site.record_size)) is None:
@@ -198,7 +210,14 @@ def _decode_or_raise(decode: Decode, data: bytes) -> Any:
 
 
 def _decoding(
-    run: "LazyRun", site: Any, op: Op, path: Any, others: Any, decode: Decode, eager: Prepared
+    run: "LazyRun",
+    site: Any,
+    op: Op,
+    path: Any,
+    others: Any,
+    decode: Decode,
+    eager: Prepared,
+    warn: Any,
 ) -> Prepared:
     """Prepare a call of a reader's decoder, which is traced if there is a site."""
     if (source := _source_at(run, path, None)) is None:
@@ -215,7 +234,10 @@ def _decoding(
 
     def read() -> Any:
         with contextlib.suppress(_LeftToLibrary):
-            return prepared() if prepared else function(source.contents())
+            value = prepared() if prepared else function(source.contents())
+            if warn is not None:
+                warn()
+            return value
         return eager()
 
     return read
