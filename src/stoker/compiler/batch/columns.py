@@ -8,6 +8,7 @@ running the user's code.
 import ctypes
 import enum
 import functools
+import itertools
 import marshal
 import math
 import operator
@@ -214,6 +215,33 @@ class Tabled(NamedTuple):
         return out
 
 
+def with_length(spec: ArraySpec, length: int) -> ArraySpec:
+    """Return the spec of so many rows of a contiguous array with one or two axes."""
+    shape, code = (length, *spec.shape[1:]), () if spec.kind is torch.Tensor else (spec.dtype.char,)
+    found = make_spec(spec.kind, spec.dtype, shape, (*shape[1:], 1), spec.writeable, *code)
+    assert found is not None
+    return found
+
+
+class Ragged(NamedTuple):
+    """Contiguous arrays that differ only in their length, end to end. None is empty."""
+
+    spec: ArraySpec
+    """The spec of a sample of length 1."""
+    rows: Array
+    lengths: list[int]
+
+    def pieces(self) -> list[Array]:
+        bounds = itertools.pairwise(itertools.accumulate(self.lengths, initial=0))
+        return [self.rows[start:stop] for start, stop in bounds]
+
+    def samples(self) -> list[Any]:
+        if self.spec.kind is torch.Tensor:  # unlike tensors over arrays, these can be resized
+            rows = torch.from_numpy(self.rows.copy()).split(self.lengths)
+            return [x.clone(memory_format=torch.contiguous_format) for x in rows]
+        return [build(with_length(self.spec, len(x)), x[None])[0] for x in self.pieces()]
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Column:
     """A value for each sample, held as objects, as the rows of one array, or both.
@@ -223,7 +251,8 @@ class Column:
 
     size: int
     spec: ArraySpec | None = None
-    data: Array | Tabled | None = None
+    data: Array | Tabled | Ragged | None = None
+    """It is `Ragged` only while there is no spec."""
     values: list[Any] | None = None
     is_original: bool = False
     """Whether `values` are the very objects that eager execution would have."""
@@ -246,7 +275,7 @@ class Column:
                 raise unsupported("an integer of over 64 bits") from None
         elif isinstance(self.data, Tabled):
             self.data = self.data.write()
-        return self.data
+        return self.data  # type: ignore[return-value]
 
     def write(self, out: Array) -> Array:
         if type(self.data) is Tabled:
@@ -258,6 +287,8 @@ class Column:
         if self.values is None and self.origin is not None:
             source, offset = self.origin
             self.values = [number + offset for number in source.samples()]
+        elif self.values is None and type(self.data) is Ragged:
+            self.values = self.data.samples()
         elif self.values is None:
             if self.spec is None:
                 reason = "an array is used after a view of it was changed in place"
@@ -272,13 +303,15 @@ class Column:
         return build(self.spec, self.array()[:count])
 
     def kinds(self) -> set[type]:
+        if type(self.data) is Ragged:
+            return {self.data.spec.kind}
         if self.spec is None or (self.is_original and self.spec.kind is np.ndarray):
             return set(map(type, self.samples()))  # a memory map has the spec of an array
         return {self.spec.kind}
 
     def pack(self, *, lists: bool = False) -> ArraySpec | None:
         """Give the column a spec and an array if its samples are alike, and return the spec."""
-        if self.spec is None:
+        if self.spec is None and not (type(self.data) is Ragged and len({*self.data.lengths}) > 1):
             self.spec, self.data = _packed(self.samples(), lists)
         return self.spec
 
@@ -295,6 +328,10 @@ class Column:
         raise Unsupported("a sample's value is used in an unsupported way")
 
     __bool__ = __hash__ = __eq__ = __iter__ = __str__ = __format__ = _leaked
+
+
+def ragged_of(value: Any) -> Ragged | None:
+    return value.data if type(value) is Column and type(value.data) is Ragged else None
 
 
 def kinds_of(value: Any) -> set[type]:

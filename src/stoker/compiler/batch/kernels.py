@@ -81,7 +81,7 @@ def converted(data: Array | Tabled, dtype: np.dtype[Any]) -> Values:
 
 
 def values_of(column: Column, dtype: np.dtype[Any]) -> Values:
-    return converted(column.array() if column.data is None else column.data, dtype)
+    return converted(column.data if type(column.data) is Tabled else column.array(), dtype)
 
 
 def then(values: Values, ufunc: np.ufunc, operand: Array) -> Values:
@@ -149,9 +149,21 @@ def _arithmetic(ufunc: np.ufunc, step: KernelCall, left: Any, right: Any) -> Val
     return then(_rows_of(left, spec.dtype, len(spec.shape)), ufunc, other)
 
 
+def _remainder(left: Array, right: Array) -> Array:
+    return np.asarray(left - left // right * right)  # NumPy has vector code only for `//`
+
+
+def _on_integers(ufunc: Any, step: KernelCall, left: Any, right: Any) -> Values:
+    """Compute an operator for integers and a positive number, on which the libraries agree."""
+    is_exact = step.spec.dtype.kind in "iu" and type(right) is int and right > 0
+    return _arithmetic(ufunc, step, left, right) if is_exact else None
+
+
 _UFUNCS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.true_divide}
 OPERATOR_KERNELS: dict[str, Kernel]
 OPERATOR_KERNELS = {name: functools.partial(_arithmetic, x) for name, x in _UFUNCS.items()}
+_INTEGER_UFUNCS = {"mod": _remainder, "floordiv": np.floor_divide, "and_": np.bitwise_and}
+OPERATOR_KERNELS |= {k: functools.partial(_on_integers, x) for k, x in _INTEGER_UFUNCS.items()}
 
 
 def in_place(name: str) -> Kernel:
@@ -178,6 +190,18 @@ def pointwise(step: KernelCall, value: Any, *given: Any, **named: Any) -> Values
             if (np.isnan(data) | (np.signbit(data) & (data == 0))).any():
                 return None
     return step.on_array(value.array().copy(), *given, **named)
+
+
+def zeros_like(step: KernelCall, _model: Column, *, dtype: Any = None) -> Values:
+    return np.zeros((step.size, *step.spec.shape), step.spec.dtype)
+
+
+def ones_like(step: KernelCall, _model: Column, *, dtype: Any = None) -> Values:
+    return np.ones((step.size, *step.spec.shape), step.spec.dtype)
+
+
+ELEMENTWISE = {cast, pointwise, zeros_like, ones_like, *OPERATOR_KERNELS.values()}
+"""The kernels that treat each element alike, wherever the result has the columns' shape."""
 
 
 def reshape(step: KernelCall, value: Any, *arguments: Any, **keywords: Any) -> Values:

@@ -15,10 +15,10 @@ import torch
 
 from stoker import torch_internals
 from stoker.compiler.batch import columns as col
-from stoker.compiler.batch import kernels
+from stoker.compiler.batch import kernels, ragged
 from stoker.compiler.batch.columns import ARRAY_TYPES, ATOMS, Column, kinds_of, name_of, unsupported
 from stoker.compiler.batch.kernels import INDEXED, integers
-from stoker.compiler.batch.steps import OPERATORS, describe, step, write_to
+from stoker.compiler.batch.steps import OPERATORS, describe, require_unpatched, step, write_to
 from stoker.compiler.errors import Unsupported
 from stoker.compiler.frontend.calls import MISSING
 from stoker.compiler.registry import OPS, Guard, Op, writes_to
@@ -256,6 +256,7 @@ def _window(base: Any, start: int, length: int, before: Any, after: Any) -> Any:
 _GUARD = Guard([(torch.Tensor, "__getitem__"), (torch.Tensor, "__setitem__")])
 _GATHER = Op("indexing an array", operator.getitem, kernel=kernels.gather, guard=_GUARD)
 _WINDOW = Op("a window of an array", _window, kernel=kernels.windows, guard=_GUARD)
+_SLICES = Op("slices of an array", operator.getitem, guard=_GUARD)
 _ASSIGN = Op("assigning into an array", operator.setitem, writes_to(0), guard=_GUARD)
 _ASSIGN.kernel = kernels.assign
 _PICK = Op("indexing a list or a dict", None)
@@ -265,6 +266,8 @@ _IN = Op("in", operator.contains)
 
 def getitem(run: "Run", owner: Any, key: Any) -> Any:
     kind = type(owner)
+    if (kind is dict and type(key) is str) or (kind is tuple and type(key) is int):
+        return owner[key]
     is_list = kind is np.ndarray and owner.dtype == object and owner.ndim == 1
     if is_list and type(key) is Column and key.pack() is col.INTEGER:  # such as a frame's texts
         run.doubt()  # a snapshot has no copy of its items
@@ -277,10 +280,10 @@ def getitem(run: "Run", owner: Any, key: Any) -> Any:
                 return step(run, _WINDOW, owner, *window, parts[:at], parts[at + 1 :])
             if part is ... or not kernels.is_basic(part):
                 break
-        return step(run, _GATHER, owner, key)
+        return _indexed(run, owner, key)
     if kind is Column:
         if (kinds := owner.kinds()) <= INDEXED:
-            return step(run, _GATHER, owner, key)
+            return _indexed(run, owner, key)
         if all(kind in (list, tuple, dict) or is_named_tuple(kind) for kind in kinds):
             return pick(run, operator.getitem, owner, key)
         if all(map(is_data, kinds)):
@@ -295,6 +298,14 @@ def getitem(run: "Run", owner: Any, key: Any) -> Any:
     if isinstance(owner, (type, BatchProxy)):
         raise Unsupported("a class or an iterator is indexed")
     return run.special(owner, "__getitem__", key)
+
+
+def _indexed(run: "Run", owner: Any, key: Any) -> Any:
+    if type(key) is not slice or (slices := ragged.sliced(run, owner, key)) is None:
+        return step(run, _GATHER, owner, key)
+    require_unpatched(run, _SLICES)
+    run.note(_SLICES)
+    return slices
 
 
 def as_window(cut: Any) -> tuple[Column, int] | None:
@@ -416,6 +427,8 @@ def length(run: "Run", op: Op, value: Any) -> Any:
     kind = type(value)
     if kind is Column and value.spec is not None:
         return describe(run, op, value)
+    if (slices := col.ragged_of(value)) is not None:
+        return Column.of(slices.lengths.copy())
     if all(map(_is_builtin, kinds_of(value))):
         return Column.of(list(map(len, value.samples()))) if kind is Column else len(value)
     if kind in TYPE_HANDLERS:
@@ -429,6 +442,9 @@ def _identical(run: "Run", left: Any, right: Any) -> Any:
     if type(left) is not Column:
         if not run.is_scalar and {type(left), type(right)} <= {int, float, str, tuple}:
             raise Unsupported("it compares values with `is`", "use ==")
+        is_proxy = isinstance(left, BatchProxy) or isinstance(right, BatchProxy)
+        if is_proxy and {type(left), type(right)}.isdisjoint((bool, types.NoneType)):
+            raise Unsupported("it compares a sample's value with `is`")
         return left is right
     if right is not None and type(right) is not bool:
         raise Unsupported("it compares a sample's value with `is`")

@@ -1,5 +1,6 @@
 """Runs a dataset's code for a whole batch, and collates the result. Any process."""
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch
 from stoker import torch_internals
 from stoker.compiler import registry
 from stoker.compiler.batch import columns as col
+from stoker.compiler.batch.collating import CollateRun, rows_of
 from stoker.compiler.batch.columns import ATOMS, Column, name_of, require_plain
 from stoker.compiler.batch.containers import is_bare_named_tuple
 from stoker.compiler.batch.draws import Draws
@@ -18,6 +20,7 @@ from stoker.compiler.batch.keeping import EpochCache
 from stoker.compiler.batch.run import DryRun, Lookup, Run, each_branch, halves, rebuilt, whole
 from stoker.compiler.errors import Diverged, Unsupported
 from stoker.compiler.registry import Guard
+from stoker.fetch.interface import Batch
 from stoker.fetch.seeding import PieceSeeder
 from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Empty, Stacker, stacks_by_default
@@ -99,28 +102,48 @@ def _dtype_for(spec: col.ArraySpec, column: Column, collate: Collate) -> torch.d
     return _dtypes[key]
 
 
-def _samples_of(run: Run, value: Any, seen: set[Any]) -> list[Any]:
-    """Return the samples as eager execution gives them, down to the memory that they share."""
-    kind = type(value)
-    if kind is Column:
-        return _own_samples(run, whole(value, run.size), seen)
-    if id(value) not in run.made:
-        if kind not in ATOMS:
-            raise _not_its_own(f"all samples hold one {name_of(kind)}")
-        return [value] * run.size
-    if id(value) in seen:
-        raise _not_its_own("a sample holds one container twice")
-    seen.add(id(value))
-    fields = value if isinstance(value, (tuple, list, dict)) else vars(value)
-    items = fields.values() if type(fields) is dict else fields
-    parts = [_samples_of(run, x, seen) for x in items]
-    rows = zip(*parts, strict=True) if parts else [()] * run.size
-    if fields is value:
-        return [rebuilt(value, row) for row in rows]
-    records = [object.__new__(kind) for _ in range(run.size)]
-    for record, row in zip(records, rows, strict=True):
-        vars(record).update(zip(fields, row, strict=True))
-    return records
+class _Splitter:
+    """Makes the samples as eager execution gives them, down to the memory that they share.
+
+    For a run of the collate function, arrays become rows, and the containers are that run's own.
+    """
+
+    def __init__(self, run: Run, collating: CollateRun | None = None) -> None:
+        self._run, self._collating, self._seen = run, collating, set[Any]()
+        self.has_rows = False
+
+    def samples(self, value: Any) -> list[Any]:
+        run, kind = self._run, type(value)
+        if kind is Column:
+            if self._collating is not None and (rows := rows_of(whole(value, run.size))):
+                self.has_rows = True
+                return rows
+            return _own_samples(run, whole(value, run.size), self._seen)
+        if id(value) not in run.made:
+            if kind not in ATOMS:
+                raise _not_its_own(f"all samples hold one {name_of(kind)}")
+            return [value] * run.size
+        if id(value) in self._seen:
+            raise _not_its_own("a sample holds one container twice")
+        self._seen.add(id(value))
+        containers = self._containers(value)
+        if self._collating is not None:
+            self._collating.made.update(zip(map(id, containers), containers, strict=True))
+        return containers
+
+    def _containers(self, value: Any) -> list[Any]:
+        size = self._run.size
+        fields = value if isinstance(value, (tuple, list, dict)) else vars(value)
+        parts = [*map(self.samples, fields.values() if type(fields) is dict else fields)]
+        rows = zip(*parts, strict=True) if parts else [()] * size
+        if type(value) is dict:
+            return list(map(dict, map(zip, itertools.repeat(value), rows)))
+        if fields is value:
+            return [rebuilt(value, row) for row in rows]
+        records = [object.__new__(type(value)) for _ in range(size)]
+        for record, row in zip(records, rows, strict=True):
+            vars(record).update(zip(fields, row, strict=True))
+        return records
 
 
 def _own_samples(run: Run, column: Column, seen: set[Any]) -> list[Any]:
@@ -168,6 +191,8 @@ class Program:
         self.spec, self.lookup, self.draws = spec, lookup, Draws(seeder)
         self.cache: EpochCache | None = None
         self._collate_state: Any = None
+        self._follows_collate: bool | None = None
+        """Whether the user's collate function can be run on rows, once that has been tried."""
         self._collates = self.has_learnt = False
         """Whether the last run used a kernel on arguments of a kind new to this process."""
         self.collate = _collate_as_in_a_worker if spec.dynamic else torch.utils.data.default_collate
@@ -183,7 +208,7 @@ class Program:
         return self._collates
 
     def run(self, number: int, indices: Sequence[Any], empty: Empty | None, collates: bool) -> Any:
-        """Return the batch, or else its samples. After an error, the generators are as before."""
+        """Return a `Batch`, or else its samples. After an error, the generators are as before."""
         draws = self.draws
         for _ in range(3):
             try:
@@ -219,10 +244,30 @@ class Program:
             value = self._samples(run, indices)
             if self.draws.asked and self.spec.reads_whole:
                 raise Unsupported("a StackDataset draws for one of its parts after another")
-            collator = BatchCollator(self.collate, empty)
-            result = collator.result(run, value) if collates else _samples_of(run, value, set())
+            if collates:
+                result: Any = Batch(BatchCollator(self.collate, empty).result(run, value))
+            else:
+                result = self._through_collate_fn(run, value) or _Splitter(run).samples(value)
         self.has_learnt = run.has_learnt
         return result
+
+    def _through_collate_fn(self, run: Run, value: Any) -> Batch | None:
+        """Return what the user's collate function makes of rows, or None if it needs samples."""
+        if self._follows_collate is False:
+            return None
+        self._follows_collate = bool(self._follows_collate)
+        splitter = _Splitter(run, collating := CollateRun(run))
+        try:
+            samples = splitter.samples(value)
+            if not splitter.has_rows:
+                return None
+            batch = collating.collated(self.spec.collate_fn, samples)
+        except (Unsupported, Diverged, Exception):  # the real function raises any real error
+            return None
+        self._follows_collate = True
+        if run.dry_run is not None and collating.dry_run is not None:
+            run.dry_run.steps |= collating.dry_run.steps
+        return Batch(batch)
 
     def _samples(self, run: Run, batch: Sequence[Any]) -> Any:
         """Index the dataset. Each try gets a new index column, since the code may change it."""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from stoker.compiler import examples
 from stoker.compiler.batch import columns as col
-from stoker.compiler.batch import kernels
+from stoker.compiler.batch import kernels, ragged
 from stoker.compiler.batch.columns import ARRAY_TYPES, Column, array_of, signature, spec_of
 from stoker.compiler.errors import Mismatch, Unsupported, is_from_binding
 from stoker.compiler.registry import Guard, Op, define, writes_to
@@ -79,6 +79,14 @@ def step(run: "Run", op: Op, *arguments: Any, **keywords: Any) -> Any:
         if is_general and any(type(value) in ARRAY_TYPES for value in (result, *arguments)):
             run.doubt()
         return run.new(result) if op.is_fresh and type(result) in (list, dict) else result
+    if op.kernel in kernels.ELEMENTWISE and type(columns[0].data) is col.Ragged:
+
+        def on_rows(given: list[Any]) -> Column | None:
+            rows = [x for x in given if type(x) is Column]
+            return _batched(run, op, (*key, *[x.spec for x in rows]), rows, given, keywords)
+
+        if (result := ragged.by_rows(run, arguments, columns, on_rows)) is not None:
+            return result
     if op.kernel is not None:
         for column in columns:
             spec = column.spec or column.pack(lists=op.takes_lists)
@@ -102,10 +110,9 @@ def _batched(
         return None
     if relation == "same":
         return first if type(first) is Column and len(columns) == 1 else None
+    call = kernels.KernelCall(columns[0].size, op.function, spec, columns)
     try:
-        values = op.kernel(
-            kernels.KernelCall(run.size, op.function, spec, columns), *arguments, **keywords
-        )
+        values = op.kernel(call, *arguments, **keywords)
     except TypeError as error:
         if not is_from_binding(error):
             raise
@@ -114,7 +121,7 @@ def _batched(
         return None
     if type(values) is np.ndarray and (values.shape[1:], values.dtype) != (spec.shape, spec.dtype):
         return None
-    result = Column(run.size, spec, values)
+    result = Column(call.size, spec, values)
     if not is_compared:
         # The outcome may be that of values which the kernel declined, such as a crop over the edge.
         latest, expected = _learn(run, op, arguments, keywords)
@@ -265,7 +272,7 @@ def legacy(run: "Run", op: Op, *arguments: Any, **keywords: Any) -> Any:
 def create(run: "Run", op: Op, *arguments: Any, **keywords: Any) -> Any:
     """Create an array for each sample, which that sample may then fill."""
     model = arguments[0] if arguments and op.name.endswith("_like") else None
-    if type(model) is Column and model.pack() is not None:
+    if type(model) is Column and not col.ragged_of(model) and model.pack() is not None:
         run.rely_on_specs()
         arguments = *model.first(1), *arguments[1:]
     made = step(run, op, *arguments, **keywords)

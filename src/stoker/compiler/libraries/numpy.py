@@ -70,7 +70,10 @@ define(np, "concatenate", kernel=kernels.joining(np.concatenate), **_FRESH, exam
 define(np, "stack", kernel=kernels.joining(np.stack), **_FRESH, examples="[x, y]")
 define(np, "hstack vstack dstack column_stack", is_fresh=True, examples="[x, y]")
 define(np, "zeros ones full", batched=steps.create, is_fresh=True, examples="3; 3, i")
-define(np, "zeros_like ones_like", batched=steps.create, is_fresh=True, examples="x")
+define(
+    np, "zeros_like", batched=steps.create, kernel=kernels.zeros_like, is_fresh=True, examples="x"
+)
+define(np, "ones_like", batched=steps.create, kernel=kernels.ones_like, is_fresh=True, examples="x")
 define(np, "arange eye linspace", is_fresh=True, examples="3; 0, 1")
 define(np, "pad roll tile repeat append full_like delete", is_fresh=True, examples="x, i")
 

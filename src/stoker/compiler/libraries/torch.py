@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.compiler.batch import draws, kernels, objects, steps
+from stoker.compiler.batch import collating, draws, kernels, objects, steps
 from stoker.compiler.batch.steps import describe
 from stoker.compiler.lazy import builtin_calls, readers
 from stoker.compiler.lowerings import constructors
@@ -61,14 +61,39 @@ define(
     torch,
     "cat concat concatenate",
     kernel=kernels.joining(np.concatenate),
+    batched=collating.joining(collating.cat),
     is_fresh=True,
     examples="[x, y]",
 )
-define(torch, "stack", kernel=kernels.joining(np.stack), is_fresh=True, examples="[x, y]")
+define(
+    torch,
+    "stack",
+    kernel=kernels.joining(np.stack),
+    batched=collating.joining(collating.stack),
+    is_fresh=True,
+    examples="[x, y]",
+)
+define(
+    torch.nn.utils.rnn,
+    "pad_sequence",
+    batched=collating.joining(collating.pad_sequence),
+    is_fresh=True,
+    examples="[x, y[:2]]",
+)
 define(torch, "hstack vstack", is_fresh=True, examples="[x, y]")
 define(torch, "ones full", batched=steps.create, is_fresh=True, examples="3; (3,), i")
 define(torch, "zeros", batched=steps.create, quick=constructors.zeros, is_fresh=True, examples="3")
-define(torch, "zeros_like ones_like", batched=steps.create, is_fresh=True, examples="x")
+define(
+    torch,
+    "zeros_like",
+    batched=steps.create,
+    kernel=kernels.zeros_like,
+    is_fresh=True,
+    examples="x",
+)
+define(
+    torch, "ones_like", batched=steps.create, kernel=kernels.ones_like, is_fresh=True, examples="x"
+)
 define(torch, "arange eye linspace full_like", is_fresh=True, examples="3; 0, 1, 3; x, i")
 define(torch.nn.functional, "pad one_hot", is_fresh=True, examples="x.long(); x, (1, 1)")
 

@@ -50,7 +50,12 @@ def compare(program: Program, indices: Sequence[Any]) -> float:
             expected += [dataset[index] for index in indices[start:stop]]
             seconds = min(seconds, (clock() - started) / (stop - start))
         is_same = same(after, [generators.state_of(source) for source in sources])
-    if not is_same or not same(got, program.collate(expected) if collates else expected):
+    if type(got) is Batch:  # and so the collate function has no side effect either
+        got, expected = (
+            got.value,
+            (program.collate if collates else program.spec.collate_fn)(expected),
+        )
+    if not is_same or not same(got, expected):
         raise Mismatch("its first samples differ from those of eager loading")
     return seconds
 
@@ -97,7 +102,7 @@ class VectorisedStrategy(BatchStrategy):
         if self.is_timed and program.cache is not None and program.cache.kept:
             # A cache pays only in later epochs.
             self.is_timed, self.kept = False, (*program.cache.kept.values(),)
-        return Batch(result) if collates else Samples(result, ())
+        return result if type(result) is Batch else Samples(result, ())
 
     def undo(self) -> None:
         if self._program is not None:
