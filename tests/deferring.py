@@ -49,6 +49,30 @@ def write_photos(folder, count=8):
     return list(map(str, paths))
 
 
+def mask_files(folder, mode="L"):
+    """Write three usual masks, then unusual and damaged ones, and return their paths."""
+    masks = [picture(at, (4, 4)).convert("L").resize((200, 190), 0) for at in range(3)]
+    for mask in masks if mode == "P" else ():
+        mask.putpalette(bytes(range(256)) * 3)
+    files = [encoded(mask, "PNG") for mask in masks]
+    start = files[0].index(b"IDAT") - 4
+    head, stream, end = files[0][:start], files[0][start + 8 : -16], files[0][-12:]
+    rows = zlib.decompress(stream)
+    streams = stream[:-9], stream[:-1] + b"?", stream + b"more", stream[:40] + b"?" + stream[41:]
+    streams += (*map(zlib.compress, [rows + rows, rows[:-300], b"\x07" + rows[1:]]),)
+    files += [head + png_chunk(b"IDAT", x) + end for x in streams]
+    files += [
+        head + png_chunk(b"IDAT", stream[:30]) + png_chunk(b"IDAT", stream[30:]) + end,
+        files[0][:-12] + png_chunk(b"tEXt", b"late\0note") + end,
+        files[0][:-16] + b"????" + end,
+        files[0][:-40],
+        encoded(masks[0], "PNG", transparency=3),
+    ]
+    for at, file in enumerate(files):
+        (folder / f"{at}.png").write_bytes(file)
+    return [str(folder / f"{at}.png") for at in range(len(files))]
+
+
 def write_arrays(folder, count=4):
     """Write arrays of random RGB pixels, and return their paths."""
     paths, rng = [str(folder / f"{at}.npy") for at in range(count)], np.random.default_rng(0)

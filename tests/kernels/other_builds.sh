@@ -15,5 +15,5 @@ LD_PRELOAD="$(gcc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 PYTH
     "$python" tests/kernels/harness.py --extension build/_native.so --fuzz "${FUZZ:-2000}"
 
 aarch64-linux-gnu-gcc "${flags[@]}" -static -I"$sources" tests/kernels/driver.c \
-    "$sources"/{portable,neon,repack,resize,steps}.c -lm -o build/driver
+    "$sources"/{portable,neon,rearrange,repack,resize,steps}.c -lm -o build/driver
 "$python" tests/kernels/harness.py --emulated "qemu-aarch64 build/driver" --cases 100

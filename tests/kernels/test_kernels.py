@@ -8,7 +8,7 @@ each_version = pytest.mark.parametrize("version", native.VERSIONS)
 
 
 @each_version
-@pytest.mark.parametrize("check", [*harness.CHECKS, harness.check_repack])
+@pytest.mark.parametrize("check", [*harness.CHECKS, *harness.HOST_CHECKS])
 def test_a_kernel_gives_what_the_library_does(check, version):
     rng = np.random.default_rng(1)
     for _ in range(300):

@@ -89,6 +89,23 @@ def lookup(planes: Array, table: Array, target: Array) -> None:
     native.lookup(VERSION, planes, table, target)
 
 
+def rearranged(array: Array) -> Array | None:
+    """Return a C-contiguous copy of a view of three-byte pixels, with channels first or last.
+
+    The view may be cropped, and reversed along any axis. Any other array gives None.
+    """
+    if array.ndim != 3 or array.dtype != np.uint8:
+        return None
+    order = (2, 0, 1) if array.shape[2] == 3 else (0, 1, 2)
+    planes = array.transpose(order)
+    (channels, _, width), (channel_step, _, step) = planes.shape, planes.strides
+    if (channels, abs(channel_step), abs(step)) != (3, 1, 3) or width < native.BLOCK:
+        return None
+    target = np.empty(array.shape, np.uint8)
+    native.rearrange(VERSION, planes[None], target.transpose(order)[None])
+    return target
+
+
 def planes_of(image: Array, channels: int) -> Array:
     """Return an image with the channels first. It may also have one byte a pixel, or three."""
     planes = image.transpose(2, 0, 1)[None, :channels]

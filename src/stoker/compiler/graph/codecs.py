@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from stoker.kernels import png
+
 _CHUNK = struct.Struct(">I4s")
 _CHECKSUM_BYTES = 4
 
@@ -23,6 +25,17 @@ class Codec(NamedTuple):
     def decode(self, data: bytes, mode: str, size: tuple[int, int]) -> Image.Image:
         """Return the pixels, or raise `ValueError` if the file is damaged or cut short."""
         return Image.frombytes(mode, size, self.stream_in(data), self.name, self.arguments)
+
+    def decode_mask(self, data: bytes, mode: str, size: tuple[int, int]) -> Image.Image | None:
+        """Return the same pixels sooner, or None if the kernel does not take the file."""
+        if not self.is_for_mask(mode, size, len(data)):
+            return None
+        rows = png.decode(self.stream_in(data), *size)
+        return None if rows is None else Image.frombytes(mode, size, rows.data)
+
+    def is_for_mask(self, mode: str, size: tuple[int, int], file_size: int) -> bool:
+        has_bytes = self.name == "zip" and mode in ("L", "P") and self.arguments == (mode,)
+        return has_bytes and png.is_worthwhile(*size, file_size)
 
     def stream_in(self, data: bytes) -> bytes:
         """Return the codec's input. Raise `ValueError` if a PNG has more to parse after that."""

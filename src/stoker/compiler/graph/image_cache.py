@@ -90,7 +90,9 @@ def _through_cache(keeper: Keeper, steps: Steps, node: Node, box: Box) -> Region
 def decoded(node: Node) -> Image.Image:
     """Return the image of a `Decoded` node in any mode. Its record is Pillow's raw bytes."""
     source, primitive = node.source, node.primitive
-    assert source is not None and source.cache is not None and isinstance(primitive, Decoded)
+    assert source is not None and isinstance(primitive, Decoded)
+    if source.cache is None:
+        return primitive.image or primitive.apply(node)
     record = source.cache.get(key := source.key(f"{node.recipe()} raw"))
     source.count(is_hit=record is not None)
     if record is not None:

@@ -194,9 +194,14 @@ class Decoded(ImagePrimitive):
     image: Image.Image | None = field(compare=False)
 
     def region(self, node: Node, box: Box) -> Region:
-        return box.of(from_pillow(self.image or self.apply(node))), None
+        image = self.image or self.apply(node)
+        return box.of(
+            np.asarray(image)[..., None] if self.mode == "L" else from_pillow(image)
+        ), None
 
     def apply(self, node: Node, *_inputs: Any) -> Image.Image:
+        if self.image is not None and self.mode in MODES:
+            return self.image.copy()
         return self.codec.decode(_contents(node), self.mode, node.spec.shape)
 
 

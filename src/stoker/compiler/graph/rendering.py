@@ -70,7 +70,9 @@ def pixels_of(node: Node, context: RenderContext) -> Region:
 def _is_cheap_in_pillow(node: Node) -> bool:
     """Return whether Pillow has no more work to do for a step than the kernel has."""
     is_shared = node.memo.users > 1 or node.memo.was_read
-    return type(node.primitive) in (images.Jpeg, images.Decoded, images.Converted) and not is_shared
+    is_nearest = type(node.primitive) is images.Resized and not node.primitive.method
+    is_cheap = type(node.primitive) in (images.Jpeg, images.Decoded, images.Converted)
+    return (is_cheap or (is_nearest and node.spec.dtype == "L")) and not is_shared
 
 
 def value_of(node: Node, context: RenderContext) -> Any:

@@ -42,8 +42,8 @@ _BOUND_TO_REAL: dict[str, tuple[Any, Any]] = {
     "copy_": (torch.Tensor, torch.Tensor.copy_),
 }
 """The methods of real objects that may be lowered, with their classes."""
-_CONVERSIONS = {"astype", "float", "double", "to", "type", "div"}
-"""The methods that may make floats from real bytes."""
+_CONVERSIONS = {"astype", "float", "double", "to", "type", "div", "copy"}
+"""The methods that may make floats from real bytes, or rearrange those."""
 _HEAP_TYPE = 1 << 9
 _Function, _Method, _partial = types.FunctionType, types.MethodType, functools.partial
 _Builtin = types.BuiltinMethodType

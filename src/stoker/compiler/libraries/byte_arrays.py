@@ -13,11 +13,13 @@ from stoker.compiler.registry import add_lowering
 
 _add = functools.partial(add_lowering, role="tabulate")
 
-_add(np, "array asarray ascontiguousarray", mapping.to_array)
+_add(np, "array asarray", mapping.to_array)
+_add(np, "ascontiguousarray", mapping.to_contiguous)
 _add(np, "transpose moveaxis", mapping.onward)
 _add(np, "flip fliplr flipud", mapping.flip)
 _add(np.ndarray, "astype", mapping.convert)
-_add(np.ndarray, "copy transpose swapaxes", mapping.onward)
+_add(np.ndarray, "copy", mapping.to_contiguous)
+_add(np.ndarray, "transpose swapaxes", mapping.onward)
 
 _add(torch, "from_numpy", mapping.onward)
 _add(torch, "as_tensor tensor", mapping.from_array)

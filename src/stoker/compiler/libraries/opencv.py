@@ -1,7 +1,6 @@
 """The entries for OpenCV. Any process."""
 
 import functools
-import os
 import types
 from typing import Any
 
@@ -10,8 +9,19 @@ import numpy as np
 import xxhash
 
 from stoker.compiler.lazy.readers import Decode, decoded_by, ending_in
+from stoker.compiler.lazy.run import LazyRun
+from stoker.compiler.lazy.values import Prepared
+from stoker.compiler.lowerings import opencv as lowering
 from stoker.compiler.memo.settings import add_setting, add_versions
-from stoker.compiler.registry import CHANGES_ITS_OBJECT, UNLOOPED, Only, Returns, define, reads_file
+from stoker.compiler.registry import (
+    CHANGES_ITS_OBJECT,
+    UNLOOPED,
+    Only,
+    Returns,
+    add_lowering,
+    define,
+    reads_file,
+)
 
 _ENDS = {b"\xff\xd8\xff": b"\xff\xd9", b"\x89PNG": b"IEND\xaeB`\x82"}
 """A file that is cut short is read otherwise from memory than by its name."""
@@ -24,8 +34,14 @@ def _imread(filename: Any, flags: Any = cv2.IMREAD_COLOR) -> Decode | None:
         is_whole = any(data.startswith(x) and data.endswith(y) for x, y in _ENDS.items())
         return _imdecode(np.frombuffer(data, np.uint8), flags) if is_whole else None
 
-    # On Windows it cannot open every name, and older versions take no `Path`.
-    return decode if type(filename) is str and (os.name != "nt" or filename.isascii()) else None
+    return decode if lowering.is_usual_name(filename) else None
+
+
+_read_any = ending_in(".bmp .tif .tiff .webp .pgm .ppm .pfm .jp2 .exr .hdr", _imread)
+
+
+def _read(run: LazyRun, /, *arguments: Any, **keywords: Any) -> Prepared | None:
+    return lowering.read_mask(run, *arguments, **keywords) or _read_any(run, *arguments, **keywords)
 
 
 @functools.cache
@@ -51,8 +67,7 @@ add_setting(cv2.getNumThreads, cv2.setNumThreads)
 
 if type(cv2.imread) is type(_imdecode) is types.BuiltinFunctionType:
     _FLAGS = (Only("flags", 1, (*range(-1, 512),)),)  # an array there is an output
-    _lower = ending_in(".bmp .tif .tiff .webp .pgm .ppm .pfm .jp2 .exr .hdr", _imread)
-    define(cv2, "imread", reads_file(0), lower=_lower, requires=_FLAGS, examples="image_file")
+    define(cv2, "imread", reads_file(0), lower=_read, requires=_FLAGS, examples="image_file")
 define(cv2, "imdecode imencode", UNLOOPED, returns=Returns.NEW, max_arguments=2)
 
 _define("equalizeHist transpose bitwise_not convertScaleAbs pyrDown pyrUp", 1, "grey")
@@ -64,6 +79,7 @@ _define("medianBlur Laplacian", 2, "grey, 5")
 _define("add subtract multiply divide absdiff bitwise_and bitwise_or bitwise_xor", 2, "grey, grey")
 _define("erode dilate", 2, "grey, grey[:3, :3]")
 _define("LUT", 2, "grey, np.arange(256, dtype='u1')")
+add_lowering(cv2, "LUT", lowering.look_up, "tabulate")
 _define("GaussianBlur", 3, "x, (3, 3), 0")
 _define("warpAffine", 3, "x, np.eye(3)[:2], (2, 2)")
 _define("warpPerspective", 3, "x, np.eye(3), (2, 2)")

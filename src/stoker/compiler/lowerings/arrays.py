@@ -8,13 +8,15 @@ import torch
 
 from stoker import torch_internals
 from stoker.compiler.graph import rendering
+from stoker.compiler.graph.images import Decoded
 from stoker.compiler.graph.nodes import Node, ValueSpec
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, Proxy, given, is_pending, materialise
 from stoker.compiler.lowerings import images, tensors
+from stoker.compiler.lowerings.opened import OpenedPng
 
 _TO_ARRAY, _BYTE = rendering.ToArray(), np.dtype(np.uint8)
-_from_numpy = torch.from_numpy
+_asarray, _from_numpy = np.asarray, torch.from_numpy
 _channels_first = operator.methodcaller("permute", 2, 0, 1)
 
 
@@ -61,12 +63,39 @@ class ChannelsLast(Proxy):
             return _from_numpy(materialise(self.base))
 
 
-def from_image(run: LazyRun, _function: Any, image: Any, /) -> Prepared | None:
-    if not images.is_image(image) or image.mode != "RGB" or not (node := images.node_of(image)):
+def _array_node(node: Node) -> Node:
+    return node.then(_TO_ARRAY, ValueSpec(np.ndarray, _BYTE, (*node.spec.shape[::-1], 3)))
+
+
+def from_image(run: LazyRun, function: Any, image: Any, /, *rest: Any, **named: Any) -> Any:
+    if rest or named or not images.is_image(image) or image.mode != "RGB":
+        return from_pixels(run, function, image, *rest, **named)
+    if (node := images.node_of(image)) is None:
         return None
     run.deferred_steps += 1
-    spec = ValueSpec(np.ndarray, _BYTE, (*node.spec.shape[::-1], 3))
-    return given(LazyArray(run, node.then(_TO_ARRAY, spec)))
+    return given(LazyArray(run, _array_node(node)))
+
+
+def _exported(run: LazyRun, image: Any) -> Any:
+    """Return what NumPy reads from an image's proxy, which is an array over `bytes`, or None."""
+    if is_pending(image, OpenedPng):
+        return None if (plain := image.image()) is None else _asarray(plain)
+    if (node := images.node_of(image)) is None:
+        return None
+    if image.mode != "RGB":
+        return _asarray(node.by_library()) if type(node.primitive) is Decoded else None
+    run.note_place()
+    node.memo.was_read = True  # so that the pixels are kept for the image's next use
+    array = rendering.value_of(_array_node(node), run)
+    return np.ndarray(array.shape, _BYTE, array.tobytes())
+
+
+def from_pixels(run: LazyRun, function: Any, image: Any, /, *rest: Any, **named: Any) -> Any:
+    """Lower `np.array` or `np.asarray` of an image, without building Pillow's object for it."""
+    if run.tracer is not None or (array := _exported(run, image)) is None:
+        return None
+    run.deferred_steps += 1
+    return run.call(run.site, function, array, *rest, **named)
 
 
 def to_tensor(_run: LazyRun, _function: Any, array: Any, /) -> Prepared | None:

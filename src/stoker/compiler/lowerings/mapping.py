@@ -25,6 +25,7 @@ from stoker.compiler.lowerings.mapped import (
     miniature_of,
     private_copy,
 )
+from stoker.kernels import pixels
 
 _MAX_FRUITLESS, _MAX_FIELDS = 4, 8
 _FOR_FUNCTIONS, _FOR_MODULES = 4, 7
@@ -209,6 +210,19 @@ def from_array(run: LazyRun, function: Any, array: Any, /, **named: Any) -> Any:
 
 def to_array(run: LazyRun, function: Any, array: Any, /, dtype: Any = None) -> Any:
     return (onward if dtype is None else convert)(run, function, array, dtype)
+
+
+def to_contiguous(run: LazyRun, function: Any, array: Any, /, *rest: Any, **named: Any) -> Any:
+    """Lower a copy in C order. NumPy is slow at that for a flipped or transposed image."""
+    if rest or named or not scope.is_bytes(array):
+        return convert(run, function, array, *rest, **named)
+    if type(real := materialise(array)) is not np.ndarray or real.strides[1:] == (3, 1):
+        return None
+    if (copy := pixels.rearranged(real)) is None:
+        return None
+    run.deferred_steps += 1
+    run.credit()
+    return given(copy)
 
 
 def arithmetic(run: LazyRun, function: Any, left: Any, right: Any, /) -> Any:

@@ -1,8 +1,8 @@
 """Proxies for image files that have been opened. Any process.
 
-A whole baseline JPEG is decoded by region, or by Pillow if libjpeg-turbo has any complaint. With
-the cache on, other whole JPEGs and PNGs go to Pillow's codec once. Pillow itself decodes damaged
-files, CMYK JPEGs and the rest, at the line where it would have.
+A whole baseline JPEG is decoded by region, or by Pillow if libjpeg-turbo has any complaint. A
+kernel decodes masks. With the cache on, other whole JPEGs and PNGs go to Pillow's codec once.
+Pillow itself decodes damaged files, CMYK JPEGs and the rest, at the line where it would have.
 """
 
 import ast
@@ -21,10 +21,10 @@ from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin, _imaging
 
 from stoker.compiler.analysis.values import is_path
 from stoker.compiler.graph import image_cache, rendering
-from stoker.compiler.graph.codecs import codec_of
+from stoker.compiler.graph.codecs import Codec, codec_of
 from stoker.compiler.graph.images import MODES, VERSIONS, Decoded, Jpeg, image_spec, is_size
 from stoker.compiler.graph.nodes import Node, leaf
-from stoker.compiler.graph.sources import Source
+from stoker.compiler.graph.sources import Source, status_of
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Proxy, materialise
 from stoker.compiler.lowerings.jpeg_headers import QUIET_INFO, ImageHeader, head_of
@@ -151,7 +151,28 @@ class Opened(Proxy):
                 source.keep(source.key(_NOTE), [source.note])
         if found and source.note.startswith(_SOUND):
             return leaf(Jpeg(VERSIONS, self.mode, found), image_spec(self.mode, self.size), source)
-        return None if source.cache is None else self._decoded(source)
+        return self._mask(source) if source.cache is None else self._decoded(source)
+
+    def _by_kernel(self, codec: Codec, source: Source) -> Image.Image | None:
+        """Return a mask's pixels if the kernel takes it. A damaged file may raise `ValueError`."""
+        arguments = source.contents(), self.mode, self.size
+        if (image := codec.decode_mask(*arguments)) is None:
+            return None
+
+        def agrees(_: None) -> bool:
+            return image.tobytes() == codec.decode(*arguments).tobytes()
+
+        return image if self.run.checks.passes("decoding a mask", agrees, None) else None
+
+    def _leaf(self, codec: Codec, image: Image.Image | None, source: Source) -> Node:
+        loads_truncated = bool(ImageFile.LOAD_TRUNCATED_IMAGES)
+        primitive = Decoded(VERSIONS, self.mode, loads_truncated, codec, image)
+        return leaf(primitive, image_spec(self.mode, self.size), source)
+
+    def _mask(self, source: Source) -> Node | None:
+        codec = codec_of(self.parsed, self.header.info) if self.kind is _Png else None
+        image = codec and self._by_kernel(codec, source)
+        return self._leaf(codec, image, source) if codec and image else None
 
     def _decoded(self, source: Source) -> Node | None:
         """Return the node of a file whose bytes have been decoded before, or are decoded now."""
@@ -167,15 +188,14 @@ class Opened(Proxy):
                 if source.cache.get(proof) is not None:
                     source.note = _DECODES
                 elif source.wants(self.width * self.height):
-                    image = codec.decode(source.contents(), self.mode, self.size)
+                    image = self._by_kernel(codec, source)
+                    image = image or codec.decode(source.contents(), self.mode, self.size)
                     source.note = _DECODES
                     source.keep(proof, [_DECODES])
         if source.note != _DECODES:
             source.count(is_hit=False)
             return None
-        loads_truncated = bool(ImageFile.LOAD_TRUNCATED_IMAGES)
-        primitive = Decoded(VERSIONS, self.mode, loads_truncated, codec, image)
-        return leaf(primitive, image_spec(self.mode, self.size), source)
+        return self._leaf(codec, image, source)
 
     def unloaded(self) -> Any:
         """Return Pillow's object as it is after `open`, on the file as that is now."""
@@ -214,7 +234,7 @@ class Opened(Proxy):
 
 
 class OpenedPng(Opened):
-    """A PNG that the kernels do not take, such as a palette mask. Only its decoding is cached.
+    """A PNG that the kernels do not take, such as a palette mask. Only its decoding differs.
 
     Pillow's own methods run on a plain image with the file's pixels.
     """
@@ -240,10 +260,19 @@ class OpenedPng(Opened):
         return call if name in _COPYING else None
 
 
+def _is_quicker_here(image: Any) -> bool:
+    """Return whether a kernel may decode an opened JPEG or PNG."""
+    if type(image) is _Jpeg:
+        return decoder() is not None
+    status = status_of(image.fp) if type(image.fp) is io.BufferedReader else None
+    codec = codec_of(image, image.info)
+    return bool(status and codec and codec.is_for_mask(image.mode, image.size, status.st_size))
+
+
 def _proxy_or_image(image: Any, run: LazyRun) -> Any:
     kind, files = type(image), run.files
     is_still = kind is _Jpeg or (kind is _Png and not image.is_animated)
-    has_node = is_still if files.cache is not None else kind is _Jpeg and decoder() is not None
+    has_node = is_still and (files.cache is not None or _is_quicker_here(image))
     is_usual = image.mode in MODES or (kind is _Png and "transparency" not in image.info)
     if not (has_node and is_usual and is_size(*image.size)):
         return image

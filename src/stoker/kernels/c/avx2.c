@@ -244,6 +244,19 @@ static void lookup_far(const uint8_t *source, ptrdiff_t step, const uint32_t *ta
 
 static void fence(void) { _mm_sfence(); }
 
+static void shuffle(const uint8_t *source, const uint8_t *order, uint8_t *target, ptrdiff_t gap) {
+    __m128i in[3];
+    for (int at = 0; at < 3; at++) in[at] = _mm_loadu_si128((const void *)(source + BLOCK * at));
+    for (int part = 0; part < 3; part++) {
+        __m128i wanted = _mm_loadu_si128((const void *)(order + BLOCK * part));
+        __m128i out = _mm_shuffle_epi8(in[0], wanted); /* which reads an index's low four bits */
+        for (int at = 1; at < 3; at++)
+            out = _mm_blendv_epi8(out, _mm_shuffle_epi8(in[at], wanted),
+                                  _mm_cmpgt_epi8(wanted, _mm_set1_epi8((char)(BLOCK * at - 1))));
+        _mm_storeu_si128((void *)(target + part * gap), out);
+    }
+}
+
 #if defined(__clang__)
 #pragma clang attribute pop
 #elif defined(__GNUC__)
@@ -252,7 +265,7 @@ static void fence(void) { _mm_sfence(); }
 
 static const Version AVX2 = {
     "avx2", horizontal, vertical, grey, luma_sum, saturate, shift_hue, blend_row,
-    box, convolve_row, warp_run, widen, narrow, lookup_words, lookup_far, fence,
+    box, convolve_row, warp_run, widen, narrow, lookup_words, lookup_far, fence, shuffle,
 };
 
 #ifdef _MSC_VER

@@ -38,6 +38,7 @@ typedef struct {
 } Weights;
 
 #define WARP_RUN 128
+#define BLOCK 16
 
 /* A map from the output to an input of `width` by `height`, of which `padded` is a part. */
 typedef struct {
@@ -71,6 +72,8 @@ typedef struct {
     void (*lookup_far)(const uint8_t *source, ptrdiff_t step, const uint32_t *table,
                        uint32_t *target, ptrdiff_t count);
     void (*fence)(void);
+    /* Writes the 3 * BLOCK bytes in that order, in three parts whose starts are `gap` apart. */
+    void (*shuffle)(const uint8_t *source, const uint8_t *order, uint8_t *target, ptrdiff_t gap);
 } Version;
 
 extern const Version PORTABLE;
@@ -113,10 +116,17 @@ typedef struct {
 /* `table` has 256 items of `size` bytes for each channel. */
 void lookup(const Version *version, Planes source, const uint8_t *table, int size, Planes target);
 
+/* Copies one image whose three channels lie side by side, to such an image or to planes. */
+int rearrange(const Version *version, Planes source, Planes target);
+void shuffle_block(const uint8_t *source, const uint8_t *order, uint8_t *target, ptrdiff_t gap);
+
 /* One row, between four bytes a pixel and one or three. */
 void repack_row(const Version *version, const uint8_t *source, int before, uint8_t *target,
                 int after, int count);
 void widen_row(const uint8_t *source, uint8_t *target, int count);
 void narrow_row(const uint8_t *source, uint8_t *target, int count);
+
+/* Fills a target that has one byte a pixel. Returns 0 if the stream is unusual or damaged. */
+int png_decode(const uint8_t *stream, ptrdiff_t length, Pixels target);
 
 #endif

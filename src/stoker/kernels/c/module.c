@@ -180,6 +180,20 @@ static PyObject *py_lookup(PyObject *Py_UNUSED(module), PyObject *args) {
     return finish(&from, &to, fits ? DONE : SIZES_DIFFER);
 }
 
+static PyObject *py_rearrange(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Version *version;
+    Py_buffer from, to;
+    int outcome = SIZES_DIFFER;
+    if (!PyArg_ParseTuple(args, "O&O&O&", as_version, &version, as_source_planes, &from,
+                          as_target_planes, &to))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    if (from.itemsize == 1 && to.itemsize == 1 && !memcmp(from.shape, to.shape, 4 * sizeof *to.shape))
+        outcome = rearrange(version, planes(&from), planes(&to));
+    Py_END_ALLOW_THREADS
+    return finish(&from, &to, outcome);
+}
+
 static PyObject *py_repack(PyObject *Py_UNUSED(module), PyObject *args) {
     const Version *version;
     Py_buffer from, to;
@@ -263,12 +277,26 @@ static PyObject *py_jpeg_decode(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromLong(column);
 }
 
+static PyObject *py_png_decode(PyObject *Py_UNUSED(module), PyObject *args) {
+    Bytes stream;
+    Py_buffer to;
+    int is_sound;
+    if (!PyArg_ParseTuple(args, "O&O&", as_bytes, &stream, as_target_rows, &to)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    is_sound = to.shape[2] == 1 &&
+               png_decode((const uint8_t *)stream.start, stream.length, pixels(&to));
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&to);
+    return PyBool_FromLong(is_sound);
+}
+
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
     METHOD(window),       METHOD(resize),        METHOD(apply),
     METHOD(luma_sum),     METHOD(lookup),        METHOD(repack),
-    METHOD(jpeg_library), METHOD(jpeg_is_sound), METHOD(jpeg_decode), {NULL, NULL, 0, NULL},
+    METHOD(jpeg_library), METHOD(jpeg_is_sound), METHOD(jpeg_decode),
+    METHOD(png_decode),   METHOD(rearrange),     {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef definition = {
@@ -292,7 +320,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                                   : Py_BuildValue("(s)", versions[0]->name);
     if (!module || PyModule_AddObjectRef(module, "VERSIONS", names) ||
         PyModule_AddIntMacro(module, SPARE_COLUMNS) || PyModule_AddIntMacro(module, MAX_BLUR) ||
-        PyModule_AddIntMacro(module, LONGEST_SIDE))
+        PyModule_AddIntMacro(module, LONGEST_SIDE) || PyModule_AddIntMacro(module, BLOCK))
         Py_CLEAR(module);
     Py_XDECREF(names);
     return module;

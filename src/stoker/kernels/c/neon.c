@@ -92,6 +92,7 @@ static void lookup_words(const uint8_t *source, ptrdiff_t step, const uint32_t *
 static const Version NEON = {
     "neon", horizontal, vertical, grey, luma_sum, saturate, shift_hue, blend_row,
     box_row, convolve_row, warp_run, widen_row, narrow_row, lookup_words, NULL, NULL,
+    shuffle_block,
 };
 
 const Version *vector_version(void) { return &NEON; }

@@ -73,6 +73,7 @@ static void lookup_words(const uint8_t *source, ptrdiff_t step, const uint32_t *
 const Version PORTABLE = {
     "portable", horizontal, vertical, grey, luma_sum, saturate, shift_hue, blend_row,
     box_row, convolve_row, warp_run, widen_row, narrow_row, lookup_words, NULL, NULL,
+    shuffle_block,
 };
 
 #if !defined(HAS_AVX2) && !defined(HAS_NEON)
