@@ -8,7 +8,7 @@ from deferring import compare, reading, write_arrays
 from support import assert_parity
 
 import stoker
-from stoker.compiler.lowerings import mapping
+from stoker.compiler.lowerings import mapping, miniatures
 from stoker.compiler.lowerings.mapped import MappedValue
 
 pytestmark = pytest.mark.usefixtures("small_arrays_count")
@@ -147,9 +147,35 @@ def test_random_programs_keep_bytes_and_strides(paths, collate):
     assert steps > 50
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "self.mean += 1\nreturn x / 255 - self.mean",
+        "return x.astype('f4') * [0.0, -0.0, 1, np.float64(1)][i]",
+        "t = torch.from_numpy(x / 255)\nreturn t * torch.tensor([1, 2, i // 2])",
+        "y = x / 255\nz = y[::-1]\nif i % 2: z *= 3\nreturn y + 1, z",
+        "y = x / 255\nfor _ in range(40): y = y[::-1]\nreturn y",
+        "return (x if i % 2 else x[::-1].transpose(1, 0, 2)) / 255",
+    ],
+)
+def test_an_outcome_serves_only_the_same_steps(paths, body):
+    assert compare(loading(paths, body), collate_fn=as_they_are) == len(paths)
+
+
+def test_samples_that_wait_for_a_collate_function_are_all_deferred(paths):
+    assert compare(loading(paths * 4, TO_TENSOR), 8, collate_fn=as_they_are) == 4 + 8
+
+
+def test_a_step_runs_on_a_miniature_only_once(paths, monkeypatch):
+    runs, run = [], miniatures._floats_from
+    monkeypatch.setattr(miniatures, "_floats_from", lambda *x: runs.append(x) or run(*x))
+    assert compare(loading(paths, "y = x / 255\ny -= self.mean\nreturn torch.from_numpy(y)")) == 4
+    assert len(runs) == 3
+
+
 def test_a_conversion_that_never_gains_is_left_alone(paths):
     steps = compare(loading(paths * 4, "x.astype('f4').sum()"))
-    assert steps == mapping._MAX_FRUITLESS
+    assert steps == mapping._MAX_TRIES
 
 
 @pytest.mark.parametrize("options", [{"num_workers": 2}, {"cache_bytes": "9MB"}])

@@ -125,6 +125,12 @@ def test_a_replaced_method_gets_the_real_image(paths, monkeypatch):
     assert not compare(loading(paths, AUGMENT, pipeline(A.Normalize(), A.ToTensorV2())), 2)
 
 
+def test_a_change_to_the_mean_is_seen_at_once(paths):
+    body = "self.steps.transforms[-2].mean_np += i\nreturn self.steps(image=x)['image']"
+    steps = pipeline(A.Normalize(), A.ToTensorV2())
+    assert compare(loading(paths, body, steps)) == len(paths)
+
+
 def test_a_step_that_is_patched_out_is_not_applied(paths, monkeypatch):
     monkeypatch.setattr(A.Normalize, "should_apply", lambda *_, **__: False)
     assert not compare(loading(paths, AUGMENT, pipeline(A.Normalize(), A.ToTensorV2())), 2)

@@ -184,6 +184,7 @@ def check_png(native, _version, rng):
     width, height = (int(rng.integers(1, rng.choice([5, 40, 400]))) for _ in "xy")
     odds = rng.random(256) ** rng.choice([1, 9, 200])  # uneven ones give long codes
     runs = rng.choice(256, size := height * (width + 1), p=odds / odds.sum()).astype(np.uint8)
+    runs[rng.random(size) < rng.choice([0, 0, 0.97])] = 0  # as in a mask
     rows = runs.repeat(rng.choice([1, 1, 3, 300]))[:size].reshape(height, -1)
     rows[:, 0] = rng.integers(0, 5, height)
     options = rng.integers([0, 9, 1, 0], [10, 16, 10, 5]).tolist()

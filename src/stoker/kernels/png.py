@@ -20,7 +20,7 @@ _MIN_RATIO = 4
 
 def is_worthwhile(width: int, height: int, file_size: int) -> bool:
     is_big = width * height >= max(_MIN_PIXELS, _MIN_RATIO * file_size)
-    return is_big and max(width, height) <= _MAX_SIDE and native is not None
+    return is_big and max(width, height) <= _MAX_SIDE and hasattr(native, "png_decode")
 
 
 def grey_size(head: bytes, file_size: int) -> tuple[int, int] | None:

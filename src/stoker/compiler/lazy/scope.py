@@ -18,7 +18,7 @@ ROUTES: dict[str, tuple[str, ...]] = {}
 ARRAY_KINDS: set[type] = {np.ndarray, torch.Tensor}
 """The classes of arrays and tensors whose conversion from bytes may be deferred."""
 _BYTES = {torch.uint8, np.dtype(np.uint8)}
-MIN_BYTES = 100_000
+MIN_BYTES = 75_000
 """A smaller array is converted sooner than its steps are deferred."""
 
 

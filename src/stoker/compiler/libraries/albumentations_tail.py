@@ -19,7 +19,7 @@ from stoker.compiler.lazy import scope
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import hold
 from stoker.compiler.lowerings import mapping
-from stoker.compiler.lowerings.mapped import MAX_CHANNELS
+from stoker.compiler.lowerings.miniatures import MAX_CHANNELS
 from stoker.compiler.registry import Guard
 from stoker.introspect.libraries import is_library
 
@@ -83,7 +83,9 @@ class Tail:
     def _call(self, step: Any, /, **data: Any) -> Any:
         if step is self._steps[0] and _may_defer(self._steps, image := data.get("image")):
             self._run.site = self._site
-            prepared = mapping.begin(self._run, Tail.normalised, image, self.normalised, passes=3)
+            key = len(self._steps), mapping.key_of((step.mean_np, step.denominator))
+            both = mapping.KeyedStep(self.normalised, key)
+            prepared = mapping.begin(self._run, Tail.normalised, image, both, passes=4)
             self._image = prepared and prepared()
         if self._image is None:
             return step(**data)

@@ -6,8 +6,8 @@ It then cannot fail or warn, and IEEE 754 leaves no room for a vector's tail to 
 
 import operator
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,22 +16,24 @@ from stoker import torch_internals
 from stoker.compiler.lazy import builtin_calls, scope
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import LazyContainer, Prepared, given, is_pending, materialise
-from stoker.compiler.lowerings.mapped import (
+from stoker.compiler.lowerings.mapped import Chain, MappedValue, Tally, private_copy
+from stoker.compiler.lowerings.miniatures import (
+    FLOATS,
     MAX_CHANNELS,
-    Chain,
-    MappedValue,
-    Tally,
+    Outcome,
+    Step,
     as_array,
-    miniature_of,
-    private_copy,
+    first_outcome,
+    is_plain_tensor,
+    next_outcome,
+    small_layout,
 )
 from stoker.kernels import pixels
 
-_MAX_FRUITLESS, _MAX_FIELDS = 4, 8
-_FOR_FUNCTIONS, _FOR_MODULES = 4, 7
-"""Deferring torchvision's steps takes longer, so they need that many times the usual size."""
-_FLOATS = {torch.float32, torch.float64, np.dtype(np.float32), np.dtype(np.float64)}
-_ATOMS = {int, float, bool, str, type(None), torch.dtype, *map(type, _FLOATS)}
+_MAX_TRIES, _MAX_FIELDS = 4, 8
+_FOR_MODULES = 2
+"""Deferring torchvision's modules takes longer, so they need that many times the usual size."""
+_ATOMS = {int, float, bool, str, type(None), torch.dtype, *map(type, FLOATS)}
 _NUMBERS = {int, float, np.float32, np.float64, np.int32, np.int64}
 _CLASSES = float, np.float32, np.float64, torch.Tensor, torch.FloatTensor
 _KEYWORDS = {"dtype", "scale", "mean", "std", "inplace", "axis", "axes", "dims"}
@@ -43,7 +45,14 @@ _SWAPPED = {
     operator.sub: lambda right, left: left - right,
     operator.mul: lambda right, left: left * right,
 }
-Step = Callable[[Any], Any]
+
+
+class KeyedStep(NamedTuple):
+    """A call as a function of its first argument."""
+
+    apply: Step
+    key: Hashable
+    """Covers all else that the result depends on, or is None."""
 
 
 def _is_constant(value: Any, families: tuple[type, ...]) -> bool:
@@ -60,23 +69,29 @@ def _is_constant(value: Any, families: tuple[type, ...]) -> bool:
         return False
     if kind is np.ndarray:
         return value.size <= MAX_CHANNELS and value.dtype.kind in "iuf"
-    return _is_plain(value) and value.numel() <= MAX_CHANNELS and not value.is_complex()
+    return is_plain_tensor(value) and value.numel() <= MAX_CHANNELS and not value.is_complex()
 
 
-def _is_plain(tensor: Any) -> bool:
-    is_special = tensor.requires_grad or tensor.is_neg() or any(getattr(tensor, "names", ()))
-    return torch_internals.is_plain(tensor) and not (is_special or vars(tensor))
+def key_of(constant: Any) -> Any:
+    """Return a key that tells 1 from 1.0, and 0.0 from -0.0."""
+    if (kind := type(constant)) is list or kind is tuple:
+        return kind, *map(key_of, constant)
+    if kind is np.ndarray:
+        return constant.dtype, constant.shape, constant.strides, constant.tobytes()
+    if kind is torch.Tensor:
+        return constant.dtype, constant.shape, constant.stride(), repr(constant.tolist())
+    return kind, constant.tobytes() if isinstance(constant, np.generic) else repr(constant)
 
 
 def may_defer() -> bool:
     return not (torch_internals.has_modes() or torch.is_inference_mode_enabled())
 
 
-def _step_for(function: Any, kind: type, arguments: Any, keywords: Any) -> Step | None:
+def _step_for(function: Any, kind: type, arguments: Any, keywords: Any) -> KeyedStep | None:
     """Return the call as a function of its first argument, if the others are constants."""
     if not may_defer():
         return None
-    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    package = (module := getattr(function, "__module__", None) or "").partition(".")[0]
     takes_subclass = package == "torchvision" or function is torch.Tensor.as_subclass
     takes_tensor = package != "numpy" and (kind is torch.Tensor or takes_subclass)
     if kind is not np.ndarray and not takes_tensor:
@@ -85,24 +100,12 @@ def _step_for(function: Any, kind: type, arguments: Any, keywords: Any) -> Step 
     real = [*map(materialise, (*arguments, *keywords.values()))]
     if not _KEYWORDS.issuperset(keywords) or not all(_is_constant(x, families) for x in real):
         return None
-    real = [[*x] if type(x) is list else x for x in real]  # a view is made again later
+    real = [x.copy() if type(x) in (list, np.ndarray) else x for x in real]  # for a view, later
     rest, named = real[: len(arguments)], dict(zip(keywords, real[len(arguments) :], strict=True))
-    return lambda value: function(value, *rest, **named)
-
-
-def _floats_from(step: Step, miniature: Any) -> Any:
-    """Return the step's result if that can be a miniature, and else None."""
-    try:
-        with np.errstate(all="raise"):
-            result = step(miniature)
-    except Exception:
-        return None  # and the real value meets the same error
-    if type(result) not in scope.ARRAY_KINDS or result.dtype not in _FLOATS:
-        return None
-    if sorted(result.shape) != sorted(miniature.shape):
-        return None
-    is_plain = type(result) is np.ndarray or _is_plain(result)
-    return result if is_plain and np.isfinite(as_array(result)).all() else None
+    key: Hashable = function, torch.get_default_dtype(), (*keywords,), *map(key_of, real)
+    if kind not in (np.ndarray, torch.Tensor) and package == "torchvision" and ".v2." not in module:
+        key = None  # `set_return_type` decides the result's class
+    return KeyedStep(lambda value: function(value, *rest, **named), key)
 
 
 def _agrees(run: LazyRun, function: Any, new: MappedValue, expect: Callable[[], Any]) -> bool:
@@ -125,24 +128,27 @@ def _passes(function: Any, arguments: Any) -> int:
     return 2 if type(function) is types.FunctionType else 1
 
 
-def begin(run: LazyRun, function: Any, real: Any, step: Step, passes: int) -> Prepared | None:
+def begin(run: LazyRun, function: Any, real: Any, step: KeyedStep, passes: int) -> Prepared | None:
     """Defer a step on real bytes, whose result depends only on each value and its channel."""
     tally = run.tallies.get(run.site) or run.tallies.setdefault(run.site, Tally())
-    if tally.fruitless >= _MAX_FRUITLESS or not (type(real) is np.ndarray or _is_plain(real)):
+    if not tally.has_gained and tally.tries >= _MAX_TRIES:
         return None
-    tally.fruitless += 1
+    if type(real) is not np.ndarray and not is_plain_tensor(real):
+        return None
+    tally.tries += 1
     try:
         source = as_array(real, stays_resizable=True)
     except (BufferError, RuntimeError):
         return None
-    if (ramps := miniature_of(source)) is None:
+    if (layout := small_layout(source)) is None:
         return None
-    before = ramps if type(real) is np.ndarray else torch.from_numpy(ramps).as_subclass(type(real))
-    if (after := _floats_from(step, before)) is None:
+    kind, key = type(real), step.key and (type(real), layout, step.key)
+    outcome = tally.recall(tally.outcomes, key, lambda: first_outcome(kind, layout, step.apply))
+    if outcome is None:
         return None
-    moved = private_copy(source).transpose([*map(ramps.shape.index, after.shape)])
-    new = MappedValue(after, Chain(moved, frozenset(), passes, tally))
-    if not _agrees(run, function, new, lambda: step(real)):
+    moved = private_copy(source).transpose(outcome.order)
+    new = MappedValue(outcome, Chain(moved, frozenset(), passes, tally))
+    if not _agrees(run, function, new, lambda: step.apply(real)):
         return None
     run.deferred_steps += 1
     run.deferred_values += source.size
@@ -151,35 +157,42 @@ def begin(run: LazyRun, function: Any, real: Any, step: Step, passes: int) -> Pr
     return given(new)
 
 
-def _result(old: MappedValue, miniature: Any, chain: Chain, step: Step) -> MappedValue:
-    is_view = np.may_share_memory(as_array(miniature), old.block.array)
-    return MappedValue(miniature, chain, old, step) if is_view else MappedValue(miniature, chain)
+def _outcome(old: MappedValue, step: KeyedStep, *, moves: bool = False) -> Outcome | None:
+    before, key = old.block.miniatures, step.key and (old.place, step.key)
+    return old.chain.tally.recall(
+        before.outcomes, key, lambda: next_outcome(before, old.place, step.apply, moves=moves)
+    )
 
 
-def _version(miniature: Any) -> int:
-    return 0 if type(miniature) is np.ndarray else torch_internals.version(miniature)
+def _result(old: MappedValue, outcome: Outcome, chain: Chain, step: Step) -> MappedValue:
+    """Make a step's changes to its argument, and return its result."""
+    old.block.miniatures = outcome.afterwards
+    if outcome.result is not outcome.afterwards:
+        return MappedValue(outcome, chain)
+    return old if outcome.place == old.place else MappedValue(outcome, chain, old, step)
 
 
 def _continue(
-    run: LazyRun, function: Any, old: MappedValue, step: Step, passes: int
+    run: LazyRun, function: Any, old: MappedValue, step: KeyedStep, passes: int
 ) -> Prepared | None:
-    block, contents, version = old.block, old.block.array.tobytes(), _version(old.miniature)
-    real = None if run.checks.is_made(_check_name(function)) else old.rendered()
-    if (after := _floats_from(step, old.miniature)) is not None:
-        moved = old.chain.source.transpose([*map(old.miniature.shape.index, after.shape)])
-        chain = old.chain._replace(source=moved)
-        new = old if after is old.miniature else _result(old, after, chain, step)
-        is_view = new is not old and new.block is block
-        # A view's step runs again on the real value, so it must not be one that writes.
-        writes_twice = is_view and _version(old.miniature) != version
-        # A crop has gaps that its miniature lacks, so the real call may make a copy.
-        is_doubtful = block.is_cropped and new.block is block and function not in _ALWAYS_VIEWS
-        if not (writes_twice or is_doubtful) and _agrees(run, function, new, lambda: step(real)):
-            new.chain = chain._replace(passes=chain.passes + (0 if is_view else passes))
-            new.block.last_step = step
-            return given(new)
-    block.restore(contents)
-    return None
+    if (outcome := _outcome(old, step)) is None:
+        return None
+    is_shared = outcome.result is outcome.afterwards
+    # A crop has gaps that its miniature lacks, so the real call may make a copy.
+    if old.block.is_cropped and is_shared and function not in _ALWAYS_VIEWS:
+        return None
+    source, backwards, earlier, tally = old.chain
+    is_free = is_shared and outcome.place != old.place
+    chain = Chain(
+        source.transpose(outcome.order), backwards, earlier + passes * (not is_free), tally
+    )
+    if not run.checks.is_made(_check_name(function)) and not _agrees(
+        run, function, MappedValue(outcome, chain), lambda: step.apply(old.rendered())
+    ):
+        return None
+    new = _result(old, outcome, chain, step.apply)
+    new.chain = chain
+    return given(new)
 
 
 def onward(run: LazyRun, function: Any, value: Any, /, *rest: Any, **named: Any) -> Prepared | None:
@@ -202,7 +215,7 @@ def from_array(run: LazyRun, function: Any, array: Any, /, **named: Any) -> Any:
     """Lower a function that makes a tensor, and that warns unless it gets a writable array."""
     if is_pending(array, MappedValue):
         return onward(run, function, array, **named) if array.kind is np.ndarray else None
-    if not scope.is_bytes(array, _FOR_FUNCTIONS):
+    if not scope.is_bytes(array):
         return None
     is_quiet = type(real := materialise(array)) is np.ndarray and real.flags.writeable
     return convert(run, function, real, **named) if is_quiet else None
@@ -232,23 +245,22 @@ def arithmetic(run: LazyRun, function: Any, left: Any, right: Any, /) -> Any:
     return convert(run, function, left, right)
 
 
-def _moved(old: MappedValue, source: Any, on_miniature: Step, step: Step) -> Prepared | None:
+def _moved(old: MappedValue, source: Any, on_miniature: KeyedStep, step: Step) -> Prepared | None:
     """Defer a step that only reorders and reverses axes, and that `source` has been cropped for."""
-    if (after := _floats_from(on_miniature, old.miniature)) is None:
+    if (outcome := _outcome(old, on_miniature, moves=True)) is None:
         return None
-    shape = tuple(old.miniature.shape)
-    places = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
-    first = on_miniature(places if old.kind is np.ndarray else torch.from_numpy(places))
-    corner = np.unravel_index(int(first[(0,) * len(shape)]), shape)
-    axes = tuple(axis for axis, place in enumerate(corner) if place)
-    source = np.flip(source, axes).transpose([*map(shape.index, after.shape)])
+    shape, axes = old.miniature.shape, outcome.reversed_axes
+    source = (np.flip(source, axes) if axes else source).transpose(outcome.order)
     backwards = old.chain.backwards ^ {shape[x] for x in axes if shape[x] > MAX_CHANNELS}
-    return given(_result(old, after, old.chain._replace(source=source, backwards=backwards), step))
+    chain = old.chain._replace(source=source, backwards=backwards)
+    return given(_result(old, outcome, chain, step))
 
 
 def flip(_run: LazyRun, function: Any, value: Any, /, *rest: Any, **named: Any) -> Prepared | None:
     step = is_pending(value, MappedValue) and _step_for(function, value.kind, rest, named)
-    return _moved(value, value.chain.source, step, step) if step and is_pending(value) else None
+    if not step or not is_pending(value):
+        return None
+    return _moved(value, value.chain.source, step, step.apply)
 
 
 def _is_range(part: Any) -> bool:
@@ -276,7 +288,8 @@ def index(_run: LazyRun, function: Any, value: Any, key: Any, /) -> Prepared | N
     if any(real < min(small, MAX_CHANNELS + 1) for real, small in lengths):
         return None
     value.block.is_cropped |= source.shape != value.chain.source.shape
-    return _moved(value, source, operator.itemgetter(flips), operator.itemgetter(key))
+    on_miniature = KeyedStep(operator.itemgetter(flips), repr(flips))
+    return _moved(value, source, on_miniature, operator.itemgetter(key))
 
 
 def size(_run: LazyRun, _function: Any, value: Any, /) -> Prepared | None:

@@ -194,7 +194,6 @@ static int inflate_all(Input in, Output out) {
 }
 
 static inline int paeth(int left, int up, int corner) {
-    if (up == corner) return left; /* as nearly everywhere in a mask */
     int to_left = abs(up - corner), to_up = abs(left - corner);
     int to_corner = abs(left + up - 2 * corner);
     return to_left <= to_up && to_left <= to_corner ? left : to_up <= to_corner ? up : corner;
@@ -202,16 +201,34 @@ static inline int paeth(int left, int up, int corner) {
 
 enum { UNFILTERED, BY_LEFT, BY_UP, BY_MEAN, BY_PAETH };
 
+#define RUN 8
+
+/* Undoes BY_PAETH, or BY_LEFT without a row above. Where that row is flat, the two are the same. */
+static inline void unfilter_runs(const uint8_t *source, const uint8_t *above, uint8_t *target,
+                                 int width) {
+    static const uint8_t zeros[RUN];
+    uint8_t left = 0;
+    for (int start = 0; start < width; start += RUN) {
+        int is_whole = start && start + RUN <= width;
+        if (is_whole && !memcmp(source + start, zeros, RUN) &&
+            (!above || !memcmp(above + start, above + start - 1, RUN)))
+            memset(target + start, left, RUN);
+        else
+            for (int x = start; x < start + RUN && x < width; x++) {
+                int guess = above ? paeth(left, above[x], x ? above[x - 1] : 0) : left;
+                target[x] = left = (uint8_t)(source[x] + guess);
+            }
+    }
+}
+
 static int unfilter(int filter, const uint8_t *restrict source, const uint8_t *restrict above,
                     uint8_t *restrict target, int width) {
-    uint8_t left = 0;
     if (filter == UNFILTERED) memcpy(target, source, width);
-    for (int x = 0; filter == BY_LEFT && x < width; x++) target[x] = left += source[x];
+    if (filter == BY_LEFT) unfilter_runs(source, NULL, target, width);
+    if (filter == BY_PAETH) unfilter_runs(source, above, target, width);
     for (int x = 0; filter == BY_UP && x < width; x++) target[x] = source[x] + above[x];
-    for (int x = 0; filter == BY_MEAN && x < width; x++)
-        target[x] = left = (uint8_t)(source[x] + (left + above[x]) / 2);
-    for (int x = 0; filter == BY_PAETH && x < width; x++)
-        target[x] = left = (uint8_t)(source[x] + paeth(left, above[x], x ? above[x - 1] : 0));
+    for (int x = 0, left = 0; filter == BY_MEAN && x < width; x++)
+        left = target[x] = (uint8_t)(source[x] + (left + above[x]) / 2);
     return filter <= BY_PAETH;
 }
 
