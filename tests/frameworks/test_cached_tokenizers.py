@@ -293,6 +293,20 @@ def test_the_librarys_own_tokenizer_is_cached_with_its_padding():
     assert hits_with_torchs_results(make, changes, epochs=4) >= 8
 
 
+def test_added_tokens_may_lag_behind_a_normalizer_that_was_edited():
+    def make_tokenizer():
+        tokenizer = fast()
+        tokenizer.add_tokens(["LIGHT"])
+        return tokenizer
+
+    def assign_again(dataset):
+        backend = dataset.tokenizer.backend_tokenizer
+        backend.normalizer = backend.normalizer
+
+    changes = {4: lambda x: CHANGES["normalizer's option"](x.tokenizer), 7: assign_again}
+    assert hits_with_torchs_results(texts(whole, make_tokenizer), changes, epochs=4) >= 4
+
+
 TRAINERS = {
     models.BPE: trainers.BpeTrainer,
     models.WordPiece: trainers.WordPieceTrainer,

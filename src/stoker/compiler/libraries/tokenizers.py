@@ -60,6 +60,18 @@ def _vocabulary_table(model: Any, size: int) -> Any:
     raise Unkeyable
 
 
+def _finds_added_tokens(tokenizer: Any) -> bool:
+    """Return whether each added token is looked for in the form that the normalizer now gives it.
+
+    A normalizer that is edited in place leaves the old forms, which later change without a sign.
+    """
+    return all(
+        number in tokenizer.encode(token.content, add_special_tokens=False).ids
+        for number, token in tokenizer.get_added_tokens_decoder().items()
+        if token.normalized and not (token.special and tokenizer.encode_special_tokens)
+    )
+
+
 class Backend:
     """All of a `Tokenizer`'s state but for what a call of Transformers sets. Raises `Unkeyable`.
 
@@ -80,6 +92,8 @@ class Backend:
         self._options = sorted(x for x in members if inspect.isgetsetdescriptor(members[x]))
         self._table = _vocabulary_table(model, size)
         self._seen = self._look()
+        if not _finds_added_tokens(tokenizer):
+            raise Unkeyable
         state = model.__getstate__() + repr(self._seen[2:]).encode()
         self.text = f"{tokenizers.__version__} {xxhash.xxh3_128_hexdigest(state)}"
 
