@@ -242,6 +242,13 @@ def test_only_the_value_before_a_draw_is_kept(paths, body):
     assert "depends on a random draw" in loader.explain().cache
 
 
+@pytest.mark.parametrize("helper", ["x[:9] / 2", "x if x.ndim == 2 else x[None]"])
+def test_a_helper_without_a_call_is_followed_for_a_whole_epoch(paths, helper):
+    body = f"def helper(x): return {helper}\n{LOAD}return np.tile(helper(x + i), 9)"
+    sizes = record_sizes(compare(reading(paths * 6, body), 2))
+    assert (len(sizes), len(set(sizes))) == (6 * COUNT, 1)
+
+
 def test_a_step_that_changes_each_epoch_stops_being_kept(paths):
     dataset = reading(paths * 4, LOAD + "return np.tile(x * (self.epoch + i / 99), 9)")
     loader = compare(dataset, 6, lambda epoch, *both: [vars(x).update(epoch=epoch) for x in both])

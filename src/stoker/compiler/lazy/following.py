@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import sys
 import types
 from collections.abc import Callable
@@ -51,8 +52,12 @@ class _Callee:
         """How many more calls without an image are followed, unless one of them pays."""
         self.pays = False
         """Whether a call has been lowered in this function, or in one that it calls."""
-        self.tracked_tries = _MAX_FRUITLESS_CALLS
-        """The same for calls whose only proxies are the results of traced calls."""
+        is_own = not is_installed(self.original.co_filename)
+        self.tracked_tries = math.inf if is_own else _MAX_FRUITLESS_CALLS
+        """The same for calls whose only proxies are the results of traced calls.
+
+        The user's helpers have no limit: one that just slices or passes on a proxy lowers no call.
+        """
         self.caller: _Callee | None = None
         self.called_at = ROOT
         *outer, name = function.__qualname__.split(".")
