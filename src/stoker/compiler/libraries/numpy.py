@@ -109,7 +109,13 @@ define(np, "fill_diagonal put putmask", CHANGES_ITS_OBJECT, examples="x, i; x, [
 for _owner, _names, _count, _examples in [
     (np, "absolute fabs arcsinh arctan cbrt exp2 sinh cosh tan trunc negative conj", 1, "x"),
     (np, "deg2rad rad2deg radians degrees reciprocal isinf invert", 1, "x; grey"),
-    (np, "arcsin arccos", 1, "x / 9"),
+    (np, "arcsin arccos arctanh", 1, "x / 9"),
+    (np, "fmod copysign logaddexp float_power heaviside", 2, "x, y"),
+    (np, "polyval extract", 2, "x[0], y[0]"),
+    (np, "select", 3, "[x > 1], [y]"),
+    (np, "histogramdd", 9, "x, i"),
+    (np, "ravel_multi_index", 9, "grey[:2], (8, 8)"),
+    (np, "trace", 4, "x"),
     (
         np,
         "mod floor_divide true_divide fmax fmin logical_xor matmul cross",
@@ -134,7 +140,8 @@ for _owner, _names, _count, _examples in [
     (ndarray, "dot", 2, "x, y.T"),
     (ndarray, "take", 3, "x, [i]"),
     (np.fft, "fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn fftshift ifftshift", 4, "x"),
-    (np.linalg, "inv pinv det svd eig eigh eigvals eigvalsh qr", 9, "np.eye(3)"),
+    (np.fft, "rfftn irfftn", 4, "x"),
+    (np.linalg, "cholesky inv pinv det svd eig eigh eigvals eigvalsh qr", 9, "np.eye(3)"),
     (np.linalg, "solve lstsq", 9, "np.eye(3), x; np.eye(3), x, None"),
 ]:
     define(_owner, _names, UNLOOPED, **_NEW, max_arguments=_count, examples=_examples)

@@ -47,6 +47,7 @@ define(Tensor, "__getitem__", batched=objects.getitem_method)
 
 define(Tensor, "size dim numel is_floating_point", **_NEW, batched=describe, examples="x")
 define(Tensor, "T mT", UNLOOPED, examples="x")
+define(Tensor, "ndimension nelement is_cuda", UNLOOPED, **_NEW, examples="x")
 define(torch, "is_tensor", inspects="", batched=steps.is_tensor)
 define(torch, "device Size get_default_dtype", examples="; 'cpu'; [1, i]")
 define(torch.jit, "is_scripting", examples=";")
@@ -148,6 +149,11 @@ define_methods(_CONTAINERS, "__call__", Effect(calls_members=True))
 for _names, _examples in [
     ("atan tan erf rsqrt reciprocal exp2 trunc angle isinf nonzero count_nonzero", "x"),
     ("amax amin median nanmean unique unique_consecutive logsumexp log_softmax", "x; x, 0"),
+    ("acos asin sinh cosh relu fliplr flipud argwhere nansum cumprod", "x / 9; x, 0"),
+    ("divide true_divide multiply subtract logical_xor", "x, y"),
+    ("bitwise_and bitwise_or bitwise_not", "grey, grey; grey"),
+    ("lerp", "x, y, 0.5"),
+    ("cross", "x, y, 0"),
     ("matmul mm", "x, y.T"),
     ("atan2 hypot remainder fmod floor_divide isclose equal allclose", "x, y"),
     ("clamp_min clamp_max quantile topk", "x, 1"),
@@ -162,6 +168,8 @@ for _names, _examples in [
 _F = torch.nn.functional
 for _module, _names, _examples in [
     (torch, "stft", "wave, 64, window=torch.ones(64), return_complex=True"),
+    (torch, "std_mean var_mean aminmax histc", "x"),
+    (torch, "isin tensordot", "x, y"),
     (torch, "hann_window hamming_window blackman_window", "i"),
     (torch, "cdist bucketize searchsorted", "x, y; x, y[0].sort()[0]"),
     (torch, "column_stack dstack", "[x, y]"),
@@ -179,6 +187,9 @@ for _module, _names, _examples in [
         "x[None], y[None]; x[None], y[None, None]; x[None, None], y[None, None, None]",
     ),
     (_F, "avg_pool1d avg_pool2d max_pool1d max_pool2d", "x[None], i"),
+    (_F, "avg_pool3d max_pool3d adaptive_avg_pool3d", "pixels[None].float(), i"),
+    (_F, "pixel_unshuffle", "grey[None], i"),
+    (_F, "layer_norm", "x, (4,)"),
     (_F, "adaptive_avg_pool1d adaptive_avg_pool2d unfold", "x[None, None], i; x, i"),
     (_F, "grid_sample", "x[None, None], y.view(1, 2, 3, 2), align_corners=False"),
     (_F, "affine_grid", "x[None, :2, :3], (1, 1, i, i), False"),
