@@ -18,7 +18,7 @@ from support import FORK
 import stoker
 from stoker.base import context_of
 from stoker.compiler.graph import sources
-from stoker.compiler.memo import keeping, records
+from stoker.compiler.memo import cuts, execution, records
 from stoker.compiler.strategies import lazy
 
 pytestmark = pytest.mark.usefixtures("keeps_all")
@@ -261,11 +261,51 @@ def test_a_small_budget_keeps_the_earlier_and_smaller_value(tmp_path, monkeypatc
     dataset = reading(sorted(tmp_path.iterdir()), LOAD + "return np.tile(x, 30)")
     loader = compare(dataset, 3, cache_bytes="400kB")
     assert hits_in_an_epoch(loader) == 40
-    assert "would make the record bigger" in loader.explain().cache
+    assert "saves too little time" in loader.explain().cache
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for k in range(9):\n  x = x + k\nreturn x",
+        "return [x[k][0] - x[k][1] for k in range(9)]",
+        "y = np.loadtxt(path, usecols=0)\nfor k in range(9):\n  x[k] -= y.max()\nreturn x",
+    ],
+)
+def test_steps_that_are_quicker_to_run_than_to_skip_come_after_the_record(paths, monkeypatch, body):
+    now, load = [0.0], execution.Attempt.run
+
+    def run(attempt):
+        now[0] += attempt._op.reads_file
+        return load(attempt)
+
+    monkeypatch.setattr(execution, "cpu_clock", lambda: now[0])
+    monkeypatch.setattr(execution.Attempt, "run", run)
+    loader = compare(reading(paths, LOAD + body))
+    assert hits_in_an_epoch(loader) == COUNT * (LOAD + body).count("loadtxt")
+    assert "saves too little time" in loader.explain().cache
+
+
+def test_an_array_that_another_thread_edits_during_a_call_leaves_no_record(paths, monkeypatch):
+    dataset = reading(paths, LOAD + "return x - self.mean", mean=np.ones(12))
+    expected, run = [dataset[i] for i in range(COUNT)], execution.Attempt.run
+
+    def run_during_an_edit(attempt):
+        if attempt._call.site.runs == COUNT and attempt._inputs.copied:
+            dataset.mean[:] = 5
+        return run(attempt)
+
+    loader = stoker.DataLoader(dataset, COUNT, collate_fn=list, cache_bytes="20MB")
+    with monkeypatch.context() as patch:
+        patch.setattr(execution.Attempt, "run", run_during_an_edit)
+        list(loader)
+    assert dataset.mean[0] == 5
+    dataset.mean[:] = 1
+    np.testing.assert_array_equal(*loader, expected)
 
 
 def test_a_value_that_is_quicker_to_compute_is_not_kept(paths, monkeypatch):
-    monkeypatch.setattr(keeping, "FETCH_SECONDS", 100)
+    monkeypatch.setattr(cuts, "FETCH_SECONDS", 100)
     loader = compare(reading(paths, LOAD + "return x * 2"))
     assert (loader.stats().cache_hits, record_sizes(loader)) == (0, [])
 

@@ -1,5 +1,6 @@
 """Freezing a call's arguments, and describing them for its key. Any process."""
 
+import contextlib
 import enum
 import functools
 import pathlib
@@ -74,6 +75,7 @@ class Inputs:
     files: tuple[Frozen, ...] = ()
     own_sources: tuple[Source, ...] = ()
     """The files that the call gets itself, and not through another call's result."""
+    _copies: tuple[Frozen, ...] = ()
     is_too_big = False
     """Whether a real object was refused for its size."""
     has_only_arrays = True
@@ -191,15 +193,26 @@ class Inputs:
         self.copied.append(value)
         if len(self.copied) > 1:
             records.describe(self.copied)  # which refuses two that share memory
-        if type(value) is np.ndarray and value.flags.owndata and value.flags.carray and value.size:
-            # The usual case, and several times quicker than a record.
-            layout = records.plain_dtype(value.dtype), value.shape, value.strides
-            data = value.tobytes()
-            text = f"array({layout} {xxhash.xxh3_128_hexdigest(data)})"
-            return Frozen(text, text, lambda: value, functools.partial(_array_of, layout, data))
-        record = b"".join(records.encode(value))
-        text = f"copy({xxhash.xxh3_128_hexdigest(record)})"
-        return Frozen(text, text, lambda: value, functools.partial(records.decode, record))
+        self._copies += (frozen := _copy_of(value),)
+        return frozen
+
+    def are_unchanged(self) -> bool:
+        """Return whether the real objects still match the key. Another process may share them."""
+        with contextlib.suppress(ValueError):  # one has gained state that no record holds
+            return all(_copy_of(x.now()).text == x.text for x in self._copies)
+        return False
+
+
+def _copy_of(value: Any) -> Frozen:
+    if type(value) is np.ndarray and value.flags.owndata and value.flags.carray and value.size:
+        # The usual case, and several times quicker than a record.
+        layout = records.plain_dtype(value.dtype), value.shape, value.strides
+        data = value.tobytes()
+        text = f"array({layout} {xxhash.xxh3_128_hexdigest(data)})"
+        return Frozen(text, text, lambda: value, functools.partial(_array_of, layout, data))
+    record = b"".join(records.encode(value))
+    text = f"copy({xxhash.xxh3_128_hexdigest(record)})"
+    return Frozen(text, text, lambda: value, functools.partial(records.decode, record))
 
 
 def _array_of(layout: Any, data: bytes) -> Any:

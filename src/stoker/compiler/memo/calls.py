@@ -76,6 +76,10 @@ class Call:
     def root(self) -> "Call":
         return self.parent or self
 
+    def has_same_files(self) -> bool:
+        """Return whether the files that a library reads by name still match the key."""
+        return all(x.is_unchanged() for x in self.files if x.is_unchanged)
+
     def bound(self, resolve: Callable[[Any], Any]) -> "functools.partial[Any]":
         """Return the call, with what `resolve` gives for each `Ref` and `Frozen`."""
         arguments = [_thawed(x, resolve) if type(x) in _THAWED else x for x in self.arguments]

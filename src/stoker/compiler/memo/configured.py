@@ -19,8 +19,9 @@ from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.memo import records, sites
 from stoker.compiler.memo.arguments import Inputs, Unkeyable, signature
 from stoker.compiler.memo.calls import Call
+from stoker.compiler.memo.cuts import gain_of
 from stoker.compiler.memo.execution import digest_of
-from stoker.compiler.memo.keeping import cpu_clock, gain_of, keying_seconds
+from stoker.compiler.memo.keeping import cpu_clock, keying_seconds
 from stoker.compiler.memo.records import MISSING
 from stoker.compiler.memo.results import NEW, SIZE
 from stoker.compiler.memo.settings import key_of
@@ -160,7 +161,9 @@ def result_of(
         librarian.gains += 1
         librarian.refusals += 1
         return MISSING
-    call = Call(key, site, 0, settings, function, frozen, {}, inputs.refs, inputs.files)
+    call = Call(
+        key, site, tracer.order + 1, settings, function, frozen, {}, inputs.refs, inputs.files
+    )
     if site.follows_draw is not False and not site.looks_constant(
         call, [subject.text, options, signature(frozen)]
     ):
@@ -221,7 +224,7 @@ def _compute(tracer: Tracer, call: Call, subject: Subject, inputs: Inputs) -> An
     if logged:  # a message that is logged only once would make later calls look quiet
         site.close(sites.UNKNOWN)
     is_pure = is_apart and is_quiet and not logged and draws == [*map(generator_digest, watched)]
-    if is_pure and all(x.is_unchanged() for x in call.files if x.is_unchanged):
+    if is_pure and inputs.are_unchanged() and call.has_same_files():
         started = time.perf_counter()
         if subject.is_current():
             costs = time.perf_counter() - started + _HIT_SECONDS + keying_seconds(inputs)

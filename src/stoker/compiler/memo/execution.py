@@ -136,9 +136,10 @@ class Attempt:
             self._tracer.run.checks.fault = f"{self._op.name} changes an argument, or draws"
             return None
         reads = self._inputs.own_sources or self._inputs.has_handles
-        if reads and not all(x.is_unchanged() for x in call.files if x.is_unchanged):
+        if reads and not call.has_same_files():
             return None
-        entry = self._describe(result) if self._is_quiet else None
+        is_repeatable = self._is_quiet and self._inputs.are_unchanged()
+        entry = self._describe(result) if is_repeatable else None
         if entry is None:
             call.site.count_failure()
         else:

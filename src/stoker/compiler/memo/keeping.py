@@ -16,23 +16,21 @@ from typing import Any
 import xxhash
 
 from stoker.compiler.graph.sources import RecordCache, Source
-from stoker.compiler.memo import records, sites
+from stoker.compiler.memo import cuts, records, sites
 from stoker.compiler.memo.arguments import Inputs
 from stoker.compiler.memo.calls import Call, Objects, replay
+from stoker.compiler.memo.cuts import BYTE_SECONDS, gain_of
 from stoker.compiler.memo.records import MISSING
-from stoker.compiler.memo.results import NEW, NOTHING, RELATION, SAME, SECONDS, SIZE, size_of
+from stoker.compiler.memo.results import RELATION, SECONDS, SIZE, SMALL, size_of
 from stoker.compiler.memo.settings import run_under
 from stoker.compiler.memo.sites import CallSite
 
 _MANIFEST = "calls 1"
 """The kind and the version of the records, which is part of their keys."""
-STEP_SECONDS = 5e-6
-FETCH_SECONDS = 15e-6
-BYTE_SECONDS = 0.2e-9
-"""The rough cost of a hit: for each call, for its value, and for each byte of that."""
 _FILE_SECONDS, _COPY_SECONDS = 30e-6, 100e-6
-_STEP_MARGIN, FILE_MARGIN = 20e-6, 280e-6
-"""What a call and a file must save beyond that. A miss runs cold, which inflates its timing."""
+"""The rough cost of identifying a file, and a real array."""
+_MARGIN, FILE_MARGIN = 20e-6, 280e-6
+"""What a value and a file must save beyond that. A miss runs cold, and so seems slower."""
 _MAX_TINY_DATASET = 128
 """A dataset of so few samples gets no margin, since a wrong guess costs it only milliseconds."""
 cpu_clock = time.perf_counter if os.name == "nt" else time.thread_time
@@ -40,19 +38,11 @@ cpu_clock = time.perf_counter if os.name == "nt" else time.thread_time
 _JUDGED_RUNS = 16
 _MAX_FULLY_WATCHED = 256
 """A dataset of so few samples may have too few sampled slots to show that a step varies."""
-_VOTES = 3
 _HITS_AT_ONCE = 8
-_MARGIN = 1.2
 _seconds_of = operator.itemgetter(SECONDS)
 
 Observer = Callable[[CallSite, int, float], None]
 """Hears of a value that is stored or found: its site, its size and the seconds that a hit saves."""
-
-
-def gain_of(chain: Iterable[Call], size: int) -> float:
-    """Return the seconds that a hit saves on those calls, with a record of that size."""
-    saved: float = sum(call.entry[SECONDS] - STEP_SECONDS for call in chain)
-    return saved - FETCH_SECONDS - size * BYTE_SECONDS
 
 
 def keying_seconds(inputs: Inputs) -> float:
@@ -98,7 +88,8 @@ class Librarian:
         """The entries of the manifests that this sample has found."""
         self._useful: set[Manifest] = set()
         """The manifests to store. A stream may have begun one many samples ago."""
-        self._small: list[Call] = []
+        self._ends: list[Call] = []
+        """The calls of this sample that have a small result, or a result that had no record."""
 
     def look_up(self, key: str, site: CallSite) -> Any:
         """Return the entry of a call that begins a manifest, or None."""
@@ -136,13 +127,23 @@ class Librarian:
         return not site.closed_because
 
     def end_sample(self) -> None:
-        while self._small:
-            if not (call := self._small.pop()).files or not call.files[0].source.is_counted:  # type: ignore[union-attr]
+        if any(0 < call.site.runs < _JUDGED_RUNS for call in self._ends):
+            self._cut()
+        while self._ends:
+            call = self._ends.pop()
+            is_counted = call.files and call.files[0].source.is_counted  # type: ignore[union-attr]
+            if call.entry[RELATION] == SMALL and not is_counted:
                 self._settle_small(call)
         while self._useful:
             manifest = self._useful.pop()
             self.cache.put(_manifest_key(manifest.key), [records.to_json(manifest.entries)])
         self.known.clear()
+
+    def _cut(self) -> None:
+        room = self.cache.capacity / max(1, self.cache.expected_files)
+        for site in cuts.sites_to_close(self._ends, room):
+            site.close(sites.POOR)
+            self.cache.close_site(site.name)
 
     def count(self, sources: Iterable[Source | None], *, is_hit: bool) -> None:
         """Count a hit or a miss for each file, or one for a value that comes from none."""
@@ -191,7 +192,7 @@ class Librarian:
             return math.inf
         if 0 < self.cache.expected_files <= _MAX_TINY_DATASET:
             return math.inf if gain > 0 else 0.0
-        return gain / (_STEP_MARGIN * len(chain) + FILE_MARGIN * files) - 1
+        return gain / (_MARGIN + FILE_MARGIN * files) - 1
 
     def _keep_chain(self, chain: list[Call]) -> None:
         for call in chain:
@@ -201,7 +202,7 @@ class Librarian:
     def note_small(self, call: Call) -> None:
         """Note a result that its entry holds. It may be all that comes of its chain."""
         if call.files or call.manifest is not None:
-            self._small.append(call)
+            self._ends.append(call)
 
     def _settle_small(self, call: Call) -> None:
         if call.manifest is None:
@@ -217,13 +218,9 @@ class Librarian:
             if call.files:
                 self.count([x.source for x in call.files], is_hit=False)
 
-    def offer(self, version: Call, value: Any) -> None:
-        """Store a memory's object, if a hit would save time."""
-        if version.site.runs < _JUDGED_RUNS:
-            self._look_for_earlier(version.ancestors())
-        self.store(version, value)
-
     def store(self, version: Call, value: Any) -> None:
+        """Store a memory's object, if a hit would save time."""
+        self._ends.append(version)
         chain, size = version.ancestors(), version.entry[SIZE]
         if (worth := self._worth(chain, size)) <= 0:
             return
@@ -250,25 +247,3 @@ class Librarian:
             return self.cache.put(key, parts, [*names, *origins])
         site.count_failure()
         return False
-
-    def _benefit(self, call: Call) -> float:
-        """Return the seconds that storing this step saves a sample, given the share that fits."""
-        size, room = call.entry[SIZE], self.cache.capacity / max(1, self.cache.expected_files)
-        return gain_of(call.ancestors(), size) * min(1.0, room / max(1, size))
-
-    def _look_for_earlier(self, chain: list[Call]) -> None:
-        """Close the steps after an earlier value, if that keeps proving the better one to store."""
-        last = chain[0]
-        whole = (x for x in chain if x.entry[RELATION] in (NEW, SAME, NOTHING))
-        smaller = [x for x in whole if x.entry[SIZE] < last.entry[SIZE] and not x.root.is_handle]
-        best = max(smaller, key=self._benefit, default=None)
-        if best is None or self._benefit(best) <= _MARGIN * max(0.0, self._benefit(last)):
-            last.site.votes = 0
-            return
-        best.site.count_gain()
-        last.site.votes += 1
-        if last.site.votes >= _VOTES:
-            for call in chain:
-                if any(ref.version is best for ref in call.refs):
-                    call.site.close(sites.BIGGER)
-                    self.cache.close_site(call.site.name)

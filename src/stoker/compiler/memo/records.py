@@ -22,6 +22,7 @@ _ATOMS = {int, float, str, bool, type(None)}
 _SEQUENCES = {"list": list, "tuple": tuple}
 _ENCODER, _DECODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")), json.JSONDecoder()
 _HEAD_BYTES = 4096
+_AnyMemory = ctypes.c_char * (sys.maxsize // 2)  # a type for each size would be slow to make
 _MAX_SPREAD = 4
 """A view is stored with the gaps between its items, unless that takes so many times its size."""
 
@@ -78,9 +79,10 @@ def span(value: Any) -> range:
 
 
 def bytes_at(address: int, size: int, owner: Any) -> memoryview:
-    memory: Any = (ctypes.c_char * size).from_address(address)
+    """Return a view of raw memory that keeps the memory's owner alive."""
+    memory: Any = _AnyMemory.from_address(address)
     memory.owner = owner
-    return memoryview(memory).cast("B")
+    return memoryview(memory).cast("B")[:size]
 
 
 class _Describer:

@@ -13,7 +13,7 @@ _TRIES = 8
 _REPEATS = 3
 
 RANDOM = "depends on a random draw"
-BIGGER = "would make the record bigger for little gain"
+POOR = "saves too little time for its cost in the cache"
 VARYING = "has arguments that change from epoch to epoch"
 UNKNOWN = "cannot be cached"
 
@@ -44,7 +44,7 @@ class CallSite:
         self.record_size = 0
         """The size of the latest record that it led to."""
         self.votes = 0
-        """How often in a row an earlier value would have been the better one to store."""
+        """In how many samples in a row it has come after the best cut."""
         self.may_start = True
         """Whether a call that has no proxy among its arguments is traced."""
         self.takes_proxies = False

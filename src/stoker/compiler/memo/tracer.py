@@ -18,13 +18,8 @@ from stoker.compiler.lazy.values import Prepared, eagerly, given, is_pending
 from stoker.compiler.memo import execution, results, sites
 from stoker.compiler.memo.arguments import Inputs, Unkeyable, signature
 from stoker.compiler.memo.calls import Call, Objects
-from stoker.compiler.memo.keeping import (
-    BYTE_SECONDS,
-    Librarian,
-    Observer,
-    cpu_clock,
-    keying_seconds,
-)
+from stoker.compiler.memo.cuts import BYTE_SECONDS
+from stoker.compiler.memo.keeping import Librarian, Observer, cpu_clock, keying_seconds
 from stoker.compiler.memo.quiet import WarningWatch
 from stoker.compiler.memo.records import MISSING
 from stoker.compiler.memo.results import DERIVED, KIND, NEW, NOTHING, RELATION, SAME, SECONDS, SMALL
@@ -75,7 +70,9 @@ class Tracer:
         self._small_results: dict[int, Any] = {}
         self._awaits_repeats = False
         """Whether this sample has had a call that may be traced once it has proved constant."""
-        self._order = self._last_order = self._thread = 0
+        self.order = 0
+        """How many calls have been traced."""
+        self._last_order = self._thread = 0
 
     def begin_batch(self) -> None:
         slow = slow_settings()
@@ -88,7 +85,7 @@ class Tracer:
         self._awaits_repeats = False
         self.librarian.is_slow, self._sample = self.keeper.is_slow, object()
         calls = _MAX_CALLS * (_MAX_RECORDS if self.records else 1)
-        self._last_order, self._thread = self._order + calls, get_ident()
+        self._last_order, self._thread = self.order + calls, get_ident()
 
     def watch(self, observer: Observer | None) -> None:
         """Begin a sample to learn from, or with None end it."""
@@ -127,7 +124,7 @@ class Tracer:
         site = CallSite(name, run.users_line(), run.relay())
         site.may_start = not op.name.startswith("operator.")
         if self.librarian.cache.is_closed(name):
-            site.close(sites.BIGGER)
+            site.close(sites.POOR)
         if not (op.is_checked or op.reads_file):
             try:
                 examples.check(op)
@@ -180,7 +177,7 @@ class Tracer:
         if op.writes and not execution.may_write(frozen, inputs):
             return None
         key = decoded_key or key_of(f"{label} {settings.text} {text}")
-        self._order = order = self._order + 1
+        self.order = order = self.order + 1
         call = Call(key, site, order, settings, function, frozen, named, inputs.refs, inputs.files)
         entry = self.librarian.known.get(key)
         if entry is None and inputs.manifest is None:

@@ -53,7 +53,7 @@ class Memory:
         """Materialise each proxy. `is_keyed` says that the memory still holds what its key says."""
         whole = self.object_of(self.root)
         if is_keyed and not (self.version.is_stored or self.root.is_handle):
-            self.librarian.offer(self.version, whole)
+            self.librarian.store(self.version, whole)
         for proxy, value in self.live_objects():
             proxy.value = value
         self.objects, self.proxies = None, []
