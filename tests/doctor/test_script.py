@@ -1,5 +1,7 @@
 """`stoker doctor` on an unchanged script: its step, its files, the estimate and the edit."""
 
+import difflib
+import itertools
 import linecache
 import sys
 import tempfile
@@ -10,7 +12,7 @@ import pytest
 import torch
 from support import PATIENCE, script_environment
 
-from stoker.doctor import cli, estimate
+from stoker.doctor import cli, estimate, examine, loops
 from stoker.doctor.check import fields_of
 from stoker.doctor.edits import LoaderCall, edit_for
 from stoker.doctor.estimate import AUTO, CACHE, SWAP, TORCH, LoaderResults, StepCost
@@ -18,6 +20,7 @@ from stoker.doctor.loops import TimedLoop
 from stoker.doctor.measuring import EpochCost, Measurement
 from stoker.doctor.script import examine_script
 from stoker.doctor.sections import sections
+from stoker.doctor.training import ScriptDoctor
 from stoker.metrics import CacheUse
 
 TRAIN = """
@@ -74,7 +77,7 @@ def test_a_module_is_measured_and_loses_nothing(work, monkeypatch, capsys):
     assert contents(work) == before
     assert said.index("over Slow, made at train.py:14") < said.index("over range")
     assert all(x in said for x in ("torch, 0 workers", "swapped import", "equal", "It takes"))
-    assert '+ train = stoker.DataLoader(Slow(), 4, shuffle=True, cache_bytes="auto")' in said
+    assert '+train = stoker.DataLoader(Slow(), 4, shuffle=True, cache_bytes="auto")' in said
 
 
 @pytest.mark.parametrize(
@@ -215,4 +218,81 @@ def test_the_edit_is_exact_or_else_a_patch(work, source, last_line):
     (path := work / "train.py").write_text(source, encoding="utf-8")
     linecache.checkcache()
     options = {"num_workers": "auto"}
-    assert edit_for([(LoaderCall(str(path), 1), options)], options)[-1] == f"+ {last_line}"
+    edit = edit_for([(LoaderCall(str(path), 1), options)], options)
+    assert [line[1:].strip() for line in edit if line.startswith("+")][-1] == last_line
+
+
+@pytest.mark.parametrize(
+    ("head", "body"),
+    [
+        ('"""Doc."""\nfrom __future__ import annotations\nfrom a import (\n    b,\n)\n', ""),
+        ("", "@cached\ndef make():\n    from torch.utils.data import DataLoader\n"),
+    ],
+)
+def test_the_edit_is_a_diff_that_places_its_import(work, head, body):
+    calls = "if x:\n    a = {0}DataLoader(x)\n    b = {0}DataLoader(y)\nimport late\n"
+    calls = textwrap.indent(calls, "    " * bool(body))
+    old, new = head + body + calls.format(""), f"{head}import stoker\n{body}"
+    (path := work / "train.py").write_text(old)
+    linecache.checkcache()
+    first = (head + body).count("\n") + 2
+    edit = edit_for([(LoaderCall(str(path), line), {}) for line in (first + 1, first)], {})
+    lines = old.splitlines(), (new + calls.format("stoker.")).splitlines()
+    assert edit == [*difflib.unified_diff(*lines, "train.py", "train.py", n=1, lineterm="")]
+
+
+def test_every_pass_of_an_epoch_counts():
+    (training,), (validation,) = results(StepCost(0.5)), results(StepCost())
+    once = estimate.run_seconds([training, validation], CACHE, 2)
+    validation.passes = 3
+    extra = estimate.run_seconds([training, validation], CACHE, 2) - once
+    assert extra == pytest.approx(4 * validation.epochs(CACHE)[1])
+
+
+def test_validation_in_mid_epoch_is_counted_in_its_own_mode(tmp_path):
+    orders = {"folder": tmp_path, "budget": PATIENCE, "step": None}
+    doctor = ScriptDoctor(orders)
+    doctor.stop = stop
+    training, looked_at, validation = (torch.utils.data.DataLoader(range(n)) for n in (20, 3, 4))
+    for loader in training, looked_at, validation:
+        doctor.on_made(loader)
+    loop = doctor.on_iter(training, training.__iter__)
+    for _ in range(5):
+        next(loop)
+        doctor.on_backward()
+        next(doctor.on_iter(looked_at, looked_at.__iter__))
+    with torch.inference_mode(), pytest.raises(LoopStopped):
+        list(doctor.on_iter(validation, validation.__iter__))
+    uses = {len(x.loader): (x.passes, x.is_inference) for x in doctor._patients(loop)}
+    assert uses == {20: (1, False), 3: (1, False), 4: (4, True)}
+
+
+def test_no_loader_is_left_out_or_tried_in_the_mode_of_another(monkeypatch):
+    tried = []
+
+    def trial(run, _seconds):
+        loader, setting = run.args[:2]
+        tried.append((len(loader), setting.engine, torch.is_inference_mode_enabled()))
+        return measured(0.4 if setting.engine == "torch" else 0.1)
+
+    monkeypatch.setattr(examine, "in_subprocess", trial)
+    monkeypatch.setattr(examine, "SPAWN_SECONDS", 0)
+    monkeypatch.setattr(examine, "_explanation", lambda *_: {})
+    training, validation = (torch.utils.data.DataLoader(range(n)) for n in (20, 4))
+    patients = [examine.Patient("a", training, StepCost())]
+    patients.append(examine.Patient("b", validation, StepCost(), is_inference=True))
+    with torch.inference_mode():
+        advice = examine.examine(patients, 0.0, None)["doctor"]
+    assert advice["advised"]["setting"] == SWAP
+    assert {mode for size, _, mode in tried if size == 20} == {False}
+    assert [x for x in tried if x[0] == 4] == [(4, "torch", True), (4, "stoker", True)]
+
+
+def test_a_step_that_waits_for_a_core_is_noticed(monkeypatch):
+    monkeypatch.setattr(loops.host, "seconds_queued", itertools.count(step=PATIENCE).__next__)
+    loader = torch.utils.data.DataLoader(range(5))
+    loop = TimedLoop(loader, iter(loader), PATIENCE, stop)
+    with pytest.raises(LoopStopped):
+        for _ in loop:
+            loop.on_backward()
+    assert loop.queued_share > 1

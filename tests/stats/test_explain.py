@@ -1,5 +1,6 @@
 """`explain()` line by line."""
 
+import http
 import pickle
 import random
 
@@ -111,3 +112,27 @@ def test_a_sample_that_fails_is_reported(tmp_path):
 def test_the_source_stays_text_in_a_notebook(clouds):
     page = stoker.DataLoader(clouds, 4).explain()._repr_html_()
     assert "# &lt;b&gt;$1" in page and "tex2jax_ignore" in page
+
+
+class Scaled(Clouds):
+    def __getitem__(self, index):
+        image = Image.open(self.path)
+        image = image.resize((8, 8), resample=Image.BICUBIC)
+        return torch.as_tensor(np.asarray(image) / 255.0)
+
+
+def test_a_line_that_a_cache_would_keep_is_fused_without_one(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (600, 600, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(path := tmp_path / "a.jpg")
+    explanation = stoker.DataLoader(Scaled(str(path)), 4).explain(profile=True)
+    assert line_with("resize", explanation).mode == "fused"
+
+
+class Enumerated(Clouds):
+    def __getitem__(self, index):
+        return [http.HTTPStatus(200).value for _ in range(100)]
+
+
+def test_a_call_of_a_class_is_no_transform():
+    lines = stoker.DataLoader(Enumerated(""), 4).explain(profile=True).lines
+    assert {line.step for line in lines} == {""}

@@ -1,10 +1,10 @@
 """Finds where a script makes its loaders, and spells out the edit for a setting."""
 
 import ast
+import difflib
 import inspect
 import linecache
 import os
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stoker.frameworks.patching import TorchLoader
@@ -35,16 +35,12 @@ def call_that_makes(loader: TorchLoader[Any]) -> LoaderCall | None:
     return None
 
 
-def _find(call: LoaderCall) -> ast.Call | None:
-    try:
-        tree = ast.parse("".join(linecache.getlines(call.file)))
-    except SyntaxError:
-        return None
+def _find(tree: ast.Module, line: int) -> ast.Call | None:
     found = [
         node
         for node in ast.walk(tree)
         if isinstance(node, ast.Call)
-        and node.lineno <= call.line <= (node.end_lineno or 0)
+        and node.lineno <= line <= (node.end_lineno or 0)
         and ast.unparse(node.func).rpartition(".")[2] == "DataLoader"
     ]
     return found[0] if len(found) == 1 else None
@@ -68,11 +64,28 @@ def _replacements(node: ast.Call, options: dict[str, Any]) -> list[tuple[Any, st
     return changes + [(last, f", {format_arguments(added)}", True)] * bool(added)
 
 
-def _diff(call: LoaderCall, options: dict[str, Any]) -> list[str] | None:
-    """Return the lines of a call before and after the edit, or None if it cannot be edited."""
-    if (node := _find(call)) is None or (changes := _replacements(node, options)) is None:
-        return None
-    old = linecache.getlines(call.file)
+def _with_import(lines: list[str], tree: ast.Module, first_call: int) -> list[str]:
+    """Return the lines with `import stoker` below the last import that precedes a call's line."""
+    before = [node for node in tree.body if (node.end_lineno or 0) < first_call]
+    imports = [node for node in before if isinstance(node, (ast.Import, ast.ImportFrom))]
+    if any(ast.unparse(node) == "import stoker" for node in imports):
+        return lines
+    if imports:
+        at = imports[-1].end_lineno or 0
+    else:  # the imports are nested, so it goes above the statement that holds the call
+        holder = tree.body[len(before)]
+        at = min(x.lineno for x in (holder, *getattr(holder, "decorator_list", ()))) - 1
+    return [*lines[:at], "import stoker\n", *lines[at:]]
+
+
+def _edited(file: str, calls: dict[int, dict[str, Any]]) -> list[str] | None:
+    """Return a file's lines after the edit, given each call's line and options, or None."""
+    old, changes = linecache.getlines(file), []
+    tree = ast.parse("".join(old))
+    for number, options in calls.items():
+        if (node := _find(tree, number)) is None or not (own := _replacements(node, options)):
+            return None
+        changes += own
     new = [line.encode() for line in old]  # columns count bytes
     changes.sort(key=lambda x: (x[0].end_lineno, x[0].end_col_offset, x[2]), reverse=True)
     for part, text, follows in changes:
@@ -81,23 +94,22 @@ def _diff(call: LoaderCall, options: dict[str, Any]) -> list[str] | None:
         line, end = new[part.end_lineno - 1], part.end_col_offset
         start = end if follows else part.col_offset
         new[part.end_lineno - 1] = line[:start] + text.encode() + line[end:]
-    edited = [line.decode() for line in new]
-    try:  # the last argument may be in brackets of its own
-        ast.parse("".join(edited))
+    edited = _with_import([line.decode() for line in new], tree, min(calls))
+    ast.parse("".join(edited))  # the last argument may be in brackets of its own
+    return edited
+
+
+def _diff(file: str, calls: dict[int, dict[str, Any]]) -> list[str] | None:
+    """Return a file's edit as a unified diff, or None if one of its calls cannot be edited."""
+    try:
+        new = _edited(file, calls)
     except SyntaxError:
         return None
-    return [*_changed_lines(call.file, old, edited)]
-
-
-def _changed_lines(file: str, old: list[str], new: list[str]) -> Iterator[str]:
-    for number, (before, after) in enumerate(zip(old, new, strict=True), 1):
-        if before != after:
-            yield from (f"{_short(file)}:{number}", f"- {before.strip()}", f"+ {after.strip()}")
-
-
-def _short(file: str) -> str:
-    inside = os.path.join(os.getcwd(), "")
-    return file.removeprefix(inside)
+    if new is None:
+        return None
+    name = os.path.abspath(file).removeprefix(os.path.join(os.getcwd(), ""))
+    lines = difflib.unified_diff(linecache.getlines(file), new, name, name, n=1)
+    return [line.rstrip("\n") for line in lines]
 
 
 def edit_for(
@@ -107,15 +119,15 @@ def edit_for(
 
     Where a call cannot be edited, as when a library makes it, one patch with `options` serves all.
     """
-    merged: dict[LoaderCall | None, dict[str, Any]] = {}
+    by_file: dict[str, dict[int, dict[str, Any]]] = {}
     for call, own in calls:
-        merged.setdefault(call, own)
-    diffs = [call and _diff(call, own) for call, own in merged.items()]
-    if any(diff is None for diff in diffs):
+        if call is not None:
+            by_file.setdefault(call.file, {}).setdefault(call.line, own)
+    diffs = [_diff(file, own) for file, own in by_file.items()]
+    if None in diffs or any(call is None for call, _ in calls):
         return [
             "Add this to the script, below its imports:",
             "+ import stoker",
             f"+ stoker.patch({format_arguments(options)})",
         ]
-    files = ", ".join(dict.fromkeys(_short(call.file) for call in merged if call))
-    return [f"Add `import stoker` to {files}, and change:", *(x for y in diffs for x in y or ())]
+    return [line for diff in diffs for line in diff or ()]

@@ -11,6 +11,8 @@ WORTH_AN_EDIT = 1.1
 """A smaller gain is within the noise of a short measurement."""
 RUN_EPOCHS = 10
 """The length of the run for which a setting is chosen."""
+PROMISED_EPOCHS = 1, 3, RUN_EPOCHS, 100
+"""The lengths of run for which the gain is reported."""
 _UNKNOWN_BATCHES = 1000
 
 
@@ -39,6 +41,8 @@ class LoaderResults:
     measured: dict[str, Measurement] = field(default_factory=dict)
     equal: dict[str, bool | None] = field(default_factory=dict)
     """Whether a setting's batches are torch's, or None if two runs of torch differ too."""
+    passes: int = 1
+    """How often the script reads the loader in one epoch of training."""
 
     @property
     def has_known_length(self) -> bool:
@@ -90,10 +94,10 @@ class LoaderResults:
 
 
 def run_seconds(loaders: list[LoaderResults], setting: str, epochs: int) -> float:
-    """Return the time of so many epochs, each with one pass over every loader of known length."""
+    """Return the time of so many epochs, each with its passes over every loader of known length."""
     counted = [loaders[0], *(x for x in loaders[1:] if x.has_known_length)]
-    pairs = [x.epochs(x.nearest(setting)) for x in counted]
-    return sum(first + later * (epochs - 1) for first, later in pairs)
+    costs = [(*x.epochs(x.nearest(setting)), x.passes * epochs) for x in counted]
+    return sum(first + later * (passes - 1) for first, later, passes in costs)
 
 
 def gain(loaders: list[LoaderResults], setting: str, epochs: int, setup: float = 0.0) -> float:

@@ -1,15 +1,27 @@
 """`stoker doctor`: measures each loader under four settings, and says which edit to make."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+import torch
 
 from stoker import ranks, torch_internals
 from stoker.doctor import estimate
 from stoker.doctor.edits import LoaderCall, edit_for
-from stoker.doctor.estimate import AUTO, CACHE, SWAP, TORCH, LoaderResults, StepCost
+from stoker.doctor.estimate import (
+    AUTO,
+    CACHE,
+    PROMISED_EPOCHS,
+    SWAP,
+    TORCH,
+    LoaderResults,
+    StepCost,
+)
 from stoker.doctor.measuring import Measurement, measure
 from stoker.doctor.trials import TrialSetting, own_options, trial_options
 from stoker.engine.config import spec_of, why_torchs_engine
@@ -40,6 +52,15 @@ class Patient(NamedTuple):
     loader: TorchLoader[Any]
     step: StepCost
     call: LoaderCall | None = None
+    passes: int = 1
+    is_inference: bool = False
+    """Whether the script reads it under `torch.inference_mode()`, where less is compiled."""
+
+    @contextlib.contextmanager
+    def own_modes(self) -> Iterator[None]:
+        """Replace the modes in which the script was stopped, which may be its validation's."""
+        with torch.inference_mode(self.is_inference), torch.autocast("cpu", enabled=False):
+            yield
 
 
 def batch_size_of(loader: TorchLoader[Any]) -> int:
@@ -93,13 +114,20 @@ class _Examination:
         started, loader = clock(), patient.loader
         run = functools.partial(measure, loader, setting, _MEASURED_SHARE * seconds, os.getpid())
         try:
-            return in_subprocess(run, max(self._budget, _PATIENCE_SECONDS))  # type: ignore[no-any-return]
+            with patient.own_modes():
+                return in_subprocess(run, max(self._budget, _PATIENCE_SECONDS))  # type: ignore[no-any-return]
         finally:
             if SPAWN_SECONDS:  # only the measured time counts against the budget
                 self._deadline += clock() - started - seconds
 
-    def results_of(self, patient: Patient, share: float) -> LoaderResults | None:
-        """Try a loader's settings in that share of the time that is left."""
+    def results_of(
+        self, patient: Patient, share: float, earlier: list[LoaderResults]
+    ) -> LoaderResults | None:
+        """Try a loader's settings in that share of the time that is left.
+
+        With no time left, it still gets those that the earlier loaders gain from. Leaving it out
+        would overstate the whole run's gain, and give half of an edit.
+        """
         loader, name = patient.loader, patient.name
         if reason := why_torchs_engine(loader):
             self.problems.append(f"{name}: torch's own iterator runs {reason}.")
@@ -107,11 +135,13 @@ class _Examination:
         settings = _settings(loader)
         sizes = batch_size_of(loader), length(loader), length(loader.dataset)
         results = LoaderResults(patient.step, ranks.cores_for_rank(), *sizes)
-        results.current = _current(loader, settings)
-        seconds = share * (self._deadline - clock()) / len(settings)
-        if seconds <= 0:  # a loader that is begun gets every setting, or the advice would mislead
-            self.problems.append(f"{name}: no time was left for it. Raise --budget.")
-            return None
+        results.current, results.passes = _current(loader, settings), patient.passes
+        seconds = max(0.0, share * (self._deadline - clock()) / len(settings))
+        if earlier and not seconds:
+            chosen = {estimate.choose(earlier, keeps_batches=x) for x in (True, False)} - {None}
+            needed = {x if x in settings else SWAP for x in chosen} | {TORCH, results.current}
+            settings = {key: setting for key, setting in settings.items() if key in needed}
+            self.problems.append(f"{name}: time ran out. Raise --budget to try every setting.")
         for key, setting in settings.items():
             if os.isatty(2):
                 print(f"stoker: trying {setting}", file=sys.stderr, flush=True)
@@ -129,7 +159,7 @@ class _Examination:
     def _compare(self, patient: Patient, results: LoaderResults, stock: TrialSetting) -> None:
         oracle = results.measured[TORCH]
         results.equal = {key: _agree(oracle, x) for key, x in results.measured.items()}
-        if results.equal.get(SWAP) is False:
+        if results.equal.get(SWAP, results.equal.get(CACHE)) is False:
             try:
                 is_repeatable = _agree(oracle, self._trial(patient, stock, 0.0))
             except TrialFailed:
@@ -167,14 +197,16 @@ Examined = list[tuple[Patient, LoaderResults]]
 
 
 def _offer(examined: Examined, setting: str, setup: float | None) -> dict[str, Any]:
-    """Return a setting's edit, and its gain in runs of three lengths."""
+    """Return a setting's edit, and its gain in runs of several lengths."""
     loaders, calls = [results for _, results in examined], []
     for patient, results in examined:
-        options = dict(_OPTIONS[results.nearest(setting)] if SWAP in results.measured else {})
+        if (nearest := results.nearest(setting)) == TORCH:  # the setting failed, or was not tried
+            continue
+        options = dict(_OPTIONS[nearest])
         if patient.loader.persistent_workers and results.current == TORCH:
             options["track_changes"] = False  # or later epochs could differ from torch's
         calls.append((patient.call, options))
-    gains = {str(n): estimate.gain(loaders, setting, n, setup or 0.0) for n in (1, 10, 100)}
+    gains = {str(n): estimate.gain(loaders, setting, n, setup or 0.0) for n in PROMISED_EPOCHS}
     edit = edit_for(calls, _OPTIONS[setting])
     if loaders[0].current != TORCH:
         edit = [f"Add {format_arguments(_OPTIONS[setting])} to the options that stoker is given."]
@@ -194,7 +226,7 @@ def _summary(patient: Patient, results: LoaderResults, advice: dict[str, Any]) -
     if not summary:
         return {}
     stats = summary["stats"] | {"change": offer["options"], "gain": offer["gain"], "notes": []}
-    stats |= {"advice": " ".join(offer.get("edit", ())), "evidence": "Measured by the doctor."}
+    stats |= {"advice": "\n".join(offer.get("edit", ())), "evidence": "Measured by the doctor."}
     stats |= {"verdict": "model"} if advice["model_is_limit"] else {}
     return summary | {"name": patient.name, "stats": stats, "rows": []}
 
@@ -204,7 +236,8 @@ def _explanation(patient: Patient, results: LoaderResults, setting: str) -> dict
     if key == TORCH:
         return {}
     options = trial_options(loader, _settings(loader)[key])
-    found = explained(loader, options, results.measured[key].findings)
+    with patient.own_modes():
+        found = explained(loader, options, results.measured[key].findings)
     for line in found["lines"]:
         if line["reason"] == CACHE_IS_OFF[0]:  # the cache has been tried, and did not pay
             line.update(reason="", cure="")
@@ -217,7 +250,8 @@ def examine(patients: list[Patient], budget: float, setup: float | None) -> dict
     for done, patient in enumerate(patients):
         weight = 1 if done else 2  # the training loader matters most
         share = weight / (weight + len(patients) - done - 1)
-        if (results := examination.results_of(patient, share)) is not None:
+        results = examination.results_of(patient, share, [x for _, x in examined])
+        if results is not None:
             examined.append((patient, results))
     advice: dict[str, Any] = {"problems": examination.problems, "setup_seconds": setup}
     advice["trials"] = [row for x, y in examined for row in _trials(x.name, x.loader, y)]
@@ -229,7 +263,12 @@ def examine(patients: list[Patient], budget: float, setup: float | None) -> dict
         for patient, results in examined
         if not results.has_known_length
     ]
-    if any(results.has_known_length for results in loaders[1:]):
+    if repeated := [patient for patient, _ in examined if patient.passes > 1]:
+        advice["notes"] += [
+            f"{x.name} is read in mid-epoch, so the whole run counts {x.passes:,} passes an epoch."
+            for x in repeated
+        ]
+    elif any(results.has_known_length for results in loaders[1:]):
         advice["notes"].append("The whole run counts one pass over each loader in every epoch.")
     same, best = (estimate.choose(loaders, keeps_batches=x) for x in (True, False))
     advice |= {

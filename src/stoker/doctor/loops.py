@@ -15,8 +15,11 @@ from stoker.doctor.measuring import bytes_in
 from stoker.engine.sampling.epoch import length
 from stoker.frameworks.patching import TorchLoader
 from stoker.metrics import clock
+from stoker.system import host
 
 _MIN_STOCK, _MAX_STOCK, _STOCK_BYTES = 3, 30, 1 << 30
+_MIN_JUDGED_SECONDS = 0.1
+"""In a shorter time, one interruption would make the machine look busy."""
 
 
 def _now() -> StepCost:
@@ -46,6 +49,9 @@ class TimedLoop:
         self._handed_at: StepCost | None = None
         self._stock: collections.deque[Any] | None = None
         self._thread, self._spent = 0, 0.0
+        self._stocked_at = self._queued_at = 0.0
+        self.queued_share = 0.0
+        """The share of the timed steps that was spent waiting for a core."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_batches"), name)
@@ -74,9 +80,13 @@ class TimedLoop:
         if handed_at is not None:
             self._steps.append(StepCost(now.seconds - handed_at.seconds, now.cpu - handed_at.cpu))
             self._spent += self._steps[-1].seconds
-        if self.trains and self._stock is None:
+        if self._stock is not None:
+            queued = host.seconds_queued() - self._queued_at
+            self.queued_share = queued / max(now.seconds - self._stocked_at, _MIN_JUDGED_SECONDS)
+        elif self.trains:
             del self._steps[:-1]  # earlier ones were a framework's reading ahead
             self._stock, self._spent = self._take_stock(), 0.0
+            self._stocked_at, self._queued_at = clock(), host.seconds_queued()
         if self._spent > self._seconds or (self._stock is not None and not self._stock):
             self._stop(self)
         started = clock()

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import math
 import os
 import sys
@@ -146,6 +147,7 @@ def measure(
     """Measure a setting for about so long. `script` is the process whose loader this is."""
     sys.stdout = sys.stderr
     warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
     _inherited = context_of(loader)  # held, since its workers are not this process's to end
     context = vars(loader)["_stoker_context"] = LoaderContext()
     epochs, memory_before = _Epochs(loader, setting), _memory(script)

@@ -74,11 +74,9 @@ def _trial_rows(trial: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _promise(offer: dict[str, Any], has_setup: bool) -> str:
-    first, *more = (f"{gain:.1f}" for gain in offer["gain_by_epochs"].values())
-    return (
-        f"A run of 1 epoch would be about {first} times as fast, one of 10 epochs {more[0]}, and "
-        f"one of 100 {more[1]}{', start-up included' * has_setup}."
-    )
+    gains = offer["gain_by_epochs"].items()
+    runs = ", ".join(f"{gain:.1f}x for {counted(int(n), 'epoch')}" for n, gain in gains)
+    return f"The speed-up would be about {runs}{', start-up included' * has_setup}."
 
 
 def _result(advice: dict[str, Any]) -> str:

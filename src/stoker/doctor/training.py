@@ -37,6 +37,7 @@ _STEP_SHARE, _TRIAL_SHARE = 1 / 6, 2 / 3
 """The shares of the budget for timing the step, and for the trials."""
 _MAX_LOADERS, _MAX_UNFED_STEPS = 4, 50
 _PARENT_SECONDS = 30
+_BUSY_SHARE = 0.2
 _NATIVE_WRITERS = {
     ("torch.serialization", "save"): "f",
     ("torch.jit._serialization", "save"): "f",
@@ -58,6 +59,10 @@ class ScriptDoctor:
         self._orders, self._folder = orders, Path(orders["folder"])
         self._made: list[MadeLoader] = []
         self._iterated: dict[int, TorchLoader[Any]] = {}
+        self._in_inference: set[int] = set()
+        """The ids of the datasets that the script reads under `torch.inference_mode()`."""
+        self._passes: dict[int, int] = {}
+        """How often an epoch reads a dataset, by its id, if that was seen in mid-epoch."""
         self._loops: weakref.WeakSet[TimedLoop] = weakref.WeakSet()
         self._fed: TimedLoop | None = None
         """The loop that trains."""
@@ -83,6 +88,11 @@ class ScriptDoctor:
     def on_iter(self, loader: TorchLoader[Any], begin: Callable[[], Any]) -> Any:
         if not self._is_examined():
             return begin()
+        if torch.is_inference_mode_enabled():
+            self._in_inference.add(id(loader.dataset))
+        if (fed := self._fed) is not None and loader.dataset is not fed.loader.dataset:
+            # One batch may be a mere look, which is a part of the step. A second one is a pass.
+            return TimedLoop(loader, begin(), 0.0, functools.partial(self._stop_in_pass, fed))
         # An epoch has ended unseen: it was cut short by a limit on its steps, or read ahead.
         if self._fed is not None or (id(loader) in self._iterated and len(self._backwards) > 1):
             self.stop(self._fed)
@@ -92,6 +102,12 @@ class ScriptDoctor:
         self._loops.add(loop)
         self._latest = loop
         return loop
+
+    def _stop_in_pass(self, fed: TimedLoop, other: TimedLoop) -> NoReturn:
+        """Stop in a pass over another loader, which is taken to recur after as many steps."""
+        other.close_workers()
+        self._passes[id(other.loader.dataset)] = max(1, (length(fed.loader) or 0) // fed.count)
+        self.stop(fed)
 
     def on_backward(self) -> None:
         if not self._is_examined():
@@ -149,6 +165,11 @@ class ScriptDoctor:
             notes.append("The loop that was timed has no backward pass, so it may not be training.")
         elif len(patients) == 1 and loop is not None:
             notes.append("A loader that the script makes after its first steps is not counted.")
+        if loop is not None and loop.queued_share > _BUSY_SHARE:
+            notes.append(
+                f"The machine is busy: the step waited for a core {loop.queued_share:.0%} of its "
+                "time. Do not rely on these times or on the result; run again when it is idle."
+            )
         began = time.time() if loop is None else loop.began + loop.warm_up_seconds
         budget = _TRIAL_SHARE * self._orders["budget"]
         report = examine(patients[:_MAX_LOADERS], budget, began - self._orders["began"])
@@ -179,7 +200,9 @@ class ScriptDoctor:
                 scale *= 1.0 if loop is None else loop.forward_share
             if name in (x.name for x in patients):
                 name += f" (loader {len(patients) + 1})"
-            patients.append(Patient(name, loader, step.times(scale), made and made.call))
+            key, call = id(loader.dataset), made and made.call
+            use = self._passes.get(key, 1), key in self._in_inference
+            patients.append(Patient(name, loader, step.times(scale), call, *use))
         return patients
 
 

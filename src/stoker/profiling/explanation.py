@@ -39,7 +39,8 @@ def explain_loader(
     if profile is False:
         return found
     is_lazy = found.deferred or may_cache(spec)
-    read = functools.partial(profile_samples, loader, bool(profile), is_lazy)
+    fuses_uncached = found.deferred and not has_cache
+    read = functools.partial(profile_samples, loader, bool(profile), is_lazy, fuses_uncached)
     try:
         samples = in_subprocess(read, _ASKED_SECONDS if profile else _UNASKED_SECONDS)
     except (TrialFailed, OSError) as error:

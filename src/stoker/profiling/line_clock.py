@@ -75,7 +75,7 @@ class LineClock:
         if kind == "step":
             transform = frame.f_locals.get("self")
             is_list = inspect.getattr_static(transform, "transforms", None) is not None
-            if outer is None or outer.step or is_list:
+            if outer is None or outer.step or is_list or transform is None:
                 return False
             frame.f_trace_lines = False
             place = outer._replace(step=type(transform).__name__)

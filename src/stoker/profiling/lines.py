@@ -48,7 +48,8 @@ class _Labeller:
         return bool(self._profile.deferred.get(place))
 
     def _is_fused(self, place: CodePlace) -> bool:
-        is_traced = (place.file, place.line) in self._profile.cacheable and not place.step
+        profile, line = self._profile, (place.file, place.line)
+        is_traced = line in profile.cacheable and line not in profile.fused and not place.step
         return self._explanation.deferred and self._is_deferred(place) and not is_traced
 
     def _is_cacheable(self, place: CodePlace) -> bool:

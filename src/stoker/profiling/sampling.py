@@ -43,6 +43,8 @@ class SampleProfile(NamedTuple):
     uncacheable: dict[Line, str]
     """The lines with a call that a cache cannot keep, and why."""
     has_hits: bool
+    fused: frozenset[Line] = frozenset()
+    """The lines whose steps are deferred even with no cache, if that was asked."""
 
 
 class _Reader:
@@ -97,7 +99,9 @@ class _StepCounter:
         return self._answers
 
 
-def profile_samples(loader: DataLoader[Any], collates: bool, is_lazy: bool) -> SampleProfile:
+def profile_samples(
+    loader: DataLoader[Any], collates: bool, is_lazy: bool, fuses_uncached: bool
+) -> SampleProfile:
     """Profile a few samples, with the collate function if `collates`. Call this in a subprocess."""
     warnings.simplefilter("ignore")
     logging.disable()
@@ -109,16 +113,30 @@ def profile_samples(loader: DataLoader[Any], collates: bool, is_lazy: bool) -> S
     seconds = {place: total / max(1, samples) for place, total in times.totals.items()}
     if is_lazy:
         with contextlib.suppress(OSError):  # there may be no room for the cache
-            return _with_lazy_run(seconds, reader, count)
+            profile = _with_lazy_run(seconds, reader, count)
+            return profile._replace(fused=_fused_lines(reader)) if fuses_uncached else profile
     return SampleProfile(seconds, {}, set(), {}, has_hits=False)
+
+
+def _lazy_context() -> LoaderContext:
+    context = LoaderContext()
+    context.profile.decision.record(LazyStrategy.name, KEPT)
+    context.profile.decision.record(VectorisedStrategy.name, "only the lazy run is of interest")
+    return context
+
+
+def _fused_lines(reader: _Reader) -> frozenset[Line]:
+    """Read a batch with no cache, and return the lines that defer a step."""
+    counter = _StepCounter()
+    steps = LineClock(counter.count, counter.on_call)
+    steps.run(lambda: reader.read(Options(), _lazy_context(), 1))
+    return frozenset((place.file, place.line) for place, count in steps.totals.items() if count)
 
 
 def _with_lazy_run(seconds: dict[CodePlace, float], reader: _Reader, count: int) -> SampleProfile:
     """Read the batches twice with a cache of this process's own, and watch the second time."""
     # Ranks that ask for the same size share one cache.
-    options, context = Options(cache_bytes=(1 << 30) + os.getpid()), LoaderContext()
-    context.profile.decision.record(LazyStrategy.name, KEPT)
-    context.profile.decision.record(VectorisedStrategy.name, "only the lazy run is of interest")
+    options, context = Options(cache_bytes=(1 << 30) + os.getpid()), _lazy_context()
     reader.read(options, context, count)
     counter = _StepCounter()
     steps = LineClock(counter.count, counter.on_call)
