@@ -288,6 +288,14 @@ def test_no_loader_is_left_out_or_tried_in_the_mode_of_another(monkeypatch):
     assert [x for x in tried if x[0] == 4] == [(4, "torch", True), (4, "stoker", True)]
 
 
+def test_one_slow_trial_of_torch_promises_nothing(monkeypatch):
+    trials = itertools.chain([measured(0.4)], itertools.repeat(measured(0.1)))
+    monkeypatch.setattr(examine, "in_subprocess", lambda *_: next(trials))
+    monkeypatch.setattr(examine, "_explanation", lambda *_: {})
+    patient = examine.Patient("a", torch.utils.data.DataLoader(range(20)), StepCost())
+    assert examine.examine([patient], PATIENCE, None)["doctor"]["advised"] is None
+
+
 def test_a_step_that_waits_for_a_core_is_noticed(monkeypatch):
     monkeypatch.setattr(loops.host, "seconds_queued", itertools.count(step=PATIENCE).__next__)
     loader = torch.utils.data.DataLoader(range(5))

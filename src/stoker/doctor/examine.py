@@ -136,7 +136,8 @@ class _Examination:
         sizes = batch_size_of(loader), length(loader), length(loader.dataset)
         results = LoaderResults(patient.step, ranks.cores_for_rank(), *sizes)
         results.current, results.passes = _current(loader, settings), patient.passes
-        seconds = max(0.0, share * (self._deadline - clock()) / len(settings))
+        trials = len(settings) + (not earlier)  # the training loader's baseline is tried twice
+        seconds = max(0.0, share * (self._deadline - clock()) / trials)
         if earlier and not seconds:
             chosen = {estimate.choose(earlier, keeps_batches=x) for x in (True, False)} - {None}
             needed = {x if x in settings else SWAP for x in chosen} | {TORCH, results.current}
@@ -154,7 +155,21 @@ class _Examination:
         if not {TORCH, results.current} <= results.measured.keys():
             return None
         self._compare(patient, results, settings[TORCH])
+        if not earlier and estimate.choose([results], keeps_batches=False):
+            self._confirm(patient, results, settings[results.current], seconds)
         return results
+
+    def _confirm(
+        self, patient: Patient, results: LoaderResults, current: TrialSetting, seconds: float
+    ) -> None:
+        """Measure the script's own setting again, and keep the quicker of the two.
+
+        Otherwise one disturbed trial would make every other setting look like a gain.
+        """
+        with contextlib.suppress(TrialFailed):
+            both = results.measured[results.current], self._trial(patient, current, seconds)
+            quicker = min(both, key=lambda x: results.seconds(x.later, results.step))
+            results.measured[results.current] = quicker
 
     def _compare(self, patient: Patient, results: LoaderResults, stock: TrialSetting) -> None:
         oracle = results.measured[TORCH]
@@ -246,7 +261,8 @@ def _explanation(patient: Patient, results: LoaderResults, setting: str) -> dict
 
 def examine(patients: list[Patient], budget: float, setup: float | None) -> dict[str, Any]:
     """Return the report. `setup` is the time that a script takes to reach its first step."""
-    examination, examined = _Examination(budget), []
+    examination = _Examination(budget)
+    examined: Examined = []
     for done, patient in enumerate(patients):
         weight = 1 if done else 2  # the training loader matters most
         share = weight / (weight + len(patients) - done - 1)
