@@ -8,7 +8,7 @@ import pytest
 import torch
 from compiling import described
 from deferring import always_deferring, compare, reading, write_photos
-from support import assert_parity, seed_all
+from support import FORK, assert_parity, seed_all
 from torch.utils.data import default_collate
 
 import stoker
@@ -230,3 +230,31 @@ def test_skipped_samples_and_the_dynamic_schedule(paths):
     options = {"on_error": "skip", "drop_last": True, "schedule": "dynamic"}
     with always_deferring(), pytest.warns(stoker.StokerWarning):
         assert described(epoch(compile=True)) == described(epoch(compile=False))
+
+
+def lists(samples):
+    images, labels = zip(*samples, strict=True)
+    return {"images": images, "first": images[0], "labels": labels}
+
+
+def lists_and_grows(samples):
+    return [image.resize_(2 * image.numel()).zero_() if i % 2 else image for image, i in samples]
+
+
+@pytest.mark.parametrize("image", [RAGGED, TENSOR.format("") + ".float()"])
+def test_listed_images_are_rendered_into_a_workers_buffers(paths, image, monkeypatch):
+    monkeypatch.setattr(collating, "_MIN_PLACED", 0)
+    monkeypatch.setattr("stoker.transport.buffers.SMALL_BYTES", 1024)
+    dataset = reading(paths, f"{image}, i")
+    options = {"num_workers": 1, "multiprocessing_context": "fork"}
+    with always_deferring():
+        assert_parity(lambda kind: kind(dataset, 3, collate_fn=lists_and_grows, **options), 1)
+        copied, compute = FORK.Value("i"), LazyTensor.compute
+
+        def counting(tensor):
+            copied.value += 1
+            return compute(tensor)
+
+        monkeypatch.setattr(LazyTensor, "compute", counting)
+        assert_parity(lambda kind: kind(dataset, 2, collate_fn=lists, **options), 1)
+    assert copied.value <= 4 < len(dataset)  # the first batches are read in pieces, and weighed

@@ -5,7 +5,7 @@ A proxy lives only in the variables, arguments and results of rewritten function
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 Prepared = Callable[[], Any]
@@ -46,6 +46,10 @@ class Proxy:
 
     def length(self) -> int | None:
         """Return what `len` would, or None if only the value can tell."""
+        return None
+
+    def own_strides(self) -> Sequence[int] | None:
+        """Return the strides of a plain tensor that shares no memory, and has a `writer`."""
         return None
 
     def bound_method(self, name: str) -> Any:

@@ -115,11 +115,16 @@ class LazyTensor(Proxy):
     def held_bytes(self) -> int:
         return rendering.held_bytes(self.image) + sum(x.nbytes for _, x in self.patches)
 
+    def own_strides(self) -> list[int] | None:
+        is_plain = self.kind is torch.Tensor and not self.is_shared
+        return self.probe.strides_for(*self.shape[1:]) if is_plain else None
+
     def compute(self) -> torch.Tensor:
         strides = self.probe.strides_for(*self.shape[1:])
         with torch.inference_mode(self.is_inference):
             tensor = torch.empty_strided(self.shape, strides, dtype=self.dtype, device=self.device)
-            self.writer(tensor)()
+            # Through another storage, since one that is rendered into cannot be resized.
+            self.writer(torch.from_dlpack(tensor))()  # type: ignore[attr-defined]
             return tensor if self.kind is torch.Tensor else tensor.as_subclass(self.kind)
 
     def example(self) -> torch.Tensor:

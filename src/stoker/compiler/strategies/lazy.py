@@ -97,7 +97,7 @@ class LazyStrategy(MapPipeline):
 
     def _collate(self, samples: Any, allocator: Allocator | None) -> Any:
         if self._keeps_proxies and any(type(sample) in PROXIES for sample in samples):
-            return self._lazy_collate(samples)
+            return self._lazy_collate(samples, None if allocator is None else allocator.empty)
         return super()._collate(samples, allocator)
 
     def _read_each(
