@@ -288,3 +288,10 @@ def test_trying_a_dataset_leaves_no_traceback_on_an_error_that_it_keeps():
     data = dataset_of("if i == 9:\n raise self.error\nreturn i", error=ValueError())
     assert "an error that it keeps" in str(stoker.DataLoader(data, 8).explain())
     assert data.error.__traceback__ is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.uint8, torch.int64])
+def test_a_number_is_compared_in_the_dtype_that_torch_takes(dtype):
+    x = torch.tensor([5, 6, 7, 0.1, 2**24, 255, -0.0, 0.5] * 3, dtype=torch.float64).to(dtype)
+    body = "x = self.x[i]\nreturn x <= 0.1, x == 2**24 + 1, x > -1, x != 0, x >= 0.5, x < 1e-50"
+    assert compare(lambda: dataset_of(body, x=x)) == 1

@@ -192,6 +192,22 @@ def pointwise(step: KernelCall, value: Any, *given: Any, **named: Any) -> Values
     return step.on_array(value.array().copy(), *given, **named)
 
 
+def _comparison(ufunc: np.ufunc, step: KernelCall, left: Any, right: Any) -> Values:
+    """Compare tensors with a number in their dtype, as torch does but without calling it."""
+    spec = _numeric_spec(left)
+    if spec is not None and spec.kind is torch.Tensor and type(right) in (int, float):
+        keeps_dtype = spec.dtype.char in "fd" or (spec.dtype.kind in "iu" and type(right) is int)
+        if keeps_dtype and (right == 0 or 1e-30 < abs(right) < 1e30):
+            if (number := _rows_of(right, spec.dtype)) is not None:
+                return then(left.array(), ufunc, number)
+    return pointwise(step, left, right)
+
+
+_COMPARISONS = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
+_COMPARISONS |= {"gt": np.greater, "ge": np.greater_equal}
+OPERATOR_KERNELS |= {name: functools.partial(_comparison, x) for name, x in _COMPARISONS.items()}
+
+
 def zeros_like(step: KernelCall, _model: Column, *, dtype: Any = None) -> Values:
     return np.zeros((step.size, *step.spec.shape), step.spec.dtype)
 

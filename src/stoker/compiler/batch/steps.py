@@ -343,7 +343,7 @@ for _name in f"{_BINARY} {_POINTWISE} pos".split():
     _guard = Guard((Tensor, f"__{side}{_bare}__") for side in ("", "r", "i"))
     (_op,) = define(operator, _name, is_fresh=_name != "pos", guard=_guard)
     _op.name = f"operator {_bare}"
-    _op.kernel = kernels.pointwise if _name in _POINTWISE.split() else _kernel
+    _op.kernel = _kernel or (kernels.pointwise if _name in _POINTWISE.split() else None)
     OPERATORS[_name] = functools.partial(_operate, _op)
     if _name in _BINARY.split():
         _op = Op(f"operator i{_bare}", getattr(operator, f"i{_bare}"), writes_to(0), guard=_guard)
