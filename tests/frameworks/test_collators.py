@@ -382,6 +382,17 @@ def test_auto_in_the_trainer_gives_what_workers_would(change):
     assert_same(run("auto"), (run(1)[0], 0))
 
 
+def test_auto_reads_a_subset_in_the_trainer_as_it_was_at_iter():
+    def run(workers):
+        subset = Subset(Subset(table(rows("input_ids")), range(2, 22)), [*range(19, 3, -1)])
+        options = {"num_workers": workers, "collate_fn": DataCollatorWithPadding(tokenizer())}
+        batches = iter(loader := stoker.DataLoader(subset, 4, schedule="dynamic", **options))
+        subset.indices.reverse()
+        return list(batches), loader.stats().workers
+
+    assert_same(run("auto"), (run(1)[0], 0))
+
+
 @pytest.mark.parametrize("name", ["masked", "sequences"])
 def test_auto_leaves_draws_and_models_to_workers(name):
     make, columns = COLLATORS[name]

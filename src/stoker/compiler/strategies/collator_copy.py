@@ -1,7 +1,7 @@
 """Loaders with Transformers' collators that need no workers. Runs in the trainer.
 
-The dataset is a Hugging Face table, and the collator neither draws nor calls a model.
-Workers would have both as they were at `iter()`, so the trainer reads copies.
+The dataset is a Hugging Face table or a `Subset` of one, and the collator neither draws nor calls a
+model. Workers would have both as they were at `iter()`, so the trainer reads copies.
 """
 
 import copy
@@ -18,7 +18,8 @@ from stoker.compiler.collate.originals import Originals, has_own_methods
 from stoker.compiler.collate.padding import Padding
 from stoker.compiler.strategies import arrow
 from stoker.fetch.runner import Declined
-from stoker.fetch.spec import FetchSpec
+from stoker.fetch.spec import FetchSpec, look_through
+from stoker.torch_internals import is_unpatched
 
 _SEEDING = Originals({transformers.TRAINER: "seed_worker set_seed"})
 
@@ -59,10 +60,22 @@ def _with_own_settings(value: Any) -> Any:
 
 
 def applies(spec: FetchSpec) -> bool:
-    return type(spec.dataset) is not Subset and _is_pure(spec.collate_fn) and arrow.applies(spec)
+    subsets = look_through(spec.dataset)[1]
+    if subsets and not (is_unpatched(Subset) and all(map(_has_plain_indices, subsets))):
+        return False
+    return _is_pure(spec.collate_fn) and arrow.applies(spec)
+
+
+def _has_plain_indices(subset: Any) -> bool:
+    indices = subset.indices
+    is_listed = type(indices) in (list, tuple) and set(map(type, indices)) <= {int}
+    return (is_listed or type(indices) is range) and "__getitems__" not in vars(subset)
 
 
 def private_copy(spec: FetchSpec) -> FetchSpec:
     """Return the spec with copies of its dataset and collator. They share the immutable table."""
-    dataset, collator = copy.deepcopy(spec.dataset), _with_own_settings(spec.collate_fn)
+    table, subsets = look_through(spec.dataset)
+    dataset, collator = copy.deepcopy(table), _with_own_settings(spec.collate_fn)
+    for subset in reversed(subsets):
+        dataset = Subset(dataset, subset.indices[:])
     return dataclasses.replace(spec, dataset=dataset, collate_fn=collator)
