@@ -197,9 +197,9 @@ def _comparison(ufunc: np.ufunc, step: KernelCall, left: Any, right: Any) -> Val
     spec = _numeric_spec(left)
     if spec is not None and spec.kind is torch.Tensor and type(right) in (int, float):
         keeps_dtype = spec.dtype.char in "fd" or (spec.dtype.kind in "iu" and type(right) is int)
-        if keeps_dtype and (right == 0 or 1e-30 < abs(right) < 1e30):
-            if (number := _rows_of(right, spec.dtype)) is not None:
-                return then(left.array(), ufunc, number)
+        fits = keeps_dtype and (right == 0 or 1e-30 < abs(right) < 1e30)
+        if fits and (number := _rows_of(right, spec.dtype)) is not None:
+            return then(left.array(), ufunc, number)
     return pointwise(step, left, right)
 
 
