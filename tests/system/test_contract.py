@@ -1,8 +1,11 @@
 """What `system/` promises on every platform."""
 
+import ctypes
 import faulthandler
+import mmap
 import os
 import random
+import sys
 import threading
 import uuid
 
@@ -196,3 +199,15 @@ def test_what_a_process_shares_and_what_its_crash_leaves():
 def test_limits_are_known():
     limit, free = limits.memory()
     assert 0 < free <= limit and limits.cores() > 0 and limits.max_workers() > 8
+
+
+@pytest.mark.parametrize("access", [mmap.ACCESS_COPY, mmap.ACCESS_WRITE])
+@pytest.mark.parametrize(("pages", "used"), [(0, 0), (16, 3), (16, 16)])
+def test_memory_is_zeroed_exactly_or_else_refused(access, pages, used):
+    memory, size = mmap.mmap(-1, 20 * mmap.PAGESIZE, access=access), pages * mmap.PAGESIZE + 9
+    memory.write(b"x" * (used * mmap.PAGESIZE + 99))
+    memory[7 + size : 9 + size] = b"xx"
+    is_done = host.zero_if_untouched(ctypes.addressof(ctypes.c_char.from_buffer(memory, 7)), size)
+    is_possible = sys.platform == "linux" and access == mmap.ACCESS_COPY and used < pages
+    assert bool(is_done) == is_possible
+    assert not is_done or memory[6 : 8 + size] == b"x" + bytes(size) + b"x"

@@ -26,4 +26,5 @@ def libc() -> ctypes.CDLL:
     library.mmap.restype = pointer
     library.munmap.argtypes = (pointer, size)
     library.madvise.argtypes = (pointer, size, flag)
+    library.mincore.argtypes = (pointer, size, pointer)
     return library

@@ -1,6 +1,7 @@
 """The Linux versions of the platform-specific calls. Any process."""
 
 import contextlib
+import ctypes
 import fcntl
 import mmap
 import os
@@ -52,6 +53,24 @@ def prefer_huge_pages(address: int, size: int) -> None:
     skipped = -address % HUGE_PAGE
     if size - skipped >= HUGE_PAGE:
         libc().madvise(address + skipped, (size - skipped) & -HUGE_PAGE, _MADV_HUGEPAGE)
+
+
+def zero_if_untouched(address: int, size: int) -> bool:
+    """Zero new memory without faulting them in, or else return False.
+
+    Memory that has been used before is quicker to fill than to give back.
+    """
+    page, end = mmap.PAGESIZE, address + size
+    first, last = address + -address % page, end - end % page
+    state = (ctypes.c_ubyte * 1)()
+    if last <= first or libc().mincore(last - page, page, state) or state[0] & 1:  # it is resident
+        return False
+    ctypes.memset(first, 1, 1)  # which only private, anonymous memory forgets
+    if libc().madvise(first, last - first, mmap.MADV_DONTNEED) or any(ctypes.string_at(first, 1)):
+        return False
+    ctypes.memset(address, 0, first - address)
+    ctypes.memset(last, 0, end - last)
+    return True
 
 
 def discard_pages(address: int, size: int) -> None:

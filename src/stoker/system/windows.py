@@ -15,6 +15,7 @@ def _nothing(*_arguments: object) -> None:
 
 
 populate = discard_pages = keep_big_blocks = use_huge_pages = prefer_huge_pages = _nothing
+zero_if_untouched = _nothing
 yield_to_waker = die_with_parent = _nothing
 
 

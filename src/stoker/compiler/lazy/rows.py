@@ -37,6 +37,12 @@ def empty_batch(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return batch
 
 
+def zeroed_batch(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Allocate a big batch of zeros. The system's new pages need no second pass."""
+    batch = empty_batch(shape, dtype)
+    return batch if host.zero_if_untouched(batch.data_ptr(), batch.nbytes) else batch.zero_()
+
+
 class LocalAllocator(Allocator):
     """Allocates a batch that stays in this process, and renders on as many threads as torch may.
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from stoker.compiler.collate.lists import tensor_from
-from stoker.compiler.lazy.rows import empty_batch
+from stoker.compiler.lazy.rows import zeroed_batch
 from stoker.compiler.lazy.run import LazyRun
 from stoker.torch_internals import has_modes
 
@@ -50,4 +50,4 @@ def zeros(
     if not is_here or not any(dtype is x for x in _BATCH_DTYPES):
         return None
     run.deferred_steps += 1
-    return empty_batch(shape, dtype).zero_()
+    return zeroed_batch(shape, dtype)
