@@ -1,7 +1,6 @@
 import cv2
-import numpy as np
 import pytest
-from deferring import compare, mask_files, reading, write_arrays, write_photos
+from deferring import compare, mask_files, reading, write_photos
 from support import assert_same
 
 import stoker
@@ -29,23 +28,3 @@ def test_a_mask_is_read_as_opencv_reads_it(tmp_path, flags, steps):
     dataset = reading(paths, f"x = cv2.imread(path{flags})\nreturn x, x is None or x.strides")
     type(dataset).__getitem__.__globals__["cv2"] = cv2
     assert compare(dataset, 1, fails=None, collate_fn=list) == steps
-
-
-@pytest.mark.usefixtures("small_arrays_count")
-@pytest.mark.parametrize(
-    ("arguments", "is_quick"),
-    [
-        ("x, table", True),
-        ("x[::-1, 3:, ::-1], table.reshape(256, 1, 3)", True),
-        ("x, table[..., 0]", False),
-        ("x, table.astype('f4')", False),
-        ("x, table, x", False),
-        ("x[..., :2], table", False),
-    ],
-)
-def test_a_table_for_each_channel_is_applied_as_by_opencv(tmp_path, arguments, is_quick):
-    table = np.random.default_rng(0).integers(0, 256, (1, 256, 3), np.uint8)
-    body = f"x, table = np.load(path), self.table\nreturn cv2.LUT({arguments}), x"
-    dataset = reading(write_arrays(tmp_path), body, table=table)
-    type(dataset).__getitem__.__globals__["cv2"] = cv2
-    assert compare(dataset, fails=None, collate_fn=list) == 4 * is_quick

@@ -48,7 +48,6 @@ _unloaded = {
     "tokenizers": "tokenizers",
     "webdataset": "webdataset",
     "albumentations": "albumentations",
-    "ultralytics.data.augment": "ultralytics",
     "monai.transforms": "monai",
 }
 """The module in `libraries/` for each library, until the user's program has imported that."""

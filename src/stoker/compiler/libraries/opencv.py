@@ -18,7 +18,6 @@ from stoker.compiler.registry import (
     UNLOOPED,
     Only,
     Returns,
-    add_lowering,
     define,
     reads_file,
 )
@@ -79,7 +78,6 @@ _define("medianBlur Laplacian", 2, "grey, 5")
 _define("add subtract multiply divide absdiff bitwise_and bitwise_or bitwise_xor", 2, "grey, grey")
 _define("erode dilate", 2, "grey, grey[:3, :3]")
 _define("LUT", 2, "grey, np.arange(256, dtype='u1')")
-add_lowering(cv2, "LUT", lowering.look_up, "tabulate")
 _define("GaussianBlur", 3, "x, (3, 3), 0")
 _define("warpAffine", 3, "x, np.eye(3)[:2], (2, 2)")
 _define("warpPerspective", 3, "x, np.eye(3), (2, 2)")

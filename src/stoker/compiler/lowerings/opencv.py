@@ -1,4 +1,4 @@
-"""Lowerings of the calls of OpenCV on real bytes that the kernels make sooner. Any process."""
+"""The lowering of `cv2.imread` for masks, which a kernel decodes sooner. Any process."""
 
 import io
 import os
@@ -8,15 +8,14 @@ from typing import Any
 import cv2
 import numpy as np
 
-from stoker.compiler.lazy import scope
 from stoker.compiler.lazy.run import LazyRun
-from stoker.compiler.lazy.values import Prepared, given, materialise
+from stoker.compiler.lazy.values import given
 from stoker.kernels import pixels, png
 from stoker.kernels.pixels import Array
 
 _MASK_FLAGS = cv2.IMREAD_UNCHANGED, cv2.IMREAD_GRAYSCALE, cv2.IMREAD_COLOR
 _HAS_OWN_LIMITS = any(name.startswith("OPENCV_IO_MAX") for name in os.environ)
-_imdecode, _imencode, _lut = cv2.imdecode, cv2.imencode, cv2.LUT
+_imdecode, _imencode = cv2.imdecode, cv2.imencode
 
 
 def is_usual_name(filename: Any) -> bool:
@@ -24,7 +23,7 @@ def is_usual_name(filename: Any) -> bool:
     return type(filename) is str and (os.name != "nt" or filename.isascii())
 
 
-def mask_in(file: bytes, flags: int) -> Array | None:
+def _mask_in(file: bytes, flags: int) -> Array | None:
     """Return what OpenCV makes of a file, if that is a grey PNG which the kernel takes."""
     if (size := png.grey_size(file[: png.HEAD_BYTES], len(file))) is None:
         return None
@@ -36,7 +35,7 @@ def mask_in(file: bytes, flags: int) -> Array | None:
 
 def _masks_agree(_: None) -> bool:
     file = _imencode(".png", (np.indices((200, 200)).sum(0) // 9).astype(np.uint8))[1]
-    pairs = [(mask_in(file.tobytes(), flags), _imdecode(file, flags)) for flags in _MASK_FLAGS]
+    pairs = [(_mask_in(file.tobytes(), flags), _imdecode(file, flags)) for flags in _MASK_FLAGS]
     return all(ours is None or np.array_equal(ours, theirs) for ours, theirs in pairs)
 
 
@@ -60,34 +59,8 @@ def read_mask(run: LazyRun, _: Any, filename: Any, flags: Any = cv2.IMREAD_COLOR
         return None
     if type(flags) is not int or flags not in _MASK_FLAGS or _HAS_OWN_LIMITS:
         return None
-    mask = mask_in(run.files.timed(lambda: _mask_file(filename)), flags)
+    mask = _mask_in(run.files.timed(lambda: _mask_file(filename)), flags)
     if mask is None or not run.checks.passes("decoding a mask for OpenCV", _masks_agree, None):
         return None
     run.deferred_steps += 1
     return given(mask)
-
-
-def _looked_up(image: Array, table: Array) -> Array:
-    target, rows = np.empty(image.shape, np.uint8), table.reshape(256, 3).T.copy()
-    pixels.lookup(pixels.planes_of(image, 3), rows, pixels.planes_of(target, 3))
-    return target
-
-
-def _tables_agree(pair: tuple[Array, Array]) -> bool:
-    return np.array_equal(_looked_up(*pair), _lut(*pair))
-
-
-def look_up(run: LazyRun, _function: Any, src: Any, lut: Any) -> Prepared | None:
-    """Lower `LUT` with a table for each of three channels."""
-    if not scope.is_bytes(src):
-        return None
-    image, table = materialise(src), materialise(lut)
-    if {type(image), type(table)} != {np.ndarray} or table.dtype != np.uint8:
-        return None
-    if image.shape[2:] != (3,) or table.shape not in ((1, 256, 3), (256, 1, 3)):
-        return None
-    if not run.checks.passes("a table for OpenCV", _tables_agree, (image, table)):
-        return None
-    run.deferred_steps += 1
-    run.credit()
-    return given(_looked_up(image, table))
