@@ -32,6 +32,7 @@ from stoker.compiler.lazy.values import (
     materialise,
     spread,
 )
+from stoker.compiler.memo.sites import CallSite
 from stoker.compiler.memo.tracer import CallSites, Tracer
 from stoker.compiler.memo.tracked import Tracked
 from stoker.compiler.registry import OPS, Op, Returns
@@ -92,6 +93,11 @@ class LazyRun(Follower):
     def one_offs(self) -> int:
         """How often slow work was done that will not be repeated."""
         return self._one_offs + self.checks.count
+
+    def starting_site(self, op: Op) -> CallSite | None:
+        """Return the current site of a call that has no proxy, if that call may be traced."""
+        site = None if self.tracer is None else self.tracer.site_of(op)
+        return site if site is not None and site.may_start else None
 
     def begin_batch(self) -> None:
         if self.tracer is not None:

@@ -11,7 +11,7 @@ from numpy import ndarray
 from stoker.compiler.batch import draws, kernels, objects, steps
 from stoker.compiler.batch.columns import NUMPY_SCALARS
 from stoker.compiler.batch.steps import describe
-from stoker.compiler.lazy import readers
+from stoker.compiler.lazy import decoders, readers
 from stoker.compiler.memo.results import HELD
 from stoker.compiler.registry import (
     ADVANCES,
@@ -163,7 +163,7 @@ define(
     "load",
     reads_file(0),
     requires=_UNMAPPED,
-    lower=readers.ending_in(".npz", readers.load_array),
+    lower=readers.ending_in(".npz", decoders.load_array),
     examples="array_file",
 )
 define(np, "loadtxt genfromtxt fromfile", reads_file(0), examples="text_file")

@@ -8,7 +8,8 @@ import cv2
 import numpy as np
 import xxhash
 
-from stoker.compiler.lazy.readers import Decode, decoded_by, ending_in
+from stoker.compiler.lazy.decoders import Decode, decoded_by
+from stoker.compiler.lazy.readers import ending_in
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared
 from stoker.compiler.lowerings import opencv as lowering

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stoker.compiler.batch import collating, draws, kernels, objects, steps
 from stoker.compiler.batch.steps import describe
-from stoker.compiler.lazy import builtin_calls, readers
+from stoker.compiler.lazy import builtin_calls, decoders
 from stoker.compiler.lowerings import constructors
 from stoker.compiler.registry import (
     CHANGES_ITS_OBJECT,
@@ -129,7 +129,7 @@ for _owner in Tensor, torch:
     define(_owner, "index_select", is_fresh=True, examples="x, 0, torch.tensor([1, 0])")
     define(_owner, "gather", is_fresh=True, examples="x, 0, (y > 1).long()")
 
-define(torch, "load", reads_file(0), lower=readers.load_tensors, examples="tensor_file")
+define(torch, "load", reads_file(0), lower=decoders.load_tensors, examples="tensor_file")
 define(torch, "rand randn randint randperm", DRAWS, **_NEW, batched=draws.from_torch)
 define(torch, "rand_like randn_like", DRAWS, **_NEW, batched=draws.like)
 define(torch, "bernoulli multinomial normal", DRAWS, **_NEW)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torchvision import io
 
-from stoker.compiler.lazy.readers import Decode, decoded_by
+from stoker.compiler.lazy.decoders import Decode, decoded_by
 from stoker.compiler.lazy.values import kind_of
 from stoker.compiler.registry import UNLOOPED, Only, Op, define, reads_file
 

@@ -30,7 +30,7 @@ _PARSING = Op("json.loads", lambda text: Document(_loads(text)), UNLOOPED, is_fr
 def loads(run: "LazyRun", _function: Any, text: Any, /) -> Prepared | None:
     if run.tracer is None or type(text) not in (str, bytes) or len(text) < _MIN_LENGTH:
         return None
-    if (site := run.tracer.site_of(_PARSING)) is None or not site.may_start:
+    if (site := run.starting_site(_PARSING)) is None:
         return None
     data = text.encode(errors="surrogatepass") if type(text) is str else text
     source = run.files.read(io.BytesIO(data), "json")

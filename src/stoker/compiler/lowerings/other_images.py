@@ -149,7 +149,7 @@ def proxy_for(run: LazyRun, image: Any) -> Any:
     is_plain = type(file) is io.BytesIO or (type(file) is io.BufferedReader and status_of(file))
     if image.format not in _FORMATS or not is_plain or _may_turn(image):
         return image
-    if (site := run.tracer.site_of(_DECODING)) is None or not site.may_start:
+    if (site := run.starting_site(_DECODING)) is None:
         return image
     site.count_try(is_refused=True)  # in case the dataset never wants the pixels
     return OtherImage(run, image, site)

@@ -104,7 +104,7 @@ def subject_for(
 ) -> tuple[CallSite, S] | None:
     """Return the site of a call and its object's description, or None if it is not to be cached."""
     tracer = run.tracer
-    if tracer is None or (site := tracer.site_of(OPS[id(function)])) is None or not site.may_start:
+    if tracer is None or (site := run.starting_site(OPS[id(function)])) is None:
         return None
     subjects = _SUBJECTS.get(tracer) or _SUBJECTS.setdefault(tracer, _Subjects())
     if (known := subjects.by_id.get(id(owner))) is not None and known[1].is_current():
