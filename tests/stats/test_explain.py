@@ -116,7 +116,10 @@ def test_the_source_stays_text_in_a_notebook(clouds):
 
 class Scaled(Clouds):
     def __getitem__(self, index):
-        image = Image.open(self.path)
+        return self.prepare(Image.open(self.path))
+
+    @staticmethod
+    def prepare(image):
         image = image.resize((8, 8), resample=Image.BICUBIC)
         return torch.as_tensor(np.asarray(image) / 255.0)
 

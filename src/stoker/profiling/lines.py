@@ -27,6 +27,11 @@ _CURES = {
 }
 
 
+def _in_any_function(place: CodePlace) -> CodePlace:
+    """Drop the function's first line, which moves when a decorated function is rewritten."""
+    return place._replace(first_line=0)
+
+
 class _Labeller:
     """Says how each place runs under the loader's decision, which `explanation` reports."""
 
@@ -36,16 +41,18 @@ class _Labeller:
         self._is_vectorised = explanation.compiled and not (
             explanation.deferred or explanation.cached
         )
-        fused = [place for place, count in profile.deferred.items() if count]
+        self._deferred = {_in_any_function(x): count for x, count in profile.deferred.items()}
+        fused = [place for place, count in self._deferred.items() if count]
         self._fusing = {(place.file, place.line) for place in fused}
         # An image is decoded for its first step, and that is the least that a hit saves.
         decodes = profile.has_hits and not profile.cacheable and explanation.deferred
         self._decoding = fused[0] if decodes and fused else None
 
     def _is_deferred(self, place: CodePlace) -> bool:
-        if place.step and place not in self._profile.deferred:  # it was replaced as a whole
+        place = _in_any_function(place)
+        if place.step and place not in self._deferred:  # it was replaced as a whole
             return (place.file, place.line) in self._fusing
-        return bool(self._profile.deferred.get(place))
+        return bool(self._deferred.get(place))
 
     def _is_fused(self, place: CodePlace) -> bool:
         profile, line = self._profile, (place.file, place.line)
@@ -55,7 +62,8 @@ class _Labeller:
     def _is_cacheable(self, place: CodePlace) -> bool:
         profile, line = self._profile, (place.file, place.line)
         is_kept = self._is_deferred(place) if place.step else line not in profile.uncacheable
-        return place == self._decoding or (line in profile.cacheable and is_kept)
+        is_decoding = _in_any_function(place) == self._decoding
+        return is_decoding or (line in profile.cacheable and is_kept)
 
     def mode(self, place: CodePlace) -> str:
         if self._is_vectorised:
