@@ -25,17 +25,19 @@ static uint8_t *row_of(Planes planes, ptrdiff_t image, ptrdiff_t channel, ptrdif
            row * planes.strides[2];
 }
 
-/* Three channels of bytes that lie side by side, a pixel at a time. */
-static void remap(Planes source, const uint8_t *table, Planes target) {
+/* Three channels that lie side by side in the target, a pixel at a time. */
+ALWAYS_INLINE void remap(Planes source, const uint8_t *table, int size, Planes target) {
     const ptrdiff_t step = source.strides[3], target_step = target.strides[3];
+    const ptrdiff_t next = source.strides[1];
     for (ptrdiff_t image = 0; image < source.shape[0]; image++)
         for (ptrdiff_t row = 0; row < source.shape[2]; row++) {
             const uint8_t *in = row_of(source, image, 0, row);
             uint8_t *out = row_of(target, image, 0, row);
             for (ptrdiff_t at = 0; at < source.shape[3]; at++) {
                 const uint8_t *pixel = in + at * step;
-                uint8_t mapped[] = {table[pixel[0]], table[256 + pixel[1]], table[512 + pixel[2]]};
-                memcpy(out + at * target_step, mapped, 3);
+                const int items[] = {pixel[0], 256 + pixel[next], 512 + pixel[2 * next]};
+                for (int part = 0; part < 3; part++)
+                    memcpy(out + at * target_step + part * size, table + items[part] * size, size);
             }
         }
 }
@@ -44,8 +46,9 @@ static void remap(Planes source, const uint8_t *table, Planes target) {
 #define FAR_BYTES (512 << 10)
 
 void lookup(const Version *version, Planes source, const uint8_t *table, int size, Planes target) {
-    if (size == 1 && source.shape[1] == 3 && source.strides[1] == 1 && target.strides[1] == 1) {
-        remap(source, table, target);
+    if ((size == 1 || size == 4) && source.shape[1] == 3 && target.strides[1] == size) {
+        if (size == 1) remap(source, table, 1, target);
+        else remap(source, table, 4, target);
         return;
     }
     ptrdiff_t rows = source.shape[2], count = source.shape[3];
