@@ -128,7 +128,9 @@ def test_the_same_files_are_skipped(paths):
     assert 2000 < sum(len(indices) for _, indices in got) < len(paths) + 2000
 
 
-@pytest.mark.parametrize("given", ["path", "open(path, 'rb')", "io.BytesIO(path.read_bytes())"])
+@pytest.mark.parametrize(
+    "given", ["path", "path, mode='r'", "open(path, 'rb')", "io.BytesIO(path.read_bytes())"]
+)
 @pytest.mark.parametrize("use", ["x.resize((9, 9))", "x.quantization, x.filename, x.fp.tell(), x"])
 def test_a_header_like_an_earlier_one_gives_what_pillow_reads_in_it(tmp_path, given, use):
     files = [encoded(picture(at), optimize=at % 2) for at in range(4)]

@@ -318,25 +318,32 @@ def test_a_cache_whose_hits_save_little_is_timed(paths, monkeypatch, eager_secon
         now[0] += 10 - eager_seconds
         return defer(*arguments, **keywords)
 
-    monkeypatch.setattr(lazy, "clock", lambda: now[0])
+    monkeypatch.setattr(lazy, "cpu_clock", lambda: now[0])
     monkeypatch.setattr(lazy.LazyStrategy, "_defer", slowly)
     dataset = reading(paths * 30, "self.work()\n" + LOAD + "return x")
     dataset.work = lambda: now.append(now.pop() + eager_seconds)
     assert hits_in_an_epoch(compare(dataset, 2)) == hits
 
 
-def test_a_dataset_that_is_mostly_loops_is_timed_while_the_cache_fills(paths, monkeypatch):
+@pytest.mark.parametrize(("miss_seconds", "hits"), [(2, 30 * COUNT), (20, 0)])
+def test_a_cache_whose_misses_cost_far_more_than_hits_will_save_is_timed_while_it_fills(
+    tmp_path, monkeypatch, miss_seconds, hits
+):
     now, defer = [0.0], lazy.LazyStrategy._defer
 
-    def slowly(*arguments, **keywords):
-        now[0] += 0.003
-        return defer(*arguments, **keywords)
+    def slowly(strategy, *arguments, **keywords):
+        before = strategy._work()
+        sample = defer(strategy, *arguments, **keywords)
+        now[0] += miss_seconds * (strategy._work().since(before).stored_seconds > 0)
+        return sample
 
-    monkeypatch.setattr(lazy, "clock", lambda: now[0])
+    for at in range(30 * COUNT):
+        np.savetxt(tmp_path / f"{at}.txt", np.full((6, 6), at))
+    monkeypatch.setattr(lazy, "cpu_clock", lambda: now[0])
     monkeypatch.setattr(lazy.LazyStrategy, "_defer", slowly)
-    dataset = reading(paths * 10, LOAD + "return x, [k * i for k in range(1000)][-1]")
-    assert hits_in_an_epoch(loader := compare(dataset, 1)) == 0
-    assert loader.explain().cache.endswith("no quicker than eager loading.")
+    loader = compare(reading(sorted(tmp_path.iterdir()), LOAD + "return x"), 1)
+    assert hits_in_an_epoch(loader) == hits
+    assert loader.explain().cache.endswith("no quicker than eager loading.") == (not hits)
 
 
 def test_work_on_arrays_from_an_unknown_source_is_found_by_their_contents():

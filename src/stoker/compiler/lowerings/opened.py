@@ -367,10 +367,16 @@ def _is_worth_opening(path: Any, run: LazyRun) -> bool:
     return may_gain and bool(files.timed(lambda: os.path.isfile(path)))
 
 
+def _is_reading(mode: Any) -> bool:
+    return type(mode) is str and mode == "r"
+
+
 def open_image(run: LazyRun, /, *arguments: Any, **keywords: Any) -> Any:
     """Do what `Image.open` does, and return a proxy where the file's kind allows one."""
     files, found = run.files, None
-    given: Any = arguments[0] if len(arguments) == 1 and not keywords else None
+    modes = [*arguments[1:], *keywords.values()]
+    is_plain = keywords.keys() <= {"mode"} and (not modes or [*map(_is_reading, modes)] == [True])
+    given: Any = arguments[0] if arguments and is_plain else None
     if type(given) is io.BufferedReader:
         if (found := _recalled(given, _linked(given, run), run)) is not None:
             given.seek(found.header.end)

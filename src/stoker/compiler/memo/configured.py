@@ -151,7 +151,6 @@ def result_of(
     librarian = tracer.librarian
     if (plain := subject.load(librarian.cache, int(key, 16))) is not MISSING:
         librarian.count_recurrence(site)
-        librarian.hits += 1
         librarian.saved_seconds += site.last_gain
         librarian.count([x.source for x in inputs.files], is_hit=True)
         if librarian.observer is not None:

@@ -29,7 +29,7 @@ _MANIFEST = "calls 1"
 """The kind and the version of the records, which is part of their keys."""
 _FILE_SECONDS, _COPY_SECONDS = 30e-6, 100e-6
 """The rough cost of identifying a file, and a real array."""
-_MARGIN, FILE_MARGIN = 20e-6, 280e-6
+_MARGIN, _FILE_MARGIN = 100e-6, 200e-6
 """What a value and a file must save beyond that. A miss runs cold, and so seems slower."""
 _MAX_TINY_DATASET = 128
 """A dataset of so few samples gets no margin, since a wrong guess costs it only milliseconds."""
@@ -77,8 +77,10 @@ class Librarian:
         self.cache = cache
         self.gains = 0
         """How many values have been found, or have been worth storing."""
-        self.hits = self.refusals = 0
-        """How many of the gains were found, and how many the cache had no room for."""
+        self.refusals = 0
+        """How many of the gains the cache had no room for."""
+        self.stored_seconds = 0.0
+        """How much time one hit on each of the values that were worth storing will save."""
         self.saved_seconds = 0.0
         """How long the calls that were found once took, as far as that is known."""
         self.is_slow = False
@@ -179,7 +181,6 @@ class Librarian:
         return is_read
 
     def _count_hit(self, version: Call) -> None:
-        self.hits += 1
         self.count([x.source for x in version.files], is_hit=True)
         if self.observer is not None:
             size = version.entry[SIZE]
@@ -192,7 +193,7 @@ class Librarian:
             return math.inf
         if 0 < self.cache.expected_files <= _MAX_TINY_DATASET:
             return math.inf if gain > 0 else 0.0
-        return gain / (_MARGIN + FILE_MARGIN * files) - 1
+        return gain / (_MARGIN + _FILE_MARGIN * files) - 1
 
     def _keep_chain(self, chain: list[Call]) -> None:
         for call in chain:
@@ -206,12 +207,12 @@ class Librarian:
 
     def _settle_small(self, call: Call) -> None:
         if call.manifest is None:
-            self.hits += 1
             self.count([x.source for x in call.files], is_hit=True)
         elif call.manifest not in self._useful:
             if (worth := self._worth(chain := call.ancestors(), 0)) <= 0:
                 return
             self.gains += 1
+            self.stored_seconds += gain_of(chain, 0)
             self._keep_chain(chain)
             for each in chain:
                 each.site.count_gain(1 + worth)
@@ -227,6 +228,7 @@ class Librarian:
         for call in chain:
             call.site.count_gain(1 + worth)
             call.site.record_size = size
+        self.stored_seconds += gain_of(chain, size)
         sources = [x.source for x in version.files if x.source is not None]
         if self.cache.wants(size) and all(x.may_be_kept for x in sources):
             names = {call.site.name for call in chain}

@@ -1,86 +1,84 @@
 """Measuring whether a run with a cache is quicker than eager loading. Any process.
 
-Tracing slows the dataset's own lines, which no entry's timing shows. So where the hits do not
-clearly save more than that, a few samples are loaded eagerly and compared.
+Tracing slows the dataset's own lines, which no entry's timing shows. So where the skipped calls do
+not clearly outweigh that, a few samples are loaded eagerly and compared.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any
+import statistics
+from typing import NamedTuple
 
-from stoker.compiler.lazy.run import LazyRun
-from stoker.compiler.memo.keeping import FILE_MARGIN, Librarian
 from stoker.fetch.decision import Trial
 
-_SAMPLES = 128
-"""The hits are weighed after each so many samples."""
+_WINDOW = 32
+"""The gains are weighed after each so many samples."""
 _CLEAR_GAIN = 1.5
-_MAX_OTHER_SHARE = 0.25
-_COUNTED_SAMPLE = 8
-_COUNTED_METHODS = "call", "operates", "item", "update"
-_MANY_STEPS, _OWN_STEP_SECONDS = 1000, 5e-6
-"""A sample is mostly Python's loops if it has so many steps, and they take no longer on average."""
-_FILLING_SECONDS = 1e-3
+_MISS_OVERHEAD = 3
+"""Tracing costs a miss about so many times what it costs a hit."""
+_GROUP = 2
+"""So many samples make one timing."""
+
+
+class Work(NamedTuple):
+    """What a run has done so far, or what one sample has."""
+
+    skipped_seconds: float
+    """How long the calls that were found once took."""
+    stored_seconds: float
+    """How much time the hits on the values that were stored will save."""
+    unweighed: int
+    """The steps whose gain has no timing, and the values for which the cache had no room."""
+
+    def since(self, before: "Work") -> "Work":
+        return Work(*(now - then for now, then in zip(self, before, strict=True)))  # type: ignore[arg-type]
 
 
 class Payoff:
-    """Judges one epoch by its hits or, if the dataset is mostly loops, by its time alone."""
+    """Judges a process's samples, once while the cache fills and once after that."""
 
-    def __init__(self, run: LazyRun, librarian: Librarian) -> None:
-        self._run, self._librarian = run, librarian
+    def __init__(self) -> None:
+        self.is_moot = False
+        """Whether the latest sample ended a window in which most gains had no timing."""
+        self._window: list[tuple[float, Work]] = []
         self._trial: Trial | None = None
-        self._samples = self._hits = self._steps = 0
-        self._needed = 0.0
-        """The seconds that the hits so far must have saved, for their gain to be clear."""
-        self._may_be_filling = self.is_over = False
+        self._timings: list[float] = []
+        self._is_filling = self._may_fill = False
 
     @property
     def is_eager_turn(self) -> bool:
         return self._trial is not None and self._trial.is_eager_turn
 
-    def observe(self, load: Callable[[], Any]) -> Any:
-        """Load a sample lazily. The steps of one sample are counted."""
-        if self._samples != _COUNTED_SAMPLE or self._steps:
-            return load()
-        for name in _COUNTED_METHODS:
-            setattr(self._run, name, functools.partial(self._count, getattr(self._run, name)))
-        try:
-            return load()
-        finally:
-            for name in _COUNTED_METHODS:
-                delattr(self._run, name)
-
-    def _count(self, method: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        self._steps += 1
-        return method(*arguments, **keywords)
-
-    def record(self, seconds: float, *, is_eager: bool) -> bool | None:
-        """Add a sample's time, and return whether the cache pays, once that has been measured."""
+    def record(self, seconds: float, work: Work) -> bool | None:
+        """Add a sample, and return whether the cache pays, once that has been measured."""
+        self.is_moot = False
+        if work.stored_seconds and self._may_fill:
+            return None
+        # A miss that is quicker than eager loading after this credit leads to a hit that is too.
+        seconds -= _MISS_OVERHEAD * work.stored_seconds
         if self._trial is not None:
-            return self._compare(self._trial, seconds, is_eager)
-        is_hit, self._hits = self._librarian.hits > self._hits, self._librarian.hits
-        self._needed += _CLEAR_GAIN * seconds if is_hit else FILE_MARGIN
-        is_counted, self._samples = self._samples == _COUNTED_SAMPLE, self._samples + 1
-        if is_counted and self._steps >= max(_MANY_STEPS, seconds / _OWN_STEP_SECONDS):
-            self._trial, self._may_be_filling = Trial(), True
-        elif not self._samples % _SAMPLES:
-            self._weigh()
+            self._is_filling |= work.stored_seconds > 0
+            return None if work.unweighed else self._compare(self._trial, seconds)
+        self._window.append((seconds, work))
+        return self._weigh() if len(self._window) == _WINDOW else None
+
+    def _weigh(self) -> bool | None:
+        """Return True if the window's hits have clearly paid, and begin a trial if in doubt."""
+        weighed = [(seconds, work) for seconds, work in self._window if not work.unweighed]
+        self._window.clear()
+        if 2 * len(weighed) < _WINDOW:
+            self.is_moot = True
+        elif sum(work.skipped_seconds - _CLEAR_GAIN * seconds for seconds, work in weighed) < 0:
+            self._trial = Trial()
+        elif not any(work.stored_seconds for _, work in weighed):
+            return True
         return None
 
-    def _compare(self, trial: Trial, seconds: float, is_eager: bool) -> bool | None:
-        if self._may_be_filling and not is_eager:  # the least that a hit would take
-            seconds = (seconds - _FILLING_SECONDS) / 2
-        pays = trial.record(seconds, is_eager=is_eager)
-        if pays and self._may_be_filling:  # which leaves it to the hits
-            self._trial, self._may_be_filling = None, False
+    def _compare(self, trial: Trial, seconds: float) -> bool | None:
+        self._timings.append(seconds)
+        if len(self._timings) < _GROUP:
             return None
-        self.is_over = pays is not None
+        pays = trial.record(statistics.fmean(self._timings), is_eager=trial.is_eager_turn)
+        self._timings.clear()
+        if pays and self._is_filling:  # which leaves the verdict to the hits
+            self._trial, self._is_filling, self._may_fill = None, False, True
+            return None
         return pays
-
-    def _weigh(self) -> None:
-        librarian = self._librarian
-        other_steps = self._run.steps - librarian.hits - librarian.refusals
-        if librarian.is_slow or other_steps > _MAX_OTHER_SHARE * self._samples:
-            self.is_over = True
-        elif librarian.hits and librarian.saved_seconds < self._needed:
-            self._trial = Trial()

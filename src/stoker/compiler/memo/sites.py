@@ -25,10 +25,6 @@ class CallSite:
         self.name = name
         self.relay = relay
         """Makes a call so that its warnings name the site's line."""
-        self.sample: Any = None
-        """A token of the latest sample that got here."""
-        self.next: CallSite | None = None
-        """The site for the next time that a sample gets to the same place."""
         self.line = line
         """The line of the user's own code that leads to it."""
         self.origin = name.partition(" ")[0], line

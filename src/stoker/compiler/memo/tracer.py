@@ -66,7 +66,8 @@ class Tracer:
         self.last_refusal: tuple[Any, str] = None, ""
         """The latest place where a call was not traced, and why."""
         self._labels: dict[Op, str | None] = {}
-        self._sample = object()
+        self._turns: dict[Any, int] = {}
+        """How often this sample has called each function at each place."""
         self._small_results: dict[int, Any] = {}
         self._awaits_repeats = False
         """Whether this sample has had a call that may be traced once it has proved constant."""
@@ -83,7 +84,8 @@ class Tracer:
         self.librarian.end_sample()
         self._small_results.clear()
         self._awaits_repeats = False
-        self.librarian.is_slow, self._sample = self.keeper.is_slow, object()
+        self._turns.clear()
+        self.librarian.is_slow = self.keeper.is_slow
         calls = _MAX_CALLS * (_MAX_RECORDS if self.records else 1)
         self._last_order, self._thread = self.order + calls, get_ident()
 
@@ -96,16 +98,15 @@ class Tracer:
         """Return the site of the call that is being prepared, or None if that is closed."""
         if get_ident() != self._thread:  # as for a generator that the dataset hands on
             return None
-        place, count = (self.run.site, op), 1
-        site = self.sites.get(place) or self.sites.setdefault(place, self._new_site(op, count))
-        while site.sample is self._sample and not self.records:
-            if (count := count + 1) > _MAX_OCCURRENCES:
-                return None
-            site.next = site.next or self._new_site(op, count)
-            site = site.next
+        place = self.run.site, op
+        turn = self._turns[place] = self._turns.get(place, 0) + 1
+        count = 1 if self.records else turn
+        if count > _MAX_OCCURRENCES:
+            return None
+        if (site := self.sites.get((place, count))) is None:
+            site = self.sites[place, count] = self._new_site(op, count)
         if self.records:
-            site.count_visit(self.records, is_same_batch=site.sample is self._sample)
-        site.sample = self._sample
+            site.count_visit(self.records, is_same_batch=turn > 1)
         if site.follows_draw is None and self.keeper.is_watching:
             site.follows_draw = self.has_drawn(site.name)
         if site.closed_because:

@@ -14,7 +14,8 @@ from stoker.compiler.lazy.files import Files, Readers
 from stoker.compiler.lazy.rows import LocalAllocator, Rows
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import PROXIES, materialise
-from stoker.compiler.memo.payoff import Payoff
+from stoker.compiler.memo.keeping import cpu_clock
+from stoker.compiler.memo.payoff import Payoff, Work
 from stoker.compiler.memo.summary import KeptValues
 from stoker.compiler.memo.tracer import CallSites
 from stoker.compiler.registry import lowerings_hold
@@ -25,7 +26,6 @@ from stoker.fetch.probe import ProbeReport
 from stoker.fetch.progress import POSITION
 from stoker.fetch.runner import SLOWER
 from stoker.fetch.stacking import Allocator
-from stoker.metrics import clock
 
 _WATCHED_SAMPLES = 16
 _EARLY_CHECKS, _LATER_CHECKS = (_WATCHED_SAMPLES, 80), 1024
@@ -40,6 +40,7 @@ class Lessons:
     sites: CallSites = field(default_factory=dict)
     fixed: set[Steps] = field(default_factory=lambda: {()})
     random: set[Steps] = field(default_factory=set)
+    payoff: Payoff = field(default_factory=Payoff)
 
 
 class LazyStrategy(MapPipeline):
@@ -62,7 +63,7 @@ class LazyStrategy(MapPipeline):
         self._kept = None if self._run.tracer is None else KeptValues(self._run.tracer)
         self._payoff: Payoff | None = None
         if self._run.tracer is not None and self.name not in self.spec.decision.verdicts:
-            self._payoff = Payoff(self._run, self._run.tracer.librarian)
+            self._payoff = self._lessons.payoff
         self._rows: Rows | None = None
         self._lazy_collate = LazyCollate(self.spec.collate_fn)
         self._keeps_proxies = False
@@ -146,7 +147,7 @@ class LazyStrategy(MapPipeline):
             return self._getitem(index)
         if is_watched:
             sample = self._watch(index)
-        elif self._payoff is None or self._payoff.is_over:
+        elif self._payoff is None or self._files.is_slow:
             sample = self._defer(index, at_once=False)
         else:
             sample = self._time(index, self._payoff)
@@ -167,16 +168,24 @@ class LazyStrategy(MapPipeline):
 
     def _time(self, index: Any, payoff: Payoff) -> Any:
         """Read a sample, eagerly if it is that one's turn, and report whether the cache pays."""
-        is_eager, started = payoff.is_eager_turn, clock()
-        defer = functools.partial(self._defer, index, at_once=False)
-        sample = self._getitem(index) if is_eager else payoff.observe(defer)
-        pays = payoff.record(clock() - started, is_eager=is_eager)
+        before, started = self._work(), cpu_clock()
+        sample = self._getitem(index) if payoff.is_eager_turn else self._defer(index, at_once=False)
+        pays = payoff.record(cpu_clock() - started, self._work().since(before))
+        if pays is not None or payoff.is_moot:
+            self._payoff = None
         if pays:
             self.spec.decision.record(self.name, KEPT)
             self._report(ProbeReport(strategy=self.name, verdict=KEPT))
         elif pays is not None:
             self.rejection = ProbeReport(strategy=self.name, verdict=SLOWER)
         return sample
+
+    def _work(self) -> Work:
+        assert self._run.tracer is not None
+        run, librarian = self._run, self._run.tracer.librarian
+        librarian.end_sample()
+        unweighed = run.deferred_steps + run.one_offs + librarian.refusals
+        return Work(librarian.saved_seconds, librarian.stored_seconds, unweighed)
 
     def _watch(self, index: Any) -> Any:
         """Read a sample, noting whether it defers anything and where it needs pixels."""
