@@ -33,7 +33,7 @@ if [ ! -e "$home/ready" ]; then
     python3 -m pip install --quiet --target "$packages" --upgrade --no-deps --no-compile \
         --platform win_amd64 --python-version 3.11 --only-binary=:all: \
         "$2" filelock fsspec jinja2 markupsafe mpmath networkx sympy typing-extensions \
-        numpy cloudpickle psutil rich markdown-it-py mdurl pygments threadpoolctl xxhash \
+        numpy cloudpickle psutil rich markdown-it-py mdurl pygments threadpoolctl xxhash zlib-ng \
         pillow pytest pytest-timeout colorama iniconfig packaging pluggy
     wine winecfg -v win10 </dev/null
     touch "$home/ready"

@@ -247,7 +247,8 @@ def traits_of(spec: FetchSpec) -> Traits:
     elif _looks_threaded(spec):
         traits = Traits(stateless=True, threaded=True)
     else:
-        _lazy_use(spec)  # so that workers inherit the hints
+        if _lazy_use(spec):  # forked workers inherit the hints, and the checks' first results
+            LazyStrategy.warm_up(spec)
         user_collate.applies(spec)
         _has_media_records(spec)
         if _may_vectorise(spec):

@@ -180,27 +180,18 @@ def check_rearrange(native, version, rng):
 
 
 def check_png(native, _version, rng):
-    """Whatever the kernel takes, zlib must take too. It takes all that zlib has written."""
     width, height = (int(rng.integers(1, rng.choice([5, 40, 400]))) for _ in "xy")
-    odds = rng.random(256) ** rng.choice([1, 9, 200])  # uneven ones give long codes
-    runs = rng.choice(256, size := height * (width + 1), p=odds / odds.sum()).astype(np.uint8)
+    runs = rng.integers(0, 256, size := height * (width + 1), np.uint8)
     runs[rng.random(size) < rng.choice([0, 0, 0.97])] = 0  # as in a mask
     rows = runs.repeat(rng.choice([1, 1, 3, 300]))[:size].reshape(height, -1)
     rows[:, 0] = rng.integers(0, 5, height)
-    options = rng.integers([0, 9, 1, 0], [10, 16, 10, 5]).tolist()
-    packer = zlib.compressobj(options[0], zlib.DEFLATED, *options[1:])
-    stream = packer.compress(rows[:1]) + packer.flush(int(rng.choice([0, zlib.Z_FULL_FLUSH])))
-    stream += packer.compress(rows[1:].tobytes()) + packer.flush()
-    target = np.empty((height, width, 1), np.uint8)
-    assert native.png_decode(stream, target)
+    target, stream = np.empty((height, width, 1), np.uint8), zlib.compress(rows.tobytes())
+    assert native.png_unfilter(rows.tobytes(), target)
     assert target.tobytes() == Image.frombytes("L", (width, height), stream, "zip", "L").tobytes()
-    for shape in (height + 1, width, 1), (height, width + 1, 1), (max(height - 1, 1), width, 3):
-        assert not native.png_decode(stream, np.empty(shape, np.uint8))
-    for at in rng.integers(0, rng.choice([min(40, len(stream)), len(stream)]), 8):
-        flipped = stream[:at] + bytes([stream[at] ^ 1 << rng.integers(8)]) + stream[at + 1 :]
-        assert not native.png_decode(stream[:at], target)
-        if native.png_decode(flipped, target):
-            assert len(zlib.decompress(flipped)) == size
+    for shape in (height + 1, width, 1), (height, width + 1, 1), (height, width, 3):
+        assert not native.png_unfilter(rows.tobytes(), np.empty(shape, np.uint8))
+    rows[-1, 0] = 5
+    assert not native.png_unfilter(rows.tobytes(), target)
 
 
 HOST_CHECKS = check_repack, check_rearrange, check_png
@@ -360,7 +351,7 @@ def fuzz(native, library, rng):
         (native.apply, version, "warp", source, array(3, 150, 4), (method, *map(abs, amounts(15)))),
         (native.lookup, version, array(2, 3, *size), array(3, 256), array(2, 3, *size)),
         (native.rearrange, version, *(array(1, 2, 17, 3).transpose(0, 3, 1, 2) for _ in "ab")),
-        (native.png_decode, b"x\x01" + rng.bytes(60), array(*size, 1)),
+        (native.png_unfilter, rng.bytes(60), array(*size, 1)),
         (native.jpeg_decode, library, jpeg_of(rng)[0], number(), number(), number(), target),
         (native.jpeg_is_sound, library, jpeg_of(rng)[0][: abs(number())], number(), number()),
     ]

@@ -94,7 +94,7 @@ def rearranged(array: Array) -> Array | None:
 
     The view may be cropped, and reversed along any axis. Any other array gives None.
     """
-    if array.ndim != 3 or array.dtype != np.uint8 or not hasattr(native, "rearrange"):
+    if array.ndim != 3 or array.dtype != np.uint8 or native is None:
         return None
     order = (2, 0, 1) if array.shape[2] == 3 else (0, 1, 2)
     planes = array.transpose(order)

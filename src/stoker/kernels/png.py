@@ -1,9 +1,9 @@
 """Decoding a PNG file that has one byte a pixel and long runs, such as a mask. Any process."""
 
 import struct
-import zlib
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from stoker.kernels.pixels import Array, native
 
@@ -13,6 +13,8 @@ _HEAD = struct.Struct(">16sII5s")
 _START, _GREY = _SIGNATURE + _CHUNK.pack(13, b"IHDR"), b"\x08\0\0\0\0"
 """How a file begins, and how its header ends if it has 8 bits of grey and is not interlaced."""
 HEAD_BYTES = _HEAD.size
+_USUAL_WINDOW = b"\x78"
+"""How a zlib stream begins if it has the biggest window. Libraries differ on a smaller one."""
 _MIN_PIXELS, _MAX_SIDE = 1 << 15, 1 << 13
 _MIN_RATIO = 4
 """A file that is compressed less has few runs, and the libraries decode it as quickly."""
@@ -20,7 +22,7 @@ _MIN_RATIO = 4
 
 def is_worthwhile(width: int, height: int, file_size: int) -> bool:
     is_big = width * height >= max(_MIN_PIXELS, _MIN_RATIO * file_size)
-    return is_big and max(width, height) <= _MAX_SIDE and hasattr(native, "png_decode")
+    return is_big and max(width, height) <= _MAX_SIDE and native is not None
 
 
 def grey_size(head: bytes, file_size: int) -> tuple[int, int] | None:
@@ -38,7 +40,7 @@ def bare_stream(file: bytes) -> bytes | None:
         length, kind = _CHUNK.unpack_from(file, at)
         start, at = at + _CHUNK.size, at + _CHUNK.size + length + 4
         data = file[start : start + length]
-        is_right = file[at - 4 : at] == zlib.crc32(data, zlib.crc32(kind)).to_bytes(4, "big")
+        is_right = file[at - 4 : at] == zlib_ng.crc32(kind + data).to_bytes(4, "big")
         if not (is_right and data and kind == (b"IDAT" if parts else b"IHDR")):
             return None
         parts.append(data)
@@ -47,5 +49,10 @@ def bare_stream(file: bytes) -> bytes | None:
 
 def decode(stream: bytes, width: int, height: int) -> Array | None:
     """Return the rows of bytes, or None if the compressed pixels are unusual or damaged."""
-    target = np.empty((height, width), np.uint8)
-    return target if native.png_decode(stream, target[..., None]) else None
+    inflater, target = zlib_ng.decompressobj(), np.empty((height, width), np.uint8)
+    try:
+        rows = inflater.decompress(stream, height * (1 + width) + 1)
+    except zlib_ng.error:
+        return None
+    is_whole = stream.startswith(_USUAL_WINDOW) and inflater.eof and not inflater.unused_data
+    return target if is_whole and native.png_unfilter(rows, target[..., None]) else None

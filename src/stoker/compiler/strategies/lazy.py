@@ -16,6 +16,7 @@ from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import PROXIES, materialise
 from stoker.compiler.memo.keeping import cpu_clock
 from stoker.compiler.memo.payoff import Payoff, Work
+from stoker.compiler.memo.settings import slow_settings
 from stoker.compiler.memo.summary import KeptValues
 from stoker.compiler.memo.tracer import CallSites
 from stoker.compiler.registry import lowerings_hold
@@ -25,6 +26,7 @@ from stoker.fetch.map_style import MapPipeline
 from stoker.fetch.probe import ProbeReport
 from stoker.fetch.progress import POSITION
 from stoker.fetch.runner import SLOWER
+from stoker.fetch.spec import FetchSpec
 from stoker.fetch.stacking import Allocator
 
 _WATCHED_SAMPLES = 16
@@ -71,6 +73,13 @@ class LazyStrategy(MapPipeline):
         self._task: Task | None = None
         self._is_deferring = True
         self._samples = self._steps_before = 0
+
+    @staticmethod
+    def warm_up(spec: FetchSpec) -> None:
+        """Make the checks that are slow only at a process's first use."""
+        lowerings_hold()
+        if spec.cache is not None:
+            slow_settings()
 
     @property
     def is_timed(self) -> bool:

@@ -126,7 +126,8 @@ void repack_row(const Version *version, const uint8_t *source, int before, uint8
 void widen_row(const uint8_t *source, uint8_t *target, int count);
 void narrow_row(const uint8_t *source, uint8_t *target, int count);
 
-/* Fills a target that has one byte a pixel. Returns 0 if the stream is unusual or damaged. */
-int png_decode(const uint8_t *stream, ptrdiff_t length, Pixels target);
+/* Fills a target that has one byte a pixel. Each of the rows begins with the number of its filter.
+ * Returns 0 if there is no such filter. */
+int png_unfilter(const uint8_t *rows, Pixels target);
 
 #endif

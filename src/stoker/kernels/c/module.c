@@ -277,14 +277,14 @@ static PyObject *py_jpeg_decode(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromLong(column);
 }
 
-static PyObject *py_png_decode(PyObject *Py_UNUSED(module), PyObject *args) {
-    Bytes stream;
+static PyObject *py_png_unfilter(PyObject *Py_UNUSED(module), PyObject *args) {
+    Bytes rows;
     Py_buffer to;
     int is_sound;
-    if (!PyArg_ParseTuple(args, "O&O&", as_bytes, &stream, as_target_rows, &to)) return NULL;
+    if (!PyArg_ParseTuple(args, "O&O&", as_bytes, &rows, as_target_rows, &to)) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    is_sound = to.shape[2] == 1 &&
-               png_decode((const uint8_t *)stream.start, stream.length, pixels(&to));
+    is_sound = to.shape[2] == 1 && rows.length == (long long)to.shape[0] * (1 + to.shape[1]) &&
+               png_unfilter((const uint8_t *)rows.start, pixels(&to));
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&to);
     return PyBool_FromLong(is_sound);
@@ -296,7 +296,7 @@ static PyMethodDef methods[] = {
     METHOD(window),       METHOD(resize),        METHOD(apply),
     METHOD(luma_sum),     METHOD(lookup),        METHOD(repack),
     METHOD(jpeg_library), METHOD(jpeg_is_sound), METHOD(jpeg_decode),
-    METHOD(png_decode),   METHOD(rearrange),     {NULL, NULL, 0, NULL},
+    METHOD(png_unfilter), METHOD(rearrange),     {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef definition = {
