@@ -52,7 +52,7 @@ def decode(stream: bytes, width: int, height: int) -> Array | None:
     inflater, target = zlib_ng.decompressobj(), np.empty((height, width), np.uint8)
     try:
         rows = inflater.decompress(stream, height * (1 + width) + 1)
-    except zlib_ng.error:
+    except zlib_ng.error:  # type: ignore[misc]  # its stub declares an instance
         return None
     is_whole = stream.startswith(_USUAL_WINDOW) and inflater.eof and not inflater.unused_data
     return target if is_whole and native.png_unfilter(rows, target[..., None]) else None
