@@ -1,9 +1,11 @@
 import cv2
 import pytest
+from compiling import dataset_of
 from deferring import compare, mask_files, reading, write_photos
 from support import assert_same
 
 import stoker
+from stoker.compiler.analysis import analyse
 
 
 @pytest.mark.parametrize("flags", ["", ", self.cv2.IMREAD_UNCHANGED", ", flags=0"])
@@ -28,3 +30,9 @@ def test_a_mask_is_read_as_opencv_reads_it(tmp_path, flags, steps):
     dataset = reading(paths, f"x = cv2.imread(path{flags})\nreturn x, x is None or x.strides")
     type(dataset).__getitem__.__globals__["cv2"] = cv2
     assert compare(dataset, 1, fails=None, collate_fn=list) == steps
+
+
+@pytest.mark.parametrize(("flags", "is_proved"), [("-1", True), ("0", True), ("-2", False)])
+def test_negative_flags_are_known_to_the_analysis(flags, is_proved):
+    dataset = dataset_of(f"self.cv2.imread(self.paths[i], {flags})", cv2=cv2, paths=["a.png"])
+    assert analyse(dataset).only_reads == is_proved

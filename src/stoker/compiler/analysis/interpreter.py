@@ -304,6 +304,8 @@ class Frame:
                 return self._name(name)
             case ast.Constant(constant):
                 return (constant,)
+            case ast.UnaryOp(ast.USub(), ast.Constant(int(number))):
+                return (-number,)
             case ast.Attribute(ast.Call(ast.Name("super"), given), name):
                 return self._inherited(name, *map(self._value, given))
             case ast.Attribute(owner, name):
