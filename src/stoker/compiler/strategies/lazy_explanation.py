@@ -34,7 +34,7 @@ def _materialised_at(file: str, line: int, owner: str) -> Obstacle:
     where = f", in {owner}," if owner else ""
     return Obstacle(
         f"this line{where} needs the image's pixels, so only the steps before it are fused",
-        "where the order does not matter, crop and resize before it",
+        "if a crop or a resize follows and the order does not matter, move it before this line",
         file,
         line,
     )
