@@ -76,6 +76,13 @@ def test_steps_that_depend_on_the_length_or_on_shared_memory(lines, collate_fn):
     compare(lambda: corpus(f"x = {SLICE}\n{lines}"), collate_fn=collate_fn)
 
 
+@pytest.mark.parametrize("step", ["x.astype('f4', order='F')", "np.asarray(x * 1, None, 'F')"])
+def test_fortran_order_is_kept(step):
+    body = f"x = {SLICE}\nreturn {step}.ravel('K') * 1"
+    lengths = [1] * 4 + [3, 5] * 10
+    assert compare(lambda: corpus(body, trailing=(2,), lengths=lengths), collate_fn=list) == 1
+
+
 @pytest.mark.parametrize(
     ("lengths", "trailing"), [(None, (3,)), ([4] * 24, (3,)), ([2, 2, 2] + [5, 1, 3] * 7, ())]
 )

@@ -51,11 +51,17 @@ def sliced(run: "Run", owner: Any, cut: Any) -> Column | None:
 
 
 def by_rows(
-    run: "Run", arguments: Any, columns: list[Column], call: Callable[[Any], Column | None]
+    run: "Run",
+    arguments: Any,
+    keywords: dict[str, Any],
+    columns: list[Column],
+    call: Callable[[Any], Column | None],
 ) -> Column | None:
     """Compute an elementwise step, if all its columns are ragged alike. `call` gets their rows."""
     if (first := ragged_of(columns[0])) is None:
         return None
+    if any(type(x) is str and x.upper() == "F" for x in (*arguments, *keywords.values())):
+        return None  # one row is in both orders, and so does not show a sample's layout
     rows: dict[int, Column] = {}
     for column in columns:
         part = ragged_of(column)

@@ -85,7 +85,7 @@ def step(run: "Run", op: Op, *arguments: Any, **keywords: Any) -> Any:
             rows = [x for x in given if type(x) is Column]
             return _batched(run, op, (*key, *[x.spec for x in rows]), rows, given, keywords)
 
-        if (result := ragged.by_rows(run, arguments, columns, on_rows)) is not None:
+        if (result := ragged.by_rows(run, arguments, keywords, columns, on_rows)) is not None:
             return result
     if op.kernel is not None:
         for column in columns:
