@@ -1,5 +1,8 @@
 """Image files of the modes and formats that have no node, under the cache."""
 
+import gc
+
+import psutil
 import pytest
 from deferring import Pair, picture, reading
 from PIL import Image
@@ -92,6 +95,17 @@ def test_code_cannot_tell_a_hit_or_a_replay(tmp_path, monkeypatch, ending, body)
     monkeypatch.setattr(records, "load", lambda *_: records.MISSING)
     pair.misses()
     assert NameError not in [error for error, _ in pair.errors]
+
+
+def test_a_gif_is_closed_without_waiting_for_a_collection(tmp_path):
+    pair = Pair(dataset_for(tmp_path, "gif", "Image.open(path).convert('L')"))
+    gc.disable()
+    try:
+        misses = [pair.misses(), pair.misses()]
+        assert not [x for x in psutil.Process().open_files() if x.path.endswith(".gif")]
+    finally:
+        gc.enable()
+    assert misses == [COUNT, 0]
 
 
 @pytest.mark.parametrize("step", ["", ".copy()", ".convert('P').rotate(90)"])

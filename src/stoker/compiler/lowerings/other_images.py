@@ -7,6 +7,7 @@ apply to a private copy of the pixels.
 import functools
 import io
 import os
+import weakref
 from typing import IO, Any
 
 from PIL import Image, ImageMode
@@ -45,6 +46,10 @@ def _still_holds(file: Any, source: Source) -> bool:
     return source.is_current(file) if source.link is not None else source.is_at(file.name)
 
 
+def _reopened(kind: Any, source: Source) -> Any:
+    return kind(io.BytesIO(source.contents()))
+
+
 def may_change_palette(run: LazyRun, image: Any, mode: Any = None, *_: Any, **_named: Any) -> bool:
     """Return whether `convert` would write any transparency into the image's own palette."""
     has_alpha = type(mode) is str and mode in ("LA", "PA", "RGBA")
@@ -77,9 +82,6 @@ class OtherImage(Proxy):
     def __exit__(self, *error: Any) -> None:
         self._image.__exit__(*error)
 
-    def _reopened(self) -> Any:
-        return self.kind(io.BytesIO(self._source.contents()))
-
     def _really(self) -> Any:
         self._is_skipped = False
         return self._image
@@ -90,7 +92,10 @@ class OtherImage(Proxy):
         text = f"opened({source.digest.hex()} {VERSIONS} {self.format} {image.mode} {decoders})"
         name = getattr(image.fp, "name", None)
         is_unchanged = None if name is None else functools.partial(source.is_at, name)
-        return Frozen(text, "", self._really, self._reopened, source, is_unchanged)
+        # `_pixels` will hold these. A cycle would keep a GIF's file open until a collection.
+        now = functools.partial(OtherImage._really, weakref.proxy(self))
+        later = functools.partial(_reopened, self.kind, source)
+        return Frozen(text, "", now, later, source, is_unchanged)
 
     def pixels(self) -> Any:
         """Load the image and return a copy of it, or return None, having done nothing."""
@@ -123,7 +128,7 @@ class OtherImage(Proxy):
 
     def compute(self) -> Any:
         if self._is_skipped:
-            filename, self._image = self._image.filename, self._reopened()
+            filename, self._image = self._image.filename, _reopened(self.kind, self._source)
             self._image.load()
             self._image.filename = filename
         return self._image
