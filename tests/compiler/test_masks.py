@@ -22,6 +22,21 @@ def test_a_mask_has_pillows_pixels_and_errors(tmp_path, mode, use):
     assert compare(dataset, 1, fails=True, collate_fn=list) >= 3
 
 
+def test_a_transparency_that_is_set_after_loading_reaches_the_palette(tmp_path):
+    body = """
+image = Image.open(path)
+labels = np.array(image)
+image.info["transparency"] = 1
+return labels, image.convert("RGBA"), image.getpalette(None)
+"""
+    assert compare(reading(mask_files(tmp_path, "P")[:3], body), 1, collate_fn=list) >= 3
+
+
+def test_the_users_own_file_is_read_only_as_far_as_pillow_reads_it(tmp_path):
+    body = "with open(path, 'rb') as file:\n return np.array(Image.open(file)), file.read()"
+    compare(reading(mask_files(tmp_path)[:3], body), 1, collate_fn=list)
+
+
 @pytest.mark.usefixtures("keeps_all")
 @pytest.mark.parametrize("mode", ["L", "P"])
 def test_a_mask_is_cached(tmp_path, mode):

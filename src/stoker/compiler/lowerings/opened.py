@@ -243,7 +243,9 @@ class OpenedPng(Opened):
 
     def image(self) -> Image.Image | None:
         """Return the plain image, which nothing may change, if Pillow would surely load it."""
-        if self._image is None and "transparency" not in self.info and (node := self.load()):
+        if "transparency" in self.info:  # `convert` writes that into the image's own palette
+            return None
+        if self._image is None and (node := self.load()):
             self._image = image_cache.decoded(node)
             self._image.palette = self.parsed.palette and self.parsed.palette.copy()
             self._image.info = self.info
@@ -264,7 +266,8 @@ def _is_quicker_here(image: Any) -> bool:
     """Return whether a kernel may decode an opened JPEG or PNG."""
     if type(image) is _Jpeg:
         return decoder() is not None
-    status = status_of(image.fp) if type(image.fp) is io.BufferedReader else None
+    # In a file of the user's, Pillow stops reading before the end, and that could be seen.
+    status = status_of(image.fp) if image._exclusive_fp else None
     codec = codec_of(image, image.info)
     return bool(status and codec and codec.is_for_mask(image.mode, image.size, status.st_size))
 
