@@ -56,7 +56,7 @@ def prefer_huge_pages(address: int, size: int) -> None:
 
 
 def zero_if_untouched(address: int, size: int) -> bool:
-    """Zero new memory without faulting them in, or else return False.
+    """Zero new memory without faulting it in, or else return False.
 
     Memory that has been used before is quicker to fill than to give back.
     """
