@@ -36,3 +36,10 @@ def test_a_mask_is_read_as_opencv_reads_it(tmp_path, flags, steps):
 def test_negative_flags_are_known_to_the_analysis(flags, is_proved):
     dataset = dataset_of(f"self.cv2.imread(self.paths[i], {flags})", cv2=cv2, paths=["a.png"])
     assert analyse(dataset).only_reads == is_proved
+
+
+@pytest.mark.parametrize("rest", ["dst=np.zeros((190, 200), 'u1'), flags=0", "flag=0", "0, 0"])
+def test_imread_with_other_arguments_is_left_to_opencv(tmp_path, rest):
+    dataset = reading(mask_files(tmp_path)[:2], f"cv2.imread(path, 0), cv2.imread(path, {rest})")
+    type(dataset).__getitem__.__globals__["cv2"] = cv2
+    assert compare(dataset, 1, fails=None, collate_fn=list) == 2

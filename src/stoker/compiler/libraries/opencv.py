@@ -40,8 +40,10 @@ def _imread(filename: Any, flags: Any = cv2.IMREAD_COLOR) -> Decode | None:
 _read_any = ending_in(".bmp .tif .tiff .webp .pgm .ppm .pfm .jp2 .exr .hdr", _imread)
 
 
-def _read(run: LazyRun, /, *arguments: Any, **keywords: Any) -> Prepared | None:
-    return lowering.read_mask(run, *arguments, **keywords) or _read_any(run, *arguments, **keywords)
+def _read(run: LazyRun, function: Any, /, *arguments: Any, **keywords: Any) -> Prepared | None:
+    is_usual = (len(arguments), *keywords) in ((1,), (2,), (1, "flags"))
+    mask = lowering.read_mask(run, *arguments, **keywords) if is_usual else None
+    return mask or _read_any(run, function, *arguments, **keywords)
 
 
 @functools.cache

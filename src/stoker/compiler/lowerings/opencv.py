@@ -51,7 +51,7 @@ def _mask_file(name: str) -> bytes:
         return b""
 
 
-def read_mask(run: LazyRun, _: Any, filename: Any, flags: Any = cv2.IMREAD_COLOR) -> Any:
+def read_mask(run: LazyRun, filename: Any, flags: Any = cv2.IMREAD_COLOR) -> Any:
     """Lower `imread` for a mask that neither the cache nor reading ahead would serve."""
     if not is_usual_name(filename) or not filename.endswith(".png"):
         return None
