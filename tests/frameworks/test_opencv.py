@@ -8,6 +8,7 @@ import stoker
 from stoker.compiler.analysis import analyse
 
 
+@pytest.mark.usefixtures("keeps_all")
 @pytest.mark.parametrize("flags", ["", ", self.cv2.IMREAD_UNCHANGED", ", flags=0"])
 def test_imread_is_cached_and_its_result_is_the_users_own(tmp_path, flags):
     paths = write_photos(tmp_path)
