@@ -12,6 +12,7 @@ from comparing import hits_with_torchs_results
 from PIL import Image
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processors, trainers
 
+from stoker.compiler.libraries import tokenizers_layout
 from stoker.compiler.memo import configured
 
 pytestmark = pytest.mark.usefixtures("keeps_all")
@@ -315,8 +316,26 @@ TRAINERS = {
 }
 
 
+@pytest.fixture
+def unknown_release(monkeypatch):
+    """Pretend to a release whose memory must not be read."""
+    monkeypatch.setattr(tokenizers, "__version__", "0.230.0")
+    monkeypatch.delattr(tokenizers_layout, "ctypes")
+
+
+@pytest.mark.usefixtures("unknown_release")
+@pytest.mark.parametrize("name", ["model", "model's option", "training"])
+@pytest.mark.parametrize(("read", "collate"), [(whole, list), (flattened, None)])
+def test_an_unknown_release_is_watched_through_its_public_state(name, read, collate):
+    changes = {4: lambda dataset: CHANGES[name](dataset.tokenizer)}
+    assert hits_with_torchs_results(texts(read), changes, epochs=2, collate_fn=collate)
+
+
+@pytest.mark.parametrize("is_known", [True, False])
 @pytest.mark.parametrize("kind", TRAINERS)
-def test_training_is_seen_though_it_changes_only_two_tokens(kind, monkeypatch):
+def test_training_is_seen_though_it_changes_only_two_tokens(kind, is_known, monkeypatch, request):
+    if not is_known:
+        request.getfixturevalue("unknown_release")
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
     letters = [chr(0x4E00 + at) for at in range(200)]
     corpus = [x for at, x in enumerate(letters) for _ in range(1 + at)]

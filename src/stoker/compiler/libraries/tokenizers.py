@@ -1,7 +1,5 @@
 """The state of the `tokenizers` library's tokenizers, and the entries for encoding. Any process."""
 
-import ctypes
-import functools
 import inspect
 import operator
 from typing import Any
@@ -14,50 +12,14 @@ from tokenizers.implementations import BaseTokenizer
 from stoker.compiler.frontend.calls import NATIVE_CLASSES
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import Prepared, given, materialise
+from stoker.compiler.libraries.tokenizers_layout import quick_stamp
 from stoker.compiler.memo import configured, records
 from stoker.compiler.memo.arguments import Unkeyable
 from stoker.compiler.memo.records import MISSING
 
 _MODELS = models.BPE, models.WordPiece, models.WordLevel, models.Unigram
 _SAMPLING = "dropout", "alpha"
-_MODEL_WORDS = 32
-"""A native model takes more machine words than this, and has a table of its vocabulary in them."""
-_HEADER_BYTES, _WORD_BYTES = object.__basicsize__, ctypes.sizeof(ctypes.c_size_t)
 _steps_of = operator.attrgetter("normalizer", "pre_tokenizer", "post_processor")
-
-
-def _word_at(address: int) -> int:
-    return ctypes.c_size_t.from_address(address).value
-
-
-def _address_of(model: Any) -> int:
-    """Return the address of the native model. Each `tokenizer.model` is a new handle to that."""
-    return _word_at(id(model) + _HEADER_BYTES)
-
-
-@functools.cache
-def _addresses_tell() -> bool:
-    """Return whether `_address_of` tells models apart in the installed library."""
-    if models.Model.__basicsize__ < _HEADER_BYTES + _WORD_BYTES:
-        return False
-    tokenizer = Tokenizer(models.WordLevel({"a": 0}, "a"))
-    first, again = tokenizer.model, tokenizer.model
-    tokenizer.model = models.WordLevel({"a": 0}, "a")
-    return _address_of(first) == _address_of(again) != _address_of(tokenizer.model)
-
-
-def _vocabulary_table(model: Any, size: int) -> Any:
-    """Return a live view of the header of a model's hash table of that size, or raise `Unkeyable`.
-
-    Rust's header has the buckets' address, their mask, the room left, the size and a random seed.
-    Training puts a new table in the model, and the library has no quick way to tell that.
-    """
-    words = (ctypes.c_size_t * _MODEL_WORDS).from_address(_address_of(model))
-    for at in range(_MODEL_WORDS - 4):
-        mask, room, count = words[at + 1 : at + 4]
-        if count == size and mask & (mask + 1) == 0 and room + size == (mask + 1) * 7 // 8:
-            return (ctypes.c_size_t * 5).from_buffer(words, at * _WORD_BYTES)
-    raise Unkeyable
 
 
 def _finds_added_tokens(tokenizer: Any) -> bool:
@@ -75,14 +37,13 @@ def _finds_added_tokens(tokenizer: Any) -> bool:
 class Backend:
     """All of a `Tokenizer`'s state but for what a call of Transformers sets. Raises `Unkeyable`.
 
-    The vocabulary is hashed once. It has no setter, so it changes only with the model's address,
-    or by training, which replaces its table.
+    The library shows a new vocabulary only in the model's whole state, which takes milliseconds to
+    get. That is compared at each look, unless the release has a `quick_stamp`.
     """
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        model = self._model = tokenizer.model  # so that no other gets its address
-        if type(tokenizer) is not Tokenizer or type(model) not in _MODELS or not _addresses_tell():
+        if type(tokenizer) is not Tokenizer or type(model := tokenizer.model) not in _MODELS:
             raise Unkeyable
         size = tokenizer.get_vocab_size(False)
         has_gaps = model.id_to_token(size - 1) is None or model.id_to_token(size)
@@ -90,18 +51,17 @@ class Backend:
             raise Unkeyable
         members = vars(type(model))  # whose order varies by run
         self._options = sorted(x for x in members if inspect.isgetsetdescriptor(members[x]))
-        self._table = _vocabulary_table(model, size)
+        self._stamp = quick_stamp(model, size) or operator.methodcaller("__getstate__")
         self._seen = self._look()
         if not _finds_added_tokens(tokenizer):
             raise Unkeyable
-        state = model.__getstate__() + repr(self._seen[2:]).encode()
+        state = model.__getstate__() + repr(self._seen[1:]).encode()
         self.text = f"{tokenizers.__version__} {xxhash.xxh3_128_hexdigest(state)}"
 
     def _look(self) -> list[Any]:
-        tokenizer, model = self._tokenizer, self._model
+        tokenizer, model = self._tokenizer, self._tokenizer.model
         return [
-            _address_of(tokenizer.model),
-            bytes(self._table),
+            self._stamp(model),
             [getattr(model, name) for name in self._options],
             # A step that is written in Python has no state to give, and raises an exception.
             [x if x is None else x.__getstate__() for x in _steps_of(tokenizer)],
