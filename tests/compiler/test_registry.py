@@ -87,8 +87,16 @@ def test_a_false_entry_is_turned_off(function, fault):
     assert op.effect is None
 
 
-def test_one_entry_teaches_every_question_a_function(monkeypatch):
-    monkeypatch.setattr(registry, "OPS", dict(registry.OPS))
+@pytest.fixture
+def _forgets_new_entries():
+    """Remove just the test's own entries, since a library's may be loaded while it runs."""
+    yield
+    for function in np.fromregex, np.sinc:
+        registry.OPS.pop(id(function), None)
+
+
+@pytest.mark.usefixtures("_forgets_new_entries")
+def test_one_entry_teaches_every_question_a_function():
     dataset = dataset_of("np.sinc(np.fromregex(self.names[i]))", names=["a.txt", "b.txt"])
     assert not analysis.hints_of(dataset).reads_files
     registry.define(np, "fromregex", registry.reads_file(0), examples="text_file")
