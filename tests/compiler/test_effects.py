@@ -139,6 +139,9 @@ STATELESS = [
 ]
 
 STATEFUL = [
+    "_, edges = np.histogramdd(self.x[i, :1], [self.x[0]]); edges[0][0] = i",
+    "np.around(self.x[i], 1, self.x[0])",
+    "torch.tensordot(self.t[i], self.t[:4], 1, self.t[0])",
     "if not hasattr(self, 'db'): self.db = np.memmap('a')\nreturn np.array(self.db[i])",
     "if self.file is None or self.pid != os.getpid(): self.connect()",
     "self.file = self.file or open('a')",

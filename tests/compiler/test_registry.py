@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import importlib
+import inspect
 
 import numpy as np
 import pytest
@@ -58,6 +59,19 @@ def test_each_effect_holds_on_the_entrys_examples():
             faults.append(str(fault))
     assert faults == []
     assert same(generators.states_of(generators.GLOBALS), before)
+
+
+def test_no_pure_entry_takes_an_output_by_position():
+    def takes_output(op):
+        try:
+            parameters = [*inspect.signature(op.function).parameters.values()]
+        except (TypeError, ValueError):
+            return False
+        allowed = parameters[: op.max_arguments]
+        return any(x.name == "out" and x.kind is not x.KEYWORD_ONLY for x in allowed)
+
+    pure = [op for op in OPS if op.effect in (registry.PURE, registry.UNLOOPED)]
+    assert [op.name for op in pure if takes_output(op)] == []
 
 
 @pytest.mark.filterwarnings("ignore:The image decoding:DeprecationWarning")

@@ -113,7 +113,6 @@ for _owner, _names, _count, _examples in [
     (np, "fmod copysign logaddexp float_power heaviside", 2, "x, y"),
     (np, "polyval extract", 2, "x[0], y[0]"),
     (np, "select", 3, "[x > 1], [y]"),
-    (np, "histogramdd", 9, "x, i"),
     (np, "ravel_multi_index", 9, "grey[:2], (8, 8)"),
     (np, "trace", 4, "x"),
     (
@@ -150,8 +149,9 @@ _RANKS = "percentile quantile nanpercentile nanquantile"
 define(np, _RANKS, UNLOOPED, **_NEW, max_arguments=3, requires=_KEPT, examples="x, 0.5")
 define(np, "nanmedian", UNLOOPED, **_NEW, max_arguments=2, requires=_KEPT, examples="x")
 define(np, "nan_to_num", UNLOOPED, **_NEW, requires=(Only("copy", 1, (True,)),), examples="x")
-_VIEWS = "around atleast_3d real imag diag diagonal asfortranarray average size histogram"
+_VIEWS = "atleast_3d real imag diag diagonal asfortranarray average size histogram histogramdd"
 define(np, _VIEWS, UNLOOPED, examples="x")
+define(np, "around", UNLOOPED, max_arguments=2, examples="x")
 define(np, "array_split hsplit vsplit rollaxis", UNLOOPED, examples="x, 1")
 define(np, "meshgrid histogram2d", UNLOOPED, examples="x[0], y[0]")
 define(np, "einsum", UNLOOPED, examples="'ij,kj', x, y")

@@ -169,7 +169,7 @@ _F = torch.nn.functional
 for _module, _names, _examples in [
     (torch, "stft", "wave, 64, window=torch.ones(64), return_complex=True"),
     (torch, "std_mean var_mean aminmax histc", "x"),
-    (torch, "isin tensordot", "x, y"),
+    (torch, "isin", "x, y"),
     (torch, "hann_window hamming_window blackman_window", "i"),
     (torch, "cdist bucketize searchsorted", "x, y; x, y[0].sort()[0]"),
     (torch, "column_stack dstack", "[x, y]"),
@@ -199,6 +199,7 @@ for _module, _names, _examples in [
     define(_module, _names, UNLOOPED, **_NEW, examples=_examples)
 for _module, _names in (torch, "norm"), (Tensor, "norm"), (_F, "normalize"):
     define(_module, _names, UNLOOPED, **_NEW, max_arguments=4, examples="x")
+define(torch, "tensordot", UNLOOPED, **_NEW, max_arguments=3, examples="x, y")
 define(torch, "einsum", UNLOOPED, examples="'ij,kj', x, y")
 define(torch, "meshgrid", UNLOOPED, examples="x[0], y[0], indexing='ij'")
 define(torch, "view_as_real view_as_complex", UNLOOPED, examples="x.view(-1, 2); x + 1j")
