@@ -24,6 +24,14 @@ def dataset_for(folder, ending, body, write=lambda path, seed: picture(seed).sav
     return reading(paths, body)
 
 
+@pytest.mark.parametrize("ending", ["jpg", "png", "gif", "bmp", "tif", "webp"])
+@pytest.mark.parametrize("file", ["open(path, 'rb')", "io.BytesIO(open(path, 'rb').read())"])
+def test_the_users_file_is_left_where_pillow_leaves_it(tmp_path, ending, file):
+    body = f"import io\nwith {file} as file:\n return Image.open(file).convert('L'), file.tell()"
+    pair = Pair(dataset_for(tmp_path, ending, body))
+    assert [pair.misses(), pair.misses(), pair.misses(), pair.errors] == [COUNT, 0, 0, []]
+
+
 def turned():
     exif = Image.Exif()
     exif[274] = 6

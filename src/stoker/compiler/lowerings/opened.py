@@ -35,6 +35,8 @@ _SIGNATURES = b"\xff\xd8\xff", b"\x89PNG"
 _FILES = io.BufferedReader, io.BytesIO
 _COPYING = {"convert", "copy", "crop", "resize", "rotate", "transpose"}
 """Methods that load an image, leave it as it is, and return nothing that shares its memory."""
+_UNREAD_BYTES = {"JPEG": 0, "PNG": 4}
+"""How far from a file's end Pillow stops reading."""
 _SOUND, _DECODES = b"S", b"D"
 _READER = f"Pillow {VERSIONS} False"
 """All that a note depends on besides the file. "False" means that no cut file was accepted."""
@@ -132,7 +134,7 @@ class Opened(Proxy):
             if self._node is not None:
                 self.source = self._node.source
                 if not self.owns_file:
-                    self.file.seek(0, os.SEEK_END)
+                    self.file.seek(-_UNREAD_BYTES[self.format], os.SEEK_END)
                 self.__exit__()
         return self._node
 

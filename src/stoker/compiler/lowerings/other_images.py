@@ -6,7 +6,6 @@ apply to a private copy of the pixels.
 
 import functools
 import io
-import os
 import weakref
 from typing import IO, Any
 
@@ -25,6 +24,7 @@ from stoker.introspect.libraries import package_of
 _FORMATS = {"PNG", "JPEG", "MPO", "GIF", "BMP", "PPM", "TIFF", "WEBP", "TGA"}
 _ORIENTATION, _XMP = 274, 700
 _READER = "file"
+_POSITION = f"position 1 {VERSIONS}"
 _STEPS = {"convert", "copy", "crop", "filter", "getchannel", "point", "resize", "rotate", "split"}
 _STEPS |= {"tobytes", "transform", "transpose"}
 """The methods that load an image, and that give the same for a copy of it."""
@@ -109,10 +109,21 @@ class OtherImage(Proxy):
             return None
         self._is_skipped = True
         self._pixels = prepared()
+        if not self._image._exclusive_fp:
+            self._position(file)
         if self._is_skipped:
-            file.seek(0, os.SEEK_END)
             self.__exit__()
         return self._pixels
+
+    def _position(self, file: IO[bytes]) -> None:
+        """Leave a file of the user's at the place where Pillow stops reading it."""
+        source, key = self._source, self._source.key(_POSITION)
+        assert source.cache is not None
+        if self._is_skipped and (record := source.cache.get(key)) is not None:
+            file.seek(int(bytes(record)))
+        else:
+            self._really().load()
+            source.keep(key, [b"%d" % file.tell()])
 
     def bound_method(self, name: str) -> Any:
         def apply(*arguments: Any, **keywords: Any) -> Any:
