@@ -199,6 +199,19 @@ TRAPS = {
             self.seen.append(pairs.__next__())
             yield tensor(image), at
     """,
+    "slices that are taken over or copied": """
+        import copy, sys
+        for bounds in (5,), (2, None), (1, 8, 3), (0, 6, 4), (4, 2):
+            for taken in range(4):
+                source = images(self.files)
+                part = itertools.islice(source, *bounds)
+                for _ in range(taken):
+                    next(part, None)
+                self.source = part
+                parts = [part, copy.copy(part)] if sys.version_info < (3, 12) else [part]
+                self.seen += [[next(x, None) for x in parts * 3], len([*source])]
+        yield from map(tensor, images(self.files))
+    """,
     "a long chain": """
         source = images(self.files[:2])
         for at in range(600):

@@ -6,6 +6,7 @@ an ordinary object that any code may hold. It yields a proxy only while rewritte
 
 import functools
 import itertools
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -281,12 +282,33 @@ def enumerate_(run: "LazyRun", _function: Any, value: Any, /, start: Any = 0) ->
     return given(LazyIterator(enumerate, _Stepper(pairs.step, None), real=pairs.real))
 
 
+class _Sliced:
+    """The loose items of an `islice`. A real one takes over the rest, once there is one."""
+
+    def __init__(self, items: Iterator[Any], iterator: Any, bounds: tuple[Any, ...]) -> None:
+        self._items, self._iterator = itertools.islice(items, *bounds), iterator
+        self._rest = range(sys.maxsize)[slice(*bounds)]
+        """The positions of the items to come, from where the iterator is now."""
+
+    def step(self) -> Any:
+        rest, self._rest = self._rest, range(0)  # any exception ends an `islice`
+        item = next(self._items)
+        stop = max(0, rest.stop - rest.start - 1)
+        self._rest = range(min(rest.step - 1, stop), stop, rest.step)
+        return item
+
+    def real(self) -> Iterator[Any]:
+        rest, source = self._rest, _for_a_builtin(self._iterator)
+        self._items = itertools.islice(source, rest.start, rest.stop, rest.step)
+        return self._items
+
+
 def islice(run: "LazyRun", function: Any, value: Any, /, *bounds: Any) -> Prepared | None:
-    if not _is_loose(run, value):
+    if not _is_loose(run, value) or not {int, type(None)}.issuperset(map(type, bounds)):
         return None
-    items = function(_loose(run, value), *map(materialise, bounds))
-    real = functools.partial(function, map(materialise, items), None)
-    return given(LazyIterator(function, items, real=real))
+    iterator = iterator_of(run, value)
+    part = _Sliced(advancing(run, iterator), iterator, bounds)
+    return given(LazyIterator(function, _Stepper(part.step, None), real=part.real))
 
 
 def chain(run: "LazyRun", function: Any, /, *values: Any) -> Prepared | None:
