@@ -19,7 +19,7 @@ from stoker.system import host
 
 _MIN_STOCK, _MAX_STOCK, _STOCK_BYTES = 3, 30, 1 << 30
 _MIN_JUDGED_SECONDS = 0.1
-"""In a shorter time, one interruption would make the machine look busy."""
+"""A single interruption would make the machine look busy in a shorter time."""
 
 
 def _now() -> StepCost:

@@ -27,7 +27,7 @@ _compared: set[Any] = set()
 
 
 class Row(BatchProxy):
-    """One sample's array in a column that is packed or ragged."""
+    """A single sample's array in a column that is packed or ragged."""
 
     __slots__ = "at", "column"
 

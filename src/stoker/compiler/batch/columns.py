@@ -252,7 +252,7 @@ class Column:
     size: int
     spec: ArraySpec | None = None
     data: Array | Tabled | Ragged | None = None
-    """It is `Ragged` only while there is no spec."""
+    """The values are `Ragged` only while there is no spec."""
     values: list[Any] | None = None
     is_original: bool = False
     """Whether `values` are the very objects that eager execution would have."""

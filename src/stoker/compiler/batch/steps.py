@@ -33,14 +33,14 @@ Relation = Literal["fresh", "view", "same", "unknown"]
 """Whether a result is in new memory, is a view of the first argument, or is that argument."""
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     spec: col.ArraySpec | None
     relation: Relation
     is_compared: bool = False
 
 
 _memo: dict[Any, Any] = {}
-"""Results by function and specs of the arguments: an `Outcome`, or for `describe` a value."""
+"""Results by function and specs of the arguments: a `StepResult`, or for `describe` a value."""
 
 
 def require_unpatched(run: "Run", op: Op) -> None:
@@ -151,7 +151,7 @@ def _remember(key: Any, outcome: Any) -> None:
     _memo[key] = outcome
 
 
-def _learn(run: "Run", op: Op, arguments: Any, keywords: Any) -> tuple[Outcome, list[Any]]:
+def _learn(run: "Run", op: Op, arguments: Any, keywords: Any) -> tuple[StepResult, list[Any]]:
     count = min(_COMPARED, run.size)
     calls = col.per_sample((arguments, keywords), count, lambda column: column.first(count))
     with np.errstate(**run.numpy_errors):
@@ -159,10 +159,10 @@ def _learn(run: "Run", op: Op, arguments: Any, keywords: Any) -> tuple[Outcome, 
     if writes := op.effect is writes_to(0):  # to the copies, which then are the results
         results = [given[0] for given, _ in calls]
     if (spec := spec_of(results[0])) is None or any(spec_of(x) is not spec for x in results):
-        return Outcome(None, "unknown"), results
+        return StepResult(None, "unknown"), results
     col.require_small(spec.nbytes)
     given = *calls[0][0], *calls[0][1].values()
-    return Outcome(spec, "fresh" if writes else _relation(results[0], *given)), results
+    return StepResult(spec, "fresh" if writes else _relation(results[0], *given)), results
 
 
 def _relation(result: Any, *given: Any) -> Relation:

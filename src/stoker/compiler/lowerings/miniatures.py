@@ -104,9 +104,9 @@ class Outcome(NamedTuple):
     """What a step has made of a miniature."""
 
     afterwards: Miniatures
-    """Those of the argument's memory, which the step may have written to, or made a view of."""
+    """The miniatures of the argument's memory, which the step may have written to or viewed."""
     result: Miniatures
-    """Those of the result's memory, which may be the same."""
+    """The miniatures of the result's memory, which may be the same."""
     place: int
     order: list[int]
     """The argument's axis for each of the result's."""

@@ -19,7 +19,7 @@ _imdecode, _imencode = cv2.imdecode, cv2.imencode
 
 
 def is_usual_name(filename: Any) -> bool:
-    """On Windows, OpenCV cannot open every name, and older versions take no `Path`."""
+    """OpenCV cannot open every name on Windows, and older versions take no `Path`."""
     return type(filename) is str and (os.name != "nt" or filename.isascii())
 
 

@@ -18,7 +18,7 @@ _GROUP = 2
 """So many samples make one timing."""
 
 
-class Work(NamedTuple):
+class Savings(NamedTuple):
     """What a run has done so far, or what one sample has."""
 
     skipped_seconds: float
@@ -28,8 +28,8 @@ class Work(NamedTuple):
     unweighed: int
     """The steps whose gain has no timing, and the values for which the cache had no room."""
 
-    def since(self, before: "Work") -> "Work":
-        return Work(*(now - then for now, then in zip(self, before, strict=True)))  # type: ignore[arg-type]
+    def since(self, before: "Savings") -> "Savings":
+        return Savings(*(now - then for now, then in zip(self, before, strict=True)))  # type: ignore[arg-type]
 
 
 class Payoff:
@@ -38,7 +38,7 @@ class Payoff:
     def __init__(self) -> None:
         self.is_moot = False
         """Whether the latest sample ended a window in which most gains had no timing."""
-        self._window: list[tuple[float, Work]] = []
+        self._window: list[tuple[float, Savings]] = []
         self._trial: Trial | None = None
         self._timings: list[float] = []
         self._is_filling = self._may_fill = False
@@ -47,7 +47,7 @@ class Payoff:
     def is_eager_turn(self) -> bool:
         return self._trial is not None and self._trial.is_eager_turn
 
-    def record(self, seconds: float, work: Work) -> bool | None:
+    def record(self, seconds: float, work: Savings) -> bool | None:
         """Add a sample, and return whether the cache pays, once that has been measured."""
         self.is_moot = False
         if work.stored_seconds and self._may_fill:

@@ -40,7 +40,7 @@ class CallSite:
         self.record_size = 0
         """The size of the latest record that it led to."""
         self.votes = 0
-        """In how many samples in a row it has come after the best cut."""
+        """The number of samples in a row in which the site has come after the best cut."""
         self.may_start = True
         """Whether a call that has no proxy among its arguments is traced."""
         self.takes_proxies = False

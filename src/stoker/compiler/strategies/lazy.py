@@ -15,7 +15,7 @@ from stoker.compiler.lazy.rows import LocalAllocator, Rows
 from stoker.compiler.lazy.run import LazyRun
 from stoker.compiler.lazy.values import PROXIES, materialise
 from stoker.compiler.memo.keeping import cpu_clock
-from stoker.compiler.memo.payoff import Payoff, Work
+from stoker.compiler.memo.payoff import Payoff, Savings
 from stoker.compiler.memo.settings import slow_settings
 from stoker.compiler.memo.summary import KeptValues
 from stoker.compiler.memo.tracer import CallSites
@@ -189,12 +189,12 @@ class LazyStrategy(MapPipeline):
             self.rejection = ProbeReport(strategy=self.name, verdict=SLOWER)
         return sample
 
-    def _work(self) -> Work:
+    def _work(self) -> Savings:
         assert self._run.tracer is not None
         run, librarian = self._run, self._run.tracer.librarian
         librarian.end_sample()
         unweighed = run.deferred_steps + run.one_offs + librarian.refusals
-        return Work(librarian.saved_seconds, librarian.stored_seconds, unweighed)
+        return Savings(librarian.saved_seconds, librarian.stored_seconds, unweighed)
 
     def _watch(self, index: Any) -> Any:
         """Read a sample, noting whether it defers anything and where it needs pixels."""
