@@ -5,7 +5,6 @@ import faulthandler
 import mmap
 import os
 import random
-import sys
 import threading
 import uuid
 
@@ -208,6 +207,7 @@ def test_memory_is_zeroed_exactly_or_else_refused(access, pages, used):
     memory.write(b"x" * (used * mmap.PAGESIZE + 99))
     memory[7 + size : 9 + size] = b"xx"
     is_done = host.zero_if_untouched(ctypes.addressof(ctypes.c_char.from_buffer(memory, 7)), size)
-    is_possible = sys.platform == "linux" and access == mmap.ACCESS_COPY and used < pages
+    is_linux = host.__name__ == "stoker.system.linux"
+    is_possible = is_linux and access == mmap.ACCESS_COPY and used < pages
     assert bool(is_done) == is_possible
     assert not is_done or memory[6 : 8 + size] == b"x" + bytes(size) + b"x"
