@@ -28,6 +28,7 @@ def values(loader):
     return [int(x) for batch in loader for x in batch]
 
 
+@pytest.mark.usefixtures("keeps_all")
 def test_a_mount_that_numbers_its_files_anew_gives_each_its_own_sample(bucket, tmp_path):
     source, mount = bucket
     for at in range(8):

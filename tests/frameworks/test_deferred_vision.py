@@ -340,6 +340,7 @@ def test_timms_dataset_and_transforms(folder, options):
         "self.io.decode_image(self.io.read_file(str(path)))",
     ],
 )
+@pytest.mark.usefixtures("keeps_all")
 def test_torchvisions_readers_are_cached_and_warn_as_often(paths, read):
     def warned(load):
         with warnings.catch_warnings(record=True) as caught:

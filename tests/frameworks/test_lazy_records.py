@@ -138,6 +138,7 @@ def prepare_sounds(rows):
     return {"x": [torch.from_numpy(wave[random.randrange(99) :][:800]) for wave in waves]}
 
 
+@pytest.mark.usefixtures("keeps_all")
 def test_an_audio_column_is_cached():
     cells = []
     for seed in range(8):

@@ -53,7 +53,7 @@ class Logged(Clouds):
 
 @pytest.fixture
 def clouds(tmp_path):
-    np.savetxt(tmp_path / "points.txt", np.ones((2000, 3)))
+    np.savetxt(tmp_path / "points.txt", np.ones((10_000, 3)))
     return Clouds(str(tmp_path / "points.txt"))
 
 
