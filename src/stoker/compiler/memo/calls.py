@@ -52,7 +52,7 @@ class Call:
     """The root whose memory its result is a view of."""
     manifest: "Manifest | None" = None
     """The manifest that describes it, if it has run in this sample."""
-    is_handle = is_stored = is_quiet = False
+    is_handle = is_stored = is_decoder = False
 
     def __init__(
         self,

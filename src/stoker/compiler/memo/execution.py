@@ -116,7 +116,7 @@ class Attempt:
     def run(self) -> Any:
         site = self._call.site
         relayed = functools.partial(site.relay, self._prepared)
-        if self._call.is_quiet:
+        if self._call.is_decoder:
             result = relayed()
         else:
             result, self._is_quiet = self._tracer.warnings.call(site.origin, relayed)

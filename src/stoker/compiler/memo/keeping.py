@@ -32,7 +32,7 @@ _FILE_SECONDS, _COPY_SECONDS = 30e-6, 100e-6
 _MARGIN, _FILE_MARGIN = 100e-6, 200e-6
 """What a value and a file must save beyond that. A miss runs cold, and so seems slower."""
 _MAX_TINY_DATASET = 128
-"""A dataset of so few samples gets no margin, since a wrong guess costs it only milliseconds."""
+"""The margin favours keeping for so few samples, since a wrong guess costs only milliseconds."""
 cpu_clock = time.perf_counter if os.name == "nt" else time.thread_time
 """Leaves out the time that a busy machine gave to others. That of Windows is too coarse."""
 _JUDGED_RUNS = 16
@@ -45,12 +45,15 @@ Observer = Callable[[CallSite, int, float], None]
 """Hears of a value that is stored or found: its site, its size and the seconds that a hit saves."""
 
 
-def keying_seconds(inputs: Inputs) -> float:
-    """Return about how long a hit takes to identify a call's real arguments and its own files."""
+def keying_seconds(inputs: Inputs, *, is_decoder: bool = False) -> float:
+    """Return about how long a hit takes to identify a call's real arguments and its own files.
+
+    A decoder is timed on bytes in hand. Its reader would open the file too, which costs as much.
+    """
     unlinked = [x.contents() for x in inputs.own_sources if x.link is None]
     size = 4 * sum(map(size_of, inputs.copied)) + sum(map(len, unlinked))
-    fixed = _FILE_SECONDS * len(inputs.own_sources) + _COPY_SECONDS * len(inputs.copied)
-    return fixed + BYTE_SECONDS * size
+    files = 0 if is_decoder else len(inputs.own_sources)
+    return _FILE_SECONDS * files + _COPY_SECONDS * len(inputs.copied) + BYTE_SECONDS * size
 
 
 def _is_sampled(slot: str) -> bool:
@@ -192,7 +195,7 @@ class Librarian:
         if self.is_slow and files:
             return math.inf
         if 0 < self.cache.expected_files <= _MAX_TINY_DATASET:
-            return math.inf if gain > 0 else 0.0
+            return math.inf if gain > -_MARGIN else 0.0
         return gain / (_MARGIN + _FILE_MARGIN * files) - 1
 
     def _keep_chain(self, chain: list[Call]) -> None:

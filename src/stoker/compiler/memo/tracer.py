@@ -191,7 +191,7 @@ class Tracer:
         if not op.allows(arguments, keywords):
             site.count_failure()
         elif order <= self._last_order and self._is_admitted(call, inputs):
-            call.is_quiet = bool(decoded_key)
+            call.is_decoder = bool(decoded_key)
             if not execution.depends_on_temporaries(call, op, inputs):
                 return functools.partial(self._execute, call, op, inputs, arguments, keywords)
             site.count_failure()
@@ -281,7 +281,8 @@ class Tracer:
                 return site.relay(eagerly(call.function, arguments, keywords))
             return result
         assert call.manifest is not None
-        overhead = keying_seconds(inputs) if inputs.copied or inputs.own_sources else 0
-        entry[SECONDS] = round(entry[SECONDS] - overhead, 6)
+        if inputs.copied or inputs.own_sources:
+            entry[SECONDS] -= keying_seconds(inputs, is_decoder=call.is_decoder)
+        entry[SECONDS] = round(entry[SECONDS], 6)
         call.entry = call.manifest.entries[call.key] = entry
         return self._result(call, inputs, arguments, {call: result})
