@@ -10,6 +10,7 @@ import statistics
 import sys
 import time
 
+import torch
 from measuring import apart, family, memory, number, table
 from workloads import Numbered, Paths, Sleeping, Tiny
 
@@ -42,6 +43,10 @@ class OneDisk(Numbered):
 
 def connect(_worker):
     time.sleep(0.3)
+
+
+def pairs(size=20_000):
+    return [(torch.zeros(784), at) for at in range(size)]
 
 
 def shared(dataset):
@@ -84,6 +89,8 @@ CASES = dict(
         case(
             "A big heap", "startup", lambda: Sleeping(16, (8,), 0.005), 2, 4, heap=2 << 30, epochs=6
         ),
+        case("A slow comparison", "startup", pairs, 64, "auto", epochs=6, **KEPT),
+        case("A slow copy", "startup", lambda: pairs(4000), 64, "auto", epochs=30),
         case("Data that needs no workers", "transport", lambda: Tiny(8000), 2, 2),
         case(
             "A million paths", "memory", Paths, 1000, 4, mend=shared, epochs=1, shuffle=True, **KEPT

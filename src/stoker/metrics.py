@@ -217,6 +217,7 @@ class Metrics:
     stepped: float = 0.0
     """Seconds between one `next()` and the following one."""
     starting: float = 0.0
+    latest_start: float = 0.0
     """The part of `waited` in `iter()`."""
     first_batches: float = 0.0
     """The part of `waited` for each epoch's first batch."""
@@ -305,7 +306,8 @@ class Metrics:
         self.epochs += 1
 
     def record_start(self, started: float, ended: float) -> None:
-        self.starting += ended - started
+        self.latest_start = ended - started
+        self.starting += self.latest_start
         self.record_wait(started, ended, 0.0, 0)
 
     def record_first_batch(self, seconds: float, other_thread: bool, witness: str | None) -> None:
@@ -384,6 +386,10 @@ class Circumstances:
     auto: bool = False
     fork: bool = True
     persistent: bool = False
+    compares: bool = False
+    """Whether each `iter()` compares the dataset with what it was, and has found no change."""
+    latest_start: float = 0.0
+    """The seconds in the latest `iter()`."""
     threads: int = 1
     prefetch: int = 2
     other_thread: bool = False

@@ -141,6 +141,13 @@ def test_edits_in_place_fall_on_a_copy():
     assert (rows == 255).all()
 
 
+def test_a_list_of_many_small_tensors_is_left_to_workers_since_a_copy_takes_longer():
+    pairs = [(torch.full((4,), at), at) for at in range(10_000)]
+    loader = auto(pairs, 500)
+    assert_same(list(loader), list(torch.utils.data.DataLoader(pairs, 500)))
+    assert loader.stats().workers > 0
+
+
 def test_a_batch_that_is_not_stacked_shares_nothing_with_the_dataset():
     samples = [torch.ones(4) for _ in range(40)]
     loader = auto(samples, collate_fn=list)

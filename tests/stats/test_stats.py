@@ -55,6 +55,14 @@ CASES = {
     "crowded forks": (FORKS | {"core_wait_seconds": 1e-4}, {}, "startup", "num_workers=0"),
     "forks and work": (FORKS | {"computing_seconds": 3e-4}, {}, "startup", "forkserver"),
     "slow start": ({"first_batch_seconds": 6}, {}, "startup", "persistent_workers=True"),
+    "slow copy": ({"workers": 0}, {"auto": True, "latest_start": 6}, "startup", "num_workers=0"),
+    "slow comparison": ({}, {"compares": True, "latest_start": 6}, "startup", "track_changes"),
+    "one slow sample": (
+        {"workers": 8, "slowest": [(3, 0.06)]},
+        {"cores": 8, "dynamic": True},
+        "stragglers",
+        "Pass in_order=False to the loader",
+    ),
     "slow batch": ({"workers": 8, "slowest": [(3, 0.06)]}, {"cores": 8}, "stragglers", '"dynamic"'),
     "big batch": ({"transport_seconds": 0.3}, {}, "transport", "uint8"),
     "copies": (

@@ -52,6 +52,8 @@ def circumstances_of(context: LoaderContext) -> Circumstances:
         auto=config.auto,
         fork=config.fork,
         persistent=config.persistent,
+        compares=config.persistent and config.tracks and metrics.replaced_for is None,
+        latest_start=metrics.latest_start,
         threads=max(spec.threads, profile.threads),
         prefetch=config.prefetch,
         other_thread=metrics.other_thread,

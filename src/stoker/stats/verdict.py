@@ -60,6 +60,11 @@ class _Case:
         how = self.how(**change)
         return Verdict(cause, evidence, how[0].upper() + how[1:] + rest, change)
 
+    def no_workers(self, cause: Cause, evidence: str) -> Verdict:
+        kept = {"persistent_workers": False} if self.c.persistent else {}
+        rest = ", with no prefetch_factor, timeout or multiprocessing_context."
+        return self.setting(cause, evidence, rest, num_workers=0, **kept)
+
     def promising(self, verdict: Verdict, batch_seconds: float) -> Verdict:
         """Add the expected gain to a verdict, if a batch and its step took `batch_seconds`."""
         now = self.f.seconds / self.f.batches
@@ -134,11 +139,24 @@ class _Case:
             f"{self.share}: {format_seconds(self.waited / f.batches)} a batch, though loading one "
             f"takes only {format_seconds(self.load)}. This data needs no workers."
         )
-        kept = {"persistent_workers": False} if self.c.persistent else {}
-        rest = ", with no prefetch_factor, timeout or multiprocessing_context."
-        cause: Cause = "startup" if self.starts else "transport"
-        verdict = self.setting(cause, evidence, rest, num_workers=0, **kept)
+        verdict = self.no_workers("startup" if self.starts else "transport", evidence)
         return self.promising(verdict, self.step + self.load)
+
+    def slow_iter(self) -> Verdict | None:
+        """Blame the work on the whole dataset that `iter()` does in every epoch."""
+        f, c = self.f, self.c
+        if f.epochs < 2 or c.latest_start * f.epochs < self.waited / 3:
+            return None
+        evidence = f"{self.share}. Each iter() takes {format_seconds(c.latest_start)}"
+        if c.auto and not f.workers:
+            verdict = self.no_workers("startup", f'{evidence}, in which "auto" copies the dataset.')
+        elif c.compares and f.workers:
+            evidence += ", in which it compares the dataset with what it was."
+            rest = ", unless you change the dataset between epochs."
+            verdict = self.setting("startup", evidence, rest, track_changes=False)
+        else:
+            return None
+        return self.promising(verdict, self.without(c.latest_start))
 
     def startup(self) -> Verdict | None:
         f, c = self.f, self.c
@@ -187,7 +205,8 @@ class _Case:
         )
         if c.dynamic or c.stream or seconds > self.read:
             rest = ", so that other batches can pass a slow one. Their order will vary."
-            verdict = self.setting("stragglers", evidence, rest, in_order=False, schedule="dynamic")
+            schedule = {} if c.dynamic or c.stream else {"schedule": "dynamic"}
+            verdict = self.setting("stragglers", evidence, rest, in_order=False, **schedule)
         else:
             rest = f", so that idle workers share a slow batch. {_OTHER_DRAWS}"
             verdict = self.setting("stragglers", evidence, rest, schedule="dynamic")
@@ -295,8 +314,9 @@ def judge(figures: Figures, around: Circumstances) -> Verdict:
         evidence = f"Too little evidence: {counted(figures.batches, 'batch')} so far."
         return Verdict(None, evidence, "Ask again after a few dozen batches.")
     case = _Case(figures, around)
-    first = case.memory, case.model, case.too_many, case.needs_no_workers, case.startup
-    verdicts = (check() for check in (*first, case.stragglers, case.transport, case.io))
+    first = case.memory, case.model, case.too_many, case.needs_no_workers, case.slow_iter
+    later = case.startup, case.stragglers, case.transport, case.io
+    verdicts = (check() for check in (*first, *later))
     return _heeding_warnings(next(filter(None, verdicts), None) or case.cpu(), figures, around)
 
 

@@ -36,7 +36,8 @@ from stoker.metrics import Meter
 
 _MAX_BYTES = 256 << 20  # copying more would delay an epoch by longer than starting workers does
 _MANY_ROWS = 64
-_OBJECT_BYTES = 1000  # what could be copied in the time that one object takes
+_CONTAINER_BYTES, _ARRAY_BYTES = 5_000, 50_000
+"""How many bytes could be copied in the time that such an object takes, however small it is."""
 
 COPIERS: dict[type, Callable[[Any], tuple[int, Callable[[], Any]] | None]] = {}
 """Functions, by a library's type, that return a value's size and its copier, or None."""
@@ -162,7 +163,7 @@ class FrozenLookup(Lookup):
         if kind in ATOMS or not _is_copied(value):
             return value
         if (kept := self._copies.get(id(value))) is None:
-            self._take(_OBJECT_BYTES)
+            self._take(_ARRAY_BYTES if kind in ARRAY_TYPES else _CONTAINER_BYTES)
             kept = self._copies[id(value)] = self._copied(value, kind), value
             self._copies[id(kept[0])] = kept
         return kept[0]
