@@ -101,7 +101,7 @@ $(PAIR)/ready: $(PROJECT)
 	$(call environment,.venv-bench-vision,$(PYTHON),bench-vision)
 	.venv-bench-vision/bin/pip install --quiet --no-deps ultralytics
 
-bench: .venv-bench/ready .venv-bench-vision/ready
+bench: .venv/ready .venv-bench/ready .venv-bench-vision/ready .venv-ray/ready
 	mkdir -p build
 	.venv-bench/bin/python benchmarks/throughput.py --chart build/throughput.png
 	.venv-bench-vision/bin/python benchmarks/gains.py
@@ -118,6 +118,8 @@ bench: .venv-bench/ready .venv-bench-vision/ready
 	.venv-bench/bin/python benchmarks/scale.py
 	.venv-bench/bin/python benchmarks/verdicts.py
 	.venv-bench/bin/python benchmarks/ranks.py --ranks 4 --samples 1024
+	.venv/bin/python benchmarks/data_helpers.py
+	.venv-ray/bin/python benchmarks/ray_cluster.py --rounds 3
 
 lint: .venv/ready
 	.venv/bin/ruff check .

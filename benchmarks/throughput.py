@@ -134,6 +134,12 @@ def rows_for(name, best, runs):
         yield [name, library, setting, rates, f"{rate / peer:.2f}", number(cpu), number(peak / 1e6)]
 
 
+def summary_for(name, runs):
+    """Return a workload's row of median rates, with the best of them in bold."""
+    rates = [median_rate(one) for one in runs.values()]
+    return [f"`{name}`", *(f"**{number(x)}**" if x == max(rates) else number(x) for x in rates)]
+
+
 def draw(results, path):
     import matplotlib
 
@@ -186,8 +192,9 @@ def main():
                 )
             for row in rows_for(name, best, results[name]):
                 print(f"| {' | '.join(row)} |", flush=True)
+    print("\n" + table(["Workload", *LIBRARIES], [summary_for(*x) for x in results.items()]))
     header = ["Bare loops, samples/s", "`__getitem__` alone", "With", "Then", '"auto" reaches']
-    print("\n" + table(header, limit_rows))
+    print(table(header, limit_rows))
     if arguments.chart:
         draw(results, arguments.chart)
 
