@@ -224,6 +224,7 @@ def test_a_faulty_rule_ends_in_the_code_as_written_and_one_warning(fault, worker
 
     registry.load()
     monkeypatch.setattr(registry.OPS[id(torch.tensor)], "kernel", kernel)
+    monkeypatch.setattr("stoker.pipeline._COLD_SECONDS", 0)
     options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
     loader = stoker.DataLoader(Rows(), 8, **options)
     with warnings.catch_warnings(record=True) as seen:

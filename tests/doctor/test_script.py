@@ -164,7 +164,7 @@ def test_a_batch_may_refer_to_itself_weakly():
 def measured(first, later=None, cache=None):
     """Return a measurement of 10 batches of 10 samples, read by workers."""
     costs = (EpochCost(0.0, each, 0.0, each) for each in (first, later or first))
-    return Measurement(*costs, 10, False, {}, 0, cache, {}, {})
+    return Measurement(*costs, 10, False, {}, 0, cache, {}, {}, 2)
 
 
 def results(step, room=10**9, **equal):
@@ -188,6 +188,14 @@ def results(step, room=10**9, **equal):
 def test_the_smallest_edit_that_pays_is_chosen(loaders, setting, gain):
     assert estimate.choose(loaders, keeps_batches=True) == setting
     assert estimate.gain(loaders, setting or SWAP, 10) == pytest.approx(gain, abs=0.15)
+
+
+def test_a_setting_with_fewer_workers_is_not_charged_the_memory_of_more():
+    (loader,) = results(StepCost())
+    found = loader.measured
+    found[SWAP] = found[SWAP]._replace(memory=1100, workers=10)
+    found[AUTO] = found[CACHE]._replace(memory=0, workers=2)
+    assert loader.memory(AUTO) == 300
 
 
 def test_a_second_loader_of_unknown_length_promises_nothing():

@@ -79,6 +79,17 @@ def test_a_line_that_the_cache_would_keep_names_the_option(clouds):
     assert (line.mode, line.cure) == ("eager", 'pass cache_bytes="auto"')
 
 
+class Chosen(Clouds):
+    def __getitem__(self, index):
+        self.latest = index
+        return np.loadtxt(self.path)
+
+
+def test_a_dataset_that_reads_files_is_not_told_to_remove_another_obstacle(clouds):
+    (obstacle,) = stoker.DataLoader(Chosen(clouds.path), 4).explain().obstacles
+    assert obstacle.reason == "it reads files, so it runs once a sample"
+
+
 def test_vectorised_and_fused_lines(tmp_path):
     assert line_with("* 2", stoker.DataLoader(Rows(), 4).explain()).mode == "vectorised"
     Image.effect_noise((320, 240), 30).convert("RGB").save(path := str(tmp_path / "a.jpg"))

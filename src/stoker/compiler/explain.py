@@ -113,6 +113,8 @@ class Explanation:
         shown = {(x.file, x.line, x.reason) for x in self.lines}
         texts = [f"Steps: {', '.join(self.steps)}"] * bool(self.compiled and self.steps)
         texts += [str(x) for x in self.obstacles if (x.file, x.line, x.reason) not in shown]
+        if not self.compiled and any(x.file for x in self.obstacles):
+            texts.append("The compiler stops at the first obstacle, so others may follow it.")
         texts += [f"Cache: {self.cache}"] * bool(self.cache)
         texts += [f"The collate function is compiled: {self.collate}."] * bool(self.collate)
         if seconds := sum(x.seconds for x in self.lines):

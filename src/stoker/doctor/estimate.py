@@ -72,6 +72,17 @@ class LoaderResults:
         size = min(needed, found.cache.max_memory)
         return size, size / needed if needed else 0.0
 
+    def memory(self, setting: str) -> float:
+        """Return the memory that a setting needs besides its cache.
+
+        A trial subtracts the whole cache, though its processes may not have touched all of it. So
+        each of them is taken to need at least what it does with no cache.
+        """
+        found, plain = self.measured[setting], self.measured.get(SWAP)
+        if plain is None or found.cache is None or not found.cache.memory:
+            return found.memory
+        return max(found.memory, plain.memory * (1 + found.workers) / (1 + plain.workers))
+
     def seconds(self, cost: EpochCost, step: StepCost) -> float:
         """Return an epoch's time. The loader, the trainer or the cores set the pace."""
         shared = (cost.cpu + step.cpu) / self.cores

@@ -39,6 +39,7 @@ from stoker.stats.verdict import WAITING
 
 _OPTIONS: dict[str, dict[str, Any]] = {SWAP: {}, CACHE: {"cache_bytes": "auto"}}
 _OPTIONS[AUTO] = {"num_workers": "auto"}
+_CACHE_DOES_NOT_PAY = "the cache could keep this, but its trial showed no gain worth an edit"
 _PATIENCE_SECONDS = 60.0
 """A trial needs a few batches however slow they are, and fails only after so long."""
 _MEASURED_SHARE = 0.75
@@ -185,7 +186,6 @@ class _Examination:
 
 def _trials(name: str, loader: TorchLoader[Any], results: LoaderResults) -> list[dict[str, Any]]:
     samples, rows = results.batches * results.batch_size, []
-    swap = results.measured.get(SWAP, results.measured[TORCH])
     for key, found in results.measured.items():
         alone, whole = results.epochs(key, StepCost()), results.epochs(key)
         rows.append(
@@ -201,7 +201,7 @@ def _trials(name: str, loader: TorchLoader[Any], results: LoaderResults) -> list
                 "epoch_seconds": whole[1],
                 "equal": results.equal[key],
                 "compared_batches": len(found.contents),
-                "memory": max(found.memory, swap.memory if found.cache else 0),
+                "memory": results.memory(key),
                 "cache_bytes": results.cache_bytes(key)[0],
             }
         )
@@ -254,8 +254,8 @@ def _explanation(patient: Patient, results: LoaderResults, setting: str) -> dict
     with patient.own_modes():
         found = explained(loader, options, results.measured[key].findings)
     for line in found["lines"]:
-        if line["reason"] == CACHE_IS_OFF[0]:  # the cache has been tried, and did not pay
-            line.update(reason="", cure="")
+        if line["reason"] == CACHE_IS_OFF[0]:
+            line.update(reason=_CACHE_DOES_NOT_PAY, cure="")
     return found
 
 

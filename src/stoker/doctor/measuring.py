@@ -54,6 +54,7 @@ class Measurement(NamedTuple):
     findings: dict[str, Any]
     """What the loader's `Decision` has learnt, by attribute."""
     summary: dict[str, Any]
+    workers: int
 
 
 def steady_rate(times: list[float], workers: int) -> float:
@@ -175,6 +176,7 @@ def measure(
         use,
         findings,
         summary,
+        epochs.workers,
     )
 
 

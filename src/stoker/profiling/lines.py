@@ -72,6 +72,11 @@ class _Labeller:
             return "cached"
         return "fused" if self._is_fused(place) else "eager"
 
+    def _has_eager_time(self) -> bool:
+        seconds = self._profile.seconds
+        eager = sum(x for place, x in seconds.items() if self.mode(place) == "eager")
+        return eager >= _MATTERS * sum(seconds.values())
+
     def advice(self, place: CodePlace, share: float, mode: str) -> tuple[str, str]:
         """Return why a place is slow and what to write instead, if that matters."""
         line = place.file, place.line
@@ -80,7 +85,7 @@ class _Labeller:
         if mode != "eager":
             return "", ""
         if not place.step and (obstacle := self._obstacles.get(line)):
-            return obstacle.reason, obstacle.cure
+            return obstacle.reason, obstacle.cure if self._has_eager_time() else ""
         if share < _MATTERS:
             return "", ""
         if reason := self._profile.uncacheable.get(line):

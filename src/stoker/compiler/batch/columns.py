@@ -196,7 +196,7 @@ MAX_SAMPLE_BYTES = 128 << 10
 def require_small(nbytes: int) -> None:
     if nbytes > MAX_SAMPLE_BYTES:
         reason = "a sample holds over 128 kB here, and is quicker by itself than in a batch"
-        raise Unsupported(reason, "none is needed: use workers")
+        raise Unsupported(reason)
 
 
 def unsupported(what: str, cure: str = "") -> Unsupported:

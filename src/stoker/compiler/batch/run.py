@@ -344,7 +344,7 @@ class Run:
         if self.is_scalar:
             return function(*arguments, **keywords)
         if op is not None and op.effect and op.effect.reads_file is not None:
-            cure = "read small data in __init__. For a file a sample, the cache is what helps"
+            cure = "if the data is small, read it in __init__"
             raise Unsupported(f"{name_of(function)} reads a file, so it runs once a sample", cure)
         cure = "do that step once, in __init__, or on the whole batch"
         raise col.unsupported(name_of(function), cure)
