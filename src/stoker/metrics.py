@@ -47,6 +47,8 @@ class Work(NamedTuple):
     cpu: float
     queued: float
     """The seconds of `busy` that were spent waiting for a core."""
+    beside: float
+    """The CPU time of the process's other threads, such as a library's own."""
     slowest: tuple[float, Any] | None
     """The seconds and the index of the slowest single sample."""
     fastest: float
@@ -64,16 +66,16 @@ class Meter:
         self._cpu_clock = time.process_time if whole_process else time.thread_time
         self._slowest: tuple[float, Any] | None = None
         self._usual = self._started = 0.0
-        self._before: tuple[float, float] | None = None
-        self._shares = 1.0, 0.0
+        self._before: tuple[float, float, float] | None = None
+        self._shares = 1.0, 0.0, 0.0
 
     @property
     def needs_clocks(self) -> bool:
         """Whether nothing has been measured between `resume` and `pause` since the last report."""
         return not self._started
 
-    def _clocks(self) -> tuple[float, float]:
-        return self._cpu_clock(), self._seconds_queued()
+    def _clocks(self) -> tuple[float, float, float]:
+        return self._cpu_clock(), self._seconds_queued(), time.process_time() - time.thread_time()
 
     def resume(self) -> None:
         """Start counting CPU time as loading, unless that has started already."""
@@ -84,10 +86,10 @@ class Meter:
     def pause(self) -> None:
         """Stop counting CPU time as loading, and update the shares of computing and queueing."""
         if self._before is not None:
-            (cpu, queued), (cpu_before, queued_before) = self._clocks(), self._before
+            cpu, queued, beside = map(operator.sub, self._clocks(), self._before)
             if busy := self.busy - self._busy_before:
-                computing = min(1.0, (cpu - cpu_before) / busy)
-                self._shares = computing, min(1 - computing, (queued - queued_before) / busy)
+                computing = min(1.0, cpu / busy)
+                self._shares = computing, min(1 - computing, queued / busy), beside / busy
             self._before = None
 
     @property
@@ -124,7 +126,7 @@ class Meter:
 
     def report(self) -> Work:
         self.pause()
-        now, busy, (computing, queued) = clock(), self.busy, self._shares
+        now, busy, (computing, queued, beside) = clock(), self.busy, self._shares
         work = Work(
             started=self._started or now - busy,
             ended=now,
@@ -136,6 +138,7 @@ class Meter:
             busy=busy,
             cpu=busy * computing,
             queued=busy * queued,
+            beside=busy * beside,
             slowest=self._slowest,
             fastest=self._fastest,
             cold=self.reports == 0,
@@ -181,6 +184,7 @@ class Totals:
     busy: float = 0.0
     cpu: float = 0.0
     queued: float = 0.0
+    beside: float = 0.0
 
     def since(self, earlier: "Totals") -> "Totals":
         return Totals(*map(operator.sub, astuple(self), astuple(earlier)))
@@ -195,6 +199,7 @@ class Totals:
         self.busy += work.busy
         self.cpu += work.cpu
         self.queued += work.queued
+        self.beside += work.beside
 
 
 class MetricsSnapshot(NamedTuple):
@@ -397,6 +402,8 @@ class Circumstances:
     saturated: bool = False
     """Whether more workers were tried and delivered no more."""
     fastest_sample: float = 0.0
+    cores_beside: float = 0.0
+    """How many cores the other threads of a process use while it loads."""
     worker_growth: int = 0
     big_list: tuple[str, int] | None = None
     """The path and size of the dataset's biggest list or frame of Python objects."""

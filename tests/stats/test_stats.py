@@ -45,6 +45,12 @@ CASES = {
     "short epochs": (SHORT, {}, "cpu", "stoker doctor"),
     "all cores busy": ({}, {}, "cpu", "stoker doctor"),
     "too many": ({"workers": 16, "core_wait_seconds": 0.04}, {"ranks": 4}, "cpu", "num_workers=2 "),
+    "a library's threads": (
+        {"workers": 0},
+        {"cores_beside": 1.0},
+        "cpu",
+        'num_workers=2, schedule="dynamic"',
+    ),
     "few reads": (IO, {}, "io", "num_workers=13"),
     "a stream": (IO, {"stream": True}, "io", "its own share"),
     "full disk": (IO, {"saturated": True}, "io", "stoker.cache"),

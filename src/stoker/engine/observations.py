@@ -60,6 +60,7 @@ def circumstances_of(context: LoaderContext) -> Circumstances:
         repeated_order=metrics.repeated_order,
         saturated=profile.tuner.saturated if profile.tuner else _more_did_not_help(metrics),
         fastest_sample=metrics.fastest,
+        cores_beside=metrics.work.beside / metrics.work.busy if metrics.work.busy else 0.0,
         worker_growth=metrics.worker_growth,
         batch_bytes=profile.batch_bytes,
         file_cache=context.caching.use(),

@@ -18,6 +18,8 @@ WAITING = 0.08
 _COPIES_BYTES = 256 << 20
 _SLOW_FORK_SECONDS = 0.025
 _START_SECONDS = 0.015
+_LAUNCH_SECONDS = 0.04  # what an epoch pays for having workers at all, with their first batches
+_CORES_BESIDE = 0.3
 _MOVING_SECONDS = 0.001  # an allowance for sending a batch, while no worker has measured that
 _KEPT = 0.7  # the share of a possible saving that is promised, since a change has its own costs
 
@@ -76,7 +78,8 @@ class _Case:
         f = self.f
         moving = f.transport_seconds if f.workers else _MOVING_SECONDS
         computing = f.computing_seconds * f.batch_size + f.collate_seconds + moving
-        starting = 0 if self.c.persistent else count * _START_SECONDS * f.epochs / f.batches
+        start = count * _START_SECONDS + (0 if f.workers else _LAUNCH_SECONDS)
+        starting = 0 if self.c.persistent else start * f.epochs / f.batches
         first = self.load * f.epochs / f.batches
         paces = (self.load + moving) / count, (computing + self.step) / self.cores
         return max(*paces, self.step + moving / 2) + starting + first
@@ -263,6 +266,19 @@ class _Case:
             "io", f"{evidence} Too few reads are in flight.", min(64, filling)
         )
 
+    def library_threads(self) -> Verdict | None:
+        """Keep a library's threads from competing in workers. The gain cannot be estimated."""
+        f, c = self.f, self.c
+        if c.cores_beside < _CORES_BESIDE or c.threads > 1 or c.dynamic or c.stream:
+            return None
+        evidence = (
+            f"{self.share}. A sample computes for {format_seconds(f.computing_seconds)}, while "
+            f"other threads, most likely a library's, use {c.cores_beside:.1f} cores beside it."
+        )
+        rest = f", so that each worker has one such thread. {_OTHER_DRAWS}"
+        more = {"num_workers": self.cores} if f.workers < self.cores else {}
+        return self.setting("cpu", evidence, rest, **more, schedule="dynamic")
+
     def cpu(self) -> Verdict:
         f = self.f
         evidence = f"{self.share}. A sample computes for {format_seconds(f.computing_seconds)}"
@@ -315,7 +331,7 @@ def judge(figures: Figures, around: Circumstances) -> Verdict:
         return Verdict(None, evidence, "Ask again after a few dozen batches.")
     case = _Case(figures, around)
     first = case.memory, case.model, case.too_many, case.needs_no_workers, case.slow_iter
-    later = case.startup, case.stragglers, case.transport, case.io
+    later = case.startup, case.stragglers, case.transport, case.io, case.library_threads
     verdicts = (check() for check in (*first, *later))
     return _heeding_warnings(next(filter(None, verdicts), None) or case.cpu(), figures, around)
 
