@@ -278,7 +278,7 @@ def test_validation_in_mid_epoch_is_counted_in_its_own_mode(tmp_path):
 def test_no_loader_is_left_out_or_tried_in_the_mode_of_another(monkeypatch):
     tried = []
 
-    def trial(run, _seconds):
+    def trial(run, *_):
         loader, setting = run.args[:2]
         tried.append((len(loader), setting.engine, torch.is_inference_mode_enabled()))
         return measured(0.4 if setting.engine == "torch" else 0.1)
@@ -302,6 +302,31 @@ def test_one_slow_trial_of_torch_promises_nothing(monkeypatch):
     monkeypatch.setattr(examine, "_explanation", lambda *_: {})
     patient = examine.Patient("a", torch.utils.data.DataLoader(range(20)), StepCost())
     assert examine.examine([patient], PATIENCE, None)["doctor"]["advised"] is None
+
+
+def test_trials_are_spawned_once_a_fork_has_hung(monkeypatch):
+    def trial(run, _seconds, forks):
+        if forks:
+            raise examine.TrialHung
+        return measured(0.4 if run.args[1].engine == "torch" else 0.1)
+
+    monkeypatch.setattr(examine, "in_subprocess", trial)
+    monkeypatch.setattr(examine, "SPAWN_SECONDS", 0)
+    patient = examine.Patient("a", torch.utils.data.DataLoader(range(20)), StepCost())
+    advice = examine.examine([patient], PATIENCE, None)["doctor"]
+    assert advice["advised"]["setting"] == SWAP
+    assert "the trials were spawned" in advice["notes"][-1]
+
+
+def test_a_subclass_of_tensor_is_compared_by_its_bytes():
+    class Picky(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, arguments=(), keywords=None):
+            assert function is not torch.Tensor.__getitem__
+            return super().__torch_function__(function, types, arguments, keywords)
+
+    ones, again, zeros = (fields_of(torch.full((4,), x).as_subclass(Picky)) for x in (1, 1, 0))
+    assert ones == again != zeros
 
 
 def test_a_step_that_waits_for_a_core_is_noticed(monkeypatch):

@@ -26,6 +26,7 @@ Fields = dict[str, str]
 def _describe(value: Any) -> str:
     kind = type(value).__name__
     if isinstance(value, torch.Tensor):
+        value = value.as_subclass(torch.Tensor) if torch_internals.is_dense(value) else value
         parts = [x.detach().cpu().resolve_conj() for x in torch_internals.dense_parts(value)]
         flat = [x.int_repr() if x.is_quantized else x.reshape(-1).clone() for x in parts]
         data = b"".join(x.view(torch.uint8).numpy().tobytes() for x in flat if x.numel())

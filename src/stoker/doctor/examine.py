@@ -31,7 +31,7 @@ from stoker.frameworks.patching import TorchLoader
 from stoker.metrics import clock
 from stoker.options import Options
 from stoker.pipeline import may_cache
-from stoker.profiling.apart import SPAWN_SECONDS, TrialFailed, in_subprocess
+from stoker.profiling.apart import SPAWN_SECONDS, TrialFailed, TrialHung, in_subprocess
 from stoker.profiling.explanation import explain_loader
 from stoker.profiling.lines import CACHE_IS_OFF
 from stoker.sizes import format_arguments
@@ -40,6 +40,10 @@ from stoker.stats.verdict import WAITING
 _OPTIONS: dict[str, dict[str, Any]] = {SWAP: {}, CACHE: {"cache_bytes": "auto"}}
 _OPTIONS[AUTO] = {"num_workers": "auto"}
 _CACHE_DOES_NOT_PAY = "the cache could keep this, but its trial showed no gain worth an edit"
+_FORKS_HANG = (
+    "Loading hangs in a fork of the script, under torch too, so the trials were spawned. A library "
+    "has most likely started threads: with workers, read no sample in the main process."
+)
 _PATIENCE_SECONDS = 60.0
 """A trial needs a few batches however slow they are, and fails only after so long."""
 _MEASURED_SHARE = 0.75
@@ -110,16 +114,23 @@ class _Examination:
     def __init__(self, budget: float) -> None:
         self.problems: list[str] = []
         self._budget, self._deadline = budget, clock() + budget
+        self.forks = not SPAWN_SECONDS
+        """Whether trials are forked. A fork hangs on a thread pool that the script has started."""
 
     def _trial(self, patient: Patient, setting: TrialSetting, seconds: float) -> Measurement:
         started, loader = clock(), patient.loader
         run = functools.partial(measure, loader, setting, _MEASURED_SHARE * seconds, os.getpid())
         try:
             with patient.own_modes():
-                return in_subprocess(run, max(self._budget, _PATIENCE_SECONDS))  # type: ignore[no-any-return]
+                return in_subprocess(run, max(self._budget, _PATIENCE_SECONDS), self.forks)  # type: ignore[no-any-return]
+        except TrialHung:
+            if not self.forks or setting.engine != "torch":
+                raise
+            self.forks = False
         finally:
-            if SPAWN_SECONDS:  # only the measured time counts against the budget
+            if not self.forks:  # only the measured time counts against the budget
                 self._deadline += clock() - started - seconds
+        return self._trial(patient, setting, seconds)
 
     def results_of(
         self, patient: Patient, share: float, earlier: list[LoaderResults]
@@ -294,7 +305,9 @@ def examine(patients: list[Patient], budget: float, setup: float | None) -> dict
         "advised": same and _offer(examined, same, setup),
         "with_other_draws": _offer(examined, best, setup) if best and best != same else None,
     }
-    if not advice["model_is_limit"]:
+    if not examination.forks and not SPAWN_SECONDS:
+        advice["notes"].append(_FORKS_HANG)
+    elif not advice["model_is_limit"]:
         advice["explanation"] = _explanation(*examined[0], same or SWAP)
     summaries = [_summary(*pair, advice) for pair in examined]
     return {"loaders": list(filter(None, summaries)), "doctor": advice}

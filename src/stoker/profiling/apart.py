@@ -25,22 +25,28 @@ class TrialFailed(Exception):
     pass
 
 
+class TrialHung(TrialFailed):
+    pass
+
+
 def seed_globals() -> None:
     random.seed(0)
     np.random.seed(0)
     torch.default_generator.manual_seed(0)
 
 
-def in_subprocess(function: Callable[[], Any], seconds: float | None = None) -> Any:
+def in_subprocess(
+    function: Callable[[], Any], seconds: float | None = None, forks: bool = True
+) -> Any:
     """Return the function's result from a subprocess with the three global generators seeded."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
-    end = _fork(function, theirs) if host.FORKS_SAFELY else _spawn(function, theirs)
+    end = (_fork if forks and host.FORKS_SAFELY else _spawn)(function, theirs)
     theirs.close()
     patience = 0.0
     try:
         ours.recv()  # the first message says that the process has started
         if not ours.poll(seconds and seconds + SPAWN_SECONDS):
-            raise TrialFailed(f"no answer in {seconds:.0f} s")
+            raise TrialHung(f"no answer in {seconds:.0f} s")
         succeeded, value = ours.recv()
         patience = 2.0
     except (EOFError, BrokenPipeError):
@@ -67,7 +73,9 @@ def _spawn(function: Callable[[], Any], answers: Any) -> Callable[[], object]:
         package = packing.pack(function, {}, [], main.names)
     except packing.Unsendable as error:
         raise TrialFailed(f"it cannot be sent to another process: {error.__cause__}") from None
-    load = functools.partial(_call_packed, package.blob, package.files)
+    load = functools.partial(
+        _call_packed, multiprocessing.get_start_method(), package.blob, package.files
+    )
     process = multiprocessing.get_context("spawn").Process(target=_answer, args=(load, answers))
     torch_internals.spawn_apart(process, imports_main=bool(main.how))
     host.take_along(process.sentinel)
@@ -80,7 +88,8 @@ def _spawn(function: Callable[[], Any], answers: Any) -> Callable[[], object]:
     return end
 
 
-def _call_packed(*parts: Any) -> Any:
+def _call_packed(start_method: str, *parts: Any) -> Any:
+    multiprocessing.set_start_method(start_method, force=True)
     return packing.unpack(*parts)()
 
 
