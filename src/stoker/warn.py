@@ -3,6 +3,10 @@
 import inspect
 import warnings
 
+OWN_FAULT = (
+    "The data is right. This is a fault in stoker: please report it. compile=False silences this."
+)
+
 
 class StokerWarning(UserWarning):
     """A warning about something that stoker did or noticed."""

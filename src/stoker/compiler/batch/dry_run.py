@@ -13,6 +13,7 @@ from stoker.compiler.errors import Mismatch, Unsupported
 from stoker.compiler.explain import Explanation, Obstacle
 from stoker.fetch.interface import Traits
 from stoker.fetch.spec import FetchSpec
+from stoker.warn import OWN_FAULT, StokerWarning, warn_user
 
 INDICES = [0, 1]
 """A dry run's indices. The sampler may not be asked early, and `__len__` is the user's code."""
@@ -47,7 +48,9 @@ def try_once(program: Program, dry_run: DryRun) -> BaseException | None:
 def traits_of(spec: FetchSpec) -> Traits:
     """Guess the traits from every branch. This also reads the source before workers are forked."""
     program, dry_run = Program(spec, None, Lookup()), DryRun()
-    if try_once(program, dry_run) is not None:
+    if (stop := try_once(program, dry_run)) is not None:
+        if isinstance(stop, Mismatch):  # the step is now off, so no worker will meet the fault
+            warn_user(f"A step runs uncompiled, because {stop}. {OWN_FAULT}", StokerWarning)
         return Traits()
     if dry_run.has_conditions and _refusals(program, dry_run):
         return Traits()

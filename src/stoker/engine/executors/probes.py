@@ -2,6 +2,7 @@
 
 from stoker.engine.context import LoaderContext
 from stoker.fetch.probe import ProbeReport
+from stoker.warn import OWN_FAULT
 
 
 def _take_in_from_runner(report: ProbeReport, context: LoaderContext) -> None:
@@ -14,8 +15,8 @@ def _take_in_from_runner(report: ProbeReport, context: LoaderContext) -> None:
             decision.kept = {}
     if report.is_fault:
         context.notices.add(
-            f"The dataset runs uncompiled, because in its compiled form {report.verdict}. The data "
-            "is right. This is a fault in stoker: please report it. compile=False silences this.",
+            f"The dataset runs uncompiled, because in its compiled form {report.verdict}. "
+            + OWN_FAULT,
             once="compiler",
         )
 
