@@ -12,6 +12,7 @@ from comparing import hits_with_torchs_results
 from PIL import Image
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processors, trainers
 
+import stoker
 from stoker.compiler.libraries import tokenizers_layout
 from stoker.compiler.memo import configured
 
@@ -192,6 +193,12 @@ def ragged(tokenizer, text):
 def only_whole_batches(monkeypatch):
     """Leave the hits to the vectorised strategy."""
     monkeypatch.setattr(configured, "subject_for", lambda *_: None)
+
+
+@pytest.mark.usefixtures("only_whole_batches")
+def test_explain_shows_the_call_as_cached():
+    explanation = stoker.DataLoader(texts(listed)(), 4, cache_bytes="auto").explain(profile=True)
+    assert {line.mode for line in explanation.lines if line.step} == {"cached"}
 
 
 @pytest.mark.usefixtures("only_whole_batches")

@@ -8,6 +8,7 @@ from support import assert_same, seed_all
 from training import Counter, assert_trains_as_stock
 
 import stoker
+from stoker.doctor.check import fields_of
 
 
 class VolumeLoader(monai.data.DataLoader, stoker.DataLoader):
@@ -47,6 +48,20 @@ def test_a_class_of_both(workers):
         assert_same_volumes,
     )
     assert counter.batches == len(seen)
+
+
+def test_the_commands_can_compare_its_batches():
+    first, second, *_ = monai.data.DataLoader(volumes(), batch_size=3)
+    assert fields_of(first) == fields_of(first) != fields_of(second)
+
+
+@pytest.mark.usefixtures("keeps_all")
+def test_explain_shows_the_fixed_transforms_as_cached():
+    steps = transforms.Compose([transforms.ScaleIntensityd("x"), transforms.RandFlipd("x", 0.5)])
+    dataset = monai.data.Dataset([{"x": torch.rand(1, 8, 8, 8)} for _ in range(8)], steps)
+    lines = stoker.DataLoader(dataset, 4, cache_bytes="auto").explain(profile=True).lines
+    modes = {line.step: line.mode for line in lines if line.step}
+    assert modes == {"ScaleIntensityd": "cached", "RandFlipd": "eager"}
 
 
 def test_a_plain_swap_warns_of_repeated_augmentations():

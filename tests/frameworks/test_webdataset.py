@@ -44,6 +44,11 @@ def test_workers_divide_the_shards(shards, batched_inside):
     assert sorted(torch.cat([batch[1] for batch in seen[:6]]).tolist()) == list(range(24))
 
 
+def test_explain_times_the_stages(shards):
+    lines = stoker.DataLoader(pipeline(shards), 4).explain(profile=True).lines
+    assert "Decoder" in {line.step for line in lines}
+
+
 def test_patch_reaches_its_own_loader(shards):
     def epoch():
         seed_all(0)

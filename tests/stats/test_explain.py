@@ -135,11 +135,26 @@ class Scaled(Clouds):
         return torch.as_tensor(np.asarray(image) / 255.0)
 
 
+class Cropped(Clouds):
+    def __getitem__(self, index):
+        image = Image.open(self.path).convert("RGB")
+        left = random.randrange(500)
+        return np.array(image.crop((left, 0, left + 8, 8)))
+
+
 def test_a_line_that_a_cache_would_keep_is_fused_without_one(tmp_path):
     noise = np.random.default_rng(0).integers(0, 256, (600, 600, 3), dtype=np.uint8)
     Image.fromarray(noise).save(path := tmp_path / "a.jpg")
     explanation = stoker.DataLoader(Scaled(str(path)), 4).explain(profile=True)
     assert line_with("resize", explanation).mode == "fused"
+
+
+def test_the_line_that_decodes_is_the_cached_one(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (600, 600, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(path := tmp_path / "a.jpg")
+    loader = stoker.DataLoader(Cropped(str(path)), 4, cache_bytes="auto")
+    explanation = loader.explain(profile=True)
+    assert [line_with(x, explanation).mode for x in ("open", "crop")] == ["cached", "fused"]
 
 
 class Enumerated(Clouds):

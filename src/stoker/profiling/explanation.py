@@ -39,14 +39,14 @@ def explain_loader(
     if profile is False:
         return found
     is_lazy = found.deferred or may_cache(spec)
-    fuses_uncached = found.deferred and not has_cache
-    read = functools.partial(profile_samples, loader, bool(profile), is_lazy, fuses_uncached)
+    read = functools.partial(profile_samples, loader, bool(profile), is_lazy)
     try:
         samples = in_subprocess(read, _ASKED_SECONDS if profile else _UNASKED_SECONDS)
     except (TrialFailed, OSError) as error:
         return dataclasses.replace(found, note=f"Profiling a few samples failed: {error}")
     # Before the first epoch, only the profile can tell whether the cache will keep anything.
-    if has_cache and samples.cacheable and not (found.compiled or context.metrics.epochs):
+    keeps = samples.cacheable or samples.skipped
+    if has_cache and keeps and not (found.compiled or context.metrics.epochs):
         found = dataclasses.replace(found, compiled=True, cached=True, obstacles=[])
     lines = explained_lines(samples, found, has_cache)
     return dataclasses.replace(found, lines=tuple(lines))

@@ -24,6 +24,22 @@ class CodePlace(NamedTuple):
     step: str = ""
     """The class of the library's transform that the line is running, if any."""
 
+    def in_any_function(self) -> "CodePlace":
+        """Drop the function's first line, which moves when a decorated function is rewritten."""
+        return self._replace(first_line=0)
+
+
+def _place_of(frame: FrameType) -> CodePlace:
+    return CodePlace(frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lineno)
+
+
+def _library_caller(frame: FrameType) -> CodePlace | None:
+    """Return the line that calls a frame if it is a library's, such as a stage of a stream."""
+    if (caller := frame.f_back) is None:
+        return None
+    package = str(caller.f_globals.get("__name__")).partition(".")[0]
+    return None if package in _PLUMBING else _place_of(caller)
+
 
 class LineClock:
     """Charges the clock to the innermost line of the user's code, or else of a library's dataset.
@@ -75,6 +91,7 @@ class LineClock:
         if kind == "step":
             transform = frame.f_locals.get("self")
             is_list = inspect.getattr_static(transform, "transforms", None) is not None
+            outer = outer or _library_caller(frame)
             if outer is None or outer.step or is_list or transform is None:
                 return False
             frame.f_trace_lines = False
@@ -82,7 +99,7 @@ class LineClock:
         elif kind == "entry" and (is_in_users or (outer and outer.step)):
             return False
         else:
-            place = CodePlace(frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lineno)
+            place = _place_of(frame)
         self._stack.append((place, is_in_users or kind == "user"))
         return True
 

@@ -27,11 +27,6 @@ _CURES = {
 }
 
 
-def _in_any_function(place: CodePlace) -> CodePlace:
-    """Drop the function's first line, which moves when a decorated function is rewritten."""
-    return place._replace(first_line=0)
-
-
 class _Labeller:
     """Says how each place runs under the loader's decision, which `explanation` reports."""
 
@@ -41,15 +36,16 @@ class _Labeller:
         self._is_vectorised = explanation.compiled and not (
             explanation.deferred or explanation.cached
         )
-        self._deferred = {_in_any_function(x): count for x, count in profile.deferred.items()}
+        self._deferred = profile.deferred
         fused = [place for place, count in self._deferred.items() if count]
+        in_order = (x for x in map(CodePlace.in_any_function, profile.seconds) if x in fused)
         self._fusing = {(place.file, place.line) for place in fused}
         # An image is decoded for its first step, and that is the least that a hit saves.
-        decodes = profile.has_hits and not profile.cacheable and explanation.deferred
-        self._decoding = fused[0] if decodes and fused else None
+        decodes = profile.has_hits and explanation.deferred
+        self._decoding = next(in_order, None) if decodes else None
 
     def _is_deferred(self, place: CodePlace) -> bool:
-        place = _in_any_function(place)
+        place = place.in_any_function()
         if place.step and place not in self._deferred:  # it was replaced as a whole
             return (place.file, place.line) in self._fusing
         return bool(self._deferred.get(place))
@@ -62,8 +58,9 @@ class _Labeller:
     def _is_cacheable(self, place: CodePlace) -> bool:
         profile, line = self._profile, (place.file, place.line)
         is_kept = self._is_deferred(place) if place.step else line not in profile.uncacheable
-        is_decoding = _in_any_function(place) == self._decoding
-        return is_decoding or (line in profile.cacheable and is_kept)
+        is_decoding = place.in_any_function() == self._decoding
+        is_skipped = place.in_any_function() in profile.skipped
+        return is_decoding or is_skipped or (line in profile.cacheable and is_kept)
 
     def mode(self, place: CodePlace) -> str:
         if self._is_vectorised:

@@ -44,7 +44,9 @@ class SampleProfile(NamedTuple):
     """The lines with a call that a cache cannot keep, and why."""
     has_hits: bool
     fused: frozenset[Line] = frozenset()
-    """The lines whose steps are deferred even with no cache, if that was asked."""
+    """The lines whose steps are deferred even with no cache."""
+    skipped: frozenset[CodePlace] = frozenset()
+    """The transforms that run with no cache, but not with a full one."""
 
 
 class _Reader:
@@ -99,9 +101,7 @@ class _StepCounter:
         return self._answers
 
 
-def profile_samples(
-    loader: DataLoader[Any], collates: bool, is_lazy: bool, fuses_uncached: bool
-) -> SampleProfile:
+def profile_samples(loader: DataLoader[Any], collates: bool, is_lazy: bool) -> SampleProfile:
     """Profile a few samples, with the collate function if `collates`. Call this in a subprocess."""
     warnings.simplefilter("ignore")
     logging.disable()
@@ -113,9 +113,23 @@ def profile_samples(
     seconds = {place: total / max(1, samples) for place, total in times.totals.items()}
     if is_lazy:
         with contextlib.suppress(OSError):  # there may be no room for the cache
-            profile = _with_lazy_run(seconds, reader, count)
-            return profile._replace(fused=_fused_lines(reader)) if fuses_uncached else profile
+            profile = _with_lazy_runs(seconds, reader, count)
+            return profile if profile.skipped else _with_batch_cache(profile, reader)
     return SampleProfile(seconds, {}, set(), {}, has_hits=False)
+
+
+def _own_cache() -> Options:
+    """Return the options for a cache of this process's own. Ranks share one of the same size."""
+    return Options(cache_bytes=(1 << 30) + os.getpid())
+
+
+def _with_batch_cache(profile: SampleProfile, reader: _Reader) -> SampleProfile:
+    """Add the calls that are worth caching only for a whole batch, such as a quick tokenizer's."""
+    reader.read(_own_cache(), context := LoaderContext(), 1)
+    decision = context.profile.decision
+    lines = set(decision.kept) if decision.trials[VectorisedStrategy.name].has_succeeded else set()
+    steps = {x.in_any_function() for x in profile.seconds if x.step and (x.file, x.line) in lines}
+    return profile._replace(cacheable=profile.cacheable | lines, skipped=profile.skipped | steps)
 
 
 def _lazy_context() -> LoaderContext:
@@ -125,28 +139,30 @@ def _lazy_context() -> LoaderContext:
     return context
 
 
-def _fused_lines(reader: _Reader) -> frozenset[Line]:
-    """Read a batch with no cache, and return the lines that defer a step."""
-    counter = _StepCounter()
-    steps = LineClock(counter.count, counter.on_call)
-    steps.run(lambda: reader.read(Options(), _lazy_context(), 1))
-    return frozenset((place.file, place.line) for place, count in steps.totals.items() if count)
-
-
-def _with_lazy_run(seconds: dict[CodePlace, float], reader: _Reader, count: int) -> SampleProfile:
-    """Read the batches twice with a cache of this process's own, and watch the second time."""
-    # Ranks that ask for the same size share one cache.
-    options, context = Options(cache_bytes=(1 << 30) + os.getpid()), _lazy_context()
-    reader.read(options, context, count)
+def _count_steps(
+    reader: _Reader, options: Options, context: LoaderContext, count: int
+) -> tuple[dict[CodePlace, float], set[LazyRun]]:
+    """Read so many batches, and return how many steps each place deferred, and the lazy runs."""
     counter = _StepCounter()
     steps = LineClock(counter.count, counter.on_call)
     steps.run(lambda: reader.read(options, context, count))
-    sites = [site for run in counter.runs if run.tracer for site in run.tracer.sites.values()]
+    return {place.in_any_function(): x for place, x in steps.totals.items()}, counter.runs
+
+
+def _with_lazy_runs(seconds: dict[CodePlace, float], reader: _Reader, count: int) -> SampleProfile:
+    """Read the batches lazily: with no cache, and with a full one."""
+    uncached, _ = _count_steps(reader, Options(), _lazy_context(), 1)
+    options, context = _own_cache(), _lazy_context()
+    reader.read(options, context, count)
+    cached, runs = _count_steps(reader, options, context, count)
+    sites = [site for run in runs if run.tracer for site in run.tracer.sites.values()]
     use = context.caching.use()
     return SampleProfile(
         seconds,
-        dict(steps.totals),
+        cached,
         cacheable={site.line for site in sites if site.record_size and not site.closed_because},
         uncacheable={site.line: site.closed_because for site in sites if site.closed_because},
         has_hits=bool(use and use.hits),
+        fused=frozenset((place.file, place.line) for place, steps in uncached.items() if steps),
+        skipped=frozenset(place for place in uncached if place.step and place not in cached),
     )
