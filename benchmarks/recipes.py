@@ -167,7 +167,8 @@ class Clips(Numbered):
             video.seek(int(first / 30 / stream.time_base), stream=stream)
             for frame in video.decode(stream):
                 if round(frame.time * 30) == first + 4 * len(frames):
-                    frames.append(frame.to_ndarray(format="rgb24"))
+                    # With more threads, PyAV hangs in a worker that is forked after its first use.
+                    frames.append(frame.to_ndarray(format="rgb24", threads=1))
                 if len(frames) == 8:
                     break
         return self.steps(torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2))

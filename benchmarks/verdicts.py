@@ -117,11 +117,15 @@ def run(name, change=None):
     return stats, sorted(times)[len(times) // 2], "ms an epoch"
 
 
+def spelt(change):
+    return ", ".join(f"`{key}={value!r}`" for key, value in change.items())
+
+
 def main():
     rows, wrong = [], []
     for name, (expected, _, _, mend, *_) in CASES.items():
         stats, before, unit = apart(run, name)
-        followed = ", ".join(f"`{key}={value!r}`" for key, value in stats.change.items())
+        followed = spelt(stats.change)
         after = apart(run, name, stats.change)[1] if stats.change or mend else None
         if mend:
             followed = "`cache`" if mend is stoker.cache else "`share`"
@@ -169,8 +173,9 @@ def follow_advice(name):
     ours = {key: x for key, x in stats.change.items() if not hasattr(loader, key)}
     vars(loader).update({key: x for key, x in stats.change.items() if key not in ours})
     loader.prefetch_factor = 2 if loader.num_workers else None
-    after = trained(loader, step, ours) if stats.gain else before
-    return (offer["setting"], offer["gain"], gain), (stats.change, stats.gain, before / after)
+    after = trained(loader, step, ours) if stats.change else before
+    change = spelt(stats.change)
+    return (offer["setting"], offer["gain"], gain), (change, stats.gain, before / after)
 
 
 def on_recipes(names):
@@ -182,7 +187,8 @@ def on_recipes(names):
         if (results := apart(follow_advice, name, seconds=600)) is None:
             wrong.append(f"{name} could not be measured")
         for advice, promised, got in results or ():
-            row += [advice or "none", *(f"{x:.1f}x" if promised else "" for x in (promised, got))]
+            row += [advice or "none", f"{promised:.1f}x" if promised else ""]
+            row.append("" if advice in ("", "none") else f"{got:.1f}x")
             if promised and got < 2 / 3 * promised:
                 wrong.append(f"{name}: {advice} promised {promised:.1f}x, and gave {got:.1f}x")
         rows.append(row)
