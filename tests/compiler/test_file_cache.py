@@ -206,7 +206,7 @@ def test_it_does_not_fill_while_the_loop_does_not_wait(paths, monkeypatch):
         caching.record_batch(0.0, 1.0)
     next(batches)
     assert loader.stats().cache_bytes == 0
-    assert "does not wait" in loader.explain().cache
+    assert "did not wait" in loader.explain().cache
     caching.record_batch(1.0, 1.0)
     next(batches)
     assert loader.stats().cache_bytes > 0

@@ -3,6 +3,7 @@
 import difflib
 import itertools
 import linecache
+import random
 import sys
 import tempfile
 import textwrap
@@ -12,7 +13,7 @@ import pytest
 import torch
 from support import PATIENCE, script_environment
 
-from stoker.doctor import cli, estimate, examine, loops
+from stoker.doctor import cli, estimate, examine, loops, measuring
 from stoker.doctor.check import fields_of
 from stoker.doctor.edits import LoaderCall, edit_for
 from stoker.doctor.estimate import AUTO, CACHE, SWAP, TORCH, LoaderResults, StepCost
@@ -302,6 +303,30 @@ def test_one_slow_trial_of_torch_promises_nothing(monkeypatch):
     monkeypatch.setattr(examine, "_explanation", lambda *_: {})
     patient = examine.Patient("a", torch.utils.data.DataLoader(range(20)), StepCost())
     assert examine.examine([patient], PATIENCE, None)["doctor"]["advised"] is None
+
+
+class Drawing:
+    def __init__(self, is_seeded):
+        self.rng = random.Random(0) if is_seeded else random.SystemRandom()
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, _index):
+        return self.rng.random()
+
+
+@pytest.mark.parametrize(("is_seeded", "equal"), [(True, True), (False, None)])
+def test_trials_that_stop_at_different_batches_can_be_compared(is_seeded, equal, monkeypatch):
+    def measure(loader, setting, _seconds, script, most):
+        most = most or (3 if setting.engine == "torch" else 5)
+        return measuring.measure(loader, setting, 0.0, script, most)
+
+    monkeypatch.setattr(examine, "measure", measure)
+    monkeypatch.setattr(examine, "_explanation", lambda *_: {})
+    patient = examine.Patient("a", torch.utils.data.DataLoader(Drawing(is_seeded)), StepCost())
+    trials = examine.examine([patient], PATIENCE, None)["doctor"]["trials"]
+    assert [x["equal"] for x in trials if x["setting"] == SWAP] == [equal]
 
 
 def test_trials_are_spawned_once_a_fork_has_hung(monkeypatch):

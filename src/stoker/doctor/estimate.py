@@ -76,12 +76,13 @@ class LoaderResults:
         """Return the memory that a setting needs besides its cache.
 
         A trial subtracts the whole cache, though its processes may not have touched all of it. So
-        each of them is taken to need at least what it does with no cache.
+        the figure with no cache is a floor, scaled down where there are fewer workers.
         """
         found, plain = self.measured[setting], self.measured.get(SWAP)
         if plain is None or found.cache is None or not found.cache.memory:
             return found.memory
-        return max(found.memory, plain.memory * (1 + found.workers) / (1 + plain.workers))
+        share = min(1.0, (1 + found.workers) / (1 + plain.workers))
+        return max(found.memory, share * plain.memory)
 
     def seconds(self, cost: EpochCost, step: StepCost) -> float:
         """Return an epoch's time. The loader, the trainer or the cores set the pace."""

@@ -104,10 +104,12 @@ def _current(loader: TorchLoader[Any], settings: dict[str, TrialSetting]) -> str
     return CACHE if own.has_cache(loader.num_workers) and CACHE in settings else SWAP
 
 
-def _agree(one: Measurement, other: Measurement) -> bool:
+def _agree(one: Measurement, other: Measurement, epochs: int = 2) -> bool:
     if one.is_whole and other.is_whole and one.batches != other.batches:
         return False
-    return all(x == other.contents.get(key, x) for key, x in one.contents.items())
+    return all(
+        x == other.contents.get(key, x) for key, x in one.contents.items() if key[0] < epochs
+    )
 
 
 class _Examination:
@@ -117,9 +119,11 @@ class _Examination:
         self.forks = not SPAWN_SECONDS
         """Whether trials are forked. A fork hangs on a thread pool that the script has started."""
 
-    def _trial(self, patient: Patient, setting: TrialSetting, seconds: float) -> Measurement:
-        started, loader = clock(), patient.loader
-        run = functools.partial(measure, loader, setting, _MEASURED_SHARE * seconds, os.getpid())
+    def _trial(
+        self, patient: Patient, setting: TrialSetting, seconds: float, most: float | None = None
+    ) -> Measurement:
+        started, measured = clock(), _MEASURED_SHARE * seconds
+        run = functools.partial(measure, patient.loader, setting, measured, os.getpid(), most)
         try:
             with patient.own_modes():
                 return in_subprocess(run, max(self._budget, _PATIENCE_SECONDS), self.forks)  # type: ignore[no-any-return]
@@ -130,7 +134,7 @@ class _Examination:
         finally:
             if not self.forks:  # only the measured time counts against the budget
                 self._deadline += clock() - started - seconds
-        return self._trial(patient, setting, seconds)
+        return self._trial(patient, setting, seconds, most)
 
     def results_of(
         self, patient: Patient, share: float, earlier: list[LoaderResults]
@@ -184,14 +188,23 @@ class _Examination:
             results.measured[results.current] = quicker
 
     def _compare(self, patient: Patient, results: LoaderResults, stock: TrialSetting) -> None:
+        """Compare each setting's batches with torch's, and make sure of a difference.
+
+        A dataset's own generator makes a second epoch depend on where the first was left. So torch
+        runs again, and stops where the setting did.
+        """
         oracle = results.measured[TORCH]
         results.equal = {key: _agree(oracle, x) for key, x in results.measured.items()}
-        if results.equal.get(SWAP, results.equal.get(CACHE)) is False:
+        for key in SWAP, CACHE:
+            if results.equal.get(key) is not False:
+                continue
             try:
-                is_repeatable = _agree(oracle, self._trial(patient, stock, 0.0))
+                again = self._trial(patient, stock, 0.0, results.measured[key].cut)
             except TrialFailed:
                 return
-            if not is_repeatable:
+            if _agree(oracle, again, epochs=2 if again.cut == oracle.cut else 1):
+                results.equal[key] = _agree(again, results.measured[key])
+            else:
                 results.equal |= dict.fromkeys(results.measured.keys() - {TORCH})
 
 

@@ -56,6 +56,11 @@ class Measurement(NamedTuple):
     summary: dict[str, Any]
     workers: int
 
+    @property
+    def cut(self) -> float:
+        """The batch after which each epoch was left, or infinity."""
+        return math.inf if self.is_whole else self.batches
+
 
 def steady_rate(times: list[float], workers: int) -> float:
     """Return the batches per second, given the start time and each batch's arrival time.
@@ -113,12 +118,11 @@ class _Epochs:
         waves, elapsed = (len(times) - 1) / max(1, self.workers), times[-1] - times[1]
         return (waves >= 2 and elapsed > seconds) or (waves >= 1 and elapsed > 3 * seconds)
 
-    def read(self, number: int, seconds: float) -> EpochCost:
-        """Read epoch `number`: the first for so long, and later ones for as many batches."""
+    def read(self, number: int, seconds: float = math.inf, most: float = math.inf) -> EpochCost:
+        """Read epoch `number` for so long, and for at most so many batches."""
         self.end()
         self._seed()
         kept, room = {}, _COMPARED_BYTES * (number < 2)
-        most = math.inf if self.is_whole or not number else self.batches
         before = processes.family_cpu_seconds(), time.process_time()
         times, is_whole = [clock()], False
         for position, batch in enumerate(self.begin()):
@@ -143,19 +147,23 @@ class _Epochs:
 
 
 def measure(
-    loader: TorchLoader[Any], setting: TrialSetting, seconds: float, script: int
+    loader: TorchLoader[Any], setting: TrialSetting, seconds: float, script: int, most: float | None
 ) -> Measurement:
-    """Measure a setting for about so long. `script` is the process whose loader this is."""
+    """Measure a setting for about so long, or else for `most` batches an epoch.
+
+    `script` is the process whose loader this is.
+    """
     sys.stdout = sys.stderr
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     _inherited = context_of(loader)  # held, since its workers are not this process's to end
     context = vars(loader)["_stoker_context"] = LoaderContext()
     epochs, memory_before = _Epochs(loader, setting), _memory(script)
-    first = epochs.read(0, seconds / 2)
-    deadline, later = clock() + seconds / 3, [epochs.read(1, math.inf)]
+    first = epochs.read(0, seconds / 2) if most is None else epochs.read(0, most=most)
+    most = math.inf if epochs.is_whole else epochs.batches
+    deadline, later = clock() + seconds / 3, [epochs.read(1, most=most)]
     while clock() < deadline and len(later) < _MAX_LATER_EPOCHS:
-        later.append(epochs.read(len(later) + 1, math.inf))
+        later.append(epochs.read(len(later) + 1, most=most))
     later.sort(key=lambda cost: cost.start + cost.batch * (epochs.batches - 1))
     use = context.caching.use()
     summary = summarise(str(setting), context) if setting.engine == "stoker" else {}

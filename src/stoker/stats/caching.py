@@ -22,7 +22,7 @@ def gain_from_more(use: CacheUse | None, epochs: int, builder: str = "stoker") -
     if not use.hits and not use.misses:
         return "No step has proved worth keeping."
     if use.is_paused:
-        return "The loop does not wait, so the cache takes no more memory."
+        return "The cache is not growing now, since the loop did not wait for its latest batches."
     places = {"cache_bytes": (use.memory, use.max_memory)}
     places["cache_dir_bytes"] = use.folder, use.max_folder
     option, (held, most) = max(places.items(), key=lambda pair: pair[1][1])
