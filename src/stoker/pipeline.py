@@ -320,9 +320,9 @@ def _explain_reading(spec: FetchSpec) -> Explanation:
         return found
     if _hints(spec).waits:
         found = refused("its samples wait", "if it is thread-safe, threads= overlaps the waits")
-    elif _hints(spec).reads_files:  # removing an earlier obstacle would not help
-        cure = "if the data is small, read it in __init__"
-        found = refused("it reads files, so it runs once a sample", cure)
+    elif _hints(spec).reads_files:  # which is a further obstacle, so one cure would not do
+        uncured = [dataclasses.replace(x, cure="") for x in found.obstacles]
+        found = dataclasses.replace(found, obstacles=uncured)
     rejection = verdicts.get(LazyStrategy.name, KEPT)
     found = explain_lazy(spec.dataset, found, rejection, spec.decision.materialised_at)
     is_cached = spec.decision.kept and rejection == KEPT and not found.compiled

@@ -87,7 +87,7 @@ class Chosen(Clouds):
 
 def test_a_dataset_that_reads_files_is_not_told_to_remove_another_obstacle(clouds):
     (obstacle,) = stoker.DataLoader(Chosen(clouds.path), 4).explain().obstacles
-    assert obstacle.reason == "it reads files, so it runs once a sample"
+    assert obstacle.reason and not obstacle.cure
 
 
 def test_vectorised_and_fused_lines(tmp_path):

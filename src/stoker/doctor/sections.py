@@ -8,6 +8,10 @@ from stoker.sizes import counted, format_seconds, format_size
 
 _SETTINGS = {"swap": "swapped import", "cache": "cache", "auto": '"auto"'}
 _COLUMNS = "{:>10}  {:>10}  {:13}  {}"
+_LEGEND = (
+    'The rate is the loader\'s alone, and an epoch includes the step. "Other draws" means that the '
+    "random augmentations differ from torch's."
+)
 
 
 class Section(NamedTuple):
@@ -111,7 +115,8 @@ def _doctor(advice: dict[str, Any], charts: dict[str, Any]) -> Iterator[Section]
         yield Section(name, rows, charts.get(name), is_aligned=True)
     yield from _source(advice.get("explanation"))
     notes = [("problem", text) for text in advice["problems"]]
-    if notes := notes + [("note", text) for text in advice.get("notes", ())]:
+    legend = [_LEGEND] * bool(tables)
+    if notes := notes + [("note", text) for text in [*legend, *advice.get("notes", ())]]:
         yield Section("Notes", notes)
     if "advised" in advice:
         yield from _conclusion(advice)

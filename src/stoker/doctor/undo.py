@@ -86,7 +86,7 @@ def undo(folder: Path) -> list[str]:
         listed = ", ".join(names[:_LISTED]) + ", ..." * (len(names) > _LISTED)
         notes.append(f"Files that the script changed were put back: {listed}")
     if undoing.aside.exists():
-        notes.append(f"What the script wrote was moved to {undoing.aside}")
+        notes.append(f"What the training loop wrote was moved to {undoing.aside}")
         for path in set(folder.iterdir()) - {undoing.aside}:
             shutil.rmtree(path, ignore_errors=True)  # which leaves files and links alone
             path.unlink(missing_ok=True)

@@ -21,7 +21,7 @@ _UNKNOWN = (
     "random, apply it to whole batches in device_transform=",
 )
 _CURES = {
-    sites.RANDOM: "put fixed steps before the first draw, or apply it in device_transform=",
+    sites.RANDOM: "do all fixed work before the first draw, where the cache can keep it",
     sites.VARYING: "put the steps whose arguments stay the same first",
     sites.UNKNOWN: _UNKNOWN[1],
 }
