@@ -222,7 +222,8 @@ class Metrics:
     stepped: float = 0.0
     """Seconds between one `next()` and the following one."""
     starting: float = 0.0
-    latest_start: float = 0.0
+    scanning: float = 0.0
+    """The time that the latest `iter()` took to copy the dataset, or to find it unchanged."""
     """The part of `waited` in `iter()`."""
     first_batches: float = 0.0
     """The part of `waited` for each epoch's first batch."""
@@ -308,11 +309,14 @@ class Metrics:
                 self.record_work(TRAINER, meter.report())
 
     def record_epoch(self) -> None:
+        self.scanning = 0.0
         self.epochs += 1
 
+    def record_scan(self, seconds: float) -> None:
+        self.scanning = seconds
+
     def record_start(self, started: float, ended: float) -> None:
-        self.latest_start = ended - started
-        self.starting += self.latest_start
+        self.starting += ended - started
         self.record_wait(started, ended, 0.0, 0)
 
     def record_first_batch(self, seconds: float, other_thread: bool, witness: str | None) -> None:
@@ -391,10 +395,8 @@ class Circumstances:
     auto: bool = False
     fork: bool = True
     persistent: bool = False
-    compares: bool = False
-    """Whether each `iter()` compares the dataset with what it was, and has found no change."""
-    latest_start: float = 0.0
-    """The seconds in the latest `iter()`."""
+    scan_seconds: float = 0.0
+    """What each `iter()` takes to copy the dataset, or to find that it has never changed."""
     threads: int = 1
     prefetch: int = 2
     other_thread: bool = False

@@ -61,8 +61,8 @@ CASES = {
     "crowded forks": (FORKS | {"core_wait_seconds": 1e-4}, {}, "startup", "num_workers=0"),
     "forks and work": (FORKS | {"computing_seconds": 3e-4}, {}, "startup", "forkserver"),
     "slow start": ({"first_batch_seconds": 6}, {}, "startup", "persistent_workers=True"),
-    "slow copy": ({"workers": 0}, {"auto": True, "latest_start": 6}, "startup", "num_workers=0"),
-    "slow comparison": ({}, {"compares": True, "latest_start": 6}, "startup", "track_changes"),
+    "slow copy": ({"workers": 0}, {"auto": True, "scan_seconds": 6}, "startup", "num_workers=0"),
+    "slow comparison": ({}, {"scan_seconds": 6}, "startup", "track_changes"),
     "one slow sample": (
         {"workers": 8, "slowest": [(3, 0.06)]},
         {"cores": 8, "dynamic": True},
@@ -113,6 +113,14 @@ def test_a_patched_loader_is_not_told_to_take_stokers_options():
     with stoker.patch():
         list(loader := torch.utils.data.DataLoader(range(8)))
     assert observe(context_of(loader))[1].builder == "torch"
+
+
+@pytest.mark.parametrize("tracks", [False, True])
+def test_only_a_comparison_that_is_made_is_timed(tracks):
+    options = {"num_workers": 1, "persistent_workers": True, "track_changes": tracks}
+    with stoker.DataLoader(range(8), **options) as loader:
+        list(loader), list(loader)
+        assert (observe(context_of(loader))[1].scan_seconds > 0) == tracks
 
 
 def test_the_notes_say_what_is_measured():

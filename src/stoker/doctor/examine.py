@@ -309,7 +309,7 @@ def examine(patients: list[Patient], budget: float, setup: float | None) -> dict
             for x in repeated
         ]
     elif any(results.has_known_length for results in loaders[1:]):
-        advice["notes"].append("The whole run takes the script to read each loader once an epoch.")
+        advice["notes"].append("The estimate assumes that each loader is read once an epoch.")
     same, best = (estimate.choose(loaders, keeps_batches=x) for x in (True, False))
     advice |= {
         "step_seconds": patients[0].step.seconds,

@@ -136,7 +136,11 @@ class LoaderIterator(torch_internals.BaseIterator):
             self._shutdown_workers()
         if self._executor is None or self._detector is None:
             self._detector = None
-        elif (stale := self._detector.update(*self._watched())) is not None:
+            return
+        started = clock()
+        if (stale := self._detector.update(*self._watched())) is None:
+            self._context.metrics.record_scan(clock() - started)
+        else:
             self._context.metrics.record_replacement(stale)
             self._shutdown_workers()
 

@@ -148,18 +148,16 @@ class _Case:
     def slow_iter(self) -> Verdict | None:
         """Blame the work on the whole dataset that `iter()` does in every epoch."""
         f, c = self.f, self.c
-        if f.epochs < 2 or c.latest_start * f.epochs < self.waited / 3:
+        if f.epochs < 2 or c.scan_seconds * f.epochs < self.waited / 3:
             return None
-        evidence = f"{self.share}. Each iter() takes {format_seconds(c.latest_start)}"
-        if c.auto and not f.workers:
-            verdict = self.no_workers("startup", f'{evidence}, in which "auto" copies the dataset.')
-        elif c.compares and f.workers:
-            evidence += ", in which it compares the dataset with what it was."
+        evidence = f"{self.share}. Each iter() takes {format_seconds(c.scan_seconds)} to"
+        if f.workers:
+            evidence += " compare the dataset with what it was."
             rest = ", unless you change the dataset between epochs."
             verdict = self.setting("startup", evidence, rest, track_changes=False)
         else:
-            return None
-        return self.promising(verdict, self.without(c.latest_start))
+            verdict = self.no_workers("startup", f'{evidence} copy the dataset for "auto".')
+        return self.promising(verdict, self.without(c.scan_seconds))
 
     def startup(self) -> Verdict | None:
         f, c = self.f, self.c

@@ -75,8 +75,9 @@ class AutoExecutor:
 
     def _choose_place(self) -> None:
         spec, config, context = self._spec, self._config, self._context
-        wanted = self._may_inline and (self._is_fixed or not self._tuner.count)
+        wanted, started = self._may_inline and (self._is_fixed or not self._tuner.count), clock()
         if wanted and (private := self._private_copy()) is not None:
+            context.metrics.record_scan(clock() - started)
             self._spec, self._tuner.count = private, 0
             # The copy draws no random numbers, so it is read unseeded and on any thread.
             self._inline = InlineExecutor(
