@@ -3,6 +3,7 @@
 import dataclasses
 import traceback
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -36,12 +37,22 @@ def _obstacle(error: BaseException) -> Obstacle:
     return Obstacle(f"trying indices 0 and 1 raised {text}", cure, *place)
 
 
-def try_once(program: Program, dry_run: DryRun) -> BaseException | None:
+class Stop(NamedTuple):
+    """What ended a dry run."""
+
+    error: BaseException
+    obstacle: Obstacle
+
+
+def try_once(program: Program, dry_run: DryRun) -> Stop | None:
     """Make one dry run, and return what stopped it, if anything did."""
     try:
         program.try_out(INDICES, dry_run)
     except (Unsupported, Mismatch, Exception) as error:
-        return error
+        stop = Stop(error, _obstacle(error))
+        # A traceback leads to every caller's frame, and the cycle would keep the iterator alive.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+        return stop
     return None
 
 
@@ -49,8 +60,8 @@ def traits_of(spec: FetchSpec) -> Traits:
     """Guess the traits from every branch. This also reads the source before workers are forked."""
     program, dry_run = Program(spec, None, Lookup()), DryRun()
     if (stop := try_once(program, dry_run)) is not None:
-        if isinstance(stop, Mismatch):  # the step is now off, so no worker will meet the fault
-            warn_user(f"A step runs uncompiled, because {stop}. {OWN_FAULT}", StokerWarning)
+        if isinstance(stop.error, Mismatch):  # the step is now off, so no worker will meet it
+            warn_user(f"A step runs uncompiled, because {stop.error}. {OWN_FAULT}", StokerWarning)
         return Traits()
     if dry_run.has_conditions and _refusals(program, dry_run):
         return Traits()
@@ -60,10 +71,11 @@ def traits_of(spec: FetchSpec) -> Traits:
 
 
 def _refusals(program: Program, dry_run: DryRun) -> list[Obstacle]:
-    return [_obstacle(x) for x in try_every_branch(program, dry_run) if isinstance(x, Unsupported)]
+    stops = try_every_branch(program, dry_run)
+    return [stop.obstacle for stop in stops if isinstance(stop.error, Unsupported)]
 
 
-def try_every_branch(program: Program, dry_run: DryRun) -> list[BaseException]:
+def try_every_branch(program: Program, dry_run: DryRun) -> list[Stop]:
     """Take both branches of each condition that varies by sample, and return what stopped any."""
     stops, dry_run.decisions = [], []
     for _ in range(_MAX_BRANCHES):
@@ -85,7 +97,7 @@ def explain(spec: FetchSpec) -> Explanation:
     """List the steps that would run once a batch, and the lines that would not."""
     program, dry_run = Program(spec, None, Lookup()), DryRun()
     if (stop := try_once(program, dry_run)) is not None:
-        return Explanation(False, obstacles=[_obstacle(stop)])
+        return Explanation(False, obstacles=[stop.obstacle])
     obstacles = [
         dataclasses.replace(one, reason=f"a batch that gets here runs uncompiled: {one.reason}")
         for one in _refusals(program, dry_run)

@@ -262,8 +262,8 @@ def take_snapshot(spec: FetchSpec, room: int, ownership: Ownership) -> DatasetSn
     if any(map(generators.is_owned, sources)) or (sources and not may_borrow_generators()):
         return None
     program, dry_run = Program(spec, None, FrozenLookup(room, ownership)), DryRun()
-    for stop in try_every_branch(program, dry_run):
-        if not (isinstance(stop, AssertionError) or getattr(stop, "is_the_codes_own", False)):
+    for error, _ in try_every_branch(program, dry_run):
+        if not (isinstance(error, AssertionError) or getattr(error, "is_the_codes_own", False)):
             return None
     if dry_run.loops or not dry_run.is_closed or dry_run.draws_owned:
         return None
