@@ -222,9 +222,9 @@ class Metrics:
     stepped: float = 0.0
     """Seconds between one `next()` and the following one."""
     starting: float = 0.0
+    """The part of `waited` in `iter()`."""
     scanning: float = 0.0
     """The time that the latest `iter()` took to copy the dataset, or to find it unchanged."""
-    """The part of `waited` in `iter()`."""
     first_batches: float = 0.0
     """The part of `waited` for each epoch's first batch."""
     forking: float = 0.0
